@@ -1,0 +1,20 @@
+"""One small set of ops (`ops.Ops`), implemented once per backend."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvbaton.kernels.ops import Ops
+
+
+def load_backend(name: str, threads: int) -> Ops:
+    if name == "cpu":
+        from kvbaton.kernels.cpu.backend import CpuOps
+
+        return CpuOps(threads)
+    if name == "reference":
+        from kvbaton.kernels.reference import ReferenceOps
+
+        return ReferenceOps()
+    raise ValueError(f"unknown kernel backend {name!r}")

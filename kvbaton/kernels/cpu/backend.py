@@ -1,0 +1,137 @@
+"""The op set on CPUs: allocate each output, cut the work into tasks, launch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
+from kvbaton.kernels.cpu.launch import Kernel, Launcher
+from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
+from kvbaton.kernels.cpu.tiles import PANEL
+from kvbaton.kernels.ops import Draws, Routing, Rows
+
+_TASKS_PER_THREAD = 6  # enough to even out, few enough that each streams a long run of weights
+
+
+def _blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class CpuOps:
+    numerics = "cpu-1"
+
+    def __init__(self, threads: int) -> None:
+        self._launcher = Launcher(threads)
+        self._launch = self._launcher.launch
+        # An array with no rows stands for an argument that is absent.
+        self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._launcher.capture(function)
+
+    def empty(self, *shape: int) -> Tensor:
+        return self._launcher.empty(*shape)
+
+    def _ints(self, *shape: int) -> Tensor:
+        return self._launcher.empty(*shape, dtype=torch.int32)
+
+    def _rowwise(self, kernel: Kernel, x: Tensor, *args: Tensor | float) -> None:
+        self._launch(kernel, _blocks(x.shape[0], rowwise.ROWS), x, *args)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+        return matmul.pack(weight, bias, scale)
+
+    def _multiply(
+        self, kernel: Kernel, x: Tensor, matrix: Packed, residual: Tensor | None, parts: int, busy: int, *args: Tensor
+    ) -> Tensor:
+        """Cut the panels of each of `parts` products, `busy` of which have rows, so that every thread has work."""
+        out = self.empty(*x.shape[:-1], matrix.outputs)
+        panels = matrix.spans.shape[1]
+        per_task = _blocks(panels, _blocks(_TASKS_PER_THREAD * self._launcher.threads, busy))
+        residual = self._no_floats if residual is None else residual
+        tasks = parts * _blocks(panels, per_task)
+        self._launch(kernel, tasks, out, x, residual, *matrix[:3], per_task, *args, scratch=ROW_BLOCK * PANEL)
+        return out
+
+    def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
+        parts = _blocks(x.shape[0], ROW_BLOCK) * matrix.spans.shape[0]
+        return self._multiply(matmul.linear, x, matrix, residual, parts, parts)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        out = self.empty(x.shape[0], x.shape[1] // 2)
+        self._rowwise(rowwise.swiglu, out, x)
+        return out
+
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        (rows, experts), k = logits.shape, routing.experts_per_token
+        chosen, weights = self._ints(rows, k), self.empty(rows, k)
+        rule = (routing.groups, routing.groups_per_token, routing.normalize, float(routing.scale))
+        self._launch(matmul.route, rows, chosen, weights, logits, bias, *rule, scratch=5 * experts)
+        return chosen, weights
+
+    def experts(
+        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor
+    ) -> Tensor:
+        experts, pairs = down.spans.shape[0], chosen.numel()
+        starts, sources, places = self._ints(experts + 1), self._ints(pairs), self._ints(*chosen.shape)
+        self._launch(matmul.sort_by_expert, 1, starts, sources, places, chosen, experts)
+        split = (None, experts, min(experts, pairs), starts)
+        hidden = self._multiply(matmul.expert_linear, self.read(x[:, None], sources), gate_up, *split)
+        results = self._multiply(matmul.expert_linear, self.swiglu(hidden), down, *split)
+        out = self.empty(*x.shape)
+        self._launch(matmul.combine, x.shape[0], out, results, places, weights, residual)
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        out = self.empty(*x.shape) if out is None else out
+        self._rowwise(rowwise.norm, out, x, weight, weight if bias is None else bias, bias is not None, eps)
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        self._rowwise(rowwise.rope, x, positions, table, interleaved)
+
+    def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self.empty(slots.shape[0], field.shape[2]) if out is None else out
+        self._rowwise(rowwise.read, out, field, slots)
+        return out
+
+    def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
+        self._rowwise(rowwise.write, x, field, slots)
+
+    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+        count, heads, width = query.shape
+        scores, selected = self.empty(count, rows.context), self._ints(count, k)
+        tasks = _blocks(count, attention.INDEX_ROWS) * _blocks(rows.context, attention.INDEX_KEYS)
+        scratch = attention.index_scratch(heads, width)
+        self._launch(attention.index_scores, tasks, scores, query, weights, keys, *rows[:3], first, k, scratch=scratch)
+        self._launch(choose.top_k, count, selected, scores, rows.positions, first)
+        return selected
+
+    def attend(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Tensor, Tensor],
+        rows: Rows,
+        first: int,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        (count, heads, rope), latent = query[1].shape, cache[0].shape[2]
+        out = self.empty(count, heads, latent)
+        span = _blocks(heads, _blocks(self._launcher.threads, count))
+        scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent, rope)
+        selected = self._no_ints if selected is None else selected
+        tasks = count * _blocks(heads, span)
+        self._launch(attention.attend, tasks, out, *query, *cache, *rows[:3], selected, first, span, scale, scratch=scratch)
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        out = self._ints(logits.shape[0])
+        self._launch(choose.sample, logits.shape[0], out, logits, *draws, scratch=logits.shape[1])
+        return out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = self.empty(*logits.shape)
+        self._launch(choose.log_softmax, logits.shape[0], out, logits)
+        return out

@@ -1,0 +1,197 @@
+"""Compiles kernels, caches them on disk, and runs them on Numba's threads, at once or from a recording.
+
+A kernel is `kernel(args, task, scratch)`, compiled to a C function for each combination of argument types.
+Threads take tasks from a counter. Tasks write disjoint outputs, so who runs which cannot change a result.
+"""
+
+import hashlib
+import math
+import os
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from filelock import FileLock
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from kvbaton.kernels.cpu.simd import LANES, Pointer, helper
+
+Kernel = Callable[[Pointer, int, Pointer], None]
+
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: types.uint16,
+    torch.int8: types.int8,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+_HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
+
+
+class Array(NamedTuple):
+    """How a kernel sees a `[rows, width]` or `[rows, groups, width]` tensor. A vector is a bare pointer."""
+
+    data: Pointer
+    rows: int
+    groups: int
+    width: int
+    stride: int
+    group_stride: int
+
+
+@helper
+def at(array: Array, row: int, group: int = 0) -> Pointer:
+    return array.data + (row * array.stride + group * array.group_stride)
+
+
+@intrinsic
+def _invoke(typing: Any, function: Any, args: Any, task: Any, scratch: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t, cgutils.voidptr_t])
+        args, scratch = (builder.inttoptr(values[i], cgutils.voidptr_t) for i in (1, 3))
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [args, values[2], scratch])
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@intrinsic
+def _next_task(typing: Any, counter: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        address = builder.inttoptr(values[0], cgutils.intp_t.as_pointer())
+        return builder.atomic_rmw("add", address, cgutils.intp_t(1), "monotonic")
+
+    return types.int64(types.int64), emit
+
+
+@helper
+def _work(function: int, args: int, tasks: int, scratch: int, counter: int) -> None:
+    while True:
+        task = _next_task(counter)
+        if task >= tasks:
+            return
+        _invoke(function, args, task, scratch)
+
+
+def _run(program: np.ndarray, counter: np.ndarray, threads: int) -> None:
+    start, counter_address = 0, np.int64(counter.ctypes.data)
+    while start < len(program):
+        function, tasks, scratch, step = program[start + 1], program[start + 2], program[start + 3], program[start + 4]
+        args = np.int64(program.ctypes.data) + 8 * (start + _HEADER)
+        counter[0] = 0
+        if tasks == 1 or threads == 1:
+            _work(function, args, tasks, scratch, counter_address)
+        else:
+            for thread in numba.prange(threads):
+                _work(function, args, tasks, scratch + np.int64(thread) * step, counter_address)
+        start += program[start]
+
+
+def _numba_type(kind: Any) -> types.Type:
+    if kind is float:
+        return types.float64
+    if kind in (int, bool):
+        return types.int64
+    pointer = types.CPointer(_ELEMENTS[kind[0]])
+    return types.NamedTuple([pointer, *[types.int64] * 5], Array) if kind[1] else pointer
+
+
+class Launcher:
+    def __init__(self, threads: int) -> None:
+        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        # Numba notices a change only in a kernel's own file, so the folder is named after all of them.
+        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._folder = home / "kvbaton" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._counter = np.zeros(1, np.int64)
+        self._recording: list[int] | None = None
+        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        with self._disk_cache():
+            signature = "void(int64[::1], int64[::1], int64)"
+            self._run = numba.njit(signature, parallel=True, nogil=True, cache=True)(_run)
+
+    @contextmanager
+    def _disk_cache(self) -> Iterator[None]:
+        """Locked, because two processes that add to one Numba index can swap each other's code."""
+        with FileLock(self._folder / "lock"):
+            previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._folder)
+            try:
+                yield
+            finally:
+                numba.config.CACHE_DIR = previous
+
+    def _address(self, kernel: Kernel, kinds: list[Any]) -> int:
+        key = (kernel, *kinds)
+        if key not in self._compiled:
+            args = types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds]))
+            signature = types.void(args, types.int64, types.CPointer(types.float32))
+            with self._disk_cache():
+                self._compiled[key] = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+        return int(self._compiled[key].address)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Four-byte elements. Rows are an odd number of cache lines apart, so a tile's rows do not evict each other."""
+        strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        if len(shape) > 1:
+            strides[0] = (-(-strides[0] // LANES) | 1) * LANES
+        if self._recording is None:
+            return torch.empty_strided(shape, strides, dtype=dtype)
+        # Recordings share their blocks: one runs at a time, and only its result outlives it.
+        size = 1 << (shape[0] * strides[0]).bit_length()
+        block = self._spare[size].pop() if self._spare[size] else torch.empty(size).numpy()
+        lease = block[:]
+        weakref.finalize(lease, self._spare[size].append, block)
+        return torch.from_numpy(lease).view(dtype).as_strided(shape, strides)
+
+    def launch(self, kernel: Kernel, tasks: int, *args: Tensor | float, scratch: int = 0) -> None:
+        """Run `tasks` tasks, each with `scratch` floats to itself."""
+        kinds: list[Any] = []
+        values: list[int] = []
+        for arg in args:
+            if isinstance(arg, Tensor):
+                shape, strides = arg.shape, arg.stride()
+                kinds.append((arg.dtype, len(shape) > 1))
+                values.append(arg.data_ptr())
+                if len(shape) > 1:
+                    values += (shape[0], shape[1] if len(shape) > 2 else 1, shape[-1], strides[0], strides[-2])
+            else:
+                kinds.append(type(arg))
+                values.append(struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg)
+        space = self.empty(self.threads, scratch) if scratch else None
+        where = (0, 0) if space is None else (space.data_ptr(), 4 * space.stride(0))
+        command = [_HEADER + len(values), self._address(kernel, kinds), tasks, *where, *values]
+        if self._recording is None:
+            self._execute(np.array(command, np.int64))
+        else:
+            self._recording += command
+
+    def _execute(self, program: np.ndarray) -> None:
+        if self.threads > 1 and numba.get_num_threads() != self.threads:
+            numba.set_num_threads(self.threads)  # a setting of the calling thread
+        self._run(program, self._counter, self.threads)
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._recording = []
+        try:
+            result = function()
+            program = np.array(self._recording, np.int64)
+        finally:
+            self._recording = None
+
+        def replay() -> Tensor:
+            self._execute(program)
+            return result.clone()
+
+        return replay

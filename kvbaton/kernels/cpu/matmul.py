@@ -1,0 +1,158 @@
+"""Packed weights, linear layers and experts."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.cpu.launch import Array, at
+from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, load, store
+from kvbaton.kernels.cpu.tiles import PANEL, TILE_ROWS, product
+
+ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
+
+
+class Packed(NamedTuple):
+    """Panels of PANEL outputs, each stored `[inputs, PANEL]` without its leading and trailing all-zero inputs."""
+
+    data: Tensor
+    spans: Tensor  # int64 [stack, panels, 3]: offset into `data`, first input, number of inputs
+    affine: Tensor  # float32 [stack, panels, 2 * PANEL]: scales, then biases
+    outputs: int
+
+
+def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
+    outputs, inputs = weight.shape[-2:]
+    padding = -outputs % PANEL
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, padding)) if padding else weight.contiguous()
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[weight.element_size()]
+    panels = padded.view(bits).numpy().reshape(-1, PANEL, inputs)
+    used = np.bitwise_or.reduce(panels, 1) != 0
+    firsts = used.argmax(1)
+    counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
+    offsets = (counts.cumsum() - counts) * PANEL
+    data = torch.empty(int(counts.sum()) * PANEL, dtype=bits)
+    flat = data.numpy()
+    for panel, offset, first, count in zip(panels, offsets, firsts, counts, strict=True):
+        flat[offset : offset + count * PANEL].reshape(count, PANEL)[:] = panel[:, first : first + count].T
+    stack = len(panels) * PANEL // (outputs + padding)
+    affine = torch.zeros(2, stack, outputs + padding)
+    affine[0, :, :outputs] = 1.0 if scale is None else scale
+    affine[1, :, :outputs] = 0.0 if bias is None else bias
+    return Packed(
+        data.view(weight.dtype),
+        torch.from_numpy(np.stack([offsets, firsts, counts], 1)).view(stack, -1, 3),
+        torch.cat(tuple(affine.view(2, stack, -1, PANEL)), -1),
+        outputs,
+    )
+
+
+@helper
+def _multiply(
+    out: Array, x: Array, residual: Array, matrix: tuple[Pointer, Array, Array], which: tuple[int, ...], sums: Pointer
+) -> None:
+    """Some rows of one group of `x`, times some panels of one matrix of the stack."""
+    data, spans, affine = matrix
+    member, group, first_row, last_row, first_panel, last_panel = which
+    for start in range(first_row, last_row, ROW_BLOCK):
+        rows = min(ROW_BLOCK, last_row - start)
+        for panel in range(first_panel, min(last_panel, spans.groups)):
+            span, scales = at(spans, member, panel), at(affine, member, panel)
+            product(sums, PANEL, at(x, start, group) + span[1], x.stride, data + span[0], PANEL, span[2], rows, False)
+            for lane in range(0, PANEL, LANES):
+                column = panel * PANEL + lane
+                count = out.width - column
+                scale, bias = load(scales + lane, LANES, 0.0), load(scales + PANEL + lane, LANES, 0.0)
+                for row in range(rows):
+                    value = fma(load(sums + row * PANEL + lane, LANES, 0.0), scale, bias)
+                    if residual.rows:
+                        value = value + load(at(residual, start + row, group) + column, count, 0.0)
+                    store(at(out, start + row, group) + column, count, value)
+
+
+def linear(args: Pointer, task: int, scratch: Pointer) -> None:
+    out, x, residual, data, spans, affine, panels = args[0]
+    rest, block = divmod(task, -(-spans.groups // panels))
+    row_block, head = divmod(rest, x.groups)
+    start = row_block * ROW_BLOCK
+    which = (head, head, start, min(start + ROW_BLOCK, x.rows), block * panels, (block + 1) * panels)
+    _multiply(out, x, residual, (data, spans, affine), which, scratch)
+
+
+def expert_linear(args: Pointer, task: int, scratch: Pointer) -> None:
+    """Rows `starts[e]..starts[e + 1]` go through expert e."""
+    out, x, residual, data, spans, affine, panels, starts = args[0]
+    expert, block = divmod(task, -(-spans.groups // panels))
+    which = (expert, np.int64(0), np.int64(starts[expert]), np.int64(starts[expert + 1]), block * panels, (block + 1) * panels)
+    _multiply(out, x, residual, (data, spans, affine), which, scratch)
+
+
+def sort_by_expert(args: Pointer, task: int, scratch: Pointer) -> None:
+    """A counting sort of (row, choice) pairs: `sources` names each sorted row, and `places` is the way back."""
+    starts, sources, places, chosen, experts = args[0]
+    for expert in range(experts + 1):
+        starts[expert] = 0
+    for row in range(chosen.rows):
+        for choice in range(chosen.width):
+            starts[at(chosen, row)[choice]] += 1
+    for expert in range(experts):
+        starts[expert + 1] += starts[expert]
+    for row in range(chosen.rows):
+        for choice in range(chosen.width):
+            expert = at(chosen, row)[choice]
+            starts[expert] -= 1
+            sources[starts[expert]] = row
+            at(places, row)[choice] = starts[expert]
+
+
+def combine(args: Pointer, row: int, scratch: Pointer) -> None:
+    out, results, places, weights, residual = args[0]
+    for i in range(0, out.width, LANES):
+        count = out.width - i
+        total = load(at(residual, row) + i, count, 0.0)
+        for choice in range(places.width):
+            total = fma(load(at(results, at(places, row)[choice]) + i, count, 0.0), at(weights, row)[choice], total)
+        store(at(out, row) + i, count, total)
+
+
+@helper
+def _best(scores: Pointer, count: int, taken: Pointer) -> int:
+    """Mark and return the highest score not yet taken."""
+    best = -1
+    for i in range(count):
+        if taken[i] == 0 and (best < 0 or scores[i] > scores[best]):
+            best = i
+    taken[best] = 1
+    return best
+
+
+def route(args: Pointer, row: int, scratch: Pointer) -> None:
+    chosen, weights, logits, bias, groups, groups_per_token, normalize, scale = args[0]
+    experts, size = logits.width, logits.width // groups
+    scores, choice, taken = scratch, scratch + experts, scratch + 2 * experts
+    group_scores, group_taken = scratch + 3 * experts, scratch + 3 * experts + groups
+    for i in range(0, experts, LANES):
+        score = 1.0 / (1.0 + exp(0.0 - load(at(logits, row) + i, experts - i, 0.0)))
+        store(scores + i, experts - i, score)
+        store(choice + i, experts - i, score + load(bias + i, experts - i, 0.0))
+    for i in range(experts):
+        taken[i] = 0
+    for group in range(groups):
+        members = choice + group * size
+        group_scores[group], group_taken[group] = 0, 0
+        for _ in range(min(2, size)):
+            group_scores[group] += members[_best(members, size, taken + group * size)]
+    for _ in range(groups_per_token):
+        _best(group_scores, groups, group_taken)
+    for i in range(experts):
+        taken[i] = 0 if group_taken[i // size] else -1
+    total = 1e-20
+    for _ in range(chosen.width):
+        total += scores[_best(choice, experts, taken)]
+    count = 0
+    for i in range(experts):
+        if taken[i] > 0:
+            at(chosen, row)[count] = i
+            at(weights, row)[count] = scores[i] / (total if normalize else 1.0) * scale
+            count += 1

@@ -1,0 +1,232 @@
+"""Pointers and 16-lane float32 vectors for Numba, as portable LLVM IR.
+
+The width is fixed and nothing is reassociated, so a sum has the same order on AVX2, AVX-512 and Arm; LLVM picks
+the instructions. A `uint16` pointer holds bfloat16.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+Pointer = Any
+Vector = Any
+
+LANES = 16
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
+
+# For functions that kernels call. They allocate nothing and raise nothing.
+helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+vector = VectorType()
+
+
+@register_model(VectorType)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: VectorType) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, I32(0))
+    return shuffle(builder, one, one, [0] * LANES)
+
+
+def words(value: int) -> ir.Constant:
+    return ir.Constant(WORDS, [value] * LANES)
+
+
+def lanes_at(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int = LANES) -> ir.Value:
+    return builder.bitcast(pointer, ir.VectorType(element, count).as_pointer())
+
+
+def widen(builder: ir.IRBuilder, raw: ir.Value, dtype: types.Type) -> ir.Value:
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(raw, WORDS), words(16)), FLOATS)
+    return builder.sitofp(raw, FLOATS) if dtype == types.int8 else raw
+
+
+def _narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+    if dtype == types.float32:
+        return value
+    bits = builder.bitcast(value, WORDS)
+    odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    nearest_even = builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), odd), words(16))
+    kept = builder.select(builder.fcmp_unordered("uno", value, value), words(0x7FC0), nearest_even)
+    return builder.trunc(kept, ir.VectorType(ir.IntType(16), LANES))
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    lanes = ir.Constant(WORDS, list(range(LANES)))
+    return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
+
+
+def _suffix(element: ir.Type) -> str:
+    return f"v{LANES}{element.intrinsic_name}.p0"
+
+
+def _as_vectors(context: Any, builder: ir.IRBuilder, kinds: Any, values: Any) -> list[ir.Value]:
+    return [
+        value if kind == vector else broadcast(builder, context.cast(builder, value, kind, types.float32))
+        for kind, value in zip(kinds, values, strict=True)
+    ]
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, count: Any, fill: Any) -> Any:
+    """The first `count` elements (at most 16) as float32, then `fill`. Nothing past them is touched."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        element = context.get_data_type(pointer.dtype)
+        address, out = lanes_at(builder, args[0], element), cgutils.alloca_once(builder, FLOATS)
+        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(widen(builder, builder.load(address, align=1), pointer.dtype), out)
+            with part:
+                mask, zero = _first_lanes(builder, args[1]), ir.Constant(ir.VectorType(element, LANES), None)
+                raw = call(builder, f"llvm.masked.load.{_suffix(element)}", zero.type, address, I32(1), mask, zero)
+                (rest,) = _as_vectors(context, builder, [fill], args[2:])
+                builder.store(builder.select(mask, widen(builder, raw, pointer.dtype), rest), out)
+        return builder.load(out)
+
+    return vector(pointer, types.int64, fill), emit
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
+    """Write the first `count` lanes (at most 16), rounded to the pointer's type."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        raw = _narrow(builder, args[2], pointer.dtype)
+        address = lanes_at(builder, args[0], raw.type.element)
+        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(raw, address, align=1)
+            with part:
+                name = f"llvm.masked.store.{_suffix(raw.type.element)}"
+                call(builder, name, ir.VoidType(), raw, address, I32(1), _first_lanes(builder, args[1]))
+
+    return types.void(pointer, types.int64, vector), emit
+
+
+def _lanewise(result: types.Type, build: Callable[..., ir.Value], arity: int) -> Any:
+    """An intrinsic over vectors, which broadcasts any scalar argument."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return build(builder, *_as_vectors(context, builder, signature.args, args))
+
+    typers = (
+        lambda typing, a: (result(a), emit),
+        lambda typing, a, b: (result(a, b), emit),
+        lambda typing, a, b, c: (result(a, b, c), emit),
+    )
+    return intrinsic(typers[arity - 1])
+
+
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    for half in (8, 4, 2, 1):
+        value = combine(builder, value, shuffle(builder, value, value, [lane ^ half for lane in range(LANES)]))
+    return builder.extract_element(value, I32(0))
+
+
+def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.add(builder.fptosi(exponent, WORDS), words(127)), words(23)), FLOATS)
+
+
+splat = _lanewise(vector, lambda builder, a: a, 1)
+maximum = _lanewise(vector, _larger, 2)
+fma = _lanewise(vector, lambda builder, *abc: call(builder, "llvm.fma.v16f32", FLOATS, *abc), 3)
+where_at_least = _lanewise(  # c where a >= b, and 0 elsewhere
+    vector, lambda builder, a, b, c: builder.select(builder.fcmp_ordered(">=", a, b), c, ir.Constant(FLOATS, None)), 3
+)
+lane_sum = _lanewise(types.float32, lambda builder, a: _fold(builder, a, ir.IRBuilder.fadd), 1)
+lane_max = _lanewise(types.float32, lambda builder, a: _fold(builder, a, _larger), 1)
+_round = _lanewise(vector, lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a), 1)
+_exp2 = _lanewise(vector, _power_of_two, 1)
+
+
+def _overload_arithmetic(symbol: Any, instruction: Callable[..., ir.Value]) -> None:
+    apply = _lanewise(vector, instruction, 2)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if vector in (a, b) else None)
+
+
+_overload_arithmetic(operator.add, ir.IRBuilder.fadd)
+_overload_arithmetic(operator.sub, ir.IRBuilder.fsub)
+_overload_arithmetic(operator.mul, ir.IRBuilder.fmul)
+_overload_arithmetic(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def _advance(typing: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
+
+
+@intrinsic
+def as_int64(typing: Any, pointer: Any) -> Any:
+    """The same memory, as 64-bit integers."""
+    result = types.CPointer(types.int64)
+    return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+
+
+@helper
+def exp(x: Vector) -> Vector:
+    """Within 2 ulp; 0 below -87, and saturated above 87."""
+    clamped = 0.0 - maximum(0.0 - maximum(x, -87.0), -87.0)
+    n = _round(clamped * 1.4426950408889634)
+    r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, clamped))  # x - n ln 2, with ln 2 in two parts
+    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
+    return where_at_least(x, -87.0, fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0) * _exp2(n))
+
+
+@helper
+def copy(out: Pointer, x: Pointer, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(out + i, count - i, load(x + i, count - i, 0.0))
+
+
+@helper
+def largest(x: Pointer, count: int) -> float:
+    top = splat(-np.inf)
+    for i in range(0, count, LANES):
+        top = maximum(load(x + i, count - i, -np.inf), top)
+    return lane_max(top)
+
+
+@helper
+def exponentials(out: Pointer, x: Pointer, count: int, top: float, scale: float) -> float:
+    """Write `exp((x - top) * scale)` and return its sum."""
+    total = splat(0.0)
+    for i in range(0, count, LANES):
+        value = exp((load(x + i, count - i, -np.inf) - top) * scale)
+        store(out + i, count - i, value)
+        total = total + value
+    return lane_sum(total)

@@ -1,0 +1,129 @@
+"""The one matrix product behind linear layers, index scoring and attention, and the gather that feeds it.
+
+Each output is a single chain of fused multiply-adds in input order. The tile's shape only decides which chains
+advance together, so it can follow the batch and the CPU without changing a bit.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kvbaton.kernels.cpu import simd
+from kvbaton.kernels.cpu.simd import FLOATS, I32, LANES, Pointer, helper, lane_sum, load
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# As many accumulators as the register file holds.
+TILE_ROWS, TILE_VECTORS = (12, 2) if "+avx512f" in _FEATURES else (6, 1)
+PANEL = TILE_VECTORS * LANES
+_PREFETCH_BYTES = 2048
+
+
+def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.Type, args: Any) -> None:
+    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate = args
+    index = depth.type
+    cells = [(row, column) for row in range(rows) for column in range(TILE_VECTORS)]
+
+    def output(row: int, column: int) -> ir.Value:
+        offset = builder.add(builder.mul(c_stride, index(row)), index(column * LANES))
+        return simd.lanes_at(builder, builder.gep(c, [offset]), FLOATS.element)
+
+    sums = {cell: cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for cell in cells}
+    with builder.if_then(accumulate):
+        for cell in cells:
+            builder.store(builder.load(output(*cell), align=4), sums[cell])
+    with cgutils.for_range(builder, depth) as loop:
+        line = builder.gep(b, [builder.mul(loop.index, b_stride)])
+        ahead = builder.gep(builder.bitcast(line, cgutils.voidptr_t), [index(_PREFETCH_BYTES)])
+        simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+        columns = []
+        for column in range(TILE_VECTORS):
+            address = simd.lanes_at(builder, builder.gep(line, [index(column * LANES)]), element)
+            columns.append(simd.widen(builder, builder.load(address, align=1), dtype))
+        for row in range(rows):
+            offset = builder.add(builder.mul(a_stride, index(row)), loop.index)
+            scalar = simd.broadcast(builder, builder.load(builder.gep(a, [offset])))
+            for column, value in enumerate(columns):
+                total = sums[row, column]
+                builder.store(simd.call(builder, "llvm.fma.v16f32", FLOATS, scalar, value, builder.load(total)), total)
+    for cell in cells:
+        builder.store(builder.load(sums[cell]), output(*cell), align=4)
+
+
+@intrinsic
+def _tile(typing: Any, c: Any, cs: Any, a: Any, as_: Any, b: Any, bs: Any, depth: Any, rows: Any, add: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        done = builder.append_basic_block()
+        switch = builder.switch(args[7], done)
+        for count in range(1, TILE_ROWS + 1):
+            block = builder.append_basic_block()
+            switch.add_case(count, block)
+            builder.position_at_end(block)
+            _emit_tile(builder, count, b.dtype, context.get_data_type(b.dtype), args)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    size = types.int64
+    return types.void(c, size, a, size, b, size, size, size, types.boolean), emit
+
+
+@helper
+def product(
+    c: Pointer, c_stride: int, a: Pointer, a_stride: int, b: Pointer, b_stride: int, depth: int, rows: int, add: bool
+) -> None:
+    """`c[rows, PANEL] = a[rows, depth] @ b[depth, PANEL]`. With `add`, the chains continue from `c`."""
+    while rows > 0:
+        count = rows if rows <= TILE_ROWS else min(TILE_ROWS, (rows + 1) >> 1)
+        _tile(c, c_stride, a, a_stride, b, b_stride, depth, count, add)
+        c, a, rows = c + count * c_stride, a + count * a_stride, rows - count
+
+
+@intrinsic
+def _columns_per_block(typing: Any, source: Any) -> Any:
+    return types.int64(source), lambda context, *_: context.get_constant(types.int64, 128 // source.dtype.bitwidth)
+
+
+@intrinsic
+def _transpose_block(typing: Any, out: Any, source: Any, offsets: Any) -> Any:
+    """Take 16 bytes from each of 16 keys, and write one vector per column. Shuffles stay within 128 bits."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        def piece(key: int) -> ir.Value:
+            start = builder.gep(args[1], [builder.load(builder.gep(args[2], [I32(key)]))])
+            return builder.load(simd.lanes_at(builder, start, I32, 4), align=1)
+
+        def join(a: ir.Value, b: ir.Value) -> ir.Value:
+            return simd.shuffle(builder, a, b, list(range(2 * a.type.count)))
+
+        def mix(a: ir.Value, b: ir.Value, pattern: tuple[int, ...]) -> ir.Value:
+            return simd.shuffle(builder, a, b, [lane + pick for lane in range(0, LANES, 4) for pick in pattern])
+
+        keys = [join(join(piece(i), piece(i + 4)), join(piece(i + 8), piece(i + 12))) for i in range(4)]
+        columns = []
+        for pattern in ((0, 16, 1, 17), (2, 18, 3, 19)):
+            upper, lower = mix(keys[0], keys[1], pattern), mix(keys[2], keys[3], pattern)
+            columns += [mix(upper, lower, (0, 1, 16, 17)), mix(upper, lower, (2, 3, 18, 19))]
+        if source.dtype == types.uint16:  # each word holds two bfloat16 columns
+            halves = [(builder.shl(word, simd.words(16)), builder.and_(word, simd.words(-65536))) for word in columns]
+            columns = [half for pair in halves for half in pair]
+        for number, column in enumerate(columns):
+            builder.store(column, simd.lanes_at(builder, builder.gep(args[0], [I32(number * PANEL)]), I32), align=4)
+
+    return types.void(out, source, offsets), emit
+
+
+@helper
+def gather_panel(out: Pointer, source: Pointer, offsets: Pointer, width: int) -> None:
+    """`out[column, key] = source[offsets[key] + column]`, for PANEL keys."""
+    step = _columns_per_block(source)
+    if width < step:
+        for key in range(PANEL):
+            for column in range(width):
+                out[column * PANEL + key] = lane_sum(load(source + offsets[key] + column, 1, 0.0))
+        return
+    for key in range(0, PANEL, LANES):
+        for start in range(0, width, step):
+            column = min(start, width - step)  # the last block overlaps the one before
+            _transpose_block(out + column * PANEL + key, source + column, offsets + key)

@@ -1,0 +1,107 @@
+"""The op set. The model is written against this protocol alone, and `reference.py` defines each result.
+
+Every backend keeps one contract: the bits of an output row depend on that row's inputs, and never on the other
+rows, their number or the thread count. Activations are float32, and may be views whose last dimension is
+contiguous. A *field* is a `[pages, slots, width]` view of the pool, addressed by `page * slots + offset`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Matrix = Any  # whatever the backend's `pack` returns
+
+
+class Rows(NamedTuple):
+    """Where the rows of a ragged batch stand. A sequence's rows are adjacent and in position order."""
+
+    positions: Tensor  # int32 [rows]
+    sequences: Tensor  # int32 [rows]: which line of `tables`
+    tables: Tensor  # int32 [sequences, pages]
+    context: int  # every position is below this
+
+
+class Routing(NamedTuple):
+    experts_per_token: int
+    groups: int
+    groups_per_token: int
+    normalize: bool
+    scale: float
+
+
+class Draws(NamedTuple):
+    """How to sample each row."""
+
+    filters: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+    counters: Tensor  # int64 [rows, 2]: seed, position of the token being drawn
+
+
+class Ops(Protocol):
+    numerics: str  # changes whenever the bits of a result do; part of every page's name
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A fast way to call `function` again. It may only call ops and take views, on tensors that stay put."""
+
+    def empty(self, *shape: int) -> Tensor: ...
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
+        """Prepare `[outputs, inputs]`, or a stack of them (heads, experts). `scale` multiplies each output."""
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """`[rows, inputs]` times a matrix, or `[rows, heads, inputs]` times a stack, head by head."""
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """`silu(gate) * up`, for rows of `[gate, up]`."""
+
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts in ascending order (ties go to the lower one), and their weights."""
+
+    def experts(
+        self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor
+    ) -> Tensor: ...
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """RMS norm; with a bias, layer norm."""
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        """Rotate `[rows, heads, width]` in place. `table[position]` is the cosines, then the sines."""
+
+    def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        """One row per slot. A negative slot leaves that row of `out` alone."""
+
+    def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
+        """Store rows, rounded to the field's type. A negative slot is skipped."""
+
+    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+        """The `k` positions in `first..position` with the highest `sum(weights * relu(query . key))` over heads.
+
+        They come in ascending order, and ties go to the earlier position. A row that sees fewer than `k` keys
+        gets them all, and the rest of its line is unspecified.
+        """
+
+    def attend(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Tensor, Tensor],
+        rows: Rows,
+        first: int,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        """Absorbed MLA over the selected positions, or over all of `first..position`: `[rows, heads, latent]`.
+
+        `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0.
+        """
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+
+def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric weights with one scale per output, as `pack` takes them."""
+    scale = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
+    return (weight / scale[..., None]).round_().to(torch.int8), scale

@@ -1,0 +1,156 @@
+"""The definition of every op, in plain torch.
+
+torch picks its summation order by shape, so each op takes one row at a time, in float64. That is slow, and exact.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.ops import Draws, Routing, Rows
+
+
+class Dense(NamedTuple):
+    weight: Tensor  # float64 [stack, outputs, inputs]
+    bias: Tensor  # float64 [outputs]
+
+
+def gumbel(seed: int, position: int, tokens: int) -> Tensor:
+    """Counter-based noise: SplitMix64 over (seed, position, token), of which the top 32 bits are the uniform."""
+
+    def mix(x: np.ndarray) -> np.ndarray:
+        x = x + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return x ^ (x >> np.uint64(31))
+
+    stream = mix(mix(np.array([seed], np.int64).view(np.uint64)) + np.uint64(position))
+    uniform = ((mix(stream + np.arange(tokens, dtype=np.uint64)) >> np.uint64(32)) + 0.5) / 2**32
+    return torch.from_numpy(-np.log(-np.log(uniform)))
+
+
+def _best(scores: Tensor, k: int) -> Tensor:
+    return scores.sort(descending=True, stable=True).indices[:k].sort().values
+
+
+def _gather(field: Tensor, rows: Rows, row: int, positions: Tensor) -> Tensor:
+    table = rows.tables[rows.sequences[row]]
+    return field[table[positions // field.shape[1]], positions % field.shape[1]].double()
+
+
+class ReferenceOps:
+    numerics = "reference-1"
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return function
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
+        weight = weight.double() if scale is None else weight.double() * scale[..., None]
+        bias = torch.zeros(weight.shape[-2]) if bias is None else bias
+        return Dense(weight if weight.ndim == 3 else weight[None], bias.double())
+
+    def linear(self, x: Tensor, matrix: Dense, residual: Tensor | None = None) -> Tensor:
+        out = torch.stack([(matrix.weight @ row.double()[..., None])[..., 0] + matrix.bias for row in x])
+        out = out.reshape(*x.shape[:-1], -1).float()
+        return out if residual is None else out + residual
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gates, ups = x.double().chunk(2, -1)
+        return torch.stack([gate * gate.sigmoid() for gate in gates]).mul(ups).float()
+
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        chosen, weights = [], []
+        for row in logits:
+            scores = row.double().sigmoid()
+            choice = (scores + bias).view(routing.groups, -1)
+            groups = _best(choice.topk(min(2, choice.shape[1])).values.sum(-1), routing.groups_per_token)
+            allowed = torch.full_like(choice, -torch.inf)
+            allowed[groups] = choice[groups]
+            chosen.append(_best(allowed.flatten(), routing.experts_per_token))
+            picked = scores[chosen[-1]]
+            weights.append(picked / (picked.sum() + 1e-20 if routing.normalize else 1) * routing.scale)
+        return torch.stack(chosen).int(), torch.stack(weights).float()
+
+    def experts(
+        self, x: Tensor, gate_up: Dense, down: Dense, chosen: Tensor, weights: Tensor, residual: Tensor
+    ) -> Tensor:
+        out = residual.double()
+        for row in range(len(x)):
+            for expert, weight in zip(chosen[row], weights[row], strict=True):
+                hidden = self.swiglu((gate_up.weight[expert] @ x[row].double())[None])[0]
+                out[row] += weight * (down.weight[expert] @ hidden.double())
+        return out.float()
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        out = torch.empty(x.shape) if out is None else out
+        for index, row in enumerate(x.double()):
+            centred = row if bias is None else row - row.mean()
+            out[index] = centred * (centred.square().mean() + eps).rsqrt() * weight + (0 if bias is None else bias)
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        cos, sin = table[positions, None].chunk(2, -1)
+        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+
+    def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        out = torch.empty(len(slots), field.shape[2]) if out is None else out
+        used = slots[slots >= 0]
+        out[slots >= 0] = field[used // field.shape[1], used % field.shape[1]].float()
+        return out
+
+    def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
+        used = slots[slots >= 0]
+        field[used // field.shape[1], used % field.shape[1]] = x[slots >= 0].to(field.dtype)
+
+    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+        out = torch.zeros(len(query), k, dtype=torch.int32)
+        for row, position in enumerate(rows.positions.tolist()):
+            visible = _gather(keys, rows, row, torch.arange(first, position + 1))
+            scores = (weights[row].double() @ (query[row].double() @ visible.T).relu()).float()
+            out[row, : min(k, len(scores))] = first + _best(scores, k)
+        return out
+
+    def attend(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Tensor, Tensor],
+        rows: Rows,
+        first: int,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        out = []
+        for row, position in enumerate(rows.positions.tolist()):
+            visible = torch.arange(first, position + 1)
+            if selected is not None:
+                visible = selected[row, : len(visible)]
+            latent, rope = (_gather(field, rows, row, visible) for field in cache)
+            scores = query[0][row].double() @ latent.T[: query[0].shape[2]] + query[1][row].double() @ rope.T
+            out.append((scores * scale).softmax(-1) @ latent)
+        return torch.stack(out).float()
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        out = []
+        for row, (temperature, top_k, top_p, min_p), (seed, position) in zip(
+            logits.double(), draws.filters.tolist(), draws.counters.tolist(), strict=True
+        ):
+            if temperature > 0:
+                ranked = row.sort(descending=True).values
+                ranked = ranked[ranked >= ranked[min(int(top_k) or len(row), len(row)) - 1]]
+                weight = ((ranked - ranked[0]) / temperature).exp()
+                before = weight.cumsum(0) - weight
+                kept = ranked[(weight >= min_p) & ((before < top_p * weight.sum()) | (top_p >= 1))]
+                noisy = (row - ranked[0]) / temperature + gumbel(seed, position, len(row))
+                row = noisy.masked_fill(row < kept[-1], -torch.inf)
+            out.append(row.argmax())
+        return torch.stack(out).int()
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return torch.stack([row.double().log_softmax(0) for row in logits]).float()

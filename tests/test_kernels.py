@@ -1,0 +1,204 @@
+"""Each CPU kernel against the reference, on awkward shapes, and against itself across batches and threads."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.kernels import load_backend
+from kvbaton.kernels.ops import Draws, Routing, Rows, quantize_int8
+
+seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+floats = st.sampled_from([torch.float32, torch.bfloat16])
+REFERENCE = load_backend("reference", 1)
+
+
+@pytest.fixture(scope="module")
+def backends():
+    return load_backend("cpu", 1), load_backend("cpu", 2)
+
+
+def check(backends, op, rows, atol=2e-5):
+    """`op(ops, slice)` must match the reference, and give a row the same bits alone, batched and threaded."""
+    single, threaded = backends
+    whole = op(threaded, slice(None))
+    torch.testing.assert_close(whole, op(REFERENCE, slice(None)), atol=atol, rtol=1e-5)
+    assert torch.equal(whole, op(single, slice(None)))
+    for row in {0, rows // 2, rows - 1}:
+        assert torch.equal(whole[row : row + 1], op(threaded, slice(row, row + 1)))
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@seeded
+@given(st.integers(1, 130), st.integers(1, 100), st.integers(1, 90), st.sampled_from(["float32", "bfloat16", "int8"]))
+def test_linear(backends, rows, outputs, inputs, kind):
+    torch.manual_seed(rows)
+    weight, bias = torch.randn(outputs, inputs) / math.sqrt(inputs), torch.randn(outputs)
+    weight[: outputs // 2, : inputs // 3] = 0
+    weight[64:] = 0
+    weight, scale = quantize_int8(weight) if kind == "int8" else (weight.to(getattr(torch, kind)), None)
+    x, residual = torch.randn(rows, inputs + 3)[:, 3:], torch.randn(rows, outputs)
+    check(backends, lambda ops, r: ops.linear(x[r], ops.pack(weight, bias, scale), residual[r]), rows)
+
+
+@seeded
+@given(st.integers(1, 20), st.integers(1, 5), st.integers(1, 40), st.integers(1, 40))
+def test_linear_by_head(backends, rows, heads, outputs, inputs):
+    torch.manual_seed(rows)
+    weight, x = torch.randn(heads, outputs, inputs), torch.randn(rows, heads, inputs + 5)[..., :inputs]
+    check(backends, lambda ops, r: ops.linear(x[r], ops.pack(weight)), rows)
+
+
+def test_packing_drops_zero_blocks(backends):
+    assert backends[0].pack(torch.eye(512)).data.numel() <= 512 * 32
+
+
+@seeded
+@given(st.integers(1, 20), st.integers(2, 70), st.booleans())
+def test_norm_swiglu_and_log_softmax(backends, rows, width, centred):
+    torch.manual_seed(width)
+    x, weight, bias = torch.randn(rows, 2 * width) * 30, torch.randn(2 * width), torch.randn(2 * width)
+    check(backends, lambda ops, r: ops.norm(x[r], weight, 1e-5, bias if centred else None), rows)
+    check(backends, lambda ops, r: ops.swiglu(x[r]), rows)
+    check(backends, lambda ops, r: ops.log_softmax(x[r]), rows)
+
+
+@seeded
+@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 40), st.booleans())
+def test_rope(backends, rows, heads, pairs, interleaved):
+    torch.manual_seed(pairs)
+    x, table = torch.randn(rows, heads, 2 * pairs + 3), torch.randn(50, 2 * pairs)
+    positions = torch.randint(50, (rows,), dtype=torch.int32)
+
+    def rotate(ops, r):
+        out = x[r].clone()
+        ops.rope(out[..., 3:], positions[r], table, interleaved)
+        return out
+
+    check(backends, rotate, rows, atol=0)
+
+
+@seeded
+@given(st.integers(1, 40), floats)
+def test_write_rounds_as_torch_does_and_skips_negative_slots(backends, width, dtype):
+    torch.manual_seed(width)
+    x, slots = torch.randn(4, width), ints([7, -1, 0, 11])
+    x[0, 0], x[2, 0] = 1 + 2**-8, 1 + 3 * 2**-8  # halfway between two bfloat16 values
+    field, expected = torch.zeros(2, 4, 3, width, dtype=dtype)
+    backends[1].write(field, slots, x)
+    REFERENCE.write(expected, slots, x)
+    assert torch.equal(field, expected)
+    read = backends[1].read(field, slots, torch.ones(4, width))
+    assert torch.equal(read, torch.where(slots[:, None] < 0, 1, x.to(dtype).float()))
+
+
+@seeded
+@given(st.integers(1, 40), st.sampled_from([(1, 1), (4, 2), (3, 3)]), st.integers(2, 6), st.booleans(), floats)
+def test_routing_and_experts(backends, rows, groups, size, normalize, dtype):
+    torch.manual_seed(rows)
+    experts, routing = groups[0] * size, Routing(2, *groups, normalize, 2.5)
+    logits, bias = torch.randn(rows, experts), torch.randn(experts) / 10
+    check(backends, lambda ops, r: ops.route(logits[r], bias, routing)[0], rows)
+    check(backends, lambda ops, r: ops.route(logits[r], bias, routing)[1], rows)
+    chosen, weights = REFERENCE.route(logits, bias, routing)
+    x, gate_up, down = torch.randn(rows, 21), torch.randn(experts, 38, 21) / 5, torch.randn(experts, 21, 19) / 5
+
+    def mix(ops, r):
+        return ops.experts(x[r], ops.pack(gate_up.to(dtype)), ops.pack(down.to(dtype)), chosen[r], weights[r], x[r])
+
+    check(backends, mix, rows)
+
+
+def paged(lengths, page_size, widths, dtype, first):
+    """Sequences on shuffled pages, with NaN in every slot that must not be read, and their last rows."""
+    per_sequence = -(-max(lengths) // page_size)
+    tables = torch.randperm(len(lengths) * per_sequence).int().view(len(lengths), -1)
+    fields = [torch.full((tables.numel(), page_size, width), torch.nan, dtype=dtype) for width in widths]
+    for table, length in zip(tables, lengths, strict=True):
+        positions = torch.arange(first, length)
+        for field in fields:
+            values = torch.randint(-3, 4, (len(positions), field.shape[2]))  # whole numbers, so that scores tie
+            field[table[positions // page_size], positions % page_size] = values.to(dtype)
+    rows = [(p, s) for s, length in enumerate(lengths) for p in range(max(first, length - 19), length)]
+    positions, sequences = ints([p for p, _ in rows]), ints([s for _, s in rows])
+    return fields, len(rows), lambda r: Rows(positions[r], sequences[r], tables, max(lengths))
+
+
+caches = (st.lists(st.integers(2, 700), min_size=1, max_size=3), st.sampled_from([1, 5, 16]), floats, st.integers(0, 1))
+
+
+@seeded
+@given(*caches, st.integers(1, 14), st.integers(1, 37), st.integers(1, 60))
+def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, first, heads, width, k):
+    torch.manual_seed(k)
+    (keys,), count, rows = paged(lengths, page_size, [width], dtype, first)
+    query = torch.randint(-2, 3, (count, heads, width)).float()
+    weights = torch.randint(-2, 3, (count, heads)).float()
+
+    def select(ops, r):
+        selected = ops.select(query[r], weights[r], keys, rows(r), first, k)
+        return selected.masked_fill(torch.arange(k) > rows(r).positions[:, None] - first, -1)
+
+    check(backends, select, count)
+
+
+@seeded
+@given(*caches, st.integers(1, 14), st.integers(1, 70), st.integers(1, 40), st.booleans(), st.booleans())
+def test_attention(backends, lengths, page_size, dtype, first, heads, latent, rope, absorbed, sparse):
+    torch.manual_seed(latent)
+    cache, count, rows = paged(lengths, page_size, [latent, rope], dtype, first)
+    q_latent, q_rope = torch.randn(count, heads, latent * absorbed), torch.randn(count, heads, rope)
+    selected = REFERENCE.select(q_rope, torch.ones(count, heads), cache[1], rows(slice(None)), first, 40)
+
+    def attend(ops, r):
+        return ops.attend((q_latent[r], q_rope[r]), cache, rows(r), first, selected[r] if sparse else None, 0.1)
+
+    check(backends, attend, count)
+
+
+@seeded
+@given(
+    st.integers(1, 3000),
+    st.sampled_from([0, 0.3, 1, 2]),
+    st.sampled_from([0, 1, 7, 10**6]),
+    st.sampled_from([1, 0.9, 1e-6]),
+    st.sampled_from([0, 0.05, 1]),
+    st.integers(-(2**63), 2**63 - 1),
+)
+def test_sampling(backends, vocabulary, temperature, top_k, top_p, min_p, seed):
+    torch.manual_seed(vocabulary)
+    logits = (torch.randn(30, vocabulary) * 16).round() / 8
+    logits[:, 1::5] = -torch.inf
+    filters = torch.tensor([[temperature, top_k, top_p, min_p]] * 30, dtype=torch.float32)
+    counters = torch.tensor([[seed, position] for position in range(30)])
+    check(backends, lambda ops, r: ops.sample(logits[r], Draws(filters[r], counters[r])), 30)
+
+
+def test_samples_follow_the_softmax(backends):
+    draws, logits = 40_000, torch.tensor([2.0, 1.0, 0.0, -1.0, -3.0])
+    counters = torch.stack([torch.arange(draws) % 200, torch.arange(draws) // 200], 1)
+    filters = torch.tensor([[0.8, 0, 1, 0]]).repeat(draws, 1)
+    counts = backends[1].sample(logits.repeat(draws, 1), Draws(filters, counters)).bincount(minlength=5)
+    expected = (logits / 0.8).softmax(0) * draws
+    assert ((counts - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees of freedom, p = 0.001
+
+
+def test_a_recording_follows_its_inputs_and_keeps_its_results(backends):
+    ops, x, weight = backends[1], torch.randn(3, 40), torch.randn(40)
+    matrix = ops.pack(torch.randn(80, 40))
+
+    def block():
+        return ops.norm(ops.swiglu(ops.linear(ops.norm(x, weight, 1e-6), matrix)), weight, 1e-6)
+
+    replay, other = ops.capture(block), ops.capture(lambda: ops.swiglu(ops.linear(x, matrix)))
+    before, expected = replay(), block()
+    x += 1
+    other()
+    assert torch.equal(before, expected)
+    assert torch.equal(replay(), block())
+    assert not torch.equal(before, block())
