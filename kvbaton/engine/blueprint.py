@@ -1,0 +1,90 @@
+"""Everything about a worker that can be settled, or refused, before it loads a weight. Imports no torch."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from kvbaton.engine.checkpoint import open_checkpoint
+from kvbaton.engine.config import tensor_shapes
+from kvbaton.engine.layout import ITEM_BYTES, Layout
+from kvbaton.engine.options import EngineOptions
+
+_DEFAULT_POOL_TOKENS = 32768
+_DEFAULT_MEMORY_SHARE = 0.8
+
+
+def cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = _cgroup("cpu.max")
+    return count if limit is None else max(1, min(count, limit[0] // limit[1]))
+
+
+def free_host_memory() -> int:
+    import psutil
+
+    return int(min(psutil.virtual_memory().available, (_cgroup("memory.max") or [math.inf])[0]))
+
+
+def _cgroup(name: str) -> list[int] | None:
+    path = Path("/sys/fs/cgroup") / name
+    words = path.read_text().split() if path.exists() else ["max"]
+    return None if "max" in words else [int(word) for word in words]
+
+
+class Blueprint:
+    def __init__(self, options: EngineOptions) -> None:
+        if options.model_path is None:
+            raise ValueError("--model-path is missing")
+        self.options = options
+        self.checkpoints = {"target": open_checkpoint(options.model_path, options.load_format == "dummy")}
+        self.config = self.checkpoints["target"].config
+        self.algorithm = self._choose_drafter()
+        self.dtype = self.config.dtype if options.dtype == "auto" else options.dtype
+        self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+        self.backend = "cpu" if options.kernel_backend == "auto" else options.kernel_backend
+        self.context = options.context_length or self.config.max_position_embeddings
+        if self.context > self.config.max_position_embeddings:
+            limit = self.config.max_position_embeddings
+            raise ValueError(f"--context-length {self.context} is past the model's limit of {limit}")
+        configs = {owner: checkpoint.config for owner, checkpoint in self.checkpoints.items()}
+        self.layout = Layout(configs, self.cache_dtype, options.page_size)
+        values = sum(math.prod(shape) for config in configs.values() for shape in tensor_shapes(config).values())
+        self.weight_bytes = values * (1 if options.quantization else ITEM_BYTES[self.dtype])
+
+    def _choose_drafter(self) -> str:
+        algorithm, path = self.options.speculative_algorithm, self.options.speculative_draft_model_path
+        if algorithm == "auto":
+            algorithm = "standalone" if path else "mtp" if self.config.mtp else "none"
+        if algorithm == "mtp" and not self.config.mtp:
+            raise ValueError(f"--speculative-algorithm is mtp, but {self.options.model_path} has no MTP layer")
+        if (algorithm == "standalone") != bool(path):
+            raise ValueError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
+        if path:
+            draft = open_checkpoint(path, self.options.load_format == "dummy")
+            config, layers = draft.config, draft.config.num_hidden_layers
+            if config.vocab_size != self.config.vocab_size:
+                raise ValueError(f"the draft model's vocab_size is {config.vocab_size}, not {self.config.vocab_size}")
+            config = replace(config, has_indexer=config.has_indexer[:layers], has_experts=config.has_experts[:layers])
+            self.checkpoints["draft"] = replace(draft, config=config)
+        return algorithm
+
+    def pool_pages(self, free_bytes: int) -> int:
+        """How many pages to allocate, out of memory that the weights have yet to be taken from."""
+        options, page_bytes = self.options, self.layout.page_bytes
+        if options.max_total_tokens:
+            share = options.mem_fraction_static or 1.0
+            wanted = least = -(-options.max_total_tokens // options.page_size)
+        else:
+            share = options.mem_fraction_static or _DEFAULT_MEMORY_SHARE
+            tokens = max(_DEFAULT_POOL_TOKENS, self.context)
+            wanted, least = free_bytes if options.mem_fraction_static else -(-tokens // options.page_size), 2
+        fitting = int(free_bytes * share - self.weight_bytes) // page_bytes
+        if fitting < least:
+            raise ValueError(
+                f"the pool does not fit: {least * options.page_size} tokens take {least * page_bytes / 1e9:.3g} GB "
+                f"and the weights {self.weight_bytes / 1e9:.3g} GB, of {free_bytes * share / 1e9:.3g} GB for a worker "
+                "(see --max-total-tokens and --mem-fraction-static)"
+            )
+        return min(wanted, fitting)

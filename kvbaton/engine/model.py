@@ -1,0 +1,184 @@
+"""DeepSeek-V3.2 and GLM-5: MLA, a sparse indexer, dense and MoE layers, and one MTP layer. Ops and views only."""
+
+from torch import Tensor
+
+from kvbaton.engine import rope
+from kvbaton.engine.batch import Batch
+from kvbaton.engine.config import ModelConfig
+from kvbaton.engine.weights import Weights
+from kvbaton.kernels.ops import Routing
+
+_INNER_EPS = 1e-6  # of the latent and index norms, whatever the config says
+
+
+class Indexer:
+    """Picks the `index_topk` positions that a row attends to. Constant factors are left out: they change no rank."""
+
+    def __init__(self, c: ModelConfig, w: Weights, prefix: str, keys: Tensor, rotations: Tensor) -> None:
+        self.c, self.ops, self.keys, self.rotations = c, w.ops, keys, rotations
+        self.query = w.linear(f"{prefix}.wq_b")
+        self.norm, self.bias = w.vector(f"{prefix}.k_norm.weight"), w.vector(f"{prefix}.k_norm.bias")
+
+    def _rotate(self, x: Tensor, batch: Batch) -> None:
+        interleaved = self.c.model_type == "glm_moe_dsa"
+        self.ops.rope(x[..., : self.c.qk_rope_head_dim], batch.rows.positions, self.rotations, interleaved)
+
+    def store(self, key: Tensor, batch: Batch) -> None:
+        key = self.ops.norm(key, self.norm, _INNER_EPS, self.bias)
+        self._rotate(key[:, None], batch)
+        self.ops.write(self.keys, batch.slots, key)
+
+    def select(self, q_low: Tensor, head_weights: Tensor, batch: Batch, first: int) -> Tensor | None:
+        if batch.rows.context <= self.c.index_topk:
+            return None
+        query = self.ops.linear(q_low, self.query).unflatten(1, (self.c.index_n_heads, -1))
+        self._rotate(query, batch)
+        return self.ops.select(query, head_weights, self.keys, batch.rows, first, self.c.index_topk)
+
+
+class Attention:
+    """MLA with `kv_b_proj` absorbed: heads attend straight to the cached latent."""
+
+    def __init__(self, c: ModelConfig, w: Weights, layer: int, cache: dict[str, Tensor], rotations: Tensor) -> None:
+        prefix = f"model.layers.{layer}.self_attn"
+        self.c, self.ops, self.rotations, self.scale = c, w.ops, rotations, rope.softmax_scale(c)
+        self.cache = cache[f"{layer}.latent"], cache[f"{layer}.rope"]
+        self.first = int(layer == c.num_hidden_layers)  # slot 0 has no MTP row
+        modules = [f"{prefix}.q_a_proj", f"{prefix}.kv_a_proj_with_mqa"]
+        self.widths = [c.q_lora_rank, c.kv_lora_rank, c.qk_rope_head_dim, 0, 0]
+        self.indexer = None
+        if c.has_indexer[layer]:
+            self.indexer = Indexer(c, w, f"{prefix}.indexer", cache[f"{layer}.index"], rotations)
+            modules += [f"{prefix}.indexer.wk", f"{prefix}.indexer.weights_proj"]
+            self.widths[3:] = c.index_head_dim, c.index_n_heads
+        self.down = w.linear(*modules)
+        self.q_norm = w.vector(f"{prefix}.q_a_layernorm.weight")
+        self.kv_norm = w.vector(f"{prefix}.kv_a_layernorm.weight")
+        self.q_up, self.out = w.linear(f"{prefix}.q_b_proj"), w.linear(f"{prefix}.o_proj")
+        kv_up = w.read(f"{prefix}.kv_b_proj.weight").unflatten(0, (c.num_attention_heads, -1))
+        self.k_up = w.pack(kv_up[:, : c.qk_nope_head_dim].mT) if c.qk_nope_head_dim else None
+        self.v_up = w.pack(kv_up[:, c.qk_nope_head_dim :])
+
+    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Write the rows' state to their pages. Returns the rest of the projection, which the query needs."""
+        ops = self.ops
+        q_low, latent, k_rope, index_key, head_weights = ops.linear(x, self.down).split(self.widths, 1)
+        ops.write(self.cache[0], batch.slots, ops.norm(latent, self.kv_norm, _INNER_EPS))
+        ops.rope(k_rope[:, None], batch.rows.positions, self.rotations, True)
+        ops.write(self.cache[1], batch.slots, k_rope)
+        if self.indexer:
+            self.indexer.store(index_key, batch)
+        return q_low, head_weights
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, selected: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """A layer without an indexer keeps the selection that it is given."""
+        c, ops = self.c, self.ops
+        q_low, head_weights = self.store(x, batch)
+        q_low = ops.norm(q_low, self.q_norm, _INNER_EPS)
+        query = ops.linear(q_low, self.q_up).unflatten(1, (c.num_attention_heads, -1))
+        q_nope, q_rope = query.split([c.qk_nope_head_dim, c.qk_rope_head_dim], 2)
+        ops.rope(q_rope, batch.rows.positions, self.rotations, True)
+        q_latent = q_nope if self.k_up is None else ops.linear(q_nope, self.k_up)
+        if self.indexer:
+            selected = self.indexer.select(q_low, head_weights, batch, self.first)
+        mixed = ops.attend((q_latent, q_rope), self.cache, batch.rows, self.first, selected, self.scale)
+        return ops.linear(ops.linear(mixed, self.v_up).flatten(1), self.out, residual), selected
+
+
+class Mlp:
+    def __init__(self, w: Weights, prefix: str) -> None:
+        self.ops = w.ops
+        self.gate_up, self.down = w.linear(f"{prefix}.gate_proj", f"{prefix}.up_proj"), w.linear(f"{prefix}.down_proj")
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.ops.linear(self.ops.swiglu(self.ops.linear(x, self.gate_up)), self.down, residual)
+
+
+class Moe:
+    def __init__(self, c: ModelConfig, w: Weights, prefix: str) -> None:
+        self.ops = w.ops
+        self.routing = Routing(c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor)
+        self.gate = w.ops.pack(w.vector(f"{prefix}.gate.weight"))  # always float32: a rounding here changes experts
+        self.bias = w.vector(f"{prefix}.gate.e_score_correction_bias")
+        self.gate_up = w.experts(f"{prefix}.experts", c.n_routed_experts, "gate_proj", "up_proj")
+        self.down = w.experts(f"{prefix}.experts", c.n_routed_experts, "down_proj")
+        self.shared = Mlp(w, f"{prefix}.shared_experts") if c.n_shared_experts else None
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        chosen, weights = self.ops.route(self.ops.linear(x, self.gate), self.bias, self.routing)
+        residual = self.shared(x, residual) if self.shared else residual
+        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual)
+
+
+class Norm:
+    def __init__(self, c: ModelConfig, w: Weights, name: str) -> None:
+        self.ops, self.weight, self.eps = w.ops, w.vector(f"{name}.weight"), float(c.rms_norm_eps)
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.ops.norm(x, self.weight, self.eps, out=out)
+
+
+class Layer:
+    def __init__(self, c: ModelConfig, w: Weights, layer: int, cache: dict[str, Tensor], rotations: Tensor) -> None:
+        prefix = f"model.layers.{layer}"
+        self.attention_norm = Norm(c, w, f"{prefix}.input_layernorm")
+        self.attention = Attention(c, w, layer, cache, rotations)
+        self.mlp_norm = Norm(c, w, f"{prefix}.post_attention_layernorm")
+        self.mlp = Moe(c, w, f"{prefix}.mlp") if c.has_experts[layer] else Mlp(w, f"{prefix}.mlp")
+
+    def __call__(self, x: Tensor, batch: Batch, selected: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        x, selected = self.attention(self.attention_norm(x), x, batch, selected)
+        return self.mlp(self.mlp_norm(x), x), selected
+
+
+class Mtp:
+    """The row at slot j is f(hidden[j-1], token[j]), so a page never depends on a token after its end."""
+
+    def __init__(self, c: ModelConfig, w: Weights, cache: dict[str, Tensor], rotations: Tensor) -> None:
+        prefix = f"model.layers.{c.num_hidden_layers}"
+        self.ops, self.carry = w.ops, cache["carry"]
+        self.enorm, self.hnorm = Norm(c, w, f"{prefix}.enorm"), Norm(c, w, f"{prefix}.hnorm")
+        self.eh_proj = w.linear(f"{prefix}.eh_proj")
+        self.layer = Layer(c, w, c.num_hidden_layers, cache, rotations)
+        self.norm = Norm(c, w, f"{prefix}.shared_head.norm")
+
+    def _input(self, embedded: Tensor, before: Tensor) -> Tensor:
+        rows, width = embedded.shape
+        both = self.ops.empty(rows, 2 * width)
+        self.enorm(embedded, out=both[:, :width])
+        self.hnorm(before, out=both[:, width:])
+        return self.ops.linear(both, self.eh_proj)
+
+    def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """Write the MTP rows from the target's true hidden states. Slot 0 gets filler that nothing reads."""
+        before = self.ops.read(self.carry, batch.carries, out=self.ops.read(hidden[:, None], batch.previous))
+        self.layer.attention.store(self.layer.attention_norm(self._input(embedded, before)), batch)
+
+    def __call__(self, embedded: Tensor, before: Tensor, batch: Batch) -> Tensor:
+        return self.norm(self.layer(self._input(embedded, before), batch, None)[0])
+
+
+class Model:
+    def __init__(self, c: ModelConfig, w: Weights, cache: dict[str, Tensor], rotations: Tensor) -> None:
+        self.config, self.ops = c, w.ops
+        self.embedding = w.read("model.embed_tokens.weight").to(w.dtype, copy=True)[:, None]
+        self.layers = [Layer(c, w, layer, cache, rotations) for layer in range(c.num_hidden_layers)]
+        self.norm = Norm(c, w, "model.norm")
+        head = w.read("model.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight")
+        self.head = w.pack(head)
+        self.draft_head = w.pack(head[: c.draft_vocab_size]) if c.draft_vocab_size < c.vocab_size else self.head
+        self.mtp = Mtp(c, w, cache, rotations) if c.mtp else None
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.ops.read(self.embedding, batch.tokens)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Final hidden states. Writes every per-token field of the rows' slots, speculating or not."""
+        x = embedded = self.embed(batch)
+        selected = None
+        for layer in self.layers:
+            x, selected = layer(x, batch, selected)
+        hidden = self.norm(x)
+        if self.mtp:
+            self.mtp.store(embedded, hidden, batch)
+        return hidden

@@ -1,0 +1,54 @@
+"""The engine's flags. Each field is one; the command line and config files are built from them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_DRAFT_DEPTH = 16
+
+
+def flag(default: Any, group: str, text: str, **rules: Any) -> Any:
+    """`rules` are `choices`, `aliases`, `low`, `high` and `metavar`."""
+    return field(default=default, metadata={"group": group, "help": text, **rules})
+
+
+_DTYPES = ("auto", "float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model_path: str | None = flag(None, "model", "a folder or hub id (default: SmolLM2-135M-Instruct, converted)")
+    context_length: int | None = flag(None, "model", "longest prompt plus answer (default: the model's)", low=2)
+    load_format: str = flag("auto", "model", "dummy makes seeded random weights", choices=("auto", "dummy"))
+    dtype: str = flag("auto", "model", "how weights are stored; auto follows the checkpoint", choices=_DTYPES)
+    quantization: str | None = flag(None, "model", "weight-only quantization", choices=("int8",))
+
+    device: str = flag("cpu", "compute", "where the model runs", choices=("cpu",))
+    kernel_backend: str = flag("auto", "compute", "auto follows the device", choices=("auto", "cpu", "reference"))
+    threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
+
+    kv_cache_dtype: str = flag("auto", "memory", "how pages are stored; auto follows --dtype", choices=_DTYPES)
+    page_size: int = flag(16, "memory", "tokens per page", low=1, high=4096)
+    max_total_tokens: int | None = flag(None, "memory", "tokens in each worker's pool", low=2)
+    mem_fraction_static: float | None = flag(
+        None, "memory", "size the pool so that it and the weights take this share of free memory", low=0.001, high=1
+    )
+    disable_radix_cache: bool = flag(False, "memory", "reuse no pages between requests")
+
+    chunked_prefill_size: int = flag(256, "scheduling", "prompt tokens per step", low=1, high=65536)
+    max_running_requests: int = flag(64, "scheduling", "requests that hold pages, per worker", low=1, high=4096)
+
+    speculative_algorithm: str = flag(
+        "auto",
+        "speculation",
+        "auto is mtp if the checkpoint has that layer",
+        choices=("auto", "mtp", "ngram", "standalone", "none"),
+        aliases={"nextn": "mtp", "eagle": "mtp"},
+    )
+    speculative_draft_model_path: str | None = flag(None, "speculation", "the smaller model, for standalone")
+    speculative_num_steps: str = flag(
+        "auto",
+        "speculation",
+        "drafts per step; auto follows measured acceptance and load",
+        choices=("auto", *map(str, range(MAX_DRAFT_DEPTH + 1))),
+        metavar="N|auto",
+    )

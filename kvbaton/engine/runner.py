@@ -1,0 +1,139 @@
+"""Owns the weights and the pool, and runs one step: draft, verify, commit."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kvbaton.engine import rope
+from kvbaton.engine.batch import Batcher, Span
+from kvbaton.engine.blueprint import Blueprint, cores, free_host_memory
+from kvbaton.engine.depth import AUTO_DEPTH_LIMIT
+from kvbaton.engine.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
+from kvbaton.engine.grammar import Grammars
+from kvbaton.engine.model import Model
+from kvbaton.engine.pool import Pool
+from kvbaton.engine.sampling import Sampler
+from kvbaton.engine.sequence import Result, SamplingParams, Work
+from kvbaton.engine.weights import Weights
+from kvbaton.kernels import load_backend
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint) -> None:
+        options, self.page_size = blueprint.options, blueprint.layout.page_size
+        self.pages = blueprint.pool_pages(free_host_memory())
+        self.context = min(blueprint.context, self.pages * self.page_size)
+        self.ops = load_backend(blueprint.backend, options.threads or cores())
+        self.pool = Pool(blueprint.layout, self.pages)
+        # Everything that decides a page's bytes. Workers compare it field by field, and it roots every page's name.
+        self.fingerprint = {
+            "page_size": str(self.page_size),
+            "kv_cache_dtype": blueprint.cache_dtype,
+            "dtype": blueprint.dtype,
+            "quantization": options.quantization or "none",
+            "kernel_backend": self.ops.numerics,
+            "draft_layers": f"mtp {int(blueprint.config.mtp)}, standalone {int('draft' in blueprint.checkpoints)}",
+        }
+        self.models = {owner: self._load(blueprint, owner) for owner in blueprint.checkpoints}
+        self.model = self.models["target"]
+        steps = options.speculative_num_steps
+        self.fixed_depth = 0 if blueprint.algorithm == "none" else None if steps == "auto" else int(steps)
+        self.max_depth = AUTO_DEPTH_LIMIT if self.fixed_depth is None else self.fixed_depth
+        spans = options.max_running_requests
+        rows = options.chunked_prefill_size + spans * (self.max_depth + 1)
+        topk = min(model.config.index_topk for model in self.models.values())
+        self.batcher = Batcher(self.ops, rows, spans, self.context, self.page_size, topk)
+        self.sampler = Sampler(self.ops, Grammars(blueprint.checkpoints["target"]))
+        self.drafter: Drafter = NgramDrafter()
+        if blueprint.algorithm == "mtp":
+            self.drafter = MtpDrafter(self.model, self.batcher, self.sampler, spans, self.page_size)
+        elif blueprint.algorithm == "standalone":
+            self.drafter = StandaloneDrafter(self.models["draft"], self.batcher, self.sampler)
+
+    def _load(self, blueprint: Blueprint, owner: str) -> Model:
+        checkpoint = blueprint.checkpoints[owner]
+        weights = Weights(checkpoint, self.ops, blueprint.dtype, blueprint.options.quantization)
+        speeds, gain = rope.frequencies(checkpoint.config, blueprint.context)
+        fields = {name.split(".", 1)[1]: view for name, view in self.pool.fields.items() if name.startswith(owner)}
+        model = Model(checkpoint.config, weights, fields, rope.rotation_table(speeds, gain, self.context))
+        prefix = "" if owner == "target" else f"{owner}_"
+        self.fingerprint[f"{prefix}config"] = _digest(asdict(checkpoint.config))
+        self.fingerprint[f"{prefix}rope"] = _digest([speeds.tolist(), gain])
+        self.fingerprint[f"{prefix}weights"] = weights.digest
+        return model
+
+    def warm_up(self) -> None:
+        """Compile or load every kernel now, so that no request waits for one. Scribbles on page 0."""
+        length = min(self.context, 1 + self.max_depth + max(m.config.index_topk for m in self.models.values()))
+        depth, params = min(self.max_depth, length - 2), SamplingParams(logprobs=1)
+        tokens, pages = [0] * (length - depth), [0] * -(-length // self.page_size)
+        self.step([Work("", tokens, pages, len(tokens) - 1, len(tokens), depth, len(tokens), params, None)])
+
+    def step(self, works: list[Work]) -> list[Result]:
+        self.sampler.grammars.keep_only({work.id for work in works})
+        results = [Result() for _ in works]
+        if drafting := sorted((i for i, work in enumerate(works) if work.depth), key=lambda i: -works[i].depth):
+            for i, drafts in zip(drafting, self.drafter.draft([works[i] for i in drafting]), strict=True):
+                results[i].drafts = drafts
+        spans = [
+            Span(work.tokens[work.start : work.stop] + result.drafts, work.start, work.pages)
+            for work, result in zip(works, results, strict=True)
+        ]
+        # Every model that has fields in the page sees every row, whichever drafter is in use.
+        hidden, *_ = (self.batcher.run(model.forward, spans) for model in self.models.values())
+        offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
+        step = list(zip(works, results, offsets, strict=False))
+        self._verify(hidden, [entry for entry in step if entry[0].samples])
+        for work, result, offset in step:
+            result.hidden = hidden[offset : offset + work.stop - work.start + result.accepted]
+            if work.score_from is not None:
+                self._score(result.hidden, work, result, work.score_from)
+        if self.model.mtp:
+            self._write_carries(self.model.mtp.carry, hidden, step)
+        return results
+
+    def _verify(self, hidden: Tensor, step: list[tuple[Work, Result, int]]) -> None:
+        """Sample every row, and keep each sequence's samples up to the first that its drafts did not foresee."""
+        if not step:
+            return
+        rows = [(work, result.drafts[:n]) for work, result, _ in step for n in range(len(result.drafts) + 1)]
+        if len(rows) < len(hidden):
+            hidden = hidden[[offset + n for _, result, offset in step for n in range(len(result.drafts) + 1)]]
+        logits = self.ops.linear(hidden, self.model.head)
+        samples, row = self.sampler.sample(logits, rows), 0
+        for work, result, _ in step:
+            assert work.params is not None
+            for token, draft in zip(samples[row:], [*result.drafts, None], strict=False):
+                result.tokens.append(token)
+                if token != draft or token in work.params.stop_token_ids:
+                    break
+            if work.params.logprobs is not None:
+                kept = logits[row : row + len(result.tokens)]
+                result.logprobs = self.sampler.logprobs(kept, result.tokens, work.params.logprobs)
+            result.error = self.sampler.grammars.errors.get(work.id)
+            row += len(result.drafts) + 1
+
+    def _score(self, hidden: Tensor, work: Work, result: Result, scored: int) -> None:
+        assert work.params is not None
+        first = max(work.start, scored)
+        if first < work.stop:
+            logits = self.ops.linear(hidden[first - work.start :], self.model.head)
+            following = work.tokens[first + 1 : work.stop + 1]
+            result.logprobs = self.sampler.logprobs(logits, following, work.params.logprobs or 0)
+
+    def _write_carries(self, carry: Tensor, hidden: Tensor, step: list[tuple[Work, Result, int]]) -> None:
+        """Each page that gained a committed token keeps the hidden state of its last one."""
+        size, slots = self.page_size, [-1] * len(hidden)
+        for work, result, offset in step:
+            stop = work.start + len(result.tokens) if work.samples else work.stop
+            for index in range(work.start // size, (stop - 1) // size + 1):
+                slots[offset + min((index + 1) * size, stop) - 1 - work.start] = work.pages[index]
+        self.ops.write(carry, torch.tensor(slots, dtype=torch.int32), hidden)

@@ -1,0 +1,1 @@
+"""Commands around the server: convert, fit, bench, verify and chat. Only the CLI imports them."""
