@@ -90,8 +90,8 @@ def random_tensor(name, shape, seed):
         return noise
     noise /= shape[1] ** 0.5
     if "eh_proj" in name:
-        return torch.eye(*shape) + noise / 10
-    return noise * (0.2 if "o_proj" in name or "down_proj" in name else 3 if "lm_head" in name else 1.5)
+        return torch.eye(*shape) + noise / 20
+    return noise * (0.08 if "o_proj" in name or "down_proj" in name else 3 if "lm_head" in name else 1.5)
 
 
 def write_tokenizer(folder):

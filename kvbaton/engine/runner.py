@@ -75,7 +75,7 @@ class Runner:
         length = min(self.context, 1 + self.max_depth + max(m.config.index_topk for m in self.models.values()))
         depth, params = min(self.max_depth, length - 2), SamplingParams(logprobs=1)
         tokens, pages = [0] * (length - depth), [0] * -(-length // self.page_size)
-        self.step([Work("", tokens, pages, len(tokens) - 1, len(tokens), depth, len(tokens), params, None)])
+        self.step([Work("", tokens, pages, len(tokens) - 1, len(tokens), depth, len(tokens), params, None, True)])
 
     def step(self, works: list[Work]) -> list[Result]:
         self.sampler.grammars.keep_only({work.id for work in works})

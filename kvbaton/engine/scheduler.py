@@ -142,9 +142,7 @@ class Scheduler:
             if not self._grow(seq, stop + drafts):
                 self._stalled = True
             elif stop > start:
-                score_from = seq.scored if seq.unscored else None
-                work = Work(seq.id, seq.tokens, seq.pages, start, stop, drafts, seq.prompt_length, seq.params, score_from)
-                self.stepping[seq] = work
+                self.stepping[seq] = seq.work(stop, drafts)
         return list(self.stepping.values())
 
     def advance(self, results: list[Result]) -> list[tuple[Sequence, Result]]:

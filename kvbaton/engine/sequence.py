@@ -114,6 +114,10 @@ class Sequence:
             keys.append(key)
         return keys[index]
 
+    def work(self, stop: int, depth: int) -> "Work":
+        request = (self.prompt_length, self.params, self.scored if self.unscored else None)
+        return Work(self.id, self.tokens, self.pages, self.computed, stop, depth, *request, stop > self.known)
+
 
 class Work(NamedTuple):
     """One sequence's part of a step: run `tokens[start:stop]`; if that is the pending token, draft and sample."""
@@ -127,10 +131,7 @@ class Work(NamedTuple):
     prompt_length: int
     params: SamplingParams | None
     score_from: int | None  # report the logprob of each prompt token after this position
-
-    @property
-    def samples(self) -> bool:
-        return self.stop == len(self.tokens)
+    samples: bool
 
 
 @dataclass
