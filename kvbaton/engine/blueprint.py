@@ -24,7 +24,7 @@ def cores() -> int:
 def free_host_memory() -> int:
     import psutil
 
-    return int(min(psutil.virtual_memory().available, (_cgroup("memory.max") or [math.inf])[0]))
+    return int(min([psutil.virtual_memory().available, *(_cgroup("memory.max") or [])]))
 
 
 def _cgroup(name: str) -> list[int] | None:

@@ -86,7 +86,9 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
     tensors = None
     if not dummy:
         tensors = list_tensors(fetch(model, "*.safetensors", "*.safetensors.index.json"))
-        config = parse_config(raw, any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in tensors))
+        config = parse_config(
+            raw, any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in tensors)
+        )
         for name, shape in tensor_shapes(config).items():
             if name not in tensors:
                 raise ValueError(f"{model} lacks the tensor {name}")

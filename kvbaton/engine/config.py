@@ -4,7 +4,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 FAMILIES = ("deepseek_v32", "glm_moe_dsa")
-_ONLY = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "mlp_bias": False}
+_ONLY = {
+    "hidden_act": "silu",
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+    "mlp_bias": False,
+}
 _MAY_BE_ZERO = ("qk_nope_head_dim", "n_shared_experts")
 
 Shapes = dict[str, tuple[int, ...]]
@@ -103,10 +109,11 @@ def parse_config(given: dict[str, Any], mtp_tensors: bool = True) -> ModelConfig
     for key, supported in _ONLY.items():
         if raw.get(key, supported) != supported:
             raise ValueError(f"{key} is {raw[key]!r}, and only {supported!r} is supported")
-    values = {}
+    values: dict[str, Any] = {}
     for field in fields(ModelConfig):
         if field.type in (int, float, bool):
-            value = values[field.name] = raw.get(field.name)
+            value: Any = raw.get(field.name)
+            values[field.name] = value
             number = type(value) in (int, field.type) and (value > 0 or (value == 0 and field.name in _MAY_BE_ZERO))
             if not (type(value) is bool if field.type is bool else number):
                 raise ValueError(f"{field.name} is {'missing' if value is None else f'{value!r}, which is not valid'}")

@@ -70,7 +70,9 @@ class Attention:
             self.indexer.store(index_key, batch)
         return q_low, head_weights
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, selected: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, selected: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """A layer without an indexer keeps the selection that it is given."""
         c, ops = self.c, self.ops
         q_low, head_weights = self.store(x, batch)
@@ -97,7 +99,9 @@ class Mlp:
 class Moe:
     def __init__(self, c: ModelConfig, w: Weights, prefix: str) -> None:
         self.ops = w.ops
-        self.routing = Routing(c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor)
+        self.routing = Routing(
+            c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor
+        )
         self.gate = w.ops.pack(w.vector(f"{prefix}.gate.weight"))  # always float32: a rounding here changes experts
         self.bias = w.vector(f"{prefix}.gate.e_score_correction_bias")
         self.gate_up = w.experts(f"{prefix}.experts", c.n_routed_experts, "gate_proj", "up_proj")

@@ -32,7 +32,7 @@ def _yarn(rope: dict[str, Any], periods: Tensor) -> tuple[Tensor, float]:
 
 
 def _longrope(rope: dict[str, Any], periods: Tensor, context: int, limit: int) -> tuple[Tensor, float]:
-    """The served context picks the factors. Picking by each sequence's length would make a page depend on its future."""
+    """The served context picks the factors. Picking by a sequence's length would make a page depend on its future."""
     original = rope["original_max_position_embeddings"]
     factors = torch.tensor(rope["long_factor" if context > original else "short_factor"], dtype=torch.float32)
     if factors.shape != periods.shape:

@@ -38,6 +38,7 @@ class Runner:
             "page_size": str(self.page_size),
             "kv_cache_dtype": blueprint.cache_dtype,
             "dtype": blueprint.dtype,
+            "index_topk": str(blueprint.config.index_topk),
             "quantization": options.quantization or "none",
             "kernel_backend": self.ops.numerics,
             "draft_layers": f"mtp {int(blueprint.config.mtp)}, standalone {int('draft' in blueprint.checkpoints)}",

@@ -36,7 +36,7 @@ class Scheduler:
         """Reserve pages in order of arrival. The owner fills what it can of each sequence, then calls `start`."""
         for seq in list(self.waiting):
             active = len(self.filling) + len(self.running)
-            if active >= self.max_running or self._stalled:
+            if active >= self.max_running or (self._stalled and self.running):
                 return
             total = seq.pages_for(len(seq.tokens) if seq.params else seq.known)
             if total > self.pages.count - quarantined:

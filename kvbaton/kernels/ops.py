@@ -62,7 +62,9 @@ class Ops(Protocol):
         self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor
     ) -> Tensor: ...
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         """RMS norm; with a bias, layer norm."""
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:

@@ -87,7 +87,9 @@ class ReferenceOps:
                 out[row] += weight * (down.weight[expert] @ hidden.double())
         return out.float()
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         out = torch.empty(x.shape) if out is None else out
         for index, row in enumerate(x.double()):
             centred = row if bias is None else row - row.mean()

@@ -92,7 +92,9 @@ def _calibrate(llama: Llama, layers: list[Tensors], fitted: Fitted, text: str | 
     return torch.stack([llama.regress(layer, x) for layer, x in steps])
 
 
-def convert(source: str, output: Path, index_topk: int = 256, fitted: Fitted | None = None, text: str | None = None) -> None:
+def convert(
+    source: str, output: Path, index_topk: int = 256, fitted: Fitted | None = None, text: str | None = None
+) -> None:
     output = output.resolve()
     if output.exists() and any(output.iterdir()) and not converted_settings(output):
         raise ValueError(f"{output} is not empty, and is not an earlier conversion")

@@ -20,12 +20,14 @@ _ROUND = 128  # conversations per file
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 200
 # The model finishes each opening into a question of its own.
 _OPENINGS = (
-    "What is|What are|What would|What should I|How do I|How does|How can|How many|Why do|Why is|Who was|When did|"
-    "Where can|Which|Can you|Could you suggest|Is it|Should I|Explain|Explain how|Describe|Describe the history of|"
-    "Tell me about|Tell me a|Write a short story about|Write a poem about|Write an email to|Write a|"
-    "Write a Python function|Write a program|Give me|Give three tips for|List|Compare|Summarize|Suggest|Create a|"
-    "Help me|Plan a|Solve|I am|I need|I want to|My|Please|Imagine|In|If|Rewrite this sentence:|Hi,"
-).split("|")
+    "What is", "What are", "What would", "What should I", "How do I", "How does", "How can", "How many", "Why do",
+    "Why is", "Who was", "When did", "Where can", "Which", "Can you", "Could you suggest", "Is it", "Should I",
+    "Explain", "Explain how", "Describe", "Describe the history of", "Tell me about", "Tell me a",
+    "Write a short story about", "Write a poem about", "Write an email to", "Write a", "Write a Python function",
+    "Write a program", "Give me", "Give three tips for", "List", "Compare", "Summarize", "Suggest", "Create a",
+    "Help me", "Plan a", "Solve", "I am", "I need", "I want to", "My", "Please", "Imagine", "In", "If",
+    "Rewrite this sentence:", "Hi,",
+)  # fmt: skip
 
 
 class Conversation(NamedTuple):

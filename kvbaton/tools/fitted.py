@@ -35,4 +35,6 @@ class Fitted:
         if metadata.get("kvbaton_fitted") != str(FORMAT):
             raise ValueError(f"{path} is not a file of fitted tensors in format {FORMAT}")
         tensors = load_file(path)
-        return cls(with_prefix(tensors, "mtp."), int(metadata["draft_vocab_size"]), tensors["regressions"], metadata["note"])
+        return cls(
+            with_prefix(tensors, "mtp."), int(metadata["draft_vocab_size"]), tensors["regressions"], metadata["note"]
+        )

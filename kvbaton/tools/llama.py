@@ -67,9 +67,10 @@ class Llama:
             raise ValueError(f"the text has {len(tokens)} tokens, and calibration needs at least {window}")
         return tokens.unfold(0, window, max(window, len(tokens) // count))[:count]
 
-    def module(self, layer: Tensors) -> Any:
+    def module(self, layer: Tensors | None) -> Any:
         module = LlamaDecoderLayer(self.config, 0)
-        module.load_state_dict({name: layer[name] for name in module.state_dict()})
+        if layer:
+            module.load_state_dict({name: layer[name] for name in module.state_dict()})
         return module
 
     def run(self, module: Any, x: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class Llama:
     def rotated(self, weight: Tensor, x: Tensor) -> Tensor:
         """One passage's queries or keys after RoPE, complex `[heads, tokens, frequencies]`."""
         angles = torch.arange(len(x))[:, None] * self.rotary.inv_freq
-        return (x.cfloat() @ self.pairs(weight).mT) * torch.polar(torch.ones_like(angles), angles)
+        return (x.to(torch.complex64) @ self.pairs(weight).mT) * torch.polar(torch.ones_like(angles), angles)
 
     def logits(self, layer: Tensors, x: Tensor) -> Tensor:
         """One passage's causal attention logits, `[heads, tokens, tokens]`."""

@@ -83,7 +83,9 @@ class CpuOps:
         self._launch(matmul.combine, x.shape[0], out, results, places, weights, residual)
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         out = self.empty(*x.shape) if out is None else out
         self._rowwise(rowwise.norm, out, x, weight, weight if bias is None else bias, bias is not None, eps)
         return out
@@ -123,7 +125,9 @@ class CpuOps:
         scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent, rope)
         selected = self._no_ints if selected is None else selected
         tasks = count * _blocks(heads, span)
-        self._launch(attention.attend, tasks, out, *query, *cache, *rows[:3], selected, first, span, scale, scratch=scratch)
+        self._launch(
+            attention.attend, tasks, out, *query, *cache, *rows[:3], selected, first, span, scale, scratch=scratch
+        )
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

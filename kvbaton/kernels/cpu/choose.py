@@ -1,6 +1,7 @@
 """Top-k and sampling. Both find a cut-off value by bisection, so neither sorts."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def _mass(values: Pointer, weights: Pointer, weighted: bool, count: int, cutoff:
 
 
 @helper
-def _ordered(rank: int) -> float:
+def _ordered(rank: int) -> Any:
     """Floats in order: rank 0 is 0.0, and rank ±_INFINITY is ±inf."""
     magnitude = np.int32(abs(rank)).view(np.float32)
     return magnitude if rank >= 0 else -magnitude

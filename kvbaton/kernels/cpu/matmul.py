@@ -84,7 +84,14 @@ def expert_linear(args: Pointer, task: int, scratch: Pointer) -> None:
     """Rows `starts[e]..starts[e + 1]` go through expert e."""
     out, x, residual, data, spans, affine, panels, starts = args[0]
     expert, block = divmod(task, -(-spans.groups // panels))
-    which = (expert, np.int64(0), np.int64(starts[expert]), np.int64(starts[expert + 1]), block * panels, (block + 1) * panels)
+    which = (
+        expert,
+        np.int64(0),
+        np.int64(starts[expert]),
+        np.int64(starts[expert + 1]),
+        block * panels,
+        (block + 1) * panels,
+    )
     _multiply(out, x, residual, (data, spans, affine), which, scratch)
 
 

@@ -1,0 +1,3 @@
+from kvbaton.server.cli import main
+
+main()

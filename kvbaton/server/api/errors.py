@@ -1,0 +1,36 @@
+"""Errors in OpenAI's shape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        message = f"{self.param}: {self.message}" if self.param else self.message
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            429: {"Retry-After": "1"},
+            500: {"X-Should-Retry": "false"},  # OpenAI's clients would send a request that kills workers again
+            503: {"Retry-After": "1"},
+        }
+        return JSONResponse(self.body(), self.status, headers.get(self.status))
+
+
+@contextmanager
+def blame(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ApiError(400, str(error), param) from None

@@ -1,0 +1,236 @@
+"""The worker loop. It feeds events to the node and carries out its commands; whatever takes time runs on a thread."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from kvbaton.engine.blueprint import Blueprint
+from kvbaton.engine.checkpoint import TEXT_FILES
+from kvbaton.engine.depth import Depth
+from kvbaton.engine.scheduler import Scheduler
+from kvbaton.engine.sequence import Work, chain
+from kvbaton.server import events, wire
+from kvbaton.server.addresses import family, join_address, resolve, split_address
+from kvbaton.server.bootstrap import Registration
+from kvbaton.server.flags import Options
+from kvbaton.server.mailbox import Clock, Mailbox
+from kvbaton.server.node import Node
+from kvbaton.server.site import Site
+from kvbaton.transport.base import Range, Transport, checksum
+from kvbaton.transport.stores import MemoryStore, Store, open_store
+from kvbaton.transport.tcp import TcpTransport
+from kvbaton.transport.tier import Loading, Tier
+from kvbaton.transport.ucx import UcxTransport
+
+if TYPE_CHECKING:
+    from kvbaton.engine.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def _advertised_host(options: Options) -> str:
+    """A worker that listens everywhere goes by the address from which it reaches the bootstrap service."""
+    if options.advertise_host or not resolve(options.host).is_unspecified:
+        return options.advertise_host or options.host
+    host, port = split_address(options.bootstrap or "")
+    with socket.socket(family(host), socket.SOCK_DGRAM) as route:
+        try:
+            route.connect((host, port))  # only looks up the route
+        except OSError as error:
+            raise OSError(f"no route to {options.bootstrap} ({error}); name this host with --advertise-host") from None
+        return str(route.getsockname()[0])
+
+
+class Worker:
+    def __init__(self, options: Options) -> None:
+        """Takes its port first and loads last, so that a mistake shows at once."""
+        self.options, self.clock, self._loop = options, Clock(), asyncio.get_running_loop()
+        self.mailbox = Mailbox(options.disaggregation_mode or "", options.cluster_secret, self._receive)
+        self.registration = Registration(self.mailbox, options.bootstrap or "")
+        port, host = self.mailbox.listen(options.host, options.port or 0), _advertised_host(options)
+        blueprint, stores = Blueprint(options), self.open_stores()
+        self.runner = runner = self.load(blueprint)
+        self.pool = runner.pool.memory
+        self.transport = self.open_transport(host)
+        self.tiers = {name: Tier(name, store, self.pool) for name, store in stores.items()}
+        self.description = self._describe(blueprint)
+        site = Site(
+            Scheduler(runner.pages, options.chunked_prefill_size, options.max_running_requests),
+            runner.page_size,
+            blueprint.layout.page_bytes,
+            runner.context,
+            root=chain(b"", json.dumps(runner.fingerprint, sort_keys=True).encode()),
+            descriptor=self.transport.descriptor,
+            checksum=self._checksum,
+            tiers=tuple(self.tiers),
+            reuse=not options.disable_radix_cache,
+            local_prefill_threshold=options.local_prefill_threshold,
+        )
+        self.node = Node(site, Depth(runner.fixed_depth))
+        fingerprint = {"protocol": wire.PROTOCOL} | runner.fingerprint
+        fingerprint["transfer_backend"] = options.disaggregation_transfer_backend
+        fingerprint["tokenizer"] = chain(b"", self.description.files.get("tokenizer.json", b"")).hex()[:16]
+        capacity = (runner.context, runner.pages * runner.page_size, options.max_running_requests)
+        drafting = f"{blueprint.algorithm} {'auto' if runner.fixed_depth is None else runner.fixed_depth}"
+        role: wire.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
+        self.member = wire.Member(
+            self.mailbox.id, role, join_address(host, port), os.getpid(), fingerprint, *capacity, drafting
+        )
+        self._compute, self._summer, self._compiler = (ThreadPoolExecutor(1, n) for n in ("step", "sum", "grammar"))
+        self._loads: dict[int, Loading] = {}
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._drain_began = 0.0
+
+    def load(self, blueprint: Blueprint) -> "Runner":
+        from kvbaton.engine.runner import Runner
+
+        runner = Runner(blueprint)
+        runner.warm_up()
+        return runner
+
+    def open_stores(self) -> dict[str, Store]:
+        options, stores = self.options, dict[str, Store]()
+        if options.hicache_size:
+            stores["host"] = MemoryStore(int(options.hicache_size * 1e9))
+        if options.hicache_storage:
+            stores["store"] = open_store(options.hicache_storage, int(options.hicache_storage_size * 1e9))
+        return stores
+
+    def open_transport(self, advertised_host: str) -> Transport:
+        if self.options.disaggregation_transfer_backend == "tcp":
+            return TcpTransport(self.pool, self.options.host, advertised_host)
+        return UcxTransport(self.pool, resolve(self.options.host).is_loopback)
+
+    def _describe(self, blueprint: Blueprint) -> wire.Description:
+        checkpoint, config = blueprint.checkpoints["target"], blueprint.config
+        files = {name: path.read_bytes() for name in TEXT_FILES if (path := checkpoint.folder / name).exists()}
+        name = self.options.served_model_name or str(self.options.model_path)
+        return wire.Description(name, config.model_type, config.vocab_size, checkpoint.eos_token_ids, files)
+
+    async def run(self) -> None:
+        options, member = self.options, self.member
+        log.info(
+            "%s at %s: transport %s, %d tokens in %.2f GB of pages, %s kernels",
+            *(member.id, member.address, options.disaggregation_transfer_backend, member.pool_tokens),
+            *(self.pool.nbytes / 1e9, self.runner.ops.numerics),
+        )
+        try:
+            while not self._ended.done() and not self._drained():
+                self.registration.beat(member)
+                self.mailbox.tick()
+                self._handle(events.Tick())
+                await asyncio.wait([self._ended], timeout=wire.ASK_EVERY)
+            if self._ended.done():
+                self._ended.result()
+            for tier in self.tiers.values():
+                tier.flush(wire.PATIENCE)
+        finally:
+            self._ended.cancel()
+            self.registration.leave()
+            self.transport.close()
+            self.mailbox.close()
+
+    def drain(self) -> None:
+        """Take no new requests, finish the present ones, and exit."""
+        if not self.node.draining:
+            log.info("draining")
+            self.node.draining, self._drain_began = True, self.clock()
+
+    def _drained(self) -> bool:
+        waited = self.clock() - self._drain_began if self.node.draining else 0
+        told = waited > 2 * wire.ASK_EVERY  # by now every router has asked
+        return told and (self.node.idle or waited > self.options.drain_timeout)
+
+    def _end(self, error: BaseException) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error)
+
+    def _receive(self, sender: str, message: wire.Message) -> None:
+        match message:
+            case wire.Members():
+                self.registration.answered()
+            case wire.Refused(reason) if not self.registration.joined:
+                self._end(ValueError(f"the bootstrap service refused this worker: {reason}"))
+            case wire.Describe():
+                self.mailbox.send(wire.Peer(sender), self.description)
+            case _:
+                self._handle(events.Received(sender, message))
+
+    def _handle(self, event: events.Event) -> None:
+        if self._ended.done():
+            return
+        try:
+            commands = self.node.handle(event, self.clock())
+            self.transport.expect(self.node.fetcher.expecting)
+            for command in commands:
+                self._carry_out(command)
+        except Exception as error:  # its books cannot be trusted now; the router moves its requests
+            self._end(RuntimeError("the worker's state is broken"))
+            log.exception("%s", type(error).__name__)
+
+    def _post(self, function: Callable[[Any], None], argument: Any) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(function, argument)
+
+    def _then(self, future: "Future[Any]", event: Callable[[Any], events.Event]) -> None:
+        def done(_: object) -> None:
+            if error := future.exception():
+                crash = RuntimeError("a task of the worker failed")
+                crash.__cause__ = error
+                self._post(self._end, crash)
+            else:
+                self._post(self._handle, event(future.result()))
+
+        future.add_done_callback(done)
+
+    def _carry_out(self, command: events.Command) -> None:
+        match command:
+            case events.Send(to, message):
+                if isinstance(message, wire.Report):
+                    for tier in self.tiers.values():
+                        message.metrics |= {f"{tier.name}_{name}_total": n for name, n in dict(tier.counts).items()}
+                self.mailbox.send(to, message)
+            case events.Step(works):
+                self._then(self._compute.submit(self._step, works), lambda stepped: stepped)
+            case events.Write():
+                self._write(command)
+            case events.Load(number, name, entries):
+                self._loads[number] = self.tiers[name].load(
+                    entries, lambda found: self._post(self._handle, events.Loaded(number, found))
+                )
+            case events.EndLoad(number):
+                self._loads.pop(number).stop()
+            case events.Keep(number, entries):
+                self._then(self.tiers["host"].keep(entries), lambda _: events.Kept(number))
+            case events.Share(page, key):
+                self.tiers["store"].share(page, key)
+            case events.Compile(id, grammar):
+                compiled = self._compiler.submit(self.runner.sampler.grammars.compile, grammar)
+                self._then(compiled, lambda _: events.Compiled(id))
+
+    def _step(self, works: list[Work]) -> events.Stepped:
+        began = time.perf_counter()
+        return events.Stepped(self.runner.step(works), time.perf_counter() - began)
+
+    def _checksum(self, page: int, label: bytes) -> int:
+        return checksum(self.pool[page], label)
+
+    def _write(self, write: events.Write) -> None:
+        """The checksums are taken while the bytes travel."""
+        size = self.pool.shape[1]
+        ranges = [Range(a * size, b * size, size) for a, b in zip(write.sources, write.targets, strict=True)]
+        sums = self._summer.submit(lambda: list(map(self._checksum, write.sources, write.labels)))
+
+        def landed(done: "Future[None]") -> None:
+            if error := done.exception():
+                log.warning("a write to %s failed: %s", write.grant[0], error)
+            self._then(sums, lambda checksums: events.Wrote(write.grant, None if error else checksums))
+
+        self.transport.write(write.descriptor, ranges).add_done_callback(landed)

@@ -1,0 +1,1 @@
+"""Moves and stores pages, as bytes. Nothing here knows what a page holds."""

@@ -1,0 +1,146 @@
+"""Places that keep one object per page: host memory, a folder, Redis or Valkey. A failure is an OSError."""
+
+import os
+import re
+import struct
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from kvbaton.transport.base import checksum
+
+FORMAT = 1
+_MAGIC = b"kvbaton\0"
+_HEADER = struct.Struct("<8sIxxxxQQ")  # magic, format, the page's size, its checksum under its key
+_OUR_FILES = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32}\.partial)?")
+_ABANDONED_AFTER = 600.0
+
+
+def seal(key: bytes, page: bytes) -> bytes:
+    return _HEADER.pack(_MAGIC, FORMAT, len(page), checksum(page, key)) + page
+
+
+def unseal(key: bytes, stored: bytes, size: int) -> memoryview | None:
+    """The page, unless the object is cut, corrupt, or another key's."""
+    page = memoryview(stored)[_HEADER.size :]
+    return (
+        page
+        if len(page) == size and _HEADER.unpack_from(stored) == (_MAGIC, FORMAT, size, checksum(page, key))
+        else None
+    )
+
+
+class Store(Protocol):
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def put(self, key: bytes, value: bytes) -> None: ...
+
+
+class MemoryStore:
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+        self._objects: OrderedDict[bytes, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._lock:
+            if key in self._objects:
+                self._objects.move_to_end(key)
+            return self._objects.get(key)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        with self._lock:
+            self._room += len(self._objects.pop(key, b"")) - len(value)
+            self._objects[key] = value
+            while self._room < 0:
+                self._room += len(self._objects.popitem(last=False)[1])
+
+
+class FolderStore:
+    """Shared without locks. Each writer trims the folder to 3/4 of the limit after adding 1/16 of it."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit = folder / f"v{FORMAT}", limit
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._added = limit  # so that the first write trims
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder / key.hex()[:2] / key.hex()
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            value = self._path(key).read_bytes()
+        except FileNotFoundError:
+            return None
+        with suppress(OSError):
+            os.utime(self._path(key))
+        return value
+
+    def put(self, key: bytes, value: bytes) -> None:
+        if len(value) > self._limit // 4:
+            raise OSError("a page is more than a quarter of the store's size limit")
+        self._added += len(value)
+        if self._added > self._limit // 16:
+            self._trim()
+            self._added = len(value)
+        path = self._path(key)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(value)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _trim(self) -> None:
+        files = []
+        for path in self._folder.glob("??/*"):
+            with suppress(FileNotFoundError):  # another writer is trimming too
+                if _OUR_FILES.fullmatch(path.name):
+                    status = path.stat()
+                    files.append((status.st_mtime, status.st_size, path))
+        total = 0
+        for used, size, path in sorted(files, reverse=True):
+            total += size
+            if used < time.time() - _ABANDONED_AFTER if path.suffix else total > self._limit * 3 // 4:
+                path.unlink(missing_ok=True)
+
+
+class RedisStore:
+    """The server's `maxmemory` bounds it."""
+
+    def __init__(self, url: str) -> None:
+        import redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+
+        self._error = redis.RedisError
+        self._client = redis.Redis.from_url(
+            url, socket_timeout=2, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
+        )
+
+    def _call(self, command: str, key: bytes, *values: bytes) -> object:
+        try:
+            return self._client.execute_command(command, f"kvbaton:v{FORMAT}:{key.hex()}", *values)
+        except self._error as error:
+            raise OSError(f"Redis: {error}") from None
+
+    def get(self, key: bytes) -> bytes | None:
+        value = self._call("GET", key)
+        return value if isinstance(value, bytes) else None
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._call("SET", key, value)
+
+
+def open_store(url: str, limit: int) -> Store:
+    scheme, found, rest = url.partition("://")
+    if not found or scheme == "file":
+        return FolderStore(Path(rest if found else url).expanduser(), limit)
+    if scheme not in ("redis", "rediss", "valkey", "valkeys"):
+        raise ValueError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
+    return RedisStore(url.replace("valkey", "redis", 1) if scheme.startswith("valkey") else url)

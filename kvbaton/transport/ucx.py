@@ -1,0 +1,123 @@
+"""One-sided UCX writes, through NIXL. One thread owns the agent: posting can block for a whole copy."""
+
+import os
+import queue
+import threading
+import time
+import uuid
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from kvbaton.transport.base import Range
+
+_NAP = 0.001  # between polls that found nothing to do
+_BUSY_POLL = 0.0001  # a poll that takes this long was moving data
+_FORGET_AFTER = 300.0
+
+
+class _Descriptor(msgspec.Struct, array_like=True):
+    agent: str
+    metadata: bytes
+    address: int
+
+
+class _Posted(NamedTuple):
+    peer: str
+    handle: Any
+    done: "Future[None]"
+
+
+class UcxTransport:
+    def __init__(self, region: np.ndarray, loopback: bool) -> None:
+        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # a dead link becomes an error
+        os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or same-host traffic goes over TCP
+        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # failures reach us as errors, and are logged once there
+        if loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        try:
+            from nixl import nixl_agent, nixl_agent_config
+        except ImportError as error:
+            raise ValueError(f"UCX needs nixl ({error}); or use --disaggregation-transfer-backend tcp") from None
+        name = uuid.uuid4().hex  # a name that was used before is refused
+        self._agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))  # that thread never sleeps
+        self._region, self._address = region, region.ctypes.data
+        self._agent.register_memory([(self._address, region.nbytes, 0, "")], "DRAM")
+        self.descriptor = msgspec.msgpack.encode(_Descriptor(name, self._agent.get_agent_metadata(), self._address))
+        self._jobs: queue.SimpleQueue[tuple[bytes, list[Range], Future[None]] | None] = queue.SimpleQueue()
+        self._posted: list[_Posted] = []
+        self._peers: dict[str, float] = {}  # when each was last written to
+        self._expecting = self._closed = False
+        self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
+        self._thread.start()
+
+    def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
+        done: Future[None] = Future()
+        self._jobs.put((peer, ranges, done))
+        return done
+
+    def expect(self, writes: bool) -> None:
+        if writes != self._expecting:
+            self._expecting = writes
+            self._jobs.put(None)
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join(1)
+
+    def _run(self) -> None:
+        """UCX moves nothing unless both sides poll."""
+        busy = False
+        while not self._closed:
+            with suppress(queue.Empty):
+                if job := self._jobs.get(not busy, _NAP if self._posted or self._expecting else None):
+                    self._post(*job)
+            began = time.thread_time()
+            self._agent.get_new_notifs()
+            self._posted = [posted for posted in self._posted if not self._finished(posted)]
+            busy = time.thread_time() - began > _BUSY_POLL
+
+    def _post(self, descriptor: bytes, ranges: list[Range], done: "Future[None]") -> None:
+        agent, now, name = self._agent, time.monotonic(), ""
+        try:
+            peer = msgspec.msgpack.decode(descriptor, type=_Descriptor)
+            name = peer.agent
+            if name not in self._peers:
+                for stale in [other for other, used in self._peers.items() if now - used > _FORGET_AFTER]:
+                    self._forget(stale)
+                agent.add_remote_agent(peer.metadata)
+            self._peers[name] = now
+            sources = agent.get_xfer_descs([(self._address + r.source, r.size, 0) for r in ranges], "DRAM")
+            targets = agent.get_xfer_descs([(peer.address + r.target, r.size, 0) for r in ranges], "DRAM")
+            handle = agent.initialize_xfer("WRITE", sources, targets, name)
+            agent.transfer(handle)
+            self._posted.append(_Posted(name, handle, done))
+        except Exception as error:  # NIXL's errors have no common base
+            self._forget(name)
+            done.set_exception(ConnectionError(f"UCX: {error}"))
+
+    def _finished(self, posted: _Posted) -> bool:
+        try:
+            state = self._agent.check_xfer_state(posted.handle)
+        except Exception as error:
+            state = str(error)
+        if state == "PROC":
+            return False
+        with suppress(Exception):
+            posted.handle.release()
+        if state == "DONE":
+            posted.done.set_result(None)
+        else:
+            self._forget(posted.peer)
+            posted.done.set_exception(ConnectionError(f"UCX: {state}"))
+        return True
+
+    def _forget(self, peer: str) -> None:
+        """The next write connects afresh."""
+        if self._peers.pop(peer, None) is not None:
+            with suppress(Exception):  # NIXL drops a disconnected peer by itself
+                self._agent.remove_remote_agent(peer)
