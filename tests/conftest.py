@@ -1,3 +1,6 @@
+from contextlib import ExitStack
+from functools import cache
+
 import pytest
 import tiny
 
@@ -6,3 +9,41 @@ import tiny
 def checkpoints(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
     return {name: tiny.write_checkpoint(root / name, name, shards=3 if name == "glm" else 1) for name in tiny.VARIANTS}
+
+
+@pytest.fixture(scope="session")
+def references(tmp_path_factory, checkpoints):
+    """Colocated deployments to compare with, started when first asked for."""
+    from deploy import Reference
+
+    with ExitStack() as stack:
+
+        @cache
+        def reference(variant="deepseek", **options):
+            return stack.enter_context(Reference(tmp_path_factory.mktemp("reference"), checkpoints[variant], **options))
+
+        yield reference
+
+
+@pytest.fixture(scope="session")
+def reference(references):
+    return references()
+
+
+@pytest.fixture
+def deploy(tmp_path_factory, checkpoints):
+    from deploy import Cluster
+
+    with ExitStack() as stack:
+        yield lambda variant="deepseek", **options: stack.enter_context(
+            Cluster(tmp_path_factory.mktemp("cluster"), checkpoints[variant], **options)
+        )
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory, checkpoints):
+    """One prefill and one decode worker, for the tests that leave them as they found them."""
+    from deploy import Cluster
+
+    with Cluster(tmp_path_factory.mktemp("pair"), checkpoints["deepseek"], chunked_prefill_size=16) as cluster:
+        yield cluster

@@ -1,0 +1,115 @@
+"""One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
+
+from kvbaton.engine.depth import Depth
+from kvbaton.engine.drafters import NgramDrafter
+from kvbaton.engine.sequence import Result, SamplingParams, Work
+
+GREEDY = SamplingParams(max_tokens=30, logprobs=3)
+STYLES = [
+    GREEDY,
+    replace(GREEDY, temperature=1, seed=1),
+    replace(GREEDY, temperature=0.7, top_k=20, top_p=0.9, min_p=0.02, seed=-5),
+    replace(GREEDY, repetition_penalty=1.5),
+    replace(GREEDY, frequency_penalty=0.8, temperature=0.5),
+    replace(GREEDY, presence_penalty=-1.5, logit_bias=((7, 4.0),)),
+    replace(GREEDY, min_tokens=9, stop_token_ids=tuple(range(0, 256, 4))),
+    replace(GREEDY, prompt_logprobs=True),
+]
+PROMPTS = [tiny.prompt(n) for n in (1, 2, 9, 41)] + [[5, 6, 7] * 16, tiny.prompt(41)[:32] + [1, 2, 3]]
+REQUESTS = [(prompt, params) for prompt in PROMPTS for params in STYLES]
+
+
+def visible(answers):
+    return [(answer.tokens, answer.logprobs, answer.finish_reason) for answer in answers]
+
+
+@pytest.fixture(scope="module", params=["deepseek", "glm"])
+def alone(request, checkpoints):
+    engine = tiny.engine(checkpoints[request.param], max_running_requests=1, disable_radix_cache=True)
+    answers = engine.generate(REQUESTS)
+    assert 0.1 < sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) < 0.9
+    assert any(drafts == a.tokens[: len(drafts)] for a in answers for drafts in a.drafts[:1] if len(drafts) == 3)
+    return checkpoints[request.param], answers
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"threads": 2, "chunked_prefill_size": 100}, {"chunked_prefill_size": 3, "page_size": 1}, {"page_size": 5}],
+    ids=str,
+)
+def test_batches_chunks_threads_and_a_warm_cache_change_nothing(alone, options):
+    path, expected = alone
+    engine = tiny.engine(path, **options)
+    for _ in range(2):
+        answers = engine.generate(REQUESTS)
+        assert visible(answers) == visible(expected)
+        assert [answer.drafts for answer in answers] == [answer.drafts for answer in expected]
+    assert sum(answer.counts.cached_tokens for answer in answers) > 500
+    assert engine.scheduler.pages.held == 0
+
+
+@pytest.mark.parametrize("chunk", [5, 64])
+def test_a_full_pool_retracts_and_recomputes(alone, chunk):
+    """With no host tier, a resumed request's chunks end inside its earlier output."""
+    path, expected = alone
+    answers = tiny.engine(path, max_total_tokens=104, chunked_prefill_size=chunk).generate(REQUESTS)
+    assert visible(answers) == visible(expected)
+    assert [answer.drafts for answer in answers] == [answer.drafts for answer in expected]
+    assert sum(answer.counts.retractions for answer in answers) > 3
+    assert sum(answer.counts.recomputed_tokens for answer in answers) > 0
+
+
+@pytest.mark.parametrize("algorithm", ["none", "mtp", "ngram", "standalone"])
+def test_speculation_is_invisible(alone, checkpoints, algorithm):
+    path, expected = alone
+    draft = checkpoints["small"] if algorithm == "standalone" else None
+    options = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft, "speculative_num_steps": "auto"}
+    answers = tiny.engine(path, max_running_requests=4, **options).generate(REQUESTS)
+    assert visible(answers) == visible(expected)
+    assert (sum(answer.counts.accepted_tokens for answer in answers) > 0) == (algorithm != "none")
+
+
+def test_a_shared_prefix_that_ends_at_a_page_edge_is_reused_whole(checkpoints):
+    engine, stem = tiny.engine(checkpoints["deepseek"]), tiny.prompt(32)
+    first, _, third = (engine.generate([([*stem, last], GREEDY)])[0] for last in (1, 2, 1))
+    assert (third.counts.cached_tokens, third.drafts, third.logprobs) == (32, first.drafts, first.logprobs)
+
+
+def test_penalties_follow_their_definitions(checkpoints):
+    prompt = tiny.prompt(20)
+    params = SamplingParams(40, repetition_penalty=1.3, frequency_penalty=-0.9, presence_penalty=0.6)
+    engine = tiny.engine(checkpoints["plain"])
+    answer, plain = engine.generate([(prompt, params), (prompt, SamplingParams(40))])
+    tokens = torch.tensor([prompt + answer.tokens])
+    model = AutoModelForCausalLM.from_pretrained(checkpoints["plain"], experts_implementation="eager")
+    for n, logits in enumerate(model(tokens).logits[0, 19:-1].detach()):
+        counts = tokens[0, 20 : 20 + n].bincount(minlength=tiny.VOCABULARY)
+        logits = RepetitionPenaltyLogitsProcessor(1.3)(tokens[:, : 20 + n], logits[None])[0]
+        assert (logits + 0.9 * counts - 0.6 * (counts > 0)).argmax() == answer.tokens[n]
+    assert answer.tokens != plain.tokens or len(set(plain.tokens)) == 1
+
+
+def work(tokens=(), depth=0):
+    return Work("", list(tokens), [], 0, 0, depth, 0, None, None, True)
+
+
+def test_ngram_drafts_continue_the_longest_latest_match():
+    cases = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 8, 7], [1, 2, 3]]
+    assert NgramDrafter().draft([work(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
+
+
+@pytest.mark.parametrize(("accepted", "cost", "best"), [(4, 0.1, 4), (0, 0.1, 0), (1, 0.1, 1), (1, 1.5, 0)])
+def test_auto_depth_follows_acceptance_and_cost(accepted, cost, best):
+    depth, chosen = Depth(None), []
+    for step in range(600):
+        chosen.append(depth.choose(1))
+        right = min(accepted if accepted != 1 else int(step % 3 == 0), chosen[-1])
+        depth.observe([work(depth=chosen[-1])], [Result([1] * chosen[-1], [1] * right + [2])], 1 + cost * chosen[-1])
+    assert chosen[-200:].count(best) > 190
