@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import Draws, Routing, Rows, quantize_int8
+from kvbaton.kernels.ops import FP8, Draws, Norming, Rotation, Routing, Rows, Scaled, quantize_fp8, quantize_int8
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 floats = st.sampled_from([torch.float32, torch.bfloat16])
+stored = st.sampled_from([torch.float32, torch.bfloat16, FP8])
 REFERENCE = load_backend("reference", 1)
 
 
@@ -44,6 +45,18 @@ def test_linear(backends, rows, outputs, inputs, kind):
     weight, scale = quantize_int8(weight) if kind == "int8" else (weight.to(getattr(torch, kind)), None)
     x, residual = torch.randn(rows, inputs + 3)[:, 3:], torch.randn(rows, outputs)
     check(backends, lambda ops, r: ops.linear(x[r], ops.pack(weight, bias, scale), residual[r]), rows)
+
+
+@seeded
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 400))
+def test_linear_with_fp8_blocks(backends, rows, outputs, inputs):
+    torch.manual_seed(inputs)
+    weight, bias, x = torch.randn(outputs, inputs) / math.sqrt(inputs), torch.randn(outputs), torch.randn(rows, inputs)
+    weight[:32, : inputs // 2] = 0
+    weight[32:64] = 0
+    values, scales = quantize_fp8(weight)
+    scales *= torch.rand(scales.shape)
+    check(backends, lambda ops, r: ops.linear(x[r], ops.pack(values, bias, scales)), rows)
 
 
 @seeded
@@ -97,6 +110,38 @@ def test_write_rounds_as_torch_does_and_skips_negative_slots(backends, width, dt
     assert torch.equal(read, torch.where(slots[:, None] < 0, 1, x.to(dtype).float()))
 
 
+def every_rounding():
+    """Each e4m3 value, the points halfway between them, and those points' neighbours. Each block holds 448."""
+    grid = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    middles = (grid[1:] + grid[:-1]) / 2
+    rows = torch.stack([grid[:-1], middles, middles.nextafter(grid[1:]), middles.nextafter(grid[:-1])])
+    rows = torch.cat([rows, torch.full((4, 2), 448.0)], 1)
+    return torch.cat([rows, -rows / 1024, rows * 1.001, rows * 0], 1)[:, :-77].contiguous()
+
+
+def stored_in_fp8(ops, x, slots, norming=None, rotation=None):
+    cache = Scaled(torch.zeros(2, 3, x.shape[1], dtype=FP8), torch.zeros(2, 3, -(-x.shape[1] // 128)))
+    ops.store(cache, slots, x.clone(), norming, rotation)
+    return cache.values.view(torch.uint8), cache.scales
+
+
+def test_an_fp8_store_rounds_as_torch_does(backends):
+    x = every_rounding()
+    for slots in ints([5, 0, 3, 2]), ints([1, -1, -1, 4]):
+        ours, expected = (stored_in_fp8(ops, x, slots) for ops in (backends[1], REFERENCE))
+        assert all(map(torch.equal, ours, expected))
+    assert expected[1][0, 1].tolist() == [1, 2**-10, 2, 2**-22]
+
+
+def test_a_store_norms_and_then_rotates_the_leading_columns(backends):
+    x, weight, bias, table = torch.randn(3, 14), torch.randn(14), torch.randn(14), torch.randn(9, 6)
+    slots, field = ints([2, 0, 1]), torch.zeros(1, 3, 14)
+    backends[1].store(field, slots, x.clone(), Norming(weight, 1e-6, bias), Rotation(slots + 4, table, False))
+    expected = REFERENCE.norm(x, weight, 1e-6, bias)
+    REFERENCE.rope(expected[:, None, :6], slots + 4, table, False)
+    torch.testing.assert_close(field[0, slots], expected)
+
+
 @seeded
 @given(st.integers(1, 40), st.sampled_from([(1, 1), (4, 2), (3, 3)]), st.integers(2, 6), st.booleans(), floats)
 def test_routing_and_experts(backends, rows, groups, size, normalize, dtype):
@@ -118,22 +163,28 @@ def paged(lengths, page_size, widths, dtype, first):
     """Sequences on shuffled pages, with NaN in every slot that must not be read, and their last rows."""
     per_sequence = -(-max(lengths) // page_size)
     tables = torch.randperm(len(lengths) * per_sequence).int().view(len(lengths), -1)
-    fields = [torch.full((tables.numel(), page_size, width), torch.nan, dtype=dtype) for width in widths]
+    fields = [torch.full((tables.numel(), page_size, width), torch.nan) for width in widths]
     for table, length in zip(tables, lengths, strict=True):
         positions = torch.arange(first, length)
         for field in fields:
             values = torch.randint(-3, 4, (len(positions), field.shape[2]))  # whole numbers, so that scores tie
-            field[table[positions // page_size], positions % page_size] = values.to(dtype)
+            field[table[positions // page_size], positions % page_size] = values.float()
+    fields = [
+        Scaled(*quantize_fp8(fields[0] * 2.0 ** torch.randint(-2, 1, (*fields[0].shape[:2], 1))))
+        if dtype == FP8
+        else fields[0].to(dtype),
+        *(field.to(torch.bfloat16 if dtype == FP8 else dtype) for field in fields[1:]),
+    ]
     rows = [(p, s) for s, length in enumerate(lengths) for p in range(max(first, length - 19), length)]
     positions, sequences = ints([p for p, _ in rows]), ints([s for _, s in rows])
     return fields, len(rows), lambda r: Rows(positions[r], sequences[r], tables, max(lengths))
 
 
-caches = (st.lists(st.integers(2, 700), min_size=1, max_size=3), st.sampled_from([1, 5, 16]), floats, st.integers(0, 1))
+caches = (st.lists(st.integers(2, 700), min_size=1, max_size=3), st.sampled_from([1, 5, 16]), stored, st.integers(0, 1))
 
 
 @seeded
-@given(*caches, st.integers(1, 14), st.integers(1, 37), st.integers(1, 60))
+@given(*caches, st.integers(1, 14), st.integers(1, 37) | st.just(150), st.integers(1, 60))
 def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, first, heads, width, k):
     torch.manual_seed(k)
     (keys,), count, rows = paged(lengths, page_size, [width], dtype, first)
@@ -148,7 +199,7 @@ def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, 
 
 
 @seeded
-@given(*caches, st.integers(1, 14), st.integers(1, 70), st.integers(1, 40), st.booleans(), st.booleans())
+@given(*caches, st.integers(1, 14), st.integers(1, 70) | st.just(270), st.integers(1, 40), st.booleans(), st.booleans())
 def test_attention(backends, lengths, page_size, dtype, first, heads, latent, rope, absorbed, sparse):
     torch.manual_seed(latent)
     cache, count, rows = paged(lengths, page_size, [latent, rope], dtype, first)

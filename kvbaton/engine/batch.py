@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from kvbaton.engine.device import Drawn, Mirror
 from kvbaton.kernels.ops import Ops, Rows
-
-_RECORDED_ROWS = 64  # past this, the arithmetic hides Python's cost
 
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
-    tokens: list[int]
+    tokens: list[int]  # or their stand-ins, from `Drawn`
     start: int
     pages: list[int]
 
@@ -28,14 +26,18 @@ class Batch(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, ops: Ops, max_rows: int, max_spans: int, context: int, page_size: int, topk: int) -> None:
-        self._ops, self._page_size, self._topk = ops, page_size, topk
-        self._columns = torch.zeros(6, max_rows, dtype=torch.int32)
-        self._tables = torch.zeros(max_spans, -(-context // page_size), dtype=torch.int32)
+    def __init__(
+        self, ops: Ops, drawn: Drawn, max_rows: int, max_spans: int, context: int, page_size: int, topk: int
+    ) -> None:
+        self._ops, self._drawn, self._page_size, self._topk = ops, drawn, page_size, topk
+        self._columns = Mirror(6, ops.recorded_rows(max_rows) or max_rows, ops.device)
+        self._tokens = self._columns.tensor[0]
+        self._tables = Mirror(max_spans, -(-context // page_size), ops.device)
         self._recorded: dict[tuple[Callable[[Batch], Tensor], int, int], Callable[[], Tensor]] = {}
 
-    def run(self, function: Callable[[Batch], Tensor], spans: list[Span]) -> Tensor:
-        size, tables = self._page_size, self._tables.numpy()
+    def _fill(self, spans: list[Span], padding: int) -> None:
+        """Padding repeats the last row, and stores nothing."""
+        size, tables = self._page_size, self._tables.host
         rows: list[tuple[int, ...]] = []
         for line, (tokens, start, pages) in enumerate(spans):
             tables[line, : len(pages)] = pages
@@ -43,17 +45,26 @@ class Batcher:
                 slot, follows = pages[position // size] * size + position % size, position > start
                 carry = -1 if follows or position == 0 else pages[(position - 1) // size]
                 rows.append((token, slot, len(rows) - follows, carry, position, line))
-        self._columns.numpy()[:, : len(rows)].T[:] = rows
+        rows += [(rows[-1][0], -1, *rows[-1][2:])] * padding
+        self._columns.host[:, : len(rows)].T[:] = rows
+        self._columns.send(6, len(rows))
+        self._tables.send(len(spans), max(len(span.pages) for span in spans))
+        self._drawn.resolve(self._tokens)
+
+    def run(self, function: Callable[[Batch], Tensor], spans: list[Span]) -> Tensor:
+        count = sum(len(span.tokens) for span in spans)
+        recorded = self._ops.recorded_rows(count)
+        self._fill(spans, max(0, recorded - count))
         longest = max(span.start + len(span.tokens) for span in spans)
         context = self._topk << ((longest - 1) // self._topk).bit_length()  # few distinct values, so few recordings
-        if len(rows) > _RECORDED_ROWS:
-            return function(self._batch(len(rows), context))
-        key = (function, len(rows), context)
+        if not recorded:
+            return function(self._batch(count, context))
+        key = (function, recorded, context)
         if key not in self._recorded:
-            batch = self._batch(len(rows), context)
+            batch = self._batch(recorded, context)
             self._recorded[key] = self._ops.capture(lambda: function(batch))
-        return self._recorded[key]()
+        return self._recorded[key]()[:count] if recorded > count else self._recorded[key]()
 
     def _batch(self, count: int, context: int) -> Batch:
-        tokens, slots, previous, carries, positions, lines = self._columns[:, :count]
-        return Batch(tokens, slots, previous, carries, Rows(positions, lines, self._tables, context))
+        tokens, slots, previous, carries, positions, lines = self._columns.tensor[:, :count]
+        return Batch(tokens, slots, previous, carries, Rows(positions, lines, self._tables.tensor, context))

@@ -1,13 +1,14 @@
 """Everything about a worker that can be settled, or refused, before it loads a weight. Imports no torch."""
 
+import ctypes
 import math
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from kvbaton.engine.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.config import tensor_shapes
-from kvbaton.engine.layout import ITEM_BYTES, Layout
+from kvbaton.engine.layout import FP8_BLOCK, ITEM_BYTES, Layout
 from kvbaton.engine.options import EngineOptions
 
 _DEFAULT_POOL_TOKENS = 32768
@@ -27,6 +28,40 @@ def free_host_memory() -> int:
     return int(min([psutil.virtual_memory().available, *(_cgroup("memory.max") or [])]))
 
 
+def gpus() -> dict[str, int]:
+    """The memory of each GPU that this process may use, by its name in CUDA_VISIBLE_DEVICES. Takes none of it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise ValueError("--device cuda needs an NVIDIA GPU, and this host has no driver (libcuda.so.1)") from None
+    count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    if (error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
+        raise ValueError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
+    visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), {}
+    for index in range(count.value):
+        error = driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceTotalMem_v2(
+            ctypes.byref(size), device
+        )
+        if error:
+            raise ValueError(f"the driver does not give the memory of GPU {index} (CUDA error {error})")
+        found[visible.split(",")[index].strip() if visible else str(index)] = size.value
+    return found
+
+
+def _choose_backend(options: EngineOptions) -> str:
+    backend, interpreted = options.kernel_backend, os.environ.get("TRITON_INTERPRET") == "1"
+    if options.device == "cpu":
+        if backend == "triton" and not interpreted:
+            raise ValueError("--kernel-backend triton needs --device cuda, or TRITON_INTERPRET=1 to run on the CPU")
+        return "cpu" if backend == "auto" else backend
+    if backend not in ("auto", "triton"):
+        raise ValueError(f"--kernel-backend {backend} runs only on --device cpu")
+    if interpreted:
+        raise ValueError("TRITON_INTERPRET=1 runs only on --device cpu")
+    gpus()
+    return "triton"
+
+
 def _cgroup(name: str) -> list[int] | None:
     path = Path("/sys/fs/cgroup") / name
     words = path.read_text().split() if path.exists() else ["max"]
@@ -37,21 +72,27 @@ class Blueprint:
     def __init__(self, options: EngineOptions) -> None:
         if options.model_path is None:
             raise ValueError("--model-path is missing")
-        self.options = options
+        self.options, self.backend = options, _choose_backend(options)
         self.checkpoints = {"target": open_checkpoint(options.model_path, options.load_format == "dummy")}
         self.config = self.checkpoints["target"].config
         self.algorithm = self._choose_drafter()
         self.dtype = self.config.dtype if options.dtype == "auto" else options.dtype
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-        self.backend = "cpu" if options.kernel_backend == "auto" else options.kernel_backend
         self.context = options.context_length or self.config.max_position_embeddings
         if self.context > self.config.max_position_embeddings:
             limit = self.config.max_position_embeddings
             raise ValueError(f"--context-length {self.context} is past the model's limit of {limit}")
         configs = {owner: checkpoint.config for owner, checkpoint in self.checkpoints.items()}
         self.layout = Layout(configs, self.cache_dtype, options.page_size)
-        values = sum(math.prod(shape) for config in configs.values() for shape in tensor_shapes(config).values())
-        self.weight_bytes = values * (1 if options.quantization else ITEM_BYTES[self.dtype])
+        self.weight_bytes = sum(map(self._weight_bytes, self.checkpoints.values()))
+
+    def _weight_bytes(self, checkpoint: Checkpoint) -> int:
+        total = 0.0
+        for name, shape in tensor_shapes(checkpoint.config).items():
+            fp8 = name in checkpoint.fp8 and "kv_b_proj" not in name  # which is absorbed, and so widened
+            size = 1 if self.options.quantization else 1 + 4 / FP8_BLOCK if fp8 else ITEM_BYTES[self.dtype]
+            total += math.prod(shape) * size
+        return int(total)
 
     def _choose_drafter(self) -> str:
         algorithm, path = self.options.speculative_algorithm, self.options.speculative_draft_model_path
@@ -79,7 +120,8 @@ class Blueprint:
         else:
             share = options.mem_fraction_static or _DEFAULT_MEMORY_SHARE
             tokens = max(_DEFAULT_POOL_TOKENS, self.context)
-            wanted, least = free_bytes if options.mem_fraction_static else -(-tokens // options.page_size), 2
+            fill = options.mem_fraction_static or options.device == "cuda"
+            wanted, least = free_bytes if fill else -(-tokens // options.page_size), 2
         fitting = int(free_bytes * share - self.weight_bytes) // page_bytes
         if fitting < least:
             raise ValueError(

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvbaton.engine.batch import Batch, Batcher, Span
+from kvbaton.engine.device import upload
 from kvbaton.engine.model import Model
 from kvbaton.engine.sampling import Sampler
 from kvbaton.engine.sequence import Work
@@ -17,7 +17,7 @@ _LONGEST_NGRAM = 4
 
 class Drafter(Protocol):
     def draft(self, works: list[Work]) -> list[list[int]]:
-        """At most `depth` tokens for each, writing only slots from `start` on. The deepest work comes first."""
+        """Up to `depth` tokens or stand-ins each, writing only slots from `start` on. The deepest work comes first."""
 
 
 class NgramDrafter:
@@ -66,7 +66,7 @@ class MtpDrafter:
     def __init__(self, model: Model, batcher: Batcher, sampler: Sampler, max_spans: int, page_size: int) -> None:
         assert model.mtp is not None
         self.model, self.mtp, self.batcher, self.sampler, self.page_size = model, model.mtp, batcher, sampler, page_size
-        self.hidden = model.ops.empty(max_spans, model.config.hidden_size)
+        self.hidden = model.ops.empty(model.ops.recorded_rows(max_spans) or max_spans, model.config.hidden_size).zero_()
 
     def _logits(self, batch: Batch) -> Tensor:
         ops, before = self.model.ops, self.hidden[: len(batch.tokens)]
@@ -75,6 +75,6 @@ class MtpDrafter:
         return ops.linear(hidden, self.model.draft_head)
 
     def draft(self, works: list[Work]) -> list[list[int]]:
-        pages = torch.tensor([work.pages[(work.start - 1) // self.page_size] for work in works], dtype=torch.int32)
+        pages = upload([work.pages[(work.start - 1) // self.page_size] for work in works], self.hidden.device)
         self.model.ops.read(self.mtp.carry, pages, out=self.hidden[: len(works)])
         return _unroll(works, self.sampler, lambda spans: self.batcher.run(self._logits, spans))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from kvbaton.engine.config import ModelConfig
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
+FP8_BLOCK = 128  # values for each scale, in pages and in checkpoints
 _ALIGNMENT = 64
 
 
@@ -20,12 +21,20 @@ class Field(NamedTuple):
         return ITEM_BYTES[self.dtype] * self.slots * self.width
 
 
+def _token_fields(name: str, dtype: str, page_size: int, width: int) -> Iterator[Field]:
+    yield Field(name, "float8_e4m3fn" if dtype == "fp8_e4m3" else dtype, page_size, width)
+    if dtype == "fp8_e4m3":
+        yield Field(f"{name}_scale", "float32", page_size, -(-width // FP8_BLOCK))
+
+
 def model_fields(config: ModelConfig, owner: str, dtype: str, page_size: int) -> Iterator[Field]:
     for layer, has_indexer in enumerate(config.has_indexer):
-        yield Field(f"{owner}.{layer}.latent", dtype, page_size, config.kv_lora_rank)
-        yield Field(f"{owner}.{layer}.rope", dtype, page_size, config.qk_rope_head_dim)
+        yield from _token_fields(f"{owner}.{layer}.latent", dtype, page_size, config.kv_lora_rank)
+        yield Field(
+            f"{owner}.{layer}.rope", "bfloat16" if dtype == "fp8_e4m3" else dtype, page_size, config.qk_rope_head_dim
+        )
         if has_indexer:
-            yield Field(f"{owner}.{layer}.index", dtype, page_size, config.index_head_dim)
+            yield from _token_fields(f"{owner}.{layer}.index", dtype, page_size, config.index_head_dim)
     if config.mtp:  # the final hidden state of the page's last committed token
         yield Field(f"{owner}.carry", "float32", 1, config.hidden_size)
 

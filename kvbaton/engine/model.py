@@ -6,34 +6,36 @@ from kvbaton.engine import rope
 from kvbaton.engine.batch import Batch
 from kvbaton.engine.config import ModelConfig
 from kvbaton.engine.weights import Weights
-from kvbaton.kernels.ops import Routing
+from kvbaton.kernels.ops import Cache, Norming, Rotation, Routing, Scaled
 
 _INNER_EPS = 1e-6  # of the latent and index norms, whatever the config says
+
+
+def _cache(fields: dict[str, Tensor], name: str) -> Cache:
+    return Scaled(fields[name], fields[f"{name}_scale"]) if f"{name}_scale" in fields else fields[name]
 
 
 class Indexer:
     """Picks the `index_topk` positions that a row attends to. Constant factors are left out: they change no rank."""
 
-    def __init__(self, c: ModelConfig, w: Weights, prefix: str, keys: Tensor, rotations: Tensor) -> None:
+    def __init__(self, c: ModelConfig, w: Weights, prefix: str, keys: Cache, rotations: Tensor) -> None:
         self.c, self.ops, self.keys, self.rotations = c, w.ops, keys, rotations
-        self.query = w.linear(f"{prefix}.wq_b")
-        self.norm, self.bias = w.vector(f"{prefix}.k_norm.weight"), w.vector(f"{prefix}.k_norm.bias")
+        self.query, self.head_weights = w.linear(f"{prefix}.wq_b"), w.linear(f"{prefix}.weights_proj")
+        self.norm = Norming(w.vector(f"{prefix}.k_norm.weight"), _INNER_EPS, w.vector(f"{prefix}.k_norm.bias"))
 
-    def _rotate(self, x: Tensor, batch: Batch) -> None:
-        interleaved = self.c.model_type == "glm_moe_dsa"
-        self.ops.rope(x[..., : self.c.qk_rope_head_dim], batch.rows.positions, self.rotations, interleaved)
+    def _rotation(self, batch: Batch) -> Rotation:
+        return Rotation(batch.rows.positions, self.rotations, self.c.model_type == "glm_moe_dsa")
 
     def store(self, key: Tensor, batch: Batch) -> None:
-        key = self.ops.norm(key, self.norm, _INNER_EPS, self.bias)
-        self._rotate(key[:, None], batch)
-        self.ops.write(self.keys, batch.slots, key)
+        self.ops.store(self.keys, batch.slots, key, self.norm, self._rotation(batch))
 
-    def select(self, q_low: Tensor, head_weights: Tensor, batch: Batch, first: int) -> Tensor | None:
-        if batch.rows.context <= self.c.index_topk:
+    def select(self, x: Tensor, q_low: Tensor, batch: Batch, first: int) -> Tensor | None:
+        c, ops = self.c, self.ops
+        if batch.rows.context <= c.index_topk:
             return None
-        query = self.ops.linear(q_low, self.query).unflatten(1, (self.c.index_n_heads, -1))
-        self._rotate(query, batch)
-        return self.ops.select(query, head_weights, self.keys, batch.rows, first, self.c.index_topk)
+        query = ops.linear(q_low, self.query).unflatten(1, (c.index_n_heads, -1))
+        ops.rope(query[..., : c.qk_rope_head_dim], *self._rotation(batch))
+        return ops.select(query, ops.linear(x, self.head_weights), self.keys, batch.rows, first, c.index_topk)
 
 
 class Attention:
@@ -42,47 +44,46 @@ class Attention:
     def __init__(self, c: ModelConfig, w: Weights, layer: int, cache: dict[str, Tensor], rotations: Tensor) -> None:
         prefix = f"model.layers.{layer}.self_attn"
         self.c, self.ops, self.rotations, self.scale = c, w.ops, rotations, rope.softmax_scale(c)
-        self.cache = cache[f"{layer}.latent"], cache[f"{layer}.rope"]
+        self.cache = _cache(cache, f"{layer}.latent"), cache[f"{layer}.rope"]
         self.first = int(layer == c.num_hidden_layers)  # slot 0 has no MTP row
         modules = [f"{prefix}.q_a_proj", f"{prefix}.kv_a_proj_with_mqa"]
-        self.widths = [c.q_lora_rank, c.kv_lora_rank, c.qk_rope_head_dim, 0, 0]
+        self.widths = [c.q_lora_rank, c.kv_lora_rank, c.qk_rope_head_dim, 0]
         self.indexer = None
         if c.has_indexer[layer]:
-            self.indexer = Indexer(c, w, f"{prefix}.indexer", cache[f"{layer}.index"], rotations)
-            modules += [f"{prefix}.indexer.wk", f"{prefix}.indexer.weights_proj"]
-            self.widths[3:] = c.index_head_dim, c.index_n_heads
+            self.indexer = Indexer(c, w, f"{prefix}.indexer", _cache(cache, f"{layer}.index"), rotations)
+            modules.append(f"{prefix}.indexer.wk")
+            self.widths[3] = c.index_head_dim
         self.down = w.linear(*modules)
         self.q_norm = w.vector(f"{prefix}.q_a_layernorm.weight")
-        self.kv_norm = w.vector(f"{prefix}.kv_a_layernorm.weight")
+        self.kv_norm = Norming(w.vector(f"{prefix}.kv_a_layernorm.weight"), _INNER_EPS)
         self.q_up, self.out = w.linear(f"{prefix}.q_b_proj"), w.linear(f"{prefix}.o_proj")
+        # Heads cut across FP8 blocks, and the key half is transposed, so this one matrix is widened.
         kv_up = w.read(f"{prefix}.kv_b_proj.weight").unflatten(0, (c.num_attention_heads, -1))
         self.k_up = w.pack(kv_up[:, : c.qk_nope_head_dim].mT) if c.qk_nope_head_dim else None
         self.v_up = w.pack(kv_up[:, c.qk_nope_head_dim :])
 
-    def store(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
         """Write the rows' state to their pages. Returns the rest of the projection, which the query needs."""
         ops = self.ops
-        q_low, latent, k_rope, index_key, head_weights = ops.linear(x, self.down).split(self.widths, 1)
-        ops.write(self.cache[0], batch.slots, ops.norm(latent, self.kv_norm, _INNER_EPS))
-        ops.rope(k_rope[:, None], batch.rows.positions, self.rotations, True)
-        ops.write(self.cache[1], batch.slots, k_rope)
+        q_low, latent, k_rope, index_key = ops.linear(x, self.down).split(self.widths, 1)
+        ops.store(self.cache[0], batch.slots, latent, self.kv_norm, None)
+        ops.store(self.cache[1], batch.slots, k_rope, None, Rotation(batch.rows.positions, self.rotations, True))
         if self.indexer:
             self.indexer.store(index_key, batch)
-        return q_low, head_weights
+        return q_low
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, selected: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """A layer without an indexer keeps the selection that it is given."""
         c, ops = self.c, self.ops
-        q_low, head_weights = self.store(x, batch)
-        q_low = ops.norm(q_low, self.q_norm, _INNER_EPS)
+        q_low = ops.norm(self.store(x, batch), self.q_norm, _INNER_EPS)
         query = ops.linear(q_low, self.q_up).unflatten(1, (c.num_attention_heads, -1))
         q_nope, q_rope = query.split([c.qk_nope_head_dim, c.qk_rope_head_dim], 2)
         ops.rope(q_rope, batch.rows.positions, self.rotations, True)
         q_latent = q_nope if self.k_up is None else ops.linear(q_nope, self.k_up)
         if self.indexer:
-            selected = self.indexer.select(q_low, head_weights, batch, self.first)
+            selected = self.indexer.select(x, q_low, batch, self.first)
         mixed = ops.attend((q_latent, q_rope), self.cache, batch.rows, self.first, selected, self.scale)
         return ops.linear(ops.linear(mixed, self.v_up).flatten(1), self.out, residual), selected
 

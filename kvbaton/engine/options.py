@@ -22,11 +22,15 @@ class EngineOptions:
     dtype: str = flag("auto", "model", "how weights are stored; auto follows the checkpoint", choices=_DTYPES)
     quantization: str | None = flag(None, "model", "weight-only quantization", choices=("int8",))
 
-    device: str = flag("cpu", "compute", "where the model runs", choices=("cpu",))
-    kernel_backend: str = flag("auto", "compute", "auto follows the device", choices=("auto", "cpu", "reference"))
+    device: str = flag("cpu", "compute", "where the model runs", choices=("cpu", "cuda"))
+    kernel_backend: str = flag(
+        "auto", "compute", "auto follows the device", choices=("auto", "cpu", "triton", "reference")
+    )
     threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
 
-    kv_cache_dtype: str = flag("auto", "memory", "how pages are stored; auto follows --dtype", choices=_DTYPES)
+    kv_cache_dtype: str = flag(
+        "auto", "memory", "how pages are stored; auto follows --dtype", choices=(*_DTYPES, "fp8_e4m3")
+    )
     page_size: int = flag(16, "memory", "tokens per page", low=1, high=4096)
     max_total_tokens: int | None = flag(None, "memory", "tokens in each worker's pool", low=2)
     mem_fraction_static: float | None = flag(

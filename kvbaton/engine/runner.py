@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from kvbaton.engine import rope
 from kvbaton.engine.batch import Batcher, Span
 from kvbaton.engine.blueprint import Blueprint, cores, free_host_memory
 from kvbaton.engine.depth import AUTO_DEPTH_LIMIT
+from kvbaton.engine.device import Drawn, upload
 from kvbaton.engine.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
 from kvbaton.engine.grammar import Grammars
 from kvbaton.engine.model import Model
@@ -20,6 +22,9 @@ from kvbaton.engine.sampling import Sampler
 from kvbaton.engine.sequence import Result, SamplingParams, Work
 from kvbaton.engine.weights import Weights
 from kvbaton.kernels import load_backend
+from kvbaton.kernels.ops import DeviceOps
+
+Entry = tuple[Work, Result, int]  # and the work's first row in the batch
 
 
 def _digest(value: object) -> str:
@@ -29,10 +34,12 @@ def _digest(value: object) -> str:
 class Runner:
     def __init__(self, blueprint: Blueprint) -> None:
         options, self.page_size = blueprint.options, blueprint.layout.page_size
-        self.pages = blueprint.pool_pages(free_host_memory())
+        self.ops = load_backend(blueprint.backend, options.threads or cores(), options.device, blueprint.dtype)
+        self.pages = blueprint.pool_pages(
+            torch.cuda.mem_get_info()[0] if options.device == "cuda" else free_host_memory()
+        )
         self.context = min(blueprint.context, self.pages * self.page_size)
-        self.ops = load_backend(blueprint.backend, options.threads or cores())
-        self.pool = Pool(blueprint.layout, self.pages)
+        self.pool = Pool(blueprint.layout, self.pages, self.ops)
         # Everything that decides a page's bytes. Workers compare it field by field, and it roots every page's name.
         self.fingerprint = {
             "page_size": str(self.page_size),
@@ -51,8 +58,10 @@ class Runner:
         spans = options.max_running_requests
         rows = options.chunked_prefill_size + spans * (self.max_depth + 1)
         topk = min(model.config.index_topk for model in self.models.values())
-        self.batcher = Batcher(self.ops, rows, spans, self.context, self.page_size, topk)
-        self.sampler = Sampler(self.ops, Grammars(blueprint.checkpoints["target"]))
+        lazy = isinstance(self.ops, DeviceOps)
+        self.drawn = Drawn(blueprint.config.vocab_size, spans * (2 * self.max_depth + 1), self.ops.device, lazy)
+        self.batcher = Batcher(self.ops, self.drawn, rows, spans, self.context, self.page_size, topk)
+        self.sampler = Sampler(self.ops, Grammars(blueprint.checkpoints["target"]), self.drawn)
         self.drafter: Drafter = NgramDrafter()
         if blueprint.algorithm == "mtp":
             self.drafter = MtpDrafter(self.model, self.batcher, self.sampler, spans, self.page_size)
@@ -64,7 +73,8 @@ class Runner:
         weights = Weights(checkpoint, self.ops, blueprint.dtype, blueprint.options.quantization)
         speeds, gain = rope.frequencies(checkpoint.config, blueprint.context)
         fields = {name.split(".", 1)[1]: view for name, view in self.pool.fields.items() if name.startswith(owner)}
-        model = Model(checkpoint.config, weights, fields, rope.rotation_table(speeds, gain, self.context))
+        rotations = rope.rotation_table(speeds, gain, self.context).to(self.ops.device)
+        model = Model(checkpoint.config, weights, fields, rotations)
         prefix = "" if owner == "target" else f"{owner}_"
         self.fingerprint[f"{prefix}config"] = _digest(asdict(checkpoint.config))
         self.fingerprint[f"{prefix}rope"] = _digest([speeds.tolist(), gain])
@@ -77,8 +87,12 @@ class Runner:
         depth, params = min(self.max_depth, length - 2), SamplingParams(logprobs=1)
         tokens, pages = [0] * (length - depth), [0] * -(-length // self.page_size)
         self.step([Work("", tokens, pages, len(tokens) - 1, len(tokens), depth, len(tokens), params, None, True)])
+        if not isinstance(self.pool.memory, np.ndarray):
+            self.pool.memory.checksums([0])
 
     def step(self, works: list[Work]) -> list[Result]:
+        """All of it is queued before the host waits. On return the pages are written, so a copy may start at once."""
+        self.drawn.clear()
         self.sampler.grammars.keep_only({work.id for work in works})
         results = [Result() for _ in works]
         if drafting := sorted((i for i, work in enumerate(works) if work.depth), key=lambda i: -works[i].depth):
@@ -92,26 +106,33 @@ class Runner:
         hidden, *_ = (self.batcher.run(model.forward, spans) for model in self.models.values())
         offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
         step = list(zip(works, results, offsets, strict=False))
-        self._verify(hidden, [entry for entry in step if entry[0].samples])
+        sampling = [entry for entry in step if entry[0].samples]
+        logits, samples = self._verify(hidden, sampling) if sampling else (hidden, [])
+        if self.model.mtp:
+            self._write_carries(self.model.mtp.carry, hidden, step, samples)
+        self.drawn.wait()
+        self._accept(sampling, logits, self.drawn.on_host(samples))
         for work, result, offset in step:
             result.hidden = hidden[offset : offset + work.stop - work.start + result.accepted]
             if work.score_from is not None:
                 self._score(result.hidden, work, result, work.score_from)
-        if self.model.mtp:
-            self._write_carries(self.model.mtp.carry, hidden, step)
         return results
 
-    def _verify(self, hidden: Tensor, step: list[tuple[Work, Result, int]]) -> None:
-        """Sample every row, and keep each sequence's samples up to the first that its drafts did not foresee."""
-        if not step:
-            return
+    def _verify(self, hidden: Tensor, step: list[Entry]) -> tuple[Tensor, list[int]]:
+        """Sample after the pending token, and after each draft."""
         rows = [(work, result.drafts[:n]) for work, result, _ in step for n in range(len(result.drafts) + 1)]
         if len(rows) < len(hidden):
-            hidden = hidden[[offset + n for _, result, offset in step for n in range(len(result.drafts) + 1)]]
+            wanted = [offset + n for _, result, offset in step for n in range(len(result.drafts) + 1)]
+            hidden = self.ops.read(hidden[:, None], upload(wanted, hidden.device))
         logits = self.ops.linear(hidden, self.model.head)
-        samples, row = self.sampler.sample(logits, rows), 0
+        return logits, self.sampler.sample(logits, rows)
+
+    def _accept(self, step: list[Entry], logits: Tensor, samples: list[int]) -> None:
+        """Keep each sequence's samples up to the first that its drafts did not foresee."""
+        row = 0
         for work, result, _ in step:
             assert work.params is not None
+            result.drafts = self.drawn.on_host(result.drafts)
             for token, draft in zip(samples[row:], [*result.drafts, None], strict=False):
                 result.tokens.append(token)
                 if token != draft or token in work.params.stop_token_ids:
@@ -130,11 +151,24 @@ class Runner:
             following = work.tokens[first + 1 : work.stop + 1]
             result.logprobs = self.sampler.logprobs(logits, following, work.params.logprobs or 0)
 
-    def _write_carries(self, carry: Tensor, hidden: Tensor, step: list[tuple[Work, Result, int]]) -> None:
-        """Each page that gained a committed token keeps the hidden state of its last one."""
-        size, slots = self.page_size, [-1] * len(hidden)
+    def _write_carries(self, carry: Tensor, hidden: Tensor, step: list[Entry], samples: list[int]) -> None:
+        """Each page that gained a committed token keeps the hidden state of its last one.
+
+        The device works out which that is. It looks past stop tokens: what follows one is in no page that gets a name.
+        """
+        size, remaining = self.page_size, iter(samples)
+        rows: list[tuple[int, ...]] = []
         for work, result, offset in step:
-            stop = work.start + len(result.tokens) if work.samples else work.stop
-            for index in range(work.start // size, (stop - 1) // size + 1):
-                slots[offset + min((index + 1) * size, stop) - 1 - work.start] = work.pages[index]
-        self.ops.write(carry, torch.tensor(slots, dtype=torch.int32), hidden)
+            last = work.stop + len(result.drafts) - 1
+            drafts = iter(result.drafts)
+            for position in range(work.start, last + 1):
+                sample = next(remaining) if work.samples else 0
+                ends = position == last or (position + 1) % size == 0
+                rows.append((sample, next(drafts, sample), offset, ends, work.pages[position // size]))
+        sampled, drafted, first, ending, pages = self.drawn.array(list(zip(*rows, strict=True)))
+        self.drawn.resolve(sampled)
+        self.drawn.resolve(drafted)
+        wrong = sampled != drafted  # about the token after this row
+        earlier = wrong.cumsum(0) - 1 * wrong
+        kept = (earlier == earlier[first]) & (wrong | (ending > 0))
+        self.ops.write(carry, torch.as_tensor((pages + 1) * kept - 1), hidden)

@@ -1,8 +1,10 @@
 """From logits to tokens and logprobs. A draw depends only on the parameters and on the tokens before it."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.engine.device import Drawn, upload
 from kvbaton.engine.grammar import Grammars
 from kvbaton.engine.sequence import Logprob, SamplingParams, Work
 from kvbaton.kernels.ops import Draws, Ops
@@ -14,7 +16,7 @@ def _penalize(logits: Tensor, params: SamplingParams, prompt: list[int], answer:
     """Elementwise arithmetic only, which is exact whatever torch does with the shapes."""
 
     def tally(tokens: list[int]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.int64).bincount(minlength=len(logits))[: len(logits)]
+        return torch.tensor(tokens, dtype=torch.int64).bincount(minlength=len(logits))[: len(logits)].to(logits.device)
 
     if params.repetition_penalty != 1:
         seen, penalty = tally(prompt + answer).nonzero()[:, 0], params.repetition_penalty
@@ -31,18 +33,18 @@ def _steered(work: Work, params: SamplingParams) -> bool:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, grammars: Grammars) -> None:
-        self.ops, self.grammars = ops, grammars
+    def __init__(self, ops: Ops, grammars: Grammars, drawn: Drawn) -> None:
+        self.ops, self.grammars, self.drawn = ops, grammars, drawn
 
     def _steer(self, logits: Tensor, work: Work, params: SamplingParams, drafts: list[int]) -> None:
-        """In place. A draft head's logits may stop short of the vocabulary."""
-        answer = work.tokens[work.prompt_length :] + drafts
+        """In place. A draft head's logits may stop short of the vocabulary. This makes the host wait."""
+        answer = work.tokens[work.prompt_length :] + self.drawn.on_host(drafts)
         if bias := [pair for pair in params.logit_bias if pair[0] < len(logits)]:
-            logits[[token for token, _ in bias]] += torch.tensor([value for _, value in bias])
+            logits[[token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
         _penalize(logits, params, work.tokens[: work.prompt_length], answer)
         if params.grammar:
             allowed = self.grammars.allowed(work.id, params.grammar, answer, len(drafts))
-            logits.masked_fill_(~allowed[: len(logits)], -torch.inf)
+            logits.masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)
         if len(answer) < params.min_tokens:
             others = logits.clone()
             others[[token for token in params.stop_token_ids if token < len(logits)]] = -torch.inf
@@ -50,6 +52,7 @@ class Sampler:
                 logits.copy_(others)
 
     def sample(self, logits: Tensor, rows: list[Row]) -> list[int]:
+        """Returns stand-ins for the tokens."""
         filters, counters, steered = [], [], logits
         for index, (work, drafts) in enumerate(rows):
             params = work.params
@@ -59,8 +62,8 @@ class Sampler:
                 self._steer(steered[index], work, params, drafts)
             filters.append((params.temperature, params.top_k, params.top_p, params.min_p))
             counters.append((params.seed, len(work.tokens) + len(drafts)))
-        draws = Draws(torch.tensor(filters, dtype=torch.float32), torch.tensor(counters, dtype=torch.int64))
-        return self.ops.sample(steered, draws).tolist()
+        draws = Draws(upload(filters, logits.device, np.float32), upload(counters, logits.device, np.int64))
+        return self.drawn.add(self.ops.sample(steered, draws))
 
     def logprobs(self, logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
         """Of the model's own distribution: before temperature, penalties and grammars."""

@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from kvbaton.kernels.ops import Ops
 
 
-def load_backend(name: str, threads: int) -> Ops:
+def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "float32") -> Ops:
+    """`dtype` is what tensor cores multiply in. The backends that have none always use float32 or wider."""
     if name == "cpu":
         from kvbaton.kernels.cpu.backend import CpuOps
 

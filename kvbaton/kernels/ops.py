@@ -6,12 +6,36 @@ contiguous. A *field* is a `[pages, slots, width]` view of the pool, addressed b
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 Matrix = Any  # whatever the backend's `pack` returns
+FP8 = torch.float8_e4m3fn
+BLOCK = 128  # adjacent FP8 values that share a scale; a row's last block may be shorter
+
+
+class Scaled(NamedTuple):
+    """An FP8 field. What it holds is each value times its block's scale."""
+
+    values: Tensor
+    scales: Tensor  # float32 [pages, slots, blocks]
+
+
+Cache = Tensor | Scaled
+
+
+class Norming(NamedTuple):
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
+class Rotation(NamedTuple):
+    positions: Tensor
+    table: Tensor
+    interleaved: bool
 
 
 class Rows(NamedTuple):
@@ -40,6 +64,10 @@ class Draws(NamedTuple):
 
 class Ops(Protocol):
     numerics: str  # changes whenever the bits of a result do; part of every page's name
+    device: torch.device  # where every tensor that an op takes must be, except those for `pack`
+
+    def recorded_rows(self, rows: int) -> int:
+        """The size, at least `rows`, at which such a batch is worth capturing; 0 if it is not."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A fast way to call `function` again. It may only call ops and take views, on tensors that stay put."""
@@ -47,7 +75,10 @@ class Ops(Protocol):
     def empty(self, *shape: int) -> Tensor: ...
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
-        """Prepare `[outputs, inputs]`, or a stack of them (heads, experts). `scale` multiplies each output."""
+        """Prepare `[outputs, inputs]`, or a stack of them (heads, experts).
+
+        int8 weights have a `scale` for each output, and FP8 weights one for each block of each output's inputs.
+        """
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`[rows, inputs]` times a matrix, or `[rows, heads, inputs]` times a stack, head by head."""
@@ -76,7 +107,10 @@ class Ops(Protocol):
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         """Store rows, rounded to the field's type. A negative slot is skipped."""
 
-    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+        """`norm`, then `rope` on as many leading columns as the table has, then `write`. May overwrite `x`."""
+
+    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         """The `k` positions in `first..position` with the highest `sum(weights * relu(query . key))` over heads.
 
         They come in ascending order, and ties go to the earlier position. A row that sees fewer than `k` keys
@@ -86,7 +120,7 @@ class Ops(Protocol):
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Tensor],
         rows: Rows,
         first: int,
         selected: Tensor | None,
@@ -101,6 +135,34 @@ class Ops(Protocol):
         """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class DeviceOps(Ops, Protocol):
+    """A backend whose pool the host does not read in place."""
+
+    def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
+        """An int64 for each of these rows of `[pages, page_bytes]`."""
+
+
+def before_store(ops: Ops, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> Tensor:
+    """What `store` writes, for a backend that gains nothing by fusing it."""
+    x = ops.norm(x, *norming) if norming else x
+    if rotation:
+        ops.rope(x[:, None, : rotation.table.shape[1]], *rotation)
+    return x
+
+
+def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's scale is the least power of two that brings it within ±448, so dividing by it rounds nothing."""
+    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    largest = blocks.abs().amax(-1).clamp_min(1e-4).view(torch.int32)
+    scales = ((((largest + 0x1FFFFF) >> 23) - 8) << 23).view(torch.float32)  # 448 is 1.75 * 2**8
+    return (blocks / scales[..., None]).flatten(-2)[..., : x.shape[-1]].to(FP8), scales
+
+
+def dequantize_fp8(values: Tensor, scales: Tensor) -> Tensor:
+    return values.float() * scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
 
 
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:

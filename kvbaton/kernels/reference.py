@@ -10,25 +10,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Draws, Routing, Rows
+from kvbaton.kernels.ops import (
+    FP8,
+    Cache,
+    Draws,
+    Norming,
+    Rotation,
+    Routing,
+    Rows,
+    Scaled,
+    before_store,
+    dequantize_fp8,
+    quantize_fp8,
+)
 
 
 class Dense(NamedTuple):
-    weight: Tensor  # float64 [stack, outputs, inputs]
+    weight: Tensor  # [stack, outputs, inputs], as stored
+    scale: Tensor | None
     bias: Tensor  # float64 [outputs]
+
+    def widened(self, member: int | slice) -> Tensor:
+        weight = self.weight[member]
+        if self.scale is None:
+            return weight.double()
+        scale = self.scale[member]
+        return dequantize_fp8(weight, scale).double() if weight.dtype == FP8 else weight.double() * scale[..., None]
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
 
 
 def gumbel(seed: int, position: int, tokens: int) -> Tensor:
     """Counter-based noise: SplitMix64 over (seed, position, token), of which the top 32 bits are the uniform."""
-
-    def mix(x: np.ndarray) -> np.ndarray:
-        x = x + np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return x ^ (x >> np.uint64(31))
-
-    stream = mix(mix(np.array([seed], np.int64).view(np.uint64)) + np.uint64(position))
-    uniform = ((mix(stream + np.arange(tokens, dtype=np.uint64)) >> np.uint64(32)) + 0.5) / 2**32
+    stream = _mix(_mix(np.array([seed], np.int64).view(np.uint64)) + np.uint64(position))
+    uniform = ((_mix(stream + np.arange(tokens, dtype=np.uint64)) >> np.uint64(32)) + 0.5) / 2**32
     return torch.from_numpy(-np.log(-np.log(uniform)))
 
 
@@ -36,13 +56,26 @@ def _best(scores: Tensor, k: int) -> Tensor:
     return scores.sort(descending=True, stable=True).indices[:k].sort().values
 
 
-def _gather(field: Tensor, rows: Rows, row: int, positions: Tensor) -> Tensor:
+def checksums(pool: Tensor, pages: Tensor) -> Tensor:
+    """For pools that the host cannot read: the wrapping sum of a page's 64-bit words, each mixed with its place."""
+    words = pool[pages].numpy().view(np.uint64)
+    return torch.from_numpy(_mix(words ^ _mix(np.arange(words.shape[1], dtype=np.uint64))).sum(1).view(np.int64))
+
+
+def _gather(field: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
+    if isinstance(field, Scaled):
+        values, scales = (_gather(part, rows, row, positions) for part in field)
+        return dequantize_fp8(values, scales)
     table = rows.tables[rows.sequences[row]]
     return field[table[positions // field.shape[1]], positions % field.shape[1]].double()
 
 
 class ReferenceOps:
     numerics = "reference-1"
+    device = torch.device("cpu")
+
+    def recorded_rows(self, rows: int) -> int:
+        return 0
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return function
@@ -51,12 +84,14 @@ class ReferenceOps:
         return torch.empty(shape)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
-        weight = weight.double() if scale is None else weight.double() * scale[..., None]
         bias = torch.zeros(weight.shape[-2]) if bias is None else bias
-        return Dense(weight if weight.ndim == 3 else weight[None], bias.double())
+        if weight.ndim == 2:
+            weight, scale = weight[None], None if scale is None else scale[None]
+        return Dense(weight.clone(), scale, bias.double())
 
     def linear(self, x: Tensor, matrix: Dense, residual: Tensor | None = None) -> Tensor:
-        out = torch.stack([(matrix.weight @ row.double()[..., None])[..., 0] + matrix.bias for row in x])
+        weight = matrix.widened(slice(None))
+        out = torch.stack([(weight @ row.double()[..., None])[..., 0] + matrix.bias for row in x])
         out = out.reshape(*x.shape[:-1], -1).float()
         return out if residual is None else out + residual
 
@@ -82,9 +117,9 @@ class ReferenceOps:
     ) -> Tensor:
         out = residual.double()
         for row in range(len(x)):
-            for expert, weight in zip(chosen[row], weights[row], strict=True):
-                hidden = self.swiglu((gate_up.weight[expert] @ x[row].double())[None])[0]
-                out[row] += weight * (down.weight[expert] @ hidden.double())
+            for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
+                hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None])[0]
+                out[row] += weight * (down.widened(expert) @ hidden.double())
         return out.float()
 
     def norm(
@@ -111,7 +146,12 @@ class ReferenceOps:
         used = slots[slots >= 0]
         field[used // field.shape[1], used % field.shape[1]] = x[slots >= 0].to(field.dtype)
 
-    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+        x = before_store(self, x, norming, rotation)
+        for field, part in zip(cache, quantize_fp8(x), strict=True) if isinstance(cache, Scaled) else [(cache, x)]:
+            self.write(field, slots, part.float())
+
+    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         out = torch.zeros(len(query), k, dtype=torch.int32)
         for row, position in enumerate(rows.positions.tolist()):
             visible = _gather(keys, rows, row, torch.arange(first, position + 1))
@@ -122,7 +162,7 @@ class ReferenceOps:
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Tensor],
         rows: Rows,
         first: int,
         selected: Tensor | None,

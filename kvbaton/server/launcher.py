@@ -10,8 +10,9 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException
+from itertools import cycle, islice
 
-from kvbaton.engine.blueprint import Blueprint, cores, free_host_memory
+from kvbaton.engine.blueprint import Blueprint, cores, free_host_memory, gpus
 from kvbaton.server.addresses import join_address, listen, resolve
 from kvbaton.server.flags import Options, command_line
 
@@ -37,17 +38,19 @@ class Child:
     name: str
     command: str
     options: Options
+    gpu: str | None = None
     process: "subprocess.Popen[bytes] | None" = None
     started: float = 0.0
     back_off: float = 0.0
 
     def start(self) -> None:
         arguments, secrets = command_line(self.command, self.options)
+        visible = {} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}
         # A group of its own keeps the terminal's Ctrl-C for the launcher alone.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,
-            env=os.environ | secrets | {_TETHER: "1"},
+            env=os.environ | secrets | visible | {_TETHER: "1"},
             process_group=0,
         )
         self.started = time.monotonic()
@@ -73,11 +76,21 @@ class Child:
         self.process = None
 
 
+def _places(device: str, count: int) -> list[tuple[str | None, int]]:
+    """Each worker's GPU and its share of memory. GPUs are dealt out in turn, and shared if there are too few."""
+    if device == "cpu":
+        return [(None, free_host_memory() // count)] * count
+    memory = gpus()
+    dealt = list(islice(cycle(memory), count))
+    return [(gpu, memory[gpu] // dealt.count(gpu)) for gpu in dealt]
+
+
 def _children(options: Options, port: int) -> list[Child]:
     """The router comes first. Only it listens on `--host`."""
     count = options.prefill_workers + options.decode_workers
     blueprint = Blueprint(options)
-    pages = blueprint.pool_pages(free_host_memory() // count)
+    places = _places(options.device, count)
+    pages = blueprint.pool_pages(min(share for _, share in places))
     with listen("127.0.0.1", 0) as probe:
         inner = replace(options, host="127.0.0.1", port=probe.getsockname()[1])
     address = join_address(inner.host, inner.port or 0)
@@ -90,7 +103,8 @@ def _children(options: Options, port: int) -> list[Child]:
     )
     for index, role in enumerate(["decode"] * options.decode_workers + ["prefill"] * options.prefill_workers):
         threads = options.threads or max(1, cores() // count + (index < cores() % count))
-        children.append(Child(f"{role} worker", "worker", replace(worker, disaggregation_mode=role, threads=threads)))
+        own = replace(worker, disaggregation_mode=role, threads=threads)
+        children.append(Child(f"{role} worker", "worker", own, places[index][0]))
     return children
 
 

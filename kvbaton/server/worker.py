@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.checkpoint import TEXT_FILES
 from kvbaton.engine.depth import Depth
@@ -23,10 +25,10 @@ from kvbaton.server.flags import Options
 from kvbaton.server.mailbox import Clock, Mailbox
 from kvbaton.server.node import Node
 from kvbaton.server.site import Site
-from kvbaton.transport.base import Range, Transport, checksum
+from kvbaton.transport.base import Range, Transport, page_checksums
 from kvbaton.transport.stores import MemoryStore, Store, open_store
 from kvbaton.transport.tcp import TcpTransport
-from kvbaton.transport.tier import Loading, Tier
+from kvbaton.transport.tier import BaseTier, Loading, PinnedTier, Tier
 from kvbaton.transport.ucx import UcxTransport
 
 if TYPE_CHECKING:
@@ -59,7 +61,10 @@ class Worker:
         self.runner = runner = self.load(blueprint)
         self.pool = runner.pool.memory
         self.transport = self.open_transport(host)
-        self.tiers = {name: Tier(name, store, self.pool) for name, store in stores.items()}
+        self._stores = {name: Tier(name, store, self.pool) for name, store in stores.items()}
+        self.tiers = dict[str, BaseTier](self._stores)
+        if "host" in stores and not isinstance(self.pool, np.ndarray):
+            self.tiers["host"] = PinnedTier("host", int(options.hicache_size * 1e9), self.pool)
         self.description = self._describe(blueprint)
         site = Site(
             Scheduler(runner.pages, options.chunked_prefill_size, options.max_running_requests),
@@ -129,7 +134,7 @@ class Worker:
                 await asyncio.wait([self._ended], timeout=wire.ASK_EVERY)
             if self._ended.done():
                 self._ended.result()
-            for tier in self.tiers.values():
+            for tier in self._stores.values():
                 tier.flush(wire.PATIENCE)
         finally:
             self._ended.cancel()
@@ -210,7 +215,7 @@ class Worker:
             case events.Keep(number, entries):
                 self._then(self.tiers["host"].keep(entries), lambda _: events.Kept(number))
             case events.Share(page, key):
-                self.tiers["store"].share(page, key)
+                self._stores["store"].share(page, key)
             case events.Compile(id, grammar):
                 compiled = self._compiler.submit(self.runner.sampler.grammars.compile, grammar)
                 self._then(compiled, lambda _: events.Compiled(id))
@@ -220,13 +225,13 @@ class Worker:
         return events.Stepped(self.runner.step(works), time.perf_counter() - began)
 
     def _checksum(self, page: int, label: bytes) -> int:
-        return checksum(self.pool[page], label)
+        return page_checksums(self.pool, [page], [label])[0]
 
     def _write(self, write: events.Write) -> None:
         """The checksums are taken while the bytes travel."""
         size = self.pool.shape[1]
         ranges = [Range(a * size, b * size, size) for a, b in zip(write.sources, write.targets, strict=True)]
-        sums = self._summer.submit(lambda: list(map(self._checksum, write.sources, write.labels)))
+        sums = self._summer.submit(page_checksums, self.pool, write.sources, write.labels)
 
         def landed(done: "Future[None]") -> None:
             if error := done.exception():

@@ -13,6 +13,30 @@ class Range(NamedTuple):
     size: int
 
 
+class DeviceRegion(Protocol):
+    """Bytes that the host reaches only by copies. Indexing copies, and is over when it returns."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+    address: int
+    gpu: int | None
+
+    def reshape(self, size: int, /) -> "DeviceRegion": ...
+
+    def __getitem__(self, index: int | slice) -> np.ndarray: ...
+
+    def __setitem__(self, index: int | slice, content: np.ndarray) -> None: ...
+
+    def copy_out(self, index: int | slice, out: np.ndarray) -> None: ...
+
+    def checksums(self, pages: list[int]) -> list[int]: ...
+
+    def pinned(self, pages: int) -> np.ndarray: ...
+
+
+Region = np.ndarray | DeviceRegion
+
+
 class Transport(Protocol):
     """One registered region, which peers write into. The region must live until the process exits."""
 
@@ -30,3 +54,11 @@ class Transport(Protocol):
 def checksum(page: np.ndarray | bytes | memoryview, label: bytes) -> int:
     """The label says which page this should be, so the right bytes in the wrong place fail too."""
     return xxhash.xxh3_64_intdigest(page, xxhash.xxh3_64_intdigest(label))  # type: ignore[arg-type]
+
+
+def page_checksums(pool: Region, pages: list[int], labels: list[bytes]) -> list[int]:
+    """A device sums its own pages. Both ends of a copy do the same, since the fingerprint names the backend."""
+    if isinstance(pool, np.ndarray):
+        return [checksum(pool[page], label) for page, label in zip(pages, labels, strict=True)]
+    sums = (total.to_bytes(8, "little", signed=True) for total in pool.checksums(pages))
+    return [checksum(total, label) for total, label in zip(sums, labels, strict=True)]

@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from kvbaton.transport.base import Range
+from kvbaton.transport.base import Range, Region
 
 _HEADER = struct.Struct("<16sQQ")  # the target's token, an offset and a size; size 0 asks for an acknowledgement
 _TIMEOUT = 3.0
@@ -35,7 +35,7 @@ def _receive(connection: socket.socket, into: memoryview) -> None:
 class _Link:
     """A connection and a thread for one peer, so that a frozen peer holds up only its own writes."""
 
-    def __init__(self, peer: _Descriptor, region: memoryview) -> None:
+    def __init__(self, peer: _Descriptor, region: Region) -> None:
         self.thread = ThreadPoolExecutor(1, "tcp-write")
         self._peer, self._region = peer, region
         self._connection: socket.socket | None = None
@@ -49,7 +49,7 @@ class _Link:
                 self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             for source, target, size in ranges:
                 self._connection.sendall(_HEADER.pack(self._peer.token, target, size))
-                self._connection.sendall(self._region[source : source + size])
+                self._connection.sendall(self._region[source : source + size].data)
             self._connection.sendall(_HEADER.pack(self._peer.token, 0, 0))
             _receive(self._connection, memoryview(bytearray(1)))
         except OSError:
@@ -67,8 +67,8 @@ class _Link:
 
 
 class TcpTransport:
-    def __init__(self, region: np.ndarray, host: str, advertised_host: str, port: int = 0) -> None:
-        self._region, self._token = region.reshape(-1).data, secrets.token_bytes(16)
+    def __init__(self, region: Region, host: str, advertised_host: str, port: int = 0) -> None:
+        self._region, self._token = region.reshape(-1), secrets.token_bytes(16)
         self._listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.descriptor = msgspec.msgpack.encode(
             _Descriptor(advertised_host, self._listener.getsockname()[1], self._token)
@@ -106,8 +106,13 @@ class TcpTransport:
             while True:
                 _receive(connection, memoryview(header))
                 token, offset, size = _HEADER.unpack(header)
-                if not hmac.compare_digest(token, self._token) or offset + size > len(self._region):
+                if not hmac.compare_digest(token, self._token) or offset + size > self._region.nbytes:
                     return
-                _receive(connection, self._region[offset : offset + size])
+                if isinstance(self._region, np.ndarray):
+                    _receive(connection, self._region[offset : offset + size].data)
+                else:
+                    content = np.empty(size, np.uint8)
+                    _receive(connection, content.data)
+                    self._region[offset : offset + size] = content
                 if size == 0:
                     connection.sendall(b"\x01")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from kvbaton.transport.base import Range
+from kvbaton.transport.base import Range, Region
 
 _NAP = 0.001  # between polls that found nothing to do
 _BUSY_POLL = 0.0001  # a poll that takes this long was moving data
@@ -23,6 +23,7 @@ class _Descriptor(msgspec.Struct, array_like=True):
     agent: str
     metadata: bytes
     address: int
+    gpu: int | None = None
 
 
 class _Posted(NamedTuple):
@@ -31,8 +32,12 @@ class _Posted(NamedTuple):
     done: "Future[None]"
 
 
+def _memory(gpu: int | None) -> str:
+    return "DRAM" if gpu is None else "VRAM"
+
+
 class UcxTransport:
-    def __init__(self, region: np.ndarray, loopback: bool) -> None:
+    def __init__(self, region: Region, loopback: bool) -> None:
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # a dead link becomes an error
         os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or same-host traffic goes over TCP
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # failures reach us as errors, and are logged once there
@@ -44,9 +49,15 @@ class UcxTransport:
             raise ValueError(f"UCX needs nixl ({error}); or use --disaggregation-transfer-backend tcp") from None
         name = uuid.uuid4().hex  # a name that was used before is refused
         self._agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))  # that thread never sleeps
-        self._region, self._address = region, region.ctypes.data
-        self._agent.register_memory([(self._address, region.nbytes, 0, "")], "DRAM")
-        self.descriptor = msgspec.msgpack.encode(_Descriptor(name, self._agent.get_agent_metadata(), self._address))
+        self._region = region
+        address, gpu = (region.ctypes.data, None) if isinstance(region, np.ndarray) else (region.address, region.gpu)
+        try:
+            self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory(gpu))
+        except Exception as error:
+            hint = "or use --disaggregation-transfer-backend tcp"
+            raise ValueError(f"UCX cannot register the pool as {_memory(gpu)} ({error}); {hint}") from None
+        self._own = _Descriptor(name, self._agent.get_agent_metadata(), address, gpu)
+        self.descriptor = msgspec.msgpack.encode(self._own)
         self._jobs: queue.SimpleQueue[tuple[bytes, list[Range], Future[None]] | None] = queue.SimpleQueue()
         self._posted: list[_Posted] = []
         self._peers: dict[str, float] = {}  # when each was last written to
@@ -71,6 +82,8 @@ class UcxTransport:
 
     def _run(self) -> None:
         """UCX moves nothing unless both sides poll."""
+        if self._own.gpu is not None:
+            self._region[0]  # any copy gives this thread the CUDA context, which UCX expects to find
         busy = False
         while not self._closed:
             with suppress(queue.Empty):
@@ -80,6 +93,10 @@ class UcxTransport:
             self._agent.get_new_notifs()
             self._posted = [posted for posted in self._posted if not self._finished(posted)]
             busy = time.thread_time() - began > _BUSY_POLL
+
+    def _pieces(self, side: _Descriptor, pieces: list[tuple[int, int]]) -> Any:
+        places = [(side.address + offset, size, side.gpu or 0) for offset, size in pieces]
+        return self._agent.get_xfer_descs(places, _memory(side.gpu))
 
     def _post(self, descriptor: bytes, ranges: list[Range], done: "Future[None]") -> None:
         agent, now, name = self._agent, time.monotonic(), ""
@@ -91,8 +108,8 @@ class UcxTransport:
                     self._forget(stale)
                 agent.add_remote_agent(peer.metadata)
             self._peers[name] = now
-            sources = agent.get_xfer_descs([(self._address + r.source, r.size, 0) for r in ranges], "DRAM")
-            targets = agent.get_xfer_descs([(peer.address + r.target, r.size, 0) for r in ranges], "DRAM")
+            sources = self._pieces(self._own, [(r.source, r.size) for r in ranges])
+            targets = self._pieces(peer, [(r.target, r.size) for r in ranges])
             handle = agent.initialize_xfer("WRITE", sources, targets, name)
             agent.transfer(handle)
             self._posted.append(_Posted(name, handle, done))

@@ -9,6 +9,7 @@ from kvbaton.kernels.cpu.simd import (
     exponentials,
     fma,
     helper,
+    is_fp8,
     largest,
     load,
     maximum,
@@ -16,6 +17,7 @@ from kvbaton.kernels.cpu.simd import (
     store,
 )
 from kvbaton.kernels.cpu.tiles import PANEL, gather_panel, product
+from kvbaton.kernels.ops import BLOCK
 
 INDEX_ROWS, INDEX_KEYS = 32, 512  # one task of index scoring
 _VALUE_KEYS = 32
@@ -39,16 +41,35 @@ def _locate(offsets: Pointer, field: Array, table: Pointer, positions: Pointer, 
         offsets[i] = offsets[count - 1]
 
 
+@helper
+def _scales_at(field: Array, scales: Array, offset: int) -> Pointer:
+    page, within = divmod(offset, field.stride)
+    return at(scales, page, within // field.group_stride)
+
+
+@helper
+def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer) -> None:
+    """`scales` counts only for an FP8 field. The panel has room for one more column, where they are lined up."""
+    gather_panel(panel, field.data, offsets, field.width)
+    if is_fp8(field.data):
+        line = panel + field.width * PANEL
+        for block in range(scales.width):
+            for key in range(PANEL):
+                line[key] = _scales_at(field, scales, offsets[key])[block]
+            for i in range(block * BLOCK * PANEL, min(block * BLOCK + BLOCK, field.width) * PANEL, LANES):
+                store(panel + i, LANES, load(panel + i, LANES, 0.0) * load(line + i % PANEL, LANES, 0.0))
+
+
 def index_scratch(heads: int, width: int) -> int:
-    return 2 * INDEX_KEYS + (heads + width) * PANEL
+    return 2 * INDEX_KEYS + (heads + width + 1) * PANEL
 
 
 def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
     """`scores[row, i]` is for position `first + i`. Rows that see at most `k` keys need none."""
-    scores, query, weights, keys, positions, sequences, tables, first, k = args[0]
+    scores, query, weights, keys, scales, positions, sequences, tables, first, k = args[0]
     heads, width = query.groups, query.width
     offsets, panel = as_int64(scratch), scratch + 2 * INDEX_KEYS
-    dots = panel + width * PANEL
+    dots = panel + (width + 1) * PANEL
     row_block, key_block = divmod(task, -(-scores.width // INDEX_KEYS))
     start, end = row_block * INDEX_ROWS, min((row_block + 1) * INDEX_ROWS, query.rows)
     base = key_block * INDEX_KEYS
@@ -63,7 +84,7 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
             for i in range(PANEL):
                 wanted[i] = first + base + key + i
             _locate(offsets, keys, at(tables, sequences[start]), wanted, min(PANEL, count - key))
-            gather_panel(panel, keys.data, offsets, width)
+            _gather(panel, keys, scales, offsets)
             for row in range(start, stop):
                 if positions[row] + 1 - first <= max(k, base + key):
                     continue
@@ -84,18 +105,24 @@ def attend_scratch(heads: int, keys: int, latent: int, rope: int) -> int:
 
 @helper
 def _add_scores(
-    scores: Pointer, query: Array, which: tuple[int, ...], field: Array, offsets: Pointer, panel: Pointer, add: bool
+    scores: Pointer,
+    query: Array,
+    which: tuple[int, ...],
+    cache: tuple[Array, Array],
+    offsets: Pointer,
+    panel: Pointer,
+    add: bool,
 ) -> None:
     row, head, heads, count = which
     for key in range(0, count, PANEL):
-        gather_panel(panel, field.data, offsets + key, query.width)
+        _gather(panel, cache[0], cache[1], offsets + key)
         q = at(query, row, head)
         product(scores + key, _padded(count), q, query.group_stride, panel, PANEL, query.width, heads, add)
 
 
 def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     """A task is one row and `span` of its heads."""
-    out, q_latent, q_rope, latents, ropes, positions, sequences, tables, selected, first, span, scale = args[0]
+    out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first, span, scale = args[0]
     row, part = divmod(task, -(-out.groups // span))
     head = part * span
     heads, count = min(span, out.groups - head), positions[row] + 1 - first
@@ -112,9 +139,9 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
         wanted[i] = at(selected, row)[i] if selected.rows else first + i
     _locate(latent_offsets, latents, at(tables, sequences[row]), wanted, count)
     _locate(rope_offsets, ropes, at(tables, sequences[row]), wanted, count)
-    _add_scores(scores, q_rope, (row, head, heads, count), ropes, rope_offsets, panel, False)
+    _add_scores(scores, q_rope, (row, head, heads, count), (ropes, scales), rope_offsets, panel, False)
     if q_latent.width:
-        _add_scores(scores, q_latent, (row, head, heads, count), latents, latent_offsets, panel, True)
+        _add_scores(scores, q_latent, (row, head, heads, count), (latents, scales), latent_offsets, panel, True)
     for i in range(heads):
         line = scores + i * stride
         totals[i] = exponentials(line, line, count, largest(line, count), scale)
@@ -125,6 +152,11 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
             source = latents.data + latent_offsets[key + i]
             for column in range(0, width - LANES, LANES):
                 store(panel + i * width + column, LANES, load(source + column, out.width - column, 0.0))
+            if is_fp8(source):
+                factors = _scales_at(latents, scales, latent_offsets[key + i])
+                for column in range(0, out.width, LANES):
+                    values = panel + i * width + column
+                    store(values, LANES, load(values, LANES, 0.0) * factors[column // BLOCK])
         for column in range(0, out.width, PANEL):
             product(sums + column, width, scores + key, stride, panel + column, width, keys, heads, key > 0)
     for i in range(heads):

@@ -8,10 +8,10 @@ from torch import Tensor
 from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
 from kvbaton.kernels.cpu.launch import Kernel, Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
-from kvbaton.kernels.cpu.tiles import PANEL
-from kvbaton.kernels.ops import Draws, Routing, Rows
+from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled, before_store
 
 _TASKS_PER_THREAD = 6  # enough to even out, few enough that each streams a long run of weights
+_RECORDED_ROWS = 64  # past this, the arithmetic hides Python's cost
 
 
 def _blocks(count: int, size: int) -> int:
@@ -20,12 +20,16 @@ def _blocks(count: int, size: int) -> int:
 
 class CpuOps:
     numerics = "cpu-1"
+    device = torch.device("cpu")
 
     def __init__(self, threads: int) -> None:
         self._launcher = Launcher(threads)
         self._launch = self._launcher.launch
         # An array with no rows stands for an argument that is absent.
         self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
+
+    def recorded_rows(self, rows: int) -> int:
+        return rows if rows <= _RECORDED_ROWS else 0
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._launcher.capture(function)
@@ -51,7 +55,7 @@ class CpuOps:
         per_task = _blocks(panels, _blocks(_TASKS_PER_THREAD * self._launcher.threads, busy))
         residual = self._no_floats if residual is None else residual
         tasks = parts * _blocks(panels, per_task)
-        self._launch(kernel, tasks, out, x, residual, *matrix[:3], per_task, *args, scratch=ROW_BLOCK * PANEL)
+        self._launch(kernel, tasks, out, x, residual, *matrix[:3], per_task, *args, scratch=matmul.SCRATCH)
         return out
 
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
@@ -101,32 +105,44 @@ class CpuOps:
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         self._rowwise(rowwise.write, x, field, slots)
 
-    def select(self, query: Tensor, weights: Tensor, keys: Tensor, rows: Rows, first: int, k: int) -> Tensor:
+    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+        x = before_store(self, x, norming, rotation)
+        if isinstance(cache, Scaled):
+            self._rowwise(rowwise.write_scaled, x, *cache, slots)
+        else:
+            self.write(cache, slots, x)
+
+    def _parts(self, cache: Cache) -> tuple[Tensor, Tensor]:
+        return cache if isinstance(cache, Scaled) else (cache, self._no_floats)
+
+    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         count, heads, width = query.shape
         scores, selected = self.empty(count, rows.context), self._ints(count, k)
         tasks = _blocks(count, attention.INDEX_ROWS) * _blocks(rows.context, attention.INDEX_KEYS)
         scratch = attention.index_scratch(heads, width)
-        self._launch(attention.index_scores, tasks, scores, query, weights, keys, *rows[:3], first, k, scratch=scratch)
+        inputs = (query, weights, *self._parts(keys), *rows[:3])
+        self._launch(attention.index_scores, tasks, scores, *inputs, first, k, scratch=scratch)
         self._launch(choose.top_k, count, selected, scores, rows.positions, first)
         return selected
 
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Tensor],
         rows: Rows,
         first: int,
         selected: Tensor | None,
         scale: float,
     ) -> Tensor:
-        (count, heads, rope), latent = query[1].shape, cache[0].shape[2]
+        fields = (*self._parts(cache[0]), cache[1])
+        (count, heads, rope), latent = query[1].shape, fields[0].shape[2]
         out = self.empty(count, heads, latent)
         span = _blocks(heads, _blocks(self._launcher.threads, count))
         scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent, rope)
         selected = self._no_ints if selected is None else selected
         tasks = count * _blocks(heads, span)
         self._launch(
-            attention.attend, tasks, out, *query, *cache, *rows[:3], selected, first, span, scale, scratch=scratch
+            attention.attend, tasks, out, *query, *fields, *rows[:3], selected, first, span, scale, scratch=scratch
         )
         return out
 

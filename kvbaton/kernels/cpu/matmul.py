@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.cpu.launch import Array, at
-from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, load, store
+from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
 from kvbaton.kernels.cpu.tiles import PANEL, TILE_ROWS, product
+from kvbaton.kernels.ops import BLOCK, FP8
 
 ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
+SCRATCH = (ROW_BLOCK + BLOCK) * PANEL
 
 
 class Packed(NamedTuple):
@@ -18,16 +20,16 @@ class Packed(NamedTuple):
 
     data: Tensor
     spans: Tensor  # int64 [stack, panels, 3]: offset into `data`, first input, number of inputs
-    affine: Tensor  # float32 [stack, panels, 2 * PANEL]: scales, then biases
+    affine: Tensor  # float32 [stack, panels, n * PANEL]: scales, biases, then for FP8 the scales of each block
     outputs: int
 
 
 def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     outputs, inputs = weight.shape[-2:]
     padding = -outputs % PANEL
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, padding)) if padding else weight.contiguous()
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[weight.element_size()]
-    panels = padded.view(bits).numpy().reshape(-1, PANEL, inputs)
+    padded = torch.nn.functional.pad(weight.view(bits), (0, 0, 0, padding)) if padding else weight.view(bits)
+    panels = padded.contiguous().numpy().reshape(-1, PANEL, inputs)
     used = np.bitwise_or.reduce(panels, 1) != 0
     firsts = used.argmax(1)
     counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
@@ -37,15 +39,34 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     for panel, offset, first, count in zip(panels, offsets, firsts, counts, strict=True):
         flat[offset : offset + count * PANEL].reshape(count, PANEL)[:] = panel[:, first : first + count].T
     stack = len(panels) * PANEL // (outputs + padding)
-    affine = torch.zeros(2, stack, outputs + padding)
-    affine[0, :, :outputs] = 1.0 if scale is None else scale
+    blocks = -(-inputs // BLOCK) if weight.dtype == FP8 else 0
+    affine = torch.zeros(2 + blocks, stack, outputs + padding)
+    affine[0, :, :outputs] = 1.0 if scale is None or blocks else scale
+    if scale is not None and blocks:
+        affine[2:, :, :outputs] = scale.reshape(stack, outputs, blocks).permute(2, 0, 1)
     affine[1, :, :outputs] = 0.0 if bias is None else bias
     return Packed(
         data.view(weight.dtype),
         torch.from_numpy(np.stack([offsets, firsts, counts], 1)).view(stack, -1, 3),
-        torch.cat(tuple(affine.view(2, stack, -1, PANEL)), -1),
+        torch.cat(tuple(affine.view(len(affine), stack, -1, PANEL)), -1),
         outputs,
     )
+
+
+@helper
+def _scaled_product(
+    sums: Pointer, x: Pointer, stride: int, panel: Pointer, span: Pointer, scales: Pointer, rows: int
+) -> None:
+    """FP8 weights are widened a block at a time, so the chains are those of the same weights stored in float32."""
+    wide, first, end = sums + ROW_BLOCK * PANEL, span[1], span[1] + span[2]
+    for block in range(first // BLOCK, max(first, end - 1) // BLOCK + 1):
+        start, stop = max(first, block * BLOCK), min(end, block * BLOCK + BLOCK)
+        for lane in range(0, PANEL, LANES):
+            scale = load(scales + block * PANEL + lane, LANES, 0.0)
+            for i in range(start, stop):
+                value = load(panel + (i - first) * PANEL + lane, LANES, 0.0)
+                store(wide + (i - start) * PANEL + lane, LANES, value * scale)
+        product(sums, PANEL, x + start, stride, wide, PANEL, stop - start, rows, start > first)
 
 
 @helper
@@ -59,7 +80,11 @@ def _multiply(
         rows = min(ROW_BLOCK, last_row - start)
         for panel in range(first_panel, min(last_panel, spans.groups)):
             span, scales = at(spans, member, panel), at(affine, member, panel)
-            product(sums, PANEL, at(x, start, group) + span[1], x.stride, data + span[0], PANEL, span[2], rows, False)
+            source = at(x, start, group)
+            if is_fp8(data):
+                _scaled_product(sums, source, x.stride, data + span[0], span, scales + 2 * PANEL, rows)
+            else:
+                product(sums, PANEL, source + span[1], x.stride, data + span[0], PANEL, span[2], rows, False)
             for lane in range(0, PANEL, LANES):
                 column = panel * PANEL + lane
                 count = out.width - column

@@ -3,7 +3,21 @@
 import numpy as np
 
 from kvbaton.kernels.cpu.launch import at
-from kvbaton.kernels.cpu.simd import LANES, Pointer, copy, exp, fma, helper, lane_sum, load, splat, store
+from kvbaton.kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    copy,
+    exp,
+    fma,
+    helper,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from kvbaton.kernels.ops import BLOCK
 
 ROWS = 8
 
@@ -70,3 +84,19 @@ def write(args: Pointer, task: int, scratch: Pointer) -> None:
     for row in _block(task, x.rows):
         if slots[row] >= 0:
             copy(at(field, slots[row] // field.groups, slots[row] % field.groups), at(x, row), x.width)
+
+
+def write_scaled(args: Pointer, task: int, scratch: Pointer) -> None:
+    x, values, scales, slots = args[0]
+    for row in _block(task, x.rows):
+        page, slot = divmod(slots[row], values.groups)
+        for block in range(scales.width if slots[row] >= 0 else 0):
+            columns, top = range(block * BLOCK, min(block * BLOCK + BLOCK, x.width), LANES), splat(1e-4)
+            for i in columns:
+                value = load(at(x, row) + i, x.width - i, 0.0)
+                top = maximum(maximum(value, 0.0 - value), top)
+            exponent = ((np.float32(lane_max(top)).view(np.int32) + 0x1FFFFF) >> 23) - 8  # as `quantize_fp8` has it
+            scale = np.int32(exponent << 23).view(np.float32)
+            at(scales, page, slot)[block] = scale
+            for i in columns:
+                store(at(values, page, slot) + i, x.width - i, load(at(x, row) + i, x.width - i, 0.0) / scale)

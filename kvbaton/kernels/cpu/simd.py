@@ -1,7 +1,7 @@
 """Pointers and 16-lane float32 vectors for Numba, as portable LLVM IR.
 
 The width is fixed and nothing is reassociated, so a sum has the same order on AVX2, AVX-512 and Arm; LLVM picks
-the instructions. A `uint16` pointer holds bfloat16.
+the instructions. A `uint16` pointer holds bfloat16, and a `uint8` pointer e4m3.
 """
 
 import operator
@@ -62,7 +62,30 @@ def lanes_at(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: 
     return builder.bitcast(pointer, ir.VectorType(element, count).as_pointer())
 
 
+def from_e4m3(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+    """The low byte of each word. No float32 subnormal is formed: some CPUs are very slow on them."""
+    size, sign = builder.and_(codes, words(0x7F)), builder.shl(builder.and_(codes, words(0x80)), words(24))
+    normal = builder.add(builder.shl(size, words(20)), words(120 << 23))
+    small = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), ir.Constant(FLOATS, [2**-9] * LANES)), WORDS)
+    bits = builder.select(builder.icmp_signed("<", size, words(8)), small, normal)
+    return builder.bitcast(builder.or_(bits, sign), FLOATS)
+
+
+def _to_e4m3(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """To nearest even, for values within ±448."""
+    bits = builder.bitcast(value, WORDS)
+    size, sign = builder.and_(bits, words(0x7FFFFFFF)), builder.and_(builder.lshr(bits, words(24)), words(0x80))
+    odd = builder.and_(builder.lshr(size, words(20)), words(1))
+    normal = builder.lshr(builder.add(builder.add(size, words(0x7FFFF - (120 << 23))), odd), words(20))
+    # Floats from 2**14 up are 2**-9 apart, as the subnormals are, so this sum does the rounding.
+    small = builder.bitcast(builder.fadd(builder.bitcast(size, FLOATS), ir.Constant(FLOATS, [2.0**14] * LANES)), WORDS)
+    code = builder.select(builder.icmp_signed("<", size, words(121 << 23)), small, normal)
+    return builder.trunc(builder.or_(code, sign), ir.VectorType(ir.IntType(8), LANES))
+
+
 def widen(builder: ir.IRBuilder, raw: ir.Value, dtype: types.Type) -> ir.Value:
+    if dtype == types.uint8:
+        return from_e4m3(builder, builder.zext(raw, WORDS))
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, WORDS), words(16)), FLOATS)
     return builder.sitofp(raw, FLOATS) if dtype == types.int8 else raw
@@ -71,6 +94,8 @@ def widen(builder: ir.IRBuilder, raw: ir.Value, dtype: types.Type) -> ir.Value:
 def _narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     if dtype == types.float32:
         return value
+    if dtype == types.uint8:
+        return _to_e4m3(builder, value)
     bits = builder.bitcast(value, WORDS)
     odd = builder.and_(builder.lshr(bits, words(16)), words(1))
     nearest_even = builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), odd), words(16))
@@ -195,6 +220,12 @@ def as_int64(typing: Any, pointer: Any) -> Any:
     """The same memory, as 64-bit integers."""
     result = types.CPointer(types.int64)
     return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+
+
+@intrinsic
+def is_fp8(typing: Any, pointer: Any) -> Any:
+    """A constant, so other types pay nothing for a branch on it."""
+    return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, pointer.dtype == types.uint8)
 
 
 @helper

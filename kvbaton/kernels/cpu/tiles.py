@@ -108,6 +108,9 @@ def _transpose_block(typing: Any, out: Any, source: Any, offsets: Any) -> Any:
         if source.dtype == types.uint16:  # each word holds two bfloat16 columns
             halves = [(builder.shl(word, simd.words(16)), builder.and_(word, simd.words(-65536))) for word in columns]
             columns = [half for pair in halves for half in pair]
+        if source.dtype == types.uint8:
+            codes = [builder.lshr(word, simd.words(shift)) for word in columns for shift in (0, 8, 16, 24)]
+            columns = [builder.bitcast(simd.from_e4m3(builder, code), simd.WORDS) for code in codes]
         for number, column in enumerate(columns):
             builder.store(column, simd.lanes_at(builder, builder.gep(args[0], [I32(number * PANEL)]), I32), align=4)
 
