@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: serve test lint
+.PHONY: serve test lint soak
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -28,3 +28,9 @@ lint: $(VENV)/.installed-test
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+soak: $(VENV)/.installed-test
+	$(BIN)/python tests/simulator.py 0 100000
+	$(BIN)/pytest --quiet -rP tests/soak.py
+
+-include gpu.mk

@@ -13,6 +13,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing import forkserver
+from unittest import mock
 
 import faults
 import httpx
@@ -24,7 +26,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["faults", "kvbaton.server.api.app", "kvbaton.kernels.cpu.backend", "numba.cpython.setobj"])
+FORKS.set_forkserver_preload(["preload"])
+with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_NUM_THREADS="1"):
+    forkserver.ensure_running()
 KVBATON = [sys.executable, "-m", "kvbaton"]
 WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
 _seeds = itertools.count(1)
@@ -129,12 +133,14 @@ class Role:
         self.pid = self.process.pid
 
     def set(self, **rules):
+        self.rules = rules
+        for name in rules:
+            (self.folder / name).unlink(missing_ok=True)
         (self.folder / "rules.new").write_text(json.dumps(rules))
         (self.folder / "rules.new").replace(self.folder / "rules.json")
 
     def wait_at(self, rule):
         until((self.folder / rule).exists)
-        (self.folder / rule).unlink()
 
     def signal(self, number):
         os.kill(self.pid, number)
@@ -215,7 +221,9 @@ class Reference(Cluster):
         for request, wanted, reply in zip(requests, expected, replies, strict=True):
             found |= {key for key, value in wanted["choices"][0].items() if reply["choices"][0][key] != value}
             if drafts:
-                found |= {key for key in ("drafted_tokens", "accepted_tokens") if reply["stats"][key] != wanted["stats"][key]}
+                found |= {
+                    key for key in ("drafted_tokens", "accepted_tokens") if reply["stats"][key] != wanted["stats"][key]
+                }
                 found |= {"drafts or pages"} if theirs[request["seed"]] != ours[request["seed"]] else set()
         return found
 
@@ -233,7 +241,11 @@ class Served(Api):
         self.path = folder / f"serve-{next(_seeds)}.log"
         with self.path.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", "--port=0", *arguments], stdout=log, stderr=log, cwd=folder, env=os.environ | (env or {})
+                [*command, "serve", "--port=0", *arguments],
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=os.environ | (env or {}),
             )
 
     def log(self):

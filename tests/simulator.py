@@ -142,7 +142,10 @@ class Worker(Process):
         if work.start:
             assert self.memory[work.pages[(work.start - 1) // size]].get("carry") == known[work.start - 1], "carry"
         result = decode_step(work.tokens, work.depth, work.params) if work.samples else Result()
-        written, committed = states(work.tokens[: work.stop] + result.drafts), work.stop + max(len(result.tokens) - 1, 0)
+        written, committed = (
+            states(work.tokens[: work.stop] + result.drafts),
+            work.stop + max(len(result.tokens) - 1, 0),
+        )
         for position in range(work.start, len(written)):
             page = self.memory[work.pages[position // size]]
             page.update({(field, position % size): written[position] for field in self.world.fields_written(self)})
@@ -168,13 +171,15 @@ class Worker(Process):
         def read():
             """The bytes leave while the writer is awake, and land while the target is."""
             if world.now < self.thaws and not self.dead:
-                return world.at(self.thaws, read)
+                return world.at(min(self.thaws, world.now + 0.1), read)
             if not self.dead:
-                assert sums == list(map(self.checksum, command.sources, command.labels)), "a page changed while being sent"
+                assert sums == list(map(self.checksum, command.sources, command.labels)), (
+                    "a page changed while being sent"
+                )
             pages = [world.transferred(self.memory[page]) for page in command.sources]
             if broken or self.dead or target.dead:
                 report(None)
-                target.later(world.rng.uniform(0, LATEST_LANDING - 0.1), partial(land, pages))
+                target.later(world.rng.uniform(0, LATEST_LANDING), partial(land, pages))
             elif world.now < target.thaws:
                 world.at(target.thaws, read)
             else:
@@ -302,7 +307,9 @@ class World:
 
     def request(self, prompt, spread):
         rng, outputs = self.rng, []
-        params = SamplingParams(rng.randint(1, self.longest - len(prompt)), seed=rng.randint(0, 9), stop_token_ids=(STOP,))
+        params = SamplingParams(
+            rng.randint(1, self.longest - len(prompt)), seed=rng.randint(0, 9), stop_token_ids=(STOP,)
+        )
         tokens, accepted = expected_answer(prompt, params, self.depth)
 
         def deliver(output):
@@ -333,7 +340,9 @@ class World:
 
     def run(self):
         while self.now < 0.6 or not self.settled():
-            assert self.now < 100, f"stuck: {self.unfinished} requests, {[w.pages.held for w in self.workers()]} pages held"
+            assert self.now < 100, (
+                f"stuck: {self.unfinished} requests, {[w.pages.held for w in self.workers()]} pages held"
+            )
             self.now, _, action = heapq.heappop(self.queue)
             action()
         for worker in self.workers():

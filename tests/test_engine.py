@@ -22,7 +22,7 @@ STYLES = [
     replace(GREEDY, min_tokens=9, stop_token_ids=tuple(range(0, 256, 4))),
     replace(GREEDY, prompt_logprobs=True),
 ]
-PROMPTS = [tiny.prompt(n) for n in (1, 2, 9, 41)] + [[5, 6, 7] * 16, tiny.prompt(41)[:32] + [1, 2, 3]]
+PROMPTS = [tiny.prompt(n) for n in (1, 2, 9, 41)] + [[5, 6, 7] * 16, [*tiny.prompt(41)[:32], 1, 2, 3]]
 REQUESTS = [(prompt, params) for prompt in PROMPTS for params in STYLES]
 
 
@@ -70,7 +70,11 @@ def test_a_full_pool_retracts_and_recomputes(alone, chunk):
 def test_speculation_is_invisible(alone, checkpoints, algorithm):
     path, expected = alone
     draft = checkpoints["small"] if algorithm == "standalone" else None
-    options = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft, "speculative_num_steps": "auto"}
+    options = {
+        "speculative_algorithm": algorithm,
+        "speculative_draft_model_path": draft,
+        "speculative_num_steps": "auto",
+    }
     answers = tiny.engine(path, max_running_requests=4, **options).generate(REQUESTS)
     assert visible(answers) == visible(expected)
     assert (sum(answer.counts.accepted_tokens for answer in answers) > 0) == (algorithm != "none")

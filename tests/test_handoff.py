@@ -47,7 +47,13 @@ def test_a_prefix_warm_on_either_worker_or_both(deploy, reference):
         for length in range(9, on_decode + 2, 8):  # a page at a time, so decode computes it itself
             cluster.complete(body(prompt[:length], 1, cache_salt=salt))
 
-    depths = {"prefill": (32, 0), "decode": (0, 32), "both": (32, 32), "prefill more": (40, 16), "decode more": (16, 40)}
+    depths = {
+        "prefill": (32, 0),
+        "decode": (0, 32),
+        "both": (32, 32),
+        "prefill more": (40, 16),
+        "decode more": (16, 40),
+    }
     for salt, (on_prefill, _) in depths.items():
         cluster.complete(body(prompt[: on_prefill + 1], 1, cache_salt=salt))
     cluster.decode.kill()

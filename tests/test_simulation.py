@@ -15,7 +15,8 @@ def test_every_seed_ends_exact_and_clean():
         seen += world.router.dispatcher.counters
         for worker in world.workers():
             seen += worker.node.site.counters
-    paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures recomputed_tokens host_hits store_hits"
+    paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
+    paths += " recomputed_tokens host_hits store_hits"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
 
 

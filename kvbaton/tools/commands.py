@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,18 @@ def _fit(args: argparse.Namespace) -> int:
     from kvbaton.tools.fit import fit
 
     fit(args.model, args.tokens, args.epochs, args.draft_vocab_size, args.threads, args.data)
+    return 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    from kvbaton.tools.bench import Workload, bench
+    from kvbaton.tools.client import Client
+
+    if args.plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    workload = Workload(args.num_prompts, args.prompt_chars, args.max_tokens, args.ttft_target, args.tpot_target)
+    loads = args.request_rate or args.max_concurrency
+    bench(Client(args.url, args.api_key), workload, loads, bool(args.request_rate), args.output_file, args.plot)
     return 0
 
 
@@ -80,6 +93,17 @@ def add_commands(subparsers: Any) -> None:
     )
     add("--threads", type=_count, metavar="N", help="default: every core")
     add("--data", type=Path, metavar="FOLDER", help="keep the generated data here, and reuse what is there")
+
+    add = command("bench", _bench, "measure the latency, throughput and goodput of an OpenAI-compatible server", True)
+    add("--max-concurrency", type=_count, nargs="+", default=[1], metavar="N", help="one run for each (default: 1)")
+    add("--request-rate", type=_amount, nargs="+", metavar="X", help="instead, Poisson arrivals per second")
+    add("--num-prompts", type=_count, default=16, metavar="N", help="requests per run (default: 16)")
+    add("--prompt-chars", type=_count, default=500, metavar="N", help="default: 500")
+    add("--max-tokens", type=_count, default=128, metavar="N", help="tokens per answer (default: 128)")
+    add("--ttft-target", type=_amount, default=2.0, metavar="S", help="for goodput: the first token (default: 2)")
+    add("--tpot-target", type=_amount, default=0.1, metavar="S", help="and each one after, on average (default: 0.1)")
+    add("--output-file", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw them, as .png or .svg")
 
     command("verify", _verify, "check that a live deployment answers alike alone, batched and from its caches", True)
 

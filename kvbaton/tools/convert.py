@@ -16,7 +16,8 @@ from tqdm import tqdm
 from kvbaton.engine.checkpoint import TEXT_FILES, read_json
 from kvbaton.tools import mla
 from kvbaton.tools.fitted import Fitted
-from kvbaton.tools.llama import Llama, Tensors, sample_text
+from kvbaton.tools.llama import Llama, Tensors
+from kvbaton.tools.sample_text import sample_text
 
 FORMAT = 1
 _PASSAGES = 4

@@ -16,13 +16,6 @@ Tensors = dict[str, Tensor]
 WINDOW = 1024  # tokens per calibration passage
 
 
-def sample_text() -> str:
-    """Some 100,000 tokens of English that every installation has: Python's language reference."""
-    from pydoc_data.topics import topics
-
-    return "\n\n".join(dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")))
-
-
 def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
