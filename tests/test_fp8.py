@@ -6,6 +6,7 @@ import shutil
 import pytest
 import tiny
 import torch
+from deploy import body
 from safetensors.torch import load_file, save_file
 
 from kvbaton.engine.sequence import SamplingParams
@@ -103,3 +104,18 @@ def test_the_fp8_cache_is_exact_across_chunks_batches_drafts_and_retraction(twin
     assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in expected]
     assert sum(a.counts.retractions for a in answers) > 0
     assert sum(a.counts.accepted_tokens for a in answers) > 0
+
+
+def test_the_fp8_cache_is_exact_handed_off_retracted_and_from_the_store(deploy, references, tmp_path):
+    options = {"kv_cache_dtype": "fp8_e4m3"}
+    reference, cluster = references(**options), deploy(max_total_tokens=160, hicache_storage=tmp_path, **options)
+    cluster.decode.set(step_delay=0.01)
+    replies = reference.check(cluster, [body(tiny.prompt(30, n), 80, temperature=0) for n in range(4)])
+    assert all(reply["stats"]["transferred_tokens"] >= 29 for reply in replies)
+    assert sum(reply["stats"]["retractions"] for reply in replies) > 0
+    fresh = deploy(prefill=(), hicache_storage=tmp_path, **options)
+    reference.check(fresh, [body(tiny.prompt(30, 0), 20)])
+    assert fresh.metric("store_hits_total") == 3
+    cluster.prefill.set(damage="target.0.latent_scale")  # this test can fail: the scales do not travel
+    requests = [body(40)]
+    assert "logprobs" in reference.differences(cluster, requests, cluster.together(requests))

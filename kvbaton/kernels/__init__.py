@@ -14,6 +14,10 @@ def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "flo
         from kvbaton.kernels.cpu.backend import CpuOps
 
         return CpuOps(threads)
+    if name == "triton":
+        from kvbaton.kernels.triton.backend import TritonOps
+
+        return TritonOps(device, dtype)
     if name == "reference":
         from kvbaton.kernels.reference import ReferenceOps
 

@@ -1,0 +1,146 @@
+"""Each op at one model's shapes: its inputs, how close it must come to the reference, and the least work it takes."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvbaton.engine.config import ModelConfig
+from kvbaton.kernels import reference
+from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled, quantize_fp8
+
+_PAGE = 64
+_EXPERTS = 32  # as many as one of eight GPUs would hold
+_TOLERANCES = {"float32": 1e-5, "bfloat16": 0.01, "fp8": 0.05}  # the reference does not round activations
+
+
+class Weight(NamedTuple):
+    values: Tensor
+    scales: Tensor | None
+
+
+class Case(NamedTuple):
+    """`run(ops, *batch, *shared)`, where each of `batch` has a line for each row, and each Weight comes packed."""
+
+    name: str
+    run: Callable[..., Tensor]
+    batch: tuple[Tensor, ...]
+    shared: tuple[Any, ...]
+    tolerance: float | None  # on the relative error; None if the reference has no such step
+    bytes: float
+    flops: float = 0
+    unit: str = "bfloat16"  # the ceiling for those
+
+
+def _weight(kind: str, *shape: int) -> Weight:
+    values = torch.randn(shape) / shape[-1] ** 0.5
+    return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
+
+
+def _products(c: ModelConfig, rows: int, chunk: int) -> Iterator[Case]:
+    def linear(name: str, kind: str, count: int, *shape: int) -> Case:
+        x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
+        work = (weight.values.nbytes + x.nbytes * (1 + shape[-2] / shape[-1]), 2 * count * weight.values.numel())
+        title, unit = f"{name}, {kind}, {count} rows", "fp8" if kind == "fp8" else "bfloat16"
+        return Case(title, lambda ops, *args: ops.linear(*args), (x,), (weight,), _TOLERANCES[kind], *work, unit)
+
+    def experts(ops: Any, x: Tensor, chosen: Tensor, shares: Tensor, *matrices: Any) -> Tensor:
+        return ops.experts(x, *matrices, chosen, shares, torch.zeros_like(x))
+
+    width, heads, inner, k = c.hidden_size, c.num_attention_heads, c.moe_intermediate_size, c.num_experts_per_tok
+    for kind in "bfloat16", "fp8":
+        for count in rows, chunk:
+            yield linear("output projection", kind, count, width, heads * c.v_head_dim)
+        held = min(_EXPERTS, c.n_routed_experts)
+        pair = _weight(kind, held, 2 * inner, width), _weight(kind, held, width, inner)
+        chosen = torch.rand(rows, held).topk(k).indices.sort().values.int()
+        size, batch = (
+            sum(weight.values.nbytes for weight in pair),
+            (torch.randn(rows, width), chosen, torch.rand(rows, k)),
+        )
+        work = (size * len(chosen.unique()) / held, 6 * rows * k * inner * width)
+        yield Case(f"{held} experts, {kind}", experts, batch, pair, 2 * _TOLERANCES[kind], *work, kind)
+    yield linear("absorbed keys", "bfloat16", rows, heads, c.kv_lora_rank, c.qk_nope_head_dim)
+    yield linear("router", "float32", rows, c.n_routed_experts, width)
+
+
+def _paged(c: ModelConfig, rows: int, context: int, kind: str) -> Iterator[Case]:
+    """Index keys and queries are small whole numbers, so that scores are exact, and tie."""
+    tables = torch.randperm(rows * -(-context // _PAGE)).int().view(rows, -1)
+    place = (context - 1 - torch.arange(rows).int() % 3, torch.arange(rows).int())
+    heads, latent, rope, k = c.num_attention_heads, c.kv_lora_rank, c.qk_rope_head_dim, c.index_topk
+
+    def field(values: Tensor) -> tuple[Any, float]:
+        parts = quantize_fp8(values) if kind == "fp8" else (values.bfloat16(),)
+        return Scaled(*parts) if kind == "fp8" else parts[0], sum(part[0, 0].nbytes for part in parts)
+
+    def index(op: str, ops: Any, query: Tensor, shares: Tensor, at: Tensor, lines: Tensor, *shared: Any) -> Tensor:
+        return getattr(ops, op)(query, shares, shared[0], Rows(at, lines, shared[1], context), 0, k)[:, : context - 2]
+
+    def attend(ops: Any, q: Tensor, picked: Tensor, at: Tensor, lines: Tensor, *shared: Any) -> Tensor:
+        return ops.attend(q.split([latent, rope], 2), shared[:2], Rows(at, lines, shared[2], context), 0, picked, 0.1)
+
+    keys, size = field(torch.randint(-3, 4, (tables.numel(), _PAGE, c.index_head_dim)).float())
+    query = torch.randint(-2, 3, (rows, c.index_n_heads, c.index_head_dim)).float()
+    inputs = (query, query[..., 0].contiguous(), *place), (keys, tables)
+    work = (rows * context * (size + 4), 2 * context * query.numel())
+    yield Case(f"index scoring, {kind}", partial(index, "index_scores"), *inputs, None, *work)
+    yield Case(f"index scoring and top-k, {kind}", partial(index, "select"), *inputs, 0, *work)
+    latents, size = field(torch.randn(tables.numel(), _PAGE, latent))
+    query, shared = (
+        torch.randn(rows, heads, latent + rope),
+        (latents, torch.randn(tables.numel(), _PAGE, rope).bfloat16()),
+    )
+    picked = torch.rand(rows, context - 2).topk(k).indices.sort().values.int()
+    work = (rows * k * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * k * (2 * latent + rope))
+    yield Case(f"sparse attention, {kind}", attend, (query, picked, *place), (*shared, tables), 0.02, *work)
+
+
+def _rowwise(c: ModelConfig, rows: int) -> Iterator[Case]:
+    routing = Routing(c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor)
+    x, table, slots = torch.randn(rows, c.hidden_size), torch.randn(rows, c.qk_rope_head_dim), torch.arange(rows).int()
+
+    def rope(ops: Any, x: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        ops.rope(x := x.clone(), positions, table, True)
+        return x
+
+    def store(ops: Any, x: Tensor, slots: Tensor, weight: Tensor, table: Tensor, field: Tensor) -> Tensor:
+        rotation = Rotation(slots, table, c.model_type == "glm_moe_dsa")
+        ops.store(field, slots, x, Norming(weight, 1e-6, weight), rotation)
+        return ops.read(field, slots)
+
+    def store_fp8(ops: Any, x: Tensor, slots: Tensor, cache: Scaled) -> Tensor:
+        ops.store(cache, slots, x, None, None)
+        return torch.cat([ops.read(part, slots) for part in cache], 1)
+
+    def checksums(ops: Any, pages: Tensor, pool: Tensor) -> Tensor:
+        return getattr(ops, "checksums", reference.checksums)(pool, pages)
+
+    yield Case("norm", lambda ops, *args: ops.norm(*args, 1e-6), (x,), (x[0],), 1e-5, 2 * x.nbytes)
+    yield Case("SwiGLU", lambda ops, x: ops.swiglu(x), (x,), (), 1e-5, 1.5 * x.nbytes)
+    x = torch.randn(rows, c.num_attention_heads, c.qk_rope_head_dim)
+    yield Case("copy and RoPE", rope, (x, slots), (table,), 1e-5, 4 * x.nbytes)
+    x = torch.randn(rows, c.index_head_dim)
+    shared = (x[0], table, x[:, None].bfloat16())
+    yield Case("norm, RoPE, write and read", store, (x, slots), shared, 1e-3, 3 * x.nbytes)
+    x = torch.randn(rows, c.kv_lora_rank)
+    yield Case("FP8 write and read", store_fp8, (x, slots), (Scaled(*quantize_fp8(x[:, None] * 0)),), 0, 2.5 * x.nbytes)
+    x = torch.randn(rows, c.n_routed_experts)
+    yield Case("routing", lambda ops, *args: torch.cat(ops.route(*args, routing), 1), (x,), (x[0] / 9,), 1e-6, x.nbytes)
+    x, counters = torch.randn(rows, c.vocab_size) * 3, torch.randint(2**40, (rows, 2))
+    yield Case("log-softmax", lambda ops, x: ops.log_softmax(x), (x,), (), 1e-6, 2 * x.nbytes)
+    for name, filters in ("greedy", [0.0, 0, 1, 0]), ("filtered", [0.9, 50, 0.9, 0.01]):
+        batch = (x, torch.tensor([filters] * rows), counters)
+        yield Case(f"sampling, {name}", lambda ops, x, *draws: ops.sample(x, Draws(*draws)), batch, (), 0, x.nbytes)
+    pool = torch.randint(256, (rows, _PAGE * c.num_hidden_layers * c.kv_lora_rank), dtype=torch.uint8)
+    yield Case("page checksums", checksums, (slots,), (pool,), 0, pool.nbytes)
+
+
+def cases(c: ModelConfig, rows: int, chunk: int, context: int) -> Iterator[Case]:
+    """Inputs are made on torch's default device, one case at a time."""
+    yield from _products(c, rows, chunk)
+    for kind in "bfloat16", "fp8":
+        yield from _paged(c, rows, context, kind)
+    yield from _rowwise(c, rows)

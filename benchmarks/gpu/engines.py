@@ -1,0 +1,138 @@
+"""Checks of whole steps. Each raises AssertionError if it fails, and returns what it saw."""
+
+import gc
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.gpu.geometries import Config, write_config
+from kvbaton.engine.config import parse_config, tensor_shapes
+from kvbaton.engine.offline import Engine
+from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.pool import DeviceMemory
+from kvbaton.engine.sequence import Result, SamplingParams, Work
+from kvbaton.engine.weights import dummy_tensor
+
+
+class Steps:
+    def __init__(self, config: Config, folder: Path, device: str, cache_dtype: str) -> None:
+        self.config, self.path, self.device = parse_config(config), write_config(config, folder), device
+        self.cache_dtype, self.on_gpu = cache_dtype, device == "cuda"
+        self.length, self.page, self.depth = (2 * self.config.index_topk, 64, 3) if self.on_gpu else (10, 4, 1)
+        self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
+        self.pages = list(range(self.length // self.page + 2))
+        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
+
+    def engine(self, **changes: Any) -> Engine:
+        """Its pool starts as NaN, so that a read of anything unwritten shows."""
+        options: dict[str, Any] = {
+            "load_format": "dummy",
+            "device": self.device,
+            "kernel_backend": "triton",
+            "kv_cache_dtype": self.cache_dtype,
+            "page_size": self.page,
+            "max_total_tokens": 8 * self.length,
+            "chunked_prefill_size": self.length,
+            "speculative_num_steps": str(self.depth),
+        }
+        gc.collect()  # an earlier engine's graphs must not be freed in the middle of a capture
+        engine = Engine(EngineOptions(self.path, **options | changes))
+        engine.runner.pool.data.fill_(255)
+        return engine
+
+    def _answers(self, engine: Engine) -> list[Any]:
+        lengths = (self.length, 3, self.length // 2 - 9, 200) if self.on_gpu else (self.length - 1, 2)
+        answers = engine.generate([(self.tokens[-length:], self.params) for length in lengths])
+        return [(answer.tokens, answer.logprobs) for answer in answers]
+
+    def _prefill(self, engine: Engine) -> None:
+        engine.runner.step([Work("", self.tokens, self.pages, 0, self.length - 1, 0, self.length, None, None, False)])
+
+    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SamplingParams) -> Result:
+        """Always the same step, so it may be repeated."""
+        work = Work("", self.tokens, pages, self.length - 1, self.length, depth, self.length, params, None, True)
+        return engine.runner.step([work])[0]
+
+    def invariance(self) -> str:
+        alone = self._answers(self.engine(max_running_requests=1, speculative_algorithm="none"))
+        assert self._answers(self.engine(chunked_prefill_size=self.length // 2 + 1)) == alone
+        return f"{sum(len(tokens) for tokens, _ in alone)} tokens and their logprobs"
+
+    def replay(self) -> str:
+        replayed, eager = self.engine(), self.engine()
+        eager.runner.ops.recorded_rows = lambda rows: 0  # type: ignore[method-assign]
+        assert self._answers(replayed) == self._answers(eager)
+        assert torch.equal(replayed.runner.pool.data, eager.runner.pool.data)
+        return "tokens, logprobs and the whole pool"
+
+    def hand_off(self) -> str:
+        prefill, decode = self.engine(), self.engine()
+        source, target, moved = prefill.runner.pool.memory, decode.runner.pool.memory, [9 + p for p in self.pages[::-1]]
+        assert isinstance(source, DeviceMemory) and isinstance(target, DeviceMemory)
+        self._prefill(prefill)
+        for page, place in zip(self.pages, moved, strict=True):
+            target[place] = source[page]
+        assert source.checksums(self.pages) == target.checksums(moved) != target.checksums(moved[::-1])
+        ours = self._decode(decode, moved, self.depth, self.params)
+        theirs = self._decode(prefill, self.pages, self.depth, self.params)
+        assert (ours.drafts, ours.tokens, ours.logprobs) == (theirs.drafts, theirs.tokens, theirs.logprobs)
+        return f"{len(moved)} pages, then the same drafts, tokens and logprobs"
+
+    def waits(self) -> str:
+        engine, params = self.engine(), SamplingParams(temperature=1, top_p=0.9)
+        self._prefill(engine)
+        self._decode(engine, self.pages, self.depth, params)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._decode(engine, self.pages, self.depth, params)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+        assert len(waits) == 1, waits
+        return "one"
+
+    def _milliseconds(self, step: Callable[[], object]) -> float:
+        """Each step ends by reading its token, so the host's clock sees all of it."""
+        times = []
+        for _ in range(30 if self.on_gpu else 1):
+            began = time.perf_counter()
+            step()
+            times.append(1000 * (time.perf_counter() - began))
+        return statistics.median(times)
+
+    @torch.no_grad()
+    def against_transformers(self) -> str:
+        from transformers import AutoModelForCausalLM, logging
+
+        logging.set_verbosity_error()  # it would list the MTP layer, which it does not load
+        logging.disable_progress_bar()
+        tensors = {name: dummy_tensor(name, shape) for name, shape in tensor_shapes(self.config).items()}
+        save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
+        model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(self.device)
+        engine, ids = self.engine(), torch.tensor([self.tokens], device=self.device)
+        (answer,) = engine.generate([(self.tokens, SamplingParams(max_tokens=0, prompt_logprobs=True))])
+        out = model(ids[:, :-1], use_cache=True)
+        expected = out.logits[0].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+        error = (torch.tensor([logprob.value for logprob in answer.logprobs]) - expected).abs().median().item()
+        assert error < 0.1, f"logprobs are off by {error} at the median"  # unrelated ones would be off by about 1
+        theirs = self._milliseconds(
+            lambda: model(ids[:, -1:], past_key_values=out.past_key_values).logits.argmax().item()
+        )
+        self._prefill(engine)
+
+        def ours(depth: int) -> float:
+            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SamplingParams()))
+
+        plain, drafting = ours(0), ours(self.depth)
+        return (
+            f"logprobs off by {error:.1g}; a step takes {plain:.3g} ms against {theirs:.3g}, {theirs / plain:.2g}x "
+            f"(target 5x); {drafting:.3g} ms with {self.depth} drafts"
+        )

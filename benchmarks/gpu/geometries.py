@@ -1,0 +1,98 @@
+"""The two real models' configs, a slice that fits any GPU, and one small enough for Triton's interpreter."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+
+FP8_WEIGHTS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_SHARED: Config = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_nextn_predict_layers": 1,
+    "dtype": "bfloat16",
+}
+_DEEPSEEK = _SHARED | {"model_type": "deepseek_v32", "qk_nope_head_dim": 128, "v_head_dim": 128}
+
+V32: Config = {
+    **_DEEPSEEK,
+    **FP8_WEIGHTS,
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "index_n_heads": 64,
+    "intermediate_size": 18432,
+    "n_group": 8,
+    "topk_group": 4,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+GLM5: Config = {
+    **_SHARED,
+    **FP8_WEIGHTS,
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "num_hidden_layers": 78,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "intermediate_size": 12288,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+REAL = {"V3.2": V32, "GLM-5": GLM5}
+
+SLICE: Config = _DEEPSEEK | {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 512,
+    "index_n_heads": 32,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 4096,
+    "moe_intermediate_size": 512,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 32768,
+}
+TINY: Config = SLICE | {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "index_head_dim", "index_n_heads"), 16),
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 8),
+    "index_topk": 8,
+    "first_k_dense_replace": 0,
+    "intermediate_size": 16,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+}
+
+
+def write_config(config: Config, folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)

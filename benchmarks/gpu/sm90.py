@@ -1,0 +1,147 @@
+"""Builds the full-size models on the meta device, and compiles for sm_90 every kernel that they launch. Needs no GPU.
+
+python -m benchmarks.gpu.sm90 [--json]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.geometries import REAL, Config, write_config
+from kvbaton.engine.batch import Batch
+from kvbaton.engine.blueprint import Blueprint
+from kvbaton.engine.checkpoint import scale_shape
+from kvbaton.engine.config import tensor_shapes
+from kvbaton.engine.model import Model
+from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.pool import Pool
+from kvbaton.engine.weights import Weights
+from kvbaton.kernels.ops import FP8, Draws, Rows
+from kvbaton.kernels.triton.backend import TritonOps
+from kvbaton.kernels.triton.common import View, triton
+
+_CONTEXT = 8192
+
+
+class Hopper:
+    """As much of a driver as compiling takes, so that kernels are specialised just as a real launch would do it."""
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return triton.backends.compiler.GPUTarget("cuda", 90, 32)
+
+
+class CompilingOps(TritonOps):
+    def __init__(self) -> None:
+        super().__init__("meta", "bfloat16")
+        self.compiled: dict[str, tuple[Any, str]] = {}
+
+    def run(self, kernel: Any, grid: tuple[int, ...], arguments: list[Any], constants: dict[str, Any]) -> None:
+        assert grid[0] > 0 and all(0 < size < 65536 for size in grid[1:]), f"CUDA refuses the grid {grid}"
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
+        types = {str(arg.data.dtype) for arg in arguments[1:] if isinstance(arg, View)}
+        kind = "fp8" if str(FP8) in types else "bfloat16" if "torch.bfloat16" in types else "float32"
+        self.compiled[compiled.hash] = compiled, kind
+
+
+class MetaWeights(Weights):
+    """Has every tensor's shape and type, no values, and a record of what was asked for."""
+
+    def __init__(self, blueprint: Blueprint, ops: TritonOps) -> None:
+        checkpoint = blueprint.checkpoints["target"]
+        super().__init__(checkpoint, ops, blueprint.dtype, None)
+        shapes = tensor_shapes(checkpoint.config)
+        self.unread = set(shapes) | {f"{name}_scale_inv" for name in checkpoint.fp8}
+        self._headers = {name: (shape, torch.bfloat16) for name, shape in shapes.items()}
+        for name in checkpoint.fp8:
+            self._headers[name] = shapes[name], FP8
+            self._headers[f"{name}_scale_inv"] = scale_shape(shapes[name]), torch.float32
+
+    def stored(self, name: str) -> Tensor:
+        self.unread.discard(name)
+        shape, dtype = self._headers[name]
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def build(config: Config, cache_dtype: str, ops: TritonOps) -> tuple[Model, MetaWeights, Pool]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_config(config, Path(folder))
+        blueprint = Blueprint(EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=64))
+    weights, pool = MetaWeights(blueprint, ops), Pool(blueprint.layout, 1024, ops)
+    fields = {name.removeprefix("target."): view for name, view in pool.fields.items()}
+    rotations = ops.empty(_CONTEXT, blueprint.config.qk_rope_head_dim)
+    return Model(blueprint.config, weights, fields, rotations), weights, pool
+
+
+def _launch_everything(model: Model, pool: Pool, ops: TritonOps, rows: int, context: int) -> None:
+    assert model.mtp is not None
+    column, tables = ops.empty(rows, dtype=torch.int32), ops.empty(rows, _CONTEXT // 64, dtype=torch.int32)
+    batch = Batch(column, column, column, column, Rows(column, column, tables, context))
+    hidden = model.mtp(model.embed(batch), model.forward(batch), batch)
+    logits = ops.linear(hidden, model.head)
+    ops.sample(logits, Draws(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
+    ops.log_softmax(logits)
+    ops.write(model.mtp.carry, column, hidden)
+    ops.checksums(pool.data, column)
+
+
+def _describe(compiled: Any, kind: str) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    figures = dict(re.findall(r"(REG|STACK):(\d+)", usage))
+    return {
+        "kernel": compiled.name,
+        "operands": kind,
+        "registers": int(figures["REG"]),
+        "spilled": int(figures["STACK"]),
+        "shared": compiled.metadata.shared,
+        "wgmma": "wgmma.mma_async" in compiled.asm["ptx"],
+    }
+
+
+def compile_all() -> list[dict[str, Any]]:
+    """A line for each variant. Two layers stand for the rest, which have the same shapes."""
+    triton.runtime.driver.set_active(Hopper())
+    lines = []
+    for name, config in REAL.items():
+        ops, short = CompilingOps(), config | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+        for cache_dtype, weights in ("fp8_e4m3", {}), ("bfloat16", {"quantization_config": None}):
+            model, _, pool = build(short | weights, cache_dtype, ops)
+            _launch_everything(model, pool, ops, 64, _CONTEXT)
+            count = len(ops.compiled)
+            for rows, context in (1, _CONTEXT), (333, 2 * _CONTEXT), (5, config["index_topk"]):
+                _launch_everything(model, pool, ops, rows, context)
+            assert len(ops.compiled) == count, "a kernel's code depends on the batch"
+        lines += [{"model": name} | _describe(*variant) for variant in ops.compiled.values()]
+    return lines
+
+
+def table(lines: list[dict[str, Any]]) -> str:
+    """The worst figures among each kernel's variants."""
+    out = ["| Kernel | Operands | Variants | Registers | Spilled bytes | Shared KiB | wgmma |", "|---" * 7 + "|"]
+    for key in sorted({(line["kernel"], line["operands"]) for line in lines}):
+        same = [line for line in lines if (line["kernel"], line["operands"]) == key]
+        registers, spilled, shared = (max(line[name] for line in same) for name in ("registers", "spilled", "shared"))
+        cells = (*key, len(same), registers, spilled, -(-shared // 1024), "yes" * all(line["wgmma"] for line in same))
+        out.append("| " + " | ".join(map(str, cells)) + " |")
+    return "\n".join(out)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print every variant")
+    print((json.dumps if parser.parse_args().json else table)(compile_all()))

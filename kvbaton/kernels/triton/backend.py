@@ -1,0 +1,261 @@
+"""The op set in Triton: allocate each output, pick tiles from the model's shape alone, launch.
+
+Nothing that follows the batch is specialised on, so a row meets the same machine code whatever runs beside it.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.ops import BLOCK, FP8, Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.triton import attention, choose, matmul, rowwise
+from kvbaton.kernels.triton.common import INTERPRETED, View, tl, triton
+
+_RECORDED_ROWS = 512
+_TILE_VALUES = 2048  # of a kernel that only streams
+_SHARED_BYTES = 216 << 10  # for attention's queries and keys, of an SM's 227 KiB
+_SCORE_BYTES = 512 << 20  # a long prompt's index scores are taken a few rows at a time
+_INDEX_SPAN = 1024
+
+
+class Packed(NamedTuple):
+    weight: Tensor  # [stack, outputs, inputs]
+    blocks: Tensor | None  # FP8: [stack, blocks, outputs]
+    gains: Tensor | None  # int8: [stack, outputs]
+    bias: Tensor | None
+
+
+def _blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _tile(width: int, least: int = 16) -> int:
+    return max(least, 1 << (width - 1).bit_length())
+
+
+def _streaming(rows: int, width: int, whole: bool = False) -> tuple[tuple[int, int], dict[str, int]]:
+    """A grid and a tile. A kernel that sums along rows needs them `whole`."""
+    columns = _tile(width) if whole else min(_tile(width), _TILE_VALUES)
+    height = max(1, _TILE_VALUES // columns)
+    tile = {"ROWS": height, "COLUMNS": columns, "num_warps": 8 if columns > _TILE_VALUES else 4}
+    return (_blocks(rows, height), _blocks(width, columns)), tile
+
+
+def _parts(cache: Cache) -> tuple[Tensor, Tensor | None]:
+    return cache if isinstance(cache, Scaled) else (cache, None)
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim > 1:
+        return View(value, value.stride(0), value.stride(1) if value.ndim > 2 else 0)
+    return value
+
+
+class TritonOps:
+    def __init__(self, device: str, dtype: str) -> None:
+        self.device, self._narrow = torch.device(device), dtype == "bfloat16"
+        hardware = "interpreter"
+        if device == "cuda":
+            if not torch.cuda.is_available():
+                raise ValueError(f"--device cuda: torch {torch.__version__} cannot use this host's GPUs")
+            major, minor = torch.cuda.get_device_capability()
+            hardware = f"sm_{major}{minor}"
+            if major not in (9, 10):  # the others lack FP8, or the shared memory
+                raise ValueError(f"the Triton kernels need a GPU such as the H100 (sm_90), and this one is {hardware}")
+        self.numerics = f"triton-1 ({triton.__version__}, {hardware})"
+        self._graph_memory = torch.cuda.graph_pool_handle() if device == "cuda" else None
+        # The interpreter keeps its state in globals, and checksums are taken on other threads.
+        self._turn: AbstractContextManager[Any] = threading.Lock() if INTERPRETED else nullcontext()
+
+    def run(self, kernel: Any, grid: tuple[int, ...], arguments: list[Any], constants: dict[str, Any]) -> None:
+        with self._turn:
+            kernel[grid](*arguments, **constants)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        self.run(kernel, grid, [_argument(arg) for arg in args], constants | {"enable_fp_fusion": True})
+
+    def recorded_rows(self, rows: int) -> int:
+        step = 1 if rows <= 8 else 8 if rows <= 64 else 32
+        return rows + -rows % step if rows <= _RECORDED_ROWS else 0
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """The first call is eager, which loads the kernels. Graphs share memory, so results are copied out."""
+        if self._graph_memory is None:
+            return function
+        graph, results = torch.cuda.CUDAGraph(), list[Tensor]()
+
+        def replay() -> Tensor:
+            if results:
+                graph.replay()
+                return results[0].clone()
+            eager = function()
+            with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+                results.append(function())
+            return eager
+
+        return replay
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+        def kept(tensor: Tensor) -> Tensor:
+            return self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
+        if weight.ndim == 2:
+            weight, scale = weight[None], None if scale is None else scale[None]
+        blocks = kept(scale.mT) if scale is not None and weight.dtype == FP8 else None
+        gains = kept(scale) if scale is not None and blocks is None else None
+        return Packed(kept(weight), blocks, gains, None if bias is None else kept(bias))
+
+    def _operands(self, x: Tensor, matrix: Packed) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+        """Rows in the type that this matrix multiplies in, their scales, and the matrix; and a tile for them."""
+        if not self._narrow or matrix.weight.dtype == torch.float32:
+            return (x, None, *matrix[:3]), {"ROWS": 16, "COLUMNS": 32, "DEPTH": 64, "num_stages": 3}
+        (stack, outputs, inputs), fp8 = matrix.weight.shape, matrix.weight.dtype == FP8
+        rounded = self.empty(*x.shape, dtype=FP8 if fp8 else torch.bfloat16)
+        scales = self.empty(*x.shape[:-1], _blocks(inputs, BLOCK)) if fp8 else None
+        grid = (_blocks(len(x), 16), _blocks(inputs, BLOCK), x.shape[1] if x.ndim > 2 else 1)
+        self._launch(matmul.quantize, grid, rounded, scales, x, len(x), inputs, ROWS=16)
+        # One row must still spread over the SMs, since a sum is never split.
+        columns = 128 if stack * outputs >= 16384 else 64 if stack * outputs >= 4096 else 32
+        tile = {"ROWS": 64, "COLUMNS": columns, "DEPTH": BLOCK if fp8 else 64, "num_stages": 4}
+        return (rounded, scales, *matrix[:3]), tile
+
+    def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
+        stack, outputs, inputs = matrix.weight.shape
+        out, (operands, tile) = self.empty(*x.shape[:-1], outputs), self._operands(x, matrix)
+        grid = (_blocks(len(x), tile["ROWS"]), _blocks(outputs, tile["COLUMNS"]), stack)
+        self._launch(matmul.linear, grid, out, *operands, matrix.bias, residual, len(x), outputs, inputs, **tile)
+        return out
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        out = self.empty(len(x), x.shape[1] // 2)
+        grid, tile = _streaming(len(x), out.shape[1])
+        self._launch(rowwise.swiglu, grid, out, x, *out.shape, **tile)
+        return out
+
+    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        (rows, experts), k = logits.shape, routing.experts_per_token
+        chosen, weights = self.empty(rows, k, dtype=torch.int32), self.empty(rows, k)
+        height = max(4, 1024 // _tile(experts))
+        rule = (rows, float(routing.scale), experts, *routing[:4], height, _tile(experts))
+        self._launch(matmul.route, (_blocks(rows, height),), chosen, weights, logits, bias, *rule)
+        return chosen, weights
+
+    def _expert_linear(self, x: Tensor, matrix: Packed, order: Tensor, counts: Tensor) -> Tensor:
+        (experts, outputs, inputs), pairs = matrix.weight.shape, len(order)
+        out, (operands, tile) = self.empty(pairs, outputs), self._operands(x, matrix)
+        grid = (min(pairs, experts + pairs // tile["ROWS"]), _blocks(outputs, tile["COLUMNS"]))
+        sizes = (experts, outputs, inputs, pairs // len(x), _tile(experts))
+        self._launch(matmul.expert_linear, grid, out, *operands, order, counts, *sizes, **tile)
+        return out
+
+    def experts(
+        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor
+    ) -> Tensor:
+        order, counts = (self.empty(size, dtype=torch.int32) for size in (chosen.numel(), len(down.weight)))
+        self._launch(matmul.sort_by_expert, (len(counts),), order, counts, chosen.flatten(), len(order), CHUNK=1024)
+        hidden = self.swiglu(self._expert_linear(x, gate_up, order, counts))
+        results, out = self._expert_linear(hidden, down, order, counts), self.empty(*x.shape)
+        grid, tile = _streaming(len(x), x.shape[1])
+        self._launch(matmul.combine, grid, out, results, weights, residual, *x.shape, chosen.shape[1], **tile)
+        return out
+
+    def store(
+        self, cache: Cache, slots: Tensor | None, x: Tensor, norming: Norming | None, rotation: Rotation | None
+    ) -> None:
+        """Without slots, `cache` is a plain `[rows, width]` output."""
+        (field, scales), (grid, tile) = _parts(cache), _streaming(len(x), x.shape[1], whole=True)
+        positions, table, interleaved = rotation or (None, None, False)
+        shape = (0 if table is None else table.shape[1] // 2, 1 if slots is None else field.shape[1], x.shape[1])
+        steps = (*(norming or (None, 0.0, None)), positions, table, len(x), interleaved)
+        self._launch(rowwise.store, grid, field, scales, slots, x, *steps, *shape, **tile)
+
+    def norm(
+        self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        out = self.empty(*x.shape) if out is None else out
+        self.store(out, None, x, Norming(weight, eps, bias), None)
+        return out
+
+    def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
+        self.store(field, slots, x, None, None)
+
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        rows, heads, width = x.shape
+        grid, tile = _streaming(rows * heads, width // 2, whole=True)
+        self._launch(rowwise.rope, grid, x, positions, table, rows * heads, interleaved, heads, width // 2, **tile)
+
+    def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self.empty(len(slots), field.shape[2]) if out is None else out
+        grid, tile = _streaming(len(out), out.shape[1])
+        self._launch(rowwise.read, grid, out, field, slots, *out.shape, field.shape[1], **tile)
+        return out
+
+    def _dot(self, field: Tensor) -> Any:
+        return tl.bfloat16 if self._narrow and field.dtype != torch.float32 else tl.float32
+
+    def index_scores(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+        (count, heads, width), (field, scales) = query.shape, _parts(keys)
+        scores, dot = self.empty(count, rows.context + -rows.context % 16), self._dot(field)
+        shape = (heads, width, field.shape[1], dot, _tile(heads), _tile(width), 64, _INDEX_SPAN)
+        inputs = (query, weights, field, scales, *rows[:3], first, k)
+        self._launch(attention.index_scores, (count, _blocks(rows.context, _INDEX_SPAN)), scores, *inputs, *shape)
+        return scores
+
+    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+        selected = self.empty(len(query), k, dtype=torch.int32)
+        step = max(1, _SCORE_BYTES // (64 * rows.context)) * 16  # whole sixteens keep every slice aligned alike
+        for start in range(0, len(query), step):
+            part = slice(start, start + step)
+            some = rows._replace(positions=rows.positions[part], sequences=rows.sequences[part])
+            scores = self.index_scores(query[part], weights[part], keys, some, first, k)
+            inputs = (scores, some.positions, first, k)
+            self._launch(choose.top_k, (len(scores),), selected[part], *inputs, CHUNK=4096, num_warps=16)
+        return selected
+
+    def attend(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Tensor],
+        rows: Rows,
+        first: int,
+        selected: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        (count, heads, rope), (latents, scales) = query[1].shape, _parts(cache[0])
+        latent, dot = latents.shape[2], self._dot(latents)
+        key_bytes = (_tile(latent) + _tile(rope)) * dot.primitive_bitwidth // 8
+        span, keys = (min(64, _tile(heads)), 64) if dot == tl.bfloat16 else (16, 16)
+        while max(span, keys) > 16 and ((span + 2 * keys) * key_bytes > _SHARED_BYTES or span * _tile(latent) > 32768):
+            span, keys = max(16, span // 2), max(16, keys // 2)
+        out = self.empty(count, heads, latent)
+        selection = (
+            (self.empty(1, dtype=torch.int32), 0) if selected is None else (selected.flatten(), selected.shape[1])
+        )
+        inputs = (query[0] if query[0].shape[2] else None, query[1], latents, scales, cache[1], *rows[:3], *selection)
+        shape = (heads, latent, rope, latents.shape[1], dot, span, _tile(latent), _tile(rope), keys)
+        grid = (count * _blocks(heads, span),)
+        self._launch(attention.attend, grid, out, *inputs, first, scale, *shape, num_warps=8, num_stages=2)
+        return out
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        out = self.empty(len(logits), dtype=torch.int32)
+        self._launch(choose.sample, (len(out),), out, logits, *draws, logits.shape[1], CHUNK=2048, num_warps=16)
+        return out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = self.empty(*logits.shape)
+        self._launch(choose.log_softmax, (len(out),), out, logits, logits.shape[1], CHUNK=4096, num_warps=16)
+        return out
+
+    def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
+        words, out = pool.view(torch.int64), self.empty(len(pages), dtype=torch.int64).zero_()
+        grid = (len(pages), _blocks(words.shape[1], _TILE_VALUES))
+        self._launch(rowwise.checksums, grid, out, words, pages, words.shape[1], COLUMNS=_TILE_VALUES)
+        return out

@@ -1,0 +1,206 @@
+"""Linear layers and experts. A tile's shape follows the matrix alone, and each output is one pass over its inputs."""
+
+from kvbaton.kernels.triton.common import BLOCK, Tile, View, fp8_scale, jit, narrow, operand, tl
+
+
+@jit(do_not_specialize=["rows"])
+def quantize(out: View, scales: View, x: View, rows: Tile, width: Tile, ROWS: tl.constexpr) -> None:
+    """Activations for tensor cores: bfloat16, or e4m3 with a scale for each block of each row."""
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    block, head = tl.program_id(1), tl.program_id(2)
+    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    live = (row < rows) & (column < width)
+    value = tl.load(x.data + row * x.stride + head * x.group_stride + column, live, 0.0)
+    if scales is not None:
+        scale, inverse = fp8_scale(tl.max(tl.abs(value), 1)[:, None])
+        tl.store(scales.data + row * scales.stride + head * scales.group_stride + block, scale, row < rows)
+        value *= inverse
+    target = out.data + row * out.stride + head * out.group_stride + column
+    tl.store(target, narrow(value, out.data.dtype.element_ty), live)
+
+
+@jit
+def _product(
+    x: Tile,
+    x_scales: Tile,
+    weight: View,
+    blocks: View,
+    gains: View,
+    member: Tile,
+    column: Tile,
+    inputs: Tile,
+    DEPTH: tl.constexpr,
+) -> Tile:
+    """`x` and `x_scales` point at the starts of rows. FP8 weights have `blocks` of scales, and int8 ones `gains`."""
+    lines, step = weight.data + member * weight.stride + column.to(tl.int64) * weight.group_stride, tl.arange(0, DEPTH)
+    total = tl.full((x.shape[0], column.shape[0]), 0.0, tl.float32)
+    for start in range(0, inputs, DEPTH):
+        inside = start + step < inputs
+        a = operand(tl.load(x[:, None] + (start + step)[None, :], inside[None, :], 0.0), x.dtype.element_ty)
+        b = operand(tl.load(lines[None, :] + (start + step)[:, None], inside[:, None], 0.0), x.dtype.element_ty)
+        if blocks is None:
+            total = tl.dot(a, b, total, input_precision="ieee")
+        else:  # tensor cores keep few bits of an FP8 sum, so each block's is moved to float32
+            scale = tl.load(blocks.data + member * blocks.stride + start // BLOCK * blocks.group_stride + column)[
+                None, :
+            ]
+            if x_scales is not None:
+                scale *= tl.load(x_scales + start // BLOCK)[:, None]
+            total += tl.dot(a, b, input_precision="ieee") * scale
+    if gains is not None:
+        total *= tl.load(gains.data + member * gains.stride + column)[None, :]
+    return total
+
+
+@jit(do_not_specialize=["rows"])
+def linear(
+    out: View,
+    x: View,
+    x_scales: View,
+    weight: View,
+    blocks: View,
+    gains: View,
+    bias: Tile,
+    residual: View,
+    rows: Tile,
+    outputs: Tile,
+    inputs: Tile,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Past the edges a tile repeats the last row or output, so that the loop needs no mask for them."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column, head = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2).to(tl.int64)
+    source, output = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
+    scales = None if x_scales is None else x_scales.data + source * x_scales.stride + head * x_scales.group_stride
+    starts = x.data + source * x.stride + head * x.group_stride
+    total = _product(starts, scales, weight, blocks, gains, head, output, inputs, DEPTH)
+    row, column = row[:, None], column[None, :]
+    live = (row < rows) & (column < outputs)
+    if bias is not None:
+        total += tl.load(bias + output)[None, :]
+    if residual is not None:
+        total += tl.load(residual.data + row * residual.stride + head * residual.group_stride + column, live, 0.0)
+    tl.store(out.data + row * out.stride + head * out.group_stride + column, total, live)
+
+
+@jit(do_not_specialize=["pairs"])
+def sort_by_expert(order: Tile, counts: Tile, chosen: Tile, pairs: Tile, CHUNK: tl.constexpr) -> None:
+    """A counting sort of (row, choice) pairs, with a program for each expert."""
+    expert, lane = tl.program_id(0), tl.arange(0, CHUNK)
+    first = 0
+    for start in range(0, pairs, CHUNK):
+        first += tl.sum((tl.load(chosen + start + lane, start + lane < pairs, expert) < expert).to(tl.int32))
+    count = 0
+    for start in range(0, pairs, CHUNK):
+        mine = (tl.load(chosen + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
+        tl.store(order + first + count + tl.cumsum(mine, 0) - 1, start + lane, mine > 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@jit(do_not_specialize=["share"])
+def expert_linear(
+    out: View,
+    x: View,
+    x_scales: View,
+    weight: View,
+    blocks: View,
+    gains: View,
+    order: Tile,
+    counts: Tile,
+    experts: Tile,
+    outputs: Tile,
+    inputs: Tile,
+    share: Tile,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Pair p takes row `p // share` to row p. The host does not know the counts, so spare programs do nothing."""
+    tile, every = tl.program_id(0), tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + every, every < experts, 0)
+    tiles = (sizes + ROWS - 1) // ROWS
+    passed = (tl.cumsum(tiles, 0) <= tile).to(tl.int32)
+    expert = tl.sum(passed)
+    if expert < experts:
+        place, size = (tile - tl.sum(tiles * passed)) * ROWS + tl.arange(0, ROWS), tl.load(counts + expert)
+        pair = tl.load(order + tl.sum(sizes * passed) + tl.minimum(place, size - 1)).to(tl.int64)
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        scales = None if x_scales is None else x_scales.data + pair // share * x_scales.stride
+        starts, output = x.data + pair // share * x.stride, tl.minimum(column, outputs - 1)
+        total = _product(starts, scales, weight, blocks, gains, expert.to(tl.int64), output, inputs, DEPTH)
+        live = (place < size)[:, None] & (column < outputs)[None, :]
+        tl.store(out.data + pair[:, None] * out.stride + column[None, :], total, live)
+
+
+@jit(do_not_specialize=["rows"])
+def combine(
+    out: View,
+    results: View,
+    weights: View,
+    residual: View,
+    rows: Tile,
+    width: Tile,
+    CHOICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < width)
+    total = tl.load(residual.data + row * residual.stride + column, live, 0.0)
+    for choice in tl.static_range(CHOICES):
+        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, live, 0.0)
+        total += result * tl.load(weights.data + row * weights.stride + choice, row < rows, 0.0)
+    tl.store(out.data + row * out.stride + column, total, live)
+
+
+@jit
+def _mark_best(scores: Tile, count: tl.constexpr) -> Tile:
+    """The `count` highest of each row. Ties go to the first."""
+    index = tl.arange(0, scores.shape[1])[None, :]
+    taken = tl.full(scores.shape, False, tl.int1)
+    for _ in range(count):
+        taken |= index == tl.argmax(tl.where(taken, float("-inf"), scores), 1)[:, None]
+    return taken
+
+
+@jit(do_not_specialize=["rows"])
+def route(
+    chosen: View,
+    weights: View,
+    logits: View,
+    bias: Tile,
+    rows: Tile,
+    scale: Tile,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert, SIZE = tl.arange(0, COLUMNS)[None, :], EXPERTS // GROUPS
+    logit = tl.load(logits.data + row * logits.stride + expert, (row < rows) & (expert < EXPERTS), 0.0)
+    score = 1 / (1 + tl.exp(tl.where(logit > -87.0, -logit, 87.0)))  # even NaN gets real experts
+    choice = score + tl.load(bias + expert, expert < EXPERTS, float("-inf"))
+    if KEPT_GROUPS < GROUPS:
+        totals = tl.full(choice.shape, float("-inf"), tl.float32)  # in the first GROUPS columns
+        for group in range(GROUPS):
+            members = tl.where(expert // SIZE == group, choice, float("-inf"))
+            total = tl.sum(tl.where(_mark_best(members, 2 if EXPERTS > GROUPS else 1), members, 0.0), 1)
+            totals = tl.where(expert == group, total[:, None], totals)
+        owners = tl.broadcast_to(tl.minimum(expert // SIZE, GROUPS - 1), choice.shape)
+        kept = tl.gather(_mark_best(totals, KEPT_GROUPS).to(tl.int32), owners, 1)
+        choice = tl.where(kept > 0, choice, float("-inf"))
+    taken = _mark_best(choice, CHOICES)
+    if NORMALIZE:
+        score /= tl.sum(tl.where(taken, score, 0.0), 1)[:, None] + 1e-20
+    place, live = tl.cumsum(taken.to(tl.int32), 1) - 1, taken & (row < rows)
+    tl.store(chosen.data + row * chosen.stride + place, expert, live)
+    tl.store(weights.data + row * weights.stride + place, score * scale, live)
