@@ -115,6 +115,9 @@ class Api:
         assert samples, f"no metric is named {name}"
         return sum(sample.value for sample in samples if role in (None, sample.labels["role"]))
 
+    def traces(self):
+        """Only a `Cluster` watches its workers' steps."""
+
     def wait_clean(self):
         gauges = ("kv_pages_held", "num_requests_running", "num_requests_waiting")
         until(lambda: not any(map(self.metric, gauges)) and not any(worker["running"] for worker in self.workers()), 30)
@@ -224,7 +227,8 @@ class Reference(Cluster):
                 found |= {
                     key for key in ("drafted_tokens", "accepted_tokens") if reply["stats"][key] != wanted["stats"][key]
                 }
-                found |= {"drafts or pages"} if theirs[request["seed"]] != ours[request["seed"]] else set()
+                if theirs is not None and theirs[request["seed"]] != ours[request["seed"]]:
+                    found.add("drafts or pages")
         return found
 
     def check(self, cluster, requests, replies=None, drafts=True, recomputed=False):

@@ -16,7 +16,7 @@ import tiny
 import torch
 
 from kvbaton.server import cli
-from kvbaton.server.worker import Worker
+from kvbaton.server.worker import Rank, Worker
 from kvbaton.transport.base import Range
 from kvbaton.transport.stores import seal, unseal
 
@@ -138,9 +138,9 @@ def run(folder, arguments):
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    rules, load, open_transport, open_stores = Rules(folder), Worker.load, Worker.open_transport, Worker.open_stores
-    Worker.load = lambda self, *args: watch(load(self, *args), rules)
-    Worker.open_transport = lambda self, *args: FaultyTransport(open_transport(self, *args), self.runner, rules)
+    rules, load, open_transport, open_stores = Rules(folder), Rank.load, Rank.open_transport, Worker.open_stores
+    Rank.load = lambda self, *args: watch(load(self, *args), rules)
+    Rank.open_transport = lambda self, *args: FaultyTransport(open_transport(self, *args), self.runner, rules)
     Worker.open_stores = lambda self: {n: FaultyStore(s, n, self, rules) for n, s in open_stores(self).items()}
     sys.argv = ["kvbaton", *arguments]
     cli.main()

@@ -86,13 +86,13 @@ class Worker(Process):
         self.host, self.host_limit = {}, rng.choice([0, 3, 999]) if world.faulty else 999
         tiers = ("host",) * bool(self.host_limit) + ("store",) * (world.store is not None)
         scheduler = Scheduler(count, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 16]))
-        site = Site(scheduler, size, rng.choice([1, 8 << 20]), count * size, b"root", self.id.encode(), self.checksum)
+        site = Site(scheduler, size, rng.choice([1, 8 << 20]), count * size, b"root", self.id.encode(), self.checksums)
         site.tiers, site.reuse, site.local_prefill_threshold = tiers, rng.random() < 0.8, rng.choice([0, 0, 0, 3])
         self.node, self.pages = Node(site, Depth(world.depth)), scheduler.pages
         self.member = wire.Member(self.id, role, "here:1", 0, {"model": "a"}, count * size, count * size, 16, "")
 
-    def checksum(self, page, label):
-        return hash((frozenset(self.memory[page].items()), label))
+    def checksums(self, pages, labels):
+        return [hash((frozenset(self.memory[page].items()), label)) for page, label in zip(pages, labels, strict=True)]
 
     def claim(self, pages, writer):
         for page in pages:
@@ -155,7 +155,7 @@ class Worker(Process):
 
     def write(self, command):
         world, target = self.world, self.world.processes[command.descriptor.decode()]
-        sums, targets = list(map(self.checksum, command.sources, command.labels)), world.targets(command)
+        sums, targets = self.checksums(command.sources, command.labels), world.targets(command)
         broken = world.unlucky(world.write_failures)
         if not target.dead:
             target.claim(targets, command)
@@ -173,9 +173,7 @@ class Worker(Process):
             if world.now < self.thaws and not self.dead:
                 return world.at(min(self.thaws, world.now + 0.1), read)
             if not self.dead:
-                assert sums == list(map(self.checksum, command.sources, command.labels)), (
-                    "a page changed while being sent"
-                )
+                assert sums == self.checksums(command.sources, command.labels), "a page changed while being sent"
             pages = [world.transferred(self.memory[page]) for page in command.sources]
             if broken or self.dead or target.dead:
                 report(None)

@@ -297,7 +297,7 @@ def test_bodies(pair, content, status):
 
 
 def test_a_client_that_stops_reading_stalls_nobody(pair, reference):
-    payload = json.dumps(body(10, 1500, n=4, logprobs=20, stream=True)).encode()
+    payload = json.dumps(body(10, 400, n=12, logprobs=20, stream=True)).encode()
     with socket.socket() as stuck:
         stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stuck.connect(("127.0.0.1", pair.http.base_url.port))

@@ -139,7 +139,7 @@ def gone(processes):
 def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoints, reference):
     with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "prefill"]
-        children, (decode,), request = served.children(), served.workers("decode"), body(20, 1500)
+        children, (decode,), request = served.children(), served.workers("decode"), body(20, 400)
         assert len(children) == 4
         with served.stream(request) as events:
             start = list(islice(events, 3))
@@ -147,9 +147,7 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
                 if child.pid == decode["pid"] or "bootstrap" in child.cmdline():
                     child.kill()
             reply = join(start + list(events))
-        reference.decode.set(untraced=True)
-        reference.check(served, [request], [reply], drafts=False)
-        reference.decode.set()
+        reference.check(served, [request], [reply])
         assert reply["stats"]["migrations"] == 1
         assert run("verify", served.url).returncode == 0
         chat = run("chat", served.url, "--max-tokens=5", input="Hello\n/new\nAgain\n")

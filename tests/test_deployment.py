@@ -76,6 +76,6 @@ def test_the_compose_commands_on_two_hosts_survive_a_partition(tmp_path, checkpo
             until(lambda: [worker["state"] for worker in api.workers()] == ["ready"] * 2)
             replies.append(api.complete(requests[3]))
             api.wait_clean()
-    assert not reference.differences(reference, requests, replies)
+    assert not reference.differences(api, requests, replies)
     assert [bool(reply["stats"]["transferred_tokens"]) for reply in replies] == [True, True, False, True]
     assert [reply["stats"]["recomputed_tokens"] > 0 for reply in replies[:2] + replies[3:]] == [False, True, False]

@@ -34,6 +34,7 @@ class Batcher:
         self._tokens = self._columns.tensor[0]
         self._tables = Mirror(max_spans, -(-context // page_size), ops.device)
         self._recorded: dict[tuple[Callable[[Batch], Tensor], int, int], Callable[[], Tensor]] = {}
+        self.recording = True
 
     def _fill(self, spans: list[Span], padding: int) -> None:
         """Padding repeats the last row, and stores nothing."""
@@ -53,7 +54,7 @@ class Batcher:
 
     def run(self, function: Callable[[Batch], Tensor], spans: list[Span]) -> Tensor:
         count = sum(len(span.tokens) for span in spans)
-        recorded = self._ops.recorded_rows(count)
+        recorded = self._ops.recorded_rows(count) if self.recording else 0
         self._fill(spans, max(0, recorded - count))
         longest = max(span.start + len(span.tokens) for span in spans)
         context = self._topk << ((longest - 1) // self._topk).bit_length()  # few distinct values, so few recordings

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from kvbaton.engine.options import EngineOptions
 
 _DEFAULT_POOL_TOKENS = 32768
 _DEFAULT_MEMORY_SHARE = 0.8
+_SPLIT = re.compile(r"embed_tokens|lm_head|\.(q_b|kv_b|o|gate|up|down)_proj\.")
 
 
 def cores() -> int:
@@ -84,14 +86,30 @@ class Blueprint:
             raise ValueError(f"--context-length {self.context} is past the model's limit of {limit}")
         configs = {owner: checkpoint.config for owner, checkpoint in self.checkpoints.items()}
         self.layout = Layout(configs, self.cache_dtype, options.page_size)
-        self.weight_bytes = sum(map(self._weight_bytes, self.checkpoints.values()))
+        self.slices, self.local_ranks = self._choose_slices(), max(1, options.tp_size // options.nnodes)
+        self.weight_bytes = sum(  # on each rank
+            self._weight_bytes(checkpoint, options.tp_size if owner == "target" else 1)
+            for owner, checkpoint in self.checkpoints.items()
+        )
 
-    def _weight_bytes(self, checkpoint: Checkpoint) -> int:
+    def _choose_slices(self) -> int:
+        c, size, slices = self.config, self.options.tp_size, self.options.tp_slices or self.options.tp_size
+        widths = [c.num_attention_heads, c.intermediate_size * (not all(c.has_experts))]
+        widths += [c.n_routed_experts, c.moe_intermediate_size * c.n_shared_experts] * any(c.has_experts)
+        valid = [degree for degree in range(1, c.num_attention_heads + 1) if math.gcd(*widths) % degree == 0]
+        for name, value in (("--tp-size", size), ("--tp-slices", slices)):
+            if value not in valid:
+                raise ValueError(f"{name} {value} does not divide this model; these do: {', '.join(map(str, valid))}")
+        if slices % size:
+            raise ValueError(f"--tp-slices {slices} is not a multiple of --tp-size {size}")
+        return slices
+
+    def _weight_bytes(self, checkpoint: Checkpoint, ranks: int) -> int:
         total = 0.0
         for name, shape in tensor_shapes(checkpoint.config).items():
             fp8 = name in checkpoint.fp8 and "kv_b_proj" not in name  # which is absorbed, and so widened
             size = 1 if self.options.quantization else 1 + 4 / FP8_BLOCK if fp8 else ITEM_BYTES[self.dtype]
-            total += math.prod(shape) * size
+            total += math.prod(shape) * size / (ranks if _SPLIT.search(name) else 1)
         return int(total)
 
     def _choose_drafter(self) -> str:

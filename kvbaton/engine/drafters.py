@@ -54,7 +54,7 @@ class StandaloneDrafter:
         self.model, self.batcher, self.sampler = model, batcher, sampler
 
     def _logits(self, batch: Batch) -> Tensor:
-        return self.model.ops.linear(self.model.forward(batch), self.model.head)
+        return self.model.logits(self.model.forward(batch))
 
     def draft(self, works: list[Work]) -> list[list[int]]:
         return _unroll(works, self.sampler, lambda spans: self.batcher.run(self._logits, spans))
@@ -72,7 +72,7 @@ class MtpDrafter:
         ops, before = self.model.ops, self.hidden[: len(batch.tokens)]
         hidden = self.mtp(self.model.embed(batch), before, batch)
         ops.read(hidden[:, None], batch.previous, out=before)  # each span is one row, so this is a copy
-        return ops.linear(hidden, self.model.draft_head)
+        return self.model.logits(hidden, draft=True)
 
     def draft(self, works: list[Work]) -> list[list[int]]:
         pages = upload([work.pages[(work.start - 1) // self.page_size] for work in works], self.hidden.device)

@@ -28,6 +28,12 @@ class EngineOptions:
     )
     threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
 
+    tp_size: int = flag(1, "parallel", "ranks in a worker", low=1, high=1024)
+    tp_slices: int | None = flag(
+        None, "parallel", "the same on every worker, and a multiple of each one's ranks (default: --tp-size)", low=1
+    )
+    nnodes: int = flag(1, "hosts", "hosts that this worker's ranks are divided among", low=1)
+
     kv_cache_dtype: str = flag(
         "auto", "memory", "how pages are stored; auto follows --dtype", choices=(*_DTYPES, "fp8_e4m3")
     )

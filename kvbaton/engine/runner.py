@@ -17,6 +17,7 @@ from kvbaton.engine.device import Drawn, upload
 from kvbaton.engine.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
 from kvbaton.engine.grammar import Grammars
 from kvbaton.engine.model import Model
+from kvbaton.engine.parallel import Group
 from kvbaton.engine.pool import Pool
 from kvbaton.engine.sampling import Sampler
 from kvbaton.engine.sequence import Result, SamplingParams, Work
@@ -32,12 +33,13 @@ def _digest(value: object) -> str:
 
 
 class Runner:
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, rank: int = 0) -> None:
+        """With several ranks, each makes a runner, and all are given the same steps."""
         options, self.page_size = blueprint.options, blueprint.layout.page_size
+        self.group = Group(rank, options.tp_size, blueprint.slices)
         self.ops = load_backend(blueprint.backend, options.threads or cores(), options.device, blueprint.dtype)
-        self.pages = blueprint.pool_pages(
-            torch.cuda.mem_get_info()[0] if options.device == "cuda" else free_host_memory()
-        )
+        free = torch.cuda.mem_get_info()[0] if options.device == "cuda" else free_host_memory() // blueprint.local_ranks
+        self.pages = min(self.group.everyones([blueprint.pool_pages(free)]))
         self.context = min(blueprint.context, self.pages * self.page_size)
         self.pool = Pool(blueprint.layout, self.pages, self.ops)
         # Everything that decides a page's bytes. Workers compare it field by field, and it roots every page's name.
@@ -48,6 +50,7 @@ class Runner:
             "index_topk": str(blueprint.config.index_topk),
             "quantization": options.quantization or "none",
             "kernel_backend": self.ops.numerics,
+            "tp_slices": str(blueprint.slices),
             "draft_layers": f"mtp {int(blueprint.config.mtp)}, standalone {int('draft' in blueprint.checkpoints)}",
         }
         self.models = {owner: self._load(blueprint, owner) for owner in blueprint.checkpoints}
@@ -61,16 +64,21 @@ class Runner:
         lazy = isinstance(self.ops, DeviceOps)
         self.drawn = Drawn(blueprint.config.vocab_size, spans * (2 * self.max_depth + 1), self.ops.device, lazy)
         self.batcher = Batcher(self.ops, self.drawn, rows, spans, self.context, self.page_size, topk)
+        self.batcher.recording = lazy or blueprint.slices == 1  # only a device's recordings take in torch's own ops
         self.sampler = Sampler(self.ops, Grammars(blueprint.checkpoints["target"]), self.drawn)
         self.drafter: Drafter = NgramDrafter()
         if blueprint.algorithm == "mtp":
             self.drafter = MtpDrafter(self.model, self.batcher, self.sampler, spans, self.page_size)
         elif blueprint.algorithm == "standalone":
             self.drafter = StandaloneDrafter(self.models["draft"], self.batcher, self.sampler)
+        shared = _digest([self.fingerprint, blueprint.algorithm, self.max_depth, self.context, rows, spans])
+        if len(set(self.group.everyones([int(shared[:15], 16)]))) > 1:
+            raise ValueError("the ranks of this worker were started with different models or flags")
 
     def _load(self, blueprint: Blueprint, owner: str) -> Model:
         checkpoint = blueprint.checkpoints[owner]
-        weights = Weights(checkpoint, self.ops, blueprint.dtype, blueprint.options.quantization)
+        group = self.group if owner == "target" else Group()  # a draft model is small, so each rank has all of it
+        weights = Weights(checkpoint, self.ops, blueprint.dtype, blueprint.options.quantization, group)
         speeds, gain = rope.frequencies(checkpoint.config, blueprint.context)
         fields = {name.split(".", 1)[1]: view for name, view in self.pool.fields.items() if name.startswith(owner)}
         rotations = rope.rotation_table(speeds, gain, self.context).to(self.ops.device)
@@ -78,7 +86,7 @@ class Runner:
         prefix = "" if owner == "target" else f"{owner}_"
         self.fingerprint[f"{prefix}config"] = _digest(asdict(checkpoint.config))
         self.fingerprint[f"{prefix}rope"] = _digest([speeds.tolist(), gain])
-        self.fingerprint[f"{prefix}weights"] = weights.digest
+        self.fingerprint[f"{prefix}weights"] = weights.digest()
         return model
 
     def warm_up(self) -> None:
@@ -124,7 +132,7 @@ class Runner:
         if len(rows) < len(hidden):
             wanted = [offset + n for _, result, offset in step for n in range(len(result.drafts) + 1)]
             hidden = self.ops.read(hidden[:, None], upload(wanted, hidden.device))
-        logits = self.ops.linear(hidden, self.model.head)
+        logits = self.model.logits(hidden)
         return logits, self.sampler.sample(logits, rows)
 
     def _accept(self, step: list[Entry], logits: Tensor, samples: list[int]) -> None:
@@ -147,7 +155,7 @@ class Runner:
         assert work.params is not None
         first = max(work.start, scored)
         if first < work.stop:
-            logits = self.ops.linear(hidden[first - work.start :], self.model.head)
+            logits = self.model.logits(hidden[first - work.start :])
             following = work.tokens[first + 1 : work.stop + 1]
             result.logprobs = self.sampler.logprobs(logits, following, work.params.logprobs or 0)
 

@@ -91,7 +91,8 @@ class Ops(Protocol):
 
     def experts(
         self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Add each row's chosen experts to the residual, in order. A choice outside the stack is another rank's."""
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None

@@ -118,6 +118,8 @@ class ReferenceOps:
         out = residual.double()
         for row in range(len(x)):
             for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
+                if not 0 <= expert < len(down.weight):
+                    continue
                 hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None])[0]
                 out[row] += weight * (down.widened(expert) @ hidden.double())
         return out.float()

@@ -34,3 +34,14 @@ def listen(host: str, port: int) -> socket.socket:
         raise OSError(f"cannot listen on {join_address(host, port)}: {os.strerror(error.errno or 0)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted connections inherit it
     return listener
+
+
+def route_to(address: str) -> str:
+    """Our own address on the way there. Nothing is sent."""
+    host, port = split_address(address)
+    with socket.socket(family(host), socket.SOCK_DGRAM) as route:
+        try:
+            route.connect((host, port))
+        except OSError as error:
+            raise OSError(f"no route to {address} ({error})") from None
+        return str(route.getsockname()[0])

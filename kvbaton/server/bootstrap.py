@@ -18,7 +18,8 @@ _GRACE = 3 * ASK_EVERY  # after a restart, the workers that had joined come back
 def mismatch(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
     for name in [*ours, *theirs]:
         if theirs.get(name) != ours.get(name):
-            return f"its {name} is {theirs.get(name)!r}, and the deployment's is {ours.get(name)!r}"
+            hint = " (give every worker a --tp-slices that all their degrees divide)" * (name == "tp_slices")
+            return f"its {name} is {theirs.get(name)!r}, and the deployment's is {ours.get(name)!r}{hint}"
     return None
 
 

@@ -56,7 +56,17 @@ def _bootstrap(options: Options) -> int:
 def _worker(options: Options) -> int:
     import asyncio
 
-    from kvbaton.server.worker import Worker
+    from kvbaton.server import rendezvous
+    from kvbaton.server.worker import Rank, Worker
+    from kvbaton.tools.sizing import sizing
+
+    options = rendezvous.under_torchrun(_with_model(options))
+    if options.dry_run:
+        print(sizing(options, options.device_memory, options.prompt_rate))
+        return 0
+    rank, options = rendezvous.start_ranks(options)
+    if rank:
+        Rank(options, rank).follow()
 
     async def run(options: Options) -> None:
         worker = Worker(options)
@@ -64,7 +74,7 @@ def _worker(options: Options) -> int:
         await worker.run()
 
     # Not asyncio.run, which would put Ctrl-C off until the model had loaded.
-    asyncio.new_event_loop().run_until_complete(run(_with_model(options)))
+    asyncio.new_event_loop().run_until_complete(run(options))
     return 0
 
 
@@ -110,8 +120,8 @@ def _run(args: argparse.Namespace) -> int:
 
     follow_launcher()
     options = flags.read_options(args.command, args)
-    if options.bootstrap:
-        split_address(options.bootstrap)
+    for address in filter(None, (options.bootstrap, options.dist_init_addr)):
+        split_address(address)
     return _SERVERS[args.command][0](options)
 
 

@@ -7,6 +7,7 @@ writer says that it has finished or is proved gone; the sequence starts again on
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from kvbaton.engine.sequence import Sequence
 from kvbaton.server.events import EndLoad, Load, Send
@@ -159,9 +160,11 @@ class Fetcher:
             return self._fail(copy)  # an earlier message was lost
         message.counts.cached_tokens *= copy.first_pass
         seq.counts.add(message.counts)
-        for index, expected in enumerate(message.checksums, message.first):
+        labels = [page_label(site.root, copy.number, message.first + n) for n in range(len(message.checksums))]
+        sums = site.checksums(list(islice(copy.pages, len(labels))), labels)
+        for found, expected in zip(sums, message.checksums, strict=True):
             site.counters["kv_transfer_bytes_total"] += site.page_bytes
-            if site.checksum(copy.pages[0], page_label(site.root, copy.number, index)) != expected:
+            if found != expected:
                 site.counters["kv_checksum_failures_total"] += 1
                 return self._fail(copy)
             seq.counts.transferred_tokens += self._arrived(copy, seq)

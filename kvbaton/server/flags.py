@@ -29,6 +29,16 @@ class Options(EngineOptions):
     prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
     decode_workers: int = flag(1, "workers", "decode processes", low=1, high=256)
 
+    prefill_tp_size: int | None = flag(None, "workers", "ranks in a prefill worker (default: --tp-size)", low=1)
+    decode_tp_size: int | None = flag(None, "workers", "ranks in a decode worker (default: --tp-size)", low=1)
+
+    node_rank: int = flag(0, "hosts", "which of those hosts this is", low=0)
+    dist_init_addr: str | None = flag(None, "hosts", "where host 0 listens for the others", metavar="HOST:PORT")
+
+    dry_run: bool = flag(False, "sizing", "print what this worker would need and hold, from its config alone")
+    device_memory: float | None = flag(None, "sizing", "for each rank (default: this host's)", low=0.001, metavar="GB")
+    prompt_rate: float = flag(10000.0, "sizing", "prompt tokens a second, for the link speed", low=0)
+
     disaggregation_mode: str | None = flag(None, "role", "this worker's role", choices=("prefill", "decode"))
     advertise_host: str | None = flag(None, "role", "the name or address at which others reach this worker")
 
@@ -58,10 +68,10 @@ class Options(EngineOptions):
     min_workers: int = flag(1, "start", "report healthy only once this many workers have joined", low=1)
 
 
-_ENGINE = ("model", "compute", "memory", "scheduling", "speculation", "transfer")
+_ENGINE = ("model", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
 GROUPS = {
     "serve": ("network", "workers", *_ENGINE, "api"),
-    "worker": ("role", "cluster", "network", *_ENGINE),
+    "worker": ("role", "cluster", "network", *_ENGINE, "hosts", "sizing"),
     "router": ("cluster", "network", "api", "start"),
     "bootstrap": ("network",),
 }
@@ -166,7 +176,7 @@ def read_options(command: str, args: argparse.Namespace) -> Options:
         except ValueError as error:
             raise ValueError(f"{where} {error}") from None
     for name in ("bootstrap", "disaggregation_mode"):
-        if name in ours and name not in values:
+        if name in ours and name not in values and not values.get("dry_run"):
             raise ValueError(f"{spelled(name)} is required")
     if 0 < len(values.get("cluster_secret", "")) < _SHORTEST_SECRET:
         raise ValueError(f"the cluster secret must have at least {_SHORTEST_SECRET} characters")

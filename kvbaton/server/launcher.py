@@ -1,6 +1,7 @@
 """`kvbaton serve`: starts each role as a process of its own, restarts those that die, and leaves none behind."""
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from http.client import HTTPConnection, HTTPException
 from itertools import cycle, islice
 
@@ -38,19 +39,18 @@ class Child:
     name: str
     command: str
     options: Options
-    gpu: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
     process: "subprocess.Popen[bytes] | None" = None
     started: float = 0.0
     back_off: float = 0.0
 
     def start(self) -> None:
         arguments, secrets = command_line(self.command, self.options)
-        visible = {} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu}
         # A group of its own keeps the terminal's Ctrl-C for the launcher alone.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,
-            env=os.environ | secrets | visible | {_TETHER: "1"},
+            env=os.environ | secrets | self.environment | {_TETHER: "1"},
             process_group=0,
         )
         self.started = time.monotonic()
@@ -77,7 +77,7 @@ class Child:
 
 
 def _places(device: str, count: int) -> list[tuple[str | None, int]]:
-    """Each worker's GPU and its share of memory. GPUs are dealt out in turn, and shared if there are too few."""
+    """Each rank's GPU and its share of memory. GPUs are dealt out in turn, and shared if there are too few."""
     if device == "cpu":
         return [(None, free_host_memory() // count)] * count
     memory = gpus()
@@ -87,24 +87,34 @@ def _places(device: str, count: int) -> list[tuple[str | None, int]]:
 
 def _children(options: Options, port: int) -> list[Child]:
     """The router comes first. Only it listens on `--host`."""
-    count = options.prefill_workers + options.decode_workers
-    blueprint = Blueprint(options)
-    places = _places(options.device, count)
-    pages = blueprint.pool_pages(min(share for _, share in places))
+    degrees = {
+        "decode": options.decode_tp_size or options.tp_size,
+        "prefill": options.prefill_tp_size or options.tp_size,
+    }
+    roles = ["decode"] * options.decode_workers + ["prefill"] * options.prefill_workers
+    sizes = [degrees[role] for role in roles]
+    options = replace(options, tp_slices=options.tp_slices or math.lcm(*sizes))
+    places = _places(options.device, sum(sizes))
+    memory = min(share for _, share in places)
+    pages = {size: Blueprint(replace(options, tp_size=size)).pool_pages(memory) for size in sorted(set(sizes))[::-1]}
     with listen("127.0.0.1", 0) as probe:
         inner = replace(options, host="127.0.0.1", port=probe.getsockname()[1])
     address = join_address(inner.host, inner.port or 0)
     children = [
-        Child("router", "router", replace(options, port=port, bootstrap=address, min_workers=count)),
+        Child("router", "router", replace(options, port=port, bootstrap=address, min_workers=len(roles))),
         Child("bootstrap service", "bootstrap", inner),
     ]
-    worker = replace(
-        inner, port=None, bootstrap=address, max_total_tokens=pages * options.page_size, mem_fraction_static=None
-    )
-    for index, role in enumerate(["decode"] * options.decode_workers + ["prefill"] * options.prefill_workers):
-        threads = options.threads or max(1, cores() // count + (index < cores() % count))
-        own = replace(worker, disaggregation_mode=role, threads=threads)
-        children.append(Child(f"{role} worker", "worker", own, places[index][0]))
+    worker, dealt = replace(inner, port=None, bootstrap=address, mem_fraction_static=None), iter(places)
+    each, spare = divmod(cores(), sum(sizes))
+    for role, size in zip(roles, sizes, strict=True):
+        spare -= size
+        own = replace(worker, disaggregation_mode=role, tp_size=size, max_total_tokens=pages[size] * options.page_size)
+        own = replace(own, threads=options.threads or max(1, each + (spare >= 0)))
+        visible = [gpu for gpu, _ in islice(dealt, size) if gpu]
+        if len(set(visible)) < len(visible):
+            raise ValueError(f"a worker of {size} ranks needs {size} GPUs, and this host has {len(set(visible))}")
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible else {}
+        children.append(Child(f"{role} worker", "worker", own, environment))
     return children
 
 

@@ -32,6 +32,17 @@ _OPTIONS: dict[int, int | bytes] = {
 }
 
 
+async def _refuses(address: str) -> bool:
+    """A frozen process still accepts connections, and a cut link answers nothing. Only a dead process refuses."""
+    host, port = split_address(address)
+    try:
+        async with asyncio.timeout(2):
+            (await asyncio.open_connection(host, port, family=family(host)))[1].close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 class Clock:
     """Seconds that this process has been awake. After a freeze, its peers have not been silent all that time."""
 
@@ -51,6 +62,7 @@ class _Line:
     socket: zmq.Socket[bytes]
     used: float
     unanswered: float | None = None  # since when
+    displaced: bool = False  # another process answers at its address
     probe: "asyncio.Task[None] | None" = None
 
 
@@ -127,9 +139,11 @@ class Mailbox:
                 log.warning("dropped a message that this build cannot read: %r", str(error))
                 continue
             if source is not self._listener:
-                for line in self._lines.values():
-                    if line.socket is source:
-                        line.unanswered = None
+                line = next(line for line in self._lines.values() if line.socket is source)
+                if isinstance(message, Gone):
+                    line.displaced = True
+                    continue
+                line.unanswered = None
             elif recipient not in ([self.id], [ANYONE]):  # for a process that had this port before us
                 source.send_multipart([names[0], names[-1], msgspec.msgpack.encode(Gone())], zmq.DONTWAIT)
                 continue
@@ -145,18 +159,12 @@ class Mailbox:
                 line.probe = self._loop.create_task(self._probe(line))
 
     async def _probe(self, line: _Line) -> None:
-        """A frozen process still accepts connections and a cut link answers nothing. Only a dead process refuses."""
-        try:
-            async with asyncio.timeout(2):
-                host, port = split_address(line.peer.address)
-                (await asyncio.open_connection(host, port, family=family(host)))[1].close()
-        except ConnectionRefusedError:
+        addresses = [line.peer.address] * (not line.displaced) + list(line.peer.witnesses)
+        if all(await asyncio.gather(*map(_refuses, addresses))):
             self._drain(line.socket)  # its last words come first
             if self._lines.get(line.peer) is line:
                 self._close(self._lines.pop(line.peer).socket)
                 self._deliver(line.peer.id, Gone())
-        except OSError:
-            pass
 
     def _close(self, opened: zmq.Socket[bytes]) -> None:
         self._loop.remove_reader(opened.FD)

@@ -17,7 +17,7 @@ class Site:
     context: int
     root: bytes  # the fingerprint's digest
     descriptor: bytes  # how peers write to this pool
-    checksum: Callable[[int, bytes], int]  # of a page in the pool, under a label
+    checksums: Callable[[list[int], list[bytes]], list[int | None]]  # of pages in the pool, under their labels
     tiers: tuple[str, ...] = ()  # of "host" and "store"
     reuse: bool = True
     local_prefill_threshold: int = 0

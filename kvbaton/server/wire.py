@@ -23,6 +23,7 @@ Role = Literal["prefill", "decode"]
 class Peer(NamedTuple):
     id: str  # fresh at every process start
     address: str = ""  # HOST:PORT; empty for a peer that called us
+    witnesses: tuple[str, ...] = ()  # a port that each of its other ranks holds open for as long as it lives
 
 
 class Member(Struct, frozen=True):
@@ -35,10 +36,11 @@ class Member(Struct, frozen=True):
     pool_tokens: int
     max_running: int
     speculation: str  # the drafter and its depth
+    witnesses: tuple[str, ...] = ()
 
     @property
     def peer(self) -> Peer:
-        return Peer(self.id, self.address)
+        return Peer(self.id, self.address, self.witnesses)
 
 
 class _Message(Struct, tag=True):
@@ -46,7 +48,7 @@ class _Message(Struct, tag=True):
 
 
 class Gone(_Message):
-    """Proof that the sender's process has ended. Its mailbox makes this up; silence is never proof."""
+    """Proof that the sender has ended, on every rank. Its mailbox makes this up; silence is never proof."""
 
 
 # Anyone and the bootstrap service

@@ -4,12 +4,12 @@ import asyncio
 import json
 import logging
 import os
-import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from kvbaton.engine.checkpoint import TEXT_FILES
 from kvbaton.engine.depth import Depth
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import Work, chain
-from kvbaton.server import events, wire
-from kvbaton.server.addresses import family, join_address, resolve, split_address
+from kvbaton.server import events, rendezvous, wire
+from kvbaton.server.addresses import join_address, listen, resolve, route_to
 from kvbaton.server.bootstrap import Registration
 from kvbaton.server.flags import Options
 from kvbaton.server.mailbox import Clock, Mailbox
@@ -37,17 +37,38 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _advertised_host(options: Options) -> str:
-    """A worker that listens everywhere goes by the address from which it reaches the bootstrap service."""
-    if options.advertise_host or not resolve(options.host).is_unspecified:
-        return options.advertise_host or options.host
-    host, port = split_address(options.bootstrap or "")
-    with socket.socket(family(host), socket.SOCK_DGRAM) as route:
-        try:
-            route.connect((host, port))  # only looks up the route
-        except OSError as error:
-            raise OSError(f"no route to {options.bootstrap} ({error}); name this host with --advertise-host") from None
-        return str(route.getsockname()[0])
+class Rank:
+    """What every process of a worker has: the model, a pool, and a transport. Rank 0 has the rest as well."""
+
+    def __init__(self, options: Options, number: int) -> None:
+        self.options, self.number = options, number
+        # A worker that listens everywhere goes by the address from which it reaches the bootstrap service.
+        everywhere = resolve(options.host).is_unspecified
+        self.host = options.advertise_host or (route_to(options.bootstrap or "") if everywhere else options.host)
+
+    def load(self, blueprint: Blueprint) -> "Runner":
+        from kvbaton.engine.runner import Runner
+
+        rendezvous.join(self.number, self.options)
+        runner = Runner(blueprint, self.number)
+        runner.warm_up()
+        return runner
+
+    def open_transport(self) -> Transport:
+        if self.options.disaggregation_transfer_backend == "tcp":
+            return TcpTransport(self.runner.pool.memory, self.options.host, self.host)
+        return UcxTransport(self.runner.pool.memory, resolve(self.options.host).is_loopback)
+
+    def start(self, blueprint: Blueprint) -> None:
+        self.runner = self.load(blueprint)
+        self.transport = self.open_transport()
+
+    def follow(self) -> NoReturn:
+        from kvbaton.server.ranks import follow
+
+        with listen(self.options.host, 0) as witness:
+            self.start(Blueprint(self.options))
+            follow(self.runner, self.transport, join_address(self.host, witness.getsockname()[1]))
 
 
 class Worker:
@@ -56,11 +77,18 @@ class Worker:
         self.options, self.clock, self._loop = options, Clock(), asyncio.get_running_loop()
         self.mailbox = Mailbox(options.disaggregation_mode or "", options.cluster_secret, self._receive)
         self.registration = Registration(self.mailbox, options.bootstrap or "")
-        port, host = self.mailbox.listen(options.host, options.port or 0), _advertised_host(options)
+        port, rank = self.mailbox.listen(options.host, options.port or 0), Rank(options, 0)
         blueprint, stores = Blueprint(options), self.open_stores()
-        self.runner = runner = self.load(blueprint)
-        self.pool = runner.pool.memory
-        self.transport = self.open_transport(host)
+        rank.start(blueprint)
+        from kvbaton.server.ranks import Ranks
+
+        self.runner = runner = rank.runner
+        self.pool, self.transport, self.ranks = (
+            runner.pool.memory,
+            rank.transport,
+            Ranks(runner, rank.transport, options.tp_size),
+        )
+        rendezvous.tidy()
         self._stores = {name: Tier(name, store, self.pool) for name, store in stores.items()}
         self.tiers = dict[str, BaseTier](self._stores)
         if "host" in stores and not isinstance(self.pool, np.ndarray):
@@ -72,8 +100,8 @@ class Worker:
             blueprint.layout.page_bytes,
             runner.context,
             root=chain(b"", json.dumps(runner.fingerprint, sort_keys=True).encode()),
-            descriptor=self.transport.descriptor,
-            checksum=self._checksum,
+            descriptor=self.ranks.descriptor,
+            checksums=self.ranks.checksums,
             tiers=tuple(self.tiers),
             reuse=not options.disable_radix_cache,
             local_prefill_threshold=options.local_prefill_threshold,
@@ -86,19 +114,19 @@ class Worker:
         drafting = f"{blueprint.algorithm} {'auto' if runner.fixed_depth is None else runner.fixed_depth}"
         role: wire.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
         self.member = wire.Member(
-            self.mailbox.id, role, join_address(host, port), os.getpid(), fingerprint, *capacity, drafting
+            self.mailbox.id,
+            role,
+            join_address(rank.host, port),
+            os.getpid(),
+            fingerprint,
+            *capacity,
+            drafting,
+            self.ranks.witnesses,
         )
         self._compute, self._summer, self._compiler = (ThreadPoolExecutor(1, n) for n in ("step", "sum", "grammar"))
         self._loads: dict[int, Loading] = {}
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._drain_began = 0.0
-
-    def load(self, blueprint: Blueprint) -> "Runner":
-        from kvbaton.engine.runner import Runner
-
-        runner = Runner(blueprint)
-        runner.warm_up()
-        return runner
 
     def open_stores(self) -> dict[str, Store]:
         options, stores = self.options, dict[str, Store]()
@@ -107,11 +135,6 @@ class Worker:
         if options.hicache_storage:
             stores["store"] = open_store(options.hicache_storage, int(options.hicache_storage_size * 1e9))
         return stores
-
-    def open_transport(self, advertised_host: str) -> Transport:
-        if self.options.disaggregation_transfer_backend == "tcp":
-            return TcpTransport(self.pool, self.options.host, advertised_host)
-        return UcxTransport(self.pool, resolve(self.options.host).is_loopback)
 
     def _describe(self, blueprint: Blueprint) -> wire.Description:
         checkpoint, config = blueprint.checkpoints["target"], blueprint.config
@@ -173,7 +196,7 @@ class Worker:
             return
         try:
             commands = self.node.handle(event, self.clock())
-            self.transport.expect(self.node.fetcher.expecting)
+            self.ranks.expect(self.node.fetcher.expecting, again=isinstance(event, events.Tick))
             for command in commands:
                 self._carry_out(command)
         except Exception as error:  # its books cannot be trusted now; the router moves its requests
@@ -207,9 +230,8 @@ class Worker:
             case events.Write():
                 self._write(command)
             case events.Load(number, name, entries):
-                self._loads[number] = self.tiers[name].load(
-                    entries, lambda found: self._post(self._handle, events.Loaded(number, found))
-                )
+                loaded = partial(self._loaded, number, (page for page, _ in entries))
+                self._loads[number] = self.tiers[name].load(entries, partial(self._post, loaded))
             case events.EndLoad(number):
                 self._loads.pop(number).stop()
             case events.Keep(number, entries):
@@ -222,10 +244,12 @@ class Worker:
 
     def _step(self, works: list[Work]) -> events.Stepped:
         began = time.perf_counter()
-        return events.Stepped(self.runner.step(works), time.perf_counter() - began)
+        return events.Stepped(self.ranks.step(works), time.perf_counter() - began)
 
-    def _checksum(self, page: int, label: bytes) -> int:
-        return page_checksums(self.pool, [page], [label])[0]
+    def _loaded(self, number: int, pages: Iterator[int], found: bool) -> None:
+        if found and number in self._loads:
+            self.ranks.replicate(next(pages))
+        self._handle(events.Loaded(number, found))
 
     def _write(self, write: events.Write) -> None:
         """The checksums are taken while the bytes travel."""
@@ -238,4 +262,4 @@ class Worker:
                 log.warning("a write to %s failed: %s", write.grant[0], error)
             self._then(sums, lambda checksums: events.Wrote(write.grant, None if error else checksums))
 
-        self.transport.write(write.descriptor, ranges).add_done_callback(landed)
+        self.ranks.write(write.descriptor, ranges).add_done_callback(landed)

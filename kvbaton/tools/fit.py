@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import hardshrink, mse_loss
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
@@ -62,11 +62,10 @@ class Draft(torch.nn.Module):
 
     def loss(self, batch: list[Conversation]) -> Tensor:
         predicted, true = self(batch)
-        teacher = (true @ self.head.T).softmax(-1)
-        return (
-            cross_entropy(predicted @ self.head.T, teacher)
-            + _REGRESSION_WEIGHT * mse_loss(predicted, true) / true.var()
-        )
+        with torch.no_grad():  # the gradient of cross-entropy, without the denormals that slow a CPU many times over
+            student, teacher = ((hidden @ self.head.T).softmax(-1) for hidden in (predicted, true))
+            gradient = hardshrink(student.sub_(teacher), 1e-7) @ self.head
+        return (predicted * gradient).sum(-1).mean() + _REGRESSION_WEIGHT * mse_loss(predicted, true) / true.var()
 
     @torch.no_grad()
     def agreement(self, data: list[Conversation]) -> float:
@@ -135,7 +134,9 @@ def fit(model: Path, tokens: int, epochs: int, vocabulary: int, threads: int | N
     vocabulary = min(vocabulary, llama.config.vocab_size)
     data = collect(model, tokens, threads, keep)
     draft = Draft(llama, vocabulary)
+    torch.set_flush_denormal(True)  # sharp attention makes them too
     agreement = train(draft, data[_HELD_OUT:], data[:_HELD_OUT], epochs)
+    torch.set_flush_denormal(False)
     command = f"kvbaton fit --tokens {tokens} --epochs {epochs} --draft-vocab-size {vocabulary}"
     mtp = {name: weight.detach().to(llama.embedding.dtype) for name, weight in draft.tensors().items()}
     fitted = Fitted(mtp, vocabulary, note=f"Fitted to {settings['source']}, on its own answers, by: {command}")

@@ -127,15 +127,18 @@ def sort_by_expert(args: Pointer, task: int, scratch: Pointer) -> None:
         starts[expert] = 0
     for row in range(chosen.rows):
         for choice in range(chosen.width):
-            starts[at(chosen, row)[choice]] += 1
+            sources[row * chosen.width + choice] = at(places, row)[choice] = -1
+            if 0 <= at(chosen, row)[choice] < experts:
+                starts[at(chosen, row)[choice]] += 1
     for expert in range(experts):
         starts[expert + 1] += starts[expert]
     for row in range(chosen.rows):
         for choice in range(chosen.width):
             expert = at(chosen, row)[choice]
-            starts[expert] -= 1
-            sources[starts[expert]] = row
-            at(places, row)[choice] = starts[expert]
+            if 0 <= expert < experts:
+                starts[expert] -= 1
+                sources[starts[expert]] = row
+                at(places, row)[choice] = starts[expert]
 
 
 def combine(args: Pointer, row: int, scratch: Pointer) -> None:
@@ -144,7 +147,8 @@ def combine(args: Pointer, row: int, scratch: Pointer) -> None:
         count = out.width - i
         total = load(at(residual, row) + i, count, 0.0)
         for choice in range(places.width):
-            total = fma(load(at(results, at(places, row)[choice]) + i, count, 0.0), at(weights, row)[choice], total)
+            if at(places, row)[choice] >= 0:
+                total = fma(load(at(results, at(places, row)[choice]) + i, count, 0.0), at(weights, row)[choice], total)
         store(at(out, row) + i, count, total)
 
 
