@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: serve test lint soak
+.PHONY: serve test lint soak install-check bench bench-scale clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -26,11 +26,33 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Most tests wait on other processes for much of their time, so three run at once.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	tests/install-programs.sh
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/simulator.py 0 100000
 	$(BIN)/pytest --quiet -rP tests/soak.py
 
--include gpu.mk
+install-check: $(VENV)/.installed-test
+	$(BIN)/pytest --quiet tests/installed.py
+
+# PEER is the URL of another server to measure alike.
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.default_model $(PEER)
+
+bench-scale: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.scale
+
+# These have requirements of their own.
+$(VENV)-clients/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --constraint constraints.txt torch
+	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers $(shell grep ^torch== constraints.txt)
+	touch $@
+
+clients: $(VENV)/.installed $(VENV)-clients/.installed
+	$(BIN)/python -m benchmarks.clients $(VENV)-clients
+
+include gpu.mk

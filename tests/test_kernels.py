@@ -151,6 +151,7 @@ def test_routing_and_experts(backends, rows, groups, size, normalize, dtype):
     check(backends, lambda ops, r: ops.route(logits[r], bias, routing)[0], rows)
     check(backends, lambda ops, r: ops.route(logits[r], bias, routing)[1], rows)
     chosen, weights = REFERENCE.route(logits, bias, routing)
+    chosen += torch.randint(-1, 2, (rows, 1)) * (experts // 2)  # some belong to other ranks
     x, gate_up, down = torch.randn(rows, 21), torch.randn(experts, 38, 21) / 5, torch.randn(experts, 21, 19) / 5
 
     def mix(ops, r):

@@ -16,7 +16,7 @@ from kvbaton.tools.corpus import Conversation, collect
 from kvbaton.tools.fitted import Fitted
 from kvbaton.tools.llama import Llama, Tensors, ridge, rms_norm
 
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS = 1536
 _HELD_OUT = 48  # conversations
 _MUON_RATE, _ADAM_RATE = 2e-3, 3e-3
 _REGRESSION_WEIGHT = 1.0

@@ -67,35 +67,43 @@ def _invoke(typing: Any, function: Any, args: Any, task: Any, scratch: Any) -> A
 
 
 @intrinsic
-def _next_task(typing: Any, counter: Any) -> Any:
+def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        address = builder.inttoptr(values[0], cgutils.intp_t.as_pointer())
-        return builder.atomic_rmw("add", address, cgutils.intp_t(1), "monotonic")
+        return builder.atomic_rmw("add", builder.inttoptr(values[0], cgutils.intp_t.as_pointer()), values[1], "acq_rel")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
+
+
+_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @helper
-def _work(function: int, args: int, tasks: int, scratch: int, counter: int) -> None:
-    while True:
-        task = _next_task(counter)
-        if task >= tasks:
-            return
-        _invoke(function, args, task, scratch)
-
-
-def _run(program: np.ndarray, counter: np.ndarray, threads: int) -> None:
-    start, counter_address = 0, np.int64(counter.ctypes.data)
+def _work(program: np.ndarray, counters: int, thread: int) -> None:
+    """A thread waits for a command's tasks, not for the other threads, so one that is late holds up nobody."""
+    start = 0
     while start < len(program):
-        function, tasks, scratch, step = program[start + 1], program[start + 2], program[start + 3], program[start + 4]
+        function, tasks = program[start + 1], program[start + 2]
         args = np.int64(program.ctypes.data) + 8 * (start + _HEADER)
-        counter[0] = 0
-        if tasks == 1 or threads == 1:
-            _work(function, args, tasks, scratch, counter_address)
-        else:
-            for thread in numba.prange(threads):
-                _work(function, args, tasks, scratch + np.int64(thread) * step, counter_address)
+        scratch, taken = program[start + 3] + thread * program[start + 4], counters + 8 * start
+        while True:
+            task = _fetch_add(taken, 1)
+            if task >= tasks:
+                break
+            _invoke(function, args, task, scratch)
+            _fetch_add(taken + 8, 1)
+        while _fetch_add(taken + 8, 0) < tasks:
+            _yield()
         start += program[start]
+
+
+def _run(program: np.ndarray, counters: np.ndarray, threads: int) -> None:
+    """`counters` is zeros, as long as the program: each command has its tasks taken and done at its own offset."""
+    address = np.int64(counters.ctypes.data)
+    if threads == 1:
+        _work(program, address, np.int64(0))
+    else:
+        for thread in numba.prange(threads):
+            _work(program, address, np.int64(thread))
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -116,7 +124,6 @@ class Launcher:
         self._folder = home / "kvbaton" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
         self._folder.mkdir(parents=True, exist_ok=True)
         self._compiled: dict[tuple[Any, ...], Any] = {}
-        self._counter = np.zeros(1, np.int64)
         self._recording: list[int] | None = None
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         with self._disk_cache():
@@ -174,14 +181,14 @@ class Launcher:
         where = (0, 0) if space is None else (space.data_ptr(), 4 * space.stride(0))
         command = [_HEADER + len(values), self._address(kernel, kinds), tasks, *where, *values]
         if self._recording is None:
-            self._execute(np.array(command, np.int64))
+            self._execute(np.array(command, np.int64), self.threads if tasks > 1 else 1)
         else:
             self._recording += command
 
-    def _execute(self, program: np.ndarray) -> None:
-        if self.threads > 1 and numba.get_num_threads() != self.threads:
-            numba.set_num_threads(self.threads)  # a setting of the calling thread
-        self._run(program, self._counter, self.threads)
+    def _execute(self, program: np.ndarray, threads: int) -> None:
+        if threads > 1 and numba.get_num_threads() != threads:
+            numba.set_num_threads(threads)  # a setting of the calling thread
+        self._run(program, np.zeros(len(program), np.int64), threads)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording = []
@@ -192,7 +199,7 @@ class Launcher:
             self._recording = None
 
         def replay() -> Tensor:
-            self._execute(program)
+            self._execute(program, self.threads)
             return result.clone()
 
         return replay
