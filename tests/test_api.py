@@ -260,6 +260,7 @@ def nested(depth):
         ({"response_format": schema(nested(70))}, "response_format"),
         ({"response_format": schema({"enum": list(range(60_000))})}, "response_format"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "contents": "hi"}]}, "messages[0]"),
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "messages"),
@@ -286,10 +287,11 @@ def test_bad_input_names_its_field_and_reaches_no_worker(pair, change, param):
         (b'{"prompt": "x", "temperature": NaN}', 400),
         (b'{"prompt": "x", "temperature": 1e999}', 400),
         (b'{"prompt": "x", "a": ' + b"[" * 201 + b"]" * 201 + b"}", 400),
+        (b'{"prompt": "x", "a": [' + b"[]," * 100_000 + b"1]}", 400),
         (b" " * (8 << 20) + b"{}", 413),
         (b'\xef\xbb\xbf{"prompt": "x", "unknown": 1, "stop": null, "top_k": -1}\r\n', 200),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bodies(pair, content, status):
     response = pair.http.post("/v1/completions", content=content)

@@ -79,6 +79,7 @@ class Worker:
         self.registration = Registration(self.mailbox, options.bootstrap or "")
         port, rank = self.mailbox.listen(options.host, options.port or 0), Rank(options, 0)
         blueprint, stores = Blueprint(options), self.open_stores()
+        log.info("loading the model; a first start also compiles the kernels")
         rank.start(blueprint)
         from kvbaton.server.ranks import Ranks
 

@@ -9,6 +9,7 @@ from kvbaton.server.api.errors import ApiError
 
 BODY_BYTES = 8 << 20
 MOST_CHOICES = 1024  # prompts times n
+_MOST_CONTAINERS = 100_000
 _INT64 = 2**63
 
 T = TypeVar("T")
@@ -101,6 +102,12 @@ class Message(Body):
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
 
+    @model_validator(mode="after")
+    def _has_content(self) -> "Message":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is required")
+        return self
+
 
 class Function(Body):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
@@ -155,6 +162,8 @@ def _path(error: ErrorDetails, given: Any) -> str:
 
 
 def parse_body(kind: type[B], body: bytes) -> B:
+    if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:  # building them would hold the GIL for seconds
+        raise ApiError(400, f"the body may have at most {_MOST_CONTAINERS} opening brackets and braces")
     try:  # this parser also refuses lone surrogates, and nesting past 200
         given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
