@@ -66,7 +66,8 @@ def test_every_kernel_compiles_for_sm_90(record_property):
     for line in lines:
         assert line["shared"] <= 227 * 1024, line
         assert line["wgmma"] or (line["kernel"], line["operands"]) not in products, line
-        assert line["spilled"] <= (1024 if line["kernel"] == "attend" else 0), line
+        assert not line["serialized"], line
+        assert line["spilled"] <= (256 if line["kernel"] == "attend" else 0), line
     record_property("spills", [line for line in lines if line["spilled"]])
 
 

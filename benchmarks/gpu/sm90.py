@@ -102,6 +102,8 @@ def _describe(compiled: Any, kind: str) -> dict[str, Any]:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        wgmma = "wgmma.mma_async" in compiled.asm["ptx"]
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True) if wgmma else ""
     figures = dict(re.findall(r"(REG|STACK):(\d+)", usage))
     return {
         "kernel": compiled.name,
@@ -109,7 +111,8 @@ def _describe(compiled: Any, kind: str) -> dict[str, Any]:
         "registers": int(figures["REG"]),
         "spilled": int(figures["STACK"]),
         "shared": compiled.metadata.shared,
-        "wgmma": "wgmma.mma_async" in compiled.asm["ptx"],
+        "wgmma": wgmma,
+        "serialized": wgmma and code.count("WARPGROUP.DEPBAR") >= code.count("GMMA"),  # a wait after each one
     }
 
 

@@ -1,4 +1,7 @@
-"""Index scoring and sparse attention over the paged cache. A program has one row, so no row can affect another."""
+"""Index scoring and sparse attention over the paged cache. A program has one row, so no row can affect another.
+
+Keys and queries are taken in blocks of columns. A thread then addresses few keys, and its registers suffice.
+"""
 
 from kvbaton.kernels.triton.common import BLOCK, Tile, View, jit, narrow, operand, tl
 
@@ -7,26 +10,36 @@ from kvbaton.kernels.triton.common import BLOCK, Tile, View, jit, narrow, operan
 def _queries(
     query: View, row: Tile, head: Tile, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DOT: tl.constexpr
 ) -> Tile:
-    column = tl.arange(0, COLUMNS)[None, :]
-    places = query.data + row * query.stride + head[:, None] * query.group_stride + column
-    return operand(narrow(tl.load(places, live[:, None] & (column < WIDTH), 0.0), DOT), DOT)
+    """A tuple of `[heads, COLUMNS]` blocks."""
+    starts, blocks = query.data + row * query.stride + head[:, None] * query.group_stride, ()
+    for start in tl.static_range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        blocks += (operand(narrow(tl.load(starts + column, live[:, None] & (column < WIDTH), 0.0), DOT), DOT),)
+    return blocks
 
 
 @jit
 def _keys(
     field: View, scales: View, page: Tile, slot: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DOT: tl.constexpr
 ) -> Tile:
-    """`[keys, COLUMNS]`. FP8 scales are powers of two, so bfloat16 holds the products exactly."""
-    column = tl.arange(0, COLUMNS)[None, :]
-    places = field.data + (page * field.stride + slot * field.group_stride)[:, None] + column
-    keys = operand(tl.load(places) if WIDTH == COLUMNS else tl.load(places, column < WIDTH, 0.0), DOT)
-    if scales is not None:
-        starts = scales.data + page * scales.stride + slot * scales.group_stride
-        scale = operand(tl.load(starts), DOT)[:, None]
-        for block in tl.static_range(1, (WIDTH + BLOCK - 1) // BLOCK):
-            scale = tl.where(column < block * BLOCK, scale, operand(tl.load(starts + block), DOT)[:, None])
-        keys *= scale
-    return keys
+    """A tuple of `[keys, COLUMNS]` blocks. FP8 scales are powers of two, so bfloat16 holds the products exactly."""
+    starts, blocks = field.data + (page * field.stride + slot * field.group_stride)[:, None], ()
+    for start in tl.static_range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        keys = tl.load(starts + column) if start + COLUMNS <= WIDTH else tl.load(starts + column, column < WIDTH, 0.0)
+        keys = operand(keys, DOT)
+        if scales is not None:
+            scale = tl.load(scales.data + page * scales.stride + slot * scales.group_stride + start // BLOCK)
+            keys *= operand(scale, DOT)[:, None]
+        blocks += (keys,)
+    return blocks
+
+
+@jit
+def _add_dots(total: Tile, a: Tile, b: Tile) -> Tile:
+    for block in tl.static_range(len(a)):
+        total = tl.dot(a[block], tl.trans(b[block]), total, input_precision="ieee")
+    return total
 
 
 @jit(do_not_specialize=["first", "k"], do_not_specialize_on_alignment=["positions", "sequences"])
@@ -55,13 +68,14 @@ def index_scores(
     count = tl.load(positions + row) + 1 - first
     if count > tl.maximum(k, base):
         head, table = tl.arange(0, HEAD_TILE), tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-        q = tl.trans(_queries(query, row, head, head < HEADS, WIDTH, COLUMNS, DOT))
+        q = _queries(query, row, head, head < HEADS, WIDTH, COLUMNS, DOT)
         weight = tl.load(weights.data + row * weights.stride + head, head < HEADS, 0.0)[None, :]
         for start in range(base, tl.minimum(base + SPAN, count), KEYS):
             key = start + tl.arange(0, KEYS)
             position = first + tl.minimum(key, count - 1)  # the last key fills the tile: no other slot is read
             page = tl.load(table + position // PAGE).to(tl.int64)
-            dots = tl.dot(_keys(keys, scales, page, position % PAGE, WIDTH, COLUMNS, DOT), q, input_precision="ieee")
+            blocks = _keys(keys, scales, page, position % PAGE, WIDTH, COLUMNS, DOT)
+            dots = _add_dots(tl.full((KEYS, HEAD_TILE), 0.0, tl.float32), blocks, q)
             tl.store(scores.data + row * scores.stride + key, tl.sum(tl.maximum(dots, 0.0) * weight, 1), key < count)
 
 
@@ -100,21 +114,28 @@ def attend(
     if q_latent is not None:
         absorbed = _queries(q_latent, row, head, head < heads, LATENT, LATENT_TILE, DOT)
     top, total = tl.full((HEAD_TILE,), float("-inf"), tl.float32), tl.full((HEAD_TILE,), 0.0, tl.float32)
-    mixed = tl.full((HEAD_TILE, LATENT_TILE), 0.0, tl.float32)
+    mixed = ()
+    for _ in tl.static_range(0, LATENT, LATENT_TILE):
+        mixed += (tl.full((HEAD_TILE, LATENT_TILE), 0.0, tl.float32),)
     for start in range(0, count, KEYS):
         key = start + tl.arange(0, KEYS)
         index = tl.minimum(key, count - 1)
         position = tl.where(k > 0, tl.load(selected + row * k + index, index < k, 0), first + index)
         page, slot = tl.load(table + position // PAGE).to(tl.int64), position % PAGE
         latent = _keys(latents, scales, page, slot, LATENT, LATENT_TILE, DOT)
-        scores = tl.dot(turned, tl.trans(_keys(ropes, None, page, slot, ROPE, ROPE_TILE, DOT)), input_precision="ieee")
+        rope = _keys(ropes, None, page, slot, ROPE, ROPE_TILE, DOT)
+        scores = _add_dots(tl.full((HEAD_TILE, KEYS), 0.0, tl.float32), turned, rope)
         if q_latent is not None:
-            scores = tl.dot(absorbed, tl.trans(latent), scores, input_precision="ieee")
+            scores = _add_dots(scores, absorbed, latent)
         scores = tl.where(key[None, :] < count, scores * (scale * 1.4426950408889634), float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, decay = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * decay + tl.sum(shares, 1)
-        mixed = tl.dot(operand(narrow(shares, DOT), DOT), latent, mixed * decay[:, None], input_precision="ieee")
-    column = tl.arange(0, LATENT_TILE)[None, :]
-    places = out.data + row * out.stride + head[:, None] * out.group_stride + column
-    tl.store(places, mixed / total[:, None], (head[:, None] < heads) & (column < LATENT))
+        shares, updated = operand(narrow(shares, DOT), DOT), ()
+        for block in tl.static_range(len(mixed)):
+            updated += (tl.dot(shares, latent[block], mixed[block] * decay[:, None], input_precision="ieee"),)
+        mixed = updated
+    starts = out.data + row * out.stride + head[:, None] * out.group_stride
+    for block in tl.static_range(len(mixed)):
+        column = block * LATENT_TILE + tl.arange(0, LATENT_TILE)[None, :]
+        tl.store(starts + column, mixed[block] / total[:, None], (head[:, None] < heads) & (column < LATENT))

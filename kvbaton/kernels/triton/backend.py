@@ -203,7 +203,7 @@ class TritonOps:
     def index_scores(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         (count, heads, width), (field, scales) = query.shape, _parts(keys)
         scores, dot = self.empty(count, rows.context + -rows.context % 16), self._dot(field)
-        shape = (heads, width, field.shape[1], dot, _tile(heads), _tile(width), 64, _INDEX_SPAN)
+        shape = (heads, width, field.shape[1], dot, _tile(heads), min(BLOCK, _tile(width)), 64, _INDEX_SPAN)
         inputs = (query, weights, field, scales, *rows[:3], first, k)
         self._launch(attention.index_scores, (count, _blocks(rows.context, _INDEX_SPAN)), scores, *inputs, *shape)
         return scores
@@ -231,7 +231,8 @@ class TritonOps:
         (count, heads, rope), (latents, scales) = query[1].shape, _parts(cache[0])
         latent, dot = latents.shape[2], self._dot(latents)
         key_bytes = (_tile(latent) + _tile(rope)) * dot.primitive_bitwidth // 8
-        span, keys = (min(64, _tile(heads)), 64) if dot == tl.bfloat16 else (16, 16)
+        # With 64 bfloat16 keys in a tile, ptxas makes each tensor-core instruction wait for the one before.
+        span, keys = (min(64, _tile(heads)), 32 if scales is None else 64) if dot == tl.bfloat16 else (16, 16)
         while max(span, keys) > 16 and ((span + 2 * keys) * key_bytes > _SHARED_BYTES or span * _tile(latent) > 32768):
             span, keys = max(16, span // 2), max(16, keys // 2)
         out = self.empty(count, heads, latent)
@@ -239,7 +240,17 @@ class TritonOps:
             (self.empty(1, dtype=torch.int32), 0) if selected is None else (selected.flatten(), selected.shape[1])
         )
         inputs = (query[0] if query[0].shape[2] else None, query[1], latents, scales, cache[1], *rows[:3], *selection)
-        shape = (heads, latent, rope, latents.shape[1], dot, span, _tile(latent), _tile(rope), keys)
+        shape = (
+            heads,
+            latent,
+            rope,
+            latents.shape[1],
+            dot,
+            span,
+            min(BLOCK, _tile(latent)),
+            min(BLOCK, _tile(rope)),
+            keys,
+        )
         grid = (count * _blocks(heads, span),)
         self._launch(attention.attend, grid, out, *inputs, first, scale, *shape, num_warps=8, num_stages=2)
         return out
