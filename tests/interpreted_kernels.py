@@ -139,6 +139,12 @@ def test_experts(ops, kind, rows):
     check(lambda ops, r: ops.experts(x[r], *matrices, chosen[r], shares[r], x[r]), rows, ops, expected=expected)
 
 
+def test_other_ranks_experts_are_skipped():
+    chosen, x = ints([[-2, 1], [-3, -1], [0, 2], [2, 3], [4, 7]]), torch.randn(5, 21)
+    shares, pair = torch.rand(5, 2), (torch.randn(3, 38, 21) / 5, torch.randn(3, 21, 19) / 5)
+    check(lambda ops, r: ops.experts(x[r], *map(ops.pack, pair), chosen[r], shares[r], x[r]), 5)
+
+
 def last_rows(lengths, page_size, widths, dtype, first):
     """Two rows of each sequence."""
     fields, count, rows = paged(lengths, page_size, widths, dtype, first)

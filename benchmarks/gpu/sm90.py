@@ -1,6 +1,6 @@
 """Builds the full-size models on the meta device, and compiles for sm_90 every kernel that they launch. Needs no GPU.
 
-python -m benchmarks.gpu.sm90 [--json]
+python -m benchmarks.gpu.sm90 [--tp-slices N] [--json]
 """
 
 import argparse
@@ -21,8 +21,9 @@ from kvbaton.engine.checkpoint import scale_shape
 from kvbaton.engine.config import tensor_shapes
 from kvbaton.engine.model import Model
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.parallel import Group
 from kvbaton.engine.pool import Pool
-from kvbaton.engine.weights import Weights
+from kvbaton.engine.weights import Cut, Weights
 from kvbaton.kernels.ops import FP8, Draws, Rows
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import View, triton
@@ -61,7 +62,7 @@ class MetaWeights(Weights):
 
     def __init__(self, blueprint: Blueprint, ops: TritonOps) -> None:
         checkpoint = blueprint.checkpoints["target"]
-        super().__init__(checkpoint, ops, blueprint.dtype, None)
+        super().__init__(checkpoint, ops, blueprint.dtype, None, Group(slices=blueprint.slices))
         shapes = tensor_shapes(checkpoint.config)
         self.unread = set(shapes) | {f"{name}_scale_inv" for name in checkpoint.fp8}
         self._headers = {name: (shape, torch.bfloat16) for name, shape in shapes.items()}
@@ -69,16 +70,17 @@ class MetaWeights(Weights):
             self._headers[name] = shapes[name], FP8
             self._headers[f"{name}_scale_inv"] = scale_shape(shapes[name]), torch.float32
 
-    def stored(self, name: str) -> Tensor:
+    def stored(self, name: str, cut: Cut = ()) -> Tensor:
         self.unread.discard(name)
         shape, dtype = self._headers[name]
-        return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty(shape, dtype=dtype, device="meta")[cut]
 
 
-def build(config: Config, cache_dtype: str, ops: TritonOps) -> tuple[Model, MetaWeights, Pool]:
+def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> tuple[Model, MetaWeights, Pool]:
     with tempfile.TemporaryDirectory() as folder:
         path = write_config(config, Path(folder))
-        blueprint = Blueprint(EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=64))
+        options = EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=64, tp_slices=slices)
+        blueprint = Blueprint(options)
     weights, pool = MetaWeights(blueprint, ops), Pool(blueprint.layout, 1024, ops)
     fields = {name.removeprefix("target."): view for name, view in pool.fields.items()}
     rotations = ops.empty(_CONTEXT, blueprint.config.qk_rope_head_dim)
@@ -90,7 +92,7 @@ def _launch_everything(model: Model, pool: Pool, ops: TritonOps, rows: int, cont
     column, tables = ops.empty(rows, dtype=torch.int32), ops.empty(rows, _CONTEXT // 64, dtype=torch.int32)
     batch = Batch(column, column, column, column, Rows(column, column, tables, context))
     hidden = model.mtp(model.embed(batch), model.forward(batch), batch)
-    logits = ops.linear(hidden, model.head)
+    logits = model.logits(hidden)
     ops.sample(logits, Draws(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
     ops.log_softmax(logits)
     ops.write(model.mtp.carry, column, hidden)
@@ -116,14 +118,14 @@ def _describe(compiled: Any, kind: str) -> dict[str, Any]:
     }
 
 
-def compile_all() -> list[dict[str, Any]]:
+def compile_all(slices: int) -> list[dict[str, Any]]:
     """A line for each variant. Two layers stand for the rest, which have the same shapes."""
     triton.runtime.driver.set_active(Hopper())
     lines = []
     for name, config in REAL.items():
         ops, short = CompilingOps(), config | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
         for cache_dtype, weights in ("fp8_e4m3", {}), ("bfloat16", {"quantization_config": None}):
-            model, _, pool = build(short | weights, cache_dtype, ops)
+            model, _, pool = build(short | weights, cache_dtype, ops, slices)
             _launch_everything(model, pool, ops, 64, _CONTEXT)
             count = len(ops.compiled)
             for rows, context in (1, _CONTEXT), (333, 2 * _CONTEXT), (5, config["index_topk"]):
@@ -147,4 +149,6 @@ def table(lines: list[dict[str, Any]]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print every variant")
-    print((json.dumps if parser.parse_args().json else table)(compile_all()))
+    parser.add_argument("--tp-slices", type=int, default=1, help="the shapes that tensor parallelism gives")
+    args = parser.parse_args()
+    print((json.dumps if args.json else table)(compile_all(args.tp_slices)))

@@ -163,7 +163,8 @@ class TritonOps:
         hidden = self.swiglu(self._expert_linear(x, gate_up, order, counts))
         results, out = self._expert_linear(hidden, down, order, counts), self.empty(*x.shape)
         grid, tile = _streaming(len(x), x.shape[1])
-        self._launch(matmul.combine, grid, out, results, weights, residual, *x.shape, chosen.shape[1], **tile)
+        sizes = (*x.shape, len(counts), chosen.shape[1])
+        self._launch(matmul.combine, grid, out, results, chosen, weights, residual, *sizes, **tile)
         return out
 
     def store(

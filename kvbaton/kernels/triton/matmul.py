@@ -87,11 +87,12 @@ def linear(
 
 @jit(do_not_specialize=["pairs"])
 def sort_by_expert(order: Tile, counts: Tile, chosen: Tile, pairs: Tile, CHUNK: tl.constexpr) -> None:
-    """A counting sort of (row, choice) pairs, with a program for each expert."""
+    """A counting sort of (row, choice) pairs, with a program for each expert. Other ranks' pairs are left out."""
     expert, lane = tl.program_id(0), tl.arange(0, CHUNK)
     first = 0
     for start in range(0, pairs, CHUNK):
-        first += tl.sum((tl.load(chosen + start + lane, start + lane < pairs, expert) < expert).to(tl.int32))
+        choice = tl.load(chosen + start + lane, start + lane < pairs, -1)
+        first += tl.sum(((choice >= 0) & (choice < expert)).to(tl.int32))
     count = 0
     for start in range(0, pairs, CHUNK):
         mine = (tl.load(chosen + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
@@ -140,10 +141,12 @@ def expert_linear(
 def combine(
     out: View,
     results: View,
+    chosen: View,
     weights: View,
     residual: View,
     rows: Tile,
     width: Tile,
+    experts: Tile,
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -153,7 +156,9 @@ def combine(
     live = (row < rows) & (column < width)
     total = tl.load(residual.data + row * residual.stride + column, live, 0.0)
     for choice in tl.static_range(CHOICES):
-        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, live, 0.0)
+        expert = tl.load(chosen.data + row * chosen.stride + choice, row < rows, -1)
+        ours = live & (expert >= 0) & (expert < experts)
+        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, ours, 0.0)
         total += result * tl.load(weights.data + row * weights.stride + choice, row < rows, 0.0)
     tl.store(out.data + row * out.stride + column, total, live)
 
