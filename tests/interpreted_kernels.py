@@ -6,6 +6,7 @@ The interpreter must be chosen before anything imports Triton, so test_triton.py
 import math
 
 import pytest
+import quick_interpreter  # noqa: F401
 import torch
 from test_kernels import REFERENCE, every_rounding, ints, paged, stored_in_fp8
 

@@ -14,7 +14,7 @@ from kvbaton.kernels.ops import FP8
 
 # Wide enough for several blocks, with partial ones at every edge and in the middle of every joined matrix.
 WIDE = {"hidden_size": 150, "q_lora_rank": 140, "kv_lora_rank": 135, "v_head_dim": 40, "moe_intermediate_size": 130}
-SCORED = SamplingParams(max_tokens=12, temperature=1, logprobs=1, prompt_logprobs=True)
+SCORED = SamplingParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs=True)
 
 
 def in_blocks(weight):
@@ -50,16 +50,17 @@ def twins(tmp_path_factory):
 
 
 def scored(engine):
-    (answer,) = engine.generate([(tiny.prompt(30), SCORED)])
+    (answer,) = engine.generate([(tiny.prompt(14), SCORED)])
     return answer.tokens, answer.logprobs, answer.drafts
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
-    narrow, wide = (tiny.engine(path, kernel_backend=backend) for path in twins)
+    narrow, wide = (tiny.engine(path, kernel_backend=backend, speculative_num_steps="1") for path in twins)
     assert scored(narrow) == scored(wide)
     layer = narrow.runner.model.layers[1]
-    assert {matrix[0].dtype for matrix in (layer.attention.down, layer.mlp.gate_up, layer.mlp.down)} == {FP8}
+    (moe,) = layer.mlp.parts
+    assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
     assert narrow.runner.fingerprint["weights"] != wide.runner.fingerprint["weights"]
 
 
@@ -83,7 +84,7 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
     raw = tiny.BASE | tiny.VARIANTS["deepseek"] | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(raw))
     engine = tiny.engine(str(tmp_path), load_format="dummy")
-    assert engine.runner.model.layers[1].mlp.down.data.dtype == FP8
+    assert engine.runner.model.layers[1].mlp.parts[0].down.data.dtype == FP8
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 

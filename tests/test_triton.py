@@ -49,7 +49,8 @@ def test_a_disaggregated_server_agrees_with_transformers(tmp_path):
 
 def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies():
     absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]
-    script = f"import sys; sys.modules |= dict.fromkeys({absent}); from benchmarks.gpu import check; exit(check.main())"
+    script = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.quick_interpreter"
+    script += "; from benchmarks.gpu import check; exit(check.main())"
     table = python("-c", script, env=INTERPRET)
     assert all(re.search(rf"\| {name}.* \| ok \|", table) for name in ("sparse attention", "hand-off", "transformers"))
 
