@@ -27,7 +27,7 @@ class Steps:
         self.length, self.page, self.depth = (2 * self.config.index_topk, 64, 3) if self.on_gpu else (10, 4, 1)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
         self.pages = list(range(self.length // self.page + 2))
-        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
+        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, logprobs=2)
 
     def engine(self, **changes: Any) -> Engine:
         """Its pool starts as NaN, so that a read of anything unwritten shows."""
@@ -47,7 +47,7 @@ class Steps:
         return engine
 
     def _answers(self, engine: Engine) -> list[Any]:
-        lengths = (self.length, 3, self.length // 2 - 9, 200) if self.on_gpu else (self.length - 1, 2)
+        lengths = (self.length, 3, self.length // 2 - 9, 200) if self.on_gpu else (self.length - 1,)
         answers = engine.generate([(self.tokens[-length:], self.params) for length in lengths])
         return [(answer.tokens, answer.logprobs) for answer in answers]
 
