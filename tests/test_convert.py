@@ -61,6 +61,18 @@ def test_a_converted_model_is_its_source_within_top_k(llama, tmp_path):
     assert_lossless(llama, tmp_path / "out", tiny.prompt(63))
 
 
+def test_compression_shrinks_the_cache_and_loses_more_the_further_it_goes(llama, tmp_path, capsys):
+    tokens, errors = tiny.prompt(60), []
+    for widths in ((14, 16), (4, 6)):
+        convert(llama, tmp_path / "out", widths=widths)
+        ours = logprobs(tmp_path / "out", tokens)
+        errors.append((ours - logprobs(llama, tokens)).abs().mean())
+    assert 0 < errors[0] < errors[1]
+    chosen = ours[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    torch.testing.assert_close(scored(tmp_path / "out", tokens), chosen, atol=1e-4, rtol=0)
+    assert "256 before, 160 after" in capsys.readouterr().out  # two layers of 4 + 6, and an index key of 10, in float32
+
+
 def test_convert_replaces_only_its_own_work(llama, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="is not empty"):

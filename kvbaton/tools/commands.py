@@ -22,6 +22,13 @@ def _above_zero(kind: type) -> Callable[[str], Any]:
 _count, _amount = _above_zero(int), _above_zero(float)
 
 
+def _widths(text: str) -> tuple[int, int]:
+    rope, _, latent = text.partition("+")
+    if not (rope.isdecimal() and latent.isdecimal()):
+        raise argparse.ArgumentTypeError("takes two widths, such as 96+160")
+    return _count(rope), _count(latent)
+
+
 def _convert(args: argparse.Namespace) -> int:
     from kvbaton.tools import default_model
     from kvbaton.tools.convert import convert
@@ -29,7 +36,7 @@ def _convert(args: argparse.Namespace) -> int:
 
     path = args.fitted or (default_model.FITTED if args.source == default_model.SOURCE else None)
     text = args.calibration_text.read_text(encoding="utf-8-sig") if args.calibration_text else None
-    convert(args.source, args.output, args.index_topk, Fitted.load(path) if path else None, text)
+    convert(args.source, args.output, args.index_topk, Fitted.load(path) if path else None, text, args.compress)
     print(f"Serve it with: kvbaton serve --model-path {args.output}")
     return 0
 
@@ -82,6 +89,7 @@ def add_commands(subparsers: Any) -> None:
     add("output", type=Path, help="the folder to write")
     add("--index-topk", type=_count, default=256, metavar="N", help="keys that each token attends to (default: 256)")
     add("--fitted", type=Path, metavar="FILE", help="an MTP layer that `kvbaton fit` made for this source")
+    add("--compress", type=_widths, metavar="ROPE+LATENT", help="cache only these widths (default: lossless)")
     add("--calibration-text", type=Path, metavar="FILE", help="default: Python's language reference")
 
     add = command("fit", _fit, "train the MTP layer of a converted checkpoint on the model's own answers")

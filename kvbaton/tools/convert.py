@@ -15,8 +15,10 @@ from tqdm import tqdm
 
 from kvbaton.engine.checkpoint import TEXT_FILES, read_json
 from kvbaton.tools import mla
+from kvbaton.tools.compress import Survey, compressed, ladder, survey
 from kvbaton.tools.fitted import Fitted
 from kvbaton.tools.llama import Llama, Tensors
+from kvbaton.tools.quality import compare
 from kvbaton.tools.sample_text import sample_text
 
 FORMAT = 1
@@ -67,7 +69,7 @@ def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_
         "qk_rope_head_dim": 2 * pairs,
         "v_head_dim": source.head_dim,
         "index_n_heads": source.num_attention_heads + 1,
-        "index_head_dim": 2 * pairs + 1,
+        "index_head_dim": 2 * pairs + len(f.index_key) + 1,
         "index_topk": index_topk,
         "first_k_dense_replace": source.num_hidden_layers + 1,
         "rope_parameters": {
@@ -87,37 +89,72 @@ def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_
     return config
 
 
-def _calibrate(llama: Llama, layers: list[Tensors], fitted: Fitted, text: str | None) -> Tensor:
-    inputs = llama.attention_inputs(llama.passages(text or sample_text(), _PASSAGES), fitted.mtp)
-    steps = tqdm(zip(layers, inputs, strict=True), "Calibrating", len(layers), unit="layer")
-    return torch.stack([llama.regress(layer, x) for layer, x in steps])
+def _calibrate(llama: Llama, layers: list[Tensors], fitted: Fitted, passages: Tensor, surveyed: bool) -> list[Survey]:
+    """Fills in the regressions, if they are missing."""
+    regressions, surveys = [], []
+    steps = zip(layers, llama.attention_inputs(passages, fitted.mtp), strict=True)
+    for layer, x in tqdm(steps, "Calibrating", len(layers), unit="layer"):
+        regressions += [llama.regress(layer, x)] if fitted.regressions is None else []
+        surveys += [survey(llama, layer, x)] if surveyed else []
+    fitted.regressions = torch.stack(regressions) if regressions else fitted.regressions
+    return surveys
+
+
+def _check(llama: Llama, fitted: Fitted, widths: tuple[int, int] | None) -> None:
+    c = llama.config
+    shape = (c.num_hidden_layers + bool(fitted.mtp), c.num_attention_heads + 1, c.hidden_size)
+    if fitted.regressions is not None and fitted.regressions.shape != shape:
+        raise ValueError(f"the fitted tensors were not made for {llama.source}")
+    keys = c.num_key_value_heads * c.head_dim
+    most = min(keys, c.hidden_size)
+    if widths and (widths[0] % 2 or widths[0] >= keys or not 2 <= widths[1] <= most):
+        raise ValueError(f"--compress takes an even RoPE width below {keys}, and a latent width from 2 to {most}")
 
 
 def convert(
-    source: str, output: Path, index_topk: int = 256, fitted: Fitted | None = None, text: str | None = None
+    source: str,
+    output: Path,
+    index_topk: int = 256,
+    fitted: Fitted | None = None,
+    text: str | None = None,
+    widths: tuple[int, int] | None = None,
 ) -> None:
+    """Lossless, unless the `widths` of the RoPE key and the latent are given."""
     output = output.resolve()
     if output.exists() and any(output.iterdir()) and not converted_settings(output):
         raise ValueError(f"{output} is not empty, and is not an earlier conversion")
     llama, fitted = Llama(source), fitted or Fitted()
     layers = llama.layers + [fitted.mtp] * bool(fitted.mtp)
-    if fitted.regressions is None:
-        fitted.regressions = _calibrate(llama, layers, fitted, text)
-    if fitted.regressions.shape != (len(layers), llama.config.num_attention_heads + 1, llama.config.hidden_size):
-        raise ValueError(f"the fitted tensors were not made for {source}")
+    _check(llama, fitted, widths)
+    if widths or fitted.regressions is None:
+        passages = llama.passages(text or sample_text(), _PASSAGES * (2 if widths else 1))
+        if widths and len(passages) < 2:
+            raise ValueError("compression needs at least two passages of text: one to calibrate on, one to test")
+        surveys = _calibrate(llama, layers, fitted, passages[::2] if widths else passages, bool(widths))
+    assert fitted.regressions is not None
+    frequencies = llama.rotary.inv_freq
+    speeds = frequencies.repeat(llama.config.num_key_value_heads)
+    if widths:
+        rotated = ladder(surveys, widths[0] // 2)
+        speeds = frequencies.repeat_interleave(rotated.sum(1))
     dtype = torch.bfloat16 if llama.embedding.dtype == torch.bfloat16 else torch.float32
     tensors = {name: tensor for name, tensor in llama.tensors.items() if not name.startswith("model.layers.")}
     for index, layer in enumerate(tqdm(layers, "Converting", unit="layer")):
-        factors = mla.lossless(llama, layer)
+        factors = (
+            compressed(llama, layer, surveys[index], rotated, widths[1] - 1) if widths else mla.lossless(llama, layer)
+        )
         kept = {name: tensor for name, tensor in layer.items() if name not in _REWRITTEN and "rotary_emb" not in name}
         rewritten = kept | mla.attention_tensors(factors, fitted.regressions[index], dtype)
         tensors |= {f"model.layers.{index}.{name}": tensor.contiguous() for name, tensor in rewritten.items()}
-    speeds = llama.rotary.inv_freq.repeat(llama.config.num_key_value_heads)
     origin = str(llama.folder.resolve()) if Path(source).expanduser().is_dir() else source
-    config = _config(llama, factors, speeds, fitted, index_topk) | {"kvbaton": {"format": FORMAT, "source": origin}}
+    config = _config(llama, factors, speeds, fitted, index_topk) | {
+        "kvbaton": {"format": FORMAT, "source": origin, "widths": widths}
+    }
     with _replacing(output) as folder:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for name in TEXT_FILES:
             if (llama.folder / name).exists():
                 shutil.copyfile(llama.folder / name, folder / name)
+    if widths:
+        print(compare(llama, output, passages[1::2]))

@@ -22,6 +22,8 @@ class Factors(NamedTuple):
     latent: Tensor  # [rank, width]
     k_up: Tensor  # [heads, nope, rank]
     v_up: Tensor  # [heads, head_dim, rank]
+    index_query: Tensor  # [heads, index, width] and [index, width]: the no-position logits again, at a lower rank
+    index_key: Tensor
 
 
 def lossless(llama: Llama, layer: Tensors) -> Factors:
@@ -32,14 +34,14 @@ def lossless(llama: Llama, layer: Tensors) -> Factors:
     own = torch.eye(groups).repeat_interleave(heads // groups, 0).bool()
     q_rope = torch.where(own[:, :, None, None], q[:, None], 0).flatten(1, 2)
     v_up = torch.eye(len(values)).unflatten(0, (groups, -1)).repeat_interleave(heads // groups, 0)
-    return Factors(q_rope, k.flatten(0, 1), q.real[:, :0], values, v_up[:, :0], v_up)
+    return Factors(q_rope, k.flatten(0, 1), q.real[:, :0], values, v_up[:, :0], v_up, q.real[:, :0], values[:0])
 
 
 def _interleaved(pairs: Tensor) -> Tensor:
     return torch.stack([pairs.real, pairs.imag], -2).flatten(-3, -2)
 
 
-def _halves(pairs: Tensor) -> Tensor:
+def halves(pairs: Tensor) -> Tensor:
     return torch.cat([pairs.real, pairs.imag], -2)
 
 
@@ -61,11 +63,11 @@ def _zero_column(weight: Tensor) -> Tensor:
 def _indexer(f: Factors, regression: Tensor, head_dim: int) -> Tensors:
     """The layer's own logits, less their log-sum-exp, plus a faint head that stays positive to break ReLU ties."""
     totals, one = regression[:-1].double(), regression[-1:].double()
-    queries = _halves(f.q_rope).double()
+    queries = torch.cat([halves(f.q_rope), f.index_query], 1).double()
     offsets = (_MARGIN * one - totals) * head_dim**0.5
     queries = torch.cat([queries, _TIE_WEIGHT * queries.mean(0, keepdim=True)])
     offsets = torch.cat([offsets, _TIE_OFFSET * one])
-    keys = _halves(f.k_rope).double()
+    keys = torch.cat([halves(f.k_rope), f.index_key]).double()
     # The last row cancels the mean that the layer norm would subtract; its weight and bias then make it 1.
     scales, bias = torch.full((len(keys) + 1,), 1e-3 / _SHRINK), torch.zeros(len(keys) + 1)
     scales[-1], bias[-1] = 0, 1
