@@ -3,6 +3,9 @@
 Keys and queries are taken in blocks of columns. A thread then addresses few keys, and its registers suffice.
 """
 
+# Triton has tuples but no lists, and mypy does not let a tuple grow.
+# mypy: disable-error-code="assignment"
+
 from kvbaton.kernels.triton.common import BLOCK, Tile, View, jit, narrow, operand, tl
 
 
