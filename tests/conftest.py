@@ -1,8 +1,17 @@
+import itertools
+import sys
+import zlib
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 import tiny
+
+
+@pytest.fixture(autouse=True)
+def own_seeds(request):
+    if module := sys.modules.get("deploy"):
+        module.seeds = itertools.count(zlib.crc32(request.node.name.encode()) << 16)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_
     forkserver.ensure_running()
 KVBATON = [sys.executable, "-m", "kvbaton"]
 WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
-_seeds = itertools.count(1)
+seeds = itertools.count(1)  # each test starts it afresh, so its requests do not depend on what ran before
 
 
 def need(program):
@@ -61,7 +61,7 @@ def flags(options):
 def body(prompt, max_tokens=12, **more):
     """A request with a seed of its own, by which the traces know it."""
     prompt = tiny.prompt(prompt) if isinstance(prompt, int) else prompt
-    usual = {"temperature": 0.7, "seed": next(_seeds), "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
+    usual = {"temperature": 0.7, "seed": next(seeds), "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
     return {"prompt": prompt, "max_tokens": max_tokens} | usual | more
 
 
@@ -242,7 +242,7 @@ class Reference(Cluster):
 
 class Served(Api):
     def __init__(self, folder, *arguments, command=KVBATON, env=None):
-        self.path = folder / f"serve-{next(_seeds)}.log"
+        self.path = folder / f"serve-{time.monotonic_ns()}.log"
         with self.path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", "--port=0", *arguments],

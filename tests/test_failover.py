@@ -11,7 +11,7 @@ import pytest
 import tiny
 from deploy import body, free_port, join, until
 
-SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 25, "maxItems": 25}
+SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20, "maxItems": 20}
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "numbers", "schema": SCHEMA}}}
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.3, "min_tokens": 30}
 
@@ -27,7 +27,7 @@ def slow(workers):
     ids=["json", "penalties", "frozen"],
 )
 def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, reference, more, blow):
-    cluster, request = deploy(decode=[{}, {}]), body(40, 70, **more)
+    cluster, request = deploy(decode=[{}, {}]), body(40, 90, **more)
     slow(cluster.decodes)
     with cluster.stream(request) as events:
         start, victim = list(islice(events, 10)), cluster.busy("decode")
@@ -39,7 +39,7 @@ def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, refere
     reference.check(cluster, [request], [reply])
     assert reply["stats"]["migrations"] == cluster.metric("num_migrations_total") == 1
     if more is JSON:
-        assert json.loads(reply["choices"][0]["text"].rpartition(",")[0] + "]")
+        assert len(json.loads(reply["choices"][0]["text"])) == 20
 
 
 def test_another_prefill_worker_takes_over_and_then_decode_itself(deploy, reference):
@@ -106,10 +106,16 @@ def test_ten_kills_and_restarts_of_each_role_under_load(deploy, reference):
     slow(cluster.prefills + cluster.decodes)
     survivors, stop, done = {cluster.prefills[1].pid, cluster.decodes[1].pid}, threading.Event(), []
 
+    flying = set()
+
     def load(client):
         for n in count():
             request = body(tiny.prompt(30, (client, n)), 10)
-            done.append((request, cluster.complete(request)))
+            flying.add((client, n))
+            try:
+                done.append((request, cluster.complete(request)))
+            finally:
+                flying.remove((client, n))
             if stop.is_set():
                 return
 
@@ -119,8 +125,10 @@ def test_ten_kills_and_restarts_of_each_role_under_load(deploy, reference):
             for victim in [cluster.prefill, cluster.decode] * 10:
                 until(lambda: any(w["running"] for w in cluster.workers() if w["pid"] == victim.pid))  # noqa: B023
                 victim.kill()
+                exposed = set(flying)
                 victim.start()
                 cluster.wait_for(victim)
+                until(lambda: not exposed & flying)  # noqa: B023  (a request under two deaths would get an error)
         finally:
             stop.set()
         for client in clients:

@@ -7,7 +7,7 @@ import asyncio
 import logging
 
 from kvbaton.server.addresses import join_address
-from kvbaton.server.mailbox import ANYONE, Clock, Mailbox
+from kvbaton.server.mailbox import BOOTSTRAP, Clock, Mailbox
 from kvbaton.server.wire import ASK_EVERY, PATIENCE, Heartbeat, Leave, Member, Members, Message, Peer, Refused
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Registration:
     """A process's line to the bootstrap service."""
 
     def __init__(self, mailbox: Mailbox, address: str) -> None:
-        self._mailbox, self._peer = mailbox, Peer(ANYONE, address)
+        self._mailbox, self._peer = mailbox, Peer(BOOTSTRAP, address)
         self._unanswered = 0
         self.joined = False
 
@@ -82,7 +82,7 @@ async def run_bootstrap(host: str, port: int, secret: str | None) -> None:
         if (reply := registry.answer(sender, message, clock())) is not None:
             mailbox.send(Peer(sender), reply)
 
-    mailbox = Mailbox("bootstrap", secret, deliver)
+    mailbox = Mailbox(BOOTSTRAP, secret, deliver)
     try:
         log.info("listening on %s", join_address(host, mailbox.listen(host, port)))
         while True:

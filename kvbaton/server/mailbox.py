@@ -18,7 +18,7 @@ from kvbaton.server.wire import ASK_EVERY, Gone, Message, Peer
 
 log = logging.getLogger(__name__)
 
-ANYONE = "*"  # whichever process has the address
+BOOTSTRAP = "bootstrap"  # the one id that stays the same across restarts
 _LARGEST_MESSAGE = 256 << 20
 _HANG_UP_AFTER = 30.0
 _OPTIONS: dict[int, int | bytes] = {
@@ -68,7 +68,7 @@ class _Line:
 
 class Mailbox:
     def __init__(self, name: str, secret: str | None, deliver: Callable[[str, Message], None]) -> None:
-        self.id = f"{name}-{uuid.uuid4().hex[:8]}"
+        self.id = name if name == BOOTSTRAP else f"{name}-{uuid.uuid4().hex[:8]}"
         self._deliver, self._loop, self._context = deliver, asyncio.get_running_loop(), zmq.Context()
         self._listener: zmq.Socket[bytes] | None = None
         self._lines: dict[Peer, _Line] = {}
@@ -101,17 +101,18 @@ class Mailbox:
         return int(self._listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def send(self, to: Peer, message: Message) -> None:
-        frames = [to.id.encode(), msgspec.msgpack.encode(message)]
         via = self._line(to) if to.address else self._listener
+        route = [] if to.address else [f"{to.id} {self.id}".encode()]
         if via is not None and not via.closed:
             with suppress(zmq.Again):
-                via.send_multipart(frames if to.address else [frames[0], self.id.encode(), frames[1]], zmq.DONTWAIT)
+                via.send_multipart([*route, msgspec.msgpack.encode(message)], zmq.DONTWAIT)
             self._stir(via)
 
     def _line(self, peer: Peer) -> zmq.Socket[bytes]:
         now = time.monotonic()
         if peer not in self._lines:
-            options: dict[int, int | bytes] = {zmq.ROUTING_ID: self.id.encode()}
+            # Both ids, or our lines to a dead peer and to its successor on that port would displace each other.
+            options: dict[int, int | bytes] = {zmq.ROUTING_ID: f"{self.id} {peer.id}".encode()}
             if zmq.CURVE_PUBLICKEY in self._options:
                 options[zmq.CURVE_SERVERKEY] = self._options[zmq.CURVE_PUBLICKEY]
             self._lines[peer] = _Line(peer, self._open(zmq.DEALER, split_address(peer.address)[0], options), now)
@@ -131,24 +132,31 @@ class Mailbox:
         for _ in range(64):
             if source.closed or not source.get(zmq.EVENTS) & 1:  # type: ignore[operator]
                 return
-            *names, payload = source.recv_multipart()
+            *route, payload = source.recv_multipart()
             try:
-                sender, *recipient = (name.decode() for name in names)
                 message = self._decoder.decode(payload)
             except ValueError as error:
                 log.warning("dropped a message that this build cannot read: %r", str(error))
                 continue
-            if source is not self._listener:
-                line = next(line for line in self._lines.values() if line.socket is source)
-                if isinstance(message, Gone):
-                    line.displaced = True
-                    continue
-                line.unanswered = None
-            elif recipient not in ([self.id], [ANYONE]):  # for a process that had this port before us
-                source.send_multipart([names[0], names[-1], msgspec.msgpack.encode(Gone())], zmq.DONTWAIT)
-                continue
-            self._deliver(sender, message)
+            if source is self._listener:
+                self._called(source, route[0], message)
+            else:
+                self._answered(next(line for line in self._lines.values() if line.socket is source), message)
         self._stir(source)
+
+    def _called(self, listener: zmq.Socket[bytes], route: bytes, message: Message) -> None:
+        sender, _, recipient = route.decode(errors="replace").partition(" ")
+        if recipient == self.id:
+            self._deliver(sender, message)
+        else:  # for a process that had this port before us
+            listener.send_multipart([route, msgspec.msgpack.encode(Gone())], zmq.DONTWAIT)
+
+    def _answered(self, line: _Line, message: Message) -> None:
+        if isinstance(message, Gone):
+            line.displaced = True
+        else:
+            line.unanswered = None
+            self._deliver(line.peer.id, message)
 
     def tick(self) -> None:
         now = time.monotonic()
