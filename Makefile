@@ -29,7 +29,7 @@ lint: $(VENV)/.installed-test
 # Most tests wait on other processes for much of their time, so three run at once.
 test: lint
 	tests/install-programs.sh
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/simulator.py 0 100000

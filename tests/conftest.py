@@ -8,6 +8,12 @@ import pytest
 import tiny
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that none is left to run alone at the end."""
+    longest = ("test_triton.py", "test_parallel.py", "test_failover.py", "test_convert.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(autouse=True)
 def own_seeds(request):
     if module := sys.modules.get("deploy"):

@@ -98,7 +98,6 @@ class Worker(Process):
         for page in pages:
             assert page not in self.writers, f"{self.id}: page {page} has two writers"
             self.writers[page] = writer
-        self.check_holds()
 
     def unclaim(self, writer):
         self.writers = {page: other for page, other in self.writers.items() if other is not writer}
@@ -116,7 +115,7 @@ class Worker(Process):
     def handle(self, event):
         for command in self.node.handle(event, self.clock()):
             getattr(self, type(command).__name__.lower())(command)
-        self.check_holds()
+        self.check_holds()  # not sooner: a load's pages are released with the command that ends it
 
     def send(self, command):
         self.world.post(self, *command)
@@ -159,6 +158,7 @@ class Worker(Process):
         broken = world.unlucky(world.write_failures)
         if not target.dead:
             target.claim(targets, command)
+            target.check_holds()
 
         def report(checksums):
             self.later(world.delay(0.002), partial(self.handle, events.Wrote(command.grant, checksums)))
