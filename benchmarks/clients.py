@@ -45,7 +45,7 @@ def lm_eval(folder: Path, url: str) -> None:
     lines = [json.dumps({"question": question, "choices": choices}) for question, choices in QUESTIONS.items()]
     (folder / "questions.jsonl").write_text("\n".join(lines))
     (folder / "local.yaml").write_text(TASK)
-    model = f"--model local-completions --model_args model={MODEL},base_url={url}/v1/completions,batch_size=4"
+    model = f"--model local-completions --model_args model={MODEL},base_url={url}/v1/completions --batch_size 4"
     run(folder, "lm_eval", f"{model} --tasks local --include_path . --log_samples --output_path lm-eval")
     source, tokenizer = (
         AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),

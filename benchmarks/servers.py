@@ -47,7 +47,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def show(name: str, value: str) -> None:
-    print(f"{name:52}{value}", flush=True)
+    print(f"{name:56}{value}", flush=True)
 
 
 def show_machine() -> None:
