@@ -1,6 +1,7 @@
 """The worker loop. It feeds events to the node and carries out its commands; whatever takes time runs on a thread."""
 
 import asyncio
+import ctypes
 import json
 import logging
 import os
@@ -52,6 +53,8 @@ class Rank:
         rendezvous.join(self.number, self.options)
         runner = Runner(blueprint, self.number)
         runner.warm_up()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
+            trim(0)
         return runner
 
     def open_transport(self) -> Transport:
