@@ -139,7 +139,7 @@ def gone(processes):
 def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoints, reference):
     with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "prefill"]
-        children, (decode,), request = served.children(), served.workers("decode"), body(20, 400)
+        children, (decode,), request = served.children(), served.workers("decode"), body(20, 900)
         assert len(children) == 4
         with served.stream(request) as events:
             start = list(islice(events, 3))
