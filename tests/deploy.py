@@ -234,7 +234,8 @@ class Reference(Cluster):
     def check(self, cluster, requests, replies=None, drafts=True, recomputed=False):
         """Same and clean. `recomputed` may be None, for either."""
         replies = replies or cluster.together(requests)
-        assert not self.differences(cluster, requests, replies, drafts)
+        found = self.differences(cluster, requests, replies, drafts)
+        assert not found, found
         assert recomputed in (None, any(reply["stats"]["recomputed_tokens"] for reply in replies))
         cluster.wait_clean()
         return replies

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from kvbaton.engine.depth import Depth
@@ -84,6 +85,23 @@ def test_a_shared_prefix_that_ends_at_a_page_edge_is_reused_whole(checkpoints):
     engine, stem = tiny.engine(checkpoints["deepseek"]), tiny.prompt(32)
     first, _, third = (engine.generate([([*stem, last], GREEDY)])[0] for last in (1, 2, 1))
     assert (third.counts.cached_tokens, third.drafts, third.logprobs) == (32, first.drafts, first.logprobs)
+
+
+def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
+    """About one process in a hundred gets a less exact first result from it (pytorch/pytorch#188792)."""
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            called.add(op.overloadpacket.__name__.rstrip("_"))
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        for variant, backend in ("deepseek", "cpu"), ("plain", "cpu"), ("small", "reference"):
+            engine = tiny.engine(checkpoints[variant], kernel_backend=backend)
+            engine.generate((PROMPTS[2], replace(params, max_tokens=3)) for params in STYLES)
+    assert "pow" in called
+    assert not called & {"sin", "cos", "tan", "asin", "acos", "atan", "tanh", "erf", "exp", "log", "log2", "sqrt"}
 
 
 def test_penalties_follow_their_definitions(checkpoints):

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,8 +54,9 @@ def frequencies(config: ModelConfig, context: int) -> tuple[Tensor, float]:
 
 
 def rotation_table(speeds: Tensor, gain: float, positions: int) -> Tensor:
-    angles = (torch.arange(positions, dtype=torch.float32)[:, None] * speeds).double()
-    return (torch.cat([angles.cos(), angles.sin()], 1) * gain).float()
+    """In numpy. torch sends `cos` to MKL, whose first call from two threads at once can lose half the digits."""
+    angles = (np.arange(positions, dtype=np.float32)[:, None] * speeds.numpy()).astype(np.float64)
+    return torch.from_numpy((np.concatenate([np.cos(angles), np.sin(angles)], 1) * gain).astype(np.float32))
 
 
 def softmax_scale(config: ModelConfig) -> float:

@@ -188,7 +188,7 @@ class ReferenceOps:
             if temperature > 0:
                 ranked = row.sort(descending=True).values
                 ranked = ranked[ranked >= ranked[min(int(top_k) or len(row), len(row)) - 1]]
-                weight = ((ranked - ranked[0]) / temperature).exp()
+                weight = torch.from_numpy(np.exp(((ranked - ranked[0]) / temperature).numpy()))
                 before = weight.cumsum(0) - weight
                 kept = ranked[(weight >= min_p) & ((before < top_p * weight.sum()) | (top_p >= 1))]
                 noisy = (row - ranked[0]) / temperature + gumbel(seed, position, len(row))
