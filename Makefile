@@ -38,9 +38,9 @@ soak: $(VENV)/.installed-test
 install-check: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet tests/installed.py
 
-# PEER is the URL of another server to measure alike.
-bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.default_model $(PEER)
+# `make bench ARGS=--help` lists the parts, and how to name peers.
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-scale: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.scale

@@ -1,113 +1,168 @@
-"""The default model over HTTP: against transformers' `generate`, and disaggregated against colocated.
+"""The default model over HTTP: colocated, disaggregated, with and without drafts, in int8, and against peers."""
 
-Given the URL of another OpenAI-compatible server that has SmolLM2-135M-Instruct, it measures that one alike.
-"""
-
+import math
 import random
-import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
+from itertools import count, pairwise
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.servers import cpu_seconds, serve, show, show_machine
+from benchmarks.questions import QUESTIONS
+from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory
 from kvbaton.tools import default_model
 from kvbaton.tools.bench import Workload, measure, passage, run_load
-from kvbaton.tools.client import Client
+from kvbaton.tools.client import Client, Json
+from kvbaton.tools.llama import Llama
+from kvbaton.tools.sample_text import sample_text
 
-RUNS, NEW_TOKENS = 3, 128
-# Model-written, and not among the openings from which the MTP layer's training data grew.
-QUESTIONS = (
-    "Tomorrow I start learning the violin. Any advice for my first month?",
-    "Briefly, the causes of ocean tides, please.",
-    "Draft a polite note asking my neighbour to trim their hedge.",
-    "Suppose a shop sells pens at 3 for $2. Work out the cost of 12 pens.",
-    "Show me JavaScript that counts the vowels in a string.",
-    "Recommend a simple dinner for someone who has only rice, eggs and peas.",
-)
+COLOCATED, PLAIN = "--prefill-workers=0", "--speculative-algorithm=none"
+NEW_TOKENS = 128
 
 
-def prompts(chars: int, count: int = RUNS) -> list[str]:
-    rng = random.Random(chars)
-    return [passage(chars, rng) for _ in range(count)]
+class Prompts:
+    """Every server's nth prompt is the same passage, behind a first word of its own."""
+
+    def __init__(self, chars: int) -> None:
+        self._chars, self._seeds = chars, dict[object, count]()
+
+    def next(self, server: object) -> str:
+        return passage(self._chars, random.Random(next(self._seeds.setdefault(server, count()))))
 
 
-def transformers_rate(dtype: torch.dtype) -> float:
-    """After the first token, as for the servers."""
-    model = AutoModelForCausalLM.from_pretrained(default_model.folder(), dtype=dtype)
-    ids = AutoTokenizer.from_pretrained(default_model.folder())(prompts(500)[0], return_tensors="pt")
-
-    def seconds(tokens: int) -> float:
-        began = time.perf_counter()
-        model.generate(**ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
-        return time.perf_counter() - began
-
-    seconds(2)
-    return (NEW_TOKENS - 1) / (seconds(NEW_TOKENS) - seconds(1))
+def one_stream(clients: dict[str, Client | None], rounds: int = 9) -> dict[str, list[float]]:
+    prompts = Prompts(500)
+    return in_turn(lambda client: 1 / measure(client, prompts.next(client), NEW_TOKENS).tpot, clients, rounds)
 
 
-def one_stream(client: Client) -> float:
-    return median(1 / measure(client, prompt, NEW_TOKENS).tpot for prompt in prompts(500))
+def streams(client: Client, number: int) -> float:
+    return run_load(client, Workload(number, 500, 96, 1, 1), number, poisson=False)["output_tokens_per_s"]
 
 
-def chat(client: Client) -> tuple[float, float]:
-    """Tokens a second, and the share of drafts that were accepted."""
-    tokens, seconds, accepted, drafted = 0, 0.0, 0, 0
-    for question in QUESTIONS:
-        body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 96}
-        events = [(time.perf_counter(), event) for event in client.events("/v1/chat/completions", body)]
-        stats = events[-1][1]["stats"]
-        tokens, seconds = tokens + len(events) - 1, seconds + events[-1][0] - events[0][0]
-        accepted, drafted = accepted + stats["accepted_tokens"], drafted + stats["drafted_tokens"]
-    return tokens / seconds, accepted / max(drafted, 1)
+def prefill_rate(client: Client, prompt: str) -> float:
+    timing = measure(client, prompt, 1)
+    return timing.prompt_tokens / timing.ttft
 
 
-def under_load(name: str, client: Client) -> None:
-    eight = run_load(client, Workload(8, 500, 96, 1, 1), 8, poisson=False)["output_tokens_per_s"]
-    show(f"{name}: eight streams, with their prompts", f"{eight:.1f} tokens/s")
+def longest_pause(client: Client, prompt: str) -> float:
+    """In two streams, from before the prompt is sent until after it is answered. Milliseconds."""
+    answered, running = threading.Event(), threading.Barrier(3, timeout=60)
+
+    def stream(seed: int) -> float:
+        body = {"prompt": passage(50, random.Random(seed)), "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
+        arrivals = []
+        for _ in client.events("/v1/completions", body | {"model": client.model["id"]}):
+            arrivals.append(time.perf_counter())
+            if len(arrivals) == 8:
+                running.wait()
+            if answered.is_set():
+                return max(later - earlier for earlier, later in pairwise(arrivals[7:]))
+        raise SystemExit("a stream ended before the long prompt was answered")
+
     with ThreadPoolExecutor(2) as threads:
-        streams = [threads.submit(measure, client, prompt, NEW_TOKENS) for prompt in prompts(50, 2)]
-        time.sleep(1)
-        measure(client, prompts(7000)[0], 1)
-    pause = max(gap for stream in streams for gap in stream.result().gaps)
-    show(f"{name}: longest pause as a long prompt arrives", f"{1000 * pause:.0f} ms")
-    long = measure(client, prompts(7000)[0], 1)
-    show(f"{name}: prefill of {long.prompt_tokens} tokens", f"{long.prompt_tokens / long.ttft:.0f} tokens/s")
+        pauses = threads.map(stream, (0, 1))
+        running.wait()
+        measure(client, prompt, 1)
+        answered.set()
+        return 1000 * max(pauses)
 
 
-def main() -> None:
-    show_machine()
-    default_model.prepare()
-    with serve("--prefill-workers=0") as server:
-        ours, speculating = one_stream(server.client), chat(server.client)[0]
-        show("Colocated: one stream", f"{ours:.1f} tokens/s")
-        under_load("Colocated", server.client)
-    for dtype in (torch.float32, torch.bfloat16):
-        theirs = transformers_rate(dtype)
-        show(f"transformers, {dtype}: one stream", f"{theirs:.1f} tokens/s (colocated is {ours / theirs:.1f}x)")
-    with serve("--prefill-workers=0", "--speculative-algorithm=none") as server:
-        plain_stream, plain = one_stream(server.client), chat(server.client)[0]
-        show("Colocated, no speculation: one stream", f"{plain_stream:.1f} tokens/s")
-        show("Chat: auto depth against none", f"{speculating:.1f} / {plain:.1f} tokens/s = {speculating / plain:.2f}x")
-    with serve("--prefill-workers=0", "--speculative-num-steps=1") as server:
-        show("Chat: first draft accepted", f"{chat(server.client)[1]:.1%}")
-    with serve() as server:
-        show("Disaggregated: warm start", f"{server.start_seconds:.1f} s")
-        show("Disaggregated: one stream", f"{one_stream(server.client):.1f} tokens/s")
-        under_load("Disaggregated", server.client)
-        time.sleep(1)
-        before = cpu_seconds(server.processes)
+def _chat(question: str) -> Json:
+    return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": NEW_TOKENS}
+
+
+def chat_rate(client: Client, question: str) -> float:
+    events = [(time.perf_counter(), event) for event in client.events("/v1/chat/completions", _chat(question))]
+    times = [at for at, event in events if event["choices"] and event["choices"][0]["delta"].get("content")]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def perplexity(client: Client, passages: list[list[int]]) -> float:
+    reply = client.call("/v1/completions", {"prompt": passages, "echo": True, "logprobs": 0, "max_tokens": 0})
+    values = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
+    return math.exp(-sum(values) / len(values))
+
+
+def throughput(peers: Peers) -> None:
+    with serve(COLOCATED) as colocated, serve(COLOCATED, PLAIN) as plain, serve() as split:
+        clients = {"colocated": colocated.client, "peer": peers.f16, "no drafts": plain.client}
+        clients["disaggregated"] = split.client
+        pairs = ("colocated", "peer"), ("colocated", "no drafts"), ("no drafts", "peer")
+        report("One stream", "tokens/s", one_stream(clients), *pairs)
+        report("Eight streams", "tokens/s", in_turn(lambda client: streams(client, 8), clients, 5), *pairs)
+        del clients["no drafts"]
+        prompts = Prompts(7000)
+        report("Prefill", "tokens/s", in_turn(lambda c: prefill_rate(c, prompts.next(c)), clients, 3), pairs[0])
+
+
+def pauses(peers: Peers) -> None:
+    with serve(COLOCATED) as colocated, serve() as split:
+        show("Disaggregated: warm start", f"{split.start_seconds:.1f} s")
+        clients = {"disaggregated": split.client, "peer": peers.f16, "peer -ub 32": peers.ub32}
+        prompts = Prompts(7000)
+        figures = in_turn(lambda c: longest_pause(c, prompts.next(c)), clients | {"colocated": colocated.client}, 3)
+        report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
+        show_memory("Default model", split, default_model.folder())
+        before = cpu_seconds(split.processes)
         time.sleep(10)
-        show(
-            "Disaggregated: idle, all five processes", f"{(cpu_seconds(server.processes) - before) / 10:.1%} of a core"
-        )
-    for url in sys.argv[1:]:
-        theirs = one_stream(Client(url))
-        show("Peer: one stream", f"{theirs:.1f} tokens/s (colocated is {ours / theirs:.2f}x)")
-        under_load("Peer", Client(url))
+        show("Disaggregated: idle, all processes", f"{(cpu_seconds(split.processes) - before) / 10:.1%} of a core")
 
 
-if __name__ == "__main__":
-    main()
+def handoff(peers: Peers) -> None:
+    """Also the part of the wait that is not the prompt's own steps, which the machine's noise does not swamp."""
+    tokens, outside = AutoTokenizer.from_pretrained(default_model.folder())(sample_text()[:9000]).input_ids[:1500], {}
+
+    def first_token(client: Client) -> float:
+        began = time.perf_counter()
+        reply = client.call("/v1/completions", {"prompt": tokens, "max_tokens": 1, "cache_salt": str(began)})
+        waited = 1000 * (time.perf_counter() - began)
+        if reply["stats"]["recomputed_tokens"]:
+            raise SystemExit("the hand-off failed")
+        outside.setdefault(client, []).append(waited - reply["stats"]["prefill_ms"])
+        return waited
+
+    with serve(COLOCATED, "--threads=1") as colocated, serve("--threads=1") as split:
+        clients = {"disaggregated": split.client, "colocated": colocated.client}
+        report("First token of 1,500", "ms", in_turn(first_token, clients, 7), ("disaggregated", "colocated"))
+        report("Of which outside the prompt's steps", "ms", {name: outside[c] for name, c in clients.items()})
+
+
+def int8(peers: Peers) -> None:
+    passages = Llama(default_model.SOURCE).passages(sample_text(), 4).tolist()
+    with serve(COLOCATED, "--quantization=int8") as rounded, serve(COLOCATED) as whole:
+        figures = one_stream({"int8": rounded.client, "peer q8_0": peers.q8})
+        report("One stream", "tokens/s", figures, ("int8", "peer q8_0"))
+        after, before = (perplexity(server.client, passages) for server in (rounded, whole))
+        show("Perplexity: int8 / bfloat16", f"{after:.3f} / {before:.3f} = {after / before - 1:+.2%}")
+
+
+def drafts(peers: Peers) -> None:
+    with serve(COLOCATED, "--speculative-num-steps=1") as server, ThreadPoolExecutor(len(QUESTIONS)) as threads:
+        stats = list(threads.map(lambda q: server.client.call("/v1/chat/completions", _chat(q))["stats"], QUESTIONS))
+    accepted, drafted = (sum(entry[key] for entry in stats) for key in ("accepted_tokens", "drafted_tokens"))
+    show("Chat: first draft accepted", f"{accepted} / {drafted} = {accepted / drafted:.1%}")
+    with serve(COLOCATED) as auto, serve(COLOCATED, PLAIN) as plain:
+        clients = {"auto": auto.client, "no drafts": plain.client}
+        asked = {client: iter(QUESTIONS) for client in clients.values()}
+        figures = in_turn(lambda client: chat_rate(client, next(asked[client])), clients, len(QUESTIONS))
+        report("One chat stream", "tokens/s", figures, ("auto", "no drafts"))
+        for number, rounds in (3, 7), (24, 3):
+            figures = in_turn(lambda client: streams(client, number), clients, rounds)  # noqa: B023
+            report(f"{number} streams", "tokens/s", figures, ("auto", "no drafts"))
+
+
+def against_transformers(peers: Peers) -> None:
+    """`generate` on the same checkpoint, timed after the first token as the servers are."""
+    ids = AutoTokenizer.from_pretrained(default_model.folder())(Prompts(500).next(None), return_tensors="pt")
+    with serve(COLOCATED) as server:
+        figures = one_stream({"colocated": server.client}, 1)
+    for dtype in (torch.float32, torch.bfloat16):
+        model, seconds = AutoModelForCausalLM.from_pretrained(default_model.folder(), dtype=dtype), []
+        for tokens in (2, 1, NEW_TOKENS):
+            began = time.perf_counter()
+            model.generate(**ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
+            seconds.append(time.perf_counter() - began)
+        figures[f"transformers, {dtype}"] = [(NEW_TOKENS - 1) / (seconds[2] - seconds[1])]
+    report("One stream", "tokens/s", figures, *(("colocated", name) for name in list(figures)[1:]))

@@ -11,6 +11,7 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.servers import KVBATON, cpu_seconds, serve, show, show_machine
+from benchmarks.slice_model import SLICE
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.options import EngineOptions
 from kvbaton.server import wire
@@ -20,7 +21,6 @@ from kvbaton.server.mailbox import Mailbox
 from kvbaton.tools.client import Client
 
 WORKERS, STREAMS, SECONDS = 64, 1000, 8
-SLICE = Path(__file__).parent / "v32-slice"
 
 
 def description() -> wire.Description:

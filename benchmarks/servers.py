@@ -1,4 +1,4 @@
-"""What the benchmarks share: a running `kvbaton serve`, and a table of figures."""
+"""What the benchmarks share: a running `kvbaton serve`, rounds of measurements, and a table of figures."""
 
 import platform
 import re
@@ -7,17 +7,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median
+from typing import NamedTuple, TypeVar
 
 import psutil
 
-from kvbaton.engine.blueprint import cores
+from kvbaton.engine.blueprint import Blueprint, cores
+from kvbaton.engine.options import EngineOptions
 from kvbaton.tools.client import Client
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
+T, R = TypeVar("T"), TypeVar("R")
+
+
+class Peers(NamedTuple):
+    f16: Client | None
+    q8: Client | None
+    ub32: Client | None
+    slice: Client | None
 
 
 class Server(NamedTuple):
@@ -47,7 +57,36 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def show(name: str, value: str) -> None:
-    print(f"{name:56}{value}", flush=True)
+    print(f"{name:64}{value}", flush=True)
+
+
+def in_turn(measure: Callable[[T], R], contestants: dict[str, T | None], rounds: int) -> dict[str, list[R]]:
+    """Each round measures every contestant that is present, so that a slow spell of the machine falls on all."""
+    present = {name: contestant for name, contestant in contestants.items() if contestant is not None}
+    figures: dict[str, list[R]] = {name: [] for name in present}
+    for number in range(rounds):
+        for name in list(present)[:: -1 if number % 2 else 1]:
+            figures[name].append(measure(present[name]))
+    return figures
+
+
+def report(title: str, unit: str, figures: dict[str, list[float]], *pairs: tuple[str, str]) -> None:
+    """Medians, and for each pair the median and range of the rounds' own ratios."""
+    for name, values in figures.items():
+        show(f"{title}: {name}", f"{median(values):.1f} {unit}")
+    for ours, theirs in pairs:
+        if theirs in figures:
+            ratios = [a / b for a, b in zip(figures[ours], figures[theirs], strict=True)]
+            show(f"{title}: {ours} / {theirs}", f"{median(ratios):.3g}x ({min(ratios):.3g} to {max(ratios):.3g})")
+
+
+def show_memory(title: str, server: Server, model: Path) -> None:
+    """A pool takes memory only as it fills, so only its resident part is left out. It is the largest mapping."""
+    weights = Blueprint(EngineOptions(str(model))).weight_bytes
+    for worker in server.client.call("/workers")["workers"]:
+        maps = psutil.Process(worker["pid"]).memory_maps(grouped=False)
+        rest = sum(part.rss for part in maps) - max(maps, key=lambda part: part.size).rss - weights
+        show(f"{title}, {worker['role']} worker: resident beyond weights and pool", f"{rest / 1e6:.0f} MB")
 
 
 def show_machine() -> None:

@@ -128,10 +128,13 @@ def test_ngram_drafts_continue_the_longest_latest_match():
 
 
 @pytest.mark.parametrize(("accepted", "cost", "best"), [(4, 0.1, 4), (0, 0.1, 0), (1, 0.1, 1), (1, 1.5, 0)])
-def test_auto_depth_follows_acceptance_and_cost(accepted, cost, best):
+@pytest.mark.parametrize("drift", [0, 0.6])
+def test_auto_depth_follows_acceptance_and_cost(accepted, cost, best, drift):
+    """With drift, the machine has slow spells, which are larger than what a draft costs."""
     depth, chosen = Depth(None), []
     for step in range(600):
         chosen.append(depth.choose(1))
         right = min(accepted if accepted != 1 else int(step % 3 == 0), chosen[-1])
-        depth.observe([work(depth=chosen[-1])], [Result([1] * chosen[-1], [1] * right + [2])], 1 + cost * chosen[-1])
+        seconds = (1 + cost * chosen[-1]) * (1 + drift * (step // 45 % 2))
+        depth.observe([work(depth=chosen[-1])], [Result([1] * chosen[-1], [1] * right + [2])], seconds)
     assert chosen[-200:].count(best) > 190

@@ -199,6 +199,12 @@ def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, 
     check(backends, select, count)
 
 
+def test_selection_in_groups_of_rows(backends):
+    (keys,), count, rows = paged([90, 70, 300, 50], 16, [8], torch.bfloat16, 0)
+    query, weights = torch.randint(-2, 3, (count, 3, 8)).float(), torch.ones(count, 3)
+    check(backends, lambda ops, r: ops.select(query[r], weights[r], keys, rows(r)._replace(context=2**15), 0, 9), count)
+
+
 @seeded
 @given(*caches, st.integers(1, 14), st.integers(1, 70) | st.just(270), st.integers(1, 40), st.booleans(), st.booleans())
 def test_attention(backends, lengths, page_size, dtype, first, heads, latent, rope, absorbed, sparse):

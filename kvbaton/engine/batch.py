@@ -1,12 +1,15 @@
 """Ragged batches, in buffers that stay put so that a recorded pass can be replayed on new contents."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvbaton.engine.device import Drawn, Mirror
 from kvbaton.kernels.ops import Ops, Rows
+
+_RECORDINGS = 512  # more than a GPU's graphs come to; a CPU records every batch size that it meets
 
 
 class Span(NamedTuple):
@@ -33,7 +36,7 @@ class Batcher:
         self._columns = Mirror(6, ops.recorded_rows(max_rows) or max_rows, ops.device)
         self._tokens = self._columns.tensor[0]
         self._tables = Mirror(max_spans, -(-context // page_size), ops.device)
-        self._recorded: dict[tuple[Callable[[Batch], Tensor], int, int], Callable[[], Tensor]] = {}
+        self._recorded = lru_cache(_RECORDINGS)(self._record)
         self.recording = True
 
     def _fill(self, spans: list[Span], padding: int) -> None:
@@ -60,11 +63,12 @@ class Batcher:
         context = self._topk << ((longest - 1) // self._topk).bit_length()  # few distinct values, so few recordings
         if not recorded:
             return function(self._batch(count, context))
-        key = (function, recorded, context)
-        if key not in self._recorded:
-            batch = self._batch(recorded, context)
-            self._recorded[key] = self._ops.capture(lambda: function(batch))
-        return self._recorded[key]()[:count] if recorded > count else self._recorded[key]()
+        result = self._recorded(function, recorded, context)()
+        return result[:count] if recorded > count else result
+
+    def _record(self, function: Callable[[Batch], Tensor], rows: int, context: int) -> Callable[[], Tensor]:
+        batch = self._batch(rows, context)
+        return self._ops.capture(lambda: function(batch))
 
     def _batch(self, count: int, context: int) -> Batch:
         tokens, slots, previous, carries, positions, lines = self._columns.tensor[:, :count]

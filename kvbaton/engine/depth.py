@@ -1,48 +1,56 @@
 """How many tokens to draft: a fixed number, or whichever depth is yielding the most tokens per second."""
 
 from collections import defaultdict, deque
+from statistics import median
 
 from kvbaton.engine.sequence import Result, Work
 
 AUTO_DEPTH_LIMIT = 4
-_PROBE_EVERY = 64  # steps between looks at a neighbouring depth
+_PROBE_EVERY = 32  # steps between looks at a neighbouring depth
+_LEAST_SAMPLES, _SAMPLES = 5, 11
 _MEMORY = 0.99
 
 
 class Depth:
+    """Costs are compared between one step and the next, because a machine's speed drifts more than they differ."""
+
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
-        self._accepted, self._tried = 2.0, 4.0  # decayed counts of drafts that were reached
-        self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=3))
-        self._best: dict[int, int] = {}
+        # For each place in a run, decayed counts of the drafts that were reached, and of those that were accepted.
+        self._reached, self._accepted = [4.0] * AUTO_DEPTH_LIMIT, [2.0] * AUTO_DEPTH_LIMIT
+        # By the batch's power of two and a depth: how many times longer a step takes with one draft more.
+        self._ratios: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._last = (0, 0, 0.0)  # the step before: its batch, or 0 if it is no yardstick; depth; seconds
         self._chosen = self._steps = 0
-
-    def _rate(self, batch: int, depth: int) -> float:
-        """The fastest recent step stands for the cost, because noise only ever adds time."""
-        acceptance = self._accepted / self._tried
-        return sum(acceptance**n for n in range(depth + 1)) / min(self._seconds[batch, depth])
 
     def choose(self, batch: int) -> int:
         if self._fixed is not None:
             return self._fixed
-        nearest = min(self._best, key=lambda size: abs(size - batch), default=None)
-        best = 1 if nearest is None else self._best[nearest]
-        near = [depth for depth in (best, best - 1, best + 1) if 0 <= depth <= AUTO_DEPTH_LIMIT]
-        if untimed := [depth for depth in near if len(self._seconds[batch, depth]) < 2]:
-            self._chosen = untimed[0]
-        elif self._steps % _PROBE_EVERY == 0:
-            self._chosen = near[1 + self._steps // _PROBE_EVERY % (len(near) - 1)]
-        else:
-            self._chosen = self._best[batch] = max(near, key=lambda depth: self._rate(batch, depth))
+        best, tokens, chance = 0, 1.0, 1.0
+        while best < AUTO_DEPTH_LIMIT:
+            ratios = self._ratios[batch.bit_length(), best]
+            if len(ratios) < _LEAST_SAMPLES:
+                self._chosen = best + (self._chosen == best)
+                return self._chosen
+            chance *= self._accepted[best] / self._reached[best]
+            if 1 + chance / tokens <= median(ratios):
+                break
+            best, tokens = best + 1, tokens + chance
+        probe, rest = divmod(self._steps, _PROBE_EVERY)
+        deeper = best == 0 or (probe % 2 and best < AUTO_DEPTH_LIMIT)
+        self._chosen = best if rest else best + 1 if deeper else best - 1
         return self._chosen
 
     def observe(self, works: list[Work], results: list[Result], seconds: float) -> None:
         if self._fixed is not None:
             return
         self._steps += 1
-        for result in results:
-            if result.drafts:
-                self._accepted = self._accepted * _MEMORY + result.accepted
-                self._tried = self._tried * _MEMORY + min(result.accepted + 1, len(result.drafts))
-        if all(work.samples for work in works) and any(work.depth == self._chosen for work in works):
-            self._seconds[len(works), self._chosen].append(max(seconds, 1e-6))
+        for work, result in zip(works, results, strict=True):
+            for place in range(min(result.accepted + 1, work.depth)):
+                self._reached[place] = self._reached[place] * _MEMORY + 1
+                self._accepted[place] = self._accepted[place] * _MEMORY + (place < result.accepted)
+        typical = all(work.samples and work.depth == self._chosen for work in works)
+        before, self._last = self._last, (len(works) * typical, self._chosen, max(seconds, 1e-6))
+        shallow, deep = sorted([before, self._last])
+        if shallow[0] == deep[0] > 0 and deep[1] == shallow[1] + 1:
+            self._ratios[deep[0].bit_length(), shallow[1]].append(deep[2] / shallow[2])

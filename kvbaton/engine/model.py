@@ -149,7 +149,8 @@ class Vocabulary:
         def head(size: int) -> Matrix:
             rows = w.read("model.embed_tokens.weight" if c.tie_word_embeddings else "lm_head.weight", (part.cut(size),))
             short = -(-size // part.of) - len(rows)
-            return w.pack(torch.nn.functional.pad(rows, (0, 0, 0, short)) if short else rows)
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, short)) if short else rows
+            return w.pack(rows, rough=size < c.vocab_size)  # a head of the drafts' own changes no answer
 
         self.ops, self.ours, self.whole = w.ops, part.cut(c.vocab_size), part.of == 1
         self.embedding = w.read("model.embed_tokens.weight", (self.ours,)).to(w.dtype, copy=True)[:, None]

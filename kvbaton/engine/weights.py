@@ -78,8 +78,9 @@ class Weights:
     def vector(self, name: str) -> Tensor:
         return self.read(name).to(torch.float32, copy=True)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if self._quantize:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, rough: bool = False) -> Matrix:
+        """`rough` asks for int8 whatever the flags say."""
+        if self._quantize or rough:
             rounded, scale = quantize_int8(weight)
             return self.ops.pack(rounded, bias, scale)
         return self.ops.pack(weight.to(self.dtype), bias)

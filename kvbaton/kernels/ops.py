@@ -146,14 +146,6 @@ class DeviceOps(Ops, Protocol):
         """An int64 for each of these rows of `[pages, page_bytes]`."""
 
 
-def before_store(ops: Ops, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> Tensor:
-    """What `store` writes, for a backend that gains nothing by fusing it."""
-    x = ops.norm(x, *norming) if norming else x
-    if rotation:
-        ops.rope(x[:, None, : rotation.table.shape[1]], *rotation)
-    return x
-
-
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """A block's scale is the least power of two that brings it within ±448, so dividing by it rounds nothing."""
     blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))

@@ -19,7 +19,6 @@ from kvbaton.kernels.ops import (
     Routing,
     Rows,
     Scaled,
-    before_store,
     dequantize_fp8,
     quantize_fp8,
 )
@@ -149,7 +148,9 @@ class ReferenceOps:
         field[used // field.shape[1], used % field.shape[1]] = x[slots >= 0].to(field.dtype)
 
     def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
-        x = before_store(self, x, norming, rotation)
+        x = self.norm(x, *norming) if norming else x
+        if rotation:
+            self.rope(x[:, None, : rotation.table.shape[1]], *rotation)
         for field, part in zip(cache, quantize_fp8(x), strict=True) if isinstance(cache, Scaled) else [(cache, x)]:
             self.write(field, slots, part.float())
 

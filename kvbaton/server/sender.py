@@ -8,7 +8,7 @@ from kvbaton.server.events import Send, Write, Wrote
 from kvbaton.server.site import Site
 from kvbaton.server.wire import PATIENCE, SETTLE, Ask, Closed, Grant, Message, Peer, Working, Written, page_label
 
-_WRITE_BYTES = 16 << 20  # so that progress shows often, even on a slow link
+WRITE_BYTES = 16 << 20  # so that progress shows often, even on a slow link
 _WRITE_PATIENCE = 3.5  # without any write to a peer finishing
 
 
@@ -80,7 +80,7 @@ class Sender:
             if seq is None or delivery.writing:
                 continue
             ready = len(seq.pages) if seq.computed == seq.known else seq.computed // seq.page_size
-            stop = min(ready, start + max(1, _WRITE_BYTES // site.page_bytes))
+            stop = min(ready, start + max(1, WRITE_BYTES // site.page_bytes))
             if stop > start:
                 site.dequeue(seq)
                 delivery.writing, delivery.posted, delivery.progress = seq.pages[start:stop], site.now, site.now

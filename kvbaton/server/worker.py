@@ -48,10 +48,13 @@ class Rank:
         self.host = options.advertise_host or (route_to(options.bootstrap or "") if everywhere else options.host)
 
     def load(self, blueprint: Blueprint) -> "Runner":
+        import torch
+
         from kvbaton.engine.runner import Runner
 
         rendezvous.join(self.number, self.options)
         runner = Runner(blueprint, self.number)
+        torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
         runner.warm_up()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
             trim(0)

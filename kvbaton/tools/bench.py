@@ -83,7 +83,7 @@ def summarize(timings: list[Timing], workload: Workload) -> dict[str, float]:
     return figures
 
 
-def run_load(client: Client, workload: Workload, load: float, poisson: bool) -> dict[str, float]:
+def drive(client: Client, workload: Workload, load: float, poisson: bool) -> list[Timing]:
     """`load` is requests per second with `poisson`, and the number of concurrent requests without."""
     rng = random.Random(0)
     prompts = [passage(workload.prompt_chars, rng) for _ in range(workload.requests)]
@@ -96,9 +96,13 @@ def run_load(client: Client, workload: Workload, load: float, poisson: bool) -> 
             futures.append(threads.submit(measure, client, prompt, workload.new_tokens))
             futures[-1].add_done_callback(lambda _: progress.update())
         try:
-            return {"rate" if poisson else "concurrency": load} | summarize([f.result() for f in futures], workload)
+            return [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def run_load(client: Client, workload: Workload, load: float, poisson: bool) -> dict[str, float]:
+    return {"rate" if poisson else "concurrency": load} | summarize(drive(client, workload, load, poisson), workload)
 
 
 def plot(series: dict[str, list[Json]], workload: Workload, path: Path) -> None:

@@ -1,26 +1,32 @@
 """Index scoring and sparse attention over the paged cache. Keys are vector lanes, and heads are a tile's rows."""
 
+import numpy as np
+
 from kvbaton.kernels.cpu.launch import Array, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
     as_int64,
-    copy,
+    exp,
     exponentials,
     fma,
     helper,
     is_fp8,
+    lane_max,
     largest,
     load,
     maximum,
+    prefetch,
     splat,
     store,
 )
 from kvbaton.kernels.cpu.tiles import PANEL, gather_panel, product
 from kvbaton.kernels.ops import BLOCK
 
-INDEX_ROWS, INDEX_KEYS = 32, 512  # one task of index scoring
-_VALUE_KEYS = 32
+INDEX_ROWS, INDEX_KEYS = 32, 128  # one task of index scoring
+_KEYS = 64  # attention takes this many at a time, and rescales its sums in between
+_COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides BLOCK
+_PANEL_FLOATS = max(_KEYS, _COLUMNS + 1) * PANEL
 
 
 @helper
@@ -48,16 +54,17 @@ def _scales_at(field: Array, scales: Array, offset: int) -> Pointer:
 
 
 @helper
-def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer) -> None:
-    """`scales` counts only for an FP8 field. The panel has room for one more column, where they are lined up."""
-    gather_panel(panel, field.data, offsets, field.width)
+def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer, start: int) -> int:
+    """The next columns of PANEL keys; returns how many. An FP8 field's scales are lined up in one column more."""
+    count = min(_COLUMNS, field.width - start)
+    gather_panel(panel, field.data + start, offsets, count)
     if is_fp8(field.data):
-        line = panel + field.width * PANEL
-        for block in range(scales.width):
-            for key in range(PANEL):
-                line[key] = _scales_at(field, scales, offsets[key])[block]
-            for i in range(block * BLOCK * PANEL, min(block * BLOCK + BLOCK, field.width) * PANEL, LANES):
-                store(panel + i, LANES, load(panel + i, LANES, 0.0) * load(line + i % PANEL, LANES, 0.0))
+        line = panel + count * PANEL
+        for key in range(PANEL):
+            line[key] = _scales_at(field, scales, offsets[key])[start // BLOCK]
+        for i in range(0, count * PANEL, LANES):
+            store(panel + i, LANES, load(panel + i, LANES, 0.0) * load(line + i % PANEL, LANES, 0.0))
+    return count
 
 
 def index_scratch(heads: int, width: int) -> int:
@@ -84,7 +91,8 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
             for i in range(PANEL):
                 wanted[i] = first + base + key + i
             _locate(offsets, keys, at(tables, sequences[start]), wanted, min(PANEL, count - key))
-            _gather(panel, keys, scales, offsets)
+            for column in range(0, width, _COLUMNS):
+                _gather(panel + column * PANEL, keys, scales, offsets, column)
             for row in range(start, stop):
                 if positions[row] + 1 - first <= max(k, base + key):
                     continue
@@ -98,9 +106,8 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
         start = stop
 
 
-def attend_scratch(heads: int, keys: int, latent: int, rope: int) -> int:
-    keys, width = _padded.py_func(keys), _padded.py_func(max(latent, rope))
-    return (6 + heads) * keys + (heads + max(PANEL, _VALUE_KEYS)) * width + heads
+def attend_scratch(heads: int, keys: int, latent: int) -> int:
+    return 6 * _padded.py_func(keys) + heads * (_KEYS + _padded.py_func(latent) + 2) + _PANEL_FLOATS
 
 
 @helper
@@ -115,13 +122,38 @@ def _add_scores(
 ) -> None:
     row, head, heads, count = which
     for key in range(0, count, PANEL):
-        _gather(panel, cache[0], cache[1], offsets + key)
-        q = at(query, row, head)
-        product(scores + key, _padded(count), q, query.group_stride, panel, PANEL, query.width, heads, add)
+        for start in range(0, query.width, _COLUMNS):
+            columns, q = _gather(panel, cache[0], cache[1], offsets + key, start), at(query, row, head) + start
+            product(scores + key, _KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0)
+
+
+@helper
+def _soften(scores: Pointer, count: int, sums: Pointer, width: int, state: Pointer, scale: float) -> None:
+    """One head's scores become weights. `state` is its highest score so far, and the total of its weights."""
+    top = max(state[0], largest(scores, count))
+    if top > state[0] > -np.inf:
+        shrink = exp(splat(state[0] - top) * scale)
+        state[1] *= lane_max(shrink)
+        for column in range(0, width, LANES):
+            store(sums + column, LANES, load(sums + column, LANES, 0.0) * shrink)
+    state[0] = top
+    state[1] += exponentials(scores, scores, count, top, scale)
+
+
+@helper
+def _widen(panel: Pointer, field: Array, scales: Array, offsets: Pointer, count: int, start: int) -> None:
+    """`panel[key, column]`, for PANEL columns."""
+    for key in range(count):
+        source = field.data + offsets[key]
+        for lane in range(0, PANEL, LANES):
+            value = load(source + start + lane, field.width - start - lane, 0.0)
+            if is_fp8(source):
+                value = value * _scales_at(field, scales, offsets[key])[start // BLOCK]
+            store(panel + key * PANEL + lane, LANES, value)
 
 
 def attend(args: Pointer, task: int, scratch: Pointer) -> None:
-    """A task is one row and `span` of its heads."""
+    """A task is one row and `span` of its heads. Each key comes from memory once, while the block before is in use."""
     out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first, span, scale = args[0]
     row, part = divmod(task, -(-out.groups // span))
     head = part * span
@@ -131,36 +163,32 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     stride, width = _padded(count), _padded(out.width)
     wanted = as_int64(scratch)
     latent_offsets, rope_offsets, scores = wanted + stride, wanted + 2 * stride, scratch + 6 * stride
-    sums = scores + heads * stride
+    sums = scores + heads * _KEYS
     panel = sums + heads * width
-    totals = panel + max(PANEL, _VALUE_KEYS) * _padded(max(out.width, ropes.width))
+    states = panel + _PANEL_FLOATS
 
     for i in range(count):
         wanted[i] = at(selected, row)[i] if selected.rows else first + i
     _locate(latent_offsets, latents, at(tables, sequences[row]), wanted, count)
     _locate(rope_offsets, ropes, at(tables, sequences[row]), wanted, count)
-    _add_scores(scores, q_rope, (row, head, heads, count), (ropes, scales), rope_offsets, panel, False)
-    if q_latent.width:
-        _add_scores(scores, q_latent, (row, head, heads, count), (latents, scales), latent_offsets, panel, True)
     for i in range(heads):
-        line = scores + i * stride
-        totals[i] = exponentials(line, line, count, largest(line, count), scale)
-
-    for key in range(0, count, _VALUE_KEYS):
-        keys = min(_VALUE_KEYS, count - key)
-        for i in range(keys):
-            source = latents.data + latent_offsets[key + i]
-            for column in range(0, width - LANES, LANES):
-                store(panel + i * width + column, LANES, load(source + column, out.width - column, 0.0))
-            if is_fp8(source):
-                factors = _scales_at(latents, scales, latent_offsets[key + i])
-                for column in range(0, out.width, LANES):
-                    values = panel + i * width + column
-                    store(values, LANES, load(values, LANES, 0.0) * factors[column // BLOCK])
+        states[2 * i], states[2 * i + 1] = -np.inf, 0
+    share = -(-_KEYS * PANEL // out.width)  # of the next block's keys, asked for before each product
+    for start in range(0, count, _KEYS):
+        which, coming = (row, head, heads, min(_KEYS, count - start)), start + _KEYS
+        _add_scores(scores, q_rope, which, (ropes, scales), rope_offsets + start, panel, False)
+        if q_latent.width:
+            _add_scores(scores, q_latent, which, (latents, scales), latent_offsets + start, panel, True)
+        for i in range(heads):
+            _soften(scores + i * _KEYS, which[3], sums + i * width, out.width, states + 2 * i, scale)
         for column in range(0, out.width, PANEL):
-            product(sums + column, width, scores + key, stride, panel + column, width, keys, heads, key > 0)
+            _widen(panel, latents, scales, latent_offsets + start, which[3], column)
+            for i in range(coming, min(coming + share, start + 2 * _KEYS, count)):
+                prefetch(ropes.data + rope_offsets[i], ropes.width)
+                prefetch(latents.data + latent_offsets[i], latents.width)
+            coming += share
+            product(sums + column, width, scores, _KEYS, panel, PANEL, which[3], heads, start > 0)
     for i in range(heads):
-        line = sums + i * width
         for column in range(0, out.width, LANES):
-            store(line + column, LANES, load(line + column, LANES, 0.0) / totals[i])
-        copy(at(out, row, head + i), line, out.width)
+            value = load(sums + i * width + column, LANES, 0.0) / states[2 * i + 1]
+            store(at(out, row, head + i) + column, out.width - column, value)

@@ -8,14 +8,19 @@ from torch import Tensor
 from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
 from kvbaton.kernels.cpu.launch import Kernel, Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
-from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled, before_store
+from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
 
-_TASKS_PER_THREAD = 6  # enough to even out, few enough that each streams a long run of weights
-_RECORDED_ROWS = 64  # past this, the arithmetic hides Python's cost
+_TASKS_PER_THREAD = 24  # of a product, so that the threads end together
+_SCORES = 1 << 20  # index scores held at once
 
 
 def _blocks(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def _norm_args(norming: Norming) -> tuple[Tensor, Tensor, bool, float]:
+    weight, eps, bias = norming
+    return weight, weight if bias is None else bias, bias is not None, eps
 
 
 class CpuOps:
@@ -29,7 +34,7 @@ class CpuOps:
         self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
 
     def recorded_rows(self, rows: int) -> int:
-        return rows if rows <= _RECORDED_ROWS else 0
+        return rows
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._launcher.capture(function)
@@ -41,7 +46,7 @@ class CpuOps:
         return self._launcher.empty(*shape, dtype=torch.int32)
 
     def _rowwise(self, kernel: Kernel, x: Tensor, *args: Tensor | float) -> None:
-        self._launch(kernel, _blocks(x.shape[0], rowwise.ROWS), x, *args)
+        self._launch(kernel, x.shape[0], x, *args)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
         return matmul.pack(weight, bias, scale)
@@ -91,7 +96,7 @@ class CpuOps:
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         out = self.empty(*x.shape) if out is None else out
-        self._rowwise(rowwise.norm, out, x, weight, weight if bias is None else bias, bias is not None, eps)
+        self._rowwise(rowwise.norm, out, x, *_norm_args(Norming(weight, eps, bias)))
         return out
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
@@ -103,26 +108,29 @@ class CpuOps:
         return out
 
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
-        self._rowwise(rowwise.write, x, field, slots)
+        self.store(field, slots, x, None, None)
 
     def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
-        x = before_store(self, x, norming, rotation)
-        if isinstance(cache, Scaled):
-            self._rowwise(rowwise.write_scaled, x, *cache, slots)
-        else:
-            self.write(cache, slots, x)
+        norm = _norm_args(norming or Norming(self._no_floats.flatten(), 0.0))
+        rotate = rotation or Rotation(slots, self._no_floats, False)
+        self._rowwise(rowwise.write, x, slots, *self._parts(cache), norming is not None, *norm, *rotate)
 
     def _parts(self, cache: Cache) -> tuple[Tensor, Tensor]:
         return cache if isinstance(cache, Scaled) else (cache, self._no_floats)
 
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+        """A few rows at a time, so that their scores stay in cache and a longer context takes no more memory."""
         count, heads, width = query.shape
-        scores, selected = self.empty(count, rows.context), self._ints(count, k)
-        tasks = _blocks(count, attention.INDEX_ROWS) * _blocks(rows.context, attention.INDEX_KEYS)
+        group = min(count, max(attention.INDEX_ROWS, _SCORES // rows.context))
+        scores, selected = self.empty(group, rows.context), self._ints(count, k)
         scratch = attention.index_scratch(heads, width)
-        inputs = (query, weights, *self._parts(keys), *rows[:3])
-        self._launch(attention.index_scores, tasks, scores, *inputs, first, k, scratch=scratch)
-        self._launch(choose.top_k, count, selected, scores, rows.positions, first)
+        for start in range(0, count, group):
+            part, size = slice(start, start + group), min(group, count - start)
+            tasks = _blocks(size, attention.INDEX_ROWS) * _blocks(rows.context, attention.INDEX_KEYS)
+            where = (rows.positions[part], rows.sequences[part], rows.tables)
+            inputs = (query[part], weights[part], *self._parts(keys), *where)
+            self._launch(attention.index_scores, tasks, scores, *inputs, first, k, scratch=scratch)
+            self._launch(choose.top_k, size, selected[part], scores, where[0], first)
         return selected
 
     def attend(
@@ -135,10 +143,10 @@ class CpuOps:
         scale: float,
     ) -> Tensor:
         fields = (*self._parts(cache[0]), cache[1])
-        (count, heads, rope), latent = query[1].shape, fields[0].shape[2]
+        (count, heads, _), latent = query[1].shape, fields[0].shape[2]
         out = self.empty(count, heads, latent)
         span = _blocks(heads, _blocks(self._launcher.threads, count))
-        scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent, rope)
+        scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent)
         selected = self._no_ints if selected is None else selected
         tasks = count * _blocks(heads, span)
         self._launch(

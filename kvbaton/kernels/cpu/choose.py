@@ -12,8 +12,10 @@ from kvbaton.kernels.cpu.simd import (
     exponentials,
     helper,
     lane_sum,
+    lanes_at_least,
     largest,
     load,
+    lowest_bit,
     splat,
     store,
     where_at_least,
@@ -67,13 +69,14 @@ def top_k(args: Pointer, row: int, scratch: Pointer) -> None:
     cutoff = _cutoff(values, values, False, count, float(k))
     ties = k - int(_mass(values, values, False, count, np.nextafter(cutoff, np.float32(np.inf))))
     found = 0
-    for i in range(count):
-        if found == k:
-            break
-        tie = (values[i] == cutoff) & (ties > 0)
-        out[found] = first + i
-        found += (values[i] > cutoff) | tie
-        ties -= tie
+    for start in range(0, count, LANES):
+        lanes = lanes_at_least(load(values + start, count - start, np.nan), cutoff)
+        while lanes and found < k:
+            i, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
+            tie = values[i] == cutoff
+            out[found] = first + i
+            found += (not tie) | (ties > 0)
+            ties -= tie
 
 
 @helper
@@ -94,13 +97,21 @@ def _gumbel(draw: int) -> float:
     return -math.log(-math.log((draw + 0.5) / 2.0**32))
 
 
+@helper
+def _find(values: Pointer, count: int, top: float) -> int:
+    for start in range(0, count, LANES):
+        lanes = lanes_at_least(load(values + start, count - start, np.nan), top)
+        if lanes:
+            return start + lowest_bit(lanes)
+    return count - 1  # all are NaN
+
+
 def sample(args: Pointer, row: int, scratch: Pointer) -> None:
     out, all_logits, filters, counters = args[0]
     logits, count, settings = at(all_logits, row), all_logits.width, at(filters, row)
     temperature, k, top_p, min_p = float(settings[0]), float(settings[1]), float(settings[2]), float(settings[3])
-    top, best = largest(logits, count), 0
-    while best < count - 1 and logits[best] != top:
-        best += 1
+    top = largest(logits, count)
+    best = _find(logits, count, top)
     if temperature > 0:
         cutoff = _cutoff(logits, logits, False, count, k) if 0 < k < count else np.float32(-np.inf)
         if top_p < 1:

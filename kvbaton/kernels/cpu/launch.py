@@ -1,7 +1,8 @@
 """Compiles kernels, caches them on disk, and runs them on Numba's threads, at once or from a recording.
 
 A kernel is `kernel(args, task, scratch)`, compiled to a C function for each combination of argument types.
-Threads take tasks from a counter. Tasks write disjoint outputs, so who runs which cannot change a result.
+Each thread has a run of tasks, and then helps with the others'. Tasks write disjoint outputs, so who runs which
+cannot change a result.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from kvbaton.kernels.cpu.simd import LANES, Pointer, helper
+from kvbaton.kernels.cpu.simd import I32, LANES, Pointer, helper
 
 Kernel = Callable[[Pointer, int, Pointer], None]
 
@@ -38,6 +39,8 @@ _ELEMENTS = {
     torch.int64: types.int64,
 }
 _HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
+_PADDING = 16  # counters in a cache line
+_SPINS = 2000  # looks at a counter before a waiting thread starts to offer its core
 
 
 class Array(NamedTuple):
@@ -69,41 +72,60 @@ def _invoke(typing: Any, function: Any, args: Any, task: Any, scratch: Any) -> A
 @intrinsic
 def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.atomic_rmw("add", builder.inttoptr(values[0], cgutils.intp_t.as_pointer()), values[1], "acq_rel")
+        return builder.atomic_rmw("add", builder.inttoptr(values[0], I32.as_pointer()), values[1], "acq_rel")
 
-    return types.int64(types.int64, types.int64), emit
+    return types.int32(types.int64, types.int32), emit
+
+
+@intrinsic
+def _look(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.load_atomic(builder.inttoptr(values[0], I32.as_pointer()), "acquire", 4)
+
+    return types.int32(types.int64), emit
 
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @helper
-def _work(program: np.ndarray, counters: int, thread: int) -> None:
+def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int) -> None:
     """A thread waits for a command's tasks, not for the other threads, so one that is late holds up nobody."""
-    start = 0
-    while start < len(program):
-        function, tasks = program[start + 1], program[start + 2]
-        args = np.int64(program.ctypes.data) + 8 * (start + _HEADER)
-        scratch, taken = program[start + 3] + thread * program[start + 4], counters + 8 * start
-        while True:
-            task = _fetch_add(taken, 1)
-            if task >= tasks:
-                break
-            _invoke(function, args, task, scratch)
-            _fetch_add(taken + 8, 1)
-        while _fetch_add(taken + 8, 0) < tasks:
+    function, tasks = command[1], command[2]
+    args, scratch = np.int64(command.ctypes.data) + 8 * _HEADER, command[3] + thread * command[4]
+    for turn in range(threads):
+        owner, ran = (thread + turn) % threads, 0
+        first, end = -(-owner * tasks // threads), -(-(owner + 1) * tasks // threads)
+        taken = done + (1 + owner) * spacing
+        while first + _look(taken) < end:
+            task = first + _fetch_add(taken, 1)
+            if task < end:
+                _invoke(function, args, task, scratch)
+                ran += 1
+        if (_fetch_add(done, ran) + ran if ran else _look(done)) == tasks:
+            return
+    spins = 0
+    while _look(done) < tasks:
+        spins += 1
+        if spins > _SPINS:
             _yield()
-        start += program[start]
 
 
-def _run(program: np.ndarray, counters: np.ndarray, threads: int) -> None:
-    """`counters` is zeros, as long as the program: each command has its tasks taken and done at its own offset."""
-    address = np.int64(counters.ctypes.data)
-    if threads == 1:
-        _work(program, address, np.int64(0))
+@helper
+def _work(program: np.ndarray, counters: np.ndarray, thread: int) -> None:
+    start, done = 0, np.int64(counters.ctypes.data)
+    while start < len(program):
+        _command(program[start:], done, counters.strides[0], thread, len(counters) - 1)
+        start, done = start + program[start], done + 4
+
+
+def _run(program: np.ndarray, counters: np.ndarray) -> None:
+    """`counters` is zeros. A command's column counts its tasks done, then those taken from each thread's run."""
+    if len(counters) == 2:
+        _work(program, counters, np.int64(0))
     else:
-        for thread in numba.prange(threads):
-            _work(program, address, np.int64(thread))
+        for thread in numba.prange(len(counters) - 1):
+            _work(program, counters, np.int64(thread))
 
 
 def _numba_type(kind: Any) -> types.Type:
@@ -125,9 +147,10 @@ class Launcher:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._compiled: dict[tuple[Any, ...], Any] = {}
         self._recording: list[int] | None = None
+        self._blocks: dict[int, Tensor] = {}  # by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         with self._disk_cache():
-            signature = "void(int64[::1], int64[::1], int64)"
+            signature = "void(int64[::1], int32[:, ::1])"
             self._run = numba.njit(signature, parallel=True, nogil=True, cache=True)(_run)
 
     @contextmanager
@@ -156,9 +179,13 @@ class Launcher:
             strides[0] = (-(-strides[0] // LANES) | 1) * LANES
         if self._recording is None:
             return torch.empty_strided(shape, strides, dtype=dtype)
-        # Recordings share their blocks: one runs at a time, and only its result outlives it.
-        size = 1 << (shape[0] * strides[0]).bit_length()
-        block = self._spare[size].pop() if self._spare[size] else torch.empty(size).numpy()
+        # Recordings share their blocks: one runs at a time, and its result is copied out.
+        size = 1 << (shape[0] * strides[0] - 1).bit_length()
+        if not self._spare[size]:
+            fresh = torch.empty(size)
+            self._blocks[fresh.data_ptr()] = fresh
+            self._spare[size].append(fresh.numpy())
+        block = self._spare[size].pop()
         lease = block[:]
         weakref.finalize(lease, self._spare[size].append, block)
         return torch.from_numpy(lease).view(dtype).as_strided(shape, strides)
@@ -188,7 +215,7 @@ class Launcher:
     def _execute(self, program: np.ndarray, threads: int) -> None:
         if threads > 1 and numba.get_num_threads() != threads:
             numba.set_num_threads(threads)  # a setting of the calling thread
-        self._run(program, np.zeros(len(program), np.int64), threads)
+        self._run(program, np.zeros((1 + threads, _PADDING + len(program) // _HEADER), np.int32))
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording = []
@@ -197,6 +224,8 @@ class Launcher:
             program = np.array(self._recording, np.int64)
         finally:
             self._recording = None
+        if (block := self._blocks.get(result.untyped_storage().data_ptr())) is not None:  # which ends the lease
+            result = block.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())
 
         def replay() -> Tensor:
             self._execute(program, self.threads)

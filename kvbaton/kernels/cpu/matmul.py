@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cpu.launch import Array, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
-from kvbaton.kernels.cpu.tiles import PANEL, TILE_ROWS, product
+from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, packed_product, product
 from kvbaton.kernels.ops import BLOCK, FP8
 
 ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
@@ -18,8 +18,8 @@ SCRATCH = (ROW_BLOCK + BLOCK) * PANEL
 class Packed(NamedTuple):
     """Panels of PANEL outputs, each stored `[inputs, PANEL]` without its leading and trailing all-zero inputs."""
 
-    data: Tensor
-    spans: Tensor  # int64 [stack, panels, 3]: offset into `data`, first input, number of inputs
+    data: Tensor  # [PLANES, elements]
+    spans: Tensor  # int64 [stack, panels, 3]: offset into each plane, first input, number of inputs
     affine: Tensor  # float32 [stack, panels, n * PANEL]: scales, biases, then for FP8 the scales of each block
     outputs: int
 
@@ -33,11 +33,16 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     used = np.bitwise_or.reduce(panels, 1) != 0
     firsts = used.argmax(1)
     counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
-    offsets = (counts.cumsum() - counts) * PANEL
-    data = torch.empty(int(counts.sum()) * PANEL, dtype=bits)
-    flat = data.numpy()
+    sizes = -(-counts // PLANES) * PANEL
+    offsets = sizes.cumsum() - sizes
+    data = torch.zeros(PLANES, int(sizes.sum()), dtype=bits)
+    planes = data.numpy()
+    columns = np.arange(PANEL).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else slice(None)
     for panel, offset, first, count in zip(panels, offsets, firsts, counts, strict=True):
-        flat[offset : offset + count * PANEL].reshape(count, PANEL)[:] = panel[:, first : first + count].T
+        lines = panel[columns, first : first + count].T
+        for number, plane in enumerate(planes):
+            dealt = lines[number::PLANES]
+            plane[offset : offset + dealt.size].reshape(dealt.shape)[:] = dealt
     stack = len(panels) * PANEL // (outputs + padding)
     blocks = -(-inputs // BLOCK) if weight.dtype == FP8 else 0
     affine = torch.zeros(2 + blocks, stack, outputs + padding)
@@ -55,7 +60,7 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
 
 @helper
 def _scaled_product(
-    sums: Pointer, x: Pointer, stride: int, panel: Pointer, span: Pointer, scales: Pointer, rows: int
+    sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int
 ) -> None:
     """FP8 weights are widened a block at a time, so the chains are those of the same weights stored in float32."""
     wide, first, end = sums + ROW_BLOCK * PANEL, span[1], span[1] + span[2]
@@ -64,14 +69,16 @@ def _scaled_product(
         for lane in range(0, PANEL, LANES):
             scale = load(scales + block * PANEL + lane, LANES, 0.0)
             for i in range(start, stop):
-                value = load(panel + (i - first) * PANEL + lane, LANES, 0.0)
+                value = load(
+                    at(data, (i - first) % PLANES) + span[0] + (i - first) // PLANES * PANEL + lane, LANES, 0.0
+                )
                 store(wide + (i - start) * PANEL + lane, LANES, value * scale)
         product(sums, PANEL, x + start, stride, wide, PANEL, stop - start, rows, start > first)
 
 
 @helper
 def _multiply(
-    out: Array, x: Array, residual: Array, matrix: tuple[Pointer, Array, Array], which: tuple[int, ...], sums: Pointer
+    out: Array, x: Array, residual: Array, matrix: tuple[Array, Array, Array], which: tuple[int, ...], sums: Pointer
 ) -> None:
     """Some rows of one group of `x`, times some panels of one matrix of the stack."""
     data, spans, affine = matrix
@@ -81,10 +88,10 @@ def _multiply(
         for panel in range(first_panel, min(last_panel, spans.groups)):
             span, scales = at(spans, member, panel), at(affine, member, panel)
             source = at(x, start, group)
-            if is_fp8(data):
-                _scaled_product(sums, source, x.stride, data + span[0], span, scales + 2 * PANEL, rows)
+            if is_fp8(data.data):
+                _scaled_product(sums, source, x.stride, data, span, scales + 2 * PANEL, rows)
             else:
-                product(sums, PANEL, source + span[1], x.stride, data + span[0], PANEL, span[2], rows, False)
+                packed_product(sums, source + span[1], x.stride, data.data + span[0], data.stride, span[2], rows)
             for lane in range(0, PANEL, LANES):
                 column = panel * PANEL + lane
                 count = out.width - column

@@ -1,102 +1,117 @@
-"""Kernels that treat each row alone. A task is a block of ROWS rows."""
+"""Kernels that treat each row alone. A task is a row."""
 
 import numpy as np
 
-from kvbaton.kernels.cpu.launch import at
+from kvbaton.kernels.cpu.launch import Array, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
     copy,
+    evens,
     exp,
     fma,
     helper,
+    is_fp8,
     lane_max,
     lane_sum,
     load,
     maximum,
+    odds,
     splat,
     store,
+    zip_high,
+    zip_low,
 )
 from kvbaton.kernels.ops import BLOCK
 
-ROWS = 8
-
 
 @helper
-def _block(task: int, rows: int) -> range:
-    return range(task * ROWS, min(task * ROWS + ROWS, rows))
+def _norm(out: Pointer, x: Pointer, width: int, weight: Pointer, bias: Pointer, centre: int, eps: float) -> None:
+    total, squares = splat(0.0), splat(0.0)
+    for i in range(0, width if centre else 0, LANES):
+        total = total + load(x + i, width - i, 0.0)
+    mean = np.float32(lane_sum(total) / width)
+    for i in range(0, width, LANES):
+        value = load(x + i, width - i, mean) - mean
+        squares = fma(value, value, squares)
+    scale = 1 / np.sqrt(lane_sum(squares) / width + eps)
+    for i in range(0, width, LANES):
+        value = (load(x + i, width - i, 0.0) - mean) * scale * load(weight + i, width - i, 0.0)
+        store(out + i, width - i, value + load(bias + i, width - i, 0.0) if centre else value)
 
 
-def norm(args: Pointer, task: int, scratch: Pointer) -> None:
+def norm(args: Pointer, row: int, scratch: Pointer) -> None:
     out, x, weight, bias, centre, eps = args[0]
-    width = x.width
-    for row in _block(task, x.rows):
-        source, total, squares = at(x, row), splat(0.0), splat(0.0)
-        for i in range(0, width if centre else 0, LANES):
-            total = total + load(source + i, width - i, 0.0)
-        mean = np.float32(lane_sum(total) / width)
-        for i in range(0, width, LANES):
-            value = load(source + i, width - i, mean) - mean
-            squares = fma(value, value, squares)
-        scale = 1 / np.sqrt(lane_sum(squares) / width + eps)
-        for i in range(0, width, LANES):
-            value = (load(source + i, width - i, 0.0) - mean) * scale * load(weight + i, width - i, 0.0)
-            store(at(out, row) + i, width - i, value + load(bias + i, width - i, 0.0) if centre else value)
+    _norm(at(out, row), at(x, row), x.width, weight, bias, centre, eps)
 
 
-def swiglu(args: Pointer, task: int, scratch: Pointer) -> None:
+def swiglu(args: Pointer, row: int, scratch: Pointer) -> None:
     out, x = args[0]
-    for row in _block(task, x.rows):
-        for i in range(0, out.width, LANES):
-            count = out.width - i
-            gate, up = load(at(x, row) + i, count, 0.0), load(at(x, row) + out.width + i, count, 0.0)
-            store(at(out, row) + i, count, gate / (1.0 + exp(0.0 - gate)) * up)
+    for i in range(0, out.width, LANES):
+        count = out.width - i
+        gate, up = load(at(x, row) + i, count, 0.0), load(at(x, row) + out.width + i, count, 0.0)
+        store(at(out, row) + i, count, gate / (1.0 + exp(0.0 - gate)) * up)
 
 
 @helper
-def _rotate(a: Pointer, b: Pointer, step: int, cos: Pointer, pairs: int) -> None:
-    for i in range(pairs):
-        c, s, x, y = cos[i], cos[pairs + i], a[i * step], b[i * step]
-        a[i * step], b[i * step] = x * c - y * s, y * c + x * s
+def _rotate(values: Pointer, table: Pointer, pairs: int, interleaved: int) -> None:
+    for i in range(0, pairs, LANES):
+        count = pairs - i
+        cos, sin = load(table + i, count, 0.0), load(table + pairs + i, count, 0.0)
+        if interleaved:
+            low, high = values + 2 * i, values + 2 * i + LANES
+            a, b = load(low, 2 * count, 0.0), load(high, 2 * count - LANES, 0.0)
+            x, y = evens(a, b), odds(a, b)
+            x, y = x * cos - y * sin, y * cos + x * sin
+            store(low, 2 * count, zip_low(x, y))
+            store(high, 2 * count - LANES, zip_high(x, y))
+        else:
+            x, y = load(values + i, count, 0.0), load(values + pairs + i, count, 0.0)
+            store(values + i, count, x * cos - y * sin)
+            store(values + pairs + i, count, y * cos + x * sin)
 
 
-def rope(args: Pointer, task: int, scratch: Pointer) -> None:
+def rope(args: Pointer, row: int, scratch: Pointer) -> None:
     x, positions, table, interleaved = args[0]
-    pairs = x.width // 2
-    for row in _block(task, x.rows):
-        for head in range(x.groups):
-            values, cos = at(x, row, head), at(table, positions[row])
-            if interleaved:
-                _rotate(values, values + 1, 2, cos, pairs)
-            else:
-                _rotate(values, values + pairs, 1, cos, pairs)
+    for head in range(x.groups):
+        _rotate(at(x, row, head), at(table, positions[row]), x.width // 2, interleaved)
 
 
-def read(args: Pointer, task: int, scratch: Pointer) -> None:
+@helper
+def _slot(field: Array, slot: int) -> Pointer:
+    return at(field, slot // field.groups, slot % field.groups)
+
+
+def read(args: Pointer, row: int, scratch: Pointer) -> None:
     out, field, slots = args[0]
-    for row in _block(task, out.rows):
-        if slots[row] >= 0:
-            copy(at(out, row), at(field, slots[row] // field.groups, slots[row] % field.groups), out.width)
+    if slots[row] >= 0:
+        copy(at(out, row), _slot(field, slots[row]), out.width)
 
 
-def write(args: Pointer, task: int, scratch: Pointer) -> None:
-    x, field, slots = args[0]
-    for row in _block(task, x.rows):
-        if slots[row] >= 0:
-            copy(at(field, slots[row] // field.groups, slots[row] % field.groups), at(x, row), x.width)
+@helper
+def _quantize(values: Pointer, scales: Pointer, x: Pointer, width: int) -> None:
+    for block in range(-(-width // BLOCK)):
+        columns, top = range(block * BLOCK, min(block * BLOCK + BLOCK, width), LANES), splat(1e-4)
+        for i in columns:
+            value = load(x + i, width - i, 0.0)
+            top = maximum(maximum(value, 0.0 - value), top)
+        exponent = ((np.float32(lane_max(top)).view(np.int32) + 0x1FFFFF) >> 23) - 8  # as `quantize_fp8` has it
+        scales[block] = np.int32(exponent << 23).view(np.float32)
+        for i in columns:
+            store(values + i, width - i, load(x + i, width - i, 0.0) / scales[block])
 
 
-def write_scaled(args: Pointer, task: int, scratch: Pointer) -> None:
-    x, values, scales, slots = args[0]
-    for row in _block(task, x.rows):
-        page, slot = divmod(slots[row], values.groups)
-        for block in range(scales.width if slots[row] >= 0 else 0):
-            columns, top = range(block * BLOCK, min(block * BLOCK + BLOCK, x.width), LANES), splat(1e-4)
-            for i in columns:
-                value = load(at(x, row) + i, x.width - i, 0.0)
-                top = maximum(maximum(value, 0.0 - value), top)
-            exponent = ((np.float32(lane_max(top)).view(np.int32) + 0x1FFFFF) >> 23) - 8  # as `quantize_fp8` has it
-            scale = np.int32(exponent << 23).view(np.float32)
-            at(scales, page, slot)[block] = scale
-            for i in columns:
-                store(at(values, page, slot) + i, x.width - i, load(at(x, row) + i, x.width - i, 0.0) / scale)
+def write(args: Pointer, row: int, scratch: Pointer) -> None:
+    """Norm, rotation and rounding in one."""
+    x, slots, field, scales, normed, weight, bias, centre, eps, positions, table, interleaved = args[0]
+    if slots[row] < 0:
+        return
+    values = at(x, row)
+    if normed:
+        _norm(values, values, x.width, weight, bias, centre, eps)
+    if table.rows:
+        _rotate(values, at(table, positions[row]), table.width // 2, interleaved)
+    if is_fp8(field.data):
+        _quantize(_slot(field, slots[row]), _slot(scales, slots[row]), values, x.width)
+    else:
+        copy(_slot(field, slots[row]), values, x.width)

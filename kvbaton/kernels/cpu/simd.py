@@ -21,6 +21,7 @@ LANES = 16
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
+_ZIPPED = [lane + side for lane in range(LANES) for side in (0, LANES)]
 
 # For functions that kernels call. They allocate nothing and raise nothing.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -140,6 +141,14 @@ def load(typing: Any, pointer: Any, count: Any, fill: Any) -> Any:
 
 
 @intrinsic
+def load_one(typing: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.extract_element(widen(builder, broadcast(builder, builder.load(args[0])), pointer.dtype), I32(0))
+
+    return types.float32(pointer), emit
+
+
+@intrinsic
 def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
     """Write the first `count` lanes (at most 16), rounded to the pointer's type."""
 
@@ -194,6 +203,11 @@ lane_sum = _lanewise(types.float32, lambda builder, a: _fold(builder, a, ir.IRBu
 lane_max = _lanewise(types.float32, lambda builder, a: _fold(builder, a, _larger), 1)
 _round = _lanewise(vector, lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a), 1)
 _exp2 = _lanewise(vector, _power_of_two, 1)
+# Two vectors of (x, y) pairs to a vector of x and one of y, and back.
+evens = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, list(range(0, 2 * LANES, 2))), 2)
+odds = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, list(range(1, 2 * LANES, 2))), 2)
+zip_low = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, _ZIPPED[:LANES]), 2)
+zip_high = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, _ZIPPED[LANES:]), 2)
 
 
 def _overload_arithmetic(symbol: Any, instruction: Callable[..., ir.Value]) -> None:
@@ -205,6 +219,22 @@ _overload_arithmetic(operator.add, ir.IRBuilder.fadd)
 _overload_arithmetic(operator.sub, ir.IRBuilder.fsub)
 _overload_arithmetic(operator.mul, ir.IRBuilder.fmul)
 _overload_arithmetic(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def lanes_at_least(typing: Any, values: Any, cutoff: Any) -> Any:
+    """Bit i is set if lane i is at or above the cut-off."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        mask = builder.fcmp_ordered(">=", *_as_vectors(context, builder, signature.args, args))
+        return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(vector, cutoff), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
 
 
 @intrinsic
@@ -220,6 +250,24 @@ def as_int64(typing: Any, pointer: Any) -> Any:
     """The same memory, as 64-bit integers."""
     result = types.CPointer(types.int64)
     return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, ahead: int, locality: int) -> None:
+    """Locality 3 is the nearest cache, and 2 the next. Any address is safe."""
+    address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I32(ahead)])
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
+    """Start bringing `count` elements into the second-level cache."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        index = args[1].type
+        with cgutils.for_range_slice(builder, index(0), args[1], index(512 // pointer.dtype.bitwidth)) as (i, _):
+            emit_prefetch(builder, builder.gep(args[0], [i]), 0, 2)
+
+    return types.void(pointer, types.int64), emit
 
 
 @intrinsic

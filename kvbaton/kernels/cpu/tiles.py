@@ -12,17 +12,31 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvbaton.kernels.cpu import simd
-from kvbaton.kernels.cpu.simd import FLOATS, I32, LANES, Pointer, helper, lane_sum, load
+from kvbaton.kernels.cpu.simd import FLOATS, I32, LANES, Pointer, helper
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # As many accumulators as the register file holds.
 TILE_ROWS, TILE_VECTORS = (12, 2) if "+avx512f" in _FEATURES else (6, 1)
 PANEL = TILE_VECTORS * LANES
-_PREFETCH_BYTES = 2048
+# Weights are dealt out to this many planes, input by input. Several streams draw more from memory than one does.
+PLANES = 4
+_PREFETCH_BYTES = 1024
 
 
-def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.Type, args: Any) -> None:
-    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate = args
+def _load_line(builder: ir.IRBuilder, line: ir.Value, dtype: types.Type, element: ir.Type) -> list[ir.Value]:
+    """In bfloat16, word j holds columns j and j + PANEL / 2, so that one instruction widens either."""
+    if dtype != types.uint16:
+        places = [simd.lanes_at(builder, builder.gep(line, [I32(i)]), element) for i in range(0, PANEL, LANES)]
+        return [simd.widen(builder, builder.load(place, align=1), dtype) for place in places]
+    pairs = builder.load(simd.lanes_at(builder, line, I32, PANEL // 2), align=1)
+    low = builder.shl(pairs, ir.Constant(pairs.type, [16] * (PANEL // 2)))
+    high = builder.and_(pairs, ir.Constant(pairs.type, [-65536] * (PANEL // 2)))
+    halves = [simd.shuffle(builder, low, high, list(range(i, i + LANES))) for i in range(0, PANEL, LANES)]
+    return [builder.bitcast(half, FLOATS) for half in halves]
+
+
+def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.Type, planar: bool, args: Any) -> None:
+    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate = args[:9]
     index = depth.type
     cells = [(row, column) for row in range(rows) for column in range(TILE_VECTORS)]
 
@@ -34,14 +48,18 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.
     with builder.if_then(accumulate):
         for cell in cells:
             builder.store(builder.load(output(*cell), align=4), sums[cell])
+    place, back = (
+        cgutils.alloca_once_value(builder, b),
+        builder.sub(index(PANEL), builder.mul(b_stride, index(PLANES - 1))),
+    )
     with cgutils.for_range(builder, depth) as loop:
-        line = builder.gep(b, [builder.mul(loop.index, b_stride)])
-        ahead = builder.gep(builder.bitcast(line, cgutils.voidptr_t), [index(_PREFETCH_BYTES)])
-        simd.call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-        columns = []
-        for column in range(TILE_VECTORS):
-            address = simd.lanes_at(builder, builder.gep(line, [index(column * LANES)]), element)
-            columns.append(simd.widen(builder, builder.load(address, align=1), dtype))
+        line, step = builder.load(place), b_stride
+        if planar:
+            simd.emit_prefetch(builder, line, _PREFETCH_BYTES, 3)
+            last = builder.icmp_signed("==", builder.urem(loop.index, index(PLANES)), index(PLANES - 1))
+            step = builder.select(last, back, b_stride)
+        builder.store(builder.gep(line, [step]), place)
+        columns = _load_line(builder, line, dtype, element)
         for row in range(rows):
             offset = builder.add(builder.mul(a_stride, index(row)), loop.index)
             scalar = simd.broadcast(builder, builder.load(builder.gep(a, [offset])))
@@ -52,8 +70,10 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.
         builder.store(builder.load(sums[cell]), output(*cell), align=4)
 
 
-@intrinsic
-def _tile(typing: Any, c: Any, cs: Any, a: Any, as_: Any, b: Any, bs: Any, depth: Any, rows: Any, add: Any) -> Any:
+@intrinsic(prefer_literal=True)
+def _tile(
+    typing: Any, c: Any, cs: Any, a: Any, as_: Any, b: Any, bs: Any, depth: Any, rows: Any, add: Any, planar: Any
+) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         done = builder.append_basic_block()
         switch = builder.switch(args[7], done)
@@ -61,12 +81,18 @@ def _tile(typing: Any, c: Any, cs: Any, a: Any, as_: Any, b: Any, bs: Any, depth
             block = builder.append_basic_block()
             switch.add_case(count, block)
             builder.position_at_end(block)
-            _emit_tile(builder, count, b.dtype, context.get_data_type(b.dtype), args)
+            _emit_tile(builder, count, b.dtype, context.get_data_type(b.dtype), planar.literal_value, args)
             builder.branch(done)
         builder.position_at_end(done)
 
     size = types.int64
-    return types.void(c, size, a, size, b, size, size, size, types.boolean), emit
+    return types.void(c, size, a, size, b, size, size, size, types.boolean, planar), emit
+
+
+@helper
+def _tile_rows(rows: int) -> int:
+    """The last two tiles share what is left, because a thin one waits on its own sums."""
+    return rows if rows <= TILE_ROWS else min(TILE_ROWS, (rows + 1) >> 1)
 
 
 @helper
@@ -75,9 +101,18 @@ def product(
 ) -> None:
     """`c[rows, PANEL] = a[rows, depth] @ b[depth, PANEL]`. With `add`, the chains continue from `c`."""
     while rows > 0:
-        count = rows if rows <= TILE_ROWS else min(TILE_ROWS, (rows + 1) >> 1)
-        _tile(c, c_stride, a, a_stride, b, b_stride, depth, count, add)
+        count = _tile_rows(rows)
+        _tile(c, c_stride, a, a_stride, b, b_stride, depth, count, add, False)
         c, a, rows = c + count * c_stride, a + count * a_stride, rows - count
+
+
+@helper
+def packed_product(c: Pointer, a: Pointer, a_stride: int, b: Pointer, plane: int, depth: int, rows: int) -> None:
+    """The same for a panel of weights, whose planes are `plane` elements apart."""
+    while rows > 0:
+        count = _tile_rows(rows)
+        _tile(c, PANEL, a, a_stride, b, plane, depth, count, False, True)
+        c, a, rows = c + count * PANEL, a + count * a_stride, rows - count
 
 
 @intrinsic
@@ -124,7 +159,7 @@ def gather_panel(out: Pointer, source: Pointer, offsets: Pointer, width: int) ->
     if width < step:
         for key in range(PANEL):
             for column in range(width):
-                out[column * PANEL + key] = lane_sum(load(source + offsets[key] + column, 1, 0.0))
+                out[column * PANEL + key] = simd.load_one(source + offsets[key] + column)
         return
     for key in range(0, PANEL, LANES):
         for start in range(0, width, step):

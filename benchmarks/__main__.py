@@ -1,0 +1,51 @@
+"""Measures the figures of docs/performance.md. A peer is any OpenAI-compatible server that is already running."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import default_model, goodput, limits, slice_model, transport
+from benchmarks.servers import Peers, show_machine
+from kvbaton.tools.client import Client
+from kvbaton.tools.default_model import prepare
+
+PARTS = {
+    "limits": limits.limits,
+    "slice": slice_model.depths,
+    "throughput": default_model.throughput,
+    "int8": default_model.int8,
+    "pauses": default_model.pauses,
+    "handoff": default_model.handoff,
+    "transport": transport.transport,
+    "drafts": default_model.drafts,
+    "growth": slice_model.growth,
+    "goodput": goodput.goodput,
+    "transformers": default_model.against_transformers,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
+    peer = {"type": Client, "metavar": "URL"}
+    parser.add_argument("--peer", **peer, help="has SmolLM2-135M-Instruct in 16 bits, and takes eight streams")
+    parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
+    parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
+    parser.add_argument("--peer-slice", **peer, help="has the checkpoint that --write-slice makes")
+    parser.add_argument("--write-slice", type=Path, metavar="FOLDER", help="write that checkpoint, and stop")
+    args = parser.parse_args()
+    if args.write_slice:
+        return slice_model.write(args.write_slice)
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, args.peer_slice)
+    try:
+        for client in filter(None, peers):
+            print(f"{client.url} has {client.model['id']}")
+    except OSError as error:
+        parser.error(str(error))
+    show_machine()
+    prepare()
+    for name in args.only:
+        PARTS[name](peers)
+
+
+if __name__ == "__main__":
+    main()

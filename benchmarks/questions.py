@@ -1,0 +1,28 @@
+"""Chat prompts for measuring drafts. Model-written; none starts as a question of the MTP layer's training data does."""
+
+QUESTIONS = (
+    "Tomorrow I start learning the violin. Any advice for my first month?",
+    "Briefly, the causes of ocean tides, please.",
+    "Draft a polite note asking my neighbour to trim their hedge.",
+    "Suppose a shop sells pens at 3 for $2. Work out the cost of 12 pens.",
+    "Show me JavaScript that counts the vowels in a string.",
+    "Recommend a simple dinner for someone who has only rice, eggs and peas.",
+    "Our dog barks at every visitor. Ideas for calming him down?",
+    "Outline the main events of the French Revolution.",
+    "Translate into plain English: the tenant shall indemnify the landlord against all claims.",
+    "Name some good habits for sleeping better.",
+    "Walk me through changing a flat bicycle tyre.",
+    "Define inflation for a ten-year-old.",
+    "Compose a birthday message for a colleague who is turning fifty.",
+    "Does coffee really dehydrate people?",
+    "Sketch a three-day trip to Lisbon on a small budget.",
+    "Teach me the difference between a list and a tuple.",
+    "Are electric cars better for the climate than petrol ones?",
+    "Invent a bedtime story about a lighthouse keeper and a crow.",
+    "Provide an SQL query that finds the ten best-selling products.",
+    "Next week brings my first job interview, and nerves are getting to me.",
+    "Argue for and against school uniforms.",
+    "Do plants grow at night?",
+    "A train covers 180 km in two and a half hours. Find its average speed.",
+    "Share a few ways to keep passwords safe.",
+)

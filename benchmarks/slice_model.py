@@ -1,0 +1,102 @@
+"""`v32-slice`, four layers with the real attention geometry: against a peer, and as its context grows."""
+
+import json
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
+from kvbaton.engine.blueprint import Blueprint
+from kvbaton.engine.checkpoint import TEXT_FILES, fetch
+from kvbaton.engine.config import parse_config, tensor_shapes
+from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.runner import Runner
+from kvbaton.engine.sequence import Work
+from kvbaton.engine.weights import dummy_tensor
+from kvbaton.tools.bench import measure
+from kvbaton.tools.client import Client
+from kvbaton.tools.default_model import SOURCE
+
+SLICE = Path(__file__).with_name("v32-slice")
+CHUNK = EngineOptions.chunked_prefill_size
+
+
+def write(folder: Path) -> None:
+    """As a checkpoint that other servers can load: seeded random weights, and SmolLM2's tokenizer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config, source = SLICE / "config.json", fetch(SOURCE, *TEXT_FILES)
+    shapes = tensor_shapes(parse_config(json.loads(config.read_text())))
+    save_file(
+        {name: dummy_tensor(name, shapes[name]) for name in shapes}, folder / "model.safetensors", {"format": "pt"}
+    )
+    for path in [config, *(source / name for name in TEXT_FILES if (source / name).exists())]:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _tokens(count: int) -> list[int]:
+    return random.choices(range(100, 40000), k=count)
+
+
+def _at_depth(clients: dict[str, Client | None], depth: int, rounds: int) -> None:
+    """Each round adds 256 new tokens to a cached prefix, and then decodes 64."""
+    prefix, pair = _tokens(depth), ("colocated", "peer")
+    in_turn(lambda client: measure(client, prefix + _tokens(256), 2), clients, 1)
+    timings = in_turn(lambda client: measure(client, prefix + _tokens(256), 64), clients, rounds)
+    report(f"Slice at {depth}, prefill", "tokens/s", {n: [256 / t.ttft for t in timings[n]] for n in timings}, pair)
+    report(f"Slice at {depth}, decode", "tokens/s", {n: [1 / t.tpot for t in timings[n]] for n in timings}, pair)
+
+
+def depths(peers: Peers) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder))
+        with serve(f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none") as server:
+            for depth, rounds in (0, 9), (8192, 5):
+                _at_depth({"colocated": server.client, "peer": peers.slice}, depth, rounds)
+            show_memory("Slice", server, Path(folder))
+
+
+def growth(peers: Peers) -> None:
+    """One chunk at each depth, on pages of random numbers."""
+    options = EngineOptions(str(SLICE), load_format="dummy", speculative_algorithm="none")
+    runner, process, seconds = Runner(Blueprint(options)), psutil.Process(), Counter[str]()
+    for field in runner.pool.fields.values():
+        field.copy_(torch.randn(field.shape[1:]) + torch.randn(len(field), 1, field.shape[2]))
+    runner.warm_up()
+
+    def chunk(depth: int) -> None:
+        stop = depth + CHUNK
+        runner.step([Work("", _tokens(stop), list(range(runner.pages)), depth, stop, 0, stop, None, None, False)])
+
+    def timed(name: str, op: Callable[..., Any], *args: Any) -> Any:
+        began = time.perf_counter()
+        result = op(*args)
+        seconds[name] += time.perf_counter() - began
+        return result
+
+    contexts, before, grown = (3000, 10000, 30000), process.memory_info().rss, {}
+    for depth in contexts:
+        chunk(depth)
+        grown[depth] = process.memory_info().rss - before
+    runner.batcher.recording = False  # so that each op runs when it is called
+    for name in ("attend", "select"):
+        setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
+    rounds: dict[int, list[Counter[str]]] = {depth: [] for depth in contexts}
+    for depth in contexts * 5:
+        seconds.clear()
+        timed("rest", chunk, depth)
+        seconds["rest"] -= seconds["attend"] + seconds["select"]
+        rounds[depth].append(seconds.copy())
+    for depth in contexts:
+        parts = ", ".join(f"{name} {median(r[name] for r in rounds[depth]) / CHUNK * 1000:.2f}" for name in seconds)
+        show(f"Slice at {depth}: ms per token; working memory", f"{parts}; {grown[depth] / 1e6:.0f} MB")
