@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt
+# Most of what is installed is never imported, so it is compiled on first use instead.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 
-.PHONY: serve test lint soak install-check bench bench-scale clients
+.PHONY: serve test lint programs pytest soak install-check bench bench-scale clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -26,10 +28,15 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Most tests wait on other processes for much of their time, so three run at once.
-test: lint
+test:
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+programs:
 	tests/install-programs.sh
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Most tests wait on other processes for much of their time, so three run at once.
+pytest: programs $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 10 $(ARGS)
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python tests/simulator.py 0 100000

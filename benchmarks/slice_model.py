@@ -30,6 +30,7 @@ from kvbaton.tools.default_model import SOURCE
 
 SLICE = Path(__file__).with_name("v32-slice")
 CHUNK = EngineOptions.chunked_prefill_size
+_VOCABULARY = range(100, 40000)
 
 
 def write(folder: Path) -> None:
@@ -45,12 +46,12 @@ def write(folder: Path) -> None:
 
 
 def _tokens(count: int) -> list[int]:
-    return random.choices(range(100, 40000), k=count)
+    return random.choices(_VOCABULARY, k=count)
 
 
 def _at_depth(clients: dict[str, Client | None], depth: int, rounds: int) -> None:
     """Each round adds 256 new tokens to a cached prefix, and then decodes 64."""
-    prefix, pair = _tokens(depth), ("colocated", "peer")
+    prefix, pair = random.Random(0).choices(_VOCABULARY, k=depth), ("colocated", "peer")
     in_turn(lambda client: measure(client, prefix + _tokens(256), 2), clients, 1)
     timings = in_turn(lambda client: measure(client, prefix + _tokens(256), 64), clients, rounds)
     report(f"Slice at {depth}, prefill", "tokens/s", {n: [256 / t.ttft for t in timings[n]] for n in timings}, pair)

@@ -15,6 +15,7 @@ class Survey(NamedTuple):
     """One layer's statistics on the calibration text."""
 
     x: Tensor  # [tokens, width]
+    attended: Tensor  # the same, weighted by the attention that each gets; a first token gets hundreds of shares
     turn: Tensor  # complex [heads, frequencies]: the mean rotation from a query to the keys that it attends to
     weight: Tensor  # [frequencies, groups]: how much it costs a key to lose its rotation
     energy: Tensor  # [frequencies, groups]: the eigenvalues of the weighted keys across groups, largest first
@@ -24,15 +25,20 @@ class Survey(NamedTuple):
 def survey(llama: Llama, layer: Tensors, passages: Tensor) -> Survey:
     angles = torch.arange(passages.shape[1])[:, None] * llama.rotary.inv_freq
     rotations = torch.polar(torch.ones_like(angles), angles)
-    attended = (llama.logits(layer, x).softmax(-1) @ torch.view_as_real(rotations).flatten(1) for x in passages)
-    turns = [(rotations * torch.view_as_complex(mean.unflatten(-1, (-1, 2))).conj()).mean(1) for mean in attended]
+    turns, received = [], []
+    for passage in passages:
+        attention = llama.logits(layer, passage).softmax(-1)
+        mean = attention @ torch.view_as_real(rotations).flatten(1)
+        turns.append((rotations * torch.view_as_complex(mean.unflatten(-1, (-1, 2))).conj()).mean(1))
+        received.append(attention.sum(1).mean(0))
     turn, x = torch.stack(turns).mean(0), passages.flatten(0, 1)
     q, k = (x.to(torch.complex64) @ llama.pairs(layer[f"self_attn.{p}_proj.weight"]).mT for p in "qk")
     cost = q.abs().square().mean(1) * (1 - turn.abs().square()).clamp_min(1e-6)
     weight = cost.unflatten(0, (len(k), -1)).sum(1).sqrt().T
     weighted = k.permute(2, 0, 1) * weight[..., None]
     energy, basis = torch.linalg.eigh(weighted @ weighted.mH / len(x))
-    return Survey(x, turn, weight, energy.flip(-1), basis.flip(-1))
+    attended = x * ((1 + torch.cat(received)) / 2).sqrt()[:, None]
+    return Survey(x, attended, turn, weight, energy.flip(-1), basis.flip(-1))
 
 
 def ladder(surveys: list[Survey], pairs: int) -> Tensor:
@@ -76,8 +82,8 @@ def compressed(llama: Llama, layer: Tensors, s: Survey, kept: Tensor, rank: int)
     spread = (centred @ out_gram * centred).sum(-1).mean(1)
     query_gram = queries.mT @ queries / len(s.x) * (spread / llama.config.head_dim)[:, None, None]
     importance = _root(torch.cat([query_gram, out_gram]).unflatten(0, (2 * groups, share)).sum(1))
-    latent, up = _low_rank(s.x, torch.cat([k_nope, values]), importance, rank)
+    latent, up = _low_rank(s.attended, torch.cat([k_nope, values]), importance, rank)
     k_up, v_up = up.repeat_interleave(share, 0).chunk(2)
-    index_key, index_up = _low_rank(s.x, k_nope, importance[:groups], min(_INDEX_WIDTH, rank))
+    index_key, index_up = _low_rank(s.attended, k_nope, importance[:groups], min(_INDEX_WIDTH, rank))
     index_query = index_up.repeat_interleave(share, 0).mT @ q_nope
     return Factors(q_rope, components[kept], q_nope, latent, k_up, v_up, index_query, index_key)
