@@ -54,6 +54,10 @@ def until(condition, seconds=60):
     return value
 
 
+def ended(processes):
+    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+
+
 def flags(options):
     return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
 

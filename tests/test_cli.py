@@ -8,10 +8,9 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-import psutil
 import pytest
 import tiny
-from deploy import KVBATON, WORKER, Served, body, flags, join, until
+from deploy import KVBATON, WORKER, Served, body, ended, flags, join, until
 
 from kvbaton.server import cli
 from kvbaton.server.flags import GROUPS, Options, command_line, fields_of, read_options, spelled
@@ -132,10 +131,6 @@ def test_control_channels_need_a_secret_beyond_loopback():
     assert (done.returncode, "needs --cluster-secret" in done.stderr) == (2, True)
 
 
-def gone(processes):
-    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
-
-
 def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoints, reference):
     with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "prefill"]
@@ -153,7 +148,7 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
         chat = run("chat", served.url, "--max-tokens=5", input="Hello\n/new\nAgain\n")
         assert (chat.returncode, chat.stdout.count("drafts accepted]")) == (0, 2)
         children = served.children()
-    assert gone(children)
+    assert ended(children)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
@@ -169,7 +164,7 @@ def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
             next(events)
             served.process.send_signal(blow)
             assert blow == signal.SIGKILL or len(list(events)) == 299
-        until(lambda: gone(children), 20)
+        until(lambda: ended(children), 20)
 
 
 def test_verify_reports_recomputation_and_fails_on_a_difference(deploy):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from deploy import KVBATON, WORKER, Api, Served, body, flags, free_port, join, until
+from deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from hosts import two_hosts
 from test_oracle import oracle
 from transformers import DeepseekV32Config, GlmMoeDsaConfig
@@ -27,10 +27,6 @@ TWO, ONE = {"tp_size": 2}, {"tp_slices": 2}
 def ranks(worker):
     leader = psutil.Process(worker.pid)
     return [leader, *leader.children()]
-
-
-def ended(processes):
-    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
 
 
 @pytest.mark.parametrize("variant", ["deepseek", "glm"])

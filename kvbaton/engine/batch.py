@@ -9,7 +9,7 @@ from torch import Tensor
 from kvbaton.engine.device import Drawn, Mirror
 from kvbaton.kernels.ops import Ops, Rows
 
-_RECORDINGS = 512  # more than a GPU's graphs come to; a CPU records every batch size that it meets
+_RECORDINGS = 512  # a CPU records every batch size that it meets
 
 
 class Span(NamedTuple):

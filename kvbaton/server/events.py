@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from kvbaton.engine.sequence import Result, Work
 from kvbaton.server.wire import Message, Peer
-
-Entries = list[tuple[int, bytes]]  # pages and their keys
+from kvbaton.transport.base import Entries
 
 
 class Received(NamedTuple):

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+Entries = list[tuple[int, bytes]]  # pages and their keys
+
 
 class Range(NamedTuple):
     source: int  # byte offsets into the two regions

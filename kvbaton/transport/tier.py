@@ -10,12 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from kvbaton.transport.base import DeviceRegion, Region
+from kvbaton.transport.base import DeviceRegion, Entries, Region
 from kvbaton.transport.stores import Store, seal, unseal
 
 log = logging.getLogger(__name__)
 
-Entries = list[tuple[int, bytes]]  # pages and their keys
 _BACKLOG_BYTES = 128 << 20
 _REST_AFTER_ERROR = 1.0
 
