@@ -1,10 +1,14 @@
 """One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import tiny
 import torch
+from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
@@ -102,6 +106,23 @@ def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
             engine.generate((PROMPTS[2], replace(params, max_tokens=3)) for params in STYLES)
     assert "pow" in called
     assert not called & {"sin", "cos", "tan", "asin", "acos", "atan", "tanh", "erf", "exp", "log", "log2", "sqrt"}
+
+
+@pytest.mark.skipif(not binding.get_host_cpu_features().get("avx512f"), reason="this host has no second tile shape")
+def test_avx2_gives_the_same_bits_as_avx512(checkpoints):
+    script = f"""
+import tiny
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.kernels.cpu.tiles import PANEL
+engine = tiny.engine({checkpoints["deepseek"]!r}, dtype="bfloat16")
+print(PANEL, engine.generate([(tiny.prompt(70), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
+"""
+    env = os.environ | {"PYTHONPATH": os.path.dirname(tiny.__file__)}
+    native, avx2 = (
+        subprocess.check_output([sys.executable, "-c", script], env=env | more, text=True).split(" ", 1)
+        for more in ({}, {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"})
+    )
+    assert (native[0], avx2) == ("32", ["16", native[1]])
 
 
 def test_penalties_follow_their_definitions(checkpoints):
