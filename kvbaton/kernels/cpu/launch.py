@@ -13,6 +13,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -146,7 +147,7 @@ class Launcher:
         self._folder = home / "kvbaton" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
         self._folder.mkdir(parents=True, exist_ok=True)
         self._compiled: dict[tuple[Any, ...], Any] = {}
-        self._recording: list[int] | None = None
+        self._recording: list[list[int]] | None = None
         self._blocks: dict[int, Tensor] = {}  # by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         with self._disk_cache():
@@ -208,27 +209,27 @@ class Launcher:
         where = (0, 0) if space is None else (space.data_ptr(), 4 * space.stride(0))
         command = [_HEADER + len(values), self._address(kernel, kinds), tasks, *where, *values]
         if self._recording is None:
-            self._execute(np.array(command, np.int64), self.threads if tasks > 1 else 1)
+            self._execute(np.array(command, np.int64), 1, self.threads if tasks > 1 else 1)
         else:
-            self._recording += command
+            self._recording.append(command)
 
-    def _execute(self, program: np.ndarray, threads: int) -> None:
+    def _execute(self, program: np.ndarray, commands: int, threads: int) -> None:
         if threads > 1 and numba.get_num_threads() != threads:
             numba.set_num_threads(threads)  # a setting of the calling thread
-        self._run(program, np.zeros((1 + threads, _PADDING + len(program) // _HEADER), np.int32))
+        self._run(program, np.zeros((1 + threads, commands + _PADDING), np.int32))
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording = []
         try:
             result = function()
-            program = np.array(self._recording, np.int64)
+            program, commands = np.fromiter(chain.from_iterable(self._recording), np.int64), len(self._recording)
         finally:
             self._recording = None
         if (block := self._blocks.get(result.untyped_storage().data_ptr())) is not None:  # which ends the lease
             result = block.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())
 
         def replay() -> Tensor:
-            self._execute(program, self.threads)
+            self._execute(program, commands, self.threads)
             return result.clone()
 
         return replay
