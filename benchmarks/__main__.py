@@ -17,6 +17,7 @@ PARTS = {
     "handoff": default_model.handoff,
     "transport": transport.transport,
     "drafts": default_model.drafts,
+    "loads": default_model.loads,
     "growth": slice_model.growth,
     "goodput": goodput.goodput,
     "transformers": default_model.against_transformers,

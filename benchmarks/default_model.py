@@ -12,6 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.questions import QUESTIONS
 from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory
+from kvbaton.engine.offline import Engine
+from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.sequence import SamplingParams
 from kvbaton.tools import default_model
 from kvbaton.tools.bench import Workload, measure, passage, run_load
 from kvbaton.tools.client import Client, Json
@@ -37,8 +40,8 @@ def one_stream(clients: dict[str, Client | None], rounds: int = 9) -> dict[str, 
     return in_turn(lambda client: 1 / measure(client, prompts.next(client), NEW_TOKENS).tpot, clients, rounds)
 
 
-def streams(client: Client, number: int) -> float:
-    return run_load(client, Workload(number, 500, 96, 1, 1), number, poisson=False)["output_tokens_per_s"]
+def eight_streams(client: Client) -> float:
+    return run_load(client, Workload(8, 500, 96, 1, 1), 8, poisson=False)["output_tokens_per_s"]
 
 
 def prefill_rate(client: Client, prompt: str) -> float:
@@ -91,7 +94,7 @@ def throughput(peers: Peers) -> None:
         clients["disaggregated"] = split.client
         pairs = ("colocated", "peer"), ("colocated", "no drafts"), ("no drafts", "peer")
         report("One stream", "tokens/s", one_stream(clients), *pairs)
-        report("Eight streams", "tokens/s", in_turn(lambda client: streams(client, 8), clients, 5), *pairs)
+        report("Eight streams", "tokens/s", in_turn(eight_streams, clients, 5), *pairs)
         del clients["no drafts"]
         prompts = Prompts(7000)
         report("Prefill", "tokens/s", in_turn(lambda c: prefill_rate(c, prompts.next(c)), clients, 3), pairs[0])
@@ -148,9 +151,27 @@ def drafts(peers: Peers) -> None:
         asked = {client: iter(QUESTIONS) for client in clients.values()}
         figures = in_turn(lambda client: chat_rate(client, next(asked[client])), clients, len(QUESTIONS))
         report("One chat stream", "tokens/s", figures, ("auto", "no drafts"))
-        for number, rounds in (3, 7), (24, 3):
-            figures = in_turn(lambda client: streams(client, number), clients, rounds)  # noqa: B023
-            report(f"{number} streams", "tokens/s", figures, ("auto", "no drafts"))
+
+
+def loads(peers: Peers) -> None:
+    """Prose, on which few drafts are right. Two engines take steps in turn, since a 3% gap is below a run's noise."""
+    path, tokenizer = str(default_model.folder()), AutoTokenizer.from_pretrained(default_model.folder())
+    engines = [Engine(EngineOptions(path, speculative_algorithm=algorithm)) for algorithm in ("auto", "none")]
+    prompts = Prompts(500)
+    for engine in engines:
+        engine.runner.warm_up()
+    for number, rounds in (1, 6), (3, 4), (8, 3), (24, 2):
+        seconds = dict.fromkeys(engines, 0.0)
+        for _ in range(rounds):
+            requests = [(tokenizer(prompts.next(None)).input_ids, SamplingParams(96)) for _ in range(number)]
+            running = {engine: engine.steps(requests) for engine in engines}
+            while running:
+                engine, began = min(running, key=seconds.__getitem__), time.perf_counter()
+                if next(running[engine], None) is None:
+                    del running[engine]
+                seconds[engine] += time.perf_counter() - began
+        auto, plain = seconds.values()
+        show(f"Prose, {number} at once: auto / no drafts", f"{plain / auto:.3f}x")
 
 
 def against_transformers(peers: Peers) -> None:

@@ -1,6 +1,7 @@
 """One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
 
 import os
+import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvbaton.engine.depth import Depth
+from kvbaton.engine.depth import AUTO_DEPTH_LIMIT, Depth
 from kvbaton.engine.drafters import NgramDrafter
 from kvbaton.engine.sequence import Result, SamplingParams, Work
 
@@ -148,14 +149,26 @@ def test_ngram_drafts_continue_the_longest_latest_match():
     assert NgramDrafter().draft([work(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
 
 
-@pytest.mark.parametrize(("accepted", "cost", "best"), [(4, 0.1, 4), (0, 0.1, 0), (1, 0.1, 1), (1, 1.5, 0)])
+def simulated_rate(depth, steps, chance, cost, drift=0):
+    """Tokens a second. With drift the machine has slow spells, which are larger than what a draft costs."""
+    rng, tokens, seconds = random.Random(0), 0, 0
+    for step in range(steps):
+        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(AUTO_DEPTH_LIMIT)]
+        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts
+        result = Result([1] * drafts, [1] * accepted + [2])
+        depth.observe([work(depth=drafts)], [result], took * (1 + drift * (step // 45 % 2)))
+        tokens, seconds = tokens + 1 + accepted, seconds + took
+    return tokens / seconds
+
+
+@pytest.mark.parametrize(("chance", "cost"), [(0.95, 0.1), (0, 0.1), (0.1, 0.2), (0.45, 0.2), (0.45, 0.8)])
 @pytest.mark.parametrize("drift", [0, 0.6])
-def test_auto_depth_follows_acceptance_and_cost(accepted, cost, best, drift):
-    """With drift, the machine has slow spells, which are larger than what a draft costs."""
-    depth, chosen = Depth(None), []
-    for step in range(600):
-        chosen.append(depth.choose(1))
-        right = min(accepted if accepted != 1 else int(step % 3 == 0), chosen[-1])
-        seconds = (1 + cost * chosen[-1]) * (1 + drift * (step // 45 % 2))
-        depth.observe([work(depth=chosen[-1])], [Result([1] * chosen[-1], [1] * right + [2])], seconds)
-    assert chosen[-200:].count(best) > 190
+def test_auto_depth_comes_close_to_the_best_fixed_one(chance, cost, drift):
+    best = max(simulated_rate(Depth(fixed), 2000, chance, cost) for fixed in range(AUTO_DEPTH_LIMIT + 1))
+    assert simulated_rate(Depth(None), 2000, chance, cost, drift) > 0.97 * best
+
+
+def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
+    depth = Depth(None)
+    simulated_rate(depth, 2000, 0, 0.2)
+    assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2

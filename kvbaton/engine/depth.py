@@ -8,7 +8,8 @@ from kvbaton.engine.sequence import Result, Work
 AUTO_DEPTH_LIMIT = 4
 _PROBE_EVERY = 32  # steps between looks at a neighbouring depth
 _LEAST_SAMPLES, _SAMPLES = 5, 11
-_MEMORY = 0.99
+_MEMORY = 0.99  # per step
+_PRIOR = 4  # drafts, half of them accepted. As counts fade it takes over, so a depth that was given up is tried again
 
 
 class Depth:
@@ -17,7 +18,7 @@ class Depth:
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
         # For each place in a run, decayed counts of the drafts that were reached, and of those that were accepted.
-        self._reached, self._accepted = [4.0] * AUTO_DEPTH_LIMIT, [2.0] * AUTO_DEPTH_LIMIT
+        self._reached, self._accepted = [0.0] * AUTO_DEPTH_LIMIT, [0.0] * AUTO_DEPTH_LIMIT
         # By the batch's power of two and a depth: how many times longer a step takes with one draft more.
         self._ratios: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._last = (0, 0, 0.0)  # the step before: its batch, or 0 if it is no yardstick; depth; seconds
@@ -27,28 +28,30 @@ class Depth:
         if self._fixed is not None:
             return self._fixed
         best, tokens, chance = 0, 1.0, 1.0
+        comparable = self._last[0] == batch  # or trying another depth would teach nothing
         while best < AUTO_DEPTH_LIMIT:
             ratios = self._ratios[batch.bit_length(), best]
             if len(ratios) < _LEAST_SAMPLES:
-                self._chosen = best + (self._chosen == best)
+                self._chosen = best + (comparable and self._chosen == best)
                 return self._chosen
-            chance *= self._accepted[best] / self._reached[best]
+            chance *= (self._accepted[best] + _PRIOR / 2) / (self._reached[best] + _PRIOR)
             if 1 + chance / tokens <= median(ratios):
                 break
             best, tokens = best + 1, tokens + chance
         probe, rest = divmod(self._steps, _PROBE_EVERY)
         deeper = best == 0 or (probe % 2 and best < AUTO_DEPTH_LIMIT)
-        self._chosen = best if rest else best + 1 if deeper else best - 1
+        self._chosen = best if rest or not comparable else best + 1 if deeper else best - 1
         return self._chosen
 
     def observe(self, works: list[Work], results: list[Result], seconds: float) -> None:
         if self._fixed is not None:
             return
         self._steps += 1
+        self._reached, self._accepted = ([n * _MEMORY for n in counts] for counts in (self._reached, self._accepted))
         for work, result in zip(works, results, strict=True):
             for place in range(min(result.accepted + 1, work.depth)):
-                self._reached[place] = self._reached[place] * _MEMORY + 1
-                self._accepted[place] = self._accepted[place] * _MEMORY + (place < result.accepted)
+                self._reached[place] += 1
+                self._accepted[place] += place < result.accepted
         typical = all(work.samples and work.depth == self._chosen for work in works)
         before, self._last = self._last, (len(works) * typical, self._chosen, max(seconds, 1e-6))
         shallow, deep = sorted([before, self._last])

@@ -89,7 +89,7 @@ def drive(client: Client, workload: Workload, load: float, poisson: bool) -> lis
     prompts = [passage(workload.prompt_chars, rng) for _ in range(workload.requests)]
     starts = accumulate(rng.expovariate(load) * poisson for _ in prompts)
     began, futures = time.perf_counter(), []
-    with tqdm(desc=f"Load {load:g}", total=len(prompts), unit="request", leave=False) as progress:
+    with tqdm(desc=f"Load {load:g}", total=len(prompts), unit="request", leave=False, disable=None) as progress:
         threads = ThreadPoolExecutor(len(prompts) if poisson else int(load))
         for prompt, start in zip(prompts, starts, strict=True):
             time.sleep(max(0.0, began + start - time.perf_counter()))
