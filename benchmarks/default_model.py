@@ -160,7 +160,7 @@ def loads(peers: Peers) -> None:
     prompts = Prompts(500)
     for engine in engines:
         engine.runner.warm_up()
-    for number, rounds in (1, 6), (3, 4), (8, 3), (24, 2):
+    for number, rounds in (1, 6), (3, 4), (8, 3), (24, 4):
         seconds = dict.fromkeys(engines, 0.0)
         for _ in range(rounds):
             requests = [(tokenizer(prompts.next(None)).input_ids, SamplingParams(96)) for _ in range(number)]
