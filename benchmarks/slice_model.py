@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -70,7 +69,7 @@ def depths(peers: Peers) -> None:
 def growth(peers: Peers) -> None:
     """One chunk at each depth, on pages of random numbers."""
     options = EngineOptions(str(SLICE), load_format="dummy", speculative_algorithm="none")
-    runner, process, seconds = Runner(Blueprint(options)), psutil.Process(), Counter[str]()
+    runner, seconds = Runner(Blueprint(options)), Counter[str]()
     for field in runner.pool.fields.values():
         field.copy_(torch.randn(field.shape[1:]) + torch.randn(len(field), 1, field.shape[2]))
     runner.warm_up()
@@ -85,10 +84,10 @@ def growth(peers: Peers) -> None:
         seconds[name] += time.perf_counter() - began
         return result
 
-    contexts, before, grown = (3000, 10000, 30000), process.memory_info().rss, {}
+    contexts, grown = (3000, 10000, 30000), {}
     for depth in contexts:
         chunk(depth)
-        grown[depth] = process.memory_info().rss - before
+        grown[depth] = sum(block.nbytes for block in runner.ops._launcher._blocks.values())
     runner.batcher.recording = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
