@@ -36,9 +36,10 @@ programs:
 
 # Most tests wait on other processes for much of their time, so three run at once.
 pytest: programs $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 10 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
 
 soak: $(VENV)/.installed-test
+	$(BIN)/pytest --quiet -m slow
 	$(BIN)/python tests/simulator.py 0 100000
 	$(BIN)/pytest --quiet -rP tests/soak.py
 

@@ -124,6 +124,7 @@ def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
 
 
 @pytest.mark.skipif(not binding.get_host_cpu_features().get("avx512f"), reason="this host has no second tile shape")
+@pytest.mark.slow
 def test_avx2_gives_the_same_bits_as_avx512(checkpoints):
     script = f"""
 import tiny

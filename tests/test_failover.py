@@ -101,6 +101,7 @@ def test_a_request_that_has_killed_two_workers_does_not_get_a_third(deploy, refe
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_ten_kills_and_restarts_of_each_role_under_load(deploy, reference):
     cluster = deploy(**{role: [{"port": free_port()} for _ in range(2)] for role in ("prefill", "decode")})
     slow(cluster.prefills + cluster.decodes)

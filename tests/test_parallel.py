@@ -29,7 +29,7 @@ def ranks(worker):
     return [leader, *leader.children()]
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "glm"])
+@pytest.mark.parametrize("variant", ["deepseek", pytest.param("glm", marks=pytest.mark.slow)])
 def test_every_pair_of_degrees_gives_one_answer_and_it_is_transformers(deploy, references, checkpoints, variant):
     small = {"max_total_tokens": 160, "chunked_prefill_size": 16}
     cluster, reference = deploy(variant, prefill=[TWO], decode=[ONE], **small), references(variant, **ONE)

@@ -47,6 +47,7 @@ def test_a_disaggregated_server_agrees_with_transformers(tmp_path):
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected.values, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies():
     absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]
     script = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.quick_interpreter"
