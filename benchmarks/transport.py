@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.servers import Peers, in_turn, report
 from kvbaton.engine.blueprint import Blueprint
 from kvbaton.engine.options import EngineOptions
-from kvbaton.server.sender import WRITE_BYTES
+from kvbaton.server.sender import FIRST_WRITE, next_write
 from kvbaton.tools import default_model
 from kvbaton.transport.base import Range, page_checksums
 from kvbaton.transport.ucx import UcxTransport
@@ -45,14 +45,16 @@ def transport(peers: Peers) -> None:
             local[target] = pool[source]
 
     def write(checked: bool, pairs: list[tuple[int, int]]) -> None:
-        batches = [pairs[i : i + WRITE_BYTES // size] for i in range(0, PAGES, WRITE_BYTES // size)]
-        for batch in batches:
+        count, writes = FIRST_WRITE // size, 0
+        while pairs:
+            batch, pairs, began = pairs[:count], pairs[count:], time.perf_counter()
             written = ucx.write(peer, [Range(source * size, target * size, size) for source, target in batch])
             sums = checked and summer.submit(page_checksums, pool, [a for a, _ in batch], [b""] * len(batch))
             written.result()
             if sums:
                 line.send(([target for _, target in batch], sums.result()))
-        if checked and not all(line.recv() for _ in batches):
+            count, writes = next_write(len(batch) * size, time.perf_counter() - began) // size, writes + 1
+        if checked and not all(line.recv() for _ in range(writes)):
             raise SystemExit("a page arrived damaged")
 
     def rate(move: "partial[None]") -> float:
@@ -62,7 +64,7 @@ def transport(peers: Peers) -> None:
         return pool.nbytes / (time.perf_counter() - began) / 1e9
 
     moves = {"memcpy": partial(memcpy), "ucx": partial(write, False), "with checksums": partial(write, True)}
-    report("Pages moved", "GB/s", in_turn(rate, moves, 15), ("ucx", "memcpy"), ("with checksums", "memcpy"))
+    report("Pages moved", "GB/s", in_turn(rate, moves, 45), ("ucx", "memcpy"), ("with checksums", "memcpy"))
     line.send(None)
     receiver.join()
     ucx.close()

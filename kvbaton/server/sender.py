@@ -8,8 +8,14 @@ from kvbaton.server.events import Send, Write, Wrote
 from kvbaton.server.site import Site
 from kvbaton.server.wire import PATIENCE, SETTLE, Ask, Closed, Grant, Message, Peer, Working, Written, page_label
 
-WRITE_BYTES = 16 << 20  # so that progress shows often, even on a slow link
+FIRST_WRITE, _LARGEST_WRITE = 16 << 20, 128 << 20
+_WRITE_SECONDS = 0.05
 _WRITE_PATIENCE = 3.5  # without any write to a peer finishing
+
+
+def next_write(size: int, seconds: float) -> int:
+    """Bytes, given the last write's. A slow link shows progress often, and a fast one seldom waits between writes."""
+    return min(max(FIRST_WRITE, int(size * _WRITE_SECONDS / max(seconds, 1e-6))), _LARGEST_WRITE)
 
 
 @dataclass
@@ -20,6 +26,7 @@ class Delivery:
     next: int  # the position of the first page not yet written
     asked: float
     writing: list[int] = field(default_factory=list)  # held until the write is over
+    write_bytes: int = FIRST_WRITE
     posted: float = 0.0
     progress: float = 0.0
 
@@ -80,7 +87,7 @@ class Sender:
             if seq is None or delivery.writing:
                 continue
             ready = len(seq.pages) if seq.computed == seq.known else seq.computed // seq.page_size
-            stop = min(ready, start + max(1, WRITE_BYTES // site.page_bytes))
+            stop = min(ready, start + max(1, delivery.write_bytes // site.page_bytes))
             if stop > start:
                 site.dequeue(seq)
                 delivery.writing, delivery.posted, delivery.progress = seq.pages[start:stop], site.now, site.now
@@ -111,6 +118,7 @@ class Sender:
             counts.transfer_ms = 1000 * (site.now - delivery.posted)
             self._send(delivery.peer, Written(grant.number, delivery.next, event.checksums, counts))
             delivery.next += len(pages)
+            delivery.write_bytes = next_write(len(pages) * site.page_bytes, site.now - delivery.posted)
         if seq is None or delivery.next == grant.first + len(grant.pages):
             self._cancel(delivery)
 

@@ -40,6 +40,7 @@ class UcxTransport:
     def __init__(self, region: Region, loopback: bool) -> None:
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # a dead link becomes an error
         os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or same-host traffic goes over TCP
+        os.environ.setdefault("UCX_CMA_SEG_SIZE", "8m")  # on one host, a page is one system call
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # failures reach us as errors, and are logged once there
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
