@@ -4,17 +4,16 @@ import math
 import random
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
+from functools import partial
+from itertools import count, islice, pairwise, tee
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.questions import QUESTIONS
-from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory
-from kvbaton.engine.offline import Engine
-from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory, side_by_side
 from kvbaton.tools import default_model
 from kvbaton.tools.bench import Workload, measure, passage, run_load
 from kvbaton.tools.client import Client, Json
@@ -114,22 +113,16 @@ def pauses(peers: Peers) -> None:
 
 
 def handoff(peers: Peers) -> None:
-    """Also the part of the wait that is not the prompt's own steps, which the machine's noise does not swamp."""
-    tokens, outside = AutoTokenizer.from_pretrained(default_model.folder())(sample_text()[:9000]).input_ids[:1500], {}
+    tokens = AutoTokenizer.from_pretrained(default_model.folder())(sample_text()[:9000]).input_ids[:1500]
 
-    def first_token(client: Client) -> float:
-        began = time.perf_counter()
-        reply = client.call("/v1/completions", {"prompt": tokens, "max_tokens": 1, "cache_salt": str(began)})
-        waited = 1000 * (time.perf_counter() - began)
-        if reply["stats"]["recomputed_tokens"]:
+    def first_token(client: Client) -> None:
+        reply = client.call("/v1/completions", {"prompt": tokens, "max_tokens": 1, "cache_salt": str(time.time())})
+        if client is split.client and reply["stats"]["transferred_tokens"] != len(tokens) - 1:
             raise SystemExit("the hand-off failed")
-        outside.setdefault(client, []).append(waited - reply["stats"]["prefill_ms"])
-        return waited
 
     with serve(COLOCATED, "--threads=1") as colocated, serve("--threads=1") as split:
-        clients = {"disaggregated": split.client, "colocated": colocated.client}
-        report("First token of 1,500", "ms", in_turn(first_token, clients, 7), ("disaggregated", "colocated"))
-        report("Of which outside the prompt's steps", "ms", {name: outside[c] for name, c in clients.items()})
+        seconds = side_by_side(first_token, {"disaggregated": split, "colocated": colocated}, 7)
+        report("First token of 1,500", "s", seconds, ("disaggregated", "colocated"))
 
 
 def int8(peers: Peers) -> None:
@@ -153,25 +146,20 @@ def drafts(peers: Peers) -> None:
         report("One chat stream", "tokens/s", figures, ("auto", "no drafts"))
 
 
+def at_once(prompts: dict[Client, Iterator[str]], streams: int, client: Client) -> None:
+    with ThreadPoolExecutor(streams) as threads:
+        list(threads.map(lambda prompt: measure(client, prompt, 96), islice(prompts[client], streams)))
+
+
 def loads(peers: Peers) -> None:
-    """Prose, on which few drafts are right. Two engines take steps in turn, since a 3% gap is below a run's noise."""
-    path, tokenizer = str(default_model.folder()), AutoTokenizer.from_pretrained(default_model.folder())
-    engines = [Engine(EngineOptions(path, speculative_algorithm=algorithm)) for algorithm in ("auto", "none")]
-    prompts = Prompts(500)
-    for engine in engines:
-        engine.runner.warm_up()
-    for number, rounds in (1, 6), (3, 4), (8, 3), (24, 4):
-        seconds = dict.fromkeys(engines, 0.0)
-        for _ in range(rounds):
-            requests = [(tokenizer(prompts.next(None)).input_ids, SamplingParams(96)) for _ in range(number)]
-            running = {engine: engine.steps(requests) for engine in engines}
-            while running:
-                engine, began = min(running, key=seconds.__getitem__), time.perf_counter()
-                if next(running[engine], None) is None:
-                    del running[engine]
-                seconds[engine] += time.perf_counter() - began
-        auto, plain = seconds.values()
-        show(f"Prose, {number} at once: auto / no drafts", f"{plain / auto:.3f}x")
+    """Prose, on which few drafts are right, from a cold start. Both servers get the same prompts."""
+    with serve(COLOCATED) as auto, serve(COLOCATED, PLAIN) as plain:
+        passages = tee(passage(500, random.Random(seed)) for seed in count())
+        prompts = dict(zip((auto.client, plain.client), passages, strict=True))
+        for streams, rounds in (1, 9), (2, 7), (3, 7), (5, 5), (8, 5), (24, 3):
+            seconds = side_by_side(partial(at_once, prompts, streams), {"auto": auto, "no drafts": plain}, rounds)
+            rates = {name: [96 * streams / spent for spent in seconds[name]] for name in seconds}
+            report(f"Prose, {streams} at once", "tokens/s", rates, ("auto", "no drafts"))
 
 
 def against_transformers(peers: Peers) -> None:

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from kvbaton.tools.client import Client
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
 T, R = TypeVar("T"), TypeVar("R")
+_TURN = 0.4  # seconds
 
 
 class Peers(NamedTuple):
@@ -68,6 +70,36 @@ def in_turn(measure: Callable[[T], R], contestants: dict[str, T | None], rounds:
         for name in list(present)[:: -1 if number % 2 else 1]:
             figures[name].append(measure(present[name]))
     return figures
+
+
+def _freeze(servers: Iterable[Server], frozen: bool) -> None:
+    for server in servers:
+        for process in server.processes:
+            process.send_signal(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+
+def side_by_side(job: Callable[[Client], object], servers: dict[str, Server], rounds: int) -> dict[str, list[float]]:
+    """The seconds that a job takes on each server, for gaps that are smaller than the machine's drift.
+
+    All do it at once, in short turns, while the others' processes are frozen. Each is charged for its own turns.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in servers}
+    with ThreadPoolExecutor(len(servers)) as threads, ExitStack() as stack:
+        stack.callback(_freeze, servers.values(), False)
+        _freeze(servers.values(), True)
+        for number in range(rounds):
+            spent, jobs = dict.fromkeys(list(servers)[:: -1 if number % 2 else 1], 0.0), dict[str, Future[object]]()
+            while spent:
+                name, began = min(spent, key=spent.__getitem__), time.perf_counter()
+                _freeze([servers[name]], False)
+                jobs[name] = jobs.get(name) or threads.submit(job, servers[name].client)
+                done = wait([jobs[name]], _TURN).done
+                _freeze([servers[name]], True)
+                spent[name] += time.perf_counter() - began
+                if done:
+                    jobs[name].result()
+                    seconds[name].append(spent.pop(name))
+    return seconds
 
 
 def report(title: str, unit: str, figures: dict[str, list[float]], *pairs: tuple[str, str]) -> None:

@@ -187,3 +187,14 @@ def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
     depth = Depth(None)
     simulated_rate(depth, 2000, 0, 0.2)
     assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2
+
+
+@pytest.mark.parametrize(("chances", "drafts"), [((0.8, 0.8, 0), False), ((0.6,) * 3, True), ((0.8,) * 7 + (0,), True)])
+def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chances, drafts):
+    depth, rng, chosen = Depth(None), random.Random(0), []
+    for _ in range(300):
+        chosen.append(deep := depth.choose(len(chances)))
+        works = [Work(str(i), [], [], 0, 0, deep, 0, None, None, True) for i in range(len(chances))]
+        runs = [[*(rng.random() < chance for _ in range(deep)), False].index(False) for chance in chances]
+        depth.observe(works, [Result([1] * deep, [1] * run + [2]) for run in runs], 1 + 0.3 * deep)
+    assert (sum(map(bool, chosen)) > 200) if drafts else (sum(map(bool, chosen)) < 100)
