@@ -87,7 +87,7 @@ def growth(peers: Peers) -> None:
     contexts, grown = (3000, 10000, 30000), {}
     for depth in contexts:
         chunk(depth)
-        grown[depth] = sum(block.nbytes for block in runner.ops._launcher._blocks.values())
+        grown[depth] = runner.ops.working_bytes()
     runner.batcher.recording = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))

@@ -40,12 +40,6 @@ class Engine:
 
     def stream(self, requests: Iterable[tuple[list[int], SamplingParams]], hidden: bool = False) -> Iterator[Answer]:
         """Answers, as they finish."""
-        return (answer for finished in self.steps(requests, hidden) for answer in finished)
-
-    def steps(
-        self, requests: Iterable[tuple[list[int], SamplingParams]], hidden: bool = False
-    ) -> Iterator[list[Answer]]:
-        """After each step, the answers that it finished."""
         scheduler, answers = self.scheduler, {}
         shared = not (hidden or self.options.disable_radix_cache)  # no page holds hidden states
         for index, (prompt, params) in enumerate(requests):
@@ -63,7 +57,6 @@ class Engine:
             works, began = scheduler.plan(self.depth.choose(len(scheduler.running))), time.perf_counter()
             results = self.runner.step(works) if works else []
             self.depth.observe(works, results, time.perf_counter() - began)
-            finished = []
             for seq, result in scheduler.advance(results):
                 if result.error:
                     raise ValueError(result.error)
@@ -75,7 +68,6 @@ class Engine:
                 answer.finish_reason = seq.finish_reason
                 if answer.finish_reason:
                     scheduler.remove(seq)
-                    finished.append(answers.pop(seq))
+                    yield answers.pop(seq)
             for taken in (scheduler.published, scheduler.retracted, scheduler.pages.evicted):
                 taken.clear()
-            yield finished

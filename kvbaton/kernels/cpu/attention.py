@@ -1,5 +1,7 @@
 """Index scoring and sparse attention over the paged cache. Keys are vector lanes, and heads are a tile's rows."""
 
+from typing import Any
+
 import numpy as np
 
 from kvbaton.kernels.cpu.launch import Array, at
@@ -20,7 +22,7 @@ from kvbaton.kernels.cpu.simd import (
     splat,
     store,
 )
-from kvbaton.kernels.cpu.tiles import PANEL, gather_panel, product
+from kvbaton.kernels.cpu.tiles import PANEL, Coming, gather_panel, next_key, product
 from kvbaton.kernels.ops import BLOCK
 
 INDEX_ROWS, INDEX_KEYS = 32, 128  # one task of index scoring
@@ -36,15 +38,14 @@ def _padded(count: int) -> int:
 
 
 @helper
-def _locate(offsets: Pointer, field: Array, table: Pointer, positions: Pointer, count: int) -> None:
-    """Where ascending positions lie in a field. The last is repeated to fill a panel: no other slot is read."""
-    page = positions[0] // field.groups
-    for i in range(count):
-        while positions[i] >= (page + 1) * field.groups:
-            page += 1
-        offsets[i] = table[page] * field.stride + (positions[i] - page * field.groups) * field.group_stride
-    for i in range(count, -(-count // PANEL) * PANEL):
-        offsets[i] = offsets[count - 1]
+def _place(table: Pointer, position: int, page_size: int) -> tuple[int, int]:
+    page, slot = divmod(np.uint32(position), np.uint32(page_size))  # a quicker division, in 32 bits
+    return table[page], np.int64(slot)
+
+
+@helper
+def _offset(field: Array, place: tuple[int, int]) -> int:
+    return place[0] * field.stride + place[1] * field.group_stride
 
 
 @helper
@@ -68,14 +69,14 @@ def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer, start
 
 
 def index_scratch(heads: int, width: int) -> int:
-    return 2 * INDEX_KEYS + (heads + width + 1) * PANEL
+    return (2 + heads + width + 1) * PANEL
 
 
 def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
     """`scores[row, i]` is for position `first + i`. Rows that see at most `k` keys need none."""
     scores, query, weights, keys, scales, positions, sequences, tables, first, k = args[0]
     heads, width = query.groups, query.width
-    offsets, panel = as_int64(scratch), scratch + 2 * INDEX_KEYS
+    offsets, panel = as_int64(scratch), scratch + 2 * PANEL
     dots = panel + (width + 1) * PANEL
     row_block, key_block = divmod(task, -(-scores.width // INDEX_KEYS))
     start, end = row_block * INDEX_ROWS, min((row_block + 1) * INDEX_ROWS, query.rows)
@@ -87,10 +88,9 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
         visible = positions[stop - 1] + 1 - first
         count = min(INDEX_KEYS, visible - base) if visible > k else 0
         for key in range(0, count, PANEL):
-            wanted = offsets + PANEL
-            for i in range(PANEL):
-                wanted[i] = first + base + key + i
-            _locate(offsets, keys, at(tables, sequences[start]), wanted, min(PANEL, count - key))
+            for i in range(PANEL):  # the last key is repeated to fill a panel: no other slot is read
+                position = first + base + min(key + i, count - 1)
+                offsets[i] = _offset(keys, _place(at(tables, sequences[start]), position, keys.groups))
             for column in range(0, width, _COLUMNS):
                 _gather(panel + column * PANEL, keys, scales, offsets, column)
             for row in range(start, stop):
@@ -106,8 +106,8 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
         start = stop
 
 
-def attend_scratch(heads: int, keys: int, latent: int) -> int:
-    return 6 * _padded.py_func(keys) + heads * (_KEYS + _padded.py_func(latent) + 2) + _PANEL_FLOATS
+def attend_scratch(rows: int, heads: int, latent: int) -> int:
+    return 8 * _KEYS + LANES + _PANEL_FLOATS + heads * (_KEYS + rows * (_padded.py_func(latent) + 2))
 
 
 @helper
@@ -119,12 +119,13 @@ def _add_scores(
     offsets: Pointer,
     panel: Pointer,
     add: bool,
+    coming: Coming,
 ) -> None:
     row, head, heads, count = which
     for key in range(0, count, PANEL):
         for start in range(0, query.width, _COLUMNS):
             columns, q = _gather(panel, cache[0], cache[1], offsets + key, start), at(query, row, head) + start
-            product(scores + key, _KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0)
+            product(scores + key, _KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0, coming)
 
 
 @helper
@@ -152,43 +153,60 @@ def _widen(panel: Pointer, field: Array, scales: Array, offsets: Pointer, count:
             store(panel + key * PANEL + lane, LANES, value)
 
 
-def attend(args: Pointer, task: int, scratch: Pointer) -> None:
-    """A task is one row and `span` of its heads. Each key comes from memory once, while the block before is in use."""
-    out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first, span, scale = args[0]
-    row, part = divmod(task, -(-out.groups // span))
-    head = part * span
-    heads, count = min(span, out.groups - head), positions[row] + 1 - first
-    if selected.rows:
-        count = min(count, selected.width)
-    stride, width = _padded(count), _padded(out.width)
-    wanted = as_int64(scratch)
-    latent_offsets, rope_offsets, scores = wanted + stride, wanted + 2 * stride, scratch + 6 * stride
-    sums = scores + heads * _KEYS
-    panel = sums + heads * width
-    states = panel + _PANEL_FLOATS
+@helper
+def _block(offsets: Pointer, fields: tuple[Array, Array], rows: tuple[Any, ...], row: int, start: int) -> int:
+    """Locate a row's keys from `start` on: _KEYS latents, then as many RoPE keys. Returns how many it really has."""
+    (positions, sequences, tables, selected, first), size = rows, fields[0].groups
+    count = min(_KEYS, positions[row] + 1 - first - start, selected.width - start if selected.rows else _KEYS)
+    for i in range(-(-count // PANEL) * PANEL):
+        key = start + min(i, count - 1)
+        place = _place(at(tables, sequences[row]), at(selected, row)[key] if selected.rows else first + key, size)
+        offsets[i], offsets[_KEYS + i] = _offset(fields[0], place), _offset(fields[1], place)
+    return count
 
-    for i in range(count):
-        wanted[i] = at(selected, row)[i] if selected.rows else first + i
-    _locate(latent_offsets, latents, at(tables, sequences[row]), wanted, count)
-    _locate(rope_offsets, ropes, at(tables, sequences[row]), wanted, count)
-    for i in range(heads):
-        states[2 * i], states[2 * i + 1] = -np.inf, 0
-    share = -(-_KEYS * PANEL // out.width)  # of the next block's keys, asked for before each product
-    for start in range(0, count, _KEYS):
-        which, coming = (row, head, heads, min(_KEYS, count - start)), start + _KEYS
-        _add_scores(scores, q_rope, which, (ropes, scales), rope_offsets + start, panel, False)
-        if q_latent.width:
-            _add_scores(scores, q_latent, which, (latents, scales), latent_offsets + start, panel, True)
+
+def attend(args: Pointer, task: int, scratch: Pointer) -> None:
+    """A task is `group` rows and `span` of their heads. Each block of keys is fetched while the one before is in use.
+
+    The rows take a block each in turn, so they cross the context together and find its memory pages still mapped.
+    """
+    out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first = args[0][:11]
+    group, span, scale = args[0][11:]
+    number, part = divmod(task, -(-out.groups // span))
+    top, head, width = number * group, part * span, _padded(out.width)
+    rows, heads = min(group, out.rows - top), min(span, out.groups - head)
+    offsets, later, asked = as_int64(scratch), as_int64(scratch) + 2 * _KEYS, as_int64(scratch) + 4 * _KEYS
+    panel = scratch + 8 * _KEYS + LANES
+    scores = panel + _PANEL_FLOATS
+    all_sums = scores + heads * _KEYS
+    all_states = all_sums + rows * heads * width
+    where, most = (positions, sequences, tables, selected, first), 0
+    for row in range(top, top + rows):
+        most = max(most, positions[row] + 1 - first)
+    for i in range(rows * heads):
+        all_states[2 * i], all_states[2 * i + 1] = -np.inf, 0
+
+    step, share = -(-out.width // _KEYS), -(-_KEYS * PANEL // out.width)  # keys to ask for with each panel of values
+    ahead = _block(later, (latents, ropes), where, top, np.int64(0))
+    for turn in range(rows * -(-(min(most, selected.width) if selected.rows else most) // _KEYS)):
+        offsets, later, count, (block, mine) = later, offsets, ahead, divmod(turn, rows)
+        ahead = _block(later, (latents, ropes), where, top + (turn + 1) % rows, (turn + 1) // rows * _KEYS)
+        if count <= 0:
+            continue
+        which = (top + mine, head, heads, count)
+        coming = Coming(latents.data, later, step, ropes.data, later + _KEYS, ropes.width, ahead, asked)
+        sums, states, asked[0], due = all_sums + mine * heads * width, all_states + 2 * mine * heads, 0, 0
+        _add_scores(scores, q_rope, which, (ropes, scales), offsets + _KEYS, panel, False, coming)
+        _add_scores(scores, q_latent, which, (latents, scales), offsets, panel, True, coming)
         for i in range(heads):
-            _soften(scores + i * _KEYS, which[3], sums + i * width, out.width, states + 2 * i, scale)
+            _soften(scores + i * _KEYS, count, sums + i * width, out.width, states + 2 * i, scale)
         for column in range(0, out.width, PANEL):
-            _widen(panel, latents, scales, latent_offsets + start, which[3], column)
-            for i in range(coming, min(coming + share, start + 2 * _KEYS, count)):
-                prefetch(ropes.data + rope_offsets[i], ropes.width)
-                prefetch(latents.data + latent_offsets[i], latents.width)
-            coming += share
-            product(sums + column, width, scores, _KEYS, panel, PANEL, which[3], heads, start > 0)
-    for i in range(heads):
+            _widen(panel, latents, scales, offsets, count, column)
+            product(sums + column, width, scores, _KEYS, panel, PANEL, count, heads, block > 0, coming)
+            due += share
+            for _ in range(asked[0], min(due, ahead)):  # with few heads, there are fewer tiles than keys
+                prefetch(next_key(coming), latents.width)
+    for i in range(rows * heads):
         for column in range(0, out.width, LANES):
-            value = load(sums + i * width + column, LANES, 0.0) / states[2 * i + 1]
-            store(at(out, row, head + i) + column, out.width - column, value)
+            value = load(all_sums + i * width + column, LANES, 0.0) / all_states[2 * i + 1]
+            store(at(out, top + i // heads, head + i % heads) + column, out.width - column, value)

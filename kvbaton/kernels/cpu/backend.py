@@ -11,6 +11,8 @@ from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
 from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
+_ATTENTION_TASKS = 8  # per thread, before rows are grouped
+_HEADS_AT_ONCE = 128  # over the rows of a task of attention, whose queries and sums stay in the second-level cache
 _SCORES = 1 << 20  # index scores held at once
 
 
@@ -29,7 +31,7 @@ class CpuOps:
 
     def __init__(self, threads: int) -> None:
         self._launcher = Launcher(threads)
-        self._launch = self._launcher.launch
+        self._launch, self.working_bytes = self._launcher.launch, self._launcher.working_bytes
         # An array with no rows stands for an argument that is absent.
         self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
 
@@ -146,12 +148,10 @@ class CpuOps:
         (count, heads, _), latent = query[1].shape, fields[0].shape[2]
         out = self.empty(count, heads, latent)
         span = _blocks(heads, _blocks(self._launcher.threads, count))
-        scratch = attention.attend_scratch(span, rows.context if selected is None else selected.shape[1], latent)
-        selected = self._no_ints if selected is None else selected
-        tasks = count * _blocks(heads, span)
-        self._launch(
-            attention.attend, tasks, out, *query, *fields, *rows[:3], selected, first, span, scale, scratch=scratch
-        )
+        group = max(1, min(_HEADS_AT_ONCE // span, count // (_ATTENTION_TASKS * self._launcher.threads)))
+        tasks, scratch = _blocks(count, group) * _blocks(heads, span), attention.attend_scratch(group, span, latent)
+        where = (*rows[:3], self._no_ints if selected is None else selected, first)
+        self._launch(attention.attend, tasks, out, *query, *fields, *where, group, span, scale, scratch=scratch)
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -13,6 +13,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -148,8 +149,10 @@ class Launcher:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._compiled: dict[tuple[Any, ...], Any] = {}
         self._recording: list[list[int]] | None = None
-        self._blocks: dict[int, Tensor] = {}  # by address
-        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._blocks: dict[int, Tensor] = {}  # every recording's activations, by address
+        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
+        self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
+        self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
         with self._disk_cache():
             signature = "void(int64[::1], int32[:, ::1])"
             self._run = numba.njit(signature, parallel=True, nogil=True, cache=True)(_run)
@@ -191,6 +194,9 @@ class Launcher:
         weakref.finalize(lease, self._spare[size].append, block)
         return torch.from_numpy(lease).view(dtype).as_strided(shape, strides)
 
+    def working_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in [*self._blocks.values(), *self._scratch.values()])
+
     def launch(self, kernel: Kernel, tasks: int, *args: Tensor | float, scratch: int = 0) -> None:
         """Run `tasks` tasks, each with `scratch` floats to itself."""
         kinds: list[Any] = []
@@ -205,8 +211,10 @@ class Launcher:
             else:
                 kinds.append(type(arg))
                 values.append(struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg)
-        space = self.empty(self.threads, scratch) if scratch else None
-        where = (0, 0) if space is None else (space.data_ptr(), 4 * space.stride(0))
+        size = max(LANES, 1 << scratch.bit_length())
+        if size not in self._scratch:
+            self._scratch[size] = torch.empty(self.threads, size)
+        where = self._scratch[size].data_ptr(), 4 * size
         command = [_HEADER + len(values), self._address(kernel, kinds), tasks, *where, *values]
         if self._recording is None:
             self._execute(np.array(command, np.int64), 1, self.threads if tasks > 1 else 1)
@@ -216,7 +224,9 @@ class Launcher:
     def _execute(self, program: np.ndarray, commands: int, threads: int) -> None:
         if threads > 1 and numba.get_num_threads() != threads:
             numba.set_num_threads(threads)  # a setting of the calling thread
-        self._run(program, np.zeros((1 + threads, commands + _PADDING), np.int32))
+        counters = self._counters(commands, threads)
+        counters.fill(0)
+        self._run(program, counters)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording = []

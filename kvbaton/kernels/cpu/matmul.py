@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cpu.launch import Array, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
-from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, packed_product, product
+from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, product
 from kvbaton.kernels.ops import BLOCK, FP8
 
 ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
@@ -91,7 +91,8 @@ def _multiply(
             if is_fp8(data.data):
                 _scaled_product(sums, source, x.stride, data, span, scales + 2 * PANEL, rows)
             else:
-                packed_product(sums, source + span[1], x.stride, data.data + span[0], data.stride, span[2], rows)
+                weights = data.data + span[0]
+                product(sums, PANEL, source + span[1], x.stride, weights, data.stride, span[2], rows, False, None, True)
             for lane in range(0, PANEL, LANES):
                 column = panel * PANEL + lane
                 count = out.width - column

@@ -4,7 +4,7 @@ Each output is a single chain of fused multiply-adds in input order. The tile's 
 advance together, so it can follow the batch and the CPU without changing a bit.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import config, types
@@ -23,6 +23,30 @@ PLANES = 4
 _PREFETCH_BYTES = 1024
 
 
+class Coming(NamedTuple):
+    """Keys that will be needed soon. Each tile asks for one, a little with each input: a burst would stall its sums."""
+
+    latents: Pointer
+    latent_offsets: Pointer
+    step: int  # elements of a latent for each input
+    ropes: Pointer
+    rope_offsets: Pointer
+    rope_width: int
+    keys: int
+    asked: Pointer  # one counter
+
+
+@helper
+def next_key(coming: Coming) -> Pointer:
+    """Asks for its RoPE part, which is short, and returns its latent."""
+    key = coming.asked[0]
+    if key >= coming.keys:
+        return coming.latents
+    coming.asked[0] = key + 1
+    simd.prefetch(coming.ropes + coming.rope_offsets[key], coming.rope_width)
+    return coming.latents + coming.latent_offsets[key]
+
+
 def _load_line(builder: ir.IRBuilder, line: ir.Value, dtype: types.Type, element: ir.Type) -> list[ir.Value]:
     """In bfloat16, word j holds columns j and j + PANEL / 2, so that one instruction widens either."""
     if dtype != types.uint16:
@@ -35,9 +59,10 @@ def _load_line(builder: ir.IRBuilder, line: ir.Value, dtype: types.Type, element
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
-def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.Type, planar: bool, args: Any) -> None:
-    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate = args[:9]
-    index = depth.type
+def _emit_tile(context: Any, builder: ir.IRBuilder, rows: int, kinds: Any, args: Any) -> None:
+    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate, _, key, key_step = args
+    index, dtype = depth.type, kinds[4].dtype
+    planar, asking = isinstance(kinds[9], types.Boolean), isinstance(kinds[10], types.CPointer)
     cells = [(row, column) for row in range(rows) for column in range(TILE_VECTORS)]
 
     def output(row: int, column: int) -> ir.Value:
@@ -59,7 +84,9 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.
             last = builder.icmp_signed("==", builder.urem(loop.index, index(PLANES)), index(PLANES - 1))
             step = builder.select(last, back, b_stride)
         builder.store(builder.gep(line, [step]), place)
-        columns = _load_line(builder, line, dtype, element)
+        if asking:
+            simd.emit_prefetch(builder, builder.gep(key, [builder.mul(loop.index, key_step)]), 0, 2)
+        columns = _load_line(builder, line, dtype, context.get_data_type(dtype))
         for row in range(rows):
             offset = builder.add(builder.mul(a_stride, index(row)), loop.index)
             scalar = simd.broadcast(builder, builder.load(builder.gep(a, [offset])))
@@ -70,23 +97,20 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, dtype: types.Type, element: ir.
         builder.store(builder.load(sums[cell]), output(*cell), align=4)
 
 
-@intrinsic(prefer_literal=True)
-def _tile(
-    typing: Any, c: Any, cs: Any, a: Any, as_: Any, b: Any, bs: Any, depth: Any, rows: Any, add: Any, planar: Any
-) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        done = builder.append_basic_block()
+@intrinsic
+def _tile(typing: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        args, done = cgutils.unpack_tuple(builder, values[0]), builder.append_basic_block()
         switch = builder.switch(args[7], done)
         for count in range(1, TILE_ROWS + 1):
             block = builder.append_basic_block()
             switch.add_case(count, block)
             builder.position_at_end(block)
-            _emit_tile(builder, count, b.dtype, context.get_data_type(b.dtype), planar.literal_value, args)
+            _emit_tile(context, builder, count, arguments, args)
             builder.branch(done)
         builder.position_at_end(done)
 
-    size = types.int64
-    return types.void(c, size, a, size, b, size, size, size, types.boolean, planar), emit
+    return types.void(arguments), emit
 
 
 @helper
@@ -97,22 +121,29 @@ def _tile_rows(rows: int) -> int:
 
 @helper
 def product(
-    c: Pointer, c_stride: int, a: Pointer, a_stride: int, b: Pointer, b_stride: int, depth: int, rows: int, add: bool
+    c: Pointer,
+    c_stride: int,
+    a: Pointer,
+    a_stride: int,
+    b: Pointer,
+    b_stride: int,
+    depth: int,
+    rows: int,
+    add: bool,
+    coming: Coming | None = None,
+    planar: bool | None = None,
 ) -> None:
-    """`c[rows, PANEL] = a[rows, depth] @ b[depth, PANEL]`. With `add`, the chains continue from `c`."""
+    """`c[rows, PANEL] = a[rows, depth] @ b[depth, PANEL]`. With `add`, the chains continue from `c`.
+
+    If `planar` is given at all, `b` is a panel of weights, and its stride is from one plane to the next.
+    """
     while rows > 0:
         count = _tile_rows(rows)
-        _tile(c, c_stride, a, a_stride, b, b_stride, depth, count, add, False)
+        if coming is None:
+            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, None, 0))
+        else:
+            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, next_key(coming), coming.step))
         c, a, rows = c + count * c_stride, a + count * a_stride, rows - count
-
-
-@helper
-def packed_product(c: Pointer, a: Pointer, a_stride: int, b: Pointer, plane: int, depth: int, rows: int) -> None:
-    """The same for a panel of weights, whose planes are `plane` elements apart."""
-    while rows > 0:
-        count = _tile_rows(rows)
-        _tile(c, PANEL, a, a_stride, b, plane, depth, count, False, True)
-        c, a, rows = c + count * PANEL, a + count * a_stride, rows - count
 
 
 @intrinsic
