@@ -8,15 +8,18 @@ INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 .PHONY: serve test lint programs pytest soak install-check bench bench-scale clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed-torch: constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.installed-torch pyproject.toml
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.installed-test: $(VENV)/.installed
+$(VENV)/.installed-test: $(VENV)/.installed-torch pyproject.toml
 	$(INSTALL) --editable '.[test]'
-	touch $@
+	touch $@ $(VENV)/.installed
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: $(VENV)/.installed

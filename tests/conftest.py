@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 import zlib
@@ -6,6 +7,8 @@ from functools import cache
 
 import pytest
 import tiny
+
+gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
 
 
 def pytest_collection_modifyitems(items):
@@ -27,22 +30,28 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def references(tmp_path_factory, checkpoints):
-    """Colocated deployments to compare with, started when first asked for."""
+def reference(tmp_path_factory, checkpoints):
+    """A colocated deployment to compare with."""
+    from deploy import Reference
+
+    with Reference(tmp_path_factory.mktemp("reference"), checkpoints["deepseek"]) as usual:
+        yield usual
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory, checkpoints, request):
+    """Others, started when first asked for. They end with their file, since even idle ones add up."""
     from deploy import Reference
 
     with ExitStack() as stack:
 
         @cache
-        def reference(variant="deepseek", **options):
+        def start(variant="deepseek", **options):
+            if variant == "deepseek" and not options:
+                return request.getfixturevalue("reference")
             return stack.enter_context(Reference(tmp_path_factory.mktemp("reference"), checkpoints[variant], **options))
 
-        yield reference
-
-
-@pytest.fixture(scope="session")
-def reference(references):
-    return references()
+        yield start
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -117,6 +118,21 @@ def test_pages_stay_in_quarantine_while_any_rank_of_their_writer_lives(deploy, r
     references(**ONE).check(cluster, [request], [reply], recomputed=True)
 
 
+@pytest.mark.slow
+def test_a_frozen_rank_takes_its_worker_down(deploy, references):
+    cluster = deploy(prefill=[TWO], decode=[ONE])
+    _, follower = ranks(cluster.prefill)
+    follower.suspend()
+    try:
+        cluster.prefill.process.join(60)
+        assert cluster.prefill.process.exitcode == 1
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            follower.kill()
+    assert re.search("rank 1 (does not answer|has gone), so this worker goes down", cluster.prefill.log())
+    references(**ONE).check(cluster, [body(30)], recomputed=None)
+
+
 def test_serve_with_two_degrees(tmp_path, checkpoints, references):
     with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"], "decode_tp_size": 2})) as served:
         references(**ONE).check(served, [body(30)])
@@ -125,6 +141,7 @@ def test_serve_with_two_degrees(tmp_path, checkpoints, references):
     until(lambda: ended(children), 10)
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks(deploy, references):
     cluster = deploy(prefill=(), decode=[ONE])
     run = [

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +100,15 @@ def _launch_everything(model: Model, pool: Pool, ops: TritonOps, rows: int, cont
     ops.checksums(pool.data, column)
 
 
+@cache
 def _describe(compiled: Any, kind: str) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         wgmma = "wgmma.mma_async" in compiled.asm["ptx"]
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True) if wgmma else ""
+        disassemble = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+        code = subprocess.check_output(disassemble, text=True) if wgmma else ""
     figures = dict(re.findall(r"(REG|STACK):(\d+)", usage))
     return {
         "kernel": compiled.name,
