@@ -38,7 +38,7 @@ def _padded(count: int) -> int:
 
 
 @helper
-def _place(table: Pointer, position: int, page_size: int) -> tuple[int, int]:
+def _place(table: Pointer, position: int, page_size: int) -> tuple[int, Any]:
     page, slot = divmod(np.uint32(position), np.uint32(page_size))  # a quicker division, in 32 bits
     return table[page], np.int64(slot)
 
@@ -168,7 +168,7 @@ def _block(offsets: Pointer, fields: tuple[Array, Array], rows: tuple[Any, ...],
 def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     """A task is `group` rows and `span` of their heads. Each block of keys is fetched while the one before is in use.
 
-    The rows take a block each in turn, so they cross the context together and find its memory pages still mapped.
+    The rows take a block each in turn, so they cross the context together and find its addresses still in the TLB.
     """
     out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first = args[0][:11]
     group, span, scale = args[0][11:]
