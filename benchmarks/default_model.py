@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import count, islice, pairwise, tee
+from itertools import count, islice, pairwise, product, tee
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -75,12 +75,6 @@ def _chat(question: str) -> Json:
     return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": NEW_TOKENS}
 
 
-def chat_rate(client: Client, question: str) -> float:
-    events = [(time.perf_counter(), event) for event in client.events("/v1/chat/completions", _chat(question))]
-    times = [at for at, event in events if event["choices"] and event["choices"][0]["delta"].get("content")]
-    return (len(times) - 1) / (times[-1] - times[0])
-
-
 def perplexity(client: Client, passages: list[list[int]]) -> float:
     reply = client.call("/v1/completions", {"prompt": passages, "echo": True, "logprobs": 0, "max_tokens": 0})
     values = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
@@ -140,10 +134,15 @@ def drafts(peers: Peers) -> None:
     accepted, drafted = (sum(entry[key] for entry in stats) for key in ("accepted_tokens", "drafted_tokens"))
     show("Chat: first draft accepted", f"{accepted} / {drafted} = {accepted / drafted:.1%}")
     with serve(COLOCATED) as auto, serve(COLOCATED, PLAIN) as plain:
-        clients = {"auto": auto.client, "no drafts": plain.client}
-        asked = {client: iter(QUESTIONS) for client in clients.values()}
-        figures = in_turn(lambda client: chat_rate(client, next(asked[client])), clients, len(QUESTIONS))
-        report("One chat stream", "tokens/s", figures, ("auto", "no drafts"))
+        asked = {server.client: iter(QUESTIONS) for server in (auto, plain)}
+        for client, question in product(asked, QUESTIONS):  # caches the prompts' whole pages
+            client.call("/v1/chat/completions", _chat(question) | {"max_tokens": 1})
+        seconds = side_by_side(
+            lambda client: list(client.events("/v1/chat/completions", _chat(next(asked[client])))),
+            {"auto": auto, "no drafts": plain},
+            len(QUESTIONS),
+        )
+        report("One chat answer", "s", seconds, ("no drafts", "auto"))
 
 
 def at_once(prompts: dict[Client, Iterator[str]], streams: int, client: Client) -> None:

@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.servers import Peers, show
 from kvbaton.engine.blueprint import cores
-from kvbaton.kernels.cpu.launch import Launcher, at
+from kvbaton.kernels.cpu.compiler import at
+from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, load, prefetch, splat
 
 _STEPS, _CHAINS = 20_000_000, 12

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kvbaton.kernels.cpu.launch import Array, at
+from kvbaton.kernels.cpu.compiler import Array, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
-from kvbaton.kernels.cpu.launch import Kernel, Launcher
+from kvbaton.kernels.cpu.compiler import Kernel
+from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
 from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
-_ATTENTION_TASKS = 8  # per thread, before rows are grouped
+_ATTENTION_TASKS = 16  # per thread, before rows are grouped
 _HEADS_AT_ONCE = 128  # over the rows of a task of attention, whose queries and sums stay in the second-level cache
 _SCORES = 1 << 20  # index scores held at once
 

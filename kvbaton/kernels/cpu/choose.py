@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvbaton.kernels.cpu.launch import at
+from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,

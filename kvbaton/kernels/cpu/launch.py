@@ -1,64 +1,33 @@
-"""Compiles kernels, caches them on disk, and runs them on Numba's threads, at once or from a recording.
+"""Runs kernels on Numba's threads, at once or from a recording.
 
-A kernel is `kernel(args, task, scratch)`, compiled to a C function for each combination of argument types.
+A kernel is `kernel(args, task, scratch)`.
 Each thread has a run of tasks, and then helps with the others'. Tasks write disjoint outputs, so who runs which
 cannot change a result.
 """
 
-import hashlib
 import math
-import os
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
-from itertools import chain
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
 import torch
-from filelock import FileLock
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from kvbaton.kernels.cpu.simd import I32, LANES, Pointer, helper
+from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
+from kvbaton.kernels.cpu.simd import I32, LANES, helper
 
-Kernel = Callable[[Pointer, int, Pointer], None]
-
-_ELEMENTS = {
-    torch.float32: types.float32,
-    torch.bfloat16: types.uint16,
-    torch.float8_e4m3fn: types.uint8,
-    torch.int8: types.int8,
-    torch.int32: types.int32,
-    torch.int64: types.int64,
-}
 _HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
 _PADDING = 16  # counters in a cache line
 _SPINS = 2000  # looks at a counter before a waiting thread starts to offer its core
-
-
-class Array(NamedTuple):
-    """How a kernel sees a `[rows, width]` or `[rows, groups, width]` tensor. A vector is a bare pointer."""
-
-    data: Pointer
-    rows: int
-    groups: int
-    width: int
-    stride: int
-    group_stride: int
-
-
-@helper
-def at(array: Array, row: int, group: int = 0) -> Pointer:
-    return array.data + (row * array.stride + group * array.group_stride)
 
 
 @intrinsic
@@ -130,51 +99,18 @@ def _run(program: np.ndarray, counters: np.ndarray) -> None:
             _work(program, counters, np.int64(thread))
 
 
-def _numba_type(kind: Any) -> types.Type:
-    if kind is float:
-        return types.float64
-    if kind in (int, bool):
-        return types.int64
-    pointer = types.CPointer(_ELEMENTS[kind[0]])
-    return types.NamedTuple([pointer, *[types.int64] * 5], Array) if kind[1] else pointer
-
-
 class Launcher:
     def __init__(self, threads: int) -> None:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        # Numba notices a change only in a kernel's own file, so the folder is named after all of them.
-        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = home / "kvbaton" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
-        self._recording: list[list[int]] | None = None
+        self._compiler = Compiler()
+        self._recording: list[tuple[Variant, list[int]]] | None = None
         self._blocks: dict[int, Tensor] = {}  # every recording's activations, by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
         self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
         self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
-        with self._disk_cache():
+        with self._compiler.disk_cache():
             signature = "void(int64[::1], int32[:, ::1])"
             self._run = numba.njit(signature, parallel=True, nogil=True, cache=True)(_run)
-
-    @contextmanager
-    def _disk_cache(self) -> Iterator[None]:
-        """Locked, because two processes that add to one Numba index can swap each other's code."""
-        with FileLock(self._folder / "lock"):
-            previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._folder)
-            try:
-                yield
-            finally:
-                numba.config.CACHE_DIR = previous
-
-    def _address(self, kernel: Kernel, kinds: list[Any]) -> int:
-        key = (kernel, *kinds)
-        if key not in self._compiled:
-            args = types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds]))
-            signature = types.void(args, types.int64, types.CPointer(types.float32))
-            with self._disk_cache():
-                self._compiled[key] = numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
-        return int(self._compiled[key].address)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Four-byte elements. Rows are an odd number of cache lines apart, so a tile's rows do not evict each other."""
@@ -215,11 +151,18 @@ class Launcher:
         if size not in self._scratch:
             self._scratch[size] = torch.empty(self.threads, size)
         where = self._scratch[size].data_ptr(), 4 * size
-        command = [_HEADER + len(values), self._address(kernel, kinds), tasks, *where, *values]
+        command = [_HEADER + len(values), 0, tasks, *where, *values]
         if self._recording is None:
-            self._execute(np.array(command, np.int64), 1, self.threads if tasks > 1 else 1)
+            self._execute(self._link([((kernel, *kinds), command)]), 1, self.threads if tasks > 1 else 1)
         else:
-            self._recording.append(command)
+            self._recording.append(((kernel, *kinds), command))
+
+    def _link(self, launches: list[tuple[Variant, list[int]]]) -> np.ndarray:
+        program: list[int] = []
+        for (_, command), address in zip(launches, self._compiler.addresses([v for v, _ in launches]), strict=True):
+            command[1] = address
+            program += command
+        return np.array(program, np.int64)
 
     def _execute(self, program: np.ndarray, commands: int, threads: int) -> None:
         if threads > 1 and numba.get_num_threads() != threads:
@@ -232,7 +175,7 @@ class Launcher:
         self._recording = []
         try:
             result = function()
-            program, commands = np.fromiter(chain.from_iterable(self._recording), np.int64), len(self._recording)
+            program, commands = self._link(self._recording), len(self._recording)
         finally:
             self._recording = None
         if (block := self._blocks.get(result.untyped_storage().data_ptr())) is not None:  # which ends the lease

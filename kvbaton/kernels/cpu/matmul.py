@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu.launch import Array, at
+from kvbaton.kernels.cpu.compiler import Array, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
 from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, product
 from kvbaton.kernels.ops import BLOCK, FP8

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvbaton.kernels.cpu.launch import Array, at
+from kvbaton.kernels.cpu.compiler import Array, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
