@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -91,12 +90,16 @@ def growth(peers: Peers) -> None:
     runner.batcher.recording = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
-    rounds: dict[int, list[Counter[str]]] = {depth: [] for depth in contexts}
-    for depth in contexts * 5:
+
+    def parts(depth: int) -> Counter[str]:
         seconds.clear()
         timed("rest", chunk, depth)
         seconds["rest"] -= seconds["attend"] + seconds["select"]
-        rounds[depth].append(seconds.copy())
+        return seconds.copy()
+
+    rounds = in_turn(parts, {str(depth): depth for depth in contexts}, 19)
+    for name in ("attend", "select", "rest"):
+        figures = {depth: [1000 * taken[name] / CHUNK for taken in rounds[depth]] for depth in rounds}
+        report(f"Slice, {name}", "ms a token", figures, ("30000", "3000"))
     for depth in contexts:
-        parts = ", ".join(f"{name} {median(r[name] for r in rounds[depth]) / CHUNK * 1000:.2f}" for name in seconds)
-        show(f"Slice at {depth}: ms per token; working memory", f"{parts}; {grown[depth] / 1e6:.0f} MB")
+        show(f"Slice, working memory: {depth}", f"{grown[depth] / 1e6:.0f} MB")
