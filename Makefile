@@ -5,12 +5,16 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 
-.PHONY: serve test lint programs pytest soak install-check bench bench-scale clients
+# PyPI's torch for Linux brings 3 GB of CUDA libraries. TORCH_BUILD=cpu takes a build from PyTorch's own index instead.
+TORCH_INDEX := $(if $(TORCH_BUILD),--index-url https://download.pytorch.org/whl/$(TORCH_BUILD))
+
+.PHONY: serve test test-fast lint programs pytest soak install-check bench bench-scale clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvbaton needs Python 3.11 or later; name one with PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch
+	$(INSTALL) $(TORCH_INDEX) torch
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.installed-torch pyproject.toml
@@ -59,7 +63,7 @@ bench-scale: $(VENV)/.installed
 # These have requirements of their own.
 $(VENV)-clients/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --constraint constraints.txt torch
+	$(@D)/bin/pip install --constraint constraints.txt $(TORCH_INDEX) torch
 	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers $(shell grep ^torch== constraints.txt)
 	touch $@
 
