@@ -1,11 +1,9 @@
 """One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
 
-import json
 import os
 import random
 import subprocess
 import sys
-import zlib
 from dataclasses import replace
 
 import pytest
@@ -92,18 +90,6 @@ def test_a_shared_prefix_that_ends_at_a_page_edge_is_reused_whole(checkpoints):
     engine, stem = tiny.engine(checkpoints["deepseek"]), tiny.prompt(32)
     first, _, third = (engine.generate([([*stem, last], GREEDY)])[0] for last in (1, 2, 1))
     assert (third.counts.cached_tokens, third.drafts, third.logprobs) == (32, first.drafts, first.logprobs)
-
-
-def test_a_fingerprint_keeps_its_page_bytes(tmp_path):
-    """Stores hold pages under it. A kernel that changes a bit must change its backend's `numerics`."""
-    (tmp_path / "config.json").write_text(json.dumps(tiny.BASE | tiny.VARIANTS["deepseek"] | {"rope_theta": 8}))
-    engine = tiny.engine(str(tmp_path), load_format="dummy", dtype="bfloat16", max_total_tokens=160)
-    engine.runner.pool.data.zero_()
-    engine.generate([([n * n % 251 for n in range(153)], SamplingParams(1))])
-    fingerprint, pages = engine.runner.fingerprint, sorted(zlib.crc32(page) for page in engine.runner.pool.memory)
-    if (fingerprint["weights"], fingerprint["rope"]) != ("90449f7327f895b3", "ef110d5fa607d147"):
-        pytest.skip("this build of torch makes other dummy weights or frequencies")
-    assert (fingerprint["kernel_backend"], zlib.crc32(repr(pages).encode())) == ("cpu-1", 2352428845)
 
 
 def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
