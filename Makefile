@@ -39,7 +39,7 @@ test:
 	$(MAKE) --jobs 2 --no-print-directory lint pytest
 
 programs:
-	tests/install-programs.sh
+	tests/support/install-programs.sh
 
 # Most tests wait on other processes for much of their time, so three run at once.
 pytest: programs $(VENV)/.installed-test
@@ -47,11 +47,11 @@ pytest: programs $(VENV)/.installed-test
 
 soak: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet -m slow
-	$(BIN)/python tests/simulator.py 0 100000
-	$(BIN)/pytest --quiet -rP tests/soak.py
+	$(BIN)/python -m tests.support.simulator 0 100000
+	$(BIN)/pytest --quiet -rP tests/server/soak.py
 
 install-check: $(VENV)/.installed-test
-	$(BIN)/pytest --quiet tests/installed.py
+	$(BIN)/pytest --quiet tests/install/installed.py
 
 # `make bench ARGS=--help` lists the parts, and how to name peers.
 bench: $(VENV)/.installed-test

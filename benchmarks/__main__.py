@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks import default_model, goodput, limits, slice_model, transport
 from benchmarks.servers import Peers, show_machine
-from kvbaton.tools.client import Client
-from kvbaton.tools.default_model import prepare
+from kvbaton.tools.clients.client import Client
+from kvbaton.tools.convert.default_model import prepare
 
 PARTS = {
     "limits": limits.limits,

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.servers import serve, show
-from kvbaton.tools import default_model
-from kvbaton.tools.bench import Workload, run_load
+from kvbaton.tools.clients.bench import Workload, run_load
+from kvbaton.tools.convert import default_model
 
 MODEL, TOOLS = default_model.SOURCE, Path(sys.argv[1]).resolve() / "bin"
 # A model-written task. The first choice is the right one.

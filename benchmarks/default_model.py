@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.questions import QUESTIONS
 from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory, side_by_side
-from kvbaton.tools import default_model
-from kvbaton.tools.bench import Workload, measure, passage, run_load
-from kvbaton.tools.client import Client, Json
-from kvbaton.tools.llama import Llama
+from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
+from kvbaton.tools.clients.client import Client, Json
+from kvbaton.tools.convert import default_model
+from kvbaton.tools.convert.llama import Llama
 from kvbaton.tools.sample_text import sample_text
 
 COLOCATED, PLAIN = "--prefill-workers=0", "--speculative-algorithm=none"

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.servers import Peers, in_turn, serve, show
-from kvbaton.tools.bench import Workload, drive, summarize
+from kvbaton.tools.clients.bench import Workload, drive, summarize
 
 RATES = (0.2, 0.35, 0.5, 0.7)
 STEADY = Workload(requests=16, prompt_chars=1000, new_tokens=64, ttft_target=10, tpot_target=0.05)

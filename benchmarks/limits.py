@@ -7,7 +7,7 @@ from statistics import median
 import torch
 
 from benchmarks.servers import Peers, show
-from kvbaton.engine.blueprint import cores
+from kvbaton.engine.config import cores
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, load, prefetch, splat

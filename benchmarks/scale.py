@@ -12,13 +12,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.servers import KVBATON, cpu_seconds, serve, show, show_machine
 from benchmarks.slice_model import SLICE
-from kvbaton.engine.blueprint import Blueprint
+from kvbaton.engine.config import Blueprint
 from kvbaton.engine.options import EngineOptions
-from kvbaton.server import wire
-from kvbaton.server.addresses import listen
-from kvbaton.server.bootstrap import Registration
-from kvbaton.server.mailbox import Mailbox
-from kvbaton.tools.client import Client
+from kvbaton.server.bootstrap.service import Registration
+from kvbaton.server.protocol import messages as wire
+from kvbaton.server.protocol.addresses import listen
+from kvbaton.server.protocol.channel import Mailbox
+from kvbaton.tools.clients.client import Client
 
 WORKERS, STREAMS, SECONDS = 64, 1000, 8
 

@@ -16,9 +16,9 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from kvbaton.engine.blueprint import Blueprint, cores
+from kvbaton.engine.config import Blueprint, cores
 from kvbaton.engine.options import EngineOptions
-from kvbaton.tools.client import Client
+from kvbaton.tools.clients.client import Client
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
 T, R = TypeVar("T"), TypeVar("R")

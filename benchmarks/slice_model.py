@@ -15,16 +15,16 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
-from kvbaton.engine.blueprint import Blueprint
-from kvbaton.engine.checkpoint import TEXT_FILES, fetch
-from kvbaton.engine.config import parse_config, tensor_shapes
+from kvbaton.engine.config import Blueprint
+from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch
+from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sequence import Work
-from kvbaton.engine.weights import dummy_tensor
-from kvbaton.tools.bench import measure
-from kvbaton.tools.client import Client
-from kvbaton.tools.default_model import SOURCE
+from kvbaton.tools.clients.bench import measure
+from kvbaton.tools.clients.client import Client
+from kvbaton.tools.convert.default_model import SOURCE
 
 SLICE = Path(__file__).with_name("v32-slice")
 CHUNK = EngineOptions.chunked_prefill_size

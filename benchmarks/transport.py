@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from benchmarks.servers import Peers, in_turn, report
-from kvbaton.engine.blueprint import Blueprint
+from kvbaton.engine.config import Blueprint
 from kvbaton.engine.options import EngineOptions
-from kvbaton.server.sender import FIRST_WRITE, next_write
-from kvbaton.tools import default_model
+from kvbaton.server.worker.handoff.sender import FIRST_WRITE, next_write
+from kvbaton.tools.convert import default_model
 from kvbaton.transport.base import Range, page_checksums
 from kvbaton.transport.ucx import UcxTransport
 

@@ -1,3 +1,3 @@
-from kvbaton.server.cli import main
+from kvbaton.cli.main import main
 
 main()

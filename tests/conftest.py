@@ -6,20 +6,21 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-import tiny
+
+from tests.support import tiny
 
 gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
 
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that none is left to run alone at the end."""
-    longest = ("test_triton.py", "test_parallel.py", "test_failover.py", "test_convert.py")
+    longest = ("test_triton.py", "test_ranks.py", "test_failover.py", "test_convert.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(autouse=True)
 def own_seeds(request):
-    if module := sys.modules.get("deploy"):
+    if module := sys.modules.get("tests.support.deploy"):
         module.seeds = itertools.count(zlib.crc32(request.node.name.encode()) << 16)
 
 
@@ -32,7 +33,7 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory, checkpoints):
     """A colocated deployment to compare with."""
-    from deploy import Reference
+    from tests.support.deploy import Reference
 
     with Reference(tmp_path_factory.mktemp("reference"), checkpoints["deepseek"]) as usual:
         yield usual
@@ -41,7 +42,7 @@ def reference(tmp_path_factory, checkpoints):
 @pytest.fixture(scope="module")
 def references(tmp_path_factory, checkpoints, request):
     """Others, started when first asked for. They end with their file, since even idle ones add up."""
-    from deploy import Reference
+    from tests.support.deploy import Reference
 
     with ExitStack() as stack:
 
@@ -56,7 +57,7 @@ def references(tmp_path_factory, checkpoints, request):
 
 @pytest.fixture
 def deploy(tmp_path_factory, checkpoints):
-    from deploy import Cluster
+    from tests.support.deploy import Cluster
 
     with ExitStack() as stack:
         yield lambda variant="deepseek", **options: stack.enter_context(
@@ -67,7 +68,7 @@ def deploy(tmp_path_factory, checkpoints):
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory, checkpoints):
     """One prefill and one decode worker, for the tests that leave them as they found them."""
-    from deploy import Cluster
+    from tests.support.deploy import Cluster
 
     with Cluster(tmp_path_factory.mktemp("pair"), checkpoints["deepseek"], chunked_prefill_size=16) as cluster:
         yield cluster

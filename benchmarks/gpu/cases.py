@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.engine.config import ModelConfig
+from kvbaton.engine.models.hub_config import ModelConfig
 from kvbaton.kernels import reference
 from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled, quantize_fp8
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.gpu.cases import Case, Weight, cases
 from benchmarks.gpu.engines import Steps
 from benchmarks.gpu.geometries import FP8_WEIGHTS, REAL, SLICE, TINY
-from kvbaton.engine.config import parse_config
+from kvbaton.engine.models.hub_config import parse_config
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import FP8, Ops, Scaled
 from kvbaton.kernels.triton.common import INTERPRETED, triton

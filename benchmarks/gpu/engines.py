@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.geometries import Config, write_config
-from kvbaton.engine.config import parse_config, tensor_shapes
+from kvbaton.engine.cache.pool import DeviceMemory
+from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.pool import DeviceMemory
 from kvbaton.engine.sequence import Result, SamplingParams, Work
-from kvbaton.engine.weights import dummy_tensor
 
 
 class Steps:

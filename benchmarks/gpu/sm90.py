@@ -17,14 +17,14 @@ from torch import Tensor
 
 from benchmarks.gpu.geometries import REAL, Config, write_config
 from kvbaton.engine.batch import Batch
-from kvbaton.engine.blueprint import Blueprint
-from kvbaton.engine.checkpoint import scale_shape
-from kvbaton.engine.config import tensor_shapes
-from kvbaton.engine.model import Model
+from kvbaton.engine.cache.pool import Pool
+from kvbaton.engine.config import Blueprint
+from kvbaton.engine.distributed.group import Group
+from kvbaton.engine.models.checkpoint import scale_shape
+from kvbaton.engine.models.deepseek_v32 import Model
+from kvbaton.engine.models.hub_config import tensor_shapes
+from kvbaton.engine.models.loader import Cut, Weights
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.parallel import Group
-from kvbaton.engine.pool import Pool
-from kvbaton.engine.weights import Cut, Weights
 from kvbaton.kernels.ops import FP8, Draws, Rows
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import View, triton

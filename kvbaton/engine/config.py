@@ -1,208 +1,150 @@
-"""A checkpoint's `config.json`, checked, and the tensors that it implies. Imports no torch."""
+"""Everything about a worker that can be settled, or refused, before it loads a weight. Imports no torch."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+import ctypes
+import math
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
 
-FAMILIES = ("deepseek_v32", "glm_moe_dsa")
-_ONLY = {
-    "hidden_act": "silu",
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
-    "moe_layer_freq": 1,
-    "mlp_bias": False,
-}
-_MAY_BE_ZERO = ("qk_nope_head_dim", "n_shared_experts")
+from kvbaton.engine.cache.layout import FP8_BLOCK, ITEM_BYTES, Layout
+from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.engine.models.hub_config import tensor_shapes
+from kvbaton.engine.options import EngineOptions
 
-Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """Names are the hub's. The two per-layer tuples include the MTP layer, which comes last."""
-
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    q_lora_rank: int
-    kv_lora_rank: int
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
-    index_n_heads: int
-    index_head_dim: int
-    index_topk: int
-    intermediate_size: int
-    moe_intermediate_size: int
-    n_routed_experts: int
-    n_shared_experts: int
-    num_experts_per_tok: int
-    n_group: int
-    topk_group: int
-    norm_topk_prob: bool
-    routed_scaling_factor: float
-    rms_norm_eps: float
-    attention_bias: bool
-    tie_word_embeddings: bool
-    max_position_embeddings: int
-    draft_vocab_size: int  # the MTP layer drafts only ids below this; ours, not the hub's
-    rope: dict[str, Any]
-    dtype: str
-    has_indexer: tuple[bool, ...]
-    has_experts: tuple[bool, ...]
-
-    @property
-    def mtp(self) -> bool:
-        return len(self.has_indexer) > self.num_hidden_layers
+_DEFAULT_POOL_TOKENS = 32768
+_DEFAULT_MEMORY_SHARE = 0.8
+_SPLIT = re.compile(r"embed_tokens|lm_head|\.(q_b|kv_b|o|gate|up|down)_proj\.")
 
 
-def _defaults(raw: dict[str, Any]) -> dict[str, Any]:
-    """What transformers assumes for the settings that a config may leave out."""
-    glm = raw["model_type"] == "glm_moe_dsa"
-    return {
-        "moe_intermediate_size": 2048,
-        "n_routed_experts": raw.get("num_experts") or 256,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 8,
-        "n_group": 1 if glm else 8,
-        "topk_group": 1 if glm else 4,
-        "norm_topk_prob": True,
-        "routed_scaling_factor": 2.5,
-        "rms_norm_eps": 1e-5 if glm else 1e-6,
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "max_position_embeddings": 202752 if glm else 163840,
-        "first_k_dense_replace": 3,
-        "draft_vocab_size": raw.get("vocab_size"),
-    }
+def cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = _cgroup("cpu.max")
+    return count if limit is None else max(1, min(count, limit[0] // limit[1]))
 
 
-def rope_settings(raw: dict[str, Any]) -> dict[str, Any]:
-    """One dict, from either the old keys (`rope_theta`, `rope_scaling`) or the new (`rope_parameters`)."""
-    given = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
-    defaults = {
-        "rope_type": given.pop("type", "default"),
-        "rope_theta": raw.get("rope_theta", 10000.0),
-        "original_max_position_embeddings": raw.get("original_max_position_embeddings")
-        or raw.get("max_position_embeddings"),
-    }
-    return defaults | given
+def free_host_memory() -> int:
+    import psutil
+
+    return int(min([psutil.virtual_memory().available, *(_cgroup("memory.max") or [])]))
 
 
-def _indexers(raw: dict[str, Any]) -> list[bool]:
-    layers = range(raw["num_hidden_layers"])
-    if raw["model_type"] != "glm_moe_dsa":
-        return [True for _ in layers]
-    if kinds := raw.get("indexer_types") or raw.get("index_topk_pattern"):
-        return [kind in ("full", "F") for kind in kinds]
-    every, offset = max(raw.get("index_topk_freq", 1), 1), raw.get("index_skip_topk_offset", 2)
-    return [max(layer - offset + 1, 0) % every == 0 for layer in layers]
+def gpus() -> dict[str, int]:
+    """The memory of each GPU that this process may use, by its name in CUDA_VISIBLE_DEVICES. Takes none of it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise ValueError("--device cuda needs an NVIDIA GPU, and this host has no driver (libcuda.so.1)") from None
+    count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    if (error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
+        raise ValueError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
+    visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), {}
+    for index in range(count.value):
+        error = driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceTotalMem_v2(
+            ctypes.byref(size), device
+        )
+        if error:
+            raise ValueError(f"the driver does not give the memory of GPU {index} (CUDA error {error})")
+        found[visible.split(",")[index].strip() if visible else str(index)] = size.value
+    return found
 
 
-def parse_config(given: dict[str, Any], mtp_tensors: bool = True) -> ModelConfig:
-    """Without `mtp_tensors` a declared MTP layer is dropped, as transformers drops it when it saves a model."""
-    if given.get("model_type") not in FAMILIES:
-        hint = "; `kvbaton convert` rewrites Llama models" if given.get("model_type") == "llama" else ""
-        raise ValueError(f"model_type is {given.get('model_type')!r}, not one of {', '.join(FAMILIES)}{hint}")
-    raw = _defaults(given) | {key: value for key, value in given.items() if value is not None}
-    for key, supported in _ONLY.items():
-        if raw.get(key, supported) != supported:
-            raise ValueError(f"{key} is {raw[key]!r}, and only {supported!r} is supported")
-    values: dict[str, Any] = {}
-    for field in fields(ModelConfig):
-        if field.type in (int, float, bool):
-            value: Any = raw.get(field.name)
-            values[field.name] = value
-            number = type(value) in (int, field.type) and (value > 0 or (value == 0 and field.name in _MAY_BE_ZERO))
-            if not (type(value) is bool if field.type is bool else number):
-                raise ValueError(f"{field.name} is {'missing' if value is None else f'{value!r}, which is not valid'}")
-    layers = raw["num_hidden_layers"]
-    mtp_key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in raw else "num_mtp_layers"
-    if raw.get(mtp_key, 0) not in (0, 1):
-        raise ValueError(f"{mtp_key} is {raw[mtp_key]!r}, and only one MTP layer is supported")
-    by_depth = ["dense" if layer < raw["first_k_dense_replace"] else "sparse" for layer in range(layers + 1)]
-    kinds, indexers = raw.get("mlp_layer_types", by_depth[:-1])[:layers], _indexers(raw)[:layers]
-    if len(kinds) < layers or len(indexers) < layers or not indexers[0]:
-        raise ValueError("mlp_layer_types and indexer_types must cover every layer, and the first indexer be `full`")
-    if mtp_tensors and raw.get(mtp_key):
-        kinds, indexers = [*kinds, raw.get("mtp_mlp_layer_types", by_depth)[-1]], [*indexers, True]
-    config = ModelConfig(
-        model_type=raw["model_type"],
-        rope=rope_settings(raw),
-        dtype="bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32",
-        has_indexer=tuple(indexers),
-        has_experts=tuple(kind == "sparse" for kind in kinds),
-        **values,
-    )
-    _check(config)
-    return config
+def _choose_backend(options: EngineOptions) -> str:
+    backend, interpreted = options.kernel_backend, os.environ.get("TRITON_INTERPRET") == "1"
+    if options.device == "cpu":
+        if backend == "triton" and not interpreted:
+            raise ValueError("--kernel-backend triton needs --device cuda, or TRITON_INTERPRET=1 to run on the CPU")
+        return "cpu" if backend == "auto" else backend
+    if backend not in ("auto", "triton"):
+        raise ValueError(f"--kernel-backend {backend} runs only on --device cpu")
+    if interpreted:
+        raise ValueError("TRITON_INTERPRET=1 runs only on --device cpu")
+    gpus()
+    return "triton"
 
 
-def _check(c: ModelConfig) -> None:
-    needs = {"default": (), "yarn": ("factor",), "longrope": ("short_factor", "long_factor")}
-    if c.rope["rope_type"] not in needs:
-        raise ValueError(f"rope_type is {c.rope['rope_type']!r}, not one of {', '.join(needs)}")
-    if missing := [key for key in needs[c.rope["rope_type"]] if key not in c.rope]:
-        raise ValueError(f"{c.rope['rope_type']} RoPE needs {missing[0]}")
-    if c.qk_rope_head_dim % 2 or c.qk_rope_head_dim > c.index_head_dim:
-        raise ValueError("qk_rope_head_dim must be even, and at most index_head_dim")
-    if c.draft_vocab_size > c.vocab_size:
-        raise ValueError("draft_vocab_size is larger than vocab_size")
-    size, uneven = divmod(c.n_routed_experts, c.n_group)
-    if any(c.has_experts) and (uneven or c.topk_group > c.n_group or c.num_experts_per_tok > c.topk_group * size):
-        raise ValueError("n_group must divide n_routed_experts, and topk_group groups must hold num_experts_per_tok")
+def _cgroup(name: str) -> list[int] | None:
+    path = Path("/sys/fs/cgroup") / name
+    words = path.read_text().split() if path.exists() else ["max"]
+    return None if "max" in words else [int(word) for word in words]
 
 
-def _mlp_shapes(prefix: str, width: int, inner: int) -> Shapes:
-    return {
-        f"{prefix}.gate_proj.weight": (inner, width),
-        f"{prefix}.up_proj.weight": (inner, width),
-        f"{prefix}.down_proj.weight": (width, inner),
-    }
+class Blueprint:
+    def __init__(self, options: EngineOptions) -> None:
+        if options.model_path is None:
+            raise ValueError("--model-path is missing")
+        self.options, self.backend = options, _choose_backend(options)
+        self.checkpoints = {"target": open_checkpoint(options.model_path, options.load_format == "dummy")}
+        self.config = self.checkpoints["target"].config
+        self.algorithm = self._choose_drafter()
+        self.dtype = self.config.dtype if options.dtype == "auto" else options.dtype
+        self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+        self.context = options.context_length or self.config.max_position_embeddings
+        if self.context > self.config.max_position_embeddings:
+            limit = self.config.max_position_embeddings
+            raise ValueError(f"--context-length {self.context} is past the model's limit of {limit}")
+        configs = {owner: checkpoint.config for owner, checkpoint in self.checkpoints.items()}
+        self.layout = Layout(configs, self.cache_dtype, options.page_size)
+        self.slices, self.local_ranks = self._choose_slices(), max(1, options.tp_size // options.nnodes)
+        self.weight_bytes = sum(  # on each rank
+            self._weight_bytes(checkpoint, options.tp_size if owner == "target" else 1)
+            for owner, checkpoint in self.checkpoints.items()
+        )
 
+    def _choose_slices(self) -> int:
+        c, size, slices = self.config, self.options.tp_size, self.options.tp_slices or self.options.tp_size
+        widths = [c.num_attention_heads, c.intermediate_size * (not all(c.has_experts))]
+        widths += [c.n_routed_experts, c.moe_intermediate_size * c.n_shared_experts] * any(c.has_experts)
+        valid = [degree for degree in range(1, c.num_attention_heads + 1) if math.gcd(*widths) % degree == 0]
+        for name, value in (("--tp-size", size), ("--tp-slices", slices)):
+            if value not in valid:
+                raise ValueError(f"{name} {value} does not divide this model; these do: {', '.join(map(str, valid))}")
+        if slices % size:
+            raise ValueError(f"--tp-slices {slices} is not a multiple of --tp-size {size}")
+        return slices
 
-def _layer_shapes(c: ModelConfig, layer: int) -> Shapes:
-    width, heads, compressed = c.hidden_size, c.num_attention_heads, c.kv_lora_rank + c.qk_rope_head_dim
-    shapes: Shapes = {
-        "input_layernorm.weight": (width,),
-        "post_attention_layernorm.weight": (width,),
-        "self_attn.q_a_proj.weight": (c.q_lora_rank, width),
-        "self_attn.q_a_layernorm.weight": (c.q_lora_rank,),
-        "self_attn.q_b_proj.weight": (heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), c.q_lora_rank),
-        "self_attn.kv_a_proj_with_mqa.weight": (compressed, width),
-        "self_attn.kv_a_layernorm.weight": (c.kv_lora_rank,),
-        "self_attn.kv_b_proj.weight": (heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank),
-        "self_attn.o_proj.weight": (width, heads * c.v_head_dim),
-    }
-    if c.attention_bias:
-        for name in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj"):
-            shapes[f"self_attn.{name}.bias"] = shapes[f"self_attn.{name}.weight"][:1]
-    if c.has_indexer[layer]:
-        shapes["self_attn.indexer.wq_b.weight"] = (c.index_n_heads * c.index_head_dim, c.q_lora_rank)
-        shapes["self_attn.indexer.wk.weight"] = (c.index_head_dim, width)
-        shapes["self_attn.indexer.k_norm.weight"] = shapes["self_attn.indexer.k_norm.bias"] = (c.index_head_dim,)
-        shapes["self_attn.indexer.weights_proj.weight"] = (c.index_n_heads, width)
-    if c.has_experts[layer]:
-        shapes["mlp.gate.weight"] = (c.n_routed_experts, width)
-        shapes["mlp.gate.e_score_correction_bias"] = (c.n_routed_experts,)
-        for expert in range(c.n_routed_experts):
-            shapes |= _mlp_shapes(f"mlp.experts.{expert}", width, c.moe_intermediate_size)
-        if c.n_shared_experts:
-            shapes |= _mlp_shapes("mlp.shared_experts", width, c.moe_intermediate_size * c.n_shared_experts)
-    else:
-        shapes |= _mlp_shapes("mlp", width, c.intermediate_size)
-    if layer == c.num_hidden_layers:
-        shapes |= {f"{name}.weight": (width,) for name in ("enorm", "hnorm", "shared_head.norm")}
-        shapes["eh_proj.weight"] = (width, 2 * width)
-    return shapes
+    def _weight_bytes(self, checkpoint: Checkpoint, ranks: int) -> int:
+        total = 0.0
+        for name, shape in tensor_shapes(checkpoint.config).items():
+            fp8 = name in checkpoint.fp8 and "kv_b_proj" not in name  # which is absorbed, and so widened
+            size = 1 if self.options.quantization else 1 + 4 / FP8_BLOCK if fp8 else ITEM_BYTES[self.dtype]
+            total += math.prod(shape) * size / (ranks if _SPLIT.search(name) else 1)
+        return int(total)
 
+    def _choose_drafter(self) -> str:
+        algorithm, path = self.options.speculative_algorithm, self.options.speculative_draft_model_path
+        if algorithm == "auto":
+            algorithm = "standalone" if path else "mtp" if self.config.mtp else "none"
+        if algorithm == "mtp" and not self.config.mtp:
+            raise ValueError(f"--speculative-algorithm is mtp, but {self.options.model_path} has no MTP layer")
+        if (algorithm == "standalone") != bool(path):
+            raise ValueError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
+        if path:
+            draft = open_checkpoint(path, self.options.load_format == "dummy")
+            config, layers = draft.config, draft.config.num_hidden_layers
+            if config.vocab_size != self.config.vocab_size:
+                raise ValueError(f"the draft model's vocab_size is {config.vocab_size}, not {self.config.vocab_size}")
+            config = replace(config, has_indexer=config.has_indexer[:layers], has_experts=config.has_experts[:layers])
+            self.checkpoints["draft"] = replace(draft, config=config)
+        return algorithm
 
-def tensor_shapes(c: ModelConfig) -> Shapes:
-    """Every tensor that the model reads, by its name in the checkpoint."""
-    shapes: Shapes = {"model.embed_tokens.weight": (c.vocab_size, c.hidden_size), "model.norm.weight": (c.hidden_size,)}
-    if not c.tie_word_embeddings:
-        shapes["lm_head.weight"] = (c.vocab_size, c.hidden_size)
-    for layer in range(len(c.has_indexer)):
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in _layer_shapes(c, layer).items()}
-    return shapes
+    def pool_pages(self, free_bytes: int) -> int:
+        """How many pages to allocate, out of memory that the weights have yet to be taken from."""
+        options, page_bytes = self.options, self.layout.page_bytes
+        if options.max_total_tokens:
+            share = options.mem_fraction_static or 1.0
+            wanted = least = -(-options.max_total_tokens // options.page_size)
+        else:
+            share = options.mem_fraction_static or _DEFAULT_MEMORY_SHARE
+            tokens = max(_DEFAULT_POOL_TOKENS, self.context)
+            fill = options.mem_fraction_static or options.device == "cuda"
+            wanted, least = free_bytes if fill else -(-tokens // options.page_size), 2
+        fitting = int(free_bytes * share - self.weight_bytes) // page_bytes
+        if fitting < least:
+            raise ValueError(
+                f"the pool does not fit: {least * options.page_size} tokens take {least * page_bytes / 1e9:.3g} GB "
+                f"and the weights {self.weight_bytes / 1e9:.3g} GB, of {free_bytes * share / 1e9:.3g} GB for a worker "
+                "(see --max-total-tokens and --mem-fraction-static)"
+            )
+        return min(wanted, fitting)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.checkpoint import Checkpoint
+from kvbaton.engine.models.checkpoint import Checkpoint
 
 
 class Grammars:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kvbaton.engine.blueprint import Blueprint
-from kvbaton.engine.depth import Depth
+from kvbaton.engine.config import Blueprint
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams, Sequence, chain
+from kvbaton.engine.speculative.tuner import Depth
 
 
 @dataclass

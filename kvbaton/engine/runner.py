@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine import rope
 from kvbaton.engine.batch import Batcher, Span
-from kvbaton.engine.blueprint import Blueprint, cores, free_host_memory
-from kvbaton.engine.depth import AUTO_DEPTH_LIMIT
+from kvbaton.engine.cache.pool import Pool
+from kvbaton.engine.config import Blueprint, cores, free_host_memory
 from kvbaton.engine.device import Drawn, upload
-from kvbaton.engine.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
+from kvbaton.engine.distributed.group import Group
 from kvbaton.engine.grammar import Grammars
-from kvbaton.engine.model import Model
-from kvbaton.engine.parallel import Group
-from kvbaton.engine.pool import Pool
+from kvbaton.engine.models import rope
+from kvbaton.engine.models.deepseek_v32 import Model
+from kvbaton.engine.models.loader import Weights
 from kvbaton.engine.sampling import Sampler
 from kvbaton.engine.sequence import Result, SamplingParams, Work
-from kvbaton.engine.weights import Weights
+from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
+from kvbaton.engine.speculative.tuner import AUTO_DEPTH_LIMIT
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps
 

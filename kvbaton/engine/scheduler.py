@@ -8,7 +8,7 @@ from bisect import insort
 from collections.abc import Iterator
 from operator import attrgetter
 
-from kvbaton.engine.pages import Pages
+from kvbaton.engine.cache.allocator import Pages
 from kvbaton.engine.sequence import Result, Sequence, Work
 
 _by_arrival = attrgetter("arrival")

@@ -5,12 +5,12 @@ import json
 import zlib
 
 import numpy as np
-import tiny
 import torch
-from deploy import until
 from safetensors.torch import save_file
 
-from kvbaton.engine.config import parse_config, tensor_shapes
+from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from tests.support import tiny
+from tests.support.deploy import until
 
 PAGE_SIZE = 8
 BFLOAT16 = {"dtype": "bfloat16"}

@@ -1,4 +1,4 @@
-"""Records what a release promises, by running it: `python tests/release/record.py KVBATON FOLDER`.
+"""Records what a release promises, by running it: `python -m tests.release.record KVBATON FOLDER`.
 
 KVBATON is that release's installed command. FOLDER is new, beside this file; the tests check every such folder.
 """
@@ -10,11 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tiny
 import torch
-from deploy import Served, flags, until
-from release import bits, surface
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from tests.release import bits, surface
+from tests.support import tiny
+from tests.support.deploy import Served, flags, until
 
 CONFIG = """\
 version: 1

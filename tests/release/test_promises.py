@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from deploy import KVBATON, Served
-from release import bits, surface
 from safetensors.torch import load_file
+
+from tests.release import bits, surface
+from tests.support.deploy import KVBATON, Served
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/bits.json"))
 assert RELEASES, "no release is recorded"

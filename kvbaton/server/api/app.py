@@ -17,14 +17,14 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
-from kvbaton.server.addresses import join_address, split_address
-from kvbaton.server.api import prepare, schema
+from kvbaton.cli.flags import Options
 from kvbaton.server.api.errors import ApiError, blame
-from kvbaton.server.api.guard import Guard, read_body
+from kvbaton.server.api.middleware import Guard, read_body
+from kvbaton.server.api.openai import prepare, schema
 from kvbaton.server.api.reply import Reply
-from kvbaton.server.flags import Options
-from kvbaton.server.router import Router
-from kvbaton.server.text.tokenizer import ModelText
+from kvbaton.server.protocol.addresses import join_address, split_address
+from kvbaton.server.router.process import Router
+from kvbaton.text.tokenizer import ModelText
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvbaton.engine.sequence import Counts, Logprob
-from kvbaton.server.api.prepare import Order
-from kvbaton.server.text.parts import Part, Splitter
-from kvbaton.server.text.stream import TextStream
-from kvbaton.server.wire import Output
+from kvbaton.server.api.openai.prepare import Order
+from kvbaton.server.protocol.messages import Output
+from kvbaton.text.chat_parser import Part, Splitter
+from kvbaton.text.detokenizer import TextStream
 
 
 class Scored(NamedTuple):

@@ -10,13 +10,13 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvbaton.server import wire
-from kvbaton.server.api import shapes
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.prepare import Order
-from kvbaton.server.dispatcher import Job
-from kvbaton.server.router import Router
+from kvbaton.server.api.openai import formatter as shapes
+from kvbaton.server.api.openai.prepare import Order
+from kvbaton.server.protocol import messages as wire
+from kvbaton.server.router.dispatcher import Job
+from kvbaton.server.router.process import Router
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The `kvbaton` command: its flags, and the processes that it starts."""

@@ -1,0 +1,79 @@
+"""The pool: one `[pages, page_bytes]` byte tensor, and the model's typed views of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton.engine.cache.layout import Layout
+from kvbaton.engine.device import upload
+from kvbaton.kernels.ops import DeviceOps, Ops
+
+
+class DeviceMemory:
+    """A pool that the host reaches only by copies, indexed as an array is. Any thread may use it.
+
+    Copies have a stream of their own, so they do not queue behind a step, and are over when their call returns.
+    """
+
+    def __init__(self, data: Tensor, ops: DeviceOps) -> None:
+        self._data, self._ops = data, ops
+        self.shape, self.nbytes, self.address = tuple(data.shape), data.nbytes, data.data_ptr()
+        self.gpu = data.device.index if data.is_cuda else None  # None: Triton's interpreter
+        self._stream = torch.cuda.Stream(data.device) if data.is_cuda else None
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+        else:
+            with torch.cuda.stream(self._stream):
+                yield  # torch ends a blocking copy by waiting for the current stream
+
+    def reshape(self, size: int, /) -> "DeviceMemory":
+        return DeviceMemory(self._data.view(size), self._ops)
+
+    def copy_out(self, index: int | slice, out: np.ndarray) -> None:
+        with self._copying():
+            torch.from_numpy(out).copy_(self._data[index])
+
+    def __getitem__(self, index: int | slice) -> np.ndarray:
+        out = torch.empty(self._data[index].shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy()
+        self.copy_out(index, out)
+        return out
+
+    def __setitem__(self, index: int | slice, content: np.ndarray) -> None:
+        with self._copying():
+            self._data[index].copy_(torch.from_numpy(content if content.flags.writeable else content.copy()))
+
+    def checksums(self, pages: list[int]) -> list[int]:
+        with self._copying():
+            return self._ops.checksums(self._data, upload(pages, self._data.device)).tolist()
+
+    def pinned(self, pages: int) -> np.ndarray:
+        """Host memory that the device copies to and from directly. It must live until the process exits."""
+        memory = np.empty((pages, self.shape[1]), np.uint8)
+        if self._data.is_cuda and pages:  # torch's own pinned allocator would round the size up to a power of two
+            error = int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
+            if error:
+                raise ValueError(f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})")
+        return memory
+
+
+class Pool:
+    def __init__(self, layout: Layout, pages: int, ops: Ops) -> None:
+        self.memory: np.ndarray | DeviceMemory  # the same bytes, for transports and tiers
+        if isinstance(ops, DeviceOps):
+            self.data = torch.zeros(pages, layout.page_bytes, dtype=torch.uint8, device=ops.device)
+            self.memory = DeviceMemory(self.data, ops)
+        else:
+            # numpy asks the kernel for huge pages and touches none, so memory is taken only as the pool fills.
+            raw = np.zeros(pages * layout.page_bytes + 64, np.uint8)
+            self.memory = raw[-raw.ctypes.data % 64 :][: pages * layout.page_bytes].reshape(pages, layout.page_bytes)
+            self.data = torch.from_numpy(self.memory)
+        self.fields: dict[str, Tensor] = {}
+        for field, offset in layout.offsets.items():
+            typed = self.data[:, offset : offset + field.size].view(getattr(torch, field.dtype))
+            self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))

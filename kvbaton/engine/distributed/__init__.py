@@ -1,0 +1,1 @@
+"""Tensor parallelism: process groups, shards and collectives."""

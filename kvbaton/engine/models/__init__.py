@@ -1,0 +1,1 @@
+"""Model families, and the checkpoints that they are loaded from."""

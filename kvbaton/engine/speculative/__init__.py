@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and how deep they draft."""

@@ -1,0 +1,1 @@
+"""OpenAI's dialect: completions and chat completions."""

@@ -1,0 +1,1 @@
+"""The bootstrap service, through which the other processes find each other."""

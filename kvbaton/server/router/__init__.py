@@ -1,0 +1,1 @@
+"""The router: it places each sequence on workers, and moves it when one is lost."""

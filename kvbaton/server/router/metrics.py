@@ -1,0 +1,81 @@
+"""The deployment's Prometheus metrics: each worker's last report, and what the router measures itself."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvbaton.server.router.dispatcher import Dispatcher
+
+GAUGES = {
+    "num_requests_running": "Requests that hold pages and are being computed.",
+    "num_requests_waiting": "Requests that wait for pages, or for copies of them.",
+    "kv_cache_usage_perc": "The share of the pool that is held, from 0 to 1.",
+    "kv_pages": "Pages in the pool.",
+    "kv_pages_held": "Pages held by a sequence, a step or a copy; not those merely cached.",
+    "kv_pages_quarantined": "Held pages that wait on a silent peer.",
+}
+COUNTERS = {
+    "prompt_tokens_total": "Prompt tokens of the requests that a decode worker took.",
+    "generation_tokens_total": "Tokens generated.",
+    "prefill_tokens_total": "Prompt tokens computed on this worker.",
+    "prefix_cache_queries_total": "Prompt tokens looked for in caches.",
+    "prefix_cache_hits_total": "Prompt tokens found in caches. Decode includes its prefill workers' hits.",
+    "spec_decode_num_draft_tokens_total": "Tokens drafted.",
+    "spec_decode_num_accepted_tokens_total": "Drafts accepted.",
+    "kv_transfer_bytes_total": "Bytes received from prefill workers.",
+    "kv_sent_bytes_total": "Bytes written to decode workers.",
+    "kv_transfer_failures_total": "Grants that failed (decode) and writes that failed (prefill).",
+    "kv_checksum_failures_total": "Pages rejected on arrival.",
+    "recomputed_tokens_total": "Tokens that decode computed because a copy failed or was lost.",
+    "num_retractions_total": "Requests pushed out of a full pool.",
+    "host_hits_total": "Pages loaded from the host tier.",
+    "host_misses_total": "Loads from the host tier that ended at a missing page.",
+    "host_writes_total": "Pages saved to the host tier.",
+    "store_hits_total": "Pages loaded from the shared store.",
+    "store_misses_total": "Loads from the store that ended at a page that was missing, bad or late.",
+    "store_writes_total": "Pages saved to the store.",
+    "store_rejected_total": "Objects in the store that were cut, corrupt or foreign.",
+    "store_errors_total": "Reads and writes that the store failed, or that were skipped just after a failure.",
+    "store_dropped_writes_total": "Pages not saved because the store was too far behind.",
+}
+ROUTER_COUNTERS = {
+    "num_migrations_total": "Requests moved to another worker.",
+    "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
+}
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_LABELS, _ROUTER = ["worker", "role"], ["router", "router"]
+OUTCOMES = ("ok", "disconnected", "rejected", "error")
+
+
+class Metrics:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._registry = dispatcher, CollectorRegistry()
+        self._registry.register(self)
+        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.between_tokens = self._histogram("inter_token_latency_seconds", "Between a request's steps.")
+        self.whole = self._histogram("e2e_request_latency_seconds", "From arrival to the end of the reply.")
+        requests = Counter(
+            "kvbaton:requests_total", "Completion requests.", [*_LABELS, "outcome"], registry=self._registry
+        )
+        self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"kvbaton:{name}", text, _LABELS, buckets=_SECONDS, registry=self._registry).labels(*_ROUTER)
+
+    def collect(self) -> Iterator[Metric]:
+        sources: list[tuple[list[str], Mapping[str, float]]] = [
+            ([id, worker.member.role], worker.metrics)
+            for id, worker in self._dispatcher.workers.items()
+            if worker.state != "lost"
+        ]
+        for name, text in (GAUGES | COUNTERS | ROUTER_COUNTERS).items():
+            family = (GaugeMetricFamily if name in GAUGES else CounterMetricFamily)(
+                f"kvbaton:{name}", text, labels=_LABELS
+            )
+            for labels, values in [(_ROUTER, self._dispatcher.counters)] if name in ROUTER_COUNTERS else sources:
+                family.add_metric(labels, values.get(name, 0))
+            yield family
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,1 @@
+"""Commands that talk to a running server: `bench`, `verify` and `chat`."""

@@ -1,0 +1,36 @@
+"""The model that is served when none is named: converted once, into the user's cache."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+log = logging.getLogger(__name__)
+
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
+
+
+def folder() -> Path:
+    """Named after the fitted tensors, so a release with new ones converts again and leaves the old folder usable."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "kvbaton" / "models" / f"{SOURCE.split('/')[1]}-{hashlib.sha256(FITTED.read_bytes()).hexdigest()[:8]}"
+
+
+def prepare() -> bool:
+    """Convert it unless it is there. Returns whether this process did the work."""
+    target = folder()
+    if (target / "config.json").exists():
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.parent / ".first-start.lock"):
+        if (target / "config.json").exists():
+            return False
+        log.info("first start: downloading %s (270 MB) and converting it into %s", SOURCE, target)
+        from kvbaton.tools.convert.conversion import convert
+        from kvbaton.tools.convert.fitted import Fitted
+
+        convert(SOURCE, target, fitted=Fitted.load(FITTED))
+    return True

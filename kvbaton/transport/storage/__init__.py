@@ -1,0 +1,1 @@
+"""Where pages are kept outside the pool: host memory, and a store that workers share."""

@@ -1,0 +1,28 @@
+"""When `serve` restarts a process that has died."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+from kvbaton.cli import launcher
+from kvbaton.cli.flags import Options
+
+
+def test_the_wait_doubles_to_a_limit_and_a_healthy_spell_ends_it(monkeypatch):
+    now, starts = [0.0], []
+    lifetimes = iter([1] * 9 + [41, 1, 1])
+
+    def popen(*_, **__):
+        starts.append(now[0])
+        dies = now[0] + next(lifetimes)
+        return mock.MagicMock(poll=lambda: 1 if now[0] >= dies else None)
+
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(launcher, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
+    child = launcher.Child("worker", "worker", Options())
+    while len(starts) < 12:
+        child.keep_alive()
+        now[0] += 0.25
+    waits = [
+        later - earlier - lived for earlier, later, lived in zip(starts, starts[1:], [1] * 9 + [41, 1], strict=False)
+    ]
+    assert waits == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 0.25, 0.5]

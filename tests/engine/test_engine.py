@@ -1,0 +1,186 @@
+"""One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
+
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from llvmlite import binding
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
+
+from kvbaton.engine.sequence import Result, SamplingParams, Work
+from kvbaton.engine.speculative.drafters import NgramDrafter
+from kvbaton.engine.speculative.tuner import AUTO_DEPTH_LIMIT, Depth
+from tests.support import ROOT, tiny
+
+GREEDY = SamplingParams(max_tokens=30, logprobs=3)
+STYLES = [
+    GREEDY,
+    replace(GREEDY, temperature=1, seed=1),
+    replace(GREEDY, temperature=0.7, top_k=20, top_p=0.9, min_p=0.02, seed=-5),
+    replace(GREEDY, repetition_penalty=1.5),
+    replace(GREEDY, frequency_penalty=0.8, temperature=0.5),
+    replace(GREEDY, presence_penalty=-1.5, logit_bias=((7, 4.0),)),
+    replace(GREEDY, min_tokens=9, stop_token_ids=tuple(range(0, 256, 4))),
+    replace(GREEDY, prompt_logprobs=True),
+]
+PROMPTS = [tiny.prompt(n) for n in (1, 2, 9, 41)] + [[5, 6, 7] * 16, [*tiny.prompt(41)[:32], 1, 2, 3]]
+REQUESTS = [(prompt, params) for prompt in PROMPTS for params in STYLES]
+
+
+def visible(answers):
+    return [(answer.tokens, answer.logprobs, answer.finish_reason) for answer in answers]
+
+
+@pytest.fixture(scope="module", params=["deepseek", "glm"])
+def alone(request, checkpoints):
+    engine = tiny.engine(checkpoints[request.param], max_running_requests=1, disable_radix_cache=True)
+    answers = engine.generate(REQUESTS)
+    assert 0.1 < sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) < 0.9
+    assert any(drafts == a.tokens[: len(drafts)] for a in answers for drafts in a.drafts[:1] if len(drafts) == 3)
+    return checkpoints[request.param], answers
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"threads": 2, "chunked_prefill_size": 100}, {"chunked_prefill_size": 3, "page_size": 1}, {"page_size": 5}],
+    ids=str,
+)
+def test_batches_chunks_threads_and_a_warm_cache_change_nothing(alone, options):
+    path, expected = alone
+    engine = tiny.engine(path, **options)
+    for _ in range(2):
+        answers = engine.generate(REQUESTS)
+        assert visible(answers) == visible(expected)
+        assert [answer.drafts for answer in answers] == [answer.drafts for answer in expected]
+    assert sum(answer.counts.cached_tokens for answer in answers) > 500
+    assert engine.scheduler.pages.held == 0
+
+
+@pytest.mark.parametrize("chunk", [5, 64])
+def test_a_full_pool_retracts_and_recomputes(alone, chunk):
+    """With no host tier, a resumed request's chunks end inside its earlier output."""
+    path, expected = alone
+    answers = tiny.engine(path, max_total_tokens=104, chunked_prefill_size=chunk).generate(REQUESTS)
+    assert visible(answers) == visible(expected)
+    assert [answer.drafts for answer in answers] == [answer.drafts for answer in expected]
+    assert sum(answer.counts.retractions for answer in answers) > 3
+    assert sum(answer.counts.recomputed_tokens for answer in answers) > 0
+
+
+@pytest.mark.parametrize("algorithm", ["none", "mtp", "ngram", "standalone"])
+def test_speculation_is_invisible(alone, checkpoints, algorithm):
+    path, expected = alone
+    draft = checkpoints["small"] if algorithm == "standalone" else None
+    options = {
+        "speculative_algorithm": algorithm,
+        "speculative_draft_model_path": draft,
+        "speculative_num_steps": "auto",
+    }
+    answers = tiny.engine(path, max_running_requests=4, **options).generate(REQUESTS)
+    assert visible(answers) == visible(expected)
+    assert (sum(answer.counts.accepted_tokens for answer in answers) > 0) == (algorithm != "none")
+
+
+def test_a_shared_prefix_that_ends_at_a_page_edge_is_reused_whole(checkpoints):
+    engine, stem = tiny.engine(checkpoints["deepseek"]), tiny.prompt(32)
+    first, _, third = (engine.generate([([*stem, last], GREEDY)])[0] for last in (1, 2, 1))
+    assert (third.counts.cached_tokens, third.drafts, third.logprobs) == (32, first.drafts, first.logprobs)
+
+
+def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
+    """About one process in a hundred gets a less exact first result from it (pytorch/pytorch#188792)."""
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            called.add(op.overloadpacket.__name__.rstrip("_"))
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        for variant, backend in ("deepseek", "cpu"), ("plain", "cpu"), ("small", "reference"):
+            engine = tiny.engine(checkpoints[variant], kernel_backend=backend)
+            engine.generate((PROMPTS[2], replace(params, max_tokens=3)) for params in STYLES)
+    assert "pow" in called
+    assert not called & {"sin", "cos", "tan", "asin", "acos", "atan", "tanh", "erf", "exp", "log", "log2", "sqrt"}
+
+
+@pytest.mark.skipif(not binding.get_host_cpu_features().get("avx512f"), reason="this host has no second tile shape")
+@pytest.mark.slow
+def test_avx2_gives_the_same_bits_as_avx512(checkpoints):
+    script = f"""
+from tests.support import tiny
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.kernels.cpu.tiles import PANEL
+engine = tiny.engine({checkpoints["deepseek"]!r}, dtype="bfloat16")
+print(PANEL, engine.generate([(tiny.prompt(70), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
+"""
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    native, avx2 = (
+        subprocess.check_output([sys.executable, "-c", script], env=env | more, text=True).split(" ", 1)
+        for more in ({}, {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"})
+    )
+    assert (native[0], avx2) == ("32", ["16", native[1]])
+
+
+def test_penalties_follow_their_definitions(checkpoints):
+    prompt = tiny.prompt(20)
+    params = SamplingParams(40, repetition_penalty=1.3, frequency_penalty=-0.9, presence_penalty=0.6)
+    engine = tiny.engine(checkpoints["plain"])
+    answer, plain = engine.generate([(prompt, params), (prompt, SamplingParams(40))])
+    tokens = torch.tensor([prompt + answer.tokens])
+    model = AutoModelForCausalLM.from_pretrained(checkpoints["plain"], experts_implementation="eager")
+    for n, logits in enumerate(model(tokens).logits[0, 19:-1].detach()):
+        counts = tokens[0, 20 : 20 + n].bincount(minlength=tiny.VOCABULARY)
+        logits = RepetitionPenaltyLogitsProcessor(1.3)(tokens[:, : 20 + n], logits[None])[0]
+        assert (logits + 0.9 * counts - 0.6 * (counts > 0)).argmax() == answer.tokens[n]
+    assert answer.tokens != plain.tokens or len(set(plain.tokens)) == 1
+
+
+def work(tokens=(), depth=0):
+    return Work("", list(tokens), [], 0, 0, depth, 0, None, None, True)
+
+
+def test_ngram_drafts_continue_the_longest_latest_match():
+    cases = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 8, 7], [1, 2, 3]]
+    assert NgramDrafter().draft([work(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
+
+
+def simulated_rate(depth, steps, chance, cost, drift=0):
+    """Tokens a second. With drift the machine has slow spells, which are larger than what a draft costs."""
+    rng, tokens, seconds = random.Random(0), 0, 0
+    for step in range(steps):
+        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(AUTO_DEPTH_LIMIT)]
+        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts
+        result = Result([1] * drafts, [1] * accepted + [2])
+        depth.observe([work(depth=drafts)], [result], took * (1 + drift * (step // 45 % 2)))
+        tokens, seconds = tokens + 1 + accepted, seconds + took
+    return tokens / seconds
+
+
+@pytest.mark.parametrize(("chance", "cost"), [(0.95, 0.1), (0, 0.1), (0.1, 0.2), (0.45, 0.2), (0.45, 0.8)])
+@pytest.mark.parametrize("drift", [0, 0.6])
+def test_auto_depth_comes_close_to_the_best_fixed_one(chance, cost, drift):
+    best = max(simulated_rate(Depth(fixed), 2000, chance, cost) for fixed in range(AUTO_DEPTH_LIMIT + 1))
+    assert simulated_rate(Depth(None), 2000, chance, cost, drift) > 0.97 * best
+
+
+def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
+    depth = Depth(None)
+    simulated_rate(depth, 2000, 0, 0.2)
+    assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2
+
+
+@pytest.mark.parametrize(("chances", "drafts"), [((0.8, 0.8, 0), False), ((0.6,) * 3, True), ((0.8,) * 7 + (0,), True)])
+def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chances, drafts):
+    depth, rng, chosen = Depth(None), random.Random(0), []
+    for _ in range(300):
+        chosen.append(deep := depth.choose(len(chances)))
+        works = [Work(str(i), [], [], 0, 0, deep, 0, None, None, True) for i in range(len(chances))]
+        runs = [[*(rng.random() < chance for _ in range(deep)), False].index(False) for chance in chances]
+        depth.observe(works, [Result([1] * deep, [1] * run + [2]) for run in runs], 1 + 0.3 * deep)
+    assert (sum(map(bool, chosen)) > 200) if drafts else (sum(map(bool, chosen)) < 100)

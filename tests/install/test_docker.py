@@ -1,0 +1,82 @@
+"""The files in docker/: valid for compose, and their own commands run on two hosts, through a partition."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import ROOT, tiny
+from tests.support.deploy import KVBATON, WORKER, Api, body, join, need, until
+from tests.support.hosts import two_hosts
+
+DOCKER = ROOT / "docker"
+SECRET = {"KVBATON_CLUSTER_SECRET": "a secret for this test"}
+
+
+def compose(*overrides, **env):
+    plugin = subprocess.run("docker compose version", shell=True, capture_output=True).returncode == 0
+    command = ["docker", "compose"] if plugin else [need("docker-compose")]
+    command += [f"--file={DOCKER / name}" for name in ("compose.yaml", *overrides)]
+    done = subprocess.run(
+        [*command, "--profile=monitoring", "config"], env=os.environ | SECRET | env, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    return yaml.safe_load(done.stdout)["services"]
+
+
+@pytest.mark.parametrize("overrides", [(), ("gpu",), ("two-hosts",), ("gpu", "two-hosts")], ids=str)
+def test_compose_accepts_the_files_and_what_they_mount_exists(overrides):
+    services = compose(*(f"compose.{name}.yaml" for name in overrides))
+    assert set(services) == {"bootstrap", "router", "prefill", "decode", "prometheus", "grafana"}
+    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    sources = [mount.split(":")[0] if isinstance(mount, str) else mount["source"] for mount in mounts]
+    assert all(source == "models" or Path(source).is_file() for source in sources)
+
+
+def test_each_dashboard_query_names_metrics_that_exist(pair):
+    panels = json.loads((DOCKER / "monitoring" / "dashboard.json").read_text())["panels"]
+    exported = set(re.findall(r"^(kvbaton:\w+)", pair.http.get("/metrics").text, re.M))
+    for query in [target["expr"] for panel in panels for target in panel["targets"]]:
+        assert set() < set(re.findall(r"kvbaton:\w+", query)) <= exported, query
+
+
+def test_the_compose_commands_on_two_hosts_survive_a_partition(tmp_path, checkpoints, reference):
+    config = tmp_path / "kvbaton.yaml"
+    config.write_text(yaml.safe_dump(WORKER | {"model_path": checkpoints["deepseek"], "chunked_prefill_size": 2}))
+    requests = [body(tiny.prompt(length, "hosts")) for length in (60, 1500, 61, 62)]
+    with two_hosts(tmp_path) as (near, far):
+        services = compose(BOOTSTRAP_HOST=near.address, DECODE_HOST=near.address, PREFILL_HOST=far.address)
+        placed = {"prefill": far, "decode": near, "router": near, "bootstrap": near}  # any order will do
+        for name, host in placed.items():
+            arguments = [argument.replace("/etc/kvbaton.yaml", str(config)) for argument in services[name]["command"]]
+            host.run([*KVBATON, *arguments], **services[name]["environment"])
+        with near.inside():
+            api = Api("http://127.0.0.1:30000")
+            until(api.healthy, 200)
+            for name, host in placed.items():
+                assert host.run([sys.executable, *services[name]["healthcheck"]["test"][2:]]).wait() == 0
+            assert {worker["host"] for worker in api.workers()} == {near.address, far.address}
+            replies, moved = [api.complete(requests[0])], api.metric("kv_transfer_bytes_total")
+            with api.stream(requests[1]) as events:
+                until(lambda: api.metric("kv_transfer_bytes_total") > moved)
+                near.unplug(True)
+                began = time.monotonic()
+                until(lambda: api.metric("kv_pages_quarantined"))
+                assert time.monotonic() - began < 10
+                replies.append(join(list(events)))
+            replies.append(api.complete(requests[2]))
+            assert api.metric("kv_pages_quarantined") > 0
+            near.unplug(False)
+            api.wait_clean()
+            until(lambda: [worker["state"] for worker in api.workers()] == ["ready"] * 2)
+            replies.append(api.complete(requests[3]))
+            api.wait_clean()
+    assert not reference.differences(api, requests, replies)
+    assert [bool(reply["stats"]["transferred_tokens"]) for reply in replies] == [True, True, False, True]
+    assert [reply["stats"]["recomputed_tokens"] > 0 for reply in replies[:2] + replies[3:]] == [False, True, False]

@@ -1,0 +1,110 @@
+"""The GPU path without a GPU: interpreted, compiled for sm_90, and built at full size on the meta device."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kvbaton.engine.cache.layout import Layout
+from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from tests.engine.models.test_oracle import oracle
+from tests.support import ROOT, tiny
+from tests.support.deploy import WORKER, Served, body, flags
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has only Linux builds")
+INTERPRET = {"TRITON_INTERPRET": "1"}
+
+
+def python(*arguments, env):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def test_every_kernel_matches_the_reference_and_ignores_the_batch():
+    python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_kernels.py", env=INTERPRET)
+
+
+def test_a_disaggregated_server_agrees_with_transformers(tmp_path):
+    model = tiny.write_checkpoint(tmp_path / "model", "small", n_routed_experts=4, num_experts_per_tok=2, index_topk=6)
+    options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
+    request = body(10, 3, temperature=0)
+    with Served(tmp_path, *flags(options), env=INTERPRET) as server:
+        reply = server.complete(request)
+        assert server.log().count("interpreter) kernels") == 2
+    (choice,), stats = reply["choices"], reply["stats"]
+    assert (stats["transferred_tokens"], stats["recomputed_tokens"]) == (9, 0) and stats["drafted_tokens"] > 0
+    tokens = torch.tensor([request["prompt"] + choice["token_ids"][:-1]])
+    expected = oracle(model)(tokens).logits[0, 9:].log_softmax(-1).max(-1)
+    assert choice["token_ids"] == expected.indices.tolist()
+    torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected.values, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies():
+    absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]
+    script = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.support.triton_interpreter"
+    script += "; from benchmarks.gpu import check; exit(check.main())"
+    table = python("-c", script, env=INTERPRET)
+    assert all(re.search(rf"\| {name}.* \| ok \|", table) for name in ("sparse attention", "hand-off", "transformers"))
+
+
+def test_every_kernel_compiles_for_sm_90(record_property):
+    lines = json.loads(python("-m", "benchmarks.gpu.sm90", "--json", env={"TRITON_INTERPRET": "0"}))
+    sources = "".join(path.read_text() for path in (ROOT / "kvbaton/kernels/triton").glob("*.py"))
+    kernels = set(re.findall(r"@jit.*\ndef ([a-z]\w+)", sources)) - {"narrow", "operand", "fp8_scale", "mix"}
+    for model in "V3.2", "GLM-5":
+        assert {line["kernel"] for line in lines if line["model"] == model} == kernels
+        products = {(line["kernel"], line["operands"]) for line in lines if line["model"] == model and line["wgmma"]}
+        names = "linear", "expert_linear", "index_scores", "attend"
+        assert products == {(name, kind) for name in names for kind in ("bfloat16", "fp8")}
+    for line in lines:
+        assert line["shared"] <= 227 * 1024, line
+        assert line["wgmma"] or (line["kernel"], line["operands"]) not in products, line
+        assert not line["serialized"], line
+        assert line["spilled"] <= (256 if line["kernel"] == "attend" else 0), line
+    record_property("spills", [line for line in lines if line["spilled"]])
+
+
+def transformers_shapes(config):
+    """By the checkpoint's names: in memory it stacks the experts, and joins their gate and up projections."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {}
+    for name, tensor in model.state_dict().items():
+        prefix, _, joined = name.partition(".experts.")
+        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(joined)
+        if parts is None:
+            shapes[name] = tuple(tensor.shape)
+        else:
+            shape = (tensor.shape[1] // len(parts), tensor.shape[2])
+            shapes |= {f"{prefix}.experts.{n}.{part}.weight": shape for n in range(len(tensor)) for part in parts}
+    return shapes
+
+
+@pytest.mark.parametrize(("name", "billions"), [("V3.2", 672), ("GLM-5", 744)])
+def test_the_full_size_models_build_on_the_meta_device(name, billions):
+    from benchmarks.gpu.geometries import REAL
+    from benchmarks.gpu.sm90 import CompilingOps, build
+
+    config = parse_config(REAL[name])
+    ours, mtp = tensor_shapes(config), f"model.layers.{config.num_hidden_layers}."
+    theirs = transformers_shapes(AutoConfig.for_model(config.model_type))  # its defaults are the real model's sizes
+    assert {key: shape for key, shape in ours.items() if not key.startswith(mtp)} == theirs
+    assert round(sum(torch.Size(shape).numel() for shape in theirs.values()) / 1e9) == billions
+    last = f"model.layers.{config.num_hidden_layers - 1}."
+    own = {
+        key.removeprefix(mtp) for key in ours if key.startswith(mtp) and theirs.get(key.replace(mtp, last)) != ours[key]
+    }
+    assert own == {f"{module}.weight" for module in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
+    model, weights, _ = build(REAL[name], "fp8_e4m3", CompilingOps())
+    assert not weights.unread
+    assert model.mtp.layer.mlp.parts[0].gate_up.weight.dtype == torch.float8_e4m3fn
+    size = {field.name: field.size for field in Layout({"": config}, "fp8_e4m3", 1).offsets}
+    assert size[".0.latent"] + size[".0.latent_scale"] + size[".0.rope"] == 656
+    assert size[".0.index"] + size[".0.index_scale"] == 132

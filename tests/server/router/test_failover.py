@@ -1,0 +1,213 @@
+"""Workers that die, freeze, leave and disagree."""
+
+import json
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import pytest
+
+from tests.support import tiny
+from tests.support.deploy import body, free_port, join, until
+
+SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20, "maxItems": 20}
+JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "numbers", "schema": SCHEMA}}}
+PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.3, "min_tokens": 30}
+
+
+def slow(workers):
+    for worker in workers:
+        worker.set(step_delay=0.03)
+
+
+@pytest.mark.parametrize(
+    ("more", "blow"),
+    [(JSON, signal.SIGKILL), (PENALTIES, signal.SIGKILL), ({}, signal.SIGSTOP)],
+    ids=["json", "penalties", "frozen"],
+)
+def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, reference, more, blow):
+    cluster, request = deploy(decode=[{}, {}]), body(40, 90, **more)
+    slow(cluster.decodes)
+    with cluster.stream(request) as events:
+        start, victim = list(islice(events, 10)), cluster.busy("decode")
+        victim.signal(blow)
+        reply = join(start + list(events))
+    if blow == signal.SIGSTOP:
+        victim.signal(signal.SIGCONT)
+        cluster.wait_for(victim)
+    reference.check(cluster, [request], [reply])
+    assert reply["stats"]["migrations"] == cluster.metric("num_migrations_total") == 1
+    if more is JSON:
+        assert len(json.loads(reply["choices"][0]["text"])) == 20
+
+
+def test_another_prefill_worker_takes_over_and_then_decode_itself(deploy, reference):
+    cluster = deploy(prefill=[{}, {}], chunked_prefill_size=8)
+    for alive in (1, 0):
+        slow(cluster.prefills)
+        request = body(tiny.prompt(200, alive))
+        with cluster.stream(request) as events:
+            victim = cluster.busy("prefill")
+            until(lambda: cluster.metric("kv_pages_held", "prefill"))
+            victim.kill()
+            reply = join(list(events))
+        assert cluster.metric("kv_pages_quarantined") > 0
+        reference.check(cluster, [request], [reply], recomputed=not alive)
+    assert cluster.healthy()
+
+
+def test_a_frozen_prefill_worker_keeps_its_pages_in_quarantine_until_it_thaws(deploy, reference):
+    cluster, first = deploy(max_total_tokens=256), body(100)
+    cluster.prefill.set(freeze_at_write=1)
+    began = time.monotonic()
+    replies = [cluster.complete(first)]
+    assert time.monotonic() - began < 10
+    time.sleep(5)  # past every timeout
+    assert cluster.metric("kv_pages_quarantined") == 13
+    second = body(tiny.prompt(100, 1), 50)  # it needs all the other pages
+    slow([cluster.decode])
+    with cluster.stream(second) as events:
+        start = list(islice(events, 5))
+        cluster.prefill.signal(signal.SIGCONT)
+        replies.append(join(start + list(events)))
+    reference.check(cluster, [first, second], replies, recomputed=True)
+    cluster.wait_for(cluster.prefill)
+    (after,) = reference.check(cluster, [body(tiny.prompt(100, 2))])
+    assert after["stats"]["transferred_tokens"] == 99
+
+
+def test_the_second_of_three_chunks_fails_to_send(deploy, reference):
+    cluster = deploy(chunked_prefill_size=16)
+    cluster.prefill.set(fail_write=2, step_delay=0.2)
+    (reply,) = reference.check(cluster, [body(49)], recomputed=True)
+    assert (reply["stats"]["transferred_tokens"], reply["stats"]["recomputed_tokens"]) == (16, 32)
+    cluster.prefill.set(write_delay=1.5)  # fast control and slow data: nothing runs early, and nothing times out
+    reference.check(cluster, [body(17)])
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_a_request_that_has_killed_two_workers_does_not_get_a_third(deploy, reference, role):
+    cluster = deploy(**{role: [{}] * 3})
+    workers = cluster.decodes if role == "decode" else cluster.prefills
+    for worker in workers:
+        worker.set(fatal_token=260, step_delay=0.05)
+    response = cluster.http.post("/v1/completions", json=body([260, *tiny.prompt(20)]))
+    assert response.status_code == 500
+    assert "2 workers died" in response.json()["error"]["message"]
+    assert sum(worker.process.is_alive() for worker in workers) == 1
+    until(lambda: len(cluster.workers(role)) == 1)
+    reference.check(cluster, [body(20)])
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.slow
+def test_ten_kills_and_restarts_of_each_role_under_load(deploy, reference):
+    cluster = deploy(**{role: [{"port": free_port()} for _ in range(2)] for role in ("prefill", "decode")})
+    slow(cluster.prefills + cluster.decodes)
+    survivors, stop, done = {cluster.prefills[1].pid, cluster.decodes[1].pid}, threading.Event(), []
+
+    flying = set()
+
+    def load(client):
+        for n in count():
+            request = body(tiny.prompt(30, (client, n)), 10)
+            flying.add((client, n))
+            try:
+                done.append((request, cluster.complete(request)))
+            finally:
+                flying.remove((client, n))
+            if stop.is_set():
+                return
+
+    with ThreadPoolExecutor() as threads:
+        clients = [threads.submit(load, client) for client in range(4)]
+        try:
+            for victim in [cluster.prefill, cluster.decode] * 10:
+                until(lambda: any(w["running"] for w in cluster.workers() if w["pid"] == victim.pid))  # noqa: B023
+                victim.kill()
+                exposed = set(flying)
+                victim.start()
+                cluster.wait_for(victim)
+                until(lambda: not exposed & flying)  # noqa: B023  (a request under two deaths would get an error)
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+    requests, replies = zip(*done, strict=True)
+    reference.check(cluster, requests, replies, recomputed=None)
+    assert cluster.metric("num_migrations_total") >= 5
+    assert survivors < {worker["pid"] for worker in cluster.workers()}
+
+
+def test_workers_join_and_drain_and_the_bootstrap_service_restarts(deploy, reference):
+    cluster, request = deploy(), body(40, 200)
+    slow([cluster.decode])
+    with cluster.stream(request) as events:
+        start = [next(events)]
+        cluster.bootstrap.kill()
+        during = cluster.complete(body(30))
+        cluster.bootstrap.start()
+        newcomers = cluster.add("prefill"), cluster.add("decode")
+        cluster.decode.set(hold_steps=True)
+        cluster.wait_for(*newcomers)
+        for old in (cluster.prefill, cluster.decode):
+            old.signal(signal.SIGTERM)
+        until(lambda: "draining" in [worker["state"] for worker in cluster.workers("decode")])
+        after = cluster.complete(body(31))  # the old decode worker could not have answered this
+        cluster.decode.set()
+        reply = join(start + list(events))
+    assert [r["stats"]["transferred_tokens"] for r in (during, after)] == [29, 30]
+    for old in (cluster.prefill, cluster.decode):
+        old.process.join(20)
+        assert old.process.exitcode == 0
+    until(lambda: {worker["pid"] for worker in cluster.workers()} == {worker.pid for worker in newcomers})
+    reference.check(cluster, [request], [reply])
+    assert cluster.metric("num_migrations_total") == 0
+
+
+def test_a_mismatched_worker_is_refused_with_the_field_named(pair, checkpoints, tmp_path):
+    odd = {
+        "weights": {"model_path": tiny.write_checkpoint(tmp_path, "deepseek", seed=1)},
+        "kv_cache_dtype": {"kv_cache_dtype": "bfloat16"},
+        "page_size": {"page_size": 4},
+        "draft_layers": {"speculative_draft_model_path": checkpoints["small"]},
+        "transfer_backend": {"disaggregation_transfer_backend": "tcp"},
+    }
+    for field, worker in {field: pair.add("prefill", **options) for field, options in odd.items()}.items():
+        worker.process.join(200)
+        assert worker.process.exitcode == 2
+        assert f"refused this worker: its {field} is" in worker.log().splitlines()[-1]
+    assert len(pair.workers()) == 2
+
+
+def test_routing_follows_cached_prefixes_and_load(deploy):
+    cluster = deploy(prefill=[{}, {}], decode=[{}, {}])
+    stems = [tiny.prompt(400, n) for n in range(3)]
+    for stem in stems:
+        cluster.complete(body(stem, 1))
+    for stem in stems * 2:
+        assert cluster.complete(body([*stem, 1, 2], 1))["stats"]["transferred_tokens"] < 10
+    for worker in cluster.decodes:
+        worker.set(hold_steps=True)
+    with ThreadPoolExecutor() as threads:
+        replies = threads.submit(cluster.together, [body(stems[0], 2) for _ in range(8)])
+        until(lambda: sum(worker["running"] for worker in cluster.workers("decode")) == 8)
+        spread = sorted(worker["running"] for worker in cluster.workers("decode"))
+        slow(cluster.decodes)
+        assert len(replies.result()) == 8
+    assert spread[0] >= 3
+
+
+def test_the_cluster_secret_keeps_strangers_out(deploy, reference, monkeypatch):
+    from tests.support import deploy as module
+
+    secret, start = {"cluster_secret": "sixteen letters!"}, module.Cluster.start
+    monkeypatch.setattr(module.Cluster, "start", lambda self, command, options: start(self, command, secret | options))
+    cluster = deploy()
+    monkeypatch.undo()
+    strangers = cluster.add("decode"), cluster.add("decode", cluster_secret="sixteen letters?")
+    until(lambda: all("waiting for the bootstrap service" in stranger.log() for stranger in strangers))
+    assert len(cluster.workers()) == 2
+    reference.check(cluster, [body(30)])

@@ -1,0 +1,84 @@
+"""The cluster's logic under seeded faults, and proof that the simulator would notice a bug."""
+
+from collections import Counter
+
+import pytest
+
+from kvbaton.server.worker.handoff import receiver as fetcher
+from tests.support.simulator import FIELDS, World, simulate
+
+
+def test_every_seed_ends_exact_and_clean():
+    seen = Counter()
+    for seed in range(600):
+        world = simulate(seed)
+        seen += world.router.dispatcher.counters
+        for worker in world.workers():
+            seen += worker.node.site.counters
+    paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
+    paths += " recomputed_tokens host_hits store_hits"
+    assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
+
+
+def without(page, field):
+    return {key: value for key, value in page.items() if key[0] != field}
+
+
+class TransferOmitsMtpIndex(World):
+    def transferred(self, page):
+        return without(page, "mtp_index")
+
+
+class RetractionOmitsIndex(World):
+    def kept(self, page):
+        return without(page, "index")
+
+
+class DestinationsShift(World):
+    def targets(self, write):
+        return write.targets[1:] + write.targets[:1]
+
+
+class PrefillSkipsDraftModel(World):
+    def fields_written(self, worker):
+        return FIELDS[:-1] if worker.role == "prefill" else FIELDS
+
+
+class StoreOmitsMtpLayer(World):
+    def stored(self, page):
+        return without(page, "mtp_index")
+
+
+def first_failure(world=World):
+    with pytest.raises(AssertionError, match=r"seed \d+") as failure:
+        for seed in range(600):
+            simulate(seed, world)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("world", "symptom"),
+    [
+        (TransferOmitsMtpIndex, "recomputed"),
+        (RetractionOmitsIndex, "read a wrong index"),
+        (DestinationsShift, "recomputed"),
+        (PrefillSkipsDraftModel, "read a wrong draft"),
+        (StoreOmitsMtpLayer, "read a wrong mtp_index"),
+    ],
+)
+def test_a_planted_bug_is_caught(world, symptom):
+    assert symptom in first_failure(world)
+
+
+def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):
+    def abandon(self, copy):
+        copy.seq = None
+        self._close(copy)
+
+    monkeypatch.setattr(fetcher.Fetcher, "_abandon", abandon)
+    assert "writer" in first_failure()
+
+
+def test_not_waiting_for_a_broken_write_is_caught(monkeypatch):
+    monkeypatch.setattr(fetcher, "SETTLE", 0)
+    assert "writer" in first_failure()

@@ -1,0 +1,282 @@
+"""Real deployments for tests: `Served` is `kvbaton serve`, and `Cluster` starts each role as a process of its own."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from multiprocessing import forkserver
+from unittest import mock
+
+import httpx
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import faults, tiny
+
+# Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.preload"])
+with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_NUM_THREADS="1"):
+    forkserver.ensure_running()
+KVBATON = [sys.executable, "-m", "kvbaton"]
+WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
+seeds = itertools.count(1)  # each test starts it afresh, so its requests do not depend on what ran before
+
+
+def need(program):
+    """CI installs these, so there a missing one is a failure."""
+    if not (path := shutil.which(program)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(0.03)
+    return value
+
+
+def ended(processes):
+    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+
+
+def flags(options):
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
+
+
+def body(prompt, max_tokens=12, **more):
+    """A request with a seed of its own, by which the traces know it."""
+    prompt = tiny.prompt(prompt) if isinstance(prompt, int) else prompt
+    usual = {"temperature": 0.7, "seed": next(seeds), "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
+    return {"prompt": prompt, "max_tokens": max_tokens} | usual | more
+
+
+def join(events):
+    """A stream's events as the whole reply."""
+    choices = [choice for event in events for choice in event["choices"]]
+    whole = choices[-1] | {"text": "".join(choice["text"] for choice in choices)}
+    whole["token_ids"] = [token for choice in choices for token in choice["token_ids"]]
+    whole["logprobs"] = {key: [x for choice in choices for x in choice["logprobs"][key]] for key in whole["logprobs"]}
+    return events[-1] | {"choices": [whole]}
+
+
+class Api:
+    def __init__(self, url):
+        self.url, self.http = url, httpx.Client(base_url=url, timeout=120, limits=httpx.Limits(max_connections=None))
+        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def healthy(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def workers(self, role=None):
+        with suppress(httpx.TransportError):
+            return [worker for worker in self.http.get("/workers").json()["workers"] if role in (None, worker["role"])]
+        return []
+
+    def complete(self, request, path="/v1/completions"):
+        response = self.http.post(path, json=request)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def together(self, requests, width=64):
+        with ThreadPoolExecutor(width) as threads:
+            return list(threads.map(self.complete, requests))
+
+    @contextmanager
+    def stream(self, request, path="/v1/completions"):
+        def events(response):
+            pending = b""
+            for piece in response.iter_bytes():
+                *whole, pending = (pending + piece).split(b"\n\n")
+                yield from (json.loads(event[6:]) for event in whole if event != b"data: [DONE]")
+
+        with self.http.stream("POST", path, json=request | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            yield events(response)
+
+    def metric(self, name, role=None):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"kvbaton:{name}"]
+        assert samples, f"no metric is named {name}"
+        return sum(sample.value for sample in samples if role in (None, sample.labels["role"]))
+
+    def traces(self):
+        """Only a `Cluster` watches its workers' steps."""
+
+    def wait_clean(self):
+        gauges = ("kv_pages_held", "num_requests_running", "num_requests_waiting")
+        until(lambda: not any(map(self.metric, gauges)) and not any(worker["running"] for worker in self.workers()), 30)
+
+
+class Role:
+    def __init__(self, folder, command, options):
+        self.folder, self.command, self.options = folder, command, options
+        folder.mkdir()
+        self.set()
+        self.start()
+
+    def start(self):
+        self.process = FORKS.Process(target=faults.run, args=(self.folder, [self.command, *flags(self.options)]))
+        self.process.start()
+        self.pid = self.process.pid
+
+    def set(self, **rules):
+        self.rules = rules
+        for name in rules:
+            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / "rules.new").write_text(json.dumps(rules))
+        (self.folder / "rules.new").replace(self.folder / "rules.json")
+
+    def wait_at(self, rule):
+        until((self.folder / rule).exists)
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def log(self):
+        return (self.folder / "log").read_text() if (self.folder / "log").exists() else ""
+
+
+class Cluster(Api):
+    """`prefill` and `decode` list each worker's own flags."""
+
+    def __init__(self, folder, model, prefill=({},), decode=({},), router=(), **options):
+        port, self.folder, self.roles = free_port(), folder, []
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.address = f"127.0.0.1:{free_port()}"
+        self.options = WORKER | {"model_path": model, "bootstrap": self.address} | options
+        self.bootstrap = self.start("bootstrap", {"port": self.address.split(":")[1]})
+        self.router = self.start("router", {"port": port, "bootstrap": self.address, **dict(router)})
+        self.prefills = [self.add("prefill", **own) for own in prefill]
+        self.decodes = [self.add("decode", **own) for own in decode]
+        self.prefill, self.decode = self.prefills[0] if prefill else None, self.decodes[0]
+
+    def start(self, command, options):
+        self.roles.append(Role(self.folder / f"{len(self.roles)}-{command}", command, options))
+        return self.roles[-1]
+
+    def add(self, role, **own):
+        return self.start("worker", self.options | {"disaggregation_mode": role} | own)
+
+    def wait_for(self, *workers):
+        def ready():
+            assert all(worker.process.is_alive() for worker in workers), [worker.log() for worker in workers]
+            return {worker.pid for worker in workers} <= {w["pid"] for w in self.workers() if w["state"] == "ready"}
+
+        until(lambda: ready() and self.healthy(), 200)
+
+    def busy(self, role):
+        """The worker that has a request."""
+        (pid,) = until(lambda: [worker["pid"] for worker in self.workers(role) if worker["running"]])
+        return next(worker for worker in self.roles if worker.pid == pid)
+
+    def traces(self):
+        """By seed: the drafts and page digests of every step, wherever it ran and however often."""
+        steps = {}
+        for path in self.folder.glob("*/trace.jsonl"):
+            for line in path.read_text().split("\n")[:-1]:
+                steps.setdefault(int(line[1 : line.index(",")]), set()).add(line)
+        return steps
+
+    def __enter__(self):
+        try:
+            self.wait_for(*self.prefills, *self.decodes)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for role in self.roles:
+            role.kill()
+            print(f"--- {role.folder.name}\n{role.log()[-3000:]}")
+        assert not [role.folder.name for role in self.roles if "Traceback" in role.log()]
+
+
+class Reference(Cluster):
+    """One colocated worker with a large pool and no prefix cache."""
+
+    def __init__(self, folder, model, **options):
+        super().__init__(folder, model, prefill=(), disable_radix_cache=True, **options)
+
+    def differences(self, cluster, requests, replies, drafts=True):
+        expected, found = [self.complete(request) for request in requests], set()
+        ours, theirs = self.traces(), cluster.traces()
+        for request, wanted, reply in zip(requests, expected, replies, strict=True):
+            found |= {key for key, value in wanted["choices"][0].items() if reply["choices"][0][key] != value}
+            if drafts:
+                found |= {
+                    key for key in ("drafted_tokens", "accepted_tokens") if reply["stats"][key] != wanted["stats"][key]
+                }
+                if theirs is not None and theirs[request["seed"]] != ours[request["seed"]]:
+                    found.add("drafts or pages")
+        return found
+
+    def check(self, cluster, requests, replies=None, drafts=True, recomputed=False):
+        """Same and clean. `recomputed` may be None, for either."""
+        replies = replies or cluster.together(requests)
+        found = self.differences(cluster, requests, replies, drafts)
+        assert not found, found
+        assert recomputed in (None, any(reply["stats"]["recomputed_tokens"] for reply in replies))
+        cluster.wait_clean()
+        return replies
+
+
+class Served(Api):
+    def __init__(self, folder, *arguments, command=KVBATON, env=None):
+        self.path = folder / f"serve-{time.monotonic_ns()}.log"
+        with self.path.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", "--port=0", *arguments],
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=os.environ | (env or {}),
+            )
+
+    def log(self):
+        return self.path.read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def __enter__(self):
+        def ready():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"ready in .*(http://\S+)", self.log())
+
+        try:
+            super().__init__(until(ready, 280)[1])
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(20)
+        print(self.log()[-5000:])
+        assert "Traceback" not in self.log()

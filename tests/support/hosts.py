@@ -1,0 +1,66 @@
+"""Hosts for tests: network namespaces on one cable, with nothing else in reach."""
+
+import ctypes
+import os
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.support.deploy import need
+
+_NETWORK_NAMESPACE = 0x40000000
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+class Host:
+    def __init__(self, address, folder, stack):
+        self.name, self.address, self.folder, self.stack = f"kvbaton-{uuid.uuid4().hex[:8]}", address, folder, stack
+        ip("netns", "add", self.name)
+        stack.callback(ip, "netns", "delete", self.name)
+        ip("-n", self.name, "link", "set", "lo", "up")
+
+    def run(self, command, **env):
+        """UCX reads /sys, which only `ip netns exec` shows as this host's."""
+        log = self.stack.enter_context((self.folder / f"{self.name}-{uuid.uuid4().hex[:8]}.log").open("w+"))
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", self.name, *command], env=os.environ | env, stdout=log, stderr=log
+        )
+        self.stack.callback(lambda: (process.kill(), process.wait(), log.seek(0), print(log.read()[-2000:])))
+        return process
+
+    def unplug(self, unplugged):
+        """Packets vanish, as when a switch between the hosts fails."""
+        ip("-n", self.name, "link", "set", "port", *(["nomaster"] if unplugged else ["master", "switch"]))
+
+    @contextmanager
+    def inside(self):
+        """This thread, and those that it starts, open their sockets on this host."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as there:
+            libc = ctypes.CDLL(None)
+            assert libc.setns(there.fileno(), _NETWORK_NAMESPACE) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(home.fileno(), _NETWORK_NAMESPACE) == 0
+
+
+@contextmanager
+def two_hosts(folder):
+    need("ip")
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    with ExitStack() as stack:
+        near, far = Host("192.0.2.1", folder, stack), Host("192.0.2.2", folder, stack)
+        ip("-n", near.name, "link", "add", "switch", "type", "bridge")
+        for host, port in ((near, "own"), (far, "port")):
+            ip("-n", near.name, "link", "add", port, "type", "veth", "peer", "name", "eth0", "netns", host.name)
+            ip("-n", near.name, "link", "set", port, "master", "switch", "up")
+            ip("-n", host.name, "address", "add", f"{host.address}/24", "dev", "eth0")
+            ip("-n", host.name, "link", "set", "eth0", "up")
+        ip("-n", near.name, "link", "set", "switch", "up")
+        yield near, far

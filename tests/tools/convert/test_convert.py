@@ -1,0 +1,167 @@
+"""Conversion and fitting, on a tiny Llama and on the default model, against stock transformers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.tools.convert import default_model
+from kvbaton.tools.convert.conversion import convert
+from kvbaton.tools.convert.fit import fit
+from kvbaton.tools.convert.fitted import Fitted
+from tests.support import tiny
+from tests.support.deploy import KVBATON, Served, until
+
+
+def logprobs(path, tokens):
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    return model(torch.tensor([tokens])).logits[0].detach().log_softmax(-1)
+
+
+def scored(path, tokens, **options):
+    (answer,) = tiny.engine(str(path), **options).generate([(tokens, SamplingParams(0, prompt_logprobs=True))])
+    return torch.tensor([logprob.value for logprob in answer.logprobs])
+
+
+def assert_lossless(source, converted, tokens):
+    expected = logprobs(source, tokens)
+    torch.testing.assert_close(logprobs(converted, tokens), expected, atol=3e-4, rtol=0)
+    chosen = expected[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    torch.testing.assert_close(scored(converted, tokens, kv_cache_dtype="float32"), chosen, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    torch.manual_seed(0)
+    rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    shape = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        **shape,
+        vocab_size=tiny.VOCABULARY,
+        num_hidden_layers=2,
+        max_position_embeddings=512,
+        initializer_range=0.1,
+        eos_token_id=tiny.EOS,
+        rope_parameters=rope | {"original_max_position_embeddings": 64},
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tiny.write_tokenizer(folder)
+    return str(folder)
+
+
+def test_a_converted_model_is_its_source_within_top_k(llama, tmp_path):
+    convert(llama, tmp_path / "out", index_topk=64)
+    assert_lossless(llama, tmp_path / "out", tiny.prompt(63))
+
+
+def test_compression_shrinks_the_cache_and_loses_more_the_further_it_goes(llama, tmp_path, capsys):
+    tokens, errors = tiny.prompt(60), []
+    for widths in ((14, 16), (4, 6)):
+        convert(llama, tmp_path / "out", widths=widths)
+        ours = logprobs(tmp_path / "out", tokens)
+        errors.append((ours - logprobs(llama, tokens)).abs().mean())
+    assert 0 < errors[0] < errors[1]
+    chosen = ours[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    torch.testing.assert_close(scored(tmp_path / "out", tokens), chosen, atol=1e-4, rtol=0)
+    assert "256 before, 160 after" in capsys.readouterr().out  # two layers of 4 + 6, and an index key of 10, in float32
+
+
+def test_convert_replaces_only_its_own_work(llama, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match="is not empty"):
+        convert(llama, tmp_path)
+    with pytest.raises(ValueError, match="were not made for"):
+        convert(llama, tmp_path / "out", fitted=Fitted.load(default_model.FITTED))
+    convert(llama, tmp_path / "out")
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    convert(llama, tmp_path / "out", index_topk=9)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["index_topk"] == 9
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+
+
+def test_fit_adds_an_mtp_layer_that_guesses_well_and_changes_no_answer(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvbaton.tools.convert.corpus._ANSWER_TOKENS", 40)
+    model, request = tmp_path / "model", [(tiny.prompt(20, n), SamplingParams(40, logprobs=0)) for n in range(8)]
+    convert(llama, model)
+    before = tiny.engine(str(model)).generate(request)
+    fit(model, tokens=4000, epochs=6, vocabulary=250, threads=1, keep=None)
+    after = tiny.engine(str(model), speculative_num_steps="1").generate(request)
+    assert [answer.logprobs for answer in after] == [answer.logprobs for answer in before]
+    assert sum(a.counts.accepted_tokens for a in after) > 0.1 * sum(a.counts.drafted_tokens for a in after)
+    convert(llama, tmp_path / "again", fitted=Fitted.load(model / "fitted.tensors"))
+    assert (tmp_path / "again" / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def first_start(tmp_path_factory):
+    """An empty cache, apart from the compiled kernels and the download."""
+    folder, home = tmp_path_factory.mktemp("first"), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    (home / "kvbaton" / "kernels").mkdir(parents=True, exist_ok=True)
+    (folder / "kvbaton").mkdir()
+    (folder / "kvbaton" / "kernels").symlink_to(home / "kvbaton" / "kernels")
+    env = {"XDG_CACHE_HOME": str(folder), "HF_HOME": os.environ.get("HF_HOME", str(home / "huggingface"))}
+    models = folder / "kvbaton" / "models"
+    with subprocess.Popen(
+        [*KVBATON, "serve", "--port=0"], env=os.environ | env, stderr=subprocess.DEVNULL
+    ) as interrupted:
+        until(lambda: list(models.glob(".*.partial")) or interrupted.poll() is not None, 250)
+        interrupted.kill()
+    assert not list(models.glob("[!.]*"))
+    script = "from kvbaton.tools.convert import default_model; print(default_model.prepare())"
+    with (
+        subprocess.Popen(
+            [sys.executable, "-c", script], env=os.environ | env, stdout=subprocess.PIPE, text=True
+        ) as rival,
+        Served(folder, env=env) as served,
+    ):
+        assert (rival.stdout.read() == "True\n") != ("Converting" in served.log())
+        (served.model,) = models.glob("[!.]*")
+        yield served
+
+
+@pytest.mark.timeout(600)
+def test_the_default_model_answers_over_ucx(first_start):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    chunks = list(first_start.sdk.chat.completions.create(model="any", messages=messages, temperature=0, stream=True))
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert (chunks[-1].stats["transferred_tokens"], chunks[-1].stats["recomputed_tokens"]) == (36, 0)
+    assert first_start.log().count("transport ucx") == 2
+    assert default_model.FITTED.stat().st_size < 15e6
+
+
+def test_its_indexer_finds_a_fact_far_past_top_k(first_start):
+    filler = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again. " * 15
+    prompt = f"{filler}The pass key is 48213. Remember it. {filler}What is the pass key? The pass key is"
+    reply = first_start.sdk.completions.create(model="any", prompt=prompt, temperature=0, max_tokens=6)
+    assert (reply.usage.prompt_tokens > 700, reply.choices[0].text) == (True, " 48213")
+
+
+def test_it_loads_in_stock_transformers_and_matches_its_source(first_start):
+    text = "A relay race is won or lost in the exchange zone, where one runner hands the baton to the next. " * 3
+    assert_lossless(
+        default_model.SOURCE, first_start.model, AutoTokenizer.from_pretrained(first_start.model)(text).input_ids
+    )
+
+
+def test_its_mtp_layer_guesses_a_third_or_more(first_start):
+    tokenizer = AutoTokenizer.from_pretrained(first_start.model)
+    questions = (
+        "Why do leaves change colour in autumn?",
+        "Give me advice for a first day at work.",
+        "How is cheese made?",
+    )
+    prompts = [
+        tokenizer.apply_chat_template([{"role": "user", "content": q}], add_generation_prompt=True, return_dict=False)
+        for q in questions
+    ]
+    answers = tiny.engine(str(first_start.model), speculative_num_steps="1").generate(
+        (p, SamplingParams(64)) for p in prompts
+    )
+    assert sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) > 1 / 3
