@@ -7,8 +7,11 @@ INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 
 # PyPI's torch for Linux brings 3 GB of CUDA libraries. TORCH_BUILD=cpu takes a build from PyTorch's own index instead.
 TORCH_INDEX := $(if $(TORCH_BUILD),--index-url https://download.pytorch.org/whl/$(TORCH_BUILD))
+FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engine/speculative tests/text \
+	tests/engine/models/test_families.py tests/engine/models/test_oracle.py tests/server/test_simulation.py \
+	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py
 
-.PHONY: serve test test-fast lint programs pytest soak install-check bench bench-scale clients
+.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check bench bench-scale clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
@@ -37,6 +40,13 @@ lint: $(VENV)/.installed-test
 
 test:
 	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+# For use between commits: the lint, and the tests that need few processes, the pinned bits among them.
+test-fast:
+	$(MAKE) --jobs 2 --no-print-directory lint pytest-fast
+
+pytest-fast: $(VENV)/.installed-test
+	$(BIN)/pytest --quiet --numprocesses 2 -m 'not slow' $(FAST_TESTS) $(ARGS)
 
 programs:
 	tests/support/install-programs.sh

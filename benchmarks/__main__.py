@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import default_model, goodput, limits, slice_model, transport
+from benchmarks import default_model, goodput, limits, release, slice_model, transport
 from benchmarks.servers import Peers, show_machine
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import prepare
@@ -20,6 +20,7 @@ PARTS = {
     "loads": default_model.loads,
     "growth": slice_model.growth,
     "goodput": goodput.goodput,
+    "release": release.against_release,
     "transformers": default_model.against_transformers,
 }
 
@@ -32,13 +33,14 @@ def main() -> None:
     parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
     parser.add_argument("--peer-slice", **peer, help="has the checkpoint that --write-slice makes")
+    parser.add_argument("--release", metavar="KVBATON", help="the command of an earlier release, installed elsewhere")
     parser.add_argument("--write-slice", type=Path, metavar="FOLDER", help="write that checkpoint, and stop")
     args = parser.parse_args()
     if args.write_slice:
         return slice_model.write(args.write_slice)
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, args.peer_slice)
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, args.peer_slice, args.release)
     try:
-        for client in filter(None, peers):
+        for client in filter(None, (peers.f16, peers.q8, peers.ub32, peers.slice)):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:
         parser.error(str(error))

@@ -7,7 +7,7 @@ from statistics import median
 import torch
 
 from benchmarks.servers import Peers, show
-from kvbaton.engine.config import cores
+from kvbaton.engine.hardware import num_cores
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, load, prefetch, splat
@@ -46,7 +46,7 @@ def _rate(amount: float, run: Callable[[], None]) -> str:
 
 
 def limits(peers: Peers) -> None:
-    threads = cores()
+    threads = num_cores()
     launcher, memory = Launcher(threads), torch.ones(threads, 4, 2**25 // threads + 256)
     read = _rate(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory))
     show("Limit: memory read, GB/s", read)

@@ -12,47 +12,48 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.servers import KVBATON, cpu_seconds, serve, show, show_machine
 from benchmarks.slice_model import SLICE
-from kvbaton.engine.config import Blueprint
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.server.bootstrap.service import Registration
-from kvbaton.server.protocol import messages as wire
+from kvbaton.server.bootstrap.client import BootstrapClient
+from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.addresses import listen
-from kvbaton.server.protocol.channel import Mailbox
+from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.tools.clients.client import Client
 
 WORKERS, STREAMS, SECONDS = 64, 1000, 8
 
 
-def description() -> wire.Description:
+def description() -> messages.Description:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     tokenizer.decoder = decoders.ByteLevel()
-    return wire.Description("simulated", "deepseek_v32", 256, (), {"tokenizer.json": tokenizer.to_str().encode()})
+    return messages.Description("simulated", "deepseek_v32", 256, (), {"tokenizer.json": tokenizer.to_str().encode()})
 
 
 class SimulatedWorker:
     """Speaks the real protocol over real sockets, and computes nothing."""
 
-    def __init__(self, role: wire.Role, bootstrap: str) -> None:
-        self.mailbox, self.streams = Mailbox(role, None, self.receive), dict[str, tuple[wire.Peer, int]]()
-        address = f"127.0.0.1:{self.mailbox.listen('127.0.0.1', 0)}"
-        self.member = wire.Member(self.mailbox.id, role, address, 0, {"model": "simulated"}, 10**6, 10**6, 64, "")
-        self.registration = Registration(self.mailbox, bootstrap)
+    def __init__(self, role: messages.Role, bootstrap: str) -> None:
+        self.channel, self.streams = Channel(role, None, self.receive), dict[str, tuple[messages.Peer, int]]()
+        address = f"127.0.0.1:{self.channel.listen('127.0.0.1', 0)}"
+        self.info = messages.WorkerInfo(self.channel.id, role, address, 0, {"model": "simulated"}, 10**6, 10**6, 64, "")
+        self.bootstrap = BootstrapClient(self.channel, bootstrap)
 
-    def receive(self, sender: str, message: wire.Message) -> None:
+    def receive(self, sender: str, message: messages.Message) -> None:
         match message:
-            case wire.Members():
-                self.registration.answered()
-            case wire.Describe():
-                self.mailbox.send(wire.Peer(sender), description())
-            case wire.Poll():
-                self.mailbox.send(wire.Peer(sender), wire.Report(False, [], {}))
-            case wire.Submit():
-                self.streams[message.id] = wire.Peer(sender), 0
+            case messages.Members():
+                self.bootstrap.on_answer()
+            case messages.Describe():
+                self.channel.send(messages.Peer(sender), description())
+            case messages.Poll():
+                self.channel.send(messages.Peer(sender), messages.Report(False, [], {}))
+            case messages.Submit():
+                self.streams[message.id] = messages.Peer(sender), 0
 
     def step(self) -> None:
         for id, (router, serial) in self.streams.items():
-            self.mailbox.send(router, wire.Output(id, serial, [65]))
+            self.channel.send(router, messages.Output(id, serial, [65]))
             self.streams[id] = router, serial + 1
 
 
@@ -77,8 +78,8 @@ async def carry(port: int, bootstrap: str, processes: dict[str, psutil.Process])
     async def beat() -> None:
         while True:
             for worker in workers:
-                worker.registration.beat(worker.member)
-            await asyncio.sleep(wire.ASK_EVERY)
+                worker.bootstrap.heartbeat(worker.info)
+            await asyncio.sleep(POLL_INTERVAL_S)
 
     async def shares(rate: int | None) -> str:
         """Offer each stream `rate` tokens a second, or as many as the router takes, for a while."""
@@ -145,7 +146,7 @@ def ranks() -> None:
         Path(folder, "config.json").write_text(json.dumps(config | small))
         base = resident(Path(folder), 2)
     for degree in (1, 2, 4):
-        expected = Blueprint(EngineOptions(str(SLICE), load_format="dummy", tp_size=degree)).weight_bytes
+        expected = EngineConfig(EngineOptions(str(SLICE), load_format="dummy", tp_size=degree)).weight_bytes
         measured = resident(SLICE, degree) - base
         show(
             f"Weights on a rank at --tp-size {degree}",

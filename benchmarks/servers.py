@@ -16,7 +16,8 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from kvbaton.engine.config import Blueprint, cores
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.options import EngineOptions
 from kvbaton.tools.clients.client import Client
 
@@ -30,6 +31,7 @@ class Peers(NamedTuple):
     q8: Client | None
     ub32: Client | None
     slice: Client | None
+    release: str | None  # the `kvbaton` command of an earlier one
 
 
 class Server(NamedTuple):
@@ -39,9 +41,9 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serve(*flags: str) -> Iterator[Server]:
+def serve(*flags: str, command: list[str] = KVBATON) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
-        began, launcher = time.monotonic(), subprocess.Popen([*KVBATON, "serve", "--port=0", *flags], stderr=output)
+        began, launcher = time.monotonic(), subprocess.Popen([*command, "serve", "--port=0", *flags], stderr=output)
         try:
             while not (ready := re.search(r"ready in .*(http://\S+)", Path(log.name).read_text())):
                 if launcher.poll() is not None:
@@ -114,7 +116,7 @@ def report(title: str, unit: str, figures: dict[str, list[float]], *pairs: tuple
 
 def show_memory(title: str, server: Server, model: Path) -> None:
     """A pool takes memory only as it fills, so only its resident part is left out. It is the largest mapping."""
-    weights = Blueprint(EngineOptions(str(model))).weight_bytes
+    weights = EngineConfig(EngineOptions(str(model))).weight_bytes
     for worker in server.client.call("/workers")["workers"]:
         maps = psutil.Process(worker["pid"]).memory_maps(grouped=False)
         rest = sum(part.rss for part in maps) - max(maps, key=lambda part: part.size).rss - weights
@@ -124,4 +126,4 @@ def show_memory(title: str, server: Server, model: Path) -> None:
 def show_machine() -> None:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    show("Machine", f"{named[1] if named else platform.machine()}, {cores()} cores")
+    show("Machine", f"{named[1] if named else platform.machine()}, {num_cores()} cores")

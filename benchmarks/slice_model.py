@@ -15,13 +15,13 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
-from kvbaton.engine.config import Blueprint
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch
-from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
 from kvbaton.engine.models.loader import dummy_tensor
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner import Runner
-from kvbaton.engine.sequence import Work
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.step import ScheduledSequence
 from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import SOURCE
@@ -35,7 +35,7 @@ def write(folder: Path) -> None:
     """As a checkpoint that other servers can load: seeded random weights, and SmolLM2's tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     config, source = SLICE / "config.json", fetch(SOURCE, *TEXT_FILES)
-    shapes = tensor_shapes(parse_config(json.loads(config.read_text())))
+    shapes = parse_config(json.loads(config.read_text())).tensor_shapes
     save_file(
         {name: dummy_tensor(name, shapes[name]) for name in shapes}, folder / "model.safetensors", {"format": "pt"}
     )
@@ -68,14 +68,14 @@ def depths(peers: Peers) -> None:
 def growth(peers: Peers) -> None:
     """One chunk at each depth, on pages of random numbers."""
     options = EngineOptions(str(SLICE), load_format="dummy", speculative_algorithm="none")
-    runner, seconds = Runner(Blueprint(options)), Counter[str]()
+    runner, seconds = ModelRunner(EngineConfig(options)), Counter[str]()
     for field in runner.pool.fields.values():
         field.copy_(torch.randn(field.shape[1:]) + torch.randn(len(field), 1, field.shape[2]))
     runner.warm_up()
 
     def chunk(depth: int) -> None:
         stop = depth + CHUNK
-        runner.step([Work("", _tokens(stop), list(range(runner.pages)), depth, stop, 0, stop, None, None, False)])
+        runner.step([ScheduledSequence("", _tokens(stop), list(range(runner.num_pages)), depth, stop)])
 
     def timed(name: str, op: Callable[..., Any], *args: Any) -> Any:
         began = time.perf_counter()
@@ -87,7 +87,7 @@ def growth(peers: Peers) -> None:
     for depth in contexts:
         chunk(depth)
         grown[depth] = runner.ops.working_bytes()
-    runner.batcher.recording = False  # so that each op runs when it is called
+    runner.batch_runner.recording = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
 

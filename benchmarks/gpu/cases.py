@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.engine.models.hub_config import ModelConfig
+from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
-from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled, quantize_fp8
+from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.quantization import quantize_fp8
+from kvbaton.rounding import cdiv
 
 _PAGE = 64
 _EXPERTS = 32  # as many as one of eight GPUs would hold
@@ -39,7 +41,7 @@ def _weight(kind: str, *shape: int) -> Weight:
     return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
 
 
-def _products(c: ModelConfig, rows: int, chunk: int) -> Iterator[Case]:
+def _products(c: DeepseekV32Config, rows: int, chunk: int) -> Iterator[Case]:
     def linear(name: str, kind: str, count: int, *shape: int) -> Case:
         x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
         work = (weight.values.nbytes + x.nbytes * (1 + shape[-2] / shape[-1]), 2 * count * weight.values.numel())
@@ -66,9 +68,9 @@ def _products(c: ModelConfig, rows: int, chunk: int) -> Iterator[Case]:
     yield linear("router", "float32", rows, c.n_routed_experts, width)
 
 
-def _paged(c: ModelConfig, rows: int, context: int, kind: str) -> Iterator[Case]:
+def _paged(c: DeepseekV32Config, rows: int, context: int, kind: str) -> Iterator[Case]:
     """Index keys and queries are small whole numbers, so that scores are exact, and tie."""
-    tables = torch.randperm(rows * -(-context // _PAGE)).int().view(rows, -1)
+    tables = torch.randperm(rows * cdiv(context, _PAGE)).int().view(rows, -1)
     place = (context - 1 - torch.arange(rows).int() % 3, torch.arange(rows).int())
     heads, latent, rope, k = c.num_attention_heads, c.kv_lora_rank, c.qk_rope_head_dim, c.index_topk
 
@@ -98,7 +100,7 @@ def _paged(c: ModelConfig, rows: int, context: int, kind: str) -> Iterator[Case]
     yield Case(f"sparse attention, {kind}", attend, (query, picked, *place), (*shared, tables), 0.02, *work)
 
 
-def _rowwise(c: ModelConfig, rows: int) -> Iterator[Case]:
+def _rowwise(c: DeepseekV32Config, rows: int) -> Iterator[Case]:
     routing = Routing(c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor)
     x, table, slots = torch.randn(rows, c.hidden_size), torch.randn(rows, c.qk_rope_head_dim), torch.arange(rows).int()
 
@@ -138,7 +140,7 @@ def _rowwise(c: ModelConfig, rows: int) -> Iterator[Case]:
     yield Case("page checksums", checksums, (slots,), (pool,), 0, pool.nbytes)
 
 
-def cases(c: ModelConfig, rows: int, chunk: int, context: int) -> Iterator[Case]:
+def cases(c: DeepseekV32Config, rows: int, chunk: int, context: int) -> Iterator[Case]:
     """Inputs are made on torch's default device, one case at a time."""
     yield from _products(c, rows, chunk)
     for kind in "bfloat16", "fp8":

@@ -19,9 +19,10 @@ from torch import Tensor
 from benchmarks.gpu.cases import Case, Weight, cases
 from benchmarks.gpu.engines import Steps
 from benchmarks.gpu.geometries import FP8_WEIGHTS, REAL, SLICE, TINY
-from kvbaton.engine.models.hub_config import parse_config
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import FP8, Ops, Scaled
+from kvbaton.kernels.ops import Ops, Scaled
+from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton.common import INTERPRETED, triton
 
 _COMPARED_ROWS = 2  # the reference is slow
@@ -121,7 +122,7 @@ def main() -> int:
     print(f"{'No GPU' if INTERPRETED else torch.cuda.get_device_name()}, torch {torch.__version__}, {ops.numerics}")
     rates = f"{limits['bfloat16'] / 1e12:.0f} TFLOP/s in bfloat16, {limits['fp8'] / 1e12:.0f} in FP8"
     print(f"Ceilings: copy {limits['copy'] / 1e9:.0f} GB/s, {rates}\n")
-    print("| Model | Check | Result | Figures |\n|---|---|---|---|")
+    print("| Model | Check | StepResult | Figures |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for model, name, check in checks(ops, limits, Path(folder)):
             try:

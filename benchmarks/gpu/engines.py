@@ -13,18 +13,19 @@ from safetensors.torch import save_file
 
 from benchmarks.gpu.geometries import Config, write_config
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
 from kvbaton.engine.models.loader import dummy_tensor
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import Result, SamplingParams, Work
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import ScheduledSequence, StepResult
 
 
 class Steps:
     def __init__(self, config: Config, folder: Path, device: str, cache_dtype: str) -> None:
         self.config, self.path, self.device = parse_config(config), write_config(config, folder), device
         self.cache_dtype, self.on_gpu = cache_dtype, device == "cuda"
-        self.length, self.page, self.depth = (2 * self.config.index_topk, 64, 3) if self.on_gpu else (10, 4, 1)
+        self.length, self.page, self.depth = (2 * self.config.dense_context, 64, 3) if self.on_gpu else (10, 4, 1)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
         self.pages = list(range(self.length // self.page + 2))
         self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, logprobs=2)
@@ -52,12 +53,12 @@ class Steps:
         return [(answer.tokens, answer.logprobs) for answer in answers]
 
     def _prefill(self, engine: Engine) -> None:
-        engine.runner.step([Work("", self.tokens, self.pages, 0, self.length - 1, 0, self.length, None, None, False)])
+        engine.runner.step([ScheduledSequence("", self.tokens, self.pages, start=0, stop=self.length - 1)])
 
-    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SamplingParams) -> Result:
+    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SamplingParams) -> StepResult:
         """Always the same step, so it may be repeated."""
-        work = Work("", self.tokens, pages, self.length - 1, self.length, depth, self.length, params, None, True)
-        return engine.runner.step([work])[0]
+        seq = ScheduledSequence("", self.tokens, pages, start=self.length - 1, stop=self.length, samples=True)
+        return engine.runner.step([seq._replace(num_drafts=depth, prompt_length=self.length, params=params)])[0]
 
     def invariance(self) -> str:
         alone = self._answers(self.engine(max_running_requests=1, speculative_algorithm="none"))
@@ -114,7 +115,7 @@ class Steps:
 
         logging.set_verbosity_error()  # it would list the MTP layer, which it does not load
         logging.disable_progress_bar()
-        tensors = {name: dummy_tensor(name, shape) for name, shape in tensor_shapes(self.config).items()}
+        tensors = {name: dummy_tensor(name, shape) for name, shape in self.config.tensor_shapes.items()}
         save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
         model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(self.device)
         engine, ids = self.engine(), torch.tensor([self.tokens], device=self.device)

@@ -17,17 +17,19 @@ from torch import Tensor
 
 from benchmarks.gpu.geometries import REAL, Config, write_config
 from kvbaton.engine.batch import Batch
-from kvbaton.engine.cache.pool import Pool
-from kvbaton.engine.config import Blueprint
-from kvbaton.engine.distributed.group import Group
+from kvbaton.engine.cache.pool import PagePool
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.models.checkpoint import scale_shape
-from kvbaton.engine.models.deepseek_v32 import Model
-from kvbaton.engine.models.hub_config import tensor_shapes
-from kvbaton.engine.models.loader import Cut, Weights
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.models.loader import Region, WeightLoader
+from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions
-from kvbaton.kernels.ops import FP8, Draws, Rows
+from kvbaton.kernels.ops import Draws, Rows
+from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import View, triton
+from kvbaton.rounding import cdiv
 
 _CONTEXT = 8192
 
@@ -58,41 +60,42 @@ class CompilingOps(TritonOps):
         self.compiled[compiled.hash] = compiled, kind
 
 
-class MetaWeights(Weights):
+class MetaWeights(WeightLoader):
     """Has every tensor's shape and type, no values, and a record of what was asked for."""
 
-    def __init__(self, blueprint: Blueprint, ops: TritonOps) -> None:
-        checkpoint = blueprint.checkpoints["target"]
-        super().__init__(checkpoint, ops, blueprint.dtype, None, Group(slices=blueprint.slices))
-        shapes = tensor_shapes(checkpoint.config)
-        self.unread = set(shapes) | {f"{name}_scale_inv" for name in checkpoint.fp8}
-        self._headers = {name: (shape, torch.bfloat16) for name, shape in shapes.items()}
-        for name in checkpoint.fp8:
-            self._headers[name] = shapes[name], FP8
-            self._headers[f"{name}_scale_inv"] = scale_shape(shapes[name]), torch.float32
+    def __init__(self, engine_config: EngineConfig, ops: TritonOps) -> None:
+        checkpoint = engine_config.checkpoints["target"]
+        super().__init__(
+            checkpoint, ops, engine_config.dtype, None, TensorParallelGroup(num_shards=engine_config.num_shards)
+        )
+        shapes = checkpoint.config.tensor_shapes
+        self.unread = set(shapes) | {f"{name}_scale_inv" for name in checkpoint.fp8_weights}
+        self._types = {name: (shape, torch.bfloat16) for name, shape in shapes.items()}
+        for name in checkpoint.fp8_weights:
+            self._types[name] = shapes[name], FP8
+            self._types[f"{name}_scale_inv"] = scale_shape(shapes[name]), torch.float32
 
-    def stored(self, name: str, cut: Cut = ()) -> Tensor:
+    def read_raw(self, name: str, region: Region = ()) -> Tensor:
         self.unread.discard(name)
-        shape, dtype = self._headers[name]
-        return torch.empty(shape, dtype=dtype, device="meta")[cut]
+        shape, dtype = self._types[name]
+        return torch.empty(shape, dtype=dtype, device="meta")[region]
 
 
-def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> tuple[Model, MetaWeights, Pool]:
+def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> tuple[Model, MetaWeights, PagePool]:
     with tempfile.TemporaryDirectory() as folder:
         path = write_config(config, Path(folder))
         options = EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=64, tp_slices=slices)
-        blueprint = Blueprint(options)
-    weights, pool = MetaWeights(blueprint, ops), Pool(blueprint.layout, 1024, ops)
-    fields = {name.removeprefix("target."): view for name, view in pool.fields.items()}
-    rotations = ops.empty(_CONTEXT, blueprint.config.qk_rope_head_dim)
-    return Model(blueprint.config, weights, fields, rotations), weights, pool
+        engine_config = EngineConfig(options)
+    weights, pool = MetaWeights(engine_config, ops), PagePool(engine_config.layout, 1024, ops)
+    rotary = RotaryTables(_CONTEXT, _CONTEXT, ops.device)
+    return engine_config.model.build(weights, pool.fields_of("target"), rotary), weights, pool
 
 
-def _launch_everything(model: Model, pool: Pool, ops: TritonOps, rows: int, context: int) -> None:
+def _launch_everything(model: Model, pool: PagePool, ops: TritonOps, rows: int, context: int) -> None:
     assert model.mtp is not None
     column, tables = ops.empty(rows, dtype=torch.int32), ops.empty(rows, _CONTEXT // 64, dtype=torch.int32)
     batch = Batch(column, column, column, column, Rows(column, column, tables, context))
-    hidden = model.mtp(model.embed(batch), model.forward(batch), batch)
+    hidden = model.mtp.forward(model.embed(batch), model.forward(batch), batch)
     logits = model.logits(hidden)
     ops.sample(logits, Draws(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
     ops.log_softmax(logits)
@@ -144,7 +147,7 @@ def table(lines: list[dict[str, Any]]) -> str:
     for key in sorted({(line["kernel"], line["operands"]) for line in lines}):
         same = [line for line in lines if (line["kernel"], line["operands"]) == key]
         registers, spilled, shared = (max(line[name] for line in same) for name in ("registers", "spilled", "shared"))
-        cells = (*key, len(same), registers, spilled, -(-shared // 1024), "yes" * all(line["wgmma"] for line in same))
+        cells = (*key, len(same), registers, spilled, cdiv(shared, 1024), "yes" * all(line["wgmma"] for line in same))
         out.append("| " + " | ".join(map(str, cells)) + " |")
     return "\n".join(out)
 

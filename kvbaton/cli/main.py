@@ -10,12 +10,13 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvbaton.cli import flags
-from kvbaton.cli import tool_commands as commands
-from kvbaton.cli.flags import Options
+from kvbaton.cli import flags, tool_commands
+from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
+from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
 
-HTTP_PORT, BOOTSTRAP_PORT = 30000, 8998
+HTTP_PORT = 30000
+BOOTSTRAP_PORT = 8998
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,7 +24,11 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see `{self.prog} --help`)")
 
 
-def _with_model(options: Options) -> Options:
+def _port(options: ServerOptions, default: int) -> int:
+    return default if options.port is None else options.port
+
+
+def _with_default_model(options: ServerOptions) -> ServerOptions:
     if options.model_path:
         return options
     from kvbaton.tools.convert import default_model
@@ -34,42 +39,42 @@ def _with_model(options: Options) -> Options:
     return replace(options, model_path=str(default_model.folder()), served_model_name=name)
 
 
-def _serve(options: Options) -> int:
+def _serve(options: ServerOptions) -> int:
     from kvbaton.cli.launcher import serve
 
-    with listen(options.host, HTTP_PORT if options.port is None else options.port) as reserved:
-        return serve(_with_model(options), reserved)
+    with listen(options.host, _port(options, HTTP_PORT)) as reserved:
+        return serve(_with_default_model(options), reserved)
 
 
-def _bootstrap(options: Options) -> int:
+def _bootstrap(options: ServerOptions) -> int:
     import asyncio
 
-    from kvbaton.server.bootstrap.service import run_bootstrap
+    from kvbaton.server.bootstrap.process import run_bootstrap
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # it has nothing to drain
-    asyncio.run(
-        run_bootstrap(options.host, BOOTSTRAP_PORT if options.port is None else options.port, options.cluster_secret)
-    )
+    asyncio.run(run_bootstrap(options.host, _port(options, BOOTSTRAP_PORT), options.cluster_secret))
     return 0
 
 
-def _worker(options: Options) -> int:
+def _worker(options: ServerOptions) -> int:
     import asyncio
 
-    from kvbaton.cli import ranks as rendezvous
-    from kvbaton.cli.dry_run import sizing
-    from kvbaton.server.worker.process import Rank, Worker
+    from kvbaton.cli.dry_run import dry_run
+    from kvbaton.cli.ranks import adopt_torchrun, start_ranks
 
-    options = rendezvous.under_torchrun(_with_model(options))
+    options = adopt_torchrun(_with_default_model(options))
     if options.dry_run:
-        print(sizing(options, options.device_memory, options.prompt_rate))
+        print(dry_run(options))
         return 0
-    rank, options = rendezvous.start_ranks(options)
-    if rank:
-        Rank(options, rank).follow()
+    rank, options = start_ranks(options)
+    if rank > 0:
+        from kvbaton.server.worker.ranks.follower import run_follower
 
-    async def run(options: Options) -> None:
-        worker = Worker(options)
+        run_follower(options, rank)
+    from kvbaton.server.worker.process import WorkerProcess
+
+    async def run(options: ServerOptions) -> None:
+        worker = WorkerProcess(options)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
         await worker.run()
 
@@ -78,17 +83,17 @@ def _worker(options: Options) -> int:
     return 0
 
 
-def _router(options: Options) -> int:
+def _router(options: ServerOptions) -> int:
     import asyncio
 
-    with listen(options.host, HTTP_PORT if options.port is None else options.port) as listener:
+    with listen(options.host, _port(options, HTTP_PORT)) as listener:
         from kvbaton.server.api.app import run_router
 
         asyncio.run(run_router(options, listener))
     return 0
 
 
-_SERVERS: dict[str, tuple[Callable[[Options], int], str]] = {
+_SERVERS: dict[str, tuple[Callable[[ServerOptions], int], str]] = {
     "serve": (_serve, "run a router, a bootstrap service and workers on this host"),
     "bootstrap": (_bootstrap, "run the bootstrap service, through which the other processes find each other"),
     "worker": (_worker, "run one prefill or decode worker"),
@@ -102,11 +107,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, text) in _SERVERS.items():
         flags.add_flags(subparsers.add_parser(name, help=text, description=text, allow_abbrev=False), name)
-    commands.add_commands(subparsers)
+    tool_commands.add_commands(subparsers)
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
-        parser.error(f"{args.command} does not take {word}{flags.suggestion(word, map(flags.spelled, vars(args)))}")
+        parser.error(f"{args.command} does not take {word}{flags.suggestion(word, map(flags.flag_name, vars(args)))}")
     return args
 
 
@@ -116,9 +121,7 @@ def _run(args: argparse.Namespace) -> int:
     logging.getLogger("kvbaton").setLevel(logging.INFO)
     if args.command not in _SERVERS:
         return int(args.run(args))
-    from kvbaton.cli.launcher import follow_launcher
-
-    follow_launcher()
+    exit_with_parent()
     options = flags.read_options(args.command, args)
     for address in filter(None, (options.bootstrap, options.dist_init_addr)):
         split_address(address)
@@ -131,7 +134,7 @@ def main() -> NoReturn:
         status = _run(parse(sys.argv[1:]))
     except (ValueError, OSError) as error:
         print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
-        status = 2
+        status = EXIT_REFUSED
     except KeyboardInterrupt:
         status = 130
     except Exception:

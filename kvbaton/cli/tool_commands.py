@@ -84,7 +84,7 @@ def add_commands(subparsers: Any) -> None:
             parser.add_argument("--api-key", default=os.environ.get("KVBATON_API_KEY"), help="or set KVBATON_API_KEY")
         return parser.add_argument
 
-    add = command("convert", _convert, "rewrite a Llama-architecture model as a deepseek_v32 checkpoint")
+    add = command("convert", _convert, "rewrite a Llama-architecture model as a checkpoint that kvbaton serves")
     add("source", help="a folder or hub id")
     add("output", type=Path, help="the folder to write")
     add("--index-topk", type=_count, default=256, metavar="N", help="keys that each token attends to (default: 256)")

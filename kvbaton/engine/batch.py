@@ -1,4 +1,4 @@
-"""Ragged batches, in buffers that stay put so that a recorded pass can be replayed on new contents."""
+"""Ragged batches, in buffers that stay put, so that a recorded pass can be replayed on new contents."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -6,70 +6,104 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kvbaton.engine.device import Drawn, Mirror
+from kvbaton.engine.device import InputBuffer, SampledTokens
 from kvbaton.kernels.ops import Ops, Rows
+from kvbaton.rounding import cdiv
 
-_RECORDINGS = 512  # a CPU records every batch size that it meets
+_MAX_RECORDINGS = 512  # a CPU records every batch size that it meets
+_NUM_COLUMNS = 6
+_SKIP = -1  # ops neither read nor write a negative slot
 
 
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
+class SequenceRows(NamedTuple):
+    """Consecutive tokens of one sequence. Each is a row of the batch."""
 
-    tokens: list[int]  # or their stand-ins, from `Drawn`
-    start: int
+    tokens: list[int]  # or placeholders, from `SampledTokens`
+    start: int  # the first one's position
     pages: list[int]
 
 
 class Batch(NamedTuple):
+    """An int32 for each row. The last two say where the MTP layer finds the hidden state of the token before."""
+
     tokens: Tensor
-    slots: Tensor  # where each row's state goes
-    previous: Tensor  # the row before, or the row itself at the start of a span
-    carries: Tensor  # at the start of a span, the page whose carry comes before it; elsewhere -1
+    slots: Tensor  # where the row's state goes: page * page_size + offset
+    previous_rows: Tensor  # the row before; for a sequence's first row, the row itself
+    carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; otherwise -1
     rows: Rows
 
 
-class Batcher:
+ForwardPass = Callable[[Batch], Tensor]
+
+
+class BatchRunner:
+    """Lays sequences out as a `Batch`, and runs a pass over it.
+
+    A pass is recorded the first time that it meets a batch size and a context bucket, and replayed from then on: as
+    a CUDA graph on a GPU, and as a list of kernel calls on a CPU.
+    """
+
     def __init__(
-        self, ops: Ops, drawn: Drawn, max_rows: int, max_spans: int, context: int, page_size: int, topk: int
+        self,
+        ops: Ops,
+        sampled: SampledTokens,
+        *,
+        max_rows: int,
+        max_sequences: int,
+        context_length: int,
+        page_size: int,
+        smallest_context: int,
+        recording: bool,
     ) -> None:
-        self._ops, self._drawn, self._page_size, self._topk = ops, drawn, page_size, topk
-        self._columns = Mirror(6, ops.recorded_rows(max_rows) or max_rows, ops.device)
+        self.recording = recording
+        self._ops = ops
+        self._sampled = sampled
+        self._page_size = page_size
+        self._smallest_context = smallest_context
+        self._columns = InputBuffer(_NUM_COLUMNS, ops.recorded_rows(max_rows) or max_rows, ops.device)
         self._tokens = self._columns.tensor[0]
-        self._tables = Mirror(max_spans, -(-context // page_size), ops.device)
-        self._recorded = lru_cache(_RECORDINGS)(self._record)
-        self.recording = True
+        self._page_tables = InputBuffer(max_sequences, cdiv(context_length, page_size), ops.device)
+        self._recorded = lru_cache(_MAX_RECORDINGS)(self._record)
 
-    def _fill(self, spans: list[Span], padding: int) -> None:
-        """Padding repeats the last row, and stores nothing."""
-        size, tables = self._page_size, self._tables.host
+    def run(self, forward: ForwardPass, sequences: list[SequenceRows]) -> Tensor:
+        num_rows = sum(len(seq.tokens) for seq in sequences)
+        num_recorded_rows = self._ops.recorded_rows(num_rows) if self.recording else 0
+        self._fill(sequences, num_padding=max(0, num_recorded_rows - num_rows))
+        context = self._context_bucket(max(seq.start + len(seq.tokens) for seq in sequences))
+        if not num_recorded_rows:
+            return forward(self._batch(num_rows, context))
+        replay = self._recorded(forward, num_recorded_rows, context)
+        result = replay()
+        return result[:num_rows] if num_recorded_rows > num_rows else result
+
+    def _context_bucket(self, longest: int) -> int:
+        """Buckets double, so there are few of them and few recordings."""
+        doublings = ((longest - 1) // self._smallest_context).bit_length()
+        return self._smallest_context << doublings
+
+    def _fill(self, sequences: list[SequenceRows], num_padding: int) -> None:
+        page_size = self._page_size
         rows: list[tuple[int, ...]] = []
-        for line, (tokens, start, pages) in enumerate(spans):
-            tables[line, : len(pages)] = pages
+        for index, (tokens, start, pages) in enumerate(sequences):
+            self._page_tables.host[index, : len(pages)] = pages
+            previous_row = len(rows)
+            carry_page = pages[(start - 1) // page_size] if start else _SKIP
             for position, token in enumerate(tokens, start):
-                slot, follows = pages[position // size] * size + position % size, position > start
-                carry = -1 if follows or position == 0 else pages[(position - 1) // size]
-                rows.append((token, slot, len(rows) - follows, carry, position, line))
-        rows += [(rows[-1][0], -1, *rows[-1][2:])] * padding
+                slot = pages[position // page_size] * page_size + position % page_size
+                rows.append((token, slot, previous_row, carry_page, position, index))
+                previous_row, carry_page = len(rows) - 1, _SKIP
+        last_token, _, *last_rest = rows[-1]
+        rows += [(last_token, _SKIP, *last_rest)] * num_padding  # padding repeats the last row, and stores nothing
         self._columns.host[:, : len(rows)].T[:] = rows
-        self._columns.send(6, len(rows))
-        self._tables.send(len(spans), max(len(span.pages) for span in spans))
-        self._drawn.resolve(self._tokens)
+        self._columns.upload(_NUM_COLUMNS, len(rows))
+        self._page_tables.upload(len(sequences), max(len(seq.pages) for seq in sequences))
+        self._sampled.resolve(self._tokens)
 
-    def run(self, function: Callable[[Batch], Tensor], spans: list[Span]) -> Tensor:
-        count = sum(len(span.tokens) for span in spans)
-        recorded = self._ops.recorded_rows(count) if self.recording else 0
-        self._fill(spans, max(0, recorded - count))
-        longest = max(span.start + len(span.tokens) for span in spans)
-        context = self._topk << ((longest - 1) // self._topk).bit_length()  # few distinct values, so few recordings
-        if not recorded:
-            return function(self._batch(count, context))
-        result = self._recorded(function, recorded, context)()
-        return result[:count] if recorded > count else result
+    def _record(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
+        batch = self._batch(num_rows, context)
+        return self._ops.capture(lambda: forward(batch))
 
-    def _record(self, function: Callable[[Batch], Tensor], rows: int, context: int) -> Callable[[], Tensor]:
-        batch = self._batch(rows, context)
-        return self._ops.capture(lambda: function(batch))
-
-    def _batch(self, count: int, context: int) -> Batch:
-        tokens, slots, previous, carries, positions, lines = self._columns.tensor[:, :count]
-        return Batch(tokens, slots, previous, carries, Rows(positions, lines, self._tables.tensor, context))
+    def _batch(self, num_rows: int, context: int) -> Batch:
+        tokens, slots, previous_rows, carry_pages, positions, indices = self._columns.tensor[:, :num_rows]
+        rows = Rows(positions, indices, self._page_tables.tensor, context)
+        return Batch(tokens, slots, previous_rows, carry_pages, rows)

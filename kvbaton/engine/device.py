@@ -13,56 +13,69 @@ def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Mirror:
-    """Integers that the host writes and kernels read, at an address that stays put. On a CPU the two are one."""
+class InputBuffer:
+    """Integers that the host writes and kernels read, at a fixed address. On a CPU, `host` and `tensor` are one."""
 
-    def __init__(self, lines: int, width: int, device: torch.device) -> None:
-        self.host = np.zeros((lines, width), np.int32)
+    def __init__(self, height: int, width: int, device: torch.device) -> None:
+        self.host = np.zeros((height, width), np.int32)
         self.tensor = torch.from_numpy(self.host).to(device)
 
-    def send(self, lines: int, width: int) -> None:
+    def upload(self, height: int, width: int) -> None:
+        """Copy that corner to the device."""
         if not self.tensor.is_cpu:
-            self.tensor[:lines, :width] = upload(self.host[:lines, :width], self.tensor.device)
+            self.tensor[:height, :width] = upload(self.host[:height, :width], self.tensor.device)
 
 
-class Drawn:
-    """The tokens sampled so far in a step.
+class SampledTokens:
+    """The tokens sampled so far in a step, drafts included.
 
-    If `lazy`, they stay on the device, and the host plans with stand-ins for them: ids past the vocabulary.
+    Reading a token from a GPU would make the host wait. So with `on_device`, the host gets a *placeholder* for each
+    one: an id past the vocabulary, which it puts into later batches as if it were the token. A table on the device
+    maps every real id to itself, and every placeholder to its token. With a vocabulary of 100:
+
+        add(tensor([7, 42]))          returns [100, 101]
+        resolve(tensor([5, 101]))     makes it [5, 42], on the device
+        to_host([100, 101])           waits, and returns [7, 42]
+
+    Without `on_device` there are no placeholders, and `add` returns the tokens themselves.
     """
 
-    def __init__(self, vocabulary: int, capacity: int, device: torch.device, lazy: bool) -> None:
-        self.lazy = lazy
-        self._table = torch.arange(vocabulary + capacity, dtype=torch.int32, device=device)
-        self._vocabulary = self._end = vocabulary
-        self._seen: list[int] = []
+    def __init__(self, vocab_size: int, capacity: int, device: torch.device, on_device: bool) -> None:
+        self.on_device = on_device
+        self._table = torch.arange(vocab_size + capacity, dtype=torch.int32, device=device)
+        self._vocab_size = vocab_size
+        self._next_placeholder = vocab_size
+        self._on_host: list[int] = []  # the placeholders' tokens, as of the last wait
 
     def clear(self) -> None:
-        self._end, self._seen = self._vocabulary, []
+        self._next_placeholder = self._vocab_size
+        self._on_host = []
 
     def add(self, tokens: Tensor) -> list[int]:
-        if not self.lazy:
+        if not self.on_device:
             return tokens.tolist()
-        start, self._end = self._end, self._end + len(tokens)
-        self._table[start : self._end] = tokens
-        return list(range(start, self._end))
+        start = self._next_placeholder
+        self._next_placeholder += len(tokens)
+        self._table[start : self._next_placeholder] = tokens
+        return list(range(start, self._next_placeholder))
 
     def array(self, values: Any) -> Any:
         """Integers where the tokens are: a tensor, or else a numpy array, whose arithmetic starts much faster."""
-        return upload(values, self._table.device) if self.lazy else np.array(values, np.int32)
+        return upload(values, self._table.device) if self.on_device else np.array(values, np.int32)
 
     def resolve(self, tokens: Any) -> None:
-        """Replace the stand-ins in such an array."""
-        if self._end > self._vocabulary:
+        """Replace the placeholders in such an array."""
+        if self._next_placeholder > self._vocab_size:
             tokens[:] = self._table[tokens]
 
     def wait(self) -> None:
-        """Returns once the device has done all that it was given: the copy is never empty, and comes last."""
-        if self.lazy:
-            self._seen = self._table[self._vocabulary - 1 : self._end].tolist()[1:]
+        """Returns once the device has done all that it was given."""
+        if self.on_device:
+            # One entry more than is needed, because an empty copy would not wait.
+            self._on_host = self._table[self._vocab_size - 1 : self._next_placeholder].tolist()[1:]
 
-    def on_host(self, tokens: list[int]) -> list[int]:
-        """Waits, if one of them was drawn since the last wait."""
-        if max(tokens, default=0) >= self._vocabulary + len(self._seen):
+    def to_host(self, tokens: list[int]) -> list[int]:
+        """Waits if one of them was sampled since the last wait."""
+        if max(tokens, default=0) >= self._vocab_size + len(self._on_host):
             self.wait()
-        return [token if token < self._vocabulary else self._seen[token - self._vocabulary] for token in tokens]
+        return [token if token < self._vocab_size else self._on_host[token - self._vocab_size] for token in tokens]

@@ -1,17 +1,19 @@
-"""The scheduler and the runner in one loop, with no server: for making training data, and as the tests' reference."""
+"""The scheduler and the runner with no server: for making training data, and as the tests' reference."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kvbaton.engine.config import Blueprint
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner import Runner
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import Counts, Logprob, SamplingParams, Sequence, chain
-from kvbaton.engine.speculative.tuner import Depth
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.scheduler import Scheduler, StepOutcome
+from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+
+Requests = Iterable[tuple[list[int], SamplingParams]]
 
 
 @dataclass
@@ -27,47 +29,44 @@ class Answer:
 
 class Engine:
     def __init__(self, options: EngineOptions) -> None:
-        self.options = options
-        blueprint = Blueprint(options)
-        self.eos_token_ids = blueprint.checkpoints["target"].eos_token_ids
-        self.runner = Runner(blueprint)
-        self.scheduler = Scheduler(self.runner.pages, options.chunked_prefill_size, options.max_running_requests)
-        self.depth = Depth(self.runner.fixed_depth)
-        self._requests = 0
+        config = EngineConfig(options)
+        self.eos_token_ids = config.checkpoints["target"].eos_token_ids
+        self.runner = ModelRunner(config)
+        self.scheduler = Scheduler(self.runner.scheduler_config)
+        self._ids = map(str, itertools.count())
 
-    def generate(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> list[Answer]:
+    def generate(self, requests: Requests) -> list[Answer]:
         return sorted(self.stream(requests), key=lambda answer: answer.index)
 
-    def stream(self, requests: Iterable[tuple[list[int], SamplingParams]], hidden: bool = False) -> Iterator[Answer]:
-        """Answers, as they finish."""
-        scheduler, answers = self.scheduler, {}
-        shared = not (hidden or self.options.disable_radix_cache)  # no page holds hidden states
+    def stream(self, requests: Requests, hidden: bool = False) -> Iterator[Answer]:
+        """Answers, as they finish. No page holds hidden states, so requests for those share no pages."""
+        answers = {}
         for index, (prompt, params) in enumerate(requests):
-            if len(prompt) + params.max_tokens > self.runner.context:
-                raise ValueError(f"request {index} does not fit in {self.runner.context} tokens")
-            self._requests += 1
-            id = str(self._requests)
-            root = chain(b"", b"" if shared else id.encode())
-            seq = Sequence(id, list(prompt), len(prompt), params, root, self.runner.page_size, shared)
+            if len(prompt) + params.max_tokens > self.runner.context_length:
+                raise ValueError(f"request {index} does not fit in {self.runner.context_length} tokens")
+            seq = self.scheduler.new_sequence(next(self._ids), list(prompt), len(prompt), params, private=hidden)
             answers[seq] = Answer(index, seq.counts)
-            scheduler.add(seq)
+            self.scheduler.add(seq)
         while answers:
-            for seq in scheduler.admit():
-                scheduler.start(seq)
-            works, began = scheduler.plan(self.depth.choose(len(scheduler.running))), time.perf_counter()
-            results = self.runner.step(works) if works else []
-            self.depth.observe(works, results, time.perf_counter() - began)
-            for seq, result in scheduler.advance(results):
+            for seq, result in self._step().advanced:
                 if result.error:
                     raise ValueError(result.error)
                 answer = answers[seq]
                 answer.tokens += result.tokens
                 answer.logprobs += result.logprobs
-                answer.drafts += [result.drafts] if result.tokens else []
-                answer.hidden += [result.hidden.clone()] if hidden else []
+                if result.tokens:
+                    answer.drafts.append(result.drafts)
+                if hidden:
+                    answer.hidden.append(result.hidden.clone())
                 answer.finish_reason = seq.finish_reason
                 if answer.finish_reason:
-                    scheduler.remove(seq)
+                    self.scheduler.remove(seq)
                     yield answers.pop(seq)
-            for taken in (scheduler.published, scheduler.retracted, scheduler.pages.evicted):
-                taken.clear()
+
+    def _step(self) -> StepOutcome:
+        for admission in self.scheduler.admit():
+            self.scheduler.start(admission.seq)  # there is nowhere to copy pages from
+        plan = self.scheduler.schedule()
+        began = time.perf_counter()
+        results = self.runner.step(plan.sequences) if plan.sequences else []
+        return self.scheduler.update(results, time.perf_counter() - began)

@@ -1,182 +1,222 @@
 """Owns the weights and the pool, and runs one step: draft, verify, commit."""
 
-import hashlib
-import json
-from dataclasses import asdict
-from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.batch import Batcher, Span
-from kvbaton.engine.cache.pool import Pool
-from kvbaton.engine.config import Blueprint, cores, free_host_memory
-from kvbaton.engine.device import Drawn, upload
-from kvbaton.engine.distributed.group import Group
-from kvbaton.engine.grammar import Grammars
-from kvbaton.engine.models import rope
-from kvbaton.engine.models.deepseek_v32 import Model
-from kvbaton.engine.models.loader import Weights
-from kvbaton.engine.sampling import Sampler
-from kvbaton.engine.sequence import Result, SamplingParams, Work
+from kvbaton.engine.batch import BatchRunner, SequenceRows
+from kvbaton.engine.cache.pool import DeviceMemory, PagePool
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.device import SampledTokens, upload
+from kvbaton.engine.distributed.group import TensorParallelGroup
+from kvbaton.engine.fingerprint import LoadedDigests, json_digest, make_fingerprint, root_key
+from kvbaton.engine.grammar import GrammarMatchers
+from kvbaton.engine.hardware import free_host_memory, num_cores
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.models.loader import WeightLoader
+from kvbaton.engine.models.rope import RotaryTables
+from kvbaton.engine.sampling import Sampler, SampleRow
+from kvbaton.engine.scheduler import SchedulerConfig
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.speculative.carries import carry_pages
 from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
-from kvbaton.engine.speculative.tuner import AUTO_DEPTH_LIMIT
+from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
+from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps
-
-Entry = tuple[Work, Result, int]  # and the work's first row in the batch
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+from kvbaton.rounding import cdiv
 
 
-class Runner:
-    def __init__(self, blueprint: Blueprint, rank: int = 0) -> None:
-        """With several ranks, each makes a runner, and all are given the same steps."""
-        options, self.page_size = blueprint.options, blueprint.layout.page_size
-        self.group = Group(rank, options.tp_size, blueprint.slices)
-        self.ops = load_backend(blueprint.backend, options.threads or cores(), options.device, blueprint.dtype)
-        free = torch.cuda.mem_get_info()[0] if options.device == "cuda" else free_host_memory() // blueprint.local_ranks
-        self.pages = min(self.group.everyones([blueprint.pool_pages(free)]))
-        self.context = min(blueprint.context, self.pages * self.page_size)
-        self.pool = Pool(blueprint.layout, self.pages, self.ops)
-        # Everything that decides a page's bytes. Workers compare it field by field, and it roots every page's name.
-        self.fingerprint = {
-            "page_size": str(self.page_size),
-            "kv_cache_dtype": blueprint.cache_dtype,
-            "dtype": blueprint.dtype,
-            "index_topk": str(blueprint.config.index_topk),
-            "quantization": options.quantization or "none",
-            "kernel_backend": self.ops.numerics,
-            "tp_slices": str(blueprint.slices),
-            "draft_layers": f"mtp {int(blueprint.config.mtp)}, standalone {int('draft' in blueprint.checkpoints)}",
-        }
-        self.models = {owner: self._load(blueprint, owner) for owner in blueprint.checkpoints}
-        self.model = self.models["target"]
-        steps = options.speculative_num_steps
-        self.fixed_depth = 0 if blueprint.algorithm == "none" else None if steps == "auto" else int(steps)
-        self.max_depth = AUTO_DEPTH_LIMIT if self.fixed_depth is None else self.fixed_depth
-        spans = options.max_running_requests
-        rows = options.chunked_prefill_size + spans * (self.max_depth + 1)
-        topk = min(model.config.index_topk for model in self.models.values())
-        lazy = isinstance(self.ops, DeviceOps)
-        self.drawn = Drawn(blueprint.config.vocab_size, spans * (2 * self.max_depth + 1), self.ops.device, lazy)
-        self.batcher = Batcher(self.ops, self.drawn, rows, spans, self.context, self.page_size, topk)
-        self.batcher.recording = lazy or blueprint.slices == 1  # only a device's recordings take in torch's own ops
-        self.sampler = Sampler(self.ops, Grammars(blueprint.checkpoints["target"]), self.drawn)
-        self.drafter: Drafter = NgramDrafter()
-        if blueprint.algorithm == "mtp":
-            self.drafter = MtpDrafter(self.model, self.batcher, self.sampler, spans, self.page_size)
-        elif blueprint.algorithm == "standalone":
-            self.drafter = StandaloneDrafter(self.models["draft"], self.batcher, self.sampler)
-        shared = _digest([self.fingerprint, blueprint.algorithm, self.max_depth, self.context, rows, spans])
-        if len(set(self.group.everyones([int(shared[:15], 16)]))) > 1:
+class _Entry(NamedTuple):
+    seq: ScheduledSequence
+    result: StepResult
+    first_row: int  # in the batch
+
+
+class ModelRunner:
+    """The part of a worker that computes. It keeps nothing between steps except what is in the pages.
+
+    With several ranks, each has a runner, and all are given the same steps.
+    """
+
+    def __init__(self, config: EngineConfig, rank: int = 0) -> None:
+        options = config.options
+        self.config = config
+        self.group = TensorParallelGroup(rank, options.tp_size, config.num_shards)
+        self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.dtype)
+        self.page_size = options.page_size
+        self.num_pages = min(self.group.all_gather_ints([config.num_pool_pages(self._free_memory())]))
+        self.context_length = min(config.context_length, self.num_pages * self.page_size)
+        self.pool = PagePool(config.layout, self.num_pages, self.ops)
+
+        loaded = {owner: self._load_model(owner) for owner in config.checkpoints}
+        self.model = loaded["target"][0]
+        self.draft_model = loaded["draft"][0] if "draft" in loaded else None
+        digests = {owner: digests for owner, (_, digests) in loaded.items()}
+        self.fingerprint = make_fingerprint(config, self.ops.numerics, digests)
+
+        self.max_drafts = MAX_AUTO_DEPTH if config.fixed_draft_depth is None else config.fixed_draft_depth
+        self._dense_contexts = [checkpoint.config.dense_context for checkpoint in config.checkpoints.values()]
+        max_sequences = options.max_running_requests
+        on_device = isinstance(self.ops, DeviceOps)
+        max_samples = max_sequences * (2 * self.max_drafts + 1)  # each draft, and a sample after each row
+        self.sampled = SampledTokens(config.model.vocab_size, max_samples, self.ops.device, on_device)
+        self.batch_runner = BatchRunner(
+            self.ops,
+            self.sampled,
+            max_rows=options.chunked_prefill_size + max_sequences * (self.max_drafts + 1),
+            max_sequences=max_sequences,
+            context_length=self.context_length,
+            page_size=self.page_size,
+            smallest_context=min(self._dense_contexts),
+            # Shards are added up by torch, which a CUDA graph records and the CPU's recorder does not.
+            recording=on_device or config.num_shards == 1,
+        )
+        self.grammars = GrammarMatchers(config.checkpoints["target"])
+        self.sampler = Sampler(self.ops, self.grammars, self.sampled)
+        self.drafter = self._make_drafter()
+        self._check_ranks_agree()
+
+    @property
+    def scheduler_config(self) -> SchedulerConfig:
+        options = self.config.options
+        return SchedulerConfig(
+            num_pages=self.num_pages,
+            page_size=self.page_size,
+            chunk_size=options.chunked_prefill_size,
+            max_running=options.max_running_requests,
+            root_key=root_key(self.fingerprint),
+            fixed_draft_depth=self.config.fixed_draft_depth,
+            prefix_caching=not options.disable_radix_cache,
+        )
+
+    def _free_memory(self) -> int:
+        if self.config.options.device == "cuda":
+            return torch.cuda.mem_get_info()[0]
+        return free_host_memory() // self.config.num_local_ranks
+
+    def _load_model(self, owner: str) -> tuple[Model, LoadedDigests]:
+        config = self.config
+        checkpoint = config.checkpoints[owner]
+        group = self.group if owner == "target" else TensorParallelGroup()  # every rank has all of a draft model
+        weights = WeightLoader(checkpoint, self.ops, config.dtype, config.options.quantization, group)
+        rotary = RotaryTables(config.context_length, self.context_length, self.ops.device)
+        model = checkpoint.config.build(weights, self.pool.fields_of(owner), rotary)
+        return model, LoadedDigests(rope=json_digest(rotary.frequencies), weights=weights.digest())
+
+    def _make_drafter(self) -> Drafter:
+        match self.config.speculative_algorithm:
+            case "mtp":
+                max_sequences = self.config.options.max_running_requests
+                return MtpDrafter(self.model, self.batch_runner, self.sampler, max_sequences, self.page_size)
+            case "standalone":
+                assert self.draft_model is not None
+                return StandaloneDrafter(self.draft_model, self.batch_runner, self.sampler)
+            case _:  # with "none" the depth is 0, so it is never asked
+                return NgramDrafter()
+
+    def _check_ranks_agree(self) -> None:
+        options = self.config.options
+        drafting = [self.config.speculative_algorithm, self.max_drafts]
+        limits = [self.context_length, options.chunked_prefill_size, options.max_running_requests]
+        summary = int(json_digest([self.fingerprint, drafting, limits])[:15], 16)  # fits an int64
+        if len(set(self.group.all_gather_ints([summary]))) > 1:
             raise ValueError("the ranks of this worker were started with different models or flags")
 
-    def _load(self, blueprint: Blueprint, owner: str) -> Model:
-        checkpoint = blueprint.checkpoints[owner]
-        group = self.group if owner == "target" else Group()  # a draft model is small, so each rank has all of it
-        weights = Weights(checkpoint, self.ops, blueprint.dtype, blueprint.options.quantization, group)
-        speeds, gain = rope.frequencies(checkpoint.config, blueprint.context)
-        fields = {name.split(".", 1)[1]: view for name, view in self.pool.fields.items() if name.startswith(owner)}
-        rotations = rope.rotation_table(speeds, gain, self.context).to(self.ops.device)
-        model = Model(checkpoint.config, weights, fields, rotations)
-        prefix = "" if owner == "target" else f"{owner}_"
-        self.fingerprint[f"{prefix}config"] = _digest(asdict(checkpoint.config))
-        self.fingerprint[f"{prefix}rope"] = _digest([speeds.tolist(), gain])
-        self.fingerprint[f"{prefix}weights"] = weights.digest()
-        return model
-
     def warm_up(self) -> None:
-        """Compile or load every kernel now, so that no request waits for one. Scribbles on page 0."""
-        length = min(self.context, 1 + self.max_depth + max(m.config.index_topk for m in self.models.values()))
-        depth, params = min(self.max_depth, length - 2), SamplingParams(logprobs=1)
-        tokens, pages = [0] * (length - depth), [0] * -(-length // self.page_size)
-        self.step([Work("", tokens, pages, len(tokens) - 1, len(tokens), depth, len(tokens), params, None, True)])
-        if not isinstance(self.pool.memory, np.ndarray):
+        """Compile or load every kernel now, so that no request waits for one. Overwrites page 0."""
+        length = min(self.context_length, max(self._dense_contexts) + 1 + self.max_drafts)  # so that the indexer runs
+        num_drafts = min(self.max_drafts, length - 2)
+        num_tokens = length - num_drafts
+        seq = ScheduledSequence(
+            id="",
+            tokens=[0] * num_tokens,
+            pages=[0] * cdiv(length, self.page_size),
+            start=num_tokens - 1,
+            stop=num_tokens,
+            samples=True,
+            num_drafts=num_drafts,
+            prompt_length=num_tokens,
+            params=SamplingParams(logprobs=1),
+        )
+        self.step([seq])
+        if isinstance(self.pool.memory, DeviceMemory):
             self.pool.memory.checksums([0])
 
-    def step(self, works: list[Work]) -> list[Result]:
+    def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
         """All of it is queued before the host waits. On return the pages are written, so a copy may start at once."""
-        self.drawn.clear()
-        self.sampler.grammars.keep_only({work.id for work in works})
-        results = [Result() for _ in works]
-        if drafting := sorted((i for i, work in enumerate(works) if work.depth), key=lambda i: -works[i].depth):
-            for i, drafts in zip(drafting, self.drafter.draft([works[i] for i in drafting]), strict=True):
-                results[i].drafts = drafts
-        spans = [
-            Span(work.tokens[work.start : work.stop] + result.drafts, work.start, work.pages)
-            for work, result in zip(works, results, strict=True)
-        ]
-        # Every model that has fields in the page sees every row, whichever drafter is in use.
-        hidden, *_ = (self.batcher.run(model.forward, spans) for model in self.models.values())
-        offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
-        step = list(zip(works, results, offsets, strict=False))
-        sampling = [entry for entry in step if entry[0].samples]
-        logits, samples = self._verify(hidden, sampling) if sampling else (hidden, [])
-        if self.model.mtp:
-            self._write_carries(self.model.mtp.carry, hidden, step, samples)
-        self.drawn.wait()
-        self._accept(sampling, logits, self.drawn.on_host(samples))
-        for work, result, offset in step:
-            result.hidden = hidden[offset : offset + work.stop - work.start + result.accepted]
-            if work.score_from is not None:
-                self._score(result.hidden, work, result, work.score_from)
-        return results
+        self.sampled.clear()
+        self.grammars.begin_step({seq.id for seq in sequences})
+        drafts = self._draft(sequences)
 
-    def _verify(self, hidden: Tensor, step: list[Entry]) -> tuple[Tensor, list[int]]:
-        """Sample after the pending token, and after each draft."""
-        rows = [(work, result.drafts[:n]) for work, result, _ in step for n in range(len(result.drafts) + 1)]
-        if len(rows) < len(hidden):
-            wanted = [offset + n for _, result, offset in step for n in range(len(result.drafts) + 1)]
-            hidden = self.ops.read(hidden[:, None], upload(wanted, hidden.device))
+        entries, batch, num_rows = [], [], 0
+        for seq, own_drafts in zip(sequences, drafts, strict=True):
+            tokens = seq.tokens[seq.start : seq.stop] + own_drafts
+            entries.append(_Entry(seq, StepResult(drafts=own_drafts), first_row=num_rows))
+            batch.append(SequenceRows(tokens, seq.start, seq.pages))
+            num_rows += len(tokens)
+        hidden = self.batch_runner.run(self.model.forward, batch)
+        if self.draft_model:  # its fields are in the same pages, so it must see every row too
+            self.batch_runner.run(self.draft_model.forward, batch)
+
+        sampling = [entry for entry in entries if entry.seq.samples]
+        logits, samples = self._verify(hidden, sampling) if sampling else (hidden[:0], [])
+        if self.model.mtp:
+            pages = carry_pages(sequences, drafts, samples, self.sampled, self.page_size)
+            self.ops.write(self.model.mtp.carry, pages, hidden)
+
+        self.sampled.wait()
+        self._accept(sampling, logits, self.sampled.to_host(samples))
+        for seq, result, first_row in entries:
+            num_committed = seq.stop - seq.start + result.num_accepted
+            result.hidden = hidden[first_row : first_row + num_committed]
+            if seq.score_from is not None:
+                self._score_prompt(seq, result, seq.score_from)
+        return [entry.result for entry in entries]
+
+    def _draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in sequences]
+        drafting = [index for index, seq in enumerate(sequences) if seq.num_drafts]
+        drafting.sort(key=lambda index: -sequences[index].num_drafts)
+        if drafting:
+            runs = self.drafter.draft([sequences[index] for index in drafting])
+            for index, run in zip(drafting, runs, strict=True):
+                drafts[index] = run
+        return drafts
+
+    def _verify(self, hidden: Tensor, entries: list[_Entry]) -> tuple[Tensor, list[int]]:
+        """Sample after each pending token, and after each draft. Returns the logits and the samples."""
+        rows, row_indices = [], []
+        for seq, result, first_row in entries:
+            for count in range(len(result.drafts) + 1):
+                rows.append(SampleRow(seq, result.drafts[:count]))
+                row_indices.append(first_row + count)
+        if len(rows) < len(hidden):  # the batch has prompt rows too
+            hidden = self.ops.read(hidden[:, None], upload(row_indices, hidden.device))
         logits = self.model.logits(hidden)
         return logits, self.sampler.sample(logits, rows)
 
-    def _accept(self, step: list[Entry], logits: Tensor, samples: list[int]) -> None:
-        """Keep each sequence's samples up to the first that its drafts did not foresee."""
+    def _accept(self, entries: list[_Entry], logits: Tensor, samples: list[int]) -> None:
+        """Keep each sequence's samples up to and including the first that differs from its draft."""
         row = 0
-        for work, result, _ in step:
-            assert work.params is not None
-            result.drafts = self.drawn.on_host(result.drafts)
+        for seq, result, _ in entries:
+            assert seq.params is not None
+            result.drafts = self.sampled.to_host(result.drafts)
             for token, draft in zip(samples[row:], [*result.drafts, None], strict=False):
                 result.tokens.append(token)
-                if token != draft or token in work.params.stop_token_ids:
+                if token != draft or token in seq.params.stop_token_ids:
                     break
-            if work.params.logprobs is not None:
+            if seq.params.logprobs is not None:
                 kept = logits[row : row + len(result.tokens)]
-                result.logprobs = self.sampler.logprobs(kept, result.tokens, work.params.logprobs)
-            result.error = self.sampler.grammars.errors.get(work.id)
+                result.logprobs = self.sampler.logprobs(kept, result.tokens, seq.params.logprobs)
+            result.error = self.grammars.errors.get(seq.id)
             row += len(result.drafts) + 1
 
-    def _score(self, hidden: Tensor, work: Work, result: Result, scored: int) -> None:
-        assert work.params is not None
-        first = max(work.start, scored)
-        if first < work.stop:
-            logits = self.model.logits(hidden[first - work.start :])
-            following = work.tokens[first + 1 : work.stop + 1]
-            result.logprobs = self.sampler.logprobs(logits, following, work.params.logprobs or 0)
-
-    def _write_carries(self, carry: Tensor, hidden: Tensor, step: list[Entry], samples: list[int]) -> None:
-        """Each page that gained a committed token keeps the hidden state of its last one.
-
-        The device works out which that is. It looks past stop tokens: what follows one is in no page that gets a name.
-        """
-        size, remaining = self.page_size, iter(samples)
-        rows: list[tuple[int, ...]] = []
-        for work, result, offset in step:
-            last = work.stop + len(result.drafts) - 1
-            drafts = iter(result.drafts)
-            for position in range(work.start, last + 1):
-                sample = next(remaining) if work.samples else 0
-                ends = position == last or (position + 1) % size == 0
-                rows.append((sample, next(drafts, sample), offset, ends, work.pages[position // size]))
-        sampled, drafted, first, ending, pages = self.drawn.array(list(zip(*rows, strict=True)))
-        self.drawn.resolve(sampled)
-        self.drawn.resolve(drafted)
-        wrong = sampled != drafted  # about the token after this row
-        earlier = wrong.cumsum(0) - 1 * wrong
-        kept = (earlier == earlier[first]) & (wrong | (ending > 0))
-        self.ops.write(carry, torch.as_tensor((pages + 1) * kept - 1), hidden)
+    def _score_prompt(self, seq: ScheduledSequence, result: StepResult, score_from: int) -> None:
+        assert seq.params is not None
+        first = max(seq.start, score_from)
+        if first < seq.stop:
+            logits = self.model.logits(result.hidden[first - seq.start :])
+            next_tokens = seq.tokens[first + 1 : seq.stop + 1]
+            result.logprobs = self.sampler.logprobs(logits, next_tokens, seq.params.logprobs or 0)

@@ -1,78 +1,103 @@
-"""From logits to tokens and logprobs. A draw depends only on the parameters and on the tokens before it."""
+"""From logits to tokens and logprobs. A sample depends only on the parameters and on the tokens before it."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import Drawn, upload
-from kvbaton.engine.grammar import Grammars
-from kvbaton.engine.sequence import Logprob, SamplingParams, Work
+from kvbaton.engine.device import SampledTokens, upload
+from kvbaton.engine.grammar import GrammarMatchers
+from kvbaton.engine.sequence import Logprob, SamplingParams
+from kvbaton.engine.step import ScheduledSequence
 from kvbaton.kernels.ops import Draws, Ops
 
-Row = tuple[Work, list[int]]  # a sequence, and the drafts between its last token and this draw
+
+class SampleRow(NamedTuple):
+    """What a row of logits follows: a sequence's tokens, and then these drafts."""
+
+    seq: ScheduledSequence
+    drafts: list[int]
 
 
-def _penalize(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> None:
+def _count_tokens(tokens: list[int], logits: Tensor) -> Tensor:
+    counts = torch.tensor(tokens, dtype=torch.int64).bincount(minlength=len(logits))
+    return counts[: len(logits)].to(logits.device)
+
+
+def _apply_penalties(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> None:
     """Elementwise arithmetic only, which is exact whatever torch does with the shapes."""
-
-    def tally(tokens: list[int]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.int64).bincount(minlength=len(logits))[: len(logits)].to(logits.device)
-
     if params.repetition_penalty != 1:
-        seen, penalty = tally(prompt + answer).nonzero()[:, 0], params.repetition_penalty
+        penalty = params.repetition_penalty
+        seen = _count_tokens(prompt + answer, logits).nonzero()[:, 0]
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     if params.frequency_penalty or params.presence_penalty:
-        counts = tally(answer)
+        counts = _count_tokens(answer, logits)
         logits -= counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
 
 
-def _steered(work: Work, params: SamplingParams) -> bool:
-    penalized = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    early = len(work.tokens) - work.prompt_length < params.min_tokens
-    return bool(penalized or early or params.logit_bias or params.grammar)
+def _forbid_stopping(logits: Tensor, params: SamplingParams) -> None:
+    others = logits.clone()
+    others[[token for token in params.stop_token_ids if token < len(logits)]] = -torch.inf
+    if others.max() > -torch.inf:  # a grammar that has ended allows nothing else
+        logits.copy_(others)
+
+
+def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
+    has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    below_min_tokens = len(seq.tokens) - seq.prompt_length < params.min_tokens
+    return bool(has_penalty or below_min_tokens or params.logit_bias or params.grammar)
 
 
 class Sampler:
-    def __init__(self, ops: Ops, grammars: Grammars, drawn: Drawn) -> None:
-        self.ops, self.grammars, self.drawn = ops, grammars, drawn
+    def __init__(self, ops: Ops, grammars: GrammarMatchers, sampled: SampledTokens) -> None:
+        self._ops = ops
+        self._grammars = grammars
+        self._sampled = sampled
 
-    def _steer(self, logits: Tensor, work: Work, params: SamplingParams, drafts: list[int]) -> None:
-        """In place. A draft head's logits may stop short of the vocabulary. This makes the host wait."""
-        answer = work.tokens[work.prompt_length :] + self.drawn.on_host(drafts)
-        if bias := [pair for pair in params.logit_bias if pair[0] < len(logits)]:
+    def sample(self, logits: Tensor, rows: list[SampleRow]) -> list[int]:
+        """Returns the tokens, or on a GPU their placeholders."""
+        processed = logits
+        filters, counters = [], []
+        for index, (seq, drafts) in enumerate(rows):
+            params = seq.params
+            assert params is not None
+            if _needs_processing(seq, params):
+                if processed is logits:
+                    processed = logits.clone()  # logprobs are taken from the originals
+                self._process(processed[index], seq, params, drafts)
+            filters.append((params.temperature, params.top_k, params.top_p, params.min_p))
+            counters.append((params.seed, len(seq.tokens) + len(drafts)))
+        draws = Draws(upload(filters, logits.device, np.float32), upload(counters, logits.device, np.int64))
+        return self._sampled.add(self._ops.sample(processed, draws))
+
+    def _process(self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int]) -> None:
+        """Bias, penalties, grammar and `min_tokens`, in place. They need the drafts, so a GPU's host waits here.
+
+        A draft head's logits may stop short of the vocabulary.
+        """
+        prompt = seq.tokens[: seq.prompt_length]
+        answer = seq.tokens[seq.prompt_length :] + self._sampled.to_host(drafts)
+        if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
             logits[[token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
-        _penalize(logits, params, work.tokens[: work.prompt_length], answer)
+        _apply_penalties(logits, params, prompt, answer)
         if params.grammar:
-            allowed = self.grammars.allowed(work.id, params.grammar, answer, len(drafts))
+            allowed = self._grammars.allowed_tokens(seq.id, params.grammar, answer, num_drafts=len(drafts))
             logits.masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)
         if len(answer) < params.min_tokens:
-            others = logits.clone()
-            others[[token for token in params.stop_token_ids if token < len(logits)]] = -torch.inf
-            if others.max() > -torch.inf:  # a grammar that has ended leaves nothing else
-                logits.copy_(others)
+            _forbid_stopping(logits, params)
 
-    def sample(self, logits: Tensor, rows: list[Row]) -> list[int]:
-        """Returns stand-ins for the tokens."""
-        filters, counters, steered = [], [], logits
-        for index, (work, drafts) in enumerate(rows):
-            params = work.params
-            assert params is not None
-            if _steered(work, params):
-                steered = logits.clone() if steered is logits else steered
-                self._steer(steered[index], work, params, drafts)
-            filters.append((params.temperature, params.top_k, params.top_p, params.min_p))
-            counters.append((params.seed, len(work.tokens) + len(drafts)))
-        draws = Draws(upload(filters, logits.device, np.float32), upload(counters, logits.device, np.int64))
-        return self.drawn.add(self.ops.sample(steered, draws))
-
-    def logprobs(self, logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
+    def logprobs(self, logits: Tensor, tokens: list[int], num_alternatives: int) -> list[Logprob]:
         """Of the model's own distribution: before temperature, penalties and grammars."""
-        out = []
-        for row, token in zip(self.ops.log_softmax(logits), tokens, strict=True):
-            top: list[tuple[int, float]] = []
-            if alternatives:
-                near = (row >= row.topk(min(alternatives, len(row))).values[-1]).nonzero()[:, 0]
-                best = near[row[near].sort(descending=True, stable=True).indices[:alternatives]]
-                top = list(zip(best.tolist(), row[best].tolist(), strict=True))
-            out.append(Logprob(row[token].item(), top))
-        return out
+        rows = zip(self._ops.log_softmax(logits), tokens, strict=True)
+        return [Logprob(row[token].item(), _top_logprobs(row, num_alternatives)) for row, token in rows]
+
+
+def _top_logprobs(row: Tensor, count: int) -> list[tuple[int, float]]:
+    """Ties go to the lower id, which `topk` alone does not promise."""
+    if not count:
+        return []
+    threshold = row.topk(min(count, len(row))).values[-1]
+    candidates = (row >= threshold).nonzero()[:, 0]
+    best = candidates[row[candidates].sort(descending=True, stable=True).indices[:count]]
+    return list(zip(best.tolist(), row[best].tolist(), strict=True))

@@ -1,9 +1,11 @@
-"""A sequence is its tokens, a computed count and its pages. Steps are planned and answered as plain data."""
+"""A sequence is its tokens, a computed count and its pages, with fixed sampling parameters."""
 
-import hashlib
-from array import array
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kvbaton.engine.cache.keys import page_keys
+from kvbaton.rounding import cdiv
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Logprob(NamedTuple):
 
 @dataclass
 class Counts:
+    """What has been done for a sequence. These add up to a reply's `stats`."""
+
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -47,101 +51,96 @@ class Counts:
             setattr(self, name, getattr(self, name) + value)
 
 
-def chain(parent: bytes, content: bytes) -> bytes:
-    return hashlib.blake2b(parent + content, digest_size=20).digest()
-
-
-def page_key(parent: bytes, tokens: list[int]) -> bytes:
-    return chain(parent, array("I", tokens).tobytes())
+class SequenceStatus(Enum):
+    NEW = auto()  # not yet given to the scheduler
+    WAITING = auto()  # for pages
+    FILLING = auto()  # its pages are being copied in, from a tier or a prefill worker
+    RUNNING = auto()
+    REMOVED = auto()
 
 
 @dataclass(eq=False)
 class Sequence:
+    """One stream of tokens on one worker.
+
+    The last token is *pending*: no page holds it yet, and running it yields the next token. With 4 tokens a page:
+
+        tokens         t0 t1 t2 t3 | t4 t5 t6 t7 | t8 t9 t10
+        num_computed   6: t0 to t5 are in the pages, so the next step starts at t6
+        num_cacheable  10: t0 to t9 could be, so t6 to t9 are still to be computed or copied in
+
+    Once `num_computed` reaches `num_cacheable`, each step runs the pending token and appends what it samples.
+    """
+
     id: str
     tokens: list[int]
     prompt_length: int
     params: SamplingParams | None  # None on a prefill worker, which never samples
-    root: bytes  # the start of its hash chain: the fingerprint and the salt
     page_size: int
-    shared: bool = True  # whether other requests can have this root
-    scored: int = 0  # prompt tokens after the first whose logprob has been reported
+    chain_start: bytes  # of its pages' keys
+    shares_pages: bool = True  # False if no other sequence has that start
+    status: SequenceStatus = SequenceStatus.NEW
     arrival: int = 0
-    computed: int = 0
-    owed: int = 0  # tokens below this were computed once already, here or by a peer
     pages: list[int] = field(default_factory=list)
-    counts: Counts = field(default_factory=Counts)  # since the last report
-    _keys: list[bytes] = field(default_factory=list)
+    num_computed: int = 0
+    num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported
+    recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
+    counts: Counts = field(default_factory=Counts)  # since `take_counts`
+    _full_page_keys: list[bytes] = field(default_factory=list)
 
     @property
-    def known(self) -> int:
-        """Tokens that pages can hold now. The last token is pending: running it yields the next one."""
+    def num_cacheable(self) -> int:
         return len(self.tokens) - 1
 
     @property
-    def unscored(self) -> bool:
-        return self.params is not None and self.params.prompt_logprobs and self.scored < self.prompt_length - 1
+    def needs_prompt_logprobs(self) -> bool:
+        return self.params is not None and self.params.prompt_logprobs and self.num_scored < self.prompt_length - 1
 
     @property
-    def reusable(self) -> int:
-        """Tokens that may come from a copy. Prompt logprobs need logits, which no page holds."""
-        return self.scored - self.scored % self.page_size if self.unscored else self.known
+    def num_reusable(self) -> int:
+        """Tokens that may come from a cache or a copy. Prompt logprobs need logits, which no page holds."""
+        if self.needs_prompt_logprobs:
+            return self.num_scored - self.num_scored % self.page_size
+        return self.num_cacheable
+
+    @property
+    def next_page_index(self) -> int:
+        """Which of its pages the first token that is not computed goes into."""
+        return self.num_computed // self.page_size
+
+    @property
+    def ends_in_partial_page(self) -> bool:
+        return self.num_computed % self.page_size != 0
 
     @property
     def finish_reason(self) -> str | None:
-        generated = len(self.tokens) - self.prompt_length
-        if self.params is None or self.params.max_tokens == 0:
-            done = self.computed == self.known if self.params is None else not self.unscored
-            return "length" if done else None
-        if generated and self.tokens[-1] in self.params.stop_token_ids:
+        if self.params is None:
+            return "length" if self.num_computed == self.num_cacheable else None
+        if self.params.max_tokens == 0:
+            return None if self.needs_prompt_logprobs else "length"
+        num_generated = len(self.tokens) - self.prompt_length
+        if num_generated and self.tokens[-1] in self.params.stop_token_ids:
             return "stop"
-        return "length" if generated >= self.params.max_tokens else None
+        return "length" if num_generated >= self.params.max_tokens else None
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def num_pages_for(self, num_tokens: int) -> int:
+        return cdiv(num_tokens, self.page_size)
 
-    def end(self, index: int) -> int:
-        """The computed count once that page is in place."""
-        return min((index + 1) * self.page_size, self.known)
+    def page_end(self, index: int) -> int:
+        """What `num_computed` is once that page is in place."""
+        return min((index + 1) * self.page_size, self.num_cacheable)
 
-    def key(self, index: int) -> bytes:
-        """The page's name. A partial last page has one too, which changes with every token."""
-        size, keys = self.page_size, self._keys
-        while len(keys) <= index:
-            start = len(keys) * size
-            key = page_key(keys[-1] if keys else self.root, self.tokens[start : self.end(len(keys))])
-            if start + size > self.known:
-                return key
-            keys.append(key)
-        return keys[index]
+    def page_key(self, index: int) -> bytes:
+        """A partial last page has a key too, which changes with every token."""
+        keys = self._full_page_keys
+        if index < len(keys):
+            return keys[index]
+        parent = keys[-1] if keys else self.chain_start
+        end = self.page_end(index)
+        keys += page_keys(parent, self.tokens[len(keys) * self.page_size : end], self.page_size)
+        is_partial = end % self.page_size != 0
+        return keys.pop() if is_partial else keys[index]
 
-    def work(self, stop: int, depth: int) -> "Work":
-        request = (self.prompt_length, self.params, self.scored if self.unscored else None)
-        return Work(self.id, self.tokens, self.pages, self.computed, stop, depth, *request, stop > self.known)
-
-
-class Work(NamedTuple):
-    """One sequence's part of a step: run `tokens[start:stop]`; if that is the pending token, draft and sample."""
-
-    id: str
-    tokens: list[int]
-    pages: list[int]
-    start: int
-    stop: int
-    depth: int
-    prompt_length: int
-    params: SamplingParams | None
-    score_from: int | None  # report the logprob of each prompt token after this position
-    samples: bool
-
-
-@dataclass
-class Result:
-    drafts: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # of `tokens`, or else of prompt tokens
-    error: str | None = None
-    hidden: Any = None  # the final hidden states of the rows that ran
-
-    @property
-    def accepted(self) -> int:
-        return sum(draft == token for draft, token in zip(self.drafts, self.tokens, strict=False))
+    def take_counts(self) -> Counts:
+        counts, self.counts = self.counts, Counts()
+        return counts

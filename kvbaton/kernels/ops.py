@@ -3,17 +3,21 @@
 Every backend keeps one contract: the bits of an output row depend on that row's inputs, and never on the other
 rows, their number or the thread count. Activations are float32, and may be views whose last dimension is
 contiguous. A *field* is a `[pages, slots, width]` view of the pool, addressed by `page * slots + offset`.
+
+Imports no torch, so that a model family can be read by a process that will never load one.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Matrix = Any  # whatever the backend's `pack` returns
-FP8 = torch.float8_e4m3fn
-BLOCK = 128  # adjacent FP8 values that share a scale; a row's last block may be shorter
+FP8_BLOCK = 128  # adjacent FP8 values that share a scale, in pages and checkpoints; a row's last block may be shorter
 
 
 class Scaled(NamedTuple):
@@ -23,7 +27,7 @@ class Scaled(NamedTuple):
     scales: Tensor  # float32 [pages, slots, blocks]
 
 
-Cache = Tensor | Scaled
+Cache: TypeAlias = "Tensor | Scaled"
 
 
 class Norming(NamedTuple):
@@ -144,21 +148,3 @@ class DeviceOps(Ops, Protocol):
 
     def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
         """An int64 for each of these rows of `[pages, page_bytes]`."""
-
-
-def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A block's scale is the least power of two that brings it within ±448, so dividing by it rounds nothing."""
-    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
-    largest = blocks.abs().amax(-1).clamp_min(1e-4).view(torch.int32)
-    scales = ((((largest + 0x1FFFFF) >> 23) - 8) << 23).view(torch.float32)  # 448 is 1.75 * 2**8
-    return (blocks / scales[..., None]).flatten(-2)[..., : x.shape[-1]].to(FP8), scales
-
-
-def dequantize_fp8(values: Tensor, scales: Tensor) -> Tensor:
-    return values.float() * scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
-
-
-def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric weights with one scale per output, as `pack` takes them."""
-    scale = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
-    return (weight / scale[..., None]).round_().to(torch.int8), scale

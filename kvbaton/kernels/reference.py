@@ -10,18 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import (
-    FP8,
-    Cache,
-    Draws,
-    Norming,
-    Rotation,
-    Routing,
-    Rows,
-    Scaled,
-    dequantize_fp8,
-    quantize_fp8,
-)
+from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8
 
 
 class Dense(NamedTuple):

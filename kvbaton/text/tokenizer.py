@@ -13,104 +13,121 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvbaton.engine.models.checkpoint import TEXT_FILES
-from kvbaton.server.protocol.messages import Description
+from kvbaton.text.tool_parsers import detect_tool_format
 
-_BYTES = {char: byte for byte, char in bytes_to_unicode().items()}
+_BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 _MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that the answer's parsers must see
-_RESERVED = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
+_RESERVED_KWARGS = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
 
 
 def read_template(path: str | None) -> str | None:
     if path is None:
         return None
     template = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    plain_jinja = re.sub(r"{%-? (end)?generation -?%}", "", template)  # a tag that transformers adds
     try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
-            re.sub(r"{%-? (end)?generation -?%}", "", template)
-        )
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"{path}, line {error.lineno}: {error.message}") from None
     return template
 
 
-class ModelText:
+def _load(files: dict[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in set(TEXT_FILES) & set(files):
+            (Path(folder) / name).write_bytes(files[name])
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+class ModelTokenizer:
     """A checkpoint without `tokenizer.json` is served in token ids alone, and its text is empty."""
 
-    def __init__(self, description: Description, template: str | None = None, tool_format: str = "auto") -> None:
-        self.name, self.vocab_size, self.eos_token_ids = (
-            description.name,
-            description.vocab_size,
-            description.eos_token_ids,
-        )
-        self._source, self._tokenizer = description.files.get("tokenizer.json"), None
-        self.piece = cache(self._piece)
-        self.hidden: set[int] = set()
-        self.added: dict[str, int] = {}
-        if self._source:
-            with tempfile.TemporaryDirectory() as folder:
-                for name in set(TEXT_FILES) & set(description.files):
-                    (Path(folder) / name).write_bytes(description.files[name])
-                self._tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-            self._backend = tokenizer.backend_tokenizer
-            self._backend.no_truncation()
-            self._backend.no_padding()
-            tokenizer.chat_template = template = template or tokenizer.chat_template
-            added = self._backend.get_added_tokens_decoder()
-            self.added = {token.content: id for id, token in added.items()}
-            self.hidden = {id for id, token in added.items() if token.special and not _MARKUP.search(token.content)}
-            self._byte_level = "ByteLevel" in json.dumps(json.loads(self._source).get("decoder"))
-            self._longest = max(map(len, self._backend.get_vocab()))
-        by_template = (("DSML", "deepseekv32"), ("<arg_key>", "glm"), ("<tool_call>", "hermes"))
-        usual = "glm" if description.model_type == "glm_moe_dsa" else "deepseekv32"
-        detected = next((name for marker, name in by_template if marker in str(template)), usual)
-        self.tool_format = detected if tool_format == "auto" else tool_format
+    def __init__(
+        self,
+        files: dict[str, bytes],
+        *,
+        model_name: str,
+        model_type: str,
+        vocab_size: int,
+        eos_token_ids: tuple[int, ...],
+        chat_template: str | None = None,
+        tool_format: str = "auto",
+    ) -> None:
+        self.model_name = model_name
+        self.vocab_size = vocab_size
+        self.eos_token_ids = eos_token_ids
+        self.token_bytes = cache(self._token_bytes)
+        self.added_ids: dict[str, int] = {}
+        self.special_ids: set[int] = set()  # what `skip_special_tokens` skips
+        self._loaded = _load(files) if files.get("tokenizer.json") else None
+        if self._loaded is not None:
+            self._loaded.chat_template = chat_template = chat_template or self._loaded.chat_template
+            backend = self._loaded.backend_tokenizer
+            for id, token in backend.get_added_tokens_decoder().items():
+                self.added_ids[token.content] = id
+                if token.special and not _MARKUP.search(token.content):
+                    self.special_ids.add(id)
+            self._is_byte_level = "ByteLevel" in json.dumps(json.loads(files["tokenizer.json"]).get("decoder"))
+            self._max_token_chars = max(map(len, backend.get_vocab()))
+        self.tool_format = detect_tool_format(str(chat_template), model_type) if tool_format == "auto" else tool_format
 
     @property
-    def tokenizer(self) -> Any:
-        if self._tokenizer is None:
+    def _tokenizer(self) -> Any:
+        if self._loaded is None:
             raise ValueError("this checkpoint has no tokenizer.json, so it takes only prompts of token ids")
-        return self._tokenizer
+        return self._loaded
 
     @cached_property
     def grammar_tokenizer(self) -> Any:
         from llguidance import LLTokenizer
 
-        return LLTokenizer(self.tokenizer.backend_tokenizer.to_str(), self.vocab_size, list(self.eos_token_ids) or None)
+        source = self._tokenizer.backend_tokenizer.to_str()
+        return LLTokenizer(source, self.vocab_size, list(self.eos_token_ids) or None)
 
-    def encode(self, text: str, context: int, special_tokens: bool = True) -> list[int]:
-        backend = self.tokenizer.backend_tokenizer
-        if len(text) > context * self._longest:
-            raise ValueError(f"{len(text)} characters cannot fit in the maximum context length of {context} tokens")
-        return list(backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)  # releases the GIL
+    def encode(self, text: str, context_length: int, add_special_tokens: bool = True) -> list[int]:
+        backend = self._tokenizer.backend_tokenizer
+        if len(text) > context_length * self._max_token_chars:
+            limit = f"the maximum context length of {context_length} tokens"
+            raise ValueError(f"{len(text)} characters cannot fit in {limit}")
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
+        return list(encoding.ids)
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any) -> str:
-        if not self.tokenizer.chat_template:
+    def decode(self, tokens: list[int]) -> str:
+        pieces = (self.token_bytes(token, index == 0) for index, token in enumerate(tokens))
+        return b"".join(pieces).decode(errors="replace")
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any) -> str:
+        if not self._tokenizer.chat_template:
             raise ValueError("this checkpoint has no chat template; start the server with --chat-template")
-        if reserved := _RESERVED & set(variables):
+        if reserved := _RESERVED_KWARGS & set(variables):
             raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables))
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables))
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused them: {error}") from None
 
-    def _piece(self, token: int, first: bool = False) -> bytes:
-        """A token's bytes. Some tokenizers spell the first of a text without its leading space."""
-        name = self._backend.id_to_token(token) if self._tokenizer is not None else None
-        if name is None or name in self.added:
-            return (name or "").encode()
-        if self._byte_level and all(char in _BYTES for char in name):
-            return bytes(_BYTES[char] for char in name)
-        if re.fullmatch("<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
-        alone: str = self._backend.decode([token])
-        return (alone if first else self._backend.decode([token, token])[len(alone) :]).encode()
-
-    def decode(self, tokens: list[int]) -> str:
-        return b"".join(self.piece(token, index == 0) for index, token in enumerate(tokens)).decode(errors="replace")
-
-    def label(self, token: int) -> str:
+    def token_label(self, token: int) -> str:
         """How logprobs name a token. Parts of a character are spelled as OpenAI does, so that no two collide."""
+        content = self.token_bytes(token)
         try:
-            return self.piece(token).decode() or f"token_id:{token}"
+            return content.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece(token))
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
+
+    def _token_bytes(self, token: int, at_start: bool = False) -> bytes:
+        """At the start of a text, some tokenizers spell a token without its leading space."""
+        if self._loaded is None:
+            return b""
+        backend = self._loaded.backend_tokenizer
+        name: str = backend.id_to_token(token) or ""
+        if not name or name in self.added_ids:
+            return name.encode()
+        if self._is_byte_level and all(char in _BYTE_BY_CHAR for char in name):
+            return bytes(_BYTE_BY_CHAR[char] for char in name)
+        if byte_fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte_fallback[1])
+        first: str = backend.decode([token])
+        return (first if at_start else backend.decode([token, token])[len(first) :]).encode()

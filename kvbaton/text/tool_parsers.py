@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Schemas = dict[str, dict[str, Any]]  # each tool's parameters, by its name
-Calls = list[tuple[str, Any]]  # names and arguments
+ToolSchemas = dict[str, dict[str, Any]]  # each tool's parameters, by its name
+ToolCalls = list[tuple[str, Any]]  # names and arguments
 _DSML = "\uff5cDSML\uff5c"
 
 
@@ -27,14 +27,14 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _all(pattern: str, text: str) -> list[Any]:
+def _match_all(pattern: str, text: str) -> list[Any]:
     """Every match, provided that nothing else is there: a half-understood call must not run."""
     if re.sub(pattern, "", text, flags=re.S).strip():
         raise ValueError("malformed")
     return re.findall(pattern, text, re.S)
 
 
-def _hermes(body: str, schemas: Schemas) -> Calls:
+def _parse_hermes(body: str, schemas: ToolSchemas) -> ToolCalls:
     call = _loads(body)
     if not isinstance(call, dict):
         raise ValueError("not an object")
@@ -49,36 +49,46 @@ def _takes_text(schema: Any) -> bool:
     return "string" in str(schema.get("type")) or any(map(_takes_text, choices))
 
 
-def _glm(body: str, schemas: Schemas) -> Calls:
+def _parse_glm(body: str, schemas: ToolSchemas) -> ToolCalls:
     """Strings are bare and other values are JSON, so only the schema tells `42` from "42"."""
     name, marker, rest = body.partition("<arg_key>")
     properties = schemas.get(name.strip(), {}).get("properties")
     types = properties if isinstance(properties, dict) else {}
-    pairs = _all(r"<arg_key>\s*(.*?)\s*</arg_key>\s*<arg_value>(.*?)</arg_value>", marker + rest)
+    pairs = _match_all(r"<arg_key>\s*(.*?)\s*</arg_key>\s*<arg_value>(.*?)</arg_value>", marker + rest)
     return [
         (name.strip(), {key: value if _takes_text(types.get(key)) else _json_or_text(value) for key, value in pairs})
     ]
 
 
-def _deepseek(body: str, schemas: Schemas) -> Calls:
+def _parse_deepseek(body: str, schemas: ToolSchemas) -> ToolCalls:
     calls = []
-    for name, inner in _all(rf'<{_DSML}invoke name="([^"]*)"\s*>(.*?)</{_DSML}invoke>', body):
+    for name, inner in _match_all(rf'<{_DSML}invoke name="([^"]*)"\s*>(.*?)</{_DSML}invoke>', body):
         if inner.lstrip().startswith("{"):
             calls.append((name, _loads(inner)))
             continue
-        found = _all(rf'<{_DSML}parameter name="([^"]*)" string="(true|false)"\s*>(.*?)</{_DSML}parameter>', inner)
+        found = _match_all(
+            rf'<{_DSML}parameter name="([^"]*)" string="(true|false)"\s*>(.*?)</{_DSML}parameter>', inner
+        )
         calls.append((name, {key: value if bare == "true" else _json_or_text(value) for key, bare, value in found}))
     return calls
 
 
-class Format(NamedTuple):
+class ToolFormat(NamedTuple):
     opening: str
     closing: str
-    parse: Callable[[str, Schemas], Calls]
+    parse: Callable[[str, ToolSchemas], ToolCalls]
 
 
-FORMATS = {
-    "hermes": Format("<tool_call>", "</tool_call>", _hermes),
-    "glm": Format("<tool_call>", "</tool_call>", _glm),
-    "deepseekv32": Format(f"<{_DSML}function_calls>", f"</{_DSML}function_calls>", _deepseek),
+TOOL_FORMATS = {
+    "hermes": ToolFormat("<tool_call>", "</tool_call>", _parse_hermes),
+    "glm": ToolFormat("<tool_call>", "</tool_call>", _parse_glm),
+    "deepseekv32": ToolFormat(f"<{_DSML}function_calls>", f"</{_DSML}function_calls>", _parse_deepseek),
 }
+
+
+def detect_tool_format(chat_template: str, model_type: str) -> str:
+    """By the markup that the template writes, or else by what the family usually has."""
+    for marker, name in (("DSML", "deepseekv32"), ("<arg_key>", "glm"), ("<tool_call>", "hermes")):
+        if marker in chat_template:
+            return name
+    return "glm" if model_type == "glm_moe_dsa" else "deepseekv32"

@@ -6,8 +6,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-Entries = list[tuple[int, bytes]]  # pages and their keys
-
 
 class Range(NamedTuple):
     source: int  # byte offsets into the two regions
@@ -47,7 +45,7 @@ class Transport(Protocol):
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
         """Done when the bytes are in the peer's memory. Nothing cancels it; after a failure, some may still land."""
 
-    def expect(self, writes: bool) -> None:
+    def expect_writes(self, expected: bool) -> None:
         """Say whether a peer may be writing here. A transport may sleep while none is."""
 
     def close(self) -> None: ...

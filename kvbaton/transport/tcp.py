@@ -11,11 +11,11 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
+from kvbaton.lru import LRU
 from kvbaton.transport.base import Range, Region
 
 _HEADER = struct.Struct("<16sQQ")  # the target's token, an offset and a size; size 0 asks for an acknowledgement
-_TIMEOUT = 3.0
-_MOST_PEERS = 256
+_MAX_PEERS = 256
 
 
 class _Descriptor(msgspec.Struct, array_like=True):
@@ -35,15 +35,17 @@ def _receive(connection: socket.socket, into: memoryview) -> None:
 class _Link:
     """A connection and a thread for one peer, so that a frozen peer holds up only its own writes."""
 
-    def __init__(self, peer: _Descriptor, region: Region) -> None:
+    def __init__(self, peer: _Descriptor, region: Region, timeout_s: float) -> None:
         self.thread = ThreadPoolExecutor(1, "tcp-write")
-        self._peer, self._region = peer, region
+        self._peer = peer
+        self._region = region
+        self._timeout_s = timeout_s
         self._connection: socket.socket | None = None
 
     def write(self, ranges: list[Range]) -> None:
         try:
             if self._connection is None:
-                self._connection = socket.create_connection((self._peer.host, self._peer.port), _TIMEOUT)
+                self._connection = socket.create_connection((self._peer.host, self._peer.port), self._timeout_s)
                 self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 # Closing, or dying, discards what is unsent instead of delivering it late.
                 self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -67,23 +69,27 @@ class _Link:
 
 
 class TcpTransport:
-    def __init__(self, region: Region, host: str, advertised_host: str, port: int = 0) -> None:
-        self._region, self._token = region.reshape(-1), secrets.token_bytes(16)
-        self._listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    def __init__(self, region: Region, host: str, advertised_host: str, timeout_s: float) -> None:
+        self._region = region.reshape(-1)
+        self._timeout_s = timeout_s
+        self._token = secrets.token_bytes(16)
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.descriptor = msgspec.msgpack.encode(
             _Descriptor(advertised_host, self._listener.getsockname()[1], self._token)
         )
-        self._links: dict[bytes, _Link] = {}  # least recently used first
+        self._links: LRU[bytes, _Link] = LRU()
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
-        link = self._links.pop(peer, None) or _Link(msgspec.msgpack.decode(peer, type=_Descriptor), self._region)
-        self._links[peer] = link
-        if len(self._links) > _MOST_PEERS:
-            self._links.pop(next(iter(self._links))).close()
+        link = self._links.get(peer)
+        if link is None:
+            link = _Link(msgspec.msgpack.decode(peer, type=_Descriptor), self._region, self._timeout_s)
+        self._links.use(peer, link)
+        if len(self._links) > _MAX_PEERS:
+            self._links.evict()[1].close()
         return link.thread.submit(link.write, ranges)
 
-    def expect(self, writes: bool) -> None:
+    def expect_writes(self, expected: bool) -> None:
         """The kernel wakes the receiving threads."""
 
     def close(self) -> None:
@@ -91,7 +97,7 @@ class TcpTransport:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         while self._links:
-            self._links.popitem()[1].close()
+            self._links.evict()[1].close()
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:

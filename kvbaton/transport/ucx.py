@@ -14,9 +14,9 @@ import numpy as np
 
 from kvbaton.transport.base import Range, Region
 
-_NAP = 0.001  # between polls that found nothing to do
-_BUSY_POLL = 0.0001  # a poll that takes this long was moving data
-_FORGET_AFTER = 300.0
+_POLL_INTERVAL_S = 0.001  # between polls that found nothing to do
+_BUSY_POLL_S = 0.0001  # a poll that takes this long was moving data
+_FORGET_PEER_AFTER_S = 300.0
 
 
 class _Descriptor(msgspec.Struct, array_like=True):
@@ -32,13 +32,13 @@ class _Posted(NamedTuple):
     done: "Future[None]"
 
 
-def _memory(gpu: int | None) -> str:
+def _memory_type(gpu: int | None) -> str:
     return "DRAM" if gpu is None else "VRAM"
 
 
 class UcxTransport:
-    def __init__(self, region: Region, loopback: bool) -> None:
-        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "3s")  # a dead link becomes an error
+    def __init__(self, region: Region, loopback: bool, timeout_s: float) -> None:
+        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", f"{timeout_s:g}s")  # a dead link becomes an error
         os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or same-host traffic goes over TCP
         os.environ.setdefault("UCX_CMA_SEG_SIZE", "8m")  # on one host, a page is one system call
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # failures reach us as errors, and are logged once there
@@ -53,10 +53,10 @@ class UcxTransport:
         self._region = region
         address, gpu = (region.ctypes.data, None) if isinstance(region, np.ndarray) else (region.address, region.gpu)
         try:
-            self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory(gpu))
+            self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory_type(gpu))
         except Exception as error:
             hint = "or use --disaggregation-transfer-backend tcp"
-            raise ValueError(f"UCX cannot register the pool as {_memory(gpu)} ({error}); {hint}") from None
+            raise ValueError(f"UCX cannot register the pool as {_memory_type(gpu)} ({error}); {hint}") from None
         self._own = _Descriptor(name, self._agent.get_agent_metadata(), address, gpu)
         self.descriptor = msgspec.msgpack.encode(self._own)
         self._jobs: queue.SimpleQueue[tuple[bytes, list[Range], Future[None]] | None] = queue.SimpleQueue()
@@ -71,10 +71,10 @@ class UcxTransport:
         self._jobs.put((peer, ranges, done))
         return done
 
-    def expect(self, writes: bool) -> None:
-        if writes != self._expecting:
-            self._expecting = writes
-            self._jobs.put(None)
+    def expect_writes(self, expected: bool) -> None:
+        if expected != self._expecting:
+            self._expecting = expected
+            self._jobs.put(None)  # wakes the thread
 
     def close(self) -> None:
         self._closed = True
@@ -87,17 +87,18 @@ class UcxTransport:
             self._region[0]  # any copy gives this thread the CUDA context, which UCX expects to find
         busy = False
         while not self._closed:
+            must_poll = self._posted or self._expecting
             with suppress(queue.Empty):
-                if job := self._jobs.get(not busy, _NAP if self._posted or self._expecting else None):
+                if job := self._jobs.get(block=not busy, timeout=_POLL_INTERVAL_S if must_poll else None):
                     self._post(*job)
             began = time.thread_time()
             self._agent.get_new_notifs()
             self._posted = [posted for posted in self._posted if not self._finished(posted)]
-            busy = time.thread_time() - began > _BUSY_POLL
+            busy = time.thread_time() - began > _BUSY_POLL_S
 
     def _pieces(self, side: _Descriptor, pieces: list[tuple[int, int]]) -> Any:
         places = [(side.address + offset, size, side.gpu or 0) for offset, size in pieces]
-        return self._agent.get_xfer_descs(places, _memory(side.gpu))
+        return self._agent.get_xfer_descs(places, _memory_type(side.gpu))
 
     def _post(self, descriptor: bytes, ranges: list[Range], done: "Future[None]") -> None:
         agent, now, name = self._agent, time.monotonic(), ""
@@ -105,7 +106,7 @@ class UcxTransport:
             peer = msgspec.msgpack.decode(descriptor, type=_Descriptor)
             name = peer.agent
             if name not in self._peers:
-                for stale in [other for other, used in self._peers.items() if now - used > _FORGET_AFTER]:
+                for stale in [other for other, used in self._peers.items() if now - used > _FORGET_PEER_AFTER_S]:
                     self._forget(stale)
                 agent.add_remote_agent(peer.metadata)
             self._peers[name] = now

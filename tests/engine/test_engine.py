@@ -1,7 +1,6 @@
 """One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
 
 import os
-import random
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,9 +11,7 @@ from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvbaton.engine.sequence import Result, SamplingParams, Work
-from kvbaton.engine.speculative.drafters import NgramDrafter
-from kvbaton.engine.speculative.tuner import AUTO_DEPTH_LIMIT, Depth
+from kvbaton.engine.sequence import SamplingParams
 from tests.support import ROOT, tiny
 
 GREEDY = SamplingParams(max_tokens=30, logprobs=3)
@@ -58,7 +55,7 @@ def test_batches_chunks_threads_and_a_warm_cache_change_nothing(alone, options):
         assert visible(answers) == visible(expected)
         assert [answer.drafts for answer in answers] == [answer.drafts for answer in expected]
     assert sum(answer.counts.cached_tokens for answer in answers) > 500
-    assert engine.scheduler.pages.held == 0
+    assert engine.scheduler.allocator.num_held == 0
 
 
 @pytest.mark.parametrize("chunk", [5, 64])
@@ -139,48 +136,3 @@ def test_penalties_follow_their_definitions(checkpoints):
         logits = RepetitionPenaltyLogitsProcessor(1.3)(tokens[:, : 20 + n], logits[None])[0]
         assert (logits + 0.9 * counts - 0.6 * (counts > 0)).argmax() == answer.tokens[n]
     assert answer.tokens != plain.tokens or len(set(plain.tokens)) == 1
-
-
-def work(tokens=(), depth=0):
-    return Work("", list(tokens), [], 0, 0, depth, 0, None, None, True)
-
-
-def test_ngram_drafts_continue_the_longest_latest_match():
-    cases = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 8, 7], [1, 2, 3]]
-    assert NgramDrafter().draft([work(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
-
-
-def simulated_rate(depth, steps, chance, cost, drift=0):
-    """Tokens a second. With drift the machine has slow spells, which are larger than what a draft costs."""
-    rng, tokens, seconds = random.Random(0), 0, 0
-    for step in range(steps):
-        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(AUTO_DEPTH_LIMIT)]
-        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts
-        result = Result([1] * drafts, [1] * accepted + [2])
-        depth.observe([work(depth=drafts)], [result], took * (1 + drift * (step // 45 % 2)))
-        tokens, seconds = tokens + 1 + accepted, seconds + took
-    return tokens / seconds
-
-
-@pytest.mark.parametrize(("chance", "cost"), [(0.95, 0.1), (0, 0.1), (0.1, 0.2), (0.45, 0.2), (0.45, 0.8)])
-@pytest.mark.parametrize("drift", [0, 0.6])
-def test_auto_depth_comes_close_to_the_best_fixed_one(chance, cost, drift):
-    best = max(simulated_rate(Depth(fixed), 2000, chance, cost) for fixed in range(AUTO_DEPTH_LIMIT + 1))
-    assert simulated_rate(Depth(None), 2000, chance, cost, drift) > 0.97 * best
-
-
-def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
-    depth = Depth(None)
-    simulated_rate(depth, 2000, 0, 0.2)
-    assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2
-
-
-@pytest.mark.parametrize(("chances", "drafts"), [((0.8, 0.8, 0), False), ((0.6,) * 3, True), ((0.8,) * 7 + (0,), True)])
-def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chances, drafts):
-    depth, rng, chosen = Depth(None), random.Random(0), []
-    for _ in range(300):
-        chosen.append(deep := depth.choose(len(chances)))
-        works = [Work(str(i), [], [], 0, 0, deep, 0, None, None, True) for i in range(len(chances))]
-        runs = [[*(rng.random() < chance for _ in range(deep)), False].index(False) for chance in chances]
-        depth.observe(works, [Result([1] * deep, [1] * run + [2]) for run in runs], 1 + 0.3 * deep)
-    assert (sum(map(bool, chosen)) > 200) if drafts else (sum(map(bool, chosen)) < 100)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from kvbaton.kernels import load_backend, reference
-from kvbaton.kernels.ops import FP8, Draws, Norming, Rotation, Routing, dequantize_fp8, quantize_fp8, quantize_int8
+from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing
+from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8, quantize_int8
 from kvbaton.kernels.triton import backend
 from tests.kernels.test_kernels import REFERENCE, every_rounding, ints, paged, stored_in_fp8
 from tests.support import triton_interpreter  # noqa: F401

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import FP8, Draws, Norming, Rotation, Routing, Rows, Scaled, quantize_fp8, quantize_int8
+from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.quantization import FP8, quantize_fp8, quantize_int8
+from kvbaton.rounding import cdiv
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 floats = st.sampled_from([torch.float32, torch.bfloat16])
@@ -120,7 +122,7 @@ def every_rounding():
 
 
 def stored_in_fp8(ops, x, slots, norming=None, rotation=None):
-    cache = Scaled(torch.zeros(2, 3, x.shape[1], dtype=FP8), torch.zeros(2, 3, -(-x.shape[1] // 128)))
+    cache = Scaled(torch.zeros(2, 3, x.shape[1], dtype=FP8), torch.zeros(2, 3, cdiv(x.shape[1], 128)))
     ops.store(cache, slots, x.clone(), norming, rotation)
     return cache.values.view(torch.uint8), cache.scales
 
@@ -162,7 +164,7 @@ def test_routing_and_experts(backends, rows, groups, size, normalize, dtype):
 
 def paged(lengths, page_size, widths, dtype, first):
     """Sequences on shuffled pages, with NaN in every slot that must not be read, and their last rows."""
-    per_sequence = -(-max(lengths) // page_size)
+    per_sequence = cdiv(max(lengths), page_size)
     tables = torch.randperm(len(lengths) * per_sequence).int().view(len(lengths), -1)
     fields = [torch.full((tables.numel(), page_size, width), torch.nan) for width in widths]
     for table, length in zip(tables, lengths, strict=True):

@@ -10,11 +10,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvbaton.engine.cache.layout import Layout
-from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
-from tests.engine.models.test_oracle import oracle
+from kvbaton.engine.models.registry import parse_config
 from tests.support import ROOT, tiny
 from tests.support.deploy import WORKER, Served, body, flags
+from tests.support.oracle import oracle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has only Linux builds")
 INTERPRET = {"TRITON_INTERPRET": "1"}
@@ -93,7 +92,7 @@ def test_the_full_size_models_build_on_the_meta_device(name, billions):
     from benchmarks.gpu.sm90 import CompilingOps, build
 
     config = parse_config(REAL[name])
-    ours, mtp = tensor_shapes(config), f"model.layers.{config.num_hidden_layers}."
+    ours, mtp = config.tensor_shapes, f"model.layers.{config.num_hidden_layers}."
     theirs = transformers_shapes(AutoConfig.for_model(config.model_type))  # its defaults are the real model's sizes
     assert {key: shape for key, shape in ours.items() if not key.startswith(mtp)} == theirs
     assert round(sum(torch.Size(shape).numel() for shape in theirs.values()) / 1e9) == billions
@@ -104,7 +103,7 @@ def test_the_full_size_models_build_on_the_meta_device(name, billions):
     assert own == {f"{module}.weight" for module in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
     model, weights, _ = build(REAL[name], "fp8_e4m3", CompilingOps())
     assert not weights.unread
-    assert model.mtp.layer.mlp.parts[0].gate_up.weight.dtype == torch.float8_e4m3fn
-    size = {field.name: field.size for field in Layout({"": config}, "fp8_e4m3", 1).offsets}
-    assert size[".0.latent"] + size[".0.latent_scale"] + size[".0.rope"] == 656
-    assert size[".0.index"] + size[".0.index_scale"] == 132
+    assert model.mtp.layer.mlp.shards[0].gate_up.weight.dtype == torch.float8_e4m3fn
+    size = {field.name: field.num_bytes for field in config.page_fields("fp8_e4m3", 1)}
+    assert size["0.latent"] + size["0.latent_scale"] + size["0.rope"] == 656
+    assert size["0.index"] + size["0.index_scale"] == 132

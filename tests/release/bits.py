@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from kvbaton.engine.models.registry import parse_config
+from kvbaton.rounding import cdiv
 from tests.support import tiny
 from tests.support.deploy import until
 
@@ -66,10 +67,10 @@ def write_checkpoint(folder, variant, changes):
     (folder / "config.json").write_text(json.dumps(raw))
     tiny.write_tokenizer(folder)
     tensors = {}
-    for name, shape in tensor_shapes(parse_config(raw)).items():
+    for name, shape in parse_config(raw).tensor_shapes.items():
         tensor = portable_tensor(name, shape)
         if "quantization_config" in raw and len(shape) == 2 and ("self_attn" in name or "_proj" in name):
-            scales = portable_tensor(f"{name} scales", [len(range(0, size, 128)) for size in shape])
+            scales = portable_tensor(f"{name} scales", [cdiv(size, 128) for size in shape])
             tensors[name] = (tensor * 256).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = (1 + scales) / 256
         else:

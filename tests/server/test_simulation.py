@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kvbaton.server.worker.handoff import receiver as fetcher
+from kvbaton.server.worker.handoff import receiver
 from tests.support.simulator import FIELDS, World, simulate
 
 
@@ -14,7 +14,7 @@ def test_every_seed_ends_exact_and_clean():
         world = simulate(seed)
         seen += world.router.dispatcher.counters
         for worker in world.workers():
-            seen += worker.node.site.counters
+            seen += worker.core.state.counters
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
     paths += " recomputed_tokens host_hits store_hits"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
@@ -30,7 +30,7 @@ class TransferOmitsMtpIndex(World):
 
 
 class RetractionOmitsIndex(World):
-    def kept(self, page):
+    def offloaded(self, page):
         return without(page, "index")
 
 
@@ -71,14 +71,15 @@ def test_a_planted_bug_is_caught(world, symptom):
 
 
 def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):
-    def abandon(self, copy):
-        copy.seq = None
-        self._close(copy)
+    def abandon(self, transfer):
+        transfer.seq = None
+        if not transfer.verifying:
+            self._close(transfer)
 
-    monkeypatch.setattr(fetcher.Fetcher, "_abandon", abandon)
+    monkeypatch.setattr(receiver.PageReceiver, "_abandon", abandon)
     assert "writer" in first_failure()
 
 
 def test_not_waiting_for_a_broken_write_is_caught(monkeypatch):
-    monkeypatch.setattr(fetcher, "SETTLE", 0)
+    monkeypatch.setattr(receiver, "LATE_WRITE_WINDOW_S", 0)
     assert "writer" in first_failure()

@@ -29,7 +29,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
 with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_NUM_THREADS="1"):
     forkserver.ensure_running()
-KVBATON = [sys.executable, "-m", "kvbaton"]
+KVBATON = [sys.executable, "-P", "-m", "kvbaton"]  # -P, as some tests run in a folder that has a kvbaton/ cache
 WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
 seeds = itertools.count(1)  # each test starts it afresh, so its requests do not depend on what ran before
 
@@ -60,6 +60,10 @@ def ended(processes):
 
 def flags(options):
     return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
+
+
+def run_kvbaton(*argv, **more):
+    return subprocess.run([*KVBATON, *argv], capture_output=True, text=True, timeout=120, **more)
 
 
 def body(prompt, max_tokens=12, **more):

@@ -11,19 +11,24 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import torch
 
 from kvbaton.cli import main as cli
-from kvbaton.server.worker.process import Rank, Worker
+from kvbaton.rounding import cdiv
+from kvbaton.server.worker import executor, process
+from kvbaton.server.worker.ranks import startup
 from kvbaton.transport.base import Range
-from kvbaton.transport.storage.stores import seal, unseal
+from kvbaton.transport.storage.stores import decode_object, encode_object
+from kvbaton.transport.storage.tiers import HostTier
 from tests.support import tiny
 
 
 class Rules:
     def __init__(self, folder):
-        self.folder, self.calls = folder, {}
+        self.folder, self.calls, self.runner = folder, {}, None
 
     def __getitem__(self, name):
         return json.loads((self.folder / "rules.json").read_text()).get(name)
@@ -45,7 +50,7 @@ class Rules:
 def page_digests(pool, pages, tokens, size):
     """Of whole pages' raw bytes, and of the committed slots of a partial one."""
     digests = []
-    for index, page in enumerate(pages[: -(-tokens // size)]):
+    for index, page in enumerate(pages[: cdiv(tokens, size)]):
         used = tokens - index * size
         parts = [pool.data[page]] if used >= size else [field[page, :used] for field in pool.fields.values()]
         content = b"".join(part.contiguous().view(torch.uint8).numpy().tobytes() for part in parts)
@@ -55,20 +60,21 @@ def page_digests(pool, pages, tokens, size):
 
 def watch(runner, rules):
     step, trace = runner.step, (rules.folder / "trace.jsonl").open("a", buffering=1)
+    rules.runner = runner
     tiny.poison(runner.pool)
 
-    def watched(works):
+    def watched(sequences):
         time.sleep(rules["step_delay"] or 0)
         rules.wait_while("hold_steps")
-        if any(work.tokens[0] == rules["fatal_token"] for work in works):
+        if any(seq.tokens[0] == rules["fatal_token"] for seq in sequences):
             os.kill(os.getpid(), signal.SIGKILL)
-        results = step(works)
-        for work, result in zip(works, results, strict=True):
+        results = step(sequences)
+        for seq, result in zip(sequences, results, strict=True):
             if name := rules["damage"]:
-                runner.pool.fields[name].view(torch.uint8)[work.pages] = 0
-            if work.samples and not rules["untraced"]:
-                pages = page_digests(runner.pool, work.pages, work.start + len(result.tokens), runner.page_size)
-                trace.write(json.dumps([work.params.seed, work.start, result.drafts, pages]) + "\n")
+                runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
+            if seq.samples and not rules["untraced"]:
+                pages = page_digests(runner.pool, seq.pages, seq.start + len(result.tokens), runner.page_size)
+                trace.write(json.dumps([seq.params.seed, seq.start, result.drafts, pages]) + "\n")
         return results
 
     runner.step = watched
@@ -114,33 +120,51 @@ class FaultyTransport:
             self.inner.write(peer, [Range(source + other, target, 1)]).result()
 
 
+def blank(runner, page, name):
+    start, stop = field_bytes(runner, name)
+    page[start:stop] = 0
+
+
 class FaultyStore:
-    def __init__(self, inner, name, worker, rules):
-        self.inner, self.name, self.worker, self.rules = inner, name, worker, rules
+    def __init__(self, inner, rules):
+        self.inner, self.rules = inner, rules
 
     def get(self, key):
-        self.rules.wait_while(f"hold_{self.name}")
+        self.rules.wait_while("hold_store")
         return self.inner.get(key)
 
     def put(self, key, value):
-        self.rules.wait_while(f"hold_{self.name}")
-        if self.rules[f"full_{self.name}"]:
+        self.rules.wait_while("hold_store")
+        if self.rules["full_store"]:
             raise OSError(errno.ENOSPC, "No space left on device")
-        if field := self.rules[f"blank_in_{self.name}"]:
-            page = bytearray(unseal(key, value, self.worker.runner.pool.data.shape[1]))
-            start, stop = field_bytes(self.worker.runner, field)
-            page[start:stop] = bytes(stop - start)
-            value = seal(key, bytes(page))
+        if field := self.rules["blank_in_store"]:
+            runner = self.rules.runner
+            page = np.array(decode_object(key, value, runner.pool.data.shape[1]))
+            blank(runner, page, field)
+            value = encode_object(key, page.tobytes())
         self.inner.put(key, value)
+
+
+class FaultyHostTier(HostTier):
+    def __init__(self, rules, *arguments):
+        super().__init__(*arguments)
+        self.rules = rules
+
+    def _save(self, page, key):
+        if field := self.rules["blank_in_host"]:  # the page has been evicted, so only its copy is read again
+            blank(self.rules.runner, self._pool[page], field)
+        super()._save(page, key)
 
 
 def run(folder, arguments):
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    rules, load, open_transport, open_stores = Rules(folder), Rank.load, Rank.open_transport, Worker.open_stores
-    Rank.load = lambda self, *args: watch(load(self, *args), rules)
-    Rank.open_transport = lambda self, *args: FaultyTransport(open_transport(self, *args), self.runner, rules)
-    Worker.open_stores = lambda self: {n: FaultyStore(s, n, self, rules) for n, s in open_stores(self).items()}
+    rules = Rules(folder)
+    load_runner, open_transport, open_store = startup.load_runner, startup.open_transport, process.open_store
+    startup.load_runner = lambda *args, **kwargs: watch(load_runner(*args, **kwargs), rules)
+    startup.open_transport = lambda options, runner: FaultyTransport(open_transport(options, runner), runner, rules)
+    process.open_store = lambda *args: FaultyStore(open_store(*args), rules)
+    executor.HostTier = partial(FaultyHostTier, rules)
     sys.argv = ["kvbaton", *arguments]
     cli.main()

@@ -1,4 +1,4 @@
-"""A whole cluster in one process: the real dispatcher, nodes and schedulers, on symbolic pages and seeded faults.
+"""A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
 `python -m tests.support.simulator FIRST LAST` runs those seeds. A failure names its seed, and repeats exactly.
 """
@@ -11,19 +11,20 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import Result, SamplingParams
-from kvbaton.engine.speculative.tuner import Depth
-from kvbaton.server.protocol import messages as wire
-from kvbaton.server.router.dispatcher import Dispatcher, Job
-from kvbaton.server.worker import events
-from kvbaton.server.worker.core import Node
-from kvbaton.server.worker.state import Site
+from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import StepResult
+from kvbaton.rounding import cdiv
+from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
+from kvbaton.server.router.dispatcher import Dispatcher, RoutedSequence
+from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.state import WorkerState
 
 FIELDS = ("latent", "index", "mtp_index", "draft")
 STOP = 0
 FAULTS_END = 4.0
-LATEST_LANDING = 3.0  # of a broken write's bytes
 
 
 def states(tokens):
@@ -41,7 +42,7 @@ def decode_step(tokens, depth, params):
         sampled += [token] * agreeing
         agreeing &= guess == token and token != STOP
         state = hash((state, guess))
-    return Result(drafts, sampled)
+    return StepResult(drafts, sampled)
 
 
 def expected_answer(prompt, params, depth):
@@ -49,7 +50,7 @@ def expected_answer(prompt, params, depth):
     while (left := len(prompt) + params.max_tokens - len(tokens)) and (tokens == prompt or tokens[-1] != STOP):
         result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params)
         tokens += result.tokens
-        accepted += result.accepted
+        accepted += result.num_accepted
     return tokens, accepted
 
 
@@ -81,16 +82,40 @@ class Worker(Process):
     def __init__(self, world, role):
         super().__init__(world, role)
         rng, size = world.rng, world.page_size
-        count = -(-world.longest // size) + rng.choice([0, 1, 4, 30])
+        count = cdiv(world.longest, size) + rng.choice([0, 1, 4, 30])
         self.memory = [{"poison": page} for page in range(count)]
-        self.writers, self.loads, self.keeping = {}, {}, 0
+        self.writers, self.loads, self.offloading = {}, {}, 0
         self.host, self.host_limit = {}, rng.choice([0, 3, 999]) if world.faulty else 999
         tiers = ("host",) * bool(self.host_limit) + ("store",) * (world.store is not None)
-        scheduler = Scheduler(count, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 16]))
-        site = Site(scheduler, size, rng.choice([1, 8 << 20]), count * size, b"root", self.id.encode(), self.checksums)
-        site.tiers, site.reuse, site.local_prefill_threshold = tiers, rng.random() < 0.8, rng.choice([0, 0, 0, 3])
-        self.node, self.pages = Node(site, Depth(world.depth)), scheduler.pages
-        self.member = wire.Member(self.id, role, "here:1", 0, {"model": "a"}, count * size, count * size, 16, "")
+        config = SchedulerConfig(
+            num_pages=count,
+            page_size=size,
+            chunk_size=rng.choice([1, 3, 8, 64]),
+            max_running=rng.choice([1, 3, 16]),
+            root_key=b"root",
+            fixed_draft_depth=world.depth,
+            prefix_caching=rng.random() < 0.8,
+        )
+        state = WorkerState(
+            Scheduler(config),
+            page_bytes=rng.choice([1, 8 << 20]),
+            context_length=count * size,
+            descriptor=self.id.encode(),
+            tiers=tiers,
+            local_prefill_threshold=rng.choice([0, 0, 0, 3]),
+        )
+        self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
+        self.info = messages.WorkerInfo(self.id, role, "here:1", 0, {"model": "a"}, count * size, count * size, 16, "")
+        self.executors = {
+            commands.Send: self.send,
+            commands.RunStep: self.step,
+            commands.WritePages: self.write,
+            commands.TakeChecksums: self.take_checksums,
+            commands.LoadPages: self.load,
+            commands.EndLoad: self.end_load,
+            commands.Offload: self.offload,
+            commands.StorePut: self.store_put,
+        }
 
     def checksums(self, pages, labels):
         return [hash((frozenset(self.memory[page].items()), label)) for page, label in zip(pages, labels, strict=True)]
@@ -104,18 +129,20 @@ class Worker(Process):
         self.writers = {page: other for page, other in self.writers.items() if other is not writer}
 
     def check_holds(self):
-        assert all(self.pages.holds[page] for page in self.writers), f"{self.id}: a page is free, and has a writer"
+        assert all(self.allocator.ref_counts[page] for page in self.writers), (
+            f"{self.id}: a page is free, and has a writer"
+        )
 
     def receive(self, sender, message):
-        self.handle(events.Received(sender, message))
+        self.handle(events.MessageReceived(sender, message))
 
     def tick(self):
         self.handle(events.Tick())
-        self.later(wire.ASK_EVERY, self.tick)
+        self.later(POLL_INTERVAL_S, self.tick)
 
     def handle(self, event):
-        for command in self.node.handle(event, self.clock()):
-            getattr(self, type(command).__name__.lower())(command)
+        for command in self.core.handle(event, self.clock()):
+            self.executors[type(command)](command)
         self.check_holds()  # not sooner: a load's pages are released with the command that ends it
 
     def send(self, command):
@@ -123,31 +150,31 @@ class Worker(Process):
 
     def step(self, command):
         size = self.world.page_size
-        for work in command.works:
-            self.claim(work.pages[work.start // size : (work.stop + work.depth - 1) // size + 1], command)
+        for seq in command.sequences:
+            self.claim(seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1], command)
 
         def finish():
-            results = [self.compute(work) for work in command.works]
+            results = [self.compute(seq) for seq in command.sequences]
             self.unclaim(command)
-            self.handle(events.Stepped(results, 0.01))
+            self.handle(events.StepDone(results, 0.01))
 
         self.later(self.world.delay(0.05), finish)
 
-    def compute(self, work):
-        size, known = self.world.page_size, states(work.tokens)
-        for position in range(work.start):
-            page = self.memory[work.pages[position // size]]
+    def compute(self, seq):
+        size, known = self.world.page_size, states(seq.tokens)
+        for position in range(seq.start):
+            page = self.memory[seq.pages[position // size]]
             for field in FIELDS:
                 assert page.get((field, position % size)) == known[position], f"{self.id}: read a wrong {field}"
-        if work.start:
-            assert self.memory[work.pages[(work.start - 1) // size]].get("carry") == known[work.start - 1], "carry"
-        result = decode_step(work.tokens, work.depth, work.params) if work.samples else Result()
+        if seq.start:
+            assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
+        result = decode_step(seq.tokens, seq.num_drafts, seq.params) if seq.samples else StepResult()
         written, committed = (
-            states(work.tokens[: work.stop] + result.drafts),
-            work.stop + max(len(result.tokens) - 1, 0),
+            states(seq.tokens[: seq.stop] + result.drafts),
+            seq.stop + max(len(result.tokens) - 1, 0),
         )
-        for position in range(work.start, len(written)):
-            page = self.memory[work.pages[position // size]]
+        for position in range(seq.start, len(written)):
+            page = self.memory[seq.pages[position // size]]
             page.update({(field, position % size): written[position] for field in self.world.fields_written(self)})
             if position < committed:
                 page["carry"] = written[position]
@@ -162,7 +189,9 @@ class Worker(Process):
             target.check_holds()
 
         def report(checksums):
-            self.later(world.delay(0.002), partial(self.handle, events.Wrote(command.grant, checksums)))
+            self.later(
+                world.delay(0.002), partial(self.handle, events.WriteDone(command.peer_id, command.grant_id, checksums))
+            )
 
         def land(pages):
             for page, content in zip(targets, pages, strict=True):
@@ -178,7 +207,7 @@ class Worker(Process):
             pages = [world.transferred(self.memory[page]) for page in command.sources]
             if broken or self.dead or target.dead:
                 report(None)
-                target.later(world.rng.uniform(0, LATEST_LANDING), partial(land, pages))
+                target.later(world.rng.uniform(0, TRANSPORT_TIMEOUT_S), partial(land, pages))
             elif world.now < target.thaws:
                 world.at(target.thaws, read)
             else:
@@ -187,46 +216,53 @@ class Worker(Process):
 
         world.at(world.now + world.rng.uniform(0, 0.05), read)
 
-    def keep(self, command):
-        before = [dict(self.memory[page]) for page, _ in command.entries]
-        self.keeping += 1
-
+    def take_checksums(self, command):
         def finish():
-            assert before == [self.memory[page] for page, _ in command.entries], "a page changed before it was saved"
-            self.host |= {key: self.world.kept(self.memory[page]) for page, key in command.entries}
-            self.host = dict(list(self.host.items())[-self.host_limit :])
-            self.keeping -= 1
-            self.handle(events.Kept(command.number))
+            assert all(self.allocator.ref_counts[page] for page in command.pages), "a page was freed while being read"
+            self.handle(events.ChecksumsDone(command.grant_id, self.checksums(command.pages, command.labels)))
 
         self.later(self.world.delay(0.01), finish)
 
-    def share(self, command):
+    def offload(self, command):
+        before = [dict(self.memory[page]) for page, _ in command.pages]
+        self.offloading += 1
+
+        def finish():
+            assert before == [self.memory[page] for page, _ in command.pages], "a page changed before it was saved"
+            self.host |= {key: self.world.offloaded(self.memory[page]) for page, key in command.pages}
+            self.host = dict(list(self.host.items())[-self.host_limit :])
+            self.offloading -= 1
+            self.handle(events.OffloadDone(command.offload_id))
+
+        self.later(self.world.delay(0.01), finish)
+
+    def store_put(self, command):
         self.world.store[command.key] = self.world.stored(self.memory[command.page])
 
     def load(self, command):
-        self.loads[command.number] = command
-        self.claim([page for page, _ in command.entries], command)
-        source, entries = self.host if command.tier == "host" else self.world.store, list(command.entries)
+        self.loads[command.load_id] = command
+        self.claim([page for page, _ in command.pages], command)
+        source, entries = self.host if command.tier == "host" else self.world.store, list(command.pages)
 
         def next_page():
             nonlocal source
             if command.tier == "host":
-                if self.keeping:
+                if self.offloading:
                     return self.later(0.005, next_page)
                 source = self.host
-            if command.number in self.loads:
+            if command.load_id in self.loads:
                 page, key = entries.pop(0)
                 if key in source:
                     self.memory[page] = dict(source[key])
                     del self.writers[page]
                     if entries:
                         self.later(self.world.delay(0.005), next_page)
-                self.handle(events.Loaded(command.number, key in source))
+                self.handle(events.PageLoaded(command.load_id, key in source))
 
         self.later(self.world.delay(0.005), next_page)
 
-    def endload(self, command):
-        self.unclaim(self.loads.pop(command.number))
+    def end_load(self, command):
+        self.unclaim(self.loads.pop(command.load_id))
 
 
 class Router(Process):
@@ -236,10 +272,10 @@ class Router(Process):
         self.receive, self.dispatcher.fingerprint = self.dispatcher.receive, {"model": "a"}
 
     def tick(self):
-        listed = [w.member for w in self.world.workers() if self.world.now >= w.thaws]
-        self.receive("bootstrap", wire.Members([] if self.world.unlucky(0.1) else listed))
+        listed = [w.info for w in self.world.workers() if self.world.now >= w.thaws]
+        self.receive("bootstrap", messages.Members([] if self.world.unlucky(0.1) else listed))
         self.dispatcher.tick()
-        self.later(wire.ASK_EVERY, self.tick)
+        self.later(POLL_INTERVAL_S, self.tick)
 
 
 class World:
@@ -271,7 +307,7 @@ class World:
     def transferred(self, page):
         return dict(page)
 
-    kept = stored = transferred
+    offloaded = stored = transferred
 
     def workers(self):
         return [process for process in self.processes.values() if isinstance(process, Worker) and not process.dead]
@@ -288,7 +324,7 @@ class World:
     def post(self, sender, to, message):
         target, link = self.processes[to.id], (sender.id, to.id)
         if target.dead and to.address:
-            sender.later(0.3, partial(sender.receive, to.id, wire.Gone()))
+            sender.later(0.3, partial(sender.receive, to.id, messages.Gone()))
         elif not self.unlucky(self.loss):
             arrival = self.now + self.delay(0.002)
             if not self.unlucky(self.loss):  # a connection keeps order, but a new one can overtake the old
@@ -316,39 +352,45 @@ class World:
             received = prompt + [token for output in outputs for token in output.tokens]
             assert received == tokens[: len(received)], "a token was lost, repeated or changed"
             if output.error:
-                assert output.error == wire.KILLER, output.error
-                assert self.crashes >= wire.MOST_KILLS
+                assert output.error == messages.WORKER_DEATHS_ERROR, output.error
+                assert self.crashes >= messages.MAX_WORKER_DEATHS
             elif output.finish_reason:
                 assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
                 assert self.faulty or not any(output.counts.recomputed_tokens for output in outputs), "recomputed"
             self.unfinished -= bool(output.finish_reason)
 
         def abort():
-            if job.decode or job in self.router.dispatcher.homeless:
-                self.router.dispatcher.abort(job)
+            if routed.decode or routed in self.router.dispatcher.unassigned:
+                self.router.dispatcher.abort(routed)
                 self.unfinished -= 1
 
-        job, start = Job(list(prompt), params, rng.choice(["", "", "other"]), deliver), rng.uniform(0.6, 0.6 + spread)
+        routed, start = (
+            RoutedSequence(list(prompt), params, rng.choice(["", "", "other"]), deliver),
+            rng.uniform(0.6, 0.6 + spread),
+        )
         self.unfinished += 1
-        self.router.later(start, partial(self.router.dispatcher.submit, job))
+        self.router.later(start, partial(self.router.dispatcher.submit, routed))
         if rng.random() < 0.2:
             self.router.later(start + rng.expovariate(8), abort)
 
     def settled(self):
-        return not self.unfinished and all(w.node.idle and not w.pages.held and not w.writers for w in self.workers())
+        return not self.unfinished and all(
+            w.core.idle and not w.allocator.num_held and not w.writers for w in self.workers()
+        )
 
     def run(self):
         while self.now < 0.6 or not self.settled():
             assert self.now < 100, (
-                f"stuck: {self.unfinished} requests, {[w.pages.held for w in self.workers()]} pages held"
+                f"stuck: {self.unfinished} requests, {[w.allocator.num_held for w in self.workers()]} pages held"
             )
             self.now, _, action = heapq.heappop(self.queue)
             action()
         for worker in self.workers():
-            node = worker.node
-            assert not (node.fetcher.copies or node.fetcher.sources or node.site.queued or node.scheduler.waiting)
-            assert self.faulty or not node.site.counters["kv_transfer_failures_total"], "a healthy transfer failed"
-        assert not any(remote.jobs for remote in self.router.dispatcher.workers.values())
+            core = worker.core
+            assert not (core.receiver.transfers or core.receiver.choices or core.tier_loader.loads)
+            assert not (core.state.queued_since or core.scheduler.waiting)
+            assert self.faulty or not core.state.counters["kv_transfer_failures_total"], "a healthy transfer failed"
+        assert not any(remote.loads for remote in self.router.dispatcher.workers.values())
         return self
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvbaton.engine.models.hub_config import parse_config, tensor_shapes
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 
@@ -111,7 +111,7 @@ def write_checkpoint(folder, variant, seed=0, shards=1, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     raw = BASE | VARIANTS[variant] | changes
     (folder / "config.json").write_text(json.dumps(raw))
-    tensors = {name: random_tensor(name, shape, seed) for name, shape in tensor_shapes(parse_config(raw)).items()}
+    tensors = {name: random_tensor(name, shape, seed) for name, shape in parse_config(raw).tensor_shapes.items()}
     files = {name: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors" for index, name in enumerate(tensors)}
     if shards == 1:
         files = dict.fromkeys(tensors, "model.safetensors")

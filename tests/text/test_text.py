@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvbaton.server.protocol.messages import Description
-from kvbaton.text.chat_parser import Expected, Splitter
-from kvbaton.text.detokenizer import TextStream
-from kvbaton.text.tokenizer import ModelText
-from kvbaton.text.tool_parsers import FORMATS
+from kvbaton.text.chat_parser import ChatParser, ChatParserConfig
+from kvbaton.text.detokenizer import Detokenizer
+from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.text.tool_parsers import TOOL_FORMATS
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 WORDS = ["a", "b", "ab", "\u2581", "\u2581a", "\u2581ba", "\u2581世"]
@@ -21,7 +20,13 @@ TOKENIZER = Tokenizer(
 TOKENIZER.decoder = decoders.Sequence(
     [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
 )
-MODEL = ModelText(Description("m", "deepseek_v32", 263, (), {"tokenizer.json": TOKENIZER.to_str().encode()}))
+MODEL = ModelTokenizer(
+    {"tokenizer.json": TOKENIZER.to_str().encode()},
+    model_name="m",
+    model_type="deepseek_v32",
+    vocab_size=263,
+    eos_token_ids=(),
+)
 characters = st.sampled_from("é界🙂").map(lambda char: [len(WORDS) + byte for byte in char.encode()])
 texts = st.lists(st.integers(0, len(WORDS) - 1).map(lambda token: [token]) | characters, min_size=1).map(
     lambda runs: [t for run in runs for t in run]
@@ -31,7 +36,7 @@ texts = st.lists(st.integers(0, len(WORDS) - 1).map(lambda token: [token]) | cha
 @seeded
 @given(texts, st.lists(st.text("ab 界", min_size=1, max_size=4), max_size=3))
 def test_a_stream_is_the_decoded_text_up_to_the_first_stop(tokens, stops):
-    stream, out = TextStream(MODEL, stops, continues=False), ""
+    stream, out = Detokenizer(MODEL, stops, continues_text=False), ""
     for count, token in enumerate(tokens, 1):
         out += stream.add(token, last=count == len(tokens))
         text = TOKENIZER.decode(tokens[:count])
@@ -60,7 +65,7 @@ def split(text, expected):
     """(reasoning, content, calls), which must not depend on the size of the pieces."""
     results = []
     for size in (1, 2, 5, 11, len(text)):
-        splitter, found = Splitter(expected), {"reasoning": "", "content": "", "calls": []}
+        splitter, found = ChatParser(expected), {"reasoning": "", "content": "", "calls": []}
         for start in range(0, len(text), size):
             for kind, piece in splitter.feed(text[start : start + size], start + size >= len(text)):
                 if kind == "call":
@@ -76,22 +81,22 @@ def split(text, expected):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_tool_calls_in_each_format(name):
-    expected, calls = Expected(False, TOOLS, FORMATS[name]), CALLS[name]
+    expected, calls = ChatParserConfig(False, TOOLS, TOOL_FORMATS[name]), CALLS[name]
     assert split(f"<think>a < b</think>\n\nOn it.\n\n{calls}\n", expected) == ("a < b", "On it.", [FIND, NOW])
-    assert split(calls, expected._replace(most_calls=1)) == ("", "", [FIND])
-    assert split(calls, Expected()) == ("", calls, [])
+    assert split(calls, expected._replace(max_calls=1)) == ("", "", [FIND])
+    assert split(calls, ChatParserConfig()) == ("", calls, [])
     for broken in (calls[:30], calls.replace("find", "rm").replace("now", "ls")):
         assert split(f"Text {broken} ", expected) == ("", f"Text {broken} ", [])
 
 
 def test_a_half_understood_call_stays_text():
     text = "<tool_call>find<arg_key>zip</arg_key>01234</tool_call>"
-    assert split(text, Expected(False, TOOLS, FORMATS["glm"])) == ("", text, [])
+    assert split(text, ChatParserConfig(False, TOOLS, TOOL_FORMATS["glm"])) == ("", text, [])
 
 
 def test_forced_calls():
     text = 'so</think>{"name": "find", "arguments": {"zip": "}\\n", "x": {}}}\n{"name": "now", "arguments": {}}'
-    assert split(text, Expected(True, TOOLS)) == ("so", "", [("find", {"zip": "}\n", "x": {}}), NOW])
+    assert split(text, ChatParserConfig(True, TOOLS)) == ("so", "", [("find", {"zip": "}\n", "x": {}}), NOW])
 
 
 @pytest.mark.parametrize(
@@ -104,4 +109,4 @@ def test_forced_calls():
     ],
 )
 def test_reasoning(text, thinking, parts):
-    assert split(text, Expected(thinking))[:2] == parts
+    assert split(text, ChatParserConfig(thinking))[:2] == parts

@@ -1,63 +1,82 @@
-"""Who holds which page, and which pages have names. Integers only."""
+"""Which pages are in use, and which can be found by their keys. Integers only."""
 
-from collections import OrderedDict
+from typing import NamedTuple
+
+from kvbaton.lru import LRU
+
+KeyedPages = list[tuple[int, bytes]]
 
 
-class Pages:
-    """A page is held, or idle (unheld but named, so it can be found again), or free."""
+class Allocation(NamedTuple):
+    pages: list[int]
+    evicted: KeyedPages  # those that were cached, with their old keys; their contents last until they are written
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.holds = [0] * count
-        self.evicted: list[tuple[int, bytes]] = []  # the owner may copy these out, before anything writes them
-        self._free = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+
+class PageAllocator:
+    """Reference counts and the prefix cache. Each page is in one of three states:
+
+        held     something may touch it: a sequence, a running step, a copy in flight
+        cached   nothing holds it, but it has a key, so a later sequence can hold it again
+        free     neither
+
+    `allocate` takes free pages first, and then evicts the cached page that was released longest ago.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.ref_counts = [0] * num_pages
+        self._free = list(reversed(range(num_pages)))
+        self._cached: LRU[int, bytes] = LRU()
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def num_available(self) -> int:
+        return len(self._free) + len(self._cached)
 
     @property
-    def held(self) -> int:
-        return self.count - self.available
+    def num_held(self) -> int:
+        return self.num_pages - self.num_available
 
-    def allocate(self) -> int:
-        if not self._free:
-            page = next(iter(self._idle))
-            self.evicted.append((page, self._keys[page]))
-            self.forget(page)
-        page = self._free.pop()
-        self.holds[page] = 1
-        return page
+    def allocate(self, count: int) -> Allocation:
+        allocation = Allocation([], [])
+        for _ in range(count):
+            if self._free:
+                page = self._free.pop()
+            else:
+                page, key = self._cached.evict()
+                self.unpublish(page)
+                allocation.evicted.append((page, key))
+            self.ref_counts[page] = 1
+            allocation.pages.append(page)
+        return allocation
 
     def hold(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self.holds[page] += 1
+        self._cached.pop(page, None)
+        self.ref_counts[page] += 1
 
     def release(self, page: int) -> None:
-        assert self.holds[page] > 0, f"page {page} is not held"
-        self.holds[page] -= 1
-        if self.holds[page] == 0:
-            if page in self._keys:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
+        assert self.ref_counts[page] > 0, f"page {page} is not held"
+        self.ref_counts[page] -= 1
+        if self.ref_counts[page] > 0:
+            return
+        if page in self._key_by_page:
+            self._cached.use(page, self._key_by_page[page])
+        else:
+            self._free.append(page)
 
     def find(self, key: bytes) -> int | None:
-        return self._by_key.get(key)
+        return self._page_by_key.get(key)
 
     def publish(self, page: int, key: bytes) -> bool:
-        """Name a held page, which nothing may write from now on. If another has that name, this one stays private."""
-        if key in self._by_key:
+        """Give a held page its key. Nothing may write it from now on. Returns False if another page has that key."""
+        if key in self._page_by_key:
             return False
-        self._by_key[key], self._keys[page] = page, key
+        self._page_by_key[key] = page
+        self._key_by_page[page] = key
         return True
 
-    def forget(self, page: int) -> None:
-        if page in self._keys:
-            del self._by_key[self._keys.pop(page)]
-        if page in self._idle:
-            del self._idle[page]
-            self._free.append(page)
+    def unpublish(self, page: int) -> None:
+        """Take away a held page's key, if it has one."""
+        if page in self._key_by_page:
+            del self._page_by_key[self._key_by_page.pop(page)]

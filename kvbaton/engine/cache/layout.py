@@ -1,50 +1,45 @@
-"""What a page holds, and where. This is the only list of per-token state. Imports no torch."""
+"""Where each field lies in a page. Only the models and this layout know what a page holds. Imports no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kvbaton.engine.models.hub_config import ModelConfig
+from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.rounding import cdiv, round_up
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
-FP8_BLOCK = 128  # values for each scale, in pages and in checkpoints
-_ALIGNMENT = 64
+ALIGNMENT = 64  # a cache line
 
 
-class Field(NamedTuple):
+class PageField(NamedTuple):
+    """A `[slots, width]` array in every page."""
+
     name: str
-    dtype: str
-    slots: int  # the page size, or 1 for a value per page
+    dtype: str  # as torch spells it
+    slots: int  # the page size for a value per token, or 1 for a value per page
     width: int
 
     @property
-    def size(self) -> int:
+    def num_bytes(self) -> int:
         return ITEM_BYTES[self.dtype] * self.slots * self.width
 
 
-def _token_fields(name: str, dtype: str, page_size: int, width: int) -> Iterator[Field]:
-    yield Field(name, "float8_e4m3fn" if dtype == "fp8_e4m3" else dtype, page_size, width)
-    if dtype == "fp8_e4m3":
-        yield Field(f"{name}_scale", "float32", page_size, -(-width // FP8_BLOCK))
+def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Iterator[PageField]:
+    """A vector for each token, in `--kv-cache-dtype`. FP8 takes a second field, for its scales."""
+    if cache_dtype == "fp8_e4m3":
+        yield PageField(name, "float8_e4m3fn", page_size, width)
+        yield PageField(f"{name}_scale", "float32", page_size, cdiv(width, FP8_BLOCK))
+    else:
+        yield PageField(name, cache_dtype, page_size, width)
 
 
-def model_fields(config: ModelConfig, owner: str, dtype: str, page_size: int) -> Iterator[Field]:
-    for layer, has_indexer in enumerate(config.has_indexer):
-        yield from _token_fields(f"{owner}.{layer}.latent", dtype, page_size, config.kv_lora_rank)
-        yield Field(
-            f"{owner}.{layer}.rope", "bfloat16" if dtype == "fp8_e4m3" else dtype, page_size, config.qk_rope_head_dim
-        )
-        if has_indexer:
-            yield from _token_fields(f"{owner}.{layer}.index", dtype, page_size, config.index_head_dim)
-    if config.mtp:  # the final hidden state of the page's last committed token
-        yield Field(f"{owner}.carry", "float32", 1, config.hidden_size)
+class PageLayout:
+    """Every model's fields, one after another. A field's full name starts with its owner's: `target.0.latent`."""
 
-
-class Layout:
-    def __init__(self, models: dict[str, ModelConfig], dtype: str, page_size: int) -> None:
+    def __init__(self, fields_by_owner: Mapping[str, Iterable[PageField]], page_size: int) -> None:
         self.page_size = page_size
-        self.offsets: dict[Field, int] = {}
+        self.offsets: dict[PageField, int] = {}
         self.page_bytes = 0
-        for owner, config in models.items():
-            for field in model_fields(config, owner, dtype, page_size):
-                self.offsets[field] = self.page_bytes
-                self.page_bytes += field.size + -field.size % _ALIGNMENT
+        for owner, fields in fields_by_owner.items():
+            for field in fields:
+                self.offsets[field._replace(name=f"{owner}.{field.name}")] = self.page_bytes
+                self.page_bytes += round_up(field.num_bytes, ALIGNMENT)

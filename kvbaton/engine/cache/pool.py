@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.cache.layout import Layout
+from kvbaton.engine.cache.layout import ALIGNMENT, PageLayout
 from kvbaton.engine.device import upload
-from kvbaton.kernels.ops import DeviceOps, Ops
+from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 
 
 class DeviceMemory:
@@ -19,8 +19,11 @@ class DeviceMemory:
     """
 
     def __init__(self, data: Tensor, ops: DeviceOps) -> None:
-        self._data, self._ops = data, ops
-        self.shape, self.nbytes, self.address = tuple(data.shape), data.nbytes, data.data_ptr()
+        self._data = data
+        self._ops = ops
+        self.shape = tuple(data.shape)
+        self.nbytes = data.nbytes
+        self.address = data.data_ptr()
         self.gpu = data.device.index if data.is_cuda else None  # None: Triton's interpreter
         self._stream = torch.cuda.Stream(data.device) if data.is_cuda else None
 
@@ -62,18 +65,49 @@ class DeviceMemory:
         return memory
 
 
-class Pool:
-    def __init__(self, layout: Layout, pages: int, ops: Ops) -> None:
-        self.memory: np.ndarray | DeviceMemory  # the same bytes, for transports and tiers
+def _aligned_zeros(num_pages: int, page_bytes: int) -> np.ndarray:
+    """numpy asks the kernel for huge pages and touches none, so memory is taken only as the pool fills."""
+    size = num_pages * page_bytes
+    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].reshape(num_pages, page_bytes)
+
+
+class PagePool:
+    """One block of memory, seen in two ways.
+
+    `memory` is plain bytes, for transports and tiers. `fields` has a `[pages, slots, width]` view for each field of
+    the layout, for the models.
+    """
+
+    def __init__(self, layout: PageLayout, num_pages: int, ops: Ops) -> None:
+        self.memory: np.ndarray | DeviceMemory
         if isinstance(ops, DeviceOps):
-            self.data = torch.zeros(pages, layout.page_bytes, dtype=torch.uint8, device=ops.device)
+            self.data = torch.zeros(num_pages, layout.page_bytes, dtype=torch.uint8, device=ops.device)
             self.memory = DeviceMemory(self.data, ops)
         else:
-            # numpy asks the kernel for huge pages and touches none, so memory is taken only as the pool fills.
-            raw = np.zeros(pages * layout.page_bytes + 64, np.uint8)
-            self.memory = raw[-raw.ctypes.data % 64 :][: pages * layout.page_bytes].reshape(pages, layout.page_bytes)
+            self.memory = _aligned_zeros(num_pages, layout.page_bytes)
             self.data = torch.from_numpy(self.memory)
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
-            typed = self.data[:, offset : offset + field.size].view(getattr(torch, field.dtype))
+            typed = self.data[:, offset : offset + field.num_bytes].view(getattr(torch, field.dtype))
             self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))
+
+    def fields_of(self, owner: str) -> "ModelFields":
+        return ModelFields(self.fields, owner)
+
+
+class ModelFields:
+    """One model's views of the pool, by the names that its `page_fields` gave them."""
+
+    def __init__(self, fields: dict[str, Tensor], owner: str) -> None:
+        self._fields = fields
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._fields[f"{self._owner}.{name}"]
+
+    def with_scales(self, name: str) -> Cache:
+        """What `token_fields` made: one field, or FP8 values and their scales."""
+        scales = self._fields.get(f"{self._owner}.{name}_scale")
+        return self[name] if scales is None else Scaled(self[name], scales)

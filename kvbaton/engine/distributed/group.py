@@ -1,7 +1,7 @@
-"""Tensor parallelism. The model is cut into slices, and each rank runs its share of them, one after another.
+"""Tensor parallelism. The model is cut into shards, and each rank runs its share of them, one after another.
 
-Sums run over the slices in order, whoever computed them. So the bits depend on the number of slices, and neither
-on the number of ranks nor on the batch; an all-reduce would promise neither.
+Sums run over the shards in order, whichever rank computed them. So the bits depend on the number of shards
+(`--tp-slices`), and neither on the number of ranks nor on the batch. An all-reduce would promise neither.
 """
 
 from collections.abc import Callable
@@ -13,26 +13,37 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kvbaton.rounding import cdiv, round_up
+
 T = TypeVar("T")
 
 
-class Slice(NamedTuple):
-    number: int = 0
-    of: int = 1
+class Shard(NamedTuple):
+    number: int
+    num_shards: int
 
-    def cut(self, total: int) -> slice:
-        """Only a vocabulary may divide unevenly; its last slice is then short."""
-        size = -(-total // self.of)
+    def part_of(self, total: int) -> slice:
+        """Only a vocabulary may divide unevenly; its last shard is then short."""
+        size = cdiv(total, self.num_shards)
         return slice(min(self.number * size, total), min((self.number + 1) * size, total))
 
 
+WHOLE = Shard(0, 1)
+
+
 @dataclass(frozen=True)
-class Group:
+class TensorParallelGroup:
     rank: int = 0
     size: int = 1
-    slices: int = 1
+    num_shards: int = 1
 
-    def gather(self, x: Tensor) -> Tensor:
+    def shard(self, make: Callable[[Shard], T]) -> "Sharded[T]":
+        """Make this rank's shards of a module."""
+        per_rank = self.num_shards // self.size
+        numbers = range(self.rank * per_rank, (self.rank + 1) * per_rank)
+        return Sharded(self, [make(Shard(number, self.num_shards)) for number in numbers])
+
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's tensor, joined along the first dimension."""
         if self.size == 1:
             return x
@@ -40,36 +51,40 @@ class Group:
         dist.all_gather(list(out.chunk(self.size)), x.contiguous())
         return out
 
-    def everyones(self, values: list[int]) -> list[int]:
-        return self.gather(torch.tensor(values, dtype=torch.int64, device="cpu")).tolist()
+    def all_gather_ints(self, values: list[int]) -> list[int]:
+        return self.all_gather(torch.tensor(values, dtype=torch.int64, device="cpu")).tolist()
 
-    def total(self, parts: list[Tensor]) -> Tensor:
-        """Each rank adds up one stretch of the elements, which moves as few bytes as a ring would."""
+    def ordered_sum(self, parts: list[Tensor]) -> Tensor:
+        """Of every rank's parts. Each rank adds up one range of the elements, so as few bytes move as in a ring."""
         if self.size == 1:
             return reduce(torch.add, parts)
         count = parts[0].numel()
-        padded = torch.nn.functional.pad(torch.stack(parts).flatten(1), (0, -count % self.size))
-        sent = padded.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()  # [rank, my slices, stretch]
-        received = torch.empty_like(sent)
+        flat = torch.stack(parts).flatten(1)  # [my shards, elements]
+        padded = torch.nn.functional.pad(flat, (0, round_up(count, self.size) - count))
+        sent = padded.unflatten(1, (self.size, -1)).transpose(0, 1).contiguous()  # [ranks, my shards, range]
+        received = torch.empty_like(sent)  # [ranks, their shards, my range]
         dist.all_to_all_single(received, sent)
-        return self.gather(reduce(torch.add, received.flatten(0, 1)))[:count].view(parts[0].shape)
+        my_range = reduce(torch.add, received.flatten(0, 1))
+        return self.all_gather(my_range)[:count].view(parts[0].shape)
 
 
-class Sliced(Generic[T]):
-    """This rank's slices of one module."""
+@dataclass(frozen=True)
+class Sharded(Generic[T]):
+    """This rank's shards of one module, and the two ways to combine all the shards' outputs."""
 
-    def __init__(self, group: Group, make: Callable[[Slice], T]) -> None:
-        each = group.slices // group.size
-        self.group = group
-        self.parts = [make(Slice(group.rank * each + n, group.slices)) for n in range(each)]
+    group: TensorParallelGroup
+    shards: list[T]
 
-    def total(self, run: Callable[[T, Tensor | None], Tensor], residual: Tensor | None) -> Tensor:
-        """The first slice of all adds the residual."""
-        first = residual if self.group.rank == 0 else None
-        return self.group.total([run(part, None if n else first) for n, part in enumerate(self.parts)])
+    def sum(self, run: Callable[[T, Tensor | None], Tensor], residual: Tensor | None) -> Tensor:
+        """The very first shard is given the residual to add, and the others None."""
+        first, *others = self.shards
+        outputs = [run(first, residual if self.group.rank == 0 else None)]
+        outputs += [run(shard, None) for shard in others]
+        return self.group.ordered_sum(outputs)
 
-    def joined(self, run: Callable[[T], Tensor], width: int) -> Tensor:
-        """The slices' columns, side by side."""
-        if self.group.slices == 1:
-            return run(self.parts[0])
-        return self.group.gather(torch.stack([run(part) for part in self.parts])).transpose(0, 1).flatten(1)[:, :width]
+    def concat(self, run: Callable[[T], Tensor], width: int) -> Tensor:
+        """The shards' columns side by side, without any padding past `width`."""
+        if self.group.num_shards == 1:
+            return run(self.shards[0])
+        outputs = self.group.all_gather(torch.stack([run(shard) for shard in self.shards]))  # [shards, rows, columns]
+        return outputs.transpose(0, 1).flatten(1)[:, :width]

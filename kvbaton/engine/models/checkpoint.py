@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from kvbaton.engine.cache.layout import FP8_BLOCK
-from kvbaton.engine.models.hub_config import ModelConfig, parse_config, tensor_shapes
+from kvbaton.engine.models.family import ModelConfig
+from kvbaton.engine.models.registry import parse_config
+from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.rounding import cdiv
 
 TEXT_FILES = (
     "tokenizer.json",
@@ -19,10 +21,11 @@ TEXT_FILES = (
     "generation_config.json",
 )
 _FLOATS = ("F32", "BF16", "F16")
-_USUALLY_FP8 = re.compile(r".*\.((q_a|q_b|kv_b|o|gate|up|down)_proj|kv_a_proj_with_mqa|wq_b|wk)\.weight")
+_FP8 = "F8_E4M3"
+SCALE_SUFFIX = "_scale_inv"
 
 
-class Stored(NamedTuple):
+class TensorHeader(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str
@@ -32,9 +35,9 @@ class Stored(NamedTuple):
 class Checkpoint:
     folder: Path
     config: ModelConfig
-    tensors: dict[str, Stored] | None  # None: seeded random weights
+    headers: dict[str, TensorHeader] | None  # None: seeded random weights
     eos_token_ids: tuple[int, ...]
-    fp8: frozenset[str]  # the weights that are e4m3, each with a `weight_scale_inv` beside it
+    fp8_weights: frozenset[str]  # those that are e4m3, each with its scales beside it
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,16 +65,17 @@ def fetch(model: str, *patterns: str) -> Path:
         raise ValueError(f"{model} is not a folder, and the hub did not serve it: {error}") from None
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
+def read_headers(folder: Path) -> dict[str, TensorHeader]:
     index = folder / "model.safetensors.index.json"
-    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+    indexed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+    files = [folder / name for name in indexed] or folder.glob("*.safetensors")
     tensors = {}
-    for file in sorted(folder / name for name in names) or sorted(folder.glob("*.safetensors")):
+    for file in sorted(files):
         try:
             with safe_open(file, "numpy") as opened:
                 for name in opened.keys():  # noqa: SIM118
                     header = opened.get_slice(name)
-                    tensors[name] = Stored(file, tuple(header.get_shape()), header.get_dtype())
+                    tensors[name] = TensorHeader(file, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:
             raise ValueError(f"{file} is damaged: {error}") from None
     if not tensors:
@@ -80,24 +84,42 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(-(-size // FP8_BLOCK) for size in shape)
+    return tuple(cdiv(size, FP8_BLOCK) for size in shape)
 
 
-def _check_tensors(model: str, config: ModelConfig, tensors: dict[str, Stored]) -> frozenset[str]:
+def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHeader]) -> frozenset[str]:
     """Returns the FP8 weights. Each tensor's own type says so, because configs' skip lists are unreliable."""
-    shapes = tensor_shapes(config)
-    fp8 = {
-        name for name in shapes.keys() & tensors.keys() if tensors[name].dtype == "F8_E4M3" and len(shapes[name]) == 2
-    }
-    for name, shape in (shapes | {f"{name}_scale_inv": scale_shape(shapes[name]) for name in sorted(fp8)}).items():
-        if name not in tensors:
+
+    def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:
+        if name not in headers:
             raise ValueError(f"{model} lacks the tensor {name}")
-        if tensors[name].shape != shape:
-            source = "its config says" if name in shapes else f"blocks of {FP8_BLOCK} x {FP8_BLOCK} make it"
-            raise ValueError(f"{model}: {name} is {list(tensors[name].shape)}, but {source} {list(shape)}")
-        if tensors[name].dtype not in _FLOATS and name not in fp8:
-            raise ValueError(f"{model}: {name} is stored as {tensors[name].dtype}, which is not supported")
-    return frozenset(fp8)
+        if headers[name].shape != shape:
+            raise ValueError(f"{model}: {name} is {list(headers[name].shape)}, but {source} {list(shape)}")
+        if headers[name].dtype not in dtypes:
+            raise ValueError(f"{model}: {name} is stored as {headers[name].dtype}, which is not supported")
+
+    fp8_weights = set()
+    for name, shape in config.tensor_shapes.items():
+        is_matrix = len(shape) == 2
+        check(name, shape, "its config says", (*_FLOATS, _FP8) if is_matrix else _FLOATS)
+        if headers[name].dtype == _FP8:
+            check(name + SCALE_SUFFIX, scale_shape(shape), f"blocks of {FP8_BLOCK} x {FP8_BLOCK} make it", _FLOATS)
+            fp8_weights.add(name)
+    return frozenset(fp8_weights)
+
+
+def _dummy_fp8_weights(raw: dict[str, Any], config: ModelConfig) -> frozenset[str]:
+    quantization = raw.get("quantization_config")
+    if isinstance(quantization, dict) and quantization.get("quant_method") == "fp8":
+        return frozenset(name for name, tensor in config.tensors.items() if tensor.usually_fp8)
+    return frozenset()
+
+
+def _eos_token_ids(folder: Path, raw: dict[str, Any]) -> tuple[int, ...]:
+    path = folder / "generation_config.json"
+    generation_config = read_json(path) if path.exists() else {}
+    eos = generation_config.get("eos_token_id", raw.get("eos_token_id"))
+    return (eos,) if isinstance(eos, int) else tuple(eos or ())
 
 
 def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
@@ -107,15 +129,8 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
         config = parse_config(raw)  # before any weights are downloaded
     except (ValueError, TypeError) as error:
         raise ValueError(f"{model}: {error}") from None
-    tensors, fp8 = None, frozenset[str]()
-    if not dummy:
-        tensors = list_tensors(fetch(model, "*.safetensors", "*.safetensors.index.json"))
-        config = parse_config(
-            raw, any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in tensors)
-        )
-        fp8 = _check_tensors(model, config, tensors)
-    elif isinstance(declared := raw.get("quantization_config"), dict) and declared.get("quant_method") == "fp8":
-        fp8 = frozenset(filter(_USUALLY_FP8.fullmatch, tensor_shapes(config)))
-    generation = folder / "generation_config.json"
-    eos = (read_json(generation) if generation.exists() else {}).get("eos_token_id", raw.get("eos_token_id"))
-    return Checkpoint(folder, config, tensors, tuple([eos] if isinstance(eos, int) else eos or ()), fp8)
+    if dummy:
+        return Checkpoint(folder, config, None, _eos_token_ids(folder, raw), _dummy_fp8_weights(raw, config))
+    headers = read_headers(fetch(model, "*.safetensors", "*.safetensors.index.json"))
+    config = parse_config(raw, headers.keys())
+    return Checkpoint(folder, config, headers, _eos_token_ids(folder, raw), _check_headers(model, config, headers))

@@ -1,80 +1,100 @@
 """Ways to guess the next tokens. A drafter keeps nothing between steps: its state is in the pages, or nowhere."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.batch import Batch, Batcher, Span
+from kvbaton.engine.batch import Batch, BatchRunner, ForwardPass, SequenceRows
 from kvbaton.engine.device import upload
-from kvbaton.engine.models.deepseek_v32 import Model
-from kvbaton.engine.sampling import Sampler
-from kvbaton.engine.sequence import Work
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.sampling import Sampler, SampleRow
+from kvbaton.engine.step import ScheduledSequence
 
 _LONGEST_NGRAM = 4
 
 
 class Drafter(Protocol):
-    def draft(self, works: list[Work]) -> list[list[int]]:
-        """Up to `depth` tokens or stand-ins each, writing only slots from `start` on. The deepest work comes first."""
+    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+        """Up to `num_drafts` tokens or placeholders for each sequence. It may write only slots from `start` on.
+
+        The sequences come sorted by `num_drafts`, highest first.
+        """
 
 
 class NgramDrafter:
     """Repeats what followed the latest earlier occurrence of the longest matching suffix."""
 
-    def draft(self, works: list[Work]) -> list[list[int]]:
-        return [self._lookup(np.array(work.tokens), work.depth) for work in works]
+    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+        return [self._lookup(np.array(seq.tokens), seq.num_drafts) for seq in sequences]
 
-    def _lookup(self, tokens: np.ndarray, depth: int) -> list[int]:
-        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+    def _lookup(self, tokens: np.ndarray, num_drafts: int) -> list[int]:
+        match_ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        if not len(match_ends):
+            return []
         for back in range(1, min(_LONGEST_NGRAM, len(tokens))):
-            longer = ends[(ends >= back) & (tokens[ends - back] == tokens[-1 - back])]
+            longer = match_ends[(match_ends >= back) & (tokens[match_ends - back] == tokens[-1 - back])]
             if not len(longer):
                 break
-            ends = longer
-        return np.resize(tokens[ends[-1] + 1 :], depth).tolist() if len(ends) else []
+            match_ends = longer
+        continuation = tokens[match_ends[-1] + 1 :]
+        return np.resize(continuation, num_drafts).tolist()  # which repeats it if it is too short
 
 
-def _unroll(works: list[Work], sampler: Sampler, logits_for: Callable[[list[Span]], Tensor]) -> list[list[int]]:
-    """One token at a time, with the noise that the target will use, so a good guess is the target's own sample."""
-    drafts: list[list[int]] = [[] for _ in works]
-    for step in range(works[0].depth):
-        rows = [(work, run) for work, run in zip(works, drafts, strict=True) if work.depth > step]
-        spans = [Span((run or work.tokens)[-1:], work.start + step, work.pages) for work, run in rows]
-        for (_, run), token in zip(rows, sampler.sample(logits_for(spans), rows), strict=True):
-            run.append(token)
+def _draft_one_by_one(
+    sequences: list[ScheduledSequence], next_logits: ForwardPass, batch_runner: BatchRunner, sampler: Sampler
+) -> list[list[int]]:
+    """Samples with the noise that the target model will use, so a good guess is the target's own sample."""
+    drafts: list[list[int]] = [[] for _ in sequences]
+    for depth in range(sequences[0].num_drafts):
+        rows = [SampleRow(seq, run) for seq, run in zip(sequences, drafts, strict=True) if seq.num_drafts > depth]
+        batch = [SequenceRows([(run or seq.tokens)[-1]], seq.start + depth, seq.pages) for seq, run in rows]
+        tokens = sampler.sample(batch_runner.run(next_logits, batch), rows)
+        for row, token in zip(rows, tokens, strict=True):
+            row.drafts.append(token)
     return drafts
 
 
 class StandaloneDrafter:
     """A smaller model, whose fields lie in the same pages as the target's."""
 
-    def __init__(self, model: Model, batcher: Batcher, sampler: Sampler) -> None:
-        self.model, self.batcher, self.sampler = model, batcher, sampler
+    def __init__(self, model: Model, batch_runner: BatchRunner, sampler: Sampler) -> None:
+        self._model = model
+        self._batch_runner = batch_runner
+        self._sampler = sampler
 
-    def _logits(self, batch: Batch) -> Tensor:
-        return self.model.logits(self.model.forward(batch))
+    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+        return _draft_one_by_one(sequences, self._next_logits, self._batch_runner, self._sampler)
 
-    def draft(self, works: list[Work]) -> list[list[int]]:
-        return _unroll(works, self.sampler, lambda spans: self.batcher.run(self._logits, spans))
+    def _next_logits(self, batch: Batch) -> Tensor:
+        return self._model.logits(self._model.forward(batch))
 
 
 class MtpDrafter:
-    """Starts from the carry, then feeds the MTP layer its own output."""
+    """Starts from the last page's carry, then feeds the MTP layer its own output."""
 
-    def __init__(self, model: Model, batcher: Batcher, sampler: Sampler, max_spans: int, page_size: int) -> None:
+    def __init__(
+        self, model: Model, batch_runner: BatchRunner, sampler: Sampler, max_sequences: int, page_size: int
+    ) -> None:
         assert model.mtp is not None
-        self.model, self.mtp, self.batcher, self.sampler, self.page_size = model, model.mtp, batcher, sampler, page_size
-        self.hidden = model.ops.empty(model.ops.recorded_rows(max_spans) or max_spans, model.config.hidden_size).zero_()
+        self._model = model
+        self._mtp = model.mtp
+        self._ops = model.ops
+        self._batch_runner = batch_runner
+        self._sampler = sampler
+        self._page_size = page_size
+        # Each sequence's latest hidden state. It stays put, because recorded passes read and write it.
+        max_rows = self._ops.recorded_rows(max_sequences) or max_sequences
+        self._hidden = self._ops.empty(max_rows, self._mtp.carry.shape[2]).zero_()
 
-    def _logits(self, batch: Batch) -> Tensor:
-        ops, before = self.model.ops, self.hidden[: len(batch.tokens)]
-        hidden = self.mtp(self.model.embed(batch), before, batch)
-        ops.read(hidden[:, None], batch.previous, out=before)  # each span is one row, so this is a copy
-        return self.model.logits(hidden, draft=True)
+    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+        last_pages = [seq.pages[(seq.start - 1) // self._page_size] for seq in sequences]
+        self._ops.read(self._mtp.carry, upload(last_pages, self._ops.device), out=self._hidden[: len(sequences)])
+        return _draft_one_by_one(sequences, self._next_logits, self._batch_runner, self._sampler)
 
-    def draft(self, works: list[Work]) -> list[list[int]]:
-        pages = upload([work.pages[(work.start - 1) // self.page_size] for work in works], self.hidden.device)
-        self.model.ops.read(self.mtp.carry, pages, out=self.hidden[: len(works)])
-        return _unroll(works, self.sampler, lambda spans: self.batcher.run(self._logits, spans))
+    def _next_logits(self, batch: Batch) -> Tensor:
+        previous_hidden = self._hidden[: len(batch.tokens)]
+        hidden = self._mtp.forward(self._model.embed(batch), previous_hidden, batch)
+        # Each sequence has one row, which is its own previous row. So this is a copy, by an op that can be recorded.
+        self._ops.read(hidden[:, None], batch.previous_rows, out=previous_hidden)
+        return self._model.logits(hidden, draft=True)

@@ -5,91 +5,124 @@ from collections import defaultdict, deque
 from statistics import median
 from typing import NamedTuple
 
-from kvbaton.engine.sequence import Result, Work
+from kvbaton.engine.step import ScheduledSequence, StepResult
 
-AUTO_DEPTH_LIMIT = 4
-_PROBE_EVERY, _PROBE_SHARE = 32, 0.005  # a neighbouring depth is tried no more often, and for no more of the time
-_LEAST_SAMPLES, _SAMPLES = 4, 11
-_MEMORY = 0.99  # per step
-_PRIOR = 4  # drafts, half of them accepted. As counts fade it takes over, so a depth that was given up is tried again
+MAX_AUTO_DEPTH = 4
+_MIN_STEPS_BETWEEN_PROBES = 32
+_MAX_PROBE_SHARE = 0.005  # of the time, lost to trying a depth that is known to be worse
+_MIN_TIMINGS = 4
+_MAX_TIMINGS = 11
+_DECAY = 0.99  # per step
+_PRIOR = 4  # drafts, half of them accepted. As counts decay it takes over, so a depth that was given up is tried again
 
 
-class _Step(NamedTuple):
-    batch: int
+class _Timing(NamedTuple):
+    batch_size: int
     depth: int
     seconds: float
 
 
-def _band(batch: int) -> int:
+def _size_bucket(batch_size: int) -> int:
     """Batches within half a power of two cost about the same."""
-    return round(2 * math.log2(batch))
+    return round(2 * math.log2(max(batch_size, 1)))
 
 
-class Depth:
-    """Costs are compared between one step and the next, because a machine's speed drifts more than they differ.
+class DraftDepthTuner:
+    """Drafts one token deeper for as long as the expected gain in tokens beats the measured cost in time.
 
-    Every sequence waits for the others' drafts, so the depth is the one that suits the least lucky quarter.
+    The gain comes from acceptance rates. Every sequence waits for the others' drafts, so the rates are scaled to
+    suit the quarter of the batch whose drafts are accepted least.
+
+    The cost comes from pairs of consecutive steps that differ only in depth, because a machine's speed drifts by
+    more than the depths differ. To get such pairs, a neighbouring depth is probed now and then.
     """
 
-    def __init__(self, fixed: int | None) -> None:
-        self._fixed = fixed
-        # For each place in a run, decayed counts of the drafts that were reached, and of those that were accepted.
-        self._reached, self._accepted = [0.0] * AUTO_DEPTH_LIMIT, [0.0] * AUTO_DEPTH_LIMIT
-        # For each sequence of the last step, decayed counts of its accepted drafts, and of what was to be expected.
-        self._luck: dict[str, tuple[float, float]] = {}
-        # By band and depth: how many times longer a step takes with one draft more.
-        self._ratios: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        self._met: set[tuple[int, int]] = set()  # a batch's first step at a depth is slow: its passes are recorded
-        self._last: _Step | None = None  # if it can serve as a yardstick
-        self._chosen = self._probes = self._waited = 0
+    def __init__(self, fixed_depth: int | None) -> None:
+        self._fixed_depth = fixed_depth
+        # For each place in a run of drafts: decayed counts of those that were verified, and of those accepted.
+        self._num_verified = [0.0] * MAX_AUTO_DEPTH
+        self._num_accepted = [0.0] * MAX_AUTO_DEPTH
+        # For each sequence of the last step: decayed counts of its accepted drafts, and of what the rates predicted.
+        self._accepted_and_expected: dict[str, tuple[float, float]] = {}
+        # By size bucket and depth: how many times longer a step takes with one draft more.
+        self._slowdowns: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_TIMINGS))
+        self._shapes_seen: set[tuple[int, int]] = set()
+        self._last_timing: _Timing | None = None  # None if the last step cannot be compared with
+        self._depth = 0
+        self._num_probes = 0
+        self._steps_since_probe = 0
 
-    def _chance(self, place: int) -> float:
-        return (self._accepted[place] + _PRIOR / 2) / (self._reached[place] + _PRIOR)
+    def choose(self, batch_size: int) -> int:
+        if self._fixed_depth is None:
+            self._depth = self._tune(batch_size)
+            return self._depth
+        return self._fixed_depth
 
-    def choose(self, batch: int) -> int:
-        if self._fixed is not None:
-            return self._fixed
-        lucks = sorted((got + _PRIOR) / (due + _PRIOR) for got, due in self._luck.values()) or [1.0]
-        luck, best, tokens, chance, loss = lucks[len(lucks) // 4], 0, 1.0, 1.0, 0.0
-        comparable = self._last is not None and self._last.batch == batch  # or another depth would teach nothing
-        while best < AUTO_DEPTH_LIMIT:
-            ratios = self._ratios[_band(max(batch, 1)), best]
-            if len(ratios) < _LEAST_SAMPLES:
-                self._chosen = best + (comparable and self._chosen == best)
-                return self._chosen
-            chance *= min(1.0, luck * self._chance(best))
-            loss = median(ratios) / (1 + chance / tokens) - 1  # what one draft more wastes, in steps
-            if loss >= 0:
+    def observe(self, sequences: list[ScheduledSequence], results: list[StepResult], seconds: float) -> None:
+        if self._fixed_depth is None and sequences:
+            self._steps_since_probe += 1
+            self._record_acceptance(sequences, results)
+            self._record_timing(sequences, _Timing(len(sequences), self._depth, max(seconds, 1e-6)))
+
+    def _tune(self, batch_size: int) -> int:
+        can_compare = self._last_timing is not None and self._last_timing.batch_size == batch_size
+        relative_acceptance = self._lower_quartile_acceptance()
+        depth = 0
+        expected_tokens = 1.0  # from a step at this depth
+        chance = 1.0  # that every draft so far is accepted
+        waste = 0.0  # of one draft more, as a share of a step
+        while depth < MAX_AUTO_DEPTH:
+            slowdowns = self._slowdowns[_size_bucket(batch_size), depth]
+            if len(slowdowns) < _MIN_TIMINGS:  # so take turns between this depth and the next, to time them
+                return depth + 1 if can_compare and self._depth == depth else depth
+            chance *= min(1.0, relative_acceptance * self._acceptance_rate(depth))
+            waste = median(slowdowns) / (1 + chance / expected_tokens) - 1
+            if waste >= 0:
                 break
-            best, tokens = best + 1, tokens + chance
-        self._chosen = best
-        if comparable and self._waited >= max(_PROBE_EVERY, loss / _PROBE_SHARE):
-            self._probes, self._waited = self._probes + 1, 0
-            self._chosen += 1 if best == 0 or (self._probes % 2 and best < AUTO_DEPTH_LIMIT) else -1
-        return self._chosen
+            depth += 1
+            expected_tokens += chance
+        probe_is_due = self._steps_since_probe >= max(_MIN_STEPS_BETWEEN_PROBES, waste / _MAX_PROBE_SHARE)
+        return self._probe(depth) if can_compare and probe_is_due else depth
 
-    def observe(self, works: list[Work], results: list[Result], seconds: float) -> None:
-        if self._fixed is None and works:
-            self._waited += 1
-            self._count(works, results)
-            self._time(works, _Step(len(works), self._chosen, max(seconds, 1e-6)))
+    def _probe(self, best: int) -> int:
+        """One deeper and one shallower by turns, where both exist."""
+        self._num_probes += 1
+        self._steps_since_probe = 0
+        deeper = best == 0 or (self._num_probes % 2 == 1 and best < MAX_AUTO_DEPTH)
+        return best + 1 if deeper else best - 1
 
-    def _count(self, works: list[Work], results: list[Result]) -> None:
-        self._reached, self._accepted = ([n * _MEMORY for n in counts] for counts in (self._reached, self._accepted))
-        before, self._luck = self._luck, {}
-        for work, result in zip(works, results, strict=True):
-            got, due = before.get(work.id, (0.0, 0.0))
-            for place in range(min(result.accepted + 1, work.depth)):
-                due += self._chance(place)
-                self._reached[place] += 1
-                self._accepted[place] += place < result.accepted
-            self._luck[work.id] = (got + result.accepted) * _MEMORY, due * _MEMORY
+    def _acceptance_rate(self, place: int) -> float:
+        return (self._num_accepted[place] + _PRIOR / 2) / (self._num_verified[place] + _PRIOR)
 
-    def _time(self, works: list[Work], step: _Step) -> None:
-        before, self._last = self._last, None
-        if all(work.samples and work.depth == step.depth for work in works):
-            self._last = step if step[:2] in self._met else None
-            self._met.add(step[:2])
-        if before and self._last and before.batch == step.batch and abs(before.depth - step.depth) == 1:
-            shallow, deep = sorted([before, step])
-            self._ratios[_band(step.batch), shallow.depth].append(deep.seconds / shallow.seconds)
+    def _lower_quartile_acceptance(self) -> float:
+        """Relative to the overall rates: 1 is an average sequence."""
+        counts = self._accepted_and_expected.values()
+        ratios = sorted((accepted + _PRIOR) / (expected + _PRIOR) for accepted, expected in counts)
+        return ratios[len(ratios) // 4] if ratios else 1.0
+
+    def _record_acceptance(self, sequences: list[ScheduledSequence], results: list[StepResult]) -> None:
+        self._num_verified = [count * _DECAY for count in self._num_verified]
+        self._num_accepted = [count * _DECAY for count in self._num_accepted]
+        before, self._accepted_and_expected = self._accepted_and_expected, {}
+        for seq, result in zip(sequences, results, strict=True):
+            accepted, expected = before.get(seq.id, (0.0, 0.0))
+            num_accepted = result.num_accepted
+            for place in range(min(num_accepted + 1, seq.num_drafts)):
+                expected += self._acceptance_rate(place)
+                self._num_verified[place] += 1
+                if place < num_accepted:
+                    self._num_accepted[place] += 1
+            self._accepted_and_expected[seq.id] = (accepted + num_accepted) * _DECAY, expected * _DECAY
+
+    def _record_timing(self, sequences: list[ScheduledSequence], timing: _Timing) -> None:
+        previous, self._last_timing = self._last_timing, None
+        if not all(seq.samples and seq.num_drafts == timing.depth for seq in sequences):
+            return
+        shape = timing.batch_size, timing.depth
+        if shape not in self._shapes_seen:  # its first step is slow, because its passes are recorded
+            self._shapes_seen.add(shape)
+            return
+        self._last_timing = timing
+        if previous and previous.batch_size == timing.batch_size and abs(previous.depth - timing.depth) == 1:
+            shallow, deep = sorted([previous, timing])
+            self._slowdowns[_size_bucket(timing.batch_size), shallow.depth].append(deep.seconds / shallow.seconds)

@@ -23,18 +23,19 @@ from kvbaton.kernels.cpu.simd import (
     store,
 )
 from kvbaton.kernels.cpu.tiles import PANEL, Coming, gather_panel, next_key, product
-from kvbaton.kernels.ops import BLOCK
+from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.rounding import cdiv, round_up
 
 INDEX_ROWS, INDEX_KEYS = 32, 128  # one task of index scoring
 _KEYS = 64  # attention takes this many at a time, and rescales its sums in between
-_COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides BLOCK
+_COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides FP8_BLOCK
 _PANEL_FLOATS = max(_KEYS, _COLUMNS + 1) * PANEL
 
 
 @helper
 def _padded(count: int) -> int:
     """Whole panels, and one vector more so that rows do not share cache sets."""
-    return -(-count // PANEL) * PANEL + LANES
+    return round_up(count, PANEL) + LANES
 
 
 @helper
@@ -62,7 +63,7 @@ def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer, start
     if is_fp8(field.data):
         line = panel + count * PANEL
         for key in range(PANEL):
-            line[key] = _scales_at(field, scales, offsets[key])[start // BLOCK]
+            line[key] = _scales_at(field, scales, offsets[key])[start // FP8_BLOCK]
         for i in range(0, count * PANEL, LANES):
             store(panel + i, LANES, load(panel + i, LANES, 0.0) * load(line + i % PANEL, LANES, 0.0))
     return count
@@ -78,7 +79,7 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
     heads, width = query.groups, query.width
     offsets, panel = as_int64(scratch), scratch + 2 * PANEL
     dots = panel + (width + 1) * PANEL
-    row_block, key_block = divmod(task, -(-scores.width // INDEX_KEYS))
+    row_block, key_block = divmod(task, cdiv(scores.width, INDEX_KEYS))
     start, end = row_block * INDEX_ROWS, min((row_block + 1) * INDEX_ROWS, query.rows)
     base = key_block * INDEX_KEYS
     while start < end:
@@ -149,7 +150,7 @@ def _widen(panel: Pointer, field: Array, scales: Array, offsets: Pointer, count:
         for lane in range(0, PANEL, LANES):
             value = load(source + start + lane, field.width - start - lane, 0.0)
             if is_fp8(source):
-                value = value * _scales_at(field, scales, offsets[key])[start // BLOCK]
+                value = value * _scales_at(field, scales, offsets[key])[start // FP8_BLOCK]
             store(panel + key * PANEL + lane, LANES, value)
 
 
@@ -158,7 +159,7 @@ def _block(offsets: Pointer, fields: tuple[Array, Array], rows: tuple[Any, ...],
     """Locate a row's keys from `start` on: _KEYS latents, then as many RoPE keys. Returns how many it really has."""
     (positions, sequences, tables, selected, first), size = rows, fields[0].groups
     count = min(_KEYS, positions[row] + 1 - first - start, selected.width - start if selected.rows else _KEYS)
-    for i in range(-(-count // PANEL) * PANEL):
+    for i in range(round_up(count, PANEL)):
         key = start + min(i, count - 1)
         place = _place(at(tables, sequences[row]), at(selected, row)[key] if selected.rows else first + key, size)
         offsets[i], offsets[_KEYS + i] = _offset(fields[0], place), _offset(fields[1], place)
@@ -172,7 +173,7 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     """
     out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first = args[0][:11]
     group, span, scale = args[0][11:]
-    number, part = divmod(task, -(-out.groups // span))
+    number, part = divmod(task, cdiv(out.groups, span))
     top, head, width = number * group, part * span, _padded(out.width)
     rows, heads = min(group, out.rows - top), min(span, out.groups - head)
     offsets, later, asked = as_int64(scratch), as_int64(scratch) + 2 * _KEYS, as_int64(scratch) + 4 * _KEYS
@@ -183,12 +184,15 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     where, most = (positions, sequences, tables, selected, first), 0
     for row in range(top, top + rows):
         most = max(most, positions[row] + 1 - first)
+    if selected.rows:
+        most = min(most, selected.width)
     for i in range(rows * heads):
         all_states[2 * i], all_states[2 * i + 1] = -np.inf, 0
 
-    step, share = -(-out.width // _KEYS), -(-_KEYS * PANEL // out.width)  # keys to ask for with each panel of values
+    step = cdiv(out.width, _KEYS)
+    share = cdiv(_KEYS * PANEL, out.width)  # keys to prefetch with each panel of values
     ahead = _block(later, (latents, ropes), where, top, np.int64(0))
-    for turn in range(rows * -(-(min(most, selected.width) if selected.rows else most) // _KEYS)):
+    for turn in range(rows * cdiv(most, _KEYS)):
         offsets, later, count, (block, mine) = later, offsets, ahead, divmod(turn, rows)
         ahead = _block(later, (latents, ropes), where, top + (turn + 1) % rows, (turn + 1) // rows * _KEYS)
         if count <= 0:

@@ -10,15 +10,12 @@ from kvbaton.kernels.cpu.compiler import Kernel
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
 from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
 _ATTENTION_TASKS = 16  # per thread, before rows are grouped
 _HEADS_AT_ONCE = 128  # over the rows of a task of attention, whose queries and sums stay in the second-level cache
 _SCORES = 1 << 20  # index scores held at once
-
-
-def _blocks(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def _norm_args(norming: Norming) -> tuple[Tensor, Tensor, bool, float]:
@@ -60,14 +57,14 @@ class CpuOps:
         """Cut the panels of each of `parts` products, `busy` of which have rows, so that every thread has work."""
         out = self.empty(*x.shape[:-1], matrix.outputs)
         panels = matrix.spans.shape[1]
-        per_task = _blocks(panels, _blocks(_TASKS_PER_THREAD * self._launcher.threads, busy))
+        per_task = cdiv(panels, cdiv(_TASKS_PER_THREAD * self._launcher.threads, busy))
         residual = self._no_floats if residual is None else residual
-        tasks = parts * _blocks(panels, per_task)
+        tasks = parts * cdiv(panels, per_task)
         self._launch(kernel, tasks, out, x, residual, *matrix[:3], per_task, *args, scratch=matmul.SCRATCH)
         return out
 
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
-        parts = _blocks(x.shape[0], ROW_BLOCK) * matrix.spans.shape[0]
+        parts = cdiv(x.shape[0], ROW_BLOCK) * matrix.spans.shape[0]
         return self._multiply(matmul.linear, x, matrix, residual, parts, parts)
 
     def swiglu(self, x: Tensor) -> Tensor:
@@ -129,7 +126,7 @@ class CpuOps:
         scratch = attention.index_scratch(heads, width)
         for start in range(0, count, group):
             part, size = slice(start, start + group), min(group, count - start)
-            tasks = _blocks(size, attention.INDEX_ROWS) * _blocks(rows.context, attention.INDEX_KEYS)
+            tasks = cdiv(size, attention.INDEX_ROWS) * cdiv(rows.context, attention.INDEX_KEYS)
             where = (rows.positions[part], rows.sequences[part], rows.tables)
             inputs = (query[part], weights[part], *self._parts(keys), *where)
             self._launch(attention.index_scores, tasks, scores, *inputs, first, k, scratch=scratch)
@@ -148,9 +145,9 @@ class CpuOps:
         fields = (*self._parts(cache[0]), cache[1])
         (count, heads, _), latent = query[1].shape, fields[0].shape[2]
         out = self.empty(count, heads, latent)
-        span = _blocks(heads, _blocks(self._launcher.threads, count))
+        span = cdiv(heads, cdiv(self._launcher.threads, count))
         group = max(1, min(_HEADS_AT_ONCE // span, count // (_ATTENTION_TASKS * self._launcher.threads)))
-        tasks, scratch = _blocks(count, group) * _blocks(heads, span), attention.attend_scratch(group, span, latent)
+        tasks, scratch = cdiv(count, group) * cdiv(heads, span), attention.attend_scratch(group, span, latent)
         where = (*rows[:3], self._no_ints if selected is None else selected, first)
         self._launch(attention.attend, tasks, out, *query, *fields, *where, group, span, scale, scratch=scratch)
         return out

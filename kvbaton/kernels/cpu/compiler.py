@@ -14,6 +14,7 @@ from filelock import FileLock
 from numba import types
 
 from kvbaton.kernels.cpu.simd import Pointer, helper
+from kvbaton.paths import cache_folder
 
 Kernel = Callable[[Pointer, int, Pointer], None]
 Variant = tuple[Any, ...]  # a kernel, then for each argument its Python type, or its dtype and whether it has rows
@@ -84,8 +85,7 @@ class Compiler:
     def __init__(self) -> None:
         # Numba notices a change only in a kernel's own file, so the folder is named after all of them.
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = home / "kvbaton" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
+        self._folder = cache_folder() / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
         self._folder.mkdir(parents=True, exist_ok=True)
         self._loaded: dict[Variant, Any] = {}
 

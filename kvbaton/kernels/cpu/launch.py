@@ -24,6 +24,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
 from kvbaton.kernels.cpu.simd import I32, LANES, helper
+from kvbaton.rounding import cdiv
 
 _HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
 _PADDING = 16  # counters in a cache line
@@ -66,7 +67,7 @@ def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads:
     args, scratch = np.int64(command.ctypes.data) + 8 * _HEADER, command[3] + thread * command[4]
     for turn in range(threads):
         owner, ran = (thread + turn) % threads, 0
-        first, end = -(-owner * tasks // threads), -(-(owner + 1) * tasks // threads)
+        first, end = cdiv(owner * tasks, threads), cdiv((owner + 1) * tasks, threads)
         taken = done + (1 + owner) * spacing
         while first + _look(taken) < end:
             task = first + _fetch_add(taken, 1)
@@ -116,7 +117,7 @@ class Launcher:
         """Four-byte elements. Rows are an odd number of cache lines apart, so a tile's rows do not evict each other."""
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         if len(shape) > 1:
-            strides[0] = (-(-strides[0] // LANES) | 1) * LANES
+            strides[0] = (cdiv(strides[0], LANES) | 1) * LANES
         if self._recording is None:
             return torch.empty_strided(shape, strides, dtype=dtype)
         # Recordings share their blocks: one runs at a time, and its result is copied out.

@@ -9,10 +9,12 @@ from torch import Tensor
 from kvbaton.kernels.cpu.compiler import Array, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
 from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, product
-from kvbaton.kernels.ops import BLOCK, FP8
+from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.quantization import FP8
+from kvbaton.rounding import cdiv
 
 ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
-SCRATCH = (ROW_BLOCK + BLOCK) * PANEL
+SCRATCH = (ROW_BLOCK + FP8_BLOCK) * PANEL
 
 
 class Packed(NamedTuple):
@@ -33,7 +35,7 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     used = np.bitwise_or.reduce(panels, 1) != 0
     firsts = used.argmax(1)
     counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
-    sizes = -(-counts // PLANES) * PANEL
+    sizes = np.array([cdiv(count, PLANES) * PANEL for count in counts.tolist()])
     offsets = sizes.cumsum() - sizes
     data = torch.zeros(PLANES, int(sizes.sum()), dtype=bits)
     planes = data.numpy()
@@ -44,7 +46,7 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
             dealt = lines[number::PLANES]
             plane[offset : offset + dealt.size].reshape(dealt.shape)[:] = dealt
     stack = len(panels) * PANEL // (outputs + padding)
-    blocks = -(-inputs // BLOCK) if weight.dtype == FP8 else 0
+    blocks = cdiv(inputs, FP8_BLOCK) if weight.dtype == FP8 else 0
     affine = torch.zeros(2 + blocks, stack, outputs + padding)
     affine[0, :, :outputs] = 1.0 if scale is None or blocks else scale
     if scale is not None and blocks:
@@ -64,8 +66,8 @@ def _scaled_product(
 ) -> None:
     """FP8 weights are widened a block at a time, so the chains are those of the same weights stored in float32."""
     wide, first, end = sums + ROW_BLOCK * PANEL, span[1], span[1] + span[2]
-    for block in range(first // BLOCK, max(first, end - 1) // BLOCK + 1):
-        start, stop = max(first, block * BLOCK), min(end, block * BLOCK + BLOCK)
+    for block in range(first // FP8_BLOCK, max(first, end - 1) // FP8_BLOCK + 1):
+        start, stop = max(first, block * FP8_BLOCK), min(end, block * FP8_BLOCK + FP8_BLOCK)
         for lane in range(0, PANEL, LANES):
             scale = load(scales + block * PANEL + lane, LANES, 0.0)
             for i in range(start, stop):
@@ -106,7 +108,7 @@ def _multiply(
 
 def linear(args: Pointer, task: int, scratch: Pointer) -> None:
     out, x, residual, data, spans, affine, panels = args[0]
-    rest, block = divmod(task, -(-spans.groups // panels))
+    rest, block = divmod(task, cdiv(spans.groups, panels))
     row_block, head = divmod(rest, x.groups)
     start = row_block * ROW_BLOCK
     which = (head, head, start, min(start + ROW_BLOCK, x.rows), block * panels, (block + 1) * panels)
@@ -116,7 +118,7 @@ def linear(args: Pointer, task: int, scratch: Pointer) -> None:
 def expert_linear(args: Pointer, task: int, scratch: Pointer) -> None:
     """Rows `starts[e]..starts[e + 1]` go through expert e."""
     out, x, residual, data, spans, affine, panels, starts = args[0]
-    expert, block = divmod(task, -(-spans.groups // panels))
+    expert, block = divmod(task, cdiv(spans.groups, panels))
     which = (
         expert,
         np.int64(0),

@@ -22,7 +22,8 @@ from kvbaton.kernels.cpu.simd import (
     zip_high,
     zip_low,
 )
-from kvbaton.kernels.ops import BLOCK
+from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.rounding import cdiv
 
 
 @helper
@@ -90,8 +91,8 @@ def read(args: Pointer, row: int, scratch: Pointer) -> None:
 
 @helper
 def _quantize(values: Pointer, scales: Pointer, x: Pointer, width: int) -> None:
-    for block in range(-(-width // BLOCK)):
-        columns, top = range(block * BLOCK, min(block * BLOCK + BLOCK, width), LANES), splat(1e-4)
+    for block in range(cdiv(width, FP8_BLOCK)):
+        columns, top = range(block * FP8_BLOCK, min(block * FP8_BLOCK + FP8_BLOCK, width), LANES), splat(1e-4)
         for i in columns:
             value = load(x + i, width - i, 0.0)
             top = maximum(maximum(value, 0.0 - value), top)

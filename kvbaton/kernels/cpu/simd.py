@@ -12,7 +12,9 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+from kvbaton import rounding
 
 Pointer = Any
 Vector = Any
@@ -25,6 +27,8 @@ _ZIPPED = [lane + side for lane in range(LANES) for side in (0, LANES)]
 
 # For functions that kernels call. They allocate nothing and raise nothing.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+for function in (rounding.cdiv, rounding.round_up):  # so that kernels can call them too
+    register_jitable(error_model="numpy")(function)
 
 
 class VectorType(types.Type):

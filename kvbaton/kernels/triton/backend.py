@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import BLOCK, FP8, Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton import attention, choose, matmul, rowwise
 from kvbaton.kernels.triton.common import INTERPRETED, View, tl, triton
+from kvbaton.rounding import cdiv
 
 _RECORDED_ROWS = 512
 _TILE_VALUES = 2048  # of a kernel that only streams
@@ -29,10 +31,6 @@ class Packed(NamedTuple):
     bias: Tensor | None
 
 
-def _blocks(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def _tile(width: int, least: int = 16) -> int:
     return max(least, 1 << (width - 1).bit_length())
 
@@ -42,7 +40,7 @@ def _streaming(rows: int, width: int, whole: bool = False) -> tuple[tuple[int, i
     columns = _tile(width) if whole else min(_tile(width), _TILE_VALUES)
     height = max(1, _TILE_VALUES // columns)
     tile = {"ROWS": height, "COLUMNS": columns, "num_warps": 8 if columns > _TILE_VALUES else 4}
-    return (_blocks(rows, height), _blocks(width, columns)), tile
+    return (cdiv(rows, height), cdiv(width, columns)), tile
 
 
 def _parts(cache: Cache) -> tuple[Tensor, Tensor | None]:
@@ -118,18 +116,18 @@ class TritonOps:
             return (x, None, *matrix[:3]), {"ROWS": 16, "COLUMNS": 32, "DEPTH": 64, "num_stages": 3}
         (stack, outputs, inputs), fp8 = matrix.weight.shape, matrix.weight.dtype == FP8
         rounded = self.empty(*x.shape, dtype=FP8 if fp8 else torch.bfloat16)
-        scales = self.empty(*x.shape[:-1], _blocks(inputs, BLOCK)) if fp8 else None
-        grid = (_blocks(len(x), 16), _blocks(inputs, BLOCK), x.shape[1] if x.ndim > 2 else 1)
+        scales = self.empty(*x.shape[:-1], cdiv(inputs, FP8_BLOCK)) if fp8 else None
+        grid = (cdiv(len(x), 16), cdiv(inputs, FP8_BLOCK), x.shape[1] if x.ndim > 2 else 1)
         self._launch(matmul.quantize, grid, rounded, scales, x, len(x), inputs, ROWS=16)
         # One row must still spread over the SMs, since a sum is never split.
         columns = 128 if stack * outputs >= 16384 else 64 if stack * outputs >= 4096 else 32
-        tile = {"ROWS": 64, "COLUMNS": columns, "DEPTH": BLOCK if fp8 else 64, "num_stages": 4}
+        tile = {"ROWS": 64, "COLUMNS": columns, "DEPTH": FP8_BLOCK if fp8 else 64, "num_stages": 4}
         return (rounded, scales, *matrix[:3]), tile
 
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
         stack, outputs, inputs = matrix.weight.shape
         out, (operands, tile) = self.empty(*x.shape[:-1], outputs), self._operands(x, matrix)
-        grid = (_blocks(len(x), tile["ROWS"]), _blocks(outputs, tile["COLUMNS"]), stack)
+        grid = (cdiv(len(x), tile["ROWS"]), cdiv(outputs, tile["COLUMNS"]), stack)
         self._launch(matmul.linear, grid, out, *operands, matrix.bias, residual, len(x), outputs, inputs, **tile)
         return out
 
@@ -144,13 +142,13 @@ class TritonOps:
         chosen, weights = self.empty(rows, k, dtype=torch.int32), self.empty(rows, k)
         height = max(4, 1024 // _tile(experts))
         rule = (rows, float(routing.scale), experts, *routing[:4], height, _tile(experts))
-        self._launch(matmul.route, (_blocks(rows, height),), chosen, weights, logits, bias, *rule)
+        self._launch(matmul.route, (cdiv(rows, height),), chosen, weights, logits, bias, *rule)
         return chosen, weights
 
     def _expert_linear(self, x: Tensor, matrix: Packed, order: Tensor, counts: Tensor) -> Tensor:
         (experts, outputs, inputs), pairs = matrix.weight.shape, len(order)
         out, (operands, tile) = self.empty(pairs, outputs), self._operands(x, matrix)
-        grid = (min(pairs, experts + pairs // tile["ROWS"]), _blocks(outputs, tile["COLUMNS"]))
+        grid = (min(pairs, experts + pairs // tile["ROWS"]), cdiv(outputs, tile["COLUMNS"]))
         sizes = (experts, outputs, inputs, pairs // len(x), _tile(experts))
         self._launch(matmul.expert_linear, grid, out, *operands, order, counts, *sizes, **tile)
         return out
@@ -204,9 +202,9 @@ class TritonOps:
     def index_scores(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         (count, heads, width), (field, scales) = query.shape, _parts(keys)
         scores, dot = self.empty(count, rows.context + -rows.context % 16), self._dot(field)
-        shape = (heads, width, field.shape[1], dot, _tile(heads), min(BLOCK, _tile(width)), 64, _INDEX_SPAN)
+        shape = (heads, width, field.shape[1], dot, _tile(heads), min(FP8_BLOCK, _tile(width)), 64, _INDEX_SPAN)
         inputs = (query, weights, field, scales, *rows[:3], first, k)
-        self._launch(attention.index_scores, (count, _blocks(rows.context, _INDEX_SPAN)), scores, *inputs, *shape)
+        self._launch(attention.index_scores, (count, cdiv(rows.context, _INDEX_SPAN)), scores, *inputs, *shape)
         return scores
 
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
@@ -248,11 +246,11 @@ class TritonOps:
             latents.shape[1],
             dot,
             span,
-            min(BLOCK, _tile(latent)),
-            min(BLOCK, _tile(rope)),
+            min(FP8_BLOCK, _tile(latent)),
+            min(FP8_BLOCK, _tile(rope)),
             keys,
         )
-        grid = (count * _blocks(heads, span),)
+        grid = (count * cdiv(heads, span),)
         self._launch(attention.attend, grid, out, *inputs, first, scale, *shape, num_warps=8, num_stages=2)
         return out
 
@@ -268,6 +266,6 @@ class TritonOps:
 
     def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
         words, out = pool.view(torch.int64), self.empty(len(pages), dtype=torch.int64).zero_()
-        grid = (len(pages), _blocks(words.shape[1], _TILE_VALUES))
+        grid = (len(pages), cdiv(words.shape[1], _TILE_VALUES))
         self._launch(rowwise.checksums, grid, out, words, pages, words.shape[1], COLUMNS=_TILE_VALUES)
         return out

@@ -13,7 +13,7 @@ from kvbaton.kernels import ops
 
 Tile: TypeAlias = tl.tensor  # a scalar, a block or a pointer
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-BLOCK = tl.constexpr(ops.BLOCK)
+BLOCK = tl.constexpr(ops.FP8_BLOCK)
 jit = triton.jit
 
 
@@ -50,7 +50,7 @@ def operand(x: Tile, dtype: tl.constexpr) -> Tile:
 
 @jit
 def fp8_scale(largest: Tile) -> Tile:
-    """As `ops.quantize_fp8` has it, and its exact inverse."""
+    """As `quantize_fp8` has it, and its exact inverse."""
     exponent = ((tl.maximum(largest, 1e-4).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 

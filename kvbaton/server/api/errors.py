@@ -11,7 +11,10 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        self.status, self.message, self.param, self.code = status, message, param, code
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
@@ -29,7 +32,8 @@ class ApiError(Exception):
 
 
 @contextmanager
-def blame(param: str) -> Iterator[None]:
+def bad_request_on_error(param: str) -> Iterator[None]:
+    """Turns a ValueError into a 400 that names this field."""
     try:
         yield
     except ValueError as error:

@@ -1,55 +1,46 @@
-"""What every request passes through: its id, the API key, and the limit on its body."""
+"""What every request passes through: it gets an id, and its API key is checked."""
 
-import asyncio
 import hmac
 import re
 import uuid
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.openai.schema import BODY_BYTES
 
-_OPEN = ("/", "/health", "/metrics")
-_UPLOAD_SECONDS = 60.0
+_OPEN_PATHS = ("/", "/health", "/metrics")
+_SAFE_ID = re.compile(r"[!-~]{1,128}")  # it goes into a header and the log
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+class RequestIdMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")  # it goes into a header and the log
-        scope["request_id"] = given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = scope["request_id"] = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
+        await self._app(scope, receive, send_with_id)
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._api_key = api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in _OPEN_PATHS or self._has_key(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+        else:
+            refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+            await refusal.response()(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        app = self._app
-        if self._key and scope["path"] not in _OPEN:
-            matches = hmac.compare_digest(token.strip().encode("latin-1"), self._key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                app = ApiError(401, "the API key is missing or wrong", code="invalid_api_key").response()
-        await app(scope, receive, send_with_id)
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body may have at most {BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "the body did not arrive whole") from None
-    return bytes(body)
+        return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._api_key)

@@ -16,7 +16,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def family(host: str) -> socket.AddressFamily:
+def address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
@@ -29,7 +29,7 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server((str(resolve(host)), port), family=family(host), backlog=2048)
+        listener = socket.create_server((str(resolve(host)), port), family=address_family(host), backlog=2048)
     except OSError as error:
         raise OSError(f"cannot listen on {join_address(host, port)}: {os.strerror(error.errno or 0)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted connections inherit it
@@ -39,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
 def route_to(address: str) -> str:
     """Our own address on the way there. Nothing is sent."""
     host, port = split_address(address)
-    with socket.socket(family(host), socket.SOCK_DGRAM) as route:
+    with socket.socket(address_family(host), socket.SOCK_DGRAM) as route:
         try:
             route.connect((host, port))
         except OSError as error:

@@ -1,7 +1,7 @@
 """Every message between processes.
 
-Any message may be lost. So whoever waits for something keeps asking for it, each ask states all that it still
-wants, and an answer to "I want x" is "I have no x" when the first message never came.
+Any message may be lost. So whoever waits for something keeps polling for it, and each poll lists all that it still
+wants. If the message that started the work never came, the answer to the poll says that there is no such work.
 """
 
 from typing import Literal, NamedTuple
@@ -10,53 +10,65 @@ from msgspec import Struct, field
 
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
 
-PROTOCOL = "1"  # part of the fingerprint, so builds that cannot talk do not join each other
-ASK_EVERY = 0.5  # seconds
-PATIENCE = 4.0  # silence after which a peer is given up on
-SETTLE = 4.0  # bytes of a broken write can still arrive for this long: the transports time out after 3 s
-MOST_KILLS = 2  # workers that may die under one request
-KILLER = f"{MOST_KILLS} workers died while they had this request, so it is not given to another"
+PROTOCOL = "1"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
+# The names that this protocol spells differently on the wire.
+_WIRE_NAMES = {
+    "GrantPoll": "Ask",
+    "GrantsInProgress": "Working",
+    "PagesWritten": "Written",
+    "GrantClosed": "Closed",
+    "grant_id": "number",
+    "grant_ids": "numbers",
+    "first_page_index": "first",
+    "num_scored": "scored",
+    "num_worker_deaths": "kills",
+    "context_length": "context",
+    "rank_addresses": "witnesses",
+}
+
+MAX_WORKER_DEATHS = 2  # under one request
+WORKER_DEATHS_ERROR = f"{MAX_WORKER_DEATHS} workers died while they had this request, so it is not given to another"
 
 Role = Literal["prefill", "decode"]
 
 
 class Peer(NamedTuple):
-    id: str  # fresh at every process start
-    address: str = ""  # HOST:PORT; empty for a peer that called us
-    witnesses: tuple[str, ...] = ()  # a port that each of its other ranks holds open for as long as it lives
+    id: str  # new at every process start
+    address: str = ""  # HOST:PORT; empty for a peer that called us, which is answered on its own connection
+    rank_addresses: tuple[str, ...] = ()  # each of its other ranks holds a port open, to show that it is alive
 
 
-class Member(Struct, frozen=True):
+class WorkerInfo(Struct, frozen=True, rename=_WIRE_NAMES):
     id: str
     role: Role
     address: str
     pid: int
     fingerprint: dict[str, str]
-    context: int  # the longest sequence that it can hold
+    context_length: int  # the longest sequence that it can hold
     pool_tokens: int
     max_running: int
     speculation: str  # the drafter and its depth
-    witnesses: tuple[str, ...] = ()
+    rank_addresses: tuple[str, ...] = ()
 
     @property
     def peer(self) -> Peer:
-        return Peer(self.id, self.address, self.witnesses)
+        return Peer(self.id, self.address, self.rank_addresses)
 
 
-class _Message(Struct, tag=True):
+class _Message(Struct, tag=lambda name: _WIRE_NAMES.get(name, name), rename=_WIRE_NAMES):
     pass
 
 
 class Gone(_Message):
-    """Proof that the sender has ended, on every rank. Its mailbox makes this up; silence is never proof."""
+    """Proof that a peer has ended, on every rank. Our own channel delivers it, as if from that peer."""
 
 
 # Anyone and the bootstrap service
 
 
 class Heartbeat(_Message):
-    member: Member | None = None  # None from a router
-    joined: bool = False
+    member: WorkerInfo | None = None  # None from a router
+    joined: bool = False  # it has been answered before
 
 
 class Leave(_Message):
@@ -64,7 +76,9 @@ class Leave(_Message):
 
 
 class Members(_Message):
-    members: list[Member]
+    """The answer to a heartbeat. Only a router is told who they are."""
+
+    members: list[WorkerInfo]
 
 
 class Refused(_Message):
@@ -79,24 +93,26 @@ class Describe(_Message):
 
 
 class Description(_Message):
-    """What a router needs to speak for the model, so that it needs no files of its own."""
+    """What a router needs to know of the model, so that it needs no files of its own."""
 
     name: str
     model_type: str
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    files: dict[str, bytes]
+    files: dict[str, bytes]  # the tokenizer's
 
 
 class Submit(_Message):
+    """Router to decode: run this sequence. Moving one to another worker is submitting it again."""
+
     id: str
     tokens: list[int]  # the prompt, and what an earlier worker generated
     prompt_length: int
     params: SamplingParams
     salt: str = ""
     prefills: list[Peer] = field(default_factory=list)  # in order of preference
-    scored: int = 0
-    kills: int = 0
+    num_scored: int = 0
+    num_worker_deaths: int = 0
 
 
 class Abort(_Message):
@@ -104,71 +120,79 @@ class Abort(_Message):
 
 
 class Output(_Message):
-    """A step's result. The first one is empty, and says that the request has arrived."""
+    """Decode to router: a step's result. The first one is empty, and says that the sequence has arrived."""
 
     id: str
-    serial: int
+    serial: int  # counts from 0, so that a lost output is noticed
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # of the tokens; without tokens, of the prompt
     counts: Counts = field(default_factory=Counts)  # since the last output
-    kills: int = 0
+    num_worker_deaths: int = 0
     finish_reason: str | None = None
     error: str | None = None
 
 
 class Poll(_Message):
+    """Router to worker: these are all my sequences on you, so drop any others."""
+
     wanted: list[str]
 
 
 class Report(_Message):
+    """The answer to a poll."""
+
     draining: bool
-    missing: list[str]
+    missing: list[str]  # wanted, but not here
     metrics: dict[str, float]
 
 
-# Decode and prefill
+# Decode and prefill: the hand-off
 
 
 class Grant(_Message):
-    number: int  # rises with each grant of a decode worker
+    """Decode to prefill: compute these tokens, and write their pages into these pages of my pool."""
+
+    grant_id: int  # rises with each grant of a decode worker
     tokens: list[int]
     salt: str
-    first: int  # the position, in pages, of the first page that decode lacks
+    first_page_index: int  # decode has the sequence's pages before this one
     pages: list[int]  # where that page and those after it go
-    descriptor: bytes
+    descriptor: bytes  # how to write to that pool
 
 
-class Ask(_Message):
+class GrantPoll(_Message):
+    """Decode to prefill: the grants that I wait for, and those that I want closed."""
+
     wanted: list[int]
     cancelled: list[int]
 
 
-class Working(_Message):
-    numbers: list[int]
+class GrantsInProgress(_Message):
+    grant_ids: list[int]
 
 
-class Written(_Message):
-    """These pages have landed, and will not be written again."""
+class PagesWritten(_Message):
+    """Prefill to decode: these pages have landed, and will not be written again."""
 
-    number: int
-    first: int
+    grant_id: int
+    first_page_index: int
     checksums: list[int]
     counts: Counts
 
 
-class Closed(_Message):
+class GrantClosed(_Message):
     """No write for this grant is in flight, and none will start. Unless `clean`, a broken one may still land."""
 
-    number: int
+    grant_id: int
     clean: bool
 
 
 Message = (
     Gone | Heartbeat | Leave | Members | Refused | Describe | Description | Submit | Abort | Output | Poll | Report
-    | Grant | Ask | Working | Written | Closed
+    | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed
 )  # fmt: skip
 
 
-def page_label(root: bytes, number: int, index: int) -> bytes:
-    """What a checksum is bound to: the fingerprint, the grant, and the page's position."""
-    return b"%s %d %d" % (root, number, index)
+def checksum_labels(root_key: bytes, grant_id: int, page_indices: range) -> list[bytes]:
+    """What binds each page's checksum to the fingerprint, the grant, and the page's place in its sequence."""
+    return [b"%s %d %d" % (root_key, grant_id, index) for index in page_indices]

@@ -1,13 +1,13 @@
 """The deployment's Prometheus metrics: each worker's last report, and what the router measures itself."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvbaton.server.router.dispatcher import Dispatcher
 
-GAUGES = {
+WORKER_GAUGES = {
     "num_requests_running": "Requests that hold pages and are being computed.",
     "num_requests_waiting": "Requests that wait for pages, or for copies of them.",
     "kv_cache_usage_perc": "The share of the pool that is held, from 0 to 1.",
@@ -15,7 +15,7 @@ GAUGES = {
     "kv_pages_held": "Pages held by a sequence, a step or a copy; not those merely cached.",
     "kv_pages_quarantined": "Held pages that wait on a silent peer.",
 }
-COUNTERS = {
+WORKER_COUNTERS = {
     "prompt_tokens_total": "Prompt tokens of the requests that a decode worker took.",
     "generation_tokens_total": "Tokens generated.",
     "prefill_tokens_total": "Prompt tokens computed on this worker.",
@@ -43,38 +43,39 @@ ROUTER_COUNTERS = {
     "num_migrations_total": "Requests moved to another worker.",
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
 }
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_LABELS, _ROUTER = ["worker", "role"], ["router", "router"]
+_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_LABELS = ["worker", "role"]
+_ROUTER = ["router", "router"]  # their values for the router's own series
 OUTCOMES = ("ok", "disconnected", "rejected", "error")
 
 
 class Metrics:
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._registry = dispatcher, CollectorRegistry()
+        self._dispatcher = dispatcher
+        self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = self._histogram("inter_token_latency_seconds", "Between a request's steps.")
-        self.whole = self._histogram("e2e_request_latency_seconds", "From arrival to the end of the reply.")
+        self.time_to_first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token_latency = self._histogram("inter_token_latency_seconds", "Between a request's steps.")
+        self.request_latency = self._histogram("e2e_request_latency_seconds", "From arrival to the end of the reply.")
         requests = Counter(
             "kvbaton:requests_total", "Completion requests.", [*_LABELS, "outcome"], registry=self._registry
         )
         self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"kvbaton:{name}", text, _LABELS, buckets=_SECONDS, registry=self._registry).labels(*_ROUTER)
+        return Histogram(f"kvbaton:{name}", text, _LABELS, buckets=_BUCKETS_S, registry=self._registry).labels(*_ROUTER)
 
     def collect(self) -> Iterator[Metric]:
-        sources: list[tuple[list[str], Mapping[str, float]]] = [
-            ([id, worker.member.role], worker.metrics)
-            for id, worker in self._dispatcher.workers.items()
-            if worker.state != "lost"
-        ]
-        for name, text in (GAUGES | COUNTERS | ROUTER_COUNTERS).items():
-            family = (GaugeMetricFamily if name in GAUGES else CounterMetricFamily)(
-                f"kvbaton:{name}", text, labels=_LABELS
-            )
-            for labels, values in [(_ROUTER, self._dispatcher.counters)] if name in ROUTER_COUNTERS else sources:
-                family.add_metric(labels, values.get(name, 0))
+        workers = [worker for worker in self._dispatcher.workers.values() if worker.state != "lost"]
+        for kind, texts in ((GaugeMetricFamily, WORKER_GAUGES), (CounterMetricFamily, WORKER_COUNTERS)):
+            for name, text in texts.items():
+                family = kind(f"kvbaton:{name}", text, labels=_LABELS)
+                for worker in workers:
+                    family.add_metric([worker.info.id, worker.info.role], worker.metrics.get(name, 0))
+                yield family
+        for name, text in ROUTER_COUNTERS.items():
+            family = CounterMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
+            family.add_metric(_ROUTER, self._dispatcher.counters[name])
             yield family
 
     def render(self) -> bytes:

@@ -1,56 +1,59 @@
 """The router's picture of each worker, and its choice among them."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Literal
 
-from kvbaton.server.protocol.messages import Member
+from kvbaton.engine.cache.keys import chain_start, page_keys
+from kvbaton.lru import LRU
+from kvbaton.server.protocol.messages import WorkerInfo
 
-_BLOCK = 16  # tokens per remembered piece of a prefix
-_TOKENS_PER_REQUEST = 256  # a worker is worth one more running request if it has this much more of the prompt
+_BLOCK_TOKENS = 16  # prefixes are remembered in blocks of this size, whatever the workers' page size
+_DECODE_LOAD = 256  # a decode worker is worth one more running sequence if it has this many more tokens of the prompt
 
 
-def prefix_blocks(tokens: list[int], salt: str) -> list[int]:
-    blocks, chained = [], hash(salt)
-    for start in range(0, len(tokens) - _BLOCK, _BLOCK):
-        chained = hash((chained, *tokens[start : start + _BLOCK]))
-        blocks.append(chained)
-    return blocks
+def prefix_keys(tokens: list[int], salt: str) -> list[bytes]:
+    """For the whole blocks before the last token, which no page holds."""
+    num_cacheable = len(tokens) - 1
+    whole_blocks = tokens[: num_cacheable - num_cacheable % _BLOCK_TOKENS]
+    return list(page_keys(chain_start(b"", salt), whole_blocks, _BLOCK_TOKENS))
 
 
 @dataclass(eq=False)
-class Remote:
-    member: Member
-    heard: float
-    reported: float = 0.0
-    state: str = "starting"  # then ready, draining or lost
-    listed: bool = True  # by the bootstrap service, when it was last asked
+class RemoteWorker:
+    info: WorkerInfo
+    last_heard: float
+    last_report: float = 0.0
+    state: Literal["starting", "ready", "draining", "lost"] = "starting"
+    listed: bool = True  # in the bootstrap service's last answer
     metrics: dict[str, float] = field(default_factory=dict)
-    jobs: dict[str, int] = field(default_factory=dict)  # and the load of each, in tokens
-    chosen: int = 0  # when it last was
-    _blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # a guess at its cache: what it was sent
+    loads: dict[str, int] = field(default_factory=dict)  # of each of this router's sequences on it, in tokens
+    last_chosen: int = 0
+    _prefixes: LRU[bytes, None] = field(default_factory=LRU)  # a guess at its cache: what it was sent lately
 
-    def uncached(self, blocks: list[int]) -> int:
-        known = next((index for index, block in enumerate(blocks) if block not in self._blocks), len(blocks))
-        return (len(blocks) - known) * _BLOCK
+    def num_uncached_tokens(self, keys: list[bytes]) -> int:
+        for index, key in enumerate(keys):
+            if key not in self._prefixes:
+                return (len(keys) - index) * _BLOCK_TOKENS
+        return 0
 
-    def remember(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > self.member.pool_tokens // _BLOCK:
-            self._blocks.popitem(last=False)
+    def remember(self, keys: list[bytes]) -> None:
+        for key in reversed(keys):  # so that a prefix is forgotten after its continuations
+            self._prefixes.use(key, None)
+        while len(self._prefixes) > self.info.pool_tokens // _BLOCK_TOKENS:
+            self._prefixes.evict()
 
-    def take(self, job: str, blocks: list[int], turn: int) -> None:
-        self.jobs[job] = _BLOCK + self.uncached(blocks) if self.member.role == "prefill" else _TOKENS_PER_REQUEST
-        self.chosen = turn
-        self.remember(blocks)
+    def assign(self, sequence_id: str, keys: list[bytes], turn: int) -> None:
+        prefill_load = _BLOCK_TOKENS + self.num_uncached_tokens(keys)
+        self.loads[sequence_id] = prefill_load if self.info.role == "prefill" else _DECODE_LOAD
+        self.last_chosen = turn
+        self.remember(keys)
 
 
-def rank(workers: list[Remote], blocks: list[int]) -> list[Remote]:
-    """Least work first: what it has already, and what it lacks of this prompt. Equals take turns."""
+def best_first(workers: list[RemoteWorker], keys: list[bytes]) -> list[RemoteWorker]:
+    """By the work that each has already, plus what it lacks of this prompt. Equals take turns."""
 
-    def cost(worker: Remote) -> tuple[bool, int, int]:
-        full = len(worker.jobs) >= worker.member.max_running
-        return full, sum(worker.jobs.values()) + worker.uncached(blocks), worker.chosen
+    def cost(worker: RemoteWorker) -> tuple[bool, int, int]:
+        is_full = len(worker.loads) >= worker.info.max_running
+        return is_full, sum(worker.loads.values()) + worker.num_uncached_tokens(keys), worker.last_chosen
 
     return sorted(workers, key=cost)

@@ -1,206 +1,243 @@
-"""All of a worker's decisions, for either role. It takes events and returns commands, and touches nothing else."""
+"""All of a worker's decisions, for either role. It takes events and returns commands, and does no I/O."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from kvbaton.engine.sequence import Counts, Result, Sequence
-from kvbaton.engine.speculative.tuner import Depth
-from kvbaton.server.protocol import messages as wire
-from kvbaton.server.protocol.messages import MOST_KILLS, PATIENCE, Output, Peer
+from kvbaton.engine.cache.allocator import KeyedPages
+from kvbaton.engine.sequence import Sequence, SequenceStatus
+from kvbaton.engine.step import StepResult
+from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.messages import Peer
+from kvbaton.server.protocol.timeouts import ORPHAN_TIMEOUT_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.events import Command, Compile, Event, Keep, Send, Share, Step
-from kvbaton.server.worker.handoff.receiver import Fetcher, Sources
-from kvbaton.server.worker.handoff.sender import Sender
-from kvbaton.server.worker.state import Site
-
-_COUNTERS = {
-    "drafted_tokens": "spec_decode_num_draft_tokens_total",
-    "accepted_tokens": "spec_decode_num_accepted_tokens_total",
-    "recomputed_tokens": "recomputed_tokens_total",
-    "cached_tokens": "prefix_cache_hits_total",
-}
+from kvbaton.server.worker.commands import Command, CompileGrammar, Offload, RunStep, StorePut
+from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
+from kvbaton.server.worker.handoff.sender import PageSender
+from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.tier_loader import TierLoader
 
 
 @dataclass
-class Request:
-    router: str
+class OutputStream:
+    """A sequence that a router has submitted, and where its outputs go."""
+
     seq: Sequence
-    kills: int
-    asked: float
-    serial: int = 0
+    router_id: str
+    num_worker_deaths: int
+    last_polled: float
+    next_serial: int = 0
 
 
-class Node:
-    def __init__(self, site: Site, depth: Depth) -> None:
-        self.site, self.scheduler, self.depth = site, site.scheduler, depth
-        self.fetcher, self.sender = Fetcher(site, self._killed), Sender(site, self._remove)
-        self.requests: dict[str, Request] = {}
+class _PendingOffload(NamedTuple):
+    pages: KeyedPages  # held until they are in the host tier
+    then: Callable[[], None]
+
+
+class WorkerCore:
+    """A role is only a matter of which messages a worker gets. Both roles' sequences take the same way:
+
+        decode:   Submit --+                                                              +--> Output
+                           +--> admit --> TierLoader --> PageReceiver --> steps ----------+
+        prefill:  Grant ---+    (pool)    (host, store)  (decode only)    (what is left)  +--> PageSender
+
+    After every event it admits what fits, and starts a step if none is running. Time comes in with the events, so
+    the simulator can run a whole cluster of these.
+    """
+
+    def __init__(self, state: WorkerState) -> None:
+        self.state = state
+        self.scheduler = state.scheduler
+        self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
+        self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
+        self.sender = PageSender(state, remove_sequence=self._remove)
+        self.streams: dict[str, OutputStream] = {}
         self.draining = False
-        self._keeping: dict[int, tuple[list[int], Callable[[], None]]] = {}
-        self._keeps = 0
+        self._offloads: dict[int, _PendingOffload] = {}
+        self._offload_ids = itertools.count(1)
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self.sender.deliveries or self.scheduler.stepping)
+        return not (self.streams or self.sender.transfers or self.scheduler.in_flight)
 
-    def handle(self, event: Event, now: float) -> list[Command]:
-        site = self.site
-        site.now = now
+    @property
+    def expects_writes(self) -> bool:
+        return bool(self.receiver.transfers)
+
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        self.state.now = now
         match event:
-            case events.Received(sender, message):
-                self._receive(sender, message)
-            case events.Stepped(results, seconds):
-                self._stepped(results, seconds)
-            case events.Wrote():
-                self.sender.wrote(event)
-            case events.Loaded(number, found):
-                self.fetcher.loaded(number, found)
-            case events.Kept(number):
-                pages, then = self._keeping.pop(number)
-                for page in pages:
-                    self.scheduler.pages.release(page)
-                then()
-            case events.Compiled(id) if id in self.requests:
-                self.scheduler.add(self.requests[id].seq)
+            case events.MessageReceived(sender, message):
+                self._on_message(sender, message)
             case events.Tick():
-                self.fetcher.tick()
-                self.sender.tick()
-                for request in [r for r in self.requests.values() if now - r.asked > 2 * PATIENCE]:
-                    self._remove(request.seq)
-        self._schedule()
-        commands, site.commands = site.commands, []
+                self._tick()
+            case events.StepDone():
+                self._on_step_done(event)
+            case events.WriteDone():
+                self.sender.on_write_done(event)
+            case events.ChecksumsDone():
+                self.receiver.on_checksums(event)
+            case events.PageLoaded():
+                self.tier_loader.on_page_loaded(event)
+            case events.OffloadDone(offload_id):
+                self._on_offload_done(offload_id)
+            case events.GrammarCompiled(id) if id in self.streams:
+                self.scheduler.add(self.streams[id].seq)
+        self._admit()
+        self._start_step()
+        self.sender.write_ready_pages()
+        commands, self.state.commands = self.state.commands, []
         return commands
 
-    def _receive(self, sender: str, message: wire.Message) -> None:
+    def metrics(self) -> dict[str, float]:
+        scheduler, allocator = self.scheduler, self.scheduler.allocator
+        return {
+            **self.state.counters,
+            "num_requests_running": len(scheduler.running),
+            "num_requests_waiting": len(scheduler.waiting) + len(scheduler.filling),
+            "kv_cache_usage_perc": allocator.num_held / allocator.num_pages,
+            "kv_pages": allocator.num_pages,
+            "kv_pages_held": allocator.num_held,
+            "kv_pages_quarantined": self.receiver.num_quarantined,
+        }
+
+    def _on_message(self, sender: str, message: messages.Message) -> None:
         match message:
-            case wire.Submit() if message.id not in self.requests:
-                self._submit(sender, message)
-            case wire.Abort(id) if id in self.requests:
-                self._remove(self.requests[id].seq)
-            case wire.Poll(wanted):
-                self._polled(sender, wanted)
-            case wire.Grant():
-                self.sender.granted(sender, message)
-            case wire.Ask():
-                self.sender.asked(sender, message)
-            case wire.Working():
-                self.fetcher.working(sender, message)
-            case wire.Written():
-                self.fetcher.written(sender, message)
-            case wire.Closed():
-                self.fetcher.closed(sender, message)
-            case wire.Gone():
-                self.fetcher.gone(sender)
+            # From a router.
+            case messages.Submit() if message.id not in self.streams:
+                self._on_submit(sender, message)
+            case messages.Abort(id) if id in self.streams:
+                self._remove(self.streams[id].seq)
+            case messages.Poll(wanted):
+                self._on_poll(sender, wanted)
+            # From a decode worker.
+            case messages.Grant():
+                self.sender.on_grant(sender, message)
+            case messages.GrantPoll():
+                self.sender.on_poll(sender, message)
+            # From a prefill worker.
+            case messages.GrantsInProgress():
+                self.receiver.on_progress(sender, message)
+            case messages.PagesWritten() | messages.GrantClosed():
+                self.receiver.on_grant_message(sender, message)
+            case messages.Gone():
+                self.receiver.on_peer_gone(sender)
 
-    def _submit(self, router: str, m: wire.Submit) -> None:
-        site = self.site
-        seq = site.sequence(m.id, m.tokens, m.prompt_length, m.params, m.salt)
-        seq.scored = m.scored
-        request = self.requests[m.id] = Request(router, seq, m.kills, site.now)
-        self.fetcher.sources[seq] = Sources(m.salt, m.prefills)
-        fits = m.prompt_length + m.params.max_tokens <= site.context
-        self._output(request, Result(error=None if fits else f"the request does not fit in {site.context} tokens"))
-        if m.id in self.requests:
-            site.counters["prompt_tokens_total"] += m.prompt_length
-            if m.params.grammar:
-                site.commands.append(Compile(m.id, m.params.grammar))
-            else:
-                self.scheduler.add(seq)
+    def _tick(self) -> None:
+        self.tier_loader.tick()
+        self.receiver.tick()
+        self.sender.tick()
+        for stream in list(self.streams.values()):
+            if self.state.now - stream.last_polled > ORPHAN_TIMEOUT_S:
+                self._remove(stream.seq)
 
-    def _polled(self, router: str, wanted: list[str]) -> None:
-        kept = set(wanted)
-        for id, request in list(self.requests.items()):
-            if id in kept:
-                request.asked = self.site.now
-            elif request.router == router:
-                self._remove(request.seq)
-        report = wire.Report(self.draining, [id for id in wanted if id not in self.requests], self.metrics())
-        self.site.commands.append(Send(Peer(router), report))
+    def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
+        state, params = self.state, submit.params
+        seq = state.new_sequence(submit.id, submit.tokens, submit.prompt_length, params, submit.salt)
+        seq.num_scored = submit.num_scored
+        stream = OutputStream(seq, router_id, submit.num_worker_deaths, last_polled=state.now)
+        self.streams[seq.id] = stream
+        if submit.prompt_length + params.max_tokens > state.context_length:
+            return self._output(stream, StepResult(error=f"the request does not fit in {state.context_length} tokens"))
+        self._output(stream, StepResult())
+        if seq.status is SequenceStatus.REMOVED:  # it asked for nothing that needs computing
+            return
+        state.counters["prompt_tokens_total"] += submit.prompt_length
+        self.receiver.choices[seq] = PrefillChoices(submit.salt, submit.prefills)
+        if params.grammar:
+            state.commands.append(CompileGrammar(seq.id, params.grammar))
+        else:
+            self.scheduler.add(seq)
 
-    def _remove(self, seq: Sequence) -> None:
-        self.requests.pop(seq.id, None)
-        self.fetcher.drop(seq)
-        self.site.remove(seq)
+    def _on_poll(self, router_id: str, wanted: list[str]) -> None:
+        wanted_ids = set(wanted)
+        for id, stream in list(self.streams.items()):
+            if id in wanted_ids:
+                stream.last_polled = self.state.now
+            elif stream.router_id == router_id:  # its abort was lost
+                self._remove(stream.seq)
+        missing = [id for id in wanted if id not in self.streams]
+        self.state.send(Peer(router_id), messages.Report(self.draining, missing, self.metrics()))
 
-    def _killed(self, seq: Sequence) -> None:
-        """A prefill worker died while it had this sequence."""
-        if request := self.requests.get(seq.id):
-            request.kills += 1
-            self._output(request, Result(error=wire.KILLER if request.kills >= MOST_KILLS else None))
+    def _on_prefill_death(self, seq: Sequence) -> None:
+        stream = self.streams[seq.id]
+        stream.num_worker_deaths += 1
+        too_many = stream.num_worker_deaths >= messages.MAX_WORKER_DEATHS
+        self._output(stream, StepResult(error=messages.WORKER_DEATHS_ERROR if too_many else None))
 
-    def _output(self, request: Request, result: Result) -> None:
-        seq, counters = request.seq, self.site.counters
-        counts, seq.counts = seq.counts, Counts()
-        for name, counter in _COUNTERS.items():
-            counters[counter] += getattr(counts, name)
+    def _on_step_done(self, event: events.StepDone) -> None:
+        state = self.state
+        outcome = self.scheduler.update(event.results, event.seconds)
+        state.counters["prefill_tokens_total"] += outcome.num_prefill_tokens
+        if "store" in state.tiers and self.scheduler.config.prefix_caching:
+            state.commands += [StorePut(page, key) for page, key in outcome.published]
+        for seq, result in outcome.advanced:
+            if seq.id in self.streams and (result.tokens or result.logprobs or result.error):
+                self._output(self.streams[seq.id], result)
+
+    def _output(self, stream: OutputStream, result: StepResult) -> None:
+        seq, counters = stream.seq, self.state.counters
+        counts = seq.take_counts()
         counters["generation_tokens_total"] += len(result.tokens)
-        reason = "error" if result.error else seq.finish_reason
-        output = Output(
-            seq.id, request.serial, result.tokens, result.logprobs, counts, request.kills, reason, result.error
+        counters["spec_decode_num_draft_tokens_total"] += counts.drafted_tokens
+        counters["spec_decode_num_accepted_tokens_total"] += counts.accepted_tokens
+        counters["recomputed_tokens_total"] += counts.recomputed_tokens
+        counters["prefix_cache_hits_total"] += counts.cached_tokens
+        output = messages.Output(
+            id=seq.id,
+            serial=stream.next_serial,
+            tokens=result.tokens,
+            logprobs=result.logprobs,
+            counts=counts,
+            num_worker_deaths=stream.num_worker_deaths,
+            finish_reason="error" if result.error else seq.finish_reason,
+            error=result.error,
         )
-        request.serial += 1
-        self.site.commands.append(Send(Peer(request.router), output))
-        if reason:
+        stream.next_serial += 1
+        self.state.send(Peer(stream.router_id), output)
+        if output.finish_reason:
             self._remove(seq)
 
-    def _stepped(self, results: list[Result], seconds: float) -> None:
-        site, scheduler = self.site, self.scheduler
-        self.depth.observe(list(scheduler.stepping.values()), results, seconds)
-        for seq, work in scheduler.stepping.items():
-            if not work.samples:
-                seq.counts.prefill_ms += 1000 * seconds
-                site.counters["prefill_tokens_total"] += work.stop - work.start
-        advanced = scheduler.advance(results)
-        if "store" in site.tiers and site.reuse:
-            site.commands += [Share(seq.pages[index], seq.key(index)) for seq, index in scheduler.published]
-        scheduler.published.clear()
-        for seq, result in advanced:
-            if seq.params and (result.tokens or result.logprobs or result.error):
-                self._output(self.requests[seq.id], result)
-
-    def _schedule(self) -> None:
-        scheduler = self.scheduler
-        self._admit()
-        if scheduler.running and not scheduler.stepping:
-            works = scheduler.plan(self.depth.choose(len(scheduler.running)))
-            self.site.counters["num_retractions_total"] += len(scheduler.retracted)
-            scheduler.retracted.clear()
-            for seq in scheduler.stepping:
-                self.site.dequeue(seq)
-            if works:
-                self._after_evictions(lambda: self.site.commands.append(Step(works)))
-        self.sender.pump()
+    def _remove(self, seq: Sequence) -> None:
+        self.streams.pop(seq.id, None)
+        self.state.queued_since.pop(seq, None)
+        self.tier_loader.drop(seq)
+        self.receiver.drop(seq)
+        self.scheduler.remove(seq)
 
     def _admit(self) -> None:
         if self.scheduler.waiting:
-            for seq in self.scheduler.admit(self.fetcher.quarantined):
-                self._after_evictions(partial(self._fill, seq))
+            for seq, evicted in self.scheduler.admit(self.receiver.num_quarantined):
+                self._after_offloading(evicted, partial(self._fill, seq))
 
     def _fill(self, seq: Sequence) -> None:
-        if seq in self.scheduler.filling:  # and was not removed while it waited
-            self.fetcher.begin(seq)
+        if seq.status is SequenceStatus.FILLING:  # it may have been removed during the offload
+            self.tier_loader.begin(seq)
 
-    def _after_evictions(self, then: Callable[[], None]) -> None:
-        """Pages that were just allocated may be written once their old contents are in the host tier."""
-        pages = self.scheduler.pages
-        evicted, pages.evicted = pages.evicted, []
-        if not (evicted and "host" in self.site.tiers):
+    def _start_step(self) -> None:
+        if self.scheduler.in_flight or not self.scheduler.running:
+            return
+        plan = self.scheduler.schedule()
+        self.state.counters["num_retractions_total"] += plan.num_retracted
+        for seq in self.scheduler.in_flight:
+            self.state.end_queue_time(seq)
+        if plan.sequences:
+            self._after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
+
+    def _after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
+        """Pages that were just allocated may be written only once their old contents are in the host tier."""
+        if not evicted or "host" not in self.state.tiers:
             return then()
         for page, _ in evicted:
-            pages.hold(page)
-        self._keeps += 1
-        self._keeping[self._keeps] = [page for page, _ in evicted], then
-        self.site.commands.append(Keep(self._keeps, evicted))
+            self.scheduler.allocator.hold(page)
+        offload_id = next(self._offload_ids)
+        self._offloads[offload_id] = _PendingOffload(evicted, then)
+        self.state.commands.append(Offload(offload_id, evicted))
 
-    def metrics(self) -> dict[str, float]:
-        scheduler, pages = self.scheduler, self.scheduler.pages
-        return {
-            **self.site.counters,
-            "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting) + len(scheduler.filling),
-            "kv_cache_usage_perc": pages.held / pages.count,
-            "kv_pages": pages.count,
-            "kv_pages_held": pages.held,
-            "kv_pages_quarantined": self.fetcher.quarantined,
-        }
+    def _on_offload_done(self, offload_id: int) -> None:
+        offload = self._offloads.pop(offload_id)
+        for page, _ in offload.pages:
+            self.scheduler.allocator.release(page)
+        offload.then()

@@ -1,91 +1,49 @@
-"""What happens to a worker, and what its logic asks for in return. Commands are carried out in order."""
+"""What happens to a worker. `WorkerCore.handle` takes these; most are the end of one of its commands."""
 
 from typing import NamedTuple
 
-from kvbaton.engine.sequence import Result, Work
-from kvbaton.server.protocol.messages import Message, Peer
-from kvbaton.transport.base import Entries
+from kvbaton.engine.step import StepResult
+from kvbaton.server.protocol.messages import Message
 
 
-class Received(NamedTuple):
+class MessageReceived(NamedTuple):
     sender: str
     message: Message
 
 
 class Tick(NamedTuple):
-    pass
+    """A poll interval has passed."""
 
 
-class Send(NamedTuple):
-    to: Peer
-    message: Message
-
-
-class Step(NamedTuple):
-    works: list[Work]
-
-
-class Stepped(NamedTuple):
-    results: list[Result]
+class StepDone(NamedTuple):
+    results: list[StepResult]
     seconds: float
 
 
-class Write(NamedTuple):
-    grant: tuple[str, int]
-    descriptor: bytes
-    sources: list[int]
-    targets: list[int]
-    labels: list[bytes]
+class WriteDone(NamedTuple):
+    peer_id: str
+    grant_id: int
+    checksums: list[int] | None  # None: the write failed
 
 
-class Wrote(NamedTuple):
-    grant: tuple[str, int]
-    checksums: list[int] | None  # None: it failed
+class ChecksumsDone(NamedTuple):
+    grant_id: int
+    checksums: list[int | None]  # None: the ranks' copies of that page differ
 
 
-class Load(NamedTuple):
-    number: int
-    tier: str
-    entries: Entries
+class PageLoaded(NamedTuple):
+    """About a load's next page. A miss ends the load."""
+
+    load_id: int
+    found: bool
 
 
-class Loaded(NamedTuple):
-    number: int
-    found: bool  # the next page; a miss ends the load
+class OffloadDone(NamedTuple):
+    offload_id: int
 
 
-class EndLoad(NamedTuple):
-    """Once this is carried out, the load writes nothing more."""
-
-    number: int
+class GrammarCompiled(NamedTuple):
+    sequence_id: str
 
 
-class Keep(NamedTuple):
-    """Copy evicted pages to the host tier."""
-
-    number: int
-    entries: Entries
-
-
-class Kept(NamedTuple):
-    number: int
-
-
-class Share(NamedTuple):
-    """Copy a page now, for the shared store."""
-
-    page: int
-    key: bytes
-
-
-class Compile(NamedTuple):
-    id: str
-    grammar: str
-
-
-class Compiled(NamedTuple):
-    id: str
-
-
-Event = Received | Tick | Stepped | Wrote | Loaded | Kept | Compiled
-Command = Send | Step | Write | Load | EndLoad | Keep | Share | Compile
+Event = MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | OffloadDone | GrammarCompiled

@@ -1,274 +1,178 @@
-"""The worker loop. It feeds events to the node and carries out its commands; whatever takes time runs on a thread."""
+"""`kvbaton worker`, on rank 0: joins the deployment, and passes events and commands between the core and the world."""
 
 import asyncio
-import ctypes
-import json
 import logging
 import os
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
-from kvbaton.cli import ranks as rendezvous
-from kvbaton.cli.flags import Options
-from kvbaton.engine.config import Blueprint
+from kvbaton.engine.cache.keys import digest
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.checkpoint import TEXT_FILES
 from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import Work, chain
-from kvbaton.engine.speculative.tuner import Depth
-from kvbaton.server.bootstrap.service import Registration
-from kvbaton.server.protocol import messages as wire
-from kvbaton.server.protocol.addresses import join_address, listen, resolve, route_to
-from kvbaton.server.protocol.channel import Clock, Mailbox
+from kvbaton.server.bootstrap.client import BootstrapClient
+from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.clock import AwakeClock
+from kvbaton.server.protocol.timeouts import DRAIN_NOTICE_S, POLL_INTERVAL_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.core import Node
-from kvbaton.server.worker.state import Site
-from kvbaton.transport.base import Range, Transport, page_checksums
-from kvbaton.transport.storage.stores import MemoryStore, Store, open_store
-from kvbaton.transport.storage.tiers import BaseTier, Loading, PinnedTier, Tier
-from kvbaton.transport.tcp import TcpTransport
-from kvbaton.transport.ucx import UcxTransport
-
-if TYPE_CHECKING:
-    from kvbaton.engine.runner import Runner
+from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.ranks import rendezvous, startup
+from kvbaton.server.worker.state import WorkerState
+from kvbaton.transport.storage.stores import open_store
 
 log = logging.getLogger(__name__)
 
 
-class Rank:
-    """What every process of a worker has: the model, a pool, and a transport. Rank 0 has the rest as well."""
+class WorkerProcess:
+    def __init__(self, options: ServerOptions) -> None:
+        """Takes its port first and imports torch last, so that a mistake shows at once."""
+        self._options = options
+        self._clock = AwakeClock()
+        self._role: messages.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
+        self._channel = Channel(self._role, options.cluster_secret, self._on_message)
+        self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
+        port = self._channel.listen(options.host, options.port or 0)
+        address = join_address(startup.advertised_host(options), port)
+        config = EngineConfig(options)
+        store = None
+        if options.hicache_storage:
+            store = open_store(options.hicache_storage, int(options.hicache_storage_size * 1e9))
 
-    def __init__(self, options: Options, number: int) -> None:
-        self.options, self.number = options, number
-        # A worker that listens everywhere goes by the address from which it reaches the bootstrap service.
-        everywhere = resolve(options.host).is_unspecified
-        self.host = options.advertise_host or (route_to(options.bootstrap or "") if everywhere else options.host)
-
-    def load(self, blueprint: Blueprint) -> "Runner":
-        import torch
-
-        from kvbaton.engine.runner import Runner
-
-        rendezvous.join(self.number, self.options)
-        runner = Runner(blueprint, self.number)
-        torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-        runner.warm_up()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
-            trim(0)
-        return runner
-
-    def open_transport(self) -> Transport:
-        if self.options.disaggregation_transfer_backend == "tcp":
-            return TcpTransport(self.runner.pool.memory, self.options.host, self.host)
-        return UcxTransport(self.runner.pool.memory, resolve(self.options.host).is_loopback)
-
-    def start(self, blueprint: Blueprint) -> None:
-        self.runner = self.load(blueprint)
-        self.transport = self.open_transport()
-
-    def follow(self) -> NoReturn:
-        from kvbaton.server.worker.rank_group import follow
-
-        with listen(self.options.host, 0) as witness:
-            self.start(Blueprint(self.options))
-            follow(self.runner, self.transport, join_address(self.host, witness.getsockname()[1]))
-
-
-class Worker:
-    def __init__(self, options: Options) -> None:
-        """Takes its port first and loads last, so that a mistake shows at once."""
-        self.options, self.clock, self._loop = options, Clock(), asyncio.get_running_loop()
-        self.mailbox = Mailbox(options.disaggregation_mode or "", options.cluster_secret, self._receive)
-        self.registration = Registration(self.mailbox, options.bootstrap or "")
-        port, rank = self.mailbox.listen(options.host, options.port or 0), Rank(options, 0)
-        blueprint, stores = Blueprint(options), self.open_stores()
         log.info("loading the model; a first start also compiles the kernels")
-        rank.start(blueprint)
-        from kvbaton.server.worker.rank_group import Ranks
+        from kvbaton.server.worker.executor import CommandExecutor
+        from kvbaton.server.worker.ranks.leader import RankGroup
 
-        self.runner = runner = rank.runner
-        self.pool, self.transport, self.ranks = (
-            runner.pool.memory,
-            rank.transport,
-            Ranks(runner, rank.transport, options.tp_size),
+        self._runner = runner = startup.load_runner(options, config, rank=0)
+        self._transport = startup.open_transport(options, runner)
+        self._ranks = RankGroup(runner, self._transport)
+        rendezvous.clean_up()
+        self._executor = CommandExecutor(
+            runner,
+            self._ranks,
+            self._channel,
+            host_tier_bytes=int(options.hicache_size * 1e9),
+            store=store,
+            on_event=self._on_event,
+            on_crash=self._on_crash,
         )
-        rendezvous.tidy()
-        self._stores = {name: Tier(name, store, self.pool) for name, store in stores.items()}
-        self.tiers = dict[str, BaseTier](self._stores)
-        if "host" in stores and not isinstance(self.pool, np.ndarray):
-            self.tiers["host"] = PinnedTier("host", int(options.hicache_size * 1e9), self.pool)
-        self.description = self._describe(blueprint)
-        site = Site(
-            Scheduler(runner.pages, options.chunked_prefill_size, options.max_running_requests),
-            runner.page_size,
-            blueprint.layout.page_bytes,
-            runner.context,
-            root=chain(b"", json.dumps(runner.fingerprint, sort_keys=True).encode()),
-            descriptor=self.ranks.descriptor,
-            checksums=self.ranks.checksums,
-            tiers=tuple(self.tiers),
-            reuse=not options.disable_radix_cache,
+        state = WorkerState(
+            scheduler=Scheduler(runner.scheduler_config),
+            page_bytes=config.layout.page_bytes,
+            context_length=runner.context_length,
+            descriptor=self._ranks.descriptor,
+            tiers=tuple(self._executor.tiers),
             local_prefill_threshold=options.local_prefill_threshold,
         )
-        self.node = Node(site, Depth(runner.fixed_depth))
-        fingerprint = {"protocol": wire.PROTOCOL} | runner.fingerprint
-        fingerprint["transfer_backend"] = options.disaggregation_transfer_backend
-        fingerprint["tokenizer"] = chain(b"", self.description.files.get("tokenizer.json", b"")).hex()[:16]
-        capacity = (runner.context, runner.pages * runner.page_size, options.max_running_requests)
-        drafting = f"{blueprint.algorithm} {'auto' if runner.fixed_depth is None else runner.fixed_depth}"
-        role: wire.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
-        self.member = wire.Member(
-            self.mailbox.id,
-            role,
-            join_address(rank.host, port),
-            os.getpid(),
-            fingerprint,
-            *capacity,
-            drafting,
-            self.ranks.witnesses,
-        )
-        self._compute, self._summer, self._compiler = (ThreadPoolExecutor(1, n) for n in ("step", "sum", "grammar"))
-        self._loads: dict[int, Loading] = {}
-        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._core = WorkerCore(state)
+        self._description = self._describe_model(config)
+        self._info = self._describe_worker(config, address)
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain_began = 0.0
 
-    def open_stores(self) -> dict[str, Store]:
-        options, stores = self.options, dict[str, Store]()
-        if options.hicache_size:
-            stores["host"] = MemoryStore(int(options.hicache_size * 1e9))
-        if options.hicache_storage:
-            stores["store"] = open_store(options.hicache_storage, int(options.hicache_storage_size * 1e9))
-        return stores
+    def _describe_model(self, config: EngineConfig) -> messages.Description:
+        checkpoint = config.checkpoints["target"]
+        paths = [checkpoint.folder / name for name in TEXT_FILES]
+        return messages.Description(
+            name=self._options.served_model_name or str(self._options.model_path),
+            model_type=config.model.model_type,
+            vocab_size=config.model.vocab_size,
+            eos_token_ids=checkpoint.eos_token_ids,
+            files={path.name: path.read_bytes() for path in paths if path.exists()},
+        )
 
-    def _describe(self, blueprint: Blueprint) -> wire.Description:
-        checkpoint, config = blueprint.checkpoints["target"], blueprint.config
-        files = {name: path.read_bytes() for name in TEXT_FILES if (path := checkpoint.folder / name).exists()}
-        name = self.options.served_model_name or str(self.options.model_path)
-        return wire.Description(name, config.model_type, config.vocab_size, checkpoint.eos_token_ids, files)
+    def _describe_worker(self, config: EngineConfig, address: str) -> messages.WorkerInfo:
+        options, runner = self._options, self._runner
+        # Three more things that workers must agree on, though no page depends on them.
+        fingerprint = {
+            "protocol": messages.PROTOCOL,
+            **runner.fingerprint,
+            "transfer_backend": options.disaggregation_transfer_backend,
+            "tokenizer": digest(self._description.files.get("tokenizer.json", b"")).hex()[:16],
+        }
+        depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
+        return messages.WorkerInfo(
+            id=self._channel.id,
+            role=self._role,
+            address=address,
+            pid=os.getpid(),
+            fingerprint=fingerprint,
+            context_length=runner.context_length,
+            pool_tokens=runner.num_pages * runner.page_size,
+            max_running=options.max_running_requests,
+            speculation=f"{config.speculative_algorithm} {depth}",
+            rank_addresses=self._ranks.addresses,
+        )
 
     async def run(self) -> None:
-        options, member = self.options, self.member
+        """Returns once drained, and raises if the worker is refused or breaks."""
+        info = self._info
         log.info(
             "%s at %s: transport %s, %d tokens in %.2f GB of pages, %s kernels",
-            *(member.id, member.address, options.disaggregation_transfer_backend, member.pool_tokens),
-            *(self.pool.nbytes / 1e9, self.runner.ops.numerics),
+            info.id,
+            info.address,
+            self._options.disaggregation_transfer_backend,
+            info.pool_tokens,
+            self._runner.pool.memory.nbytes / 1e9,
+            self._runner.ops.numerics,
         )
         try:
-            while not self._ended.done() and not self._drained():
-                self.registration.beat(member)
-                self.mailbox.tick()
-                self._handle(events.Tick())
-                await asyncio.wait([self._ended], timeout=wire.ASK_EVERY)
-            if self._ended.done():
-                self._ended.result()
-            for tier in self._stores.values():
-                tier.flush(wire.PATIENCE)
+            while not self._failure.done() and not self._drained():
+                self._bootstrap.heartbeat(info)
+                self._channel.tick()
+                self._on_event(events.Tick())
+                await asyncio.wait([self._failure], timeout=POLL_INTERVAL_S)
+            if self._failure.done():
+                self._failure.result()
+            self._executor.flush_store()
         finally:
-            self._ended.cancel()
-            self.registration.leave()
-            self.transport.close()
-            self.mailbox.close()
+            self._failure.cancel()
+            self._bootstrap.leave()
+            self._transport.close()
+            self._channel.close()
 
     def drain(self) -> None:
         """Take no new requests, finish the present ones, and exit."""
-        if not self.node.draining:
+        if not self._core.draining:
             log.info("draining")
-            self.node.draining, self._drain_began = True, self.clock()
+            self._core.draining = True
+            self._drain_began = self._clock()
 
     def _drained(self) -> bool:
-        waited = self.clock() - self._drain_began if self.node.draining else 0
-        told = waited > 2 * wire.ASK_EVERY  # by now every router has asked
-        return told and (self.node.idle or waited > self.options.drain_timeout)
+        if not self._core.draining:
+            return False
+        waited = self._clock() - self._drain_began
+        return waited > DRAIN_NOTICE_S and (self._core.idle or waited > self._options.drain_timeout)
 
-    def _end(self, error: BaseException) -> None:
-        if not self._ended.done():
-            self._ended.set_exception(error)
-
-    def _receive(self, sender: str, message: wire.Message) -> None:
+    def _on_message(self, sender: str, message: messages.Message) -> None:
         match message:
-            case wire.Members():
-                self.registration.answered()
-            case wire.Refused(reason) if not self.registration.joined:
-                self._end(ValueError(f"the bootstrap service refused this worker: {reason}"))
-            case wire.Describe():
-                self.mailbox.send(wire.Peer(sender), self.description)
+            case messages.Members():
+                self._bootstrap.on_answer()
+            case messages.Refused(reason) if not self._bootstrap.joined:
+                self._fail(ValueError(f"the bootstrap service refused this worker: {reason}"))
+            case messages.Describe():
+                self._channel.send(messages.Peer(sender), self._description)
             case _:
-                self._handle(events.Received(sender, message))
+                self._on_event(events.MessageReceived(sender, message))
 
-    def _handle(self, event: events.Event) -> None:
-        if self._ended.done():
+    def _on_event(self, event: events.Event) -> None:
+        if self._failure.done():
             return
         try:
-            commands = self.node.handle(event, self.clock())
-            self.ranks.expect(self.node.fetcher.expecting, again=isinstance(event, events.Tick))
+            commands = self._core.handle(event, self._clock())
+            # Repeating it on every tick is what shows up a rank that is frozen or cut off.
+            self._ranks.expect_writes(self._core.expects_writes, repeat=isinstance(event, events.Tick))
             for command in commands:
-                self._carry_out(command)
-        except Exception as error:  # its books cannot be trusted now; the router moves its requests
-            self._end(RuntimeError("the worker's state is broken"))
-            log.exception("%s", type(error).__name__)
+                self._executor.execute(command)
+        except Exception as error:
+            self._on_crash(error)
 
-    def _post(self, function: Callable[[Any], None], argument: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(function, argument)
+    def _on_crash(self, cause: BaseException) -> None:
+        """The reference counts cannot be trusted now, so the worker exits, and the router moves its requests."""
+        crash = RuntimeError("the worker's state is broken")
+        crash.__cause__ = cause
+        self._fail(crash)
 
-    def _then(self, future: "Future[Any]", event: Callable[[Any], events.Event]) -> None:
-        def done(_: object) -> None:
-            if error := future.exception():
-                crash = RuntimeError("a task of the worker failed")
-                crash.__cause__ = error
-                self._post(self._end, crash)
-            else:
-                self._post(self._handle, event(future.result()))
-
-        future.add_done_callback(done)
-
-    def _carry_out(self, command: events.Command) -> None:
-        match command:
-            case events.Send(to, message):
-                if isinstance(message, wire.Report):
-                    for tier in self.tiers.values():
-                        message.metrics |= {f"{tier.name}_{name}_total": n for name, n in dict(tier.counts).items()}
-                self.mailbox.send(to, message)
-            case events.Step(works):
-                self._then(self._compute.submit(self._step, works), lambda stepped: stepped)
-            case events.Write():
-                self._write(command)
-            case events.Load(number, name, entries):
-                loaded = partial(self._loaded, number, (page for page, _ in entries))
-                self._loads[number] = self.tiers[name].load(entries, partial(self._post, loaded))
-            case events.EndLoad(number):
-                self._loads.pop(number).stop()
-            case events.Keep(number, entries):
-                self._then(self.tiers["host"].keep(entries), lambda _: events.Kept(number))
-            case events.Share(page, key):
-                self._stores["store"].share(page, key)
-            case events.Compile(id, grammar):
-                compiled = self._compiler.submit(self.runner.sampler.grammars.compile, grammar)
-                self._then(compiled, lambda _: events.Compiled(id))
-
-    def _step(self, works: list[Work]) -> events.Stepped:
-        began = time.perf_counter()
-        return events.Stepped(self.ranks.step(works), time.perf_counter() - began)
-
-    def _loaded(self, number: int, pages: Iterator[int], found: bool) -> None:
-        if found and number in self._loads:
-            self.ranks.replicate(next(pages))
-        self._handle(events.Loaded(number, found))
-
-    def _write(self, write: events.Write) -> None:
-        """The checksums are taken while the bytes travel."""
-        size = self.pool.shape[1]
-        ranges = [Range(a * size, b * size, size) for a, b in zip(write.sources, write.targets, strict=True)]
-        sums = self._summer.submit(page_checksums, self.pool, write.sources, write.labels)
-
-        def landed(done: "Future[None]") -> None:
-            if error := done.exception():
-                log.warning("a write to %s failed: %s", write.grant[0], error)
-            self._then(sums, lambda checksums: events.Wrote(write.grant, None if error else checksums))
-
-        self.ranks.write(write.descriptor, ranges).add_done_callback(landed)
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)

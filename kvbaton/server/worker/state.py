@@ -1,44 +1,39 @@
-"""What the parts of a worker's logic share."""
+"""What `WorkerCore` shares with its parts."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import SamplingParams, Sequence, chain
-from kvbaton.server.worker.events import Command
+from kvbaton.engine.sequence import SamplingParams, Sequence
+from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.worker.commands import Command, Send
 
 
 @dataclass
-class Site:
+class WorkerState:
     scheduler: Scheduler
-    page_size: int
     page_bytes: int
-    context: int
-    root: bytes  # the fingerprint's digest
+    context_length: int
     descriptor: bytes  # how peers write to this pool
-    checksums: Callable[[list[int], list[bytes]], list[int | None]]  # of pages in the pool, under their labels
-    tiers: tuple[str, ...] = ()  # of "host" and "store"
-    reuse: bool = True
+    tiers: tuple[str, ...] = ()  # of "host" and "store", in the order that they are tried
     local_prefill_threshold: int = 0
 
-    now: float = 0.0
-    commands: list[Command] = field(default_factory=list)
-    counters: Counter[str] = field(default_factory=Counter)
-    queued: dict[Sequence, float] = field(default_factory=dict)  # since when nothing has been done for these
+    now: float = 0.0  # the time of the event being handled
+    commands: list[Command] = field(default_factory=list)  # that the event has led to so far
+    counters: Counter[str] = field(default_factory=Counter)  # by their names as metrics
+    queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
 
-    def sequence(self, id: str, tokens: list[int], prompt: int, params: SamplingParams | None, salt: str) -> Sequence:
-        """Without reuse a request has a root of its own, so it still finds its own pages after a retraction."""
-        root = chain(self.root, salt.encode())
-        root = root if self.reuse else chain(root, id.encode())
-        seq = Sequence(id, tokens, prompt, params, root, self.page_size, self.reuse)
-        self.queued[seq] = self.now
-        self.counters["prefix_cache_queries_total"] += seq.known
+    def send(self, to: Peer, message: Message) -> None:
+        self.commands.append(Send(to, message))
+
+    def new_sequence(
+        self, id: str, tokens: list[int], prompt_length: int, params: SamplingParams | None, salt: str
+    ) -> Sequence:
+        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, salt)
+        self.queued_since[seq] = self.now
+        self.counters["prefix_cache_queries_total"] += seq.num_cacheable
         return seq
 
-    def dequeue(self, seq: Sequence) -> None:
-        seq.counts.queue_ms += 1000 * (self.now - self.queued.pop(seq, self.now))
-
-    def remove(self, seq: Sequence) -> None:
-        self.queued.pop(seq, None)
-        self.scheduler.remove(seq)
+    def end_queue_time(self, seq: Sequence) -> None:
+        if seq in self.queued_since:
+            seq.counts.queue_ms += 1000 * (self.now - self.queued_since.pop(seq))

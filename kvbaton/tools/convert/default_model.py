@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
-import os
 from pathlib import Path
 
 from filelock import FileLock
+
+from kvbaton.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +16,8 @@ FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
 
 def folder() -> Path:
     """Named after the fitted tensors, so a release with new ones converts again and leaves the old folder usable."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "kvbaton" / "models" / f"{SOURCE.split('/')[1]}-{hashlib.sha256(FITTED.read_bytes()).hexdigest()[:8]}"
+    version = hashlib.sha256(FITTED.read_bytes()).hexdigest()[:8]
+    return cache_folder() / "models" / f"{SOURCE.split('/')[1]}-{version}"
 
 
 def prepare() -> bool:

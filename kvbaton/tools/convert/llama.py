@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
-from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, list_tensors, read_json
+from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_headers, read_json
 
 Tensors = dict[str, Tensor]
 WINDOW = 1024  # tokens per calibration passage
@@ -46,7 +46,7 @@ class Llama:
         if self.rotary.rope_type not in ("default", "linear", "llama3"):
             raise ValueError(f"{source}: {self.rotary.rope_type} RoPE cannot be converted")
         self.tensors: Tensors = {}
-        for file in {stored.file for stored in list_tensors(self.folder).values()}:
+        for file in {stored.file for stored in read_headers(self.folder).values()}:
             self.tensors |= load_file(file)
         self.layers = [with_prefix(self.tensors, f"model.layers.{i}.") for i in range(self.config.num_hidden_layers)]
         self.embedding = self.tensors["model.embed_tokens.weight"]

@@ -1,12 +1,10 @@
-"""Places that keep one object per page: host memory, a folder, Redis or Valkey. A failure is an OSError."""
+"""Stores that workers share, with one object for each page: a folder, Redis or Valkey. A failure is an OSError."""
 
 import os
 import re
 import struct
-import threading
 import time
 import uuid
-from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -17,54 +15,37 @@ FORMAT = 1
 _MAGIC = b"kvbaton\0"
 _HEADER = struct.Struct("<8sIxxxxQQ")  # magic, format, the page's size, its checksum under its key
 _OUR_FILES = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32}\.partial)?")
-_ABANDONED_AFTER = 600.0
+_ABANDONED_AFTER_S = 600.0
 
 
-def seal(key: bytes, page: bytes) -> bytes:
+def encode_object(key: bytes, page: bytes) -> bytes:
     return _HEADER.pack(_MAGIC, FORMAT, len(page), checksum(page, key)) + page
 
 
-def unseal(key: bytes, stored: bytes, size: int) -> memoryview | None:
+def decode_object(key: bytes, stored: bytes, page_bytes: int) -> memoryview | None:
     """The page, unless the object is cut, corrupt, or another key's."""
     page = memoryview(stored)[_HEADER.size :]
-    return (
-        page
-        if len(page) == size and _HEADER.unpack_from(stored) == (_MAGIC, FORMAT, size, checksum(page, key))
-        else None
-    )
+    if len(page) != page_bytes:
+        return None
+    if _HEADER.unpack_from(stored) != (_MAGIC, FORMAT, page_bytes, checksum(page, key)):
+        return None
+    return page
 
 
 class Store(Protocol):
+    """Called from several threads at once. It may lose or damage objects, since each one is checked when read."""
+
     def get(self, key: bytes) -> bytes | None: ...
 
     def put(self, key: bytes, value: bytes) -> None: ...
-
-
-class MemoryStore:
-    def __init__(self, limit: int) -> None:
-        self._room = limit
-        self._objects: OrderedDict[bytes, bytes] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: bytes) -> bytes | None:
-        with self._lock:
-            if key in self._objects:
-                self._objects.move_to_end(key)
-            return self._objects.get(key)
-
-    def put(self, key: bytes, value: bytes) -> None:
-        with self._lock:
-            self._room += len(self._objects.pop(key, b"")) - len(value)
-            self._objects[key] = value
-            while self._room < 0:
-                self._room += len(self._objects.popitem(last=False)[1])
 
 
 class FolderStore:
     """Shared without locks. Each writer trims the folder to 3/4 of the limit after adding 1/16 of it."""
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self._limit = folder / f"v{FORMAT}", limit
+        self._folder = folder / f"v{FORMAT}"
+        self._limit = limit
         self._folder.mkdir(parents=True, exist_ok=True)
         self._added = limit  # so that the first write trims
 
@@ -104,9 +85,13 @@ class FolderStore:
                     status = path.stat()
                     files.append((status.st_mtime, status.st_size, path))
         total = 0
-        for used, size, path in sorted(files, reverse=True):
+        for last_used, size, path in sorted(files, reverse=True):
             total += size
-            if used < time.time() - _ABANDONED_AFTER if path.suffix else total > self._limit * 3 // 4:
+            if path.suffix == ".partial":  # another writer's, which may have died
+                unwanted = last_used < time.time() - _ABANDONED_AFTER_S
+            else:
+                unwanted = total > self._limit * 3 // 4
+            if unwanted:
                 path.unlink(missing_ok=True)
 
 

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.kernels.ops import FP8
+from kvbaton.kernels.quantization import FP8
+from kvbaton.rounding import cdiv
 from tests.support import tiny
 from tests.support.deploy import body
 
@@ -20,7 +21,7 @@ SCORED = SamplingParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs
 def in_blocks(weight):
     """e4m3 with a scale for each 128 x 128 block, and the float32 matrix that those stand for."""
     values, exact = torch.empty(weight.shape, dtype=FP8), torch.empty(weight.shape)
-    scales = torch.empty(-(-weight.shape[0] // 128), -(-weight.shape[1] // 128))
+    scales = torch.empty([cdiv(size, 128) for size in weight.shape])
     for i in range(scales.shape[0]):
         for j in range(scales.shape[1]):
             block = slice(128 * i, 128 * i + 128), slice(128 * j, 128 * j + 128)
@@ -59,7 +60,7 @@ def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
     narrow, wide = (tiny.engine(path, kernel_backend=backend, speculative_num_steps="1") for path in twins)
     assert scored(narrow) == scored(wide)
     layer = narrow.runner.model.layers[1]
-    (moe,) = layer.mlp.parts
+    (moe,) = layer.mlp.shards
     assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
     assert narrow.runner.fingerprint["weights"] != wide.runner.fingerprint["weights"]
 
@@ -84,7 +85,7 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
     raw = tiny.BASE | tiny.VARIANTS["deepseek"] | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(raw))
     engine = tiny.engine(str(tmp_path), load_format="dummy")
-    assert engine.runner.model.layers[1].mlp.parts[0].down.data.dtype == FP8
+    assert engine.runner.model.layers[1].mlp.shards[0].down.data.dtype == FP8
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 

@@ -2,18 +2,11 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
 from kvbaton.engine.sequence import SamplingParams
 from tests.support import tiny
-
-
-def oracle(path):
-    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # its grouped experts need round widths
-    model, info = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True, **options)
-    assert not info["missing_keys"]
-    return model.requires_grad_(False)
+from tests.support.oracle import oracle
 
 
 def oracle_drafts(model, mtp, tokens, depth):

@@ -2,15 +2,15 @@
 
 import asyncio
 
-from kvbaton.server.protocol.channel import Mailbox
+from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import Abort, Gone, Peer
 
 
 def test_a_successor_on_the_same_port_proves_a_death_and_loses_no_message():
     async def run():
         heard = []
-        caller = Mailbox("caller", None, lambda *pair: heard.append(pair))
-        successor = Mailbox("worker", None, lambda sender, message: successor.send(Peer(sender), message))
+        caller = Channel("caller", None, lambda *pair: heard.append(pair))
+        successor = Channel("worker", None, lambda sender, message: successor.send(Peer(sender), message))
         address = f"127.0.0.1:{successor.listen('127.0.0.1', 0)}"
         async with asyncio.timeout(20):
             for n in range(20):

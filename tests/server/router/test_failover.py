@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
+import httpx
 import pytest
 
 from tests.support import tiny
-from tests.support.deploy import body, free_port, join, until
+from tests.support.deploy import Api, body, free_port, join, until
 
 SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20, "maxItems": 20}
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "numbers", "schema": SCHEMA}}}
@@ -41,6 +42,36 @@ def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, refere
     assert reply["stats"]["migrations"] == cluster.metric("num_migrations_total") == 1
     if more is JSON:
         assert len(json.loads(reply["choices"][0]["text"])) == 20
+
+
+def test_with_no_decode_worker_new_requests_get_503_and_a_stream_waits_for_one(deploy, reference):
+    cluster, request = deploy(), body(40, 90)
+    slow([cluster.decode])
+    with cluster.stream(request) as events:
+        start = list(islice(events, 10))
+        cluster.decode.kill()
+        until(lambda: not cluster.healthy())
+        refused = cluster.http.post("/v1/completions", json=body(10))
+        cluster.decode.start()
+        reply = join(start + list(events))
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    reference.check(cluster, [request], [reply])
+
+
+def test_workers_drop_a_dead_routers_requests_and_serve_another_router(deploy, reference):
+    cluster, port = deploy(), free_port()
+    cluster.start("router", {"port": port, "bootstrap": cluster.address, "min_workers": 2})
+    other = Api(f"http://127.0.0.1:{port}")
+    until(other.healthy)
+    cluster.decode.set(step_delay=0.2)  # so that the answer would take minutes
+    with pytest.raises(httpx.TransportError), cluster.stream(body(40, 2000)) as events:
+        next(events)
+        cluster.router.kill()
+        assert other.metric("kv_pages_held") > 0
+        list(events)
+    other.wait_clean()
+    cluster.decode.set()
+    reference.check(other, [body(30)])
 
 
 def test_another_prefill_worker_takes_over_and_then_decode_itself(deploy, reference):

@@ -12,13 +12,13 @@ import pytest
 import torch
 from transformers import DeepseekV32Config, GlmMoeDsaConfig
 
-from kvbaton.engine.config import Blueprint
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sequence import SamplingParams
-from tests.engine.models.test_oracle import oracle
 from tests.support import ROOT, tiny
 from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
+from tests.support.oracle import oracle
 
 TWO, ONE = {"tp_size": 2}, {"tp_slices": 2}
 
@@ -76,22 +76,22 @@ def test_slices_agree_with_the_whole_model(checkpoints, tmp_path, variant):
     path, options = (checkpoints["plain"], {}) if variant == "plain" else (str(tmp_path), {"load_format": "dummy"})
     request = [(tiny.prompt(30), SamplingParams(0, prompt_logprobs=True))]
     with pytest.MonkeyPatch.context() as patch:
-        from kvbaton.engine.models.loader import Weights
+        from kvbaton.engine.models.loader import WeightLoader
 
-        dummy = Weights._dummy
+        dummy = WeightLoader._dummy
 
         def varied_scales(self, name):
             tensor = dummy(self, name)
             return tensor * (1 + torch.arange(tensor.numel()).view(tensor.shape)) if "scale_inv" in name else tensor
 
-        patch.setattr(Weights, "_dummy", varied_scales)
+        patch.setattr(WeightLoader, "_dummy", varied_scales)
         whole, sliced = (tiny.engine(path, tp_slices=n, **options).generate(request)[0] for n in (1, 2))
     assert [p.value for p in sliced.logprobs] == pytest.approx([p.value for p in whole.logprobs], abs=1e-4)
 
 
 def test_degrees_that_cannot_work_are_refused(pair, checkpoints):
     with pytest.raises(ValueError, match=r"--tp-size 4 does not divide this model; these do: 1, 2$"):
-        Blueprint(EngineOptions(checkpoints["deepseek"], tp_size=4))
+        EngineConfig(EngineOptions(checkpoints["deepseek"], tp_size=4))
     worker = pair.add("decode", **ONE)
     worker.process.join(100)
     assert "its tp_slices is '2', and the deployment's is '1' (give every worker" in worker.log()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from kvbaton.transport.storage.stores import FolderStore, seal, unseal
+from kvbaton.transport.storage.stores import FolderStore, decode_object, encode_object
 from tests.support import tiny
 from tests.support.deploy import body, free_port, need, until
 
@@ -19,18 +19,18 @@ KEY = bytes(range(20))
 
 def test_format_1_is_as_it_was_released(tmp_path):
     stored = bytes.fromhex("6b766261746f6e00010000000000000004000000000000007fcf704fa2acf9e870616765")
-    assert seal(KEY, b"page") == stored
+    assert encode_object(KEY, b"page") == stored
     (tmp_path / "v1" / "00").mkdir(parents=True)
     (tmp_path / "v1" / "00" / KEY.hex()).write_bytes(stored)
-    assert unseal(KEY, FolderStore(tmp_path, 1000).get(KEY), 4) == b"page"
+    assert decode_object(KEY, FolderStore(tmp_path, 1000).get(KEY), 4) == b"page"
 
 
 def test_any_cut_or_changed_byte_is_a_miss():
-    stored = seal(KEY, b"some page")
-    assert not any(unseal(KEY, stored[:n], 9) for n in range(len(stored)))
+    stored = encode_object(KEY, b"some page")
+    assert not any(decode_object(KEY, stored[:n], 9) for n in range(len(stored)))
     changed = [stored[:n] + bytes([stored[n] ^ 1]) + stored[n + 1 :] for n in range(len(stored)) if not 12 <= n < 16]
-    assert not any(unseal(KEY, value, 9) for value in changed)
-    assert unseal(KEY[::-1], stored, 9) is None
+    assert not any(decode_object(KEY, value, 9) for value in changed)
+    assert decode_object(KEY[::-1], stored, 9) is None
 
 
 def test_a_folder_stays_within_its_limit_and_keeps_what_is_used(tmp_path):

@@ -1,104 +1,158 @@
-"""Deltas as OpenAI's JSON. A whole reply is the sum of its stream."""
+"""Deltas as OpenAI's JSON."""
 
 import time
 import uuid
 from typing import Any
 
-from kvbaton.engine.sequence import Counts
-from kvbaton.server.api.choice import Choice, Delta, Scored
-from kvbaton.server.api.openai.prepare import Order
+from msgspec.json import encode
+
+from kvbaton.server.api.choice import Delta, TokenLogprob
+from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.openai.schema import GenerationBody
 from kvbaton.text.chat_parser import Part
 
 Json = dict[str, Any]
 
-
-def usage(choices: list[Choice], n: int) -> Json:
-    """A prompt counts once, and as cached only so far as none of its choices had to compute it."""
-    prompt, generated = sum(len(choice.prompt) for choice in choices[::n]), sum(choice.generated for choice in choices)
-    cached = sum(min(choice.cached for choice in choices[i : i + n]) for i in range(0, len(choices), n))
-    counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+_END_OF_STREAM = b"data: [DONE]\n\n"
 
 
-def stats(choices: list[Choice], seed: int, migrations: int) -> Json:
-    total = Counts()
-    for choice in choices:
-        total.add(choice.counts)
-    figures = {name: round(value, 2) for name, value in vars(total).items() if name != "cached_tokens"}
-    return {"seed": seed, **figures, "migrations": migrations}
+def _event(content: Json) -> bytes:
+    return b"data: %s\n\n" % encode(content)
 
 
-class Shape:
-    def __init__(self, order: Order) -> None:
-        self._order, self._model, self._chat = order, order.model, order.expected is not None
-        self._id, self._created = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}", int(time.time())
-        self._calls: dict[int, int] = {}  # how many each choice that has spoken has made
-
-    def envelope(self, choices: list[Json]) -> Json:
-        chat = "chat.completion.chunk" if self._order.request.stream else "chat.completion"
-        kind = chat if self._chat else "text_completion"
-        return {"id": self._id, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
-
-    def choice(self, index: int, delta: Delta) -> Json:
-        request = self._order.request
-        out: Json = {"index": index}
-        if self._chat:
-            out["delta" if request.stream else "message"] = self._message(index, delta.parts)
+class OpenAIFormatter:
+    def __init__(self, generation: Generation, body: GenerationBody) -> None:
+        self._generation = generation
+        self._request = generation.request
+        self._tokenizer = generation.request.tokenizer
+        self._stream_options = body.stream_options
+        self._return_token_ids = body.return_token_ids
+        self._return_draft_marks = body.return_draft_marks
+        self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
+        if self._request.chat is None:
+            prefix, kind = "cmpl", "text_completion"
         else:
-            out["text"] = "".join(part.text for part in delta.parts)
-        out["logprobs"] = None
-        if self._order.choices[index][1].logprobs is not None:
-            out["logprobs"] = (self._chat_logprobs if self._chat else self._text_logprobs)(delta.scored)
-        out["finish_reason"] = delta.finish_reason
-        if request.return_token_ids:
-            out["token_ids"] = delta.tokens
-        if request.return_draft_marks:
-            out["draft_marks"] = delta.drafted
-        return out
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        self._header = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self._tokenizer.model_name,
+        }
+
+    def choice(self, index: int, total: Delta) -> Json:
+        request = self._request
+        choice: Json = {"index": index}
+        if request.chat:
+            choice["delta" if request.stream else "message"] = self._message(index, total.parts)
+        else:
+            choice["text"] = "".join(part.text for part in total.parts)
+        choice["logprobs"] = None
+        if request.choices[index].params.logprobs is not None:
+            format_logprobs = self._chat_logprobs if request.chat else self._completion_logprobs
+            choice["logprobs"] = format_logprobs(total.logprobs)
+        choice["finish_reason"] = total.finish_reason
+        if self._return_token_ids:
+            choice["token_ids"] = total.tokens
+        if self._return_draft_marks:
+            choice["draft_marks"] = total.draft_marks
+        return choice
+
+    def whole(self, choices: list[Json]) -> bytes:
+        return encode(self._header | {"choices": choices, "usage": self._usage(), "stats": self._generation.stats()})
+
+    def events(self, index: int, delta: Delta) -> bytes:
+        options = self._stream_options
+        chunk: Json = self._header | {"choices": [self.choice(index, delta)]}
+        if options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        elif options.include_usage:
+            chunk["usage"] = None
+        if not self._generation.finished:
+            return _event(chunk)
+        chunks = [chunk]
+        if options.include_usage:
+            chunks.append(self._header | {"choices": [], "usage": self._usage()})
+        chunks[-1]["stats"] = self._generation.stats()
+        return b"".join(map(_event, chunks)) + _END_OF_STREAM
+
+    def error_events(self, error: ApiError) -> bytes:
+        return _event(error.body()) + _END_OF_STREAM
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
 
     def _message(self, index: int, parts: list[Part]) -> Json:
-        stream, first = self._order.request.stream, index not in self._calls
-        message: Json = {"role": "assistant", "content": ""} if first else {}
-        calls: list[Json] = []
-        self._calls.setdefault(index, 0)
+        message: Json = {}
+        if index not in self._num_calls:
+            self._num_calls[index] = 0
+            message = {"role": "assistant", "content": ""}
         for kind, text in parts:
-            if kind == "call":
-                self._calls[index] += 1
-                calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": text}})
-            if kind in ("call", "arguments"):
-                calls = calls or [{"function": {}}]
-                function = calls[-1]["function"]
-                function["arguments"] = function.get("arguments", "") + text * (kind == "arguments")
-                calls[-1] |= {"index": self._calls[index] - 1} if stream else {}
-            else:
+            if kind in ("content", "reasoning"):
                 message[kind] = message.get(kind, "") + text
         if "reasoning" in message:  # vLLM's name for it, and SGLang's
             message["reasoning_content"] = message["reasoning"]
-        if calls:
+        if calls := self._tool_calls(index, parts):
             message["tool_calls"] = calls
-        if not stream:
-            message |= {"content": message["content"] or (None if calls else ""), "refusal": None}
+        if not self._request.stream:
+            if calls and not message["content"]:
+                message["content"] = None
+            message["refusal"] = None
         return message
 
-    def _chat_logprobs(self, scored: list[Scored]) -> Json:
+    def _tool_calls(self, index: int, parts: list[Part]) -> list[Json]:
+        calls: list[Json] = []
+        for kind, text in parts:
+            if kind == "call":
+                self._num_calls[index] += 1
+                function = {"name": text, "arguments": ""}
+                calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+            elif kind == "arguments":
+                if not calls:  # more of a call that an earlier event began
+                    calls.append({"function": {"arguments": ""}})
+                calls[-1]["function"]["arguments"] += text
+            else:
+                continue
+            if self._request.stream:
+                calls[-1]["index"] = self._num_calls[index] - 1
+        return calls
+
+    def _chat_logprobs(self, logprobs: list[TokenLogprob]) -> Json:
+        tokenizer = self._tokenizer
+
         def entry(token: int, value: float) -> Json:
-            return {"token": self._model.label(token), "logprob": value, "bytes": list(self._model.piece(token))}
+            return {
+                "token": tokenizer.token_label(token),
+                "logprob": value,
+                "bytes": list(tokenizer.token_bytes(token)),
+            }
 
         content = [
             entry(token, logprob.value) | {"top_logprobs": [entry(*pair) for pair in logprob.top]}
-            for token, logprob, _ in scored
+            for token, logprob, _ in logprobs
             if logprob
         ]
         return {"content": content, "refusal": None}
 
-    def _text_logprobs(self, scored: list[Scored]) -> Json:
-        label = self._model.label
+    def _completion_logprobs(self, logprobs: list[TokenLogprob]) -> Json:
+        label = self._tokenizer.token_label
+
+        def top(entry: TokenLogprob) -> dict[str, float] | None:
+            """The token itself is always among them."""
+            if entry.logprob is None:
+                return None
+            return {label(token): value for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]}
+
         return {
-            "tokens": [label(token) for token, _, _ in scored],
-            "token_logprobs": [logprob and logprob.value for _, logprob, _ in scored],
-            "top_logprobs": [
-                logprob and {label(id): value for id, value in [*logprob.top, (token, logprob.value)]}
-                for token, logprob, _ in scored
-            ],
-            "text_offset": [offset for _, _, offset in scored],
+            "tokens": [label(entry.token) for entry in logprobs],
+            "token_logprobs": [entry.logprob.value if entry.logprob else None for entry in logprobs],
+            "top_logprobs": [top(entry) for entry in logprobs],
+            "text_offset": [entry.text_offset for entry in logprobs],
         }

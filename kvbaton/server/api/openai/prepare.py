@@ -1,128 +1,161 @@
-"""Turns a request into token ids and sampling parameters. Whatever a worker would refuse is refused here."""
+"""Turns a body into token ids and sampling parameters. Whatever a worker would refuse is refused here."""
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from pydantic_core import from_json
 
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.server.api.errors import ApiError, blame
+from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai.schema import (
-    MOST_CHOICES,
+    MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
     Conversation,
-    Generation,
+    GenerationBody,
     Message,
     Tool,
 )
+from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
 from kvbaton.text import grammars
-from kvbaton.text.chat_parser import THINK, Expected
-from kvbaton.text.tokenizer import ModelText
-from kvbaton.text.tool_parsers import FORMATS
+from kvbaton.text.chat_parser import THINK, ChatParserConfig
+from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.text.tool_parsers import TOOL_FORMATS
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
-
-
-@dataclass
-class Order:
-    request: Generation
-    model: ModelText
-    seed: int
-    choices: list[tuple[list[int], SamplingParams]]  # n for each prompt
-    echo: bool = False
-    expected: Expected | None = None  # for a chat
-
-    @property
-    def stops(self) -> list[str]:
-        stop = self.request.stop
-        return [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
 
-def check_tokens(model: ModelText, tokens: list[int], param: str) -> list[int]:
-    if tokens and max(tokens) >= model.vocab_size:
-        raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {model.vocab_size}", param)
-    return tokens
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    max_tokens: int
 
 
-def _params(request: Generation, model: ModelText, grammar: str | None, logprobs: int | None) -> SamplingParams:
-    check_tokens(model, list(request.logit_bias), "logit_bias")
-    eos = () if request.ignore_eos and not grammar else model.eos_token_ids
+def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+    if body.suffix:
+        raise ApiError(400, "is not supported", "suffix")
+    if body.best_of not in (None, body.n):
+        raise ApiError(400, "is not supported", "best_of")
+    is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    given = cast(list[str | list[int]], body.prompt if is_batch else [body.prompt])
+    if len(given) * body.n > MAX_CHOICES:
+        raise ApiError(400, f"prompts times n may be at most {MAX_CHOICES}", "prompt")
+    prompts = []
+    for prompt in given:
+        with bad_request_on_error("prompt"):
+            tokens = tokenizer.encode(prompt, context_length) if isinstance(prompt, str) else prompt
+        check_token_ids(tokenizer, tokens, "prompt")
+        room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt", limit_field="max_tokens")
+        max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room) if body.max_tokens is None else body.max_tokens
+        prompts.append(_Prompt(tokens, max_tokens))
+    grammar = _response_format_grammar(body, tokenizer, in_reasoning=False)
+    params = _sampling_params(body, tokenizer, grammar, body.logprobs)
+    params = replace(params, prompt_logprobs=body.echo and body.logprobs is not None)
+    return replace(_generation_request(body, tokenizer, prompts, params), echo=body.echo)
+
+
+def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "needs logprobs to be true", "top_logprobs")
+    text, tokens = render_chat(body, tokenizer, context_length)
+    limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    max_tokens: int | None = getattr(body, limit_field)
+    if max_tokens == 0:
+        raise ApiError(400, "must be at least 1", limit_field)
+    room = _check_fits(tokens, max_tokens, context_length, prompt_field="messages", limit_field=limit_field)
+    chat, grammar = _chat_output_rules(body, tokenizer, in_reasoning=text.rstrip().endswith(THINK))
+    params = _sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
+    return replace(_generation_request(body, tokenizer, [_Prompt(tokens, max_tokens or room)], params), chat=chat)
+
+
+def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[str, list[int]]:
+    with bad_request_on_error("messages"):
+        text = tokenizer.render_chat(
+            [_for_template(message) for message in body.messages],
+            body.chat_template_kwargs,
+            tools=[tool.model_dump(exclude_none=True) for tool in body.tools] or None,
+            add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
+            continue_final_message=body.continue_final_message,
+        )
+        tokens = tokenizer.encode(text, context_length, add_special_tokens=False)
+    check_token_ids(tokenizer, tokens, "messages")
+    return text, tokens
+
+
+def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
+    if tokens and max(tokens) >= tokenizer.vocab_size:
+        raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
+
+
+def _check_fits(
+    prompt: list[int], max_tokens: int | None, context_length: int, *, prompt_field: str, limit_field: str
+) -> int:
+    """Returns how many tokens the context has room for after the prompt."""
+    if not prompt:
+        raise ApiError(400, "has no tokens", prompt_field)
+    room = context_length - len(prompt)
+    needed = 1 if max_tokens is None else max_tokens
+    if room < needed:
+        message = f"the maximum context length is {context_length} tokens; "
+        message += f"this is {len(prompt)} of prompt and {needed} to generate"
+        raise ApiError(400, message, limit_field if room > 0 else prompt_field, "context_length_exceeded")
+    return room
+
+
+def _sampling_params(
+    body: GenerationBody, tokenizer: ModelTokenizer, grammar: str | None, logprobs: int | None
+) -> SamplingParams:
+    """All but `max_tokens` and `seed`, which each choice has for itself."""
+    check_token_ids(tokenizer, list(body.logit_bias), "logit_bias")
+    check_token_ids(tokenizer, body.stop_token_ids, "stop_token_ids")
+    ignore_eos = body.ignore_eos and not grammar  # a grammar that has ended allows nothing else
+    eos_token_ids = () if ignore_eos else tokenizer.eos_token_ids
     return SamplingParams(
-        min_tokens=request.min_tokens,
-        temperature=request.temperature if request.temperature > 1e-5 else 0.0,
-        top_k=request.top_k if 0 < request.top_k < model.vocab_size else 0,
-        top_p=max(request.top_p, 1e-9),
-        min_p=request.min_p,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty,
-        logit_bias=tuple(request.logit_bias.items()),
-        stop_token_ids=(*eos, *check_tokens(model, request.stop_token_ids, "stop_token_ids")),
+        min_tokens=body.min_tokens,
+        temperature=body.temperature if body.temperature > 1e-5 else 0.0,
+        top_k=body.top_k if 0 < body.top_k < tokenizer.vocab_size else 0,
+        top_p=max(body.top_p, 1e-9),
+        min_p=body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=tuple(body.logit_bias.items()),
+        stop_token_ids=(*eos_token_ids, *body.stop_token_ids),
         grammar=grammar,
         logprobs=logprobs,
     )
 
 
-def _fit(prompt: list[int], wanted: int | None, default: int, context: int, params: tuple[str, str]) -> int:
-    """How many tokens to generate. `params` names the prompt's field and the limit's."""
-    if not prompt:
-        raise ApiError(400, "has no tokens", params[0])
-    room, least = context - len(prompt), 1 if wanted is None else wanted
-    if room < least:
-        message = (
-            f"the maximum context length is {context} tokens; this is {len(prompt)} of prompt and {least} to generate"
-        )
-        raise ApiError(400, message, params[room > 0], "context_length_exceeded")
-    return min(default, room) if wanted is None else wanted
-
-
-def _order(
-    request: Generation, model: ModelText, prompts: list[tuple[list[int], int]], params: SamplingParams
-) -> Order:
-    """Choice i of each prompt has the seed plus i, so it can be asked for alone."""
-    seed = secrets.randbits(48) if request.seed is None else request.seed
-    if any(request.min_tokens > limit for _, limit in prompts):
+def _generation_request(
+    body: GenerationBody, tokenizer: ModelTokenizer, prompts: list[_Prompt], params: SamplingParams
+) -> GenerationRequest:
+    if any(body.min_tokens > prompt.max_tokens for prompt in prompts):
         raise ApiError(400, "is more than max_tokens", "min_tokens")
-    seeds = [(seed + i + 2**63) % 2**64 - 2**63 for i in range(request.n)]
-    choices = [(prompt, replace(params, max_tokens=limit, seed=s)) for prompt, limit in prompts for s in seeds]
-    return Order(request, model, seed, choices)
+    first_seed = secrets.randbits(48) if body.seed is None else body.seed
+    seeds = [_wrap_int64(first_seed + index) for index in range(body.n)]  # so that each choice can be asked for alone
+    stop_strings = [body.stop] if isinstance(body.stop, str) else body.stop
+    return GenerationRequest(
+        tokenizer=tokenizer,
+        choices=[
+            ChoiceRequest(prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed))
+            for prompt in prompts
+            for seed in seeds
+        ],
+        choices_per_prompt=body.n,
+        seed=first_seed,
+        cache_salt=body.cache_salt,
+        stream=body.stream,
+        stop_strings=[text for text in stop_strings if text],
+        skip_special_tokens=body.skip_special_tokens,
+    )
 
 
-def _format_grammar(request: Generation, model: ModelText, thinking: bool) -> str | None:
-    wanted = request.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_schema" and wanted.json_schema is None:
-        raise ApiError(400, "is required when the type is json_schema", "response_format.json_schema")
-    schema = wanted.json_schema.schema_ if wanted.json_schema and wanted.type == "json_schema" else {"type": "object"}
-    with blame("response_format"):
-        return grammars.build(model, grammars.json_rules(schema), thinking)
+def _wrap_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
-def prepare_completion(request: CompletionRequest, model: ModelText, context: int) -> Order:
-    if request.suffix or request.best_of not in (None, request.n):
-        raise ApiError(400, "is not supported", "suffix" if request.suffix else "best_of")
-    given = request.prompt
-    several = isinstance(given, list) and given and not isinstance(given[0], int)
-    texts = cast(list[str | list[int]], given if several else [given])
-    if len(texts) * request.n > MOST_CHOICES:
-        raise ApiError(400, f"prompts times n may be at most {MOST_CHOICES}", "prompt")
-    prompts = []
-    for text in texts:
-        with blame("prompt"):
-            tokens = check_tokens(model, model.encode(text, context) if isinstance(text, str) else text, "prompt")
-        prompts.append(
-            (tokens, _fit(tokens, request.max_tokens, _COMPLETION_TOKENS, context, ("prompt", "max_tokens")))
-        )
-    params = _params(request, model, _format_grammar(request, model, False), request.logprobs)
-    params = replace(params, prompt_logprobs=request.echo and request.logprobs is not None)
-    return replace(_order(request, model, prompts, params), echo=request.echo)
-
-
-def _plain(message: Message) -> dict[str, Any]:
+def _for_template(message: Message) -> dict[str, Any]:
     """As templates expect it: content as one string, and arguments as objects."""
     plain = message.model_dump(exclude_none=True)
     plain["role"] = "system" if message.role == "developer" else message.role
@@ -134,42 +167,39 @@ def _plain(message: Message) -> dict[str, Any]:
     return plain
 
 
-def render_chat(request: Conversation, model: ModelText, context: int) -> tuple[str, list[int]]:
-    with blame("messages"):
-        text = model.render(
-            [_plain(message) for message in request.messages],
-            request.chat_template_kwargs,
-            tools=[tool.model_dump(exclude_none=True) for tool in request.tools] or None,
-            add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,
-            continue_final_message=request.continue_final_message,
-        )
-        return text, check_tokens(model, model.encode(text, context, special_tokens=False), "messages")
+def _response_format_grammar(body: GenerationBody, tokenizer: ModelTokenizer, in_reasoning: bool) -> str | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        schema = {"type": "object"}
+    elif wanted.json_schema:
+        schema = wanted.json_schema.schema_
+    else:
+        raise ApiError(400, "is required when the type is json_schema", "response_format.json_schema")
+    with bad_request_on_error("response_format"):
+        return grammars.build(tokenizer, grammars.json_rules(schema), in_reasoning)
 
 
-def _expect(request: ChatRequest, model: ModelText, thinking: bool) -> tuple[Expected, str | None]:
-    tools = {tool.function.name: tool.function.parameters or {"additionalProperties": False} for tool in request.tools}
-    choice, several = request.tool_choice, request.parallel_tool_calls
-    if isinstance(choice, Tool):
-        tools, several = {name: schema for name, schema in tools.items() if name == choice.function.name}, False
-    if choice in ("none", "auto"):
-        grammar = _format_grammar(request, model, thinking)
-        if choice == "none" or grammar or not tools:
-            return Expected(thinking), grammar
-        return Expected(thinking, tools, FORMATS[model.tool_format], None if several else 1), None
+def _chat_output_rules(
+    body: ChatRequest, tokenizer: ModelTokenizer, in_reasoning: bool
+) -> tuple[ChatParserConfig, str | None]:
+    """How to parse the answer, and the grammar that it must follow, if any."""
+    tools = {tool.function.name: tool.function.parameters or {"additionalProperties": False} for tool in body.tools}
+    if body.tool_choice in ("none", "auto"):
+        grammar = _response_format_grammar(body, tokenizer, in_reasoning)
+        if body.tool_choice == "none" or grammar or not tools:
+            return ChatParserConfig(in_reasoning), grammar
+        max_calls = None if body.parallel_tool_calls else 1
+        return ChatParserConfig(in_reasoning, tools, TOOL_FORMATS[tokenizer.tool_format], max_calls), None
+
+    allow_several = body.parallel_tool_calls
+    if isinstance(body.tool_choice, Tool):
+        name = body.tool_choice.function.name
+        tools = {name: tools[name]} if name in tools else {}
+        allow_several = False
     if not tools:
         raise ApiError(400, "asks for a function that is not in tools", "tool_choice")
-    with blame("tools"):
-        return Expected(thinking, tools), grammars.build(model, grammars.call_rules(tools, several), thinking)
-
-
-def prepare_chat(request: ChatRequest, model: ModelText, context: int) -> Order:
-    if request.top_logprobs and not request.logprobs:
-        raise ApiError(400, "needs logprobs to be true", "top_logprobs")
-    text, tokens = render_chat(request, model, context)
-    name = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
-    if getattr(request, name) == 0:
-        raise ApiError(400, "must be at least 1", name)
-    limit = _fit(tokens, getattr(request, name), context, context, ("messages", name))
-    expected, grammar = _expect(request, model, text.rstrip().endswith(THINK))
-    params = _params(request, model, grammar, request.top_logprobs if request.logprobs else None)
-    return replace(_order(request, model, [(tokens, limit)], params), expected=expected)
+    with bad_request_on_error("tools"):
+        grammar = grammars.build(tokenizer, grammars.call_rules(tools, allow_several), in_reasoning)
+    return ChatParserConfig(in_reasoning, tools), grammar

@@ -1,15 +1,12 @@
-"""Request bodies, and their limits. Unknown fields are ignored, and null means the default."""
+"""OpenAI's request bodies, with their limits."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import Field, model_validator
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.body import Body
 
-BODY_BYTES = 8 << 20
-MOST_CHOICES = 1024  # prompts times n
-_MOST_CONTAINERS = 100_000
+MAX_CHOICES = 1024  # prompts times n
 _INT64 = 2**63
 
 T = TypeVar("T")
@@ -19,15 +16,6 @@ Stop = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=_INT64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 class StreamOptions(Body):
@@ -44,7 +32,7 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Body):
+class GenerationBody(Body):
     model: str = ""
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -58,7 +46,7 @@ class Generation(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
-    stop: Stop | Annotated[List[Stop], Field(max_length=64)] = []
+    stop: Stop | Annotated[List[Stop], Field(max_length=64)] = Field([])
     stop_token_ids: List[Token] = Field([], max_length=1024)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -70,7 +58,7 @@ class Generation(Body):
     return_draft_marks: bool = False
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationBody):
     prompt: str | List[Token] | List[str] | List[List[Token]]
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -123,12 +111,12 @@ class Tool(Body):
 class Conversation(Body):
     messages: List[Message] = Field(min_length=1, max_length=16384)
     tools: List[Tool] = Field([], max_length=512)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
-class ChatRequest(Generation, Conversation):
+class ChatRequest(GenerationBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -144,37 +132,3 @@ class TokenizeRequest(Conversation):
 
 class DetokenizeRequest(Body):
     tokens: List[Token]
-
-
-B = TypeVar("B", bound=Body)
-
-
-def _path(error: ErrorDetails, given: Any) -> str:
-    """The field that an error is about. pydantic's location also names the members of unions, which are left out."""
-    path = ""
-    for step in error["loc"]:
-        if isinstance(given, list) and isinstance(step, int):
-            path, given = f"{path}[{step}]", given[step]
-        elif isinstance(given, dict) and step in given:
-            path, given = f"{path}.{str(step)[:64]}", given[step]
-    absent = f".{error['loc'][-1]}" if error["type"] == "missing" else ""
-    return (path if path.endswith(absent) else path + absent).lstrip(".")
-
-
-def parse_body(kind: type[B], body: bytes) -> B:
-    if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:  # building them would hold the GIL for seconds
-        raise ApiError(400, f"the body may have at most {_MOST_CONTAINERS} opening brackets and braces")
-    try:  # this parser also refuses lone surrogates, and nesting past 200
-        given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(given, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as failure:
-        errors = failure.errors(include_url=False, include_input=False)
-        # Of a union's members, the one that got furthest has the most to say.
-        related = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
-        worst = max(related, key=lambda e: (not e["type"].endswith("_type"), len(e["loc"])))
-        raise ApiError(400, worst["msg"], _path(worst, given)) from None

@@ -1,208 +1,219 @@
-"""Fills an admitted sequence's pages from wherever there are copies: the host tier, the store, a prefill worker.
+"""The decode side of a hand-off: grant pages to a prefill worker, and check them as they land. No I/O."""
 
-A copy holds the pages that it has yet to fill. When it is abandoned those stay held, in quarantine, until its
-writer says that it has finished or is proved gone; the sequence starts again on other pages.
-"""
-
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from typing import NamedTuple
 
 from kvbaton.engine.sequence import Sequence
-from kvbaton.server.protocol.messages import PATIENCE, SETTLE, Ask, Closed, Grant, Peer, Working, Written, page_label
-from kvbaton.server.worker.events import EndLoad, Load, Send
-from kvbaton.server.worker.state import Site
+from kvbaton.server.protocol.messages import (
+    Gone,
+    Grant,
+    GrantClosed,
+    GrantPoll,
+    GrantsInProgress,
+    PagesWritten,
+    Peer,
+    checksum_labels,
+)
+from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, PEER_TIMEOUT_S
+from kvbaton.server.worker.commands import TakeChecksums
+from kvbaton.server.worker.events import ChecksumsDone
+from kvbaton.server.worker.state import WorkerState
 
-_TIER_PATIENCE = 1.0  # for each page
+
+class PrefillChoices(NamedTuple):
+    salt: str
+    peers: list[Peer]  # in order of preference; one that fails the sequence is taken off
 
 
 @dataclass
-class Sources:
-    salt: str = ""
-    prefills: list[Peer] = field(default_factory=list)  # those that have not failed this sequence
-    tiers: list[str] = field(default_factory=list)  # those not yet tried since it was admitted
+class InboundTransfer:
+    grant_id: int
+    peer: Peer
+    seq: Sequence | None  # None once abandoned, which puts `pages` in quarantine
+    pages: deque[int]  # not yet written and checked, in order. The transfer holds them
+    last_heard: float
+    counts_cache_hits: bool  # only a sequence's first transfer does
+    acknowledged: bool = False  # the prefill worker has said that it has the grant
+    failed: bool = False  # so that worker gets no new grant until these pages leave quarantine
+    release_at: float | None = None  # set once the writer has ended, but bytes may still be on the wire
+    verifying: PagesWritten | None = None  # whose checksums are being taken
+    inbox: deque[PagesWritten | GrantClosed | Gone] = field(default_factory=deque)  # messages that wait for that
 
 
-@dataclass
-class Copy:
-    number: int
-    source: Peer | str
-    seq: Sequence | None  # None once abandoned
-    pages: deque[int]
-    heard: float
-    first_pass: bool  # whether what the source had cached counts as a cache hit
-    answered: bool = False
-    suspect: bool = False  # the writer failed, so it gets no new grant while this is in quarantine
-    free_at: float | None = None
+class PageReceiver:
+    """Gets a sequence's missing pages from a prefill worker. Then the sequence runs, and computes what still lacks.
 
+        decode                                 prefill
+           | -- Grant: tokens, and our pages ---> |
+           | <~~ one-sided writes ~~~~~~~~~~~~~~~ |    for each chunk
+           | <-- PagesWritten: their checksums -- |
+           | <-- GrantClosed -------------------- |
 
-class Fetcher:
-    def __init__(self, site: Site, on_kill: Callable[[Sequence], None]) -> None:
-        self.site, self.scheduler, self._on_kill = site, site.scheduler, on_kill
-        self.sources: dict[Sequence, Sources] = {}
-        self.copies: dict[int, Copy] = {}
-        self._number = 0
+    A write cannot be cancelled. So when a transfer is abandoned, its unwritten pages stay held, in *quarantine*,
+    until the writer closes the grant or is proved gone. The sequence does not wait: it starts again on other pages.
+    """
+
+    def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence], None]) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._on_prefill_death = on_prefill_death
+        self._grant_ids = itertools.count(1)
+        self.choices: dict[Sequence, PrefillChoices] = {}
+        self.transfers: dict[int, InboundTransfer] = {}
 
     @property
-    def quarantined(self) -> int:
-        return sum(len(copy.pages) for copy in self.copies.values() if copy.seq is None)
-
-    @property
-    def expecting(self) -> bool:
-        return any(isinstance(copy.source, Peer) for copy in self.copies.values())
+    def num_quarantined(self) -> int:
+        return sum(len(transfer.pages) for transfer in self.transfers.values() if transfer.seq is None)
 
     def begin(self, seq: Sequence) -> None:
-        tiers = [tier for tier in self.site.tiers if seq.shared or (tier == "host" and seq.owed)]
-        self.sources.setdefault(seq, Sources()).tiers = tiers
-        self._continue(seq)
+        """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
+        choices = self.choices.get(seq)
+        worth_sending = seq.num_reusable - seq.num_computed > self._state.local_prefill_threshold
+        if not (choices and choices.peers and worth_sending) or seq.needs_prompt_logprobs:
+            return self._scheduler.start(seq)
+        is_first_transfer = seq.recompute_below == 0
+        seq.recompute_below = seq.num_cacheable  # from here on, any prompt token that we compute is a fallback
+        failing = {transfer.peer for transfer in self.transfers.values() if transfer.failed}
+        peer = next((peer for peer in choices.peers if peer not in failing), None)
+        if peer is None:
+            return self._scheduler.start(seq)
+        self._grant(seq, peer, choices.salt, is_first_transfer)
 
     def drop(self, seq: Sequence) -> None:
-        self.sources.pop(seq, None)
-        for copy in [copy for copy in self.copies.values() if copy.seq is seq]:
-            self._abandon(copy)
+        self.choices.pop(seq, None)
+        for transfer in list(self.transfers.values()):
+            if transfer.seq is seq:
+                self._abandon(transfer)
 
-    def _continue(self, seq: Sequence) -> None:
-        """Try the next source. When there is none, the sequence runs, and computes whatever is missing."""
-        site, sources, first = self.site, self.sources[seq], seq.computed // seq.page_size
-        missing = range(first, seq.pages_for(seq.reusable))
-        if seq.computed < seq.reusable and sources.tiers:
-            tier = sources.tiers.pop(0)
-            if tier == "store":  # it has whole pages only
-                missing = range(first, seq.reusable // seq.page_size)
-            if not missing:
-                return self._continue(seq)
-            number = self._open(seq, tier, missing)
-            return site.commands.append(Load(number, tier, [(seq.pages[i], seq.key(i)) for i in missing]))
-        if seq.reusable - seq.computed > site.local_prefill_threshold and sources.prefills and not seq.unscored:
-            suspects = {copy.source for copy in self.copies.values() if copy.suspect}
-            peer = next((peer for peer in sources.prefills if peer not in suspects), None)
-            if peer:
-                number, targets = self._open(seq, peer, missing), seq.pages[first : missing.stop]
-                grant = Grant(number, list(seq.tokens), sources.salt, first, targets, site.descriptor)
-                site.commands.append(Send(peer, grant))
-                site.dequeue(seq)
-            seq.owed = seq.known
-            if peer:
-                return None
-        return self.scheduler.start(seq)
+    def on_progress(self, sender: str, message: GrantsInProgress) -> None:
+        for grant_id in message.grant_ids:
+            if transfer := self._find(sender, grant_id):
+                transfer.last_heard = self._state.now
+                transfer.acknowledged = True
 
-    def _open(self, seq: Sequence, source: Peer | str, indices: range) -> int:
-        self._number += 1
-        pages = deque(seq.pages[index] for index in indices)
-        for page in pages:
-            self.scheduler.pages.hold(page)
-        self.copies[self._number] = Copy(self._number, source, seq, pages, self.site.now, not seq.owed)
-        return self._number
+    def on_grant_message(self, sender: str, message: PagesWritten | GrantClosed) -> None:
+        if transfer := self._find(sender, message.grant_id):
+            transfer.last_heard = self._state.now
+            transfer.inbox.append(message)
+            self._read_inbox(transfer)
 
-    def _close(self, copy: Copy) -> None:
-        """Nothing can write its pages any more."""
-        del self.copies[copy.number]
-        if isinstance(copy.source, str):
-            self.site.commands.append(EndLoad(copy.number))
-        for page in copy.pages:
-            self.scheduler.pages.release(page)
-        if copy.seq:
-            if copy.pages:
-                self._blame(copy, copy.seq)
-            self._continue(copy.seq)
+    def on_peer_gone(self, sender: str) -> None:
+        for transfer in list(self.transfers.values()):
+            if transfer.peer.id == sender:
+                transfer.inbox.append(Gone())
+                self._read_inbox(transfer)
 
-    def _blame(self, copy: Copy, seq: Sequence) -> None:
-        if isinstance(copy.source, str):
-            self.site.counters[f"{copy.source}_misses_total"] += 1
-        else:
-            self.site.counters["kv_transfer_failures_total"] += 1
-            self.sources[seq].prefills.remove(copy.source)
-
-    def _abandon(self, copy: Copy) -> None:
-        copy.seq = None
-        if isinstance(copy.source, str):
-            self._close(copy)
-        elif copy.free_at is None:
-            self.site.commands.append(Send(copy.source, Ask([], [copy.number])))
-
-    def _fail(self, copy: Copy) -> None:
-        """The sequence moves on, without the pages that this writer may still touch."""
-        seq, copy.suspect = copy.seq, True
-        if seq:
-            self._blame(copy, seq)
-            self._abandon(copy)
-            self.scheduler.requeue(seq)
-
-    def _arrived(self, copy: Copy, seq: Sequence) -> int:
-        copy.heard = self.site.now
-        self.scheduler.pages.release(copy.pages.popleft())
-        return self.scheduler.filled(seq)
-
-    def loaded(self, number: int, found: bool) -> None:
-        if (copy := self.copies.get(number)) and copy.seq:
-            if found:
-                tokens = self._arrived(copy, copy.seq)
-                copy.seq.counts.cached_tokens += tokens * copy.first_pass
-                self.site.counters[f"{copy.source}_hits_total"] += 1
-            if not (found and copy.pages):
-                self._close(copy)
-
-    def _granted(self, sender: str, number: int) -> Copy | None:
-        copy = self.copies.get(number)
-        return copy if copy and isinstance(copy.source, Peer) and copy.source.id == sender else None
-
-    def working(self, sender: str, message: Working) -> None:
-        for number in message.numbers:
-            if copy := self._granted(sender, number):
-                copy.heard, copy.answered = self.site.now, True
-
-    def written(self, sender: str, message: Written) -> None:
-        copy, site = self._granted(sender, message.number), self.site
-        if copy is None or (seq := copy.seq) is None:
-            return
-        if message.first != seq.computed // seq.page_size or len(message.checksums) > len(copy.pages):
-            return self._fail(copy)  # an earlier message was lost
-        message.counts.cached_tokens *= copy.first_pass
-        seq.counts.add(message.counts)
-        labels = [page_label(site.root, copy.number, message.first + n) for n in range(len(message.checksums))]
-        sums = site.checksums(list(islice(copy.pages, len(labels))), labels)
-        for found, expected in zip(sums, message.checksums, strict=True):
-            site.counters["kv_transfer_bytes_total"] += site.page_bytes
-            if found != expected:
-                site.counters["kv_checksum_failures_total"] += 1
-                return self._fail(copy)
-            seq.counts.transferred_tokens += self._arrived(copy, seq)
-        if not copy.pages:
-            self._close(copy)
-
-    def closed(self, sender: str, message: Closed) -> None:
-        if (copy := self._granted(sender, message.number)) and copy.free_at is None:
-            if message.clean:
-                self._close(copy)
-            else:
-                self._settle(copy)
-
-    def gone(self, sender: str) -> None:
-        for number in list(self.copies):
-            if (copy := self._granted(sender, number)) and copy.free_at is None:
-                seq = copy.seq
-                self._settle(copy)
-                if seq and copy.answered:
-                    self._on_kill(seq)
-
-    def _settle(self, copy: Copy) -> None:
-        copy.free_at = self.site.now + SETTLE
-        self._fail(copy)
+    def on_checksums(self, event: ChecksumsDone) -> None:
+        transfer = self.transfers[event.grant_id]
+        written, transfer.verifying = transfer.verifying, None
+        assert written is not None
+        if transfer.seq:
+            self._take_pages(transfer, transfer.seq, event.checksums, written.checksums)
+        self._read_inbox(transfer)
 
     def tick(self) -> None:
-        now = self.site.now
-        for copy in list(self.copies.values()):
-            if copy.free_at is not None:
-                if now >= copy.free_at:
-                    self._close(copy)
-            elif isinstance(copy.source, str):
-                if now - copy.heard > _TIER_PATIENCE:
-                    self._close(copy)
-            elif now - copy.heard > PATIENCE:
-                self._fail(copy)
-        asks: defaultdict[Peer, Ask] = defaultdict(lambda: Ask([], []))
-        for copy in self.copies.values():
-            if isinstance(copy.source, Peer) and copy.free_at is None:
-                (asks[copy.source].wanted if copy.seq else asks[copy.source].cancelled).append(copy.number)
-        self.site.commands += [Send(peer, ask) for peer, ask in asks.items()]
+        now = self._state.now
+        polls: defaultdict[Peer, GrantPoll] = defaultdict(lambda: GrantPoll([], []))
+        for transfer in list(self.transfers.values()):
+            if transfer.release_at is not None:
+                if now >= transfer.release_at:
+                    self._close(transfer)
+                continue
+            if now - transfer.last_heard > PEER_TIMEOUT_S:
+                self._fail(transfer)
+            poll = polls[transfer.peer]
+            (poll.wanted if transfer.seq else poll.cancelled).append(transfer.grant_id)
+        for peer, poll in polls.items():
+            self._state.send(peer, poll)
+
+    def _find(self, sender: str, grant_id: int) -> InboundTransfer | None:
+        transfer = self.transfers.get(grant_id)
+        return transfer if transfer and transfer.peer.id == sender else None
+
+    def _grant(self, seq: Sequence, peer: Peer, salt: str, counts_cache_hits: bool) -> None:
+        state = self._state
+        grant_id = next(self._grant_ids)
+        pages = seq.pages[seq.next_page_index : seq.num_pages_for(seq.num_reusable)]
+        for page in pages:
+            self._scheduler.allocator.hold(page)
+        self.transfers[grant_id] = InboundTransfer(grant_id, peer, seq, deque(pages), state.now, counts_cache_hits)
+        state.send(peer, Grant(grant_id, list(seq.tokens), salt, seq.next_page_index, pages, state.descriptor))
+        state.end_queue_time(seq)
+
+    def _read_inbox(self, transfer: InboundTransfer) -> None:
+        """In order, so that pages which landed before a failure are kept."""
+        while transfer.inbox and not transfer.verifying and transfer.grant_id in self.transfers:
+            match transfer.inbox.popleft():
+                case _ if transfer.release_at is not None:
+                    pass  # it has already ended
+                case PagesWritten() as written if transfer.seq:
+                    self._verify(transfer, transfer.seq, written)
+                case GrantClosed(clean=True):
+                    self._close(transfer)
+                case GrantClosed(clean=False):
+                    self._close_after_late_writes(transfer)
+                case Gone():
+                    seq = transfer.seq
+                    self._close_after_late_writes(transfer)
+                    if seq and transfer.acknowledged:
+                        self._on_prefill_death(seq)
+
+    def _verify(self, transfer: InboundTransfer, seq: Sequence, written: PagesWritten) -> None:
+        first, count = written.first_page_index, len(written.checksums)
+        if first != seq.next_page_index or count > len(transfer.pages):  # an earlier message was lost
+            return self._fail(transfer)
+        if not transfer.counts_cache_hits:
+            written.counts.cached_tokens = 0
+        seq.counts.add(written.counts)
+        transfer.verifying = written
+        pages = list(itertools.islice(transfer.pages, count))
+        labels = checksum_labels(self._scheduler.config.root_key, transfer.grant_id, range(first, first + count))
+        self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels))
+
+    def _take_pages(
+        self, transfer: InboundTransfer, seq: Sequence, found: list[int | None], expected: list[int]
+    ) -> None:
+        counters = self._state.counters
+        for ours, theirs in zip(found, expected, strict=True):
+            counters["kv_transfer_bytes_total"] += self._state.page_bytes
+            if ours != theirs:
+                counters["kv_checksum_failures_total"] += 1
+                return self._fail(transfer)
+            self._scheduler.allocator.release(transfer.pages.popleft())
+            seq.counts.transferred_tokens += self._scheduler.page_filled(seq)
+        if not transfer.pages:
+            self._close(transfer)
+
+    def _close(self, transfer: InboundTransfer) -> None:
+        """Nothing can write its pages any more."""
+        del self.transfers[transfer.grant_id]
+        for page in transfer.pages:
+            self._scheduler.allocator.release(page)
+        if transfer.seq:
+            if transfer.pages:  # the prefill worker gave up
+                self._count_failure(transfer, transfer.seq)
+            self.begin(transfer.seq)
+
+    def _close_after_late_writes(self, transfer: InboundTransfer) -> None:
+        transfer.release_at = self._state.now + LATE_WRITE_WINDOW_S
+        self._fail(transfer)
+
+    def _fail(self, transfer: InboundTransfer) -> None:
+        """The sequence moves on, without the pages that this writer may still touch."""
+        transfer.failed = True
+        if seq := transfer.seq:
+            self._count_failure(transfer, seq)
+            self._abandon(transfer)
+            self._scheduler.requeue(seq)
+
+    def _count_failure(self, transfer: InboundTransfer, seq: Sequence) -> None:
+        self._state.counters["kv_transfer_failures_total"] += 1
+        self.choices[seq].peers.remove(transfer.peer)
+
+    def _abandon(self, transfer: InboundTransfer) -> None:
+        transfer.seq = None
+        if transfer.release_at is None:
+            self._state.send(transfer.peer, GrantPoll(wanted=[], cancelled=[transfer.grant_id]))

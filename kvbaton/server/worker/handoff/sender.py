@@ -1,140 +1,169 @@
-"""The prefill side of a hand-off: turn a grant into a sequence, and write its pages as they become ready."""
+"""The prefill side of a hand-off: turn a grant into a sequence, and write its pages as they become ready. No I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvbaton.engine.sequence import Counts, Sequence
+from kvbaton.engine.sequence import Sequence
 from kvbaton.server.protocol.messages import (
-    PATIENCE,
-    SETTLE,
-    Ask,
-    Closed,
     Grant,
-    Message,
+    GrantClosed,
+    GrantPoll,
+    GrantsInProgress,
+    PagesWritten,
     Peer,
-    Working,
-    Written,
-    page_label,
+    checksum_labels,
 )
-from kvbaton.server.worker.events import Send, Write, Wrote
-from kvbaton.server.worker.state import Site
+from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, PEER_TIMEOUT_S, WRITE_STALL_TIMEOUT_S
+from kvbaton.server.worker.commands import WritePages
+from kvbaton.server.worker.events import WriteDone
+from kvbaton.server.worker.state import WorkerState
 
-FIRST_WRITE, _LARGEST_WRITE = 16 << 20, 128 << 20
-_WRITE_SECONDS = 0.05
-_WRITE_PATIENCE = 3.5  # without any write to a peer finishing
+MIN_WRITE_BYTES = 16 << 20
+_MAX_WRITE_BYTES = 128 << 20
+_TARGET_WRITE_S = 0.05
 
 
-def next_write(size: int, seconds: float) -> int:
-    """Bytes, given the last write's. A slow link shows progress often, and a fast one seldom waits between writes."""
-    return min(max(FIRST_WRITE, int(size * _WRITE_SECONDS / max(seconds, 1e-6))), _LARGEST_WRITE)
+def next_write_bytes(last_bytes: int, last_seconds: float) -> int:
+    """A slow link shows progress often, and a fast one seldom waits between writes."""
+    at_that_speed = int(last_bytes * _TARGET_WRITE_S / max(last_seconds, 1e-6))
+    return min(max(MIN_WRITE_BYTES, at_that_speed), _MAX_WRITE_BYTES)
 
 
 @dataclass
-class Delivery:
-    peer: str
+class OutboundTransfer:
+    peer_id: str
     grant: Grant
-    seq: Sequence | None  # None once cancelled
-    next: int  # the position of the first page not yet written
-    asked: float
-    writing: list[int] = field(default_factory=list)  # held until the write is over
-    write_bytes: int = FIRST_WRITE
-    posted: float = 0.0
-    progress: float = 0.0
+    seq: Sequence | None  # None once ended, while a write is still in flight
+    next_page_index: int  # the first that is not yet written
+    last_polled: float
+    pages_in_flight: list[int] = field(default_factory=list)  # held until their write is over
+    write_bytes: int = MIN_WRITE_BYTES
+    write_began: float = 0.0
+    last_progress: float = 0.0  # when that write began, or any write to this peer last finished
 
 
-class Sender:
-    def __init__(self, site: Site, on_end: Callable[[Sequence], None]) -> None:
-        self.site, self._on_end = site, on_end
-        self.deliveries: dict[tuple[str, int], Delivery] = {}
-        self._highest: dict[str, int] = {}  # a grant at or below this may already have been declared closed
-        self._broken: dict[str, float] = {}  # when a write to each peer last failed
+class PageSender:
+    """Each grant becomes an ordinary sequence that never samples. Its pages go out while later ones are computed.
 
-    def _send(self, peer: str, message: Message) -> None:
-        self.site.commands.append(Send(Peer(peer), message))
+    `GrantClosed` promises that a grant's pages will never be written again, and decode frees them on its word. So it
+    is sent only with no write in flight, and a grant that arrives after it is refused.
+    """
 
-    def _send_closed(self, peer: str, number: int) -> None:
-        self._highest[peer] = max(number, self._highest.get(peer, 0))
-        self._send(peer, Closed(number, clean=self.site.now >= self._broken.get(peer, -SETTLE) + SETTLE))
+    def __init__(self, state: WorkerState, remove_sequence: Callable[[Sequence], None]) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._remove_sequence = remove_sequence
+        self.transfers: dict[tuple[str, int], OutboundTransfer] = {}  # by peer and grant
+        self._highest_grant_id: dict[str, int] = {}  # a grant at or below this may already have been declared closed
+        self._late_writes_until: dict[str, float] = {}  # for each peer to which a write has failed
 
-    def granted(self, peer: str, grant: Grant) -> None:
-        site = self.site
-        if (peer, grant.number) in self.deliveries:
+    def on_grant(self, peer_id: str, grant: Grant) -> None:
+        state = self._state
+        if (peer_id, grant.grant_id) in self.transfers:
             return
-        if grant.number <= self._highest.get(peer, 0) or len(grant.tokens) - 1 > site.context:
-            return self._send_closed(peer, grant.number)
-        self._highest[peer] = grant.number
-        seq = site.sequence(f"{peer}/{grant.number}", grant.tokens, len(grant.tokens), None, grant.salt)
-        self.deliveries[peer, grant.number] = Delivery(peer, grant, seq, grant.first, site.now)
-        site.scheduler.add(seq)
-        self._send(peer, Working([grant.number]))
+        is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
+        if is_stale or len(grant.tokens) - 1 > state.context_length:
+            return self._send_closed(peer_id, grant.grant_id)
+        self._highest_grant_id[peer_id] = grant.grant_id
+        id = f"{peer_id}/{grant.grant_id}"
+        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), params=None, salt=grant.salt)
+        transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, last_polled=state.now)
+        self.transfers[peer_id, grant.grant_id] = transfer
+        self._scheduler.add(seq)
+        state.send(Peer(peer_id), GrantsInProgress([grant.grant_id]))
 
-    def asked(self, peer: str, ask: Ask) -> None:
-        working = []
-        for number in ask.wanted + ask.cancelled:
-            delivery = self.deliveries.get((peer, number))
-            if delivery is None:
-                self._send_closed(peer, number)
-            elif number in ask.cancelled:
-                self._cancel(delivery)
-            elif delivery.seq:
-                delivery.asked = self.site.now
-                working.append(number)
-        if working:
-            self._send(peer, Working(working))
+    def on_poll(self, peer_id: str, poll: GrantPoll) -> None:
+        in_progress = []
+        for grant_id in poll.wanted + poll.cancelled:
+            transfer = self.transfers.get((peer_id, grant_id))
+            if transfer is None:
+                self._send_closed(peer_id, grant_id)
+            elif grant_id in poll.cancelled:
+                self._end(transfer)
+            elif transfer.seq:
+                transfer.last_polled = self._state.now
+                in_progress.append(grant_id)
+        if in_progress:
+            self._state.send(Peer(peer_id), GrantsInProgress(in_progress))
 
-    def _cancel(self, delivery: Delivery) -> None:
-        if delivery.seq:
-            self._on_end(delivery.seq)
-            delivery.seq = None
-        if not delivery.writing:
-            del self.deliveries[delivery.peer, delivery.grant.number]
-            self._send_closed(delivery.peer, delivery.grant.number)
-
-    def pump(self) -> None:
+    def write_ready_pages(self) -> None:
         """Each grant has at most one write in flight, so its pages land in order."""
-        site = self.site
-        for key, delivery in self.deliveries.items():
-            seq, grant, start = delivery.seq, delivery.grant, delivery.next
-            if seq is None or delivery.writing:
+        for transfer in self.transfers.values():
+            if (seq := transfer.seq) is None or transfer.pages_in_flight:
                 continue
-            ready = len(seq.pages) if seq.computed == seq.known else seq.computed // seq.page_size
-            stop = min(ready, start + max(1, delivery.write_bytes // site.page_bytes))
-            if stop > start:
-                site.dequeue(seq)
-                delivery.writing, delivery.posted, delivery.progress = seq.pages[start:stop], site.now, site.now
-                for page in delivery.writing:
-                    site.scheduler.pages.hold(page)
-                targets = grant.pages[start - grant.first : stop - grant.first]
-                labels = [page_label(site.root, grant.number, index) for index in range(start, stop)]
-                site.commands.append(Write(key, grant.descriptor, delivery.writing, targets, labels))
+            is_complete = seq.num_computed == seq.num_cacheable  # then its partial last page goes too
+            num_ready = len(seq.pages) if is_complete else seq.next_page_index
+            max_pages = max(1, transfer.write_bytes // self._state.page_bytes)
+            if indices := range(transfer.next_page_index, min(num_ready, transfer.next_page_index + max_pages)):
+                self._write(transfer, seq, indices)
 
-    def wrote(self, event: Wrote) -> None:
-        site, delivery = self.site, self.deliveries[event.grant]
-        seq, grant, pages, delivery.writing = delivery.seq, delivery.grant, delivery.writing, []
+    def on_write_done(self, event: WriteDone) -> None:
+        state = self._state
+        transfer = self.transfers[event.peer_id, event.grant_id]
+        pages, transfer.pages_in_flight = transfer.pages_in_flight, []
         for page in pages:
-            site.scheduler.pages.release(page)
+            self._scheduler.allocator.release(page)
         if event.checksums is None:
-            site.counters["kv_transfer_failures_total"] += 1
-            self._broken[delivery.peer] = site.now
-            return self._cancel(delivery)
-        site.counters["kv_sent_bytes_total"] += len(pages) * site.page_bytes
-        for other in self.deliveries.values():
-            if other.peer == delivery.peer:
-                other.progress = site.now
-        if seq:
-            counts, seq.counts = seq.counts, Counts()
-            site.counters["prefix_cache_hits_total"] += counts.cached_tokens
-            if delivery.next == grant.first:  # decode has counted what it had itself
-                counts.cached_tokens = max(0, counts.cached_tokens - grant.first * site.page_size)
-            counts.transfer_ms = 1000 * (site.now - delivery.posted)
-            self._send(delivery.peer, Written(grant.number, delivery.next, event.checksums, counts))
-            delivery.next += len(pages)
-            delivery.write_bytes = next_write(len(pages) * site.page_bytes, site.now - delivery.posted)
-        if seq is None or delivery.next == grant.first + len(grant.pages):
-            self._cancel(delivery)
+            state.counters["kv_transfer_failures_total"] += 1
+            self._late_writes_until[transfer.peer_id] = state.now + LATE_WRITE_WINDOW_S
+            return self._end(transfer)
+        num_bytes = len(pages) * state.page_bytes
+        state.counters["kv_sent_bytes_total"] += num_bytes
+        for other in self.transfers.values():
+            if other.peer_id == transfer.peer_id:
+                other.last_progress = state.now
+        if transfer.seq is None:
+            return self._end(transfer)
+        self._announce(transfer, transfer.seq, event.checksums)
+        transfer.next_page_index += len(pages)
+        transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
+        if transfer.next_page_index == transfer.grant.first_page_index + len(transfer.grant.pages):
+            self._end(transfer)
 
     def tick(self) -> None:
-        now = self.site.now
-        for delivery in list(self.deliveries.values()):
-            if now - delivery.asked > PATIENCE or (delivery.writing and now - delivery.progress > _WRITE_PATIENCE):
-                self._cancel(delivery)
+        now = self._state.now
+        for transfer in list(self.transfers.values()):
+            peer_is_silent = now - transfer.last_polled > PEER_TIMEOUT_S
+            write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
+            if peer_is_silent or write_is_stuck:
+                self._end(transfer)
+
+    def _write(self, transfer: OutboundTransfer, seq: Sequence, indices: range) -> None:
+        state, grant = self._state, transfer.grant
+        state.end_queue_time(seq)
+        transfer.pages_in_flight = [seq.pages[index] for index in indices]
+        transfer.write_began = transfer.last_progress = state.now
+        for page in transfer.pages_in_flight:
+            self._scheduler.allocator.hold(page)
+        write = WritePages(
+            peer_id=transfer.peer_id,
+            grant_id=grant.grant_id,
+            descriptor=grant.descriptor,
+            sources=transfer.pages_in_flight,
+            targets=[grant.pages[index - grant.first_page_index] for index in indices],
+            labels=checksum_labels(self._scheduler.config.root_key, grant.grant_id, indices),
+        )
+        state.commands.append(write)
+
+    def _announce(self, transfer: OutboundTransfer, seq: Sequence, checksums: list[int]) -> None:
+        state, grant = self._state, transfer.grant
+        counts = seq.take_counts()
+        state.counters["prefix_cache_hits_total"] += counts.cached_tokens
+        if transfer.next_page_index == grant.first_page_index:  # decode has already counted the pages that it had
+            counts.cached_tokens = max(0, counts.cached_tokens - grant.first_page_index * seq.page_size)
+        counts.transfer_ms = 1000 * (state.now - transfer.write_began)
+        state.send(Peer(transfer.peer_id), PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts))
+
+    def _end(self, transfer: OutboundTransfer) -> None:
+        """Finished or given up. With a write in flight, `on_write_done` comes back here to close the grant."""
+        if transfer.seq:
+            self._remove_sequence(transfer.seq)
+            transfer.seq = None
+        if not transfer.pages_in_flight:
+            del self.transfers[transfer.peer_id, transfer.grant.grant_id]
+            self._send_closed(transfer.peer_id, transfer.grant.grant_id)
+
+    def _send_closed(self, peer_id: str, grant_id: int) -> None:
+        self._highest_grant_id[peer_id] = max(grant_id, self._highest_grant_id.get(peer_id, 0))
+        clean = self._state.now >= self._late_writes_until.get(peer_id, 0.0)
+        self._state.send(Peer(peer_id), GrantClosed(grant_id, clean))

@@ -1,0 +1,76 @@
+"""A kvbaton process that this one has started, and that exits when this one does."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+
+from kvbaton.cli.flags import command_line
+from kvbaton.server.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+EXIT_REFUSED = 2  # the status of a process that has printed why it cannot run
+_EXIT_WITH_STDIN = "KVBATON_EXIT_WITH_STDIN"
+_MIN_BACK_OFF_S = 0.25
+_MAX_BACK_OFF_S = 30.0
+_HEALTHY_AFTER_S = 10.0
+
+
+def exit_with_parent() -> None:
+    """Call it in the child. However the parent dies, the pipe on the child's standard input closes."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if os.environ.pop(_EXIT_WITH_STDIN, None):
+        threading.Thread(target=wait, name="parent-watch", daemon=True).start()
+
+
+@dataclass
+class ChildProcess:
+    name: str
+    command: str
+    options: ServerOptions
+    environment: dict[str, str] = field(default_factory=dict)
+    process: "subprocess.Popen[bytes] | None" = None
+    started_at: float = 0.0
+    restart_at: float = 0.0
+    back_off_s: float = 0.0
+
+    def start(self) -> None:
+        arguments, secrets = command_line(self.command, self.options)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvbaton", *arguments],
+            stdin=subprocess.PIPE,
+            env=os.environ | secrets | self.environment | {_EXIT_WITH_STDIN: "1"},
+            process_group=0,  # so that the terminal's Ctrl-C goes to the parent alone
+        )
+        self.started_at = time.monotonic()
+
+    def exit_status(self) -> int | None:
+        return None if self.process is None else self.process.poll()
+
+    def keep_alive(self) -> None:
+        """Call it often. It restarts the process, after a wait that doubles for as long as that keeps dying."""
+        now = time.monotonic()
+        if self.process is None:
+            if now >= self.restart_at:
+                self.start()
+        elif (status := self.exit_status()) is not None:
+            was_healthy = now - self.started_at > _HEALTHY_AFTER_S + self.back_off_s
+            doubled = min(max(2 * self.back_off_s, _MIN_BACK_OFF_S), _MAX_BACK_OFF_S)
+            self.back_off_s = _MIN_BACK_OFF_S if was_healthy else doubled
+            log.warning("the %s exited with status %d; restarting it in %.2g s", self.name, status, self.back_off_s)
+            self.stop()
+            self.restart_at = now + self.back_off_s
+
+    def stop(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
+        self.process = None

@@ -1,0 +1,51 @@
+"""The cores, memory and GPUs that this process may use. Imports no torch."""
+
+import ctypes
+import os
+from pathlib import Path
+
+
+def _cgroup_limit(name: str) -> list[int] | None:
+    """The numbers in one of a container's limit files, or None if there is no such limit."""
+    path = Path("/sys/fs/cgroup") / name
+    words = path.read_text().split() if path.exists() else ["max"]
+    return None if "max" in words else [int(word) for word in words]
+
+
+def num_cores() -> int:
+    """By this process's affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if limit := _cgroup_limit("cpu.max"):
+        quota, period = limit
+        return max(1, min(count, quota // period))
+    return count
+
+
+def free_host_memory() -> int:
+    import psutil
+
+    container_limit = _cgroup_limit("memory.max") or []
+    return int(min([psutil.virtual_memory().available, *container_limit]))
+
+
+def gpu_memory() -> dict[str, int]:
+    """Each GPU's bytes, by its name in CUDA_VISIBLE_DEVICES. Asks the driver, so that no CUDA context is made."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise ValueError("--device cuda needs an NVIDIA GPU, and this host has no driver (libcuda.so.1)") from None
+    count = ctypes.c_int()
+    error = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if error or not count.value:
+        raise ValueError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    memory = {}
+    for index in range(count.value):
+        device, size = ctypes.c_int(), ctypes.c_size_t()
+        error = driver.cuDeviceGet(ctypes.byref(device), index)
+        error = error or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+        if error:
+            raise ValueError(f"the driver does not give the memory of GPU {index} (CUDA error {error})")
+        name = visible.split(",")[index].strip() if visible else str(index)
+        memory[name] = size.value
+    return memory

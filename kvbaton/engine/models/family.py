@@ -1,0 +1,115 @@
+"""What a model family provides. The rest of the engine knows a model only through these types. Imports no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvbaton.engine.batch import Batch
+    from kvbaton.engine.cache.layout import PageField
+    from kvbaton.engine.cache.pool import ModelFields
+    from kvbaton.engine.models.loader import WeightLoader
+    from kvbaton.engine.models.rope import RotaryTables
+    from kvbaton.kernels.ops import Ops
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    sharded: bool = False  # divided among tensor-parallel ranks
+    usually_fp8: bool = False  # in an FP8 checkpoint. Only dummy weights and `--dry-run` go by this
+    widened: bool = False  # kept in `--dtype`, even if the checkpoint has it in FP8
+
+
+@dataclass(frozen=True)
+class ModelConfig(ABC):
+    """A checkpoint's `config.json`, checked, and all that follows from it. Each family has a subclass."""
+
+    model_type: str
+    vocab_size: int
+    num_hidden_layers: int  # without the MTP layer
+    max_position_embeddings: int
+    dtype: str
+
+    @classmethod
+    @abstractmethod
+    def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
+        """Raises ValueError, naming the key, for what cannot be served. Dummy weights have no `tensor_names`."""
+
+    @property
+    @abstractmethod
+    def has_mtp(self) -> bool: ...
+
+    @abstractmethod
+    def without_mtp(self) -> Self: ...
+
+    @property
+    @abstractmethod
+    def dense_context(self) -> int:
+        """The longest context in which attention still reads every token."""
+
+    @abstractmethod
+    def sharded_sizes(self) -> list[int]:
+        """The sizes that tensor parallelism divides. The number of shards must divide them all."""
+
+    @abstractmethod
+    def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
+        """Every tensor that the model reads, by its name in the checkpoint."""
+
+    @abstractmethod
+    def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
+        """All the state that outlives a step. The order is part of the stored format."""
+
+    @abstractmethod
+    def fingerprint_values(self) -> dict[str, Any]:
+        """Every setting that affects the arithmetic, as JSON. Once released, its keys and values must not change."""
+
+    @abstractmethod
+    def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> Model: ...
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return dict(self.list_tensors())
+
+    @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+
+class Activations(NamedTuple):
+    """All that one layer passes to the next."""
+
+    hidden: Tensor
+    selected: Tensor | None = None  # the positions that the last indexer chose, for layers that have none
+
+
+class MtpLayer(Protocol):
+    carry: Tensor  # the page field with the hidden state of each page's last committed token
+
+    def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
+        """The hidden state that predicts the next token, from each token and the hidden state before it."""
+
+
+class Model(Protocol):
+    """A loaded model. With one shard, its passes may only call ops and take views, so that they can be recorded."""
+
+    ops: Ops
+
+    @property
+    def mtp(self) -> MtpLayer | None: ...
+
+    def embed(self, batch: Batch) -> Tensor: ...
+
+    def forward_layers(self, activations: Activations, batch: Batch, layers: range) -> Activations:
+        """Writes those layers' page fields, and no others."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """From tokens to final hidden states. Writes every per-token field of the rows' slots, drafting or not."""
+
+    def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
+        """Whole on every rank, so each samples the same tokens for itself. A draft's may cover only the first ids."""

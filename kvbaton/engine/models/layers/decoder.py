@@ -1,0 +1,64 @@
+"""A pre-norm decoder layer, and the MTP layer that DeepSeek-V3 introduced around one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvbaton.engine.models.family import Activations
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvbaton.engine.batch import Batch
+    from kvbaton.engine.distributed.group import Sharded
+    from kvbaton.engine.models.layers.mla import MlaAttention
+    from kvbaton.engine.models.layers.mlp import Mlp, Moe
+    from kvbaton.engine.models.layers.norm import RMSNorm
+    from kvbaton.kernels.ops import Matrix, Ops
+
+
+@dataclass(kw_only=True)
+class DecoderLayer:
+    attention_norm: RMSNorm
+    attention: MlaAttention
+    mlp_norm: RMSNorm
+    mlp: Sharded[Mlp | Moe]
+
+    def __call__(self, activations: Activations, batch: Batch) -> Activations:
+        x = activations.hidden
+        x, selected = self.attention(self.attention_norm(x), x, batch, activations.selected)
+        normed = self.mlp_norm(x)
+        x = self.mlp.sum(lambda mlp, residual: mlp(normed, residual), residual=x)
+        return Activations(x, selected)
+
+
+@dataclass(kw_only=True)
+class MtpDecoderLayer:
+    """Its row at slot j is f(hidden[j-1], token[j]), so a page never depends on a token after its end."""
+
+    ops: Ops
+    embedding_norm: RMSNorm
+    hidden_norm: RMSNorm
+    projection: Matrix  # of those two, side by side
+    layer: DecoderLayer
+    final_norm: RMSNorm
+    carry: Tensor
+
+    def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
+        activations = Activations(self._combine(embedded, previous_hidden))
+        return self.final_norm(self.layer(activations, batch).hidden)
+
+    def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """Write its keys from the target model's true hidden states. Slot 0 gets filler that nothing reads."""
+        previous_hidden = self.ops.read(hidden[:, None], batch.previous_rows)
+        self.ops.read(self.carry, batch.carry_pages, out=previous_hidden)
+        x = self._combine(embedded, previous_hidden)
+        self.layer.attention.store(self.layer.attention_norm(x), batch)
+
+    def _combine(self, embedded: Tensor, previous_hidden: Tensor) -> Tensor:
+        num_rows, width = embedded.shape
+        both = self.ops.empty(num_rows, 2 * width)
+        self.embedding_norm(embedded, out=both[:, :width])
+        self.hidden_norm(previous_hidden, out=both[:, width:])
+        return self.ops.linear(both, self.projection)

@@ -1,0 +1,48 @@
+"""The dense and the mixture-of-experts feed-forward blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvbaton.kernels.ops import Matrix, Ops, Routing
+
+
+@dataclass(kw_only=True)
+class Mlp:
+    """One shard of the inner width."""
+
+    ops: Ops
+    gate_up: Matrix
+    down: Matrix
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        inner = self.ops.swiglu(self.ops.linear(x, self.gate_up))
+        return self.ops.linear(inner, self.down, residual)
+
+
+@dataclass(kw_only=True)
+class Moe:
+    """One shard of the routed experts, and of the shared expert's width. Every shard routes every row."""
+
+    ops: Ops
+    routing: Routing
+    router: Matrix
+    router_bias: Tensor
+    first_expert: int
+    gate_up: Matrix  # a stack, from `first_expert` on
+    down: Matrix
+    shared: Mlp | None
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        chosen, weights = self.ops.route(self.ops.linear(x, self.router), self.router_bias, self.routing)
+        if self.first_expert:
+            chosen = chosen - self.first_expert
+        if self.shared:
+            residual = self.shared(x, residual)
+        elif residual is None:
+            residual = x.new_zeros(x.shape)
+        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual)

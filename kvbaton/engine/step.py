@@ -1,0 +1,36 @@
+"""What the scheduler and the runner say to each other, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kvbaton.engine.sequence import Logprob, SamplingParams
+
+
+class ScheduledSequence(NamedTuple):
+    """One sequence's part of a step: run `tokens[start:stop]`. If that is the pending token, also draft and sample."""
+
+    id: str
+    tokens: list[int]
+    pages: list[int]
+    start: int
+    stop: int
+    samples: bool = False
+    num_drafts: int = 0
+    prompt_length: int = 0
+    params: SamplingParams | None = None
+    score_from: int | None = None  # report the logprob of each prompt token after this position
+
+
+@dataclass
+class StepResult:
+    """What a step did for one sequence."""
+
+    drafts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # the accepted drafts, then the model's own next token
+    logprobs: list[Logprob] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
+    error: str | None = None
+    hidden: Any = None  # the final hidden states of the rows that were committed
+
+    @property
+    def num_accepted(self) -> int:
+        return sum(draft == token for draft, token in zip(self.drafts, self.tokens, strict=False))

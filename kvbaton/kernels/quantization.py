@@ -1,0 +1,26 @@
+"""The narrow number formats, in plain torch."""
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.ops import FP8_BLOCK
+
+FP8 = torch.float8_e4m3fn
+
+
+def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's scale is the least power of two that brings it within ±448, so dividing by it rounds nothing."""
+    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
+    largest = blocks.abs().amax(-1).clamp_min(1e-4).view(torch.int32)
+    scales = ((((largest + 0x1FFFFF) >> 23) - 8) << 23).view(torch.float32)  # 448 is 1.75 * 2**8
+    return (blocks / scales[..., None]).flatten(-2)[..., : x.shape[-1]].to(FP8), scales
+
+
+def dequantize_fp8(values: Tensor, scales: Tensor) -> Tensor:
+    return values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., : values.shape[-1]]
+
+
+def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric weights with one scale per output, as `pack` takes them."""
+    scale = weight.abs().amax(-1).float().clamp_min(1e-30) / 127
+    return (weight / scale[..., None]).round_().to(torch.int8), scale

@@ -1,0 +1,109 @@
+"""OpenAI's routes, and the two for tokens that vLLM and SGLang add to them."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from kvbaton.server.api.body import Body, BodyParser, read_body
+from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
+from kvbaton.server.api.errors import ApiError, bad_request_on_error
+from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.openai import prepare, schema
+from kvbaton.server.api.openai.formatter import OpenAIFormatter
+from kvbaton.server.api.reply import Reply
+from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.router.process import Router
+from kvbaton.text.tokenizer import ModelTokenizer
+
+B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=schema.GenerationBody)
+T = TypeVar("T")
+
+BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)
+routes = APIRouter()
+
+
+def _openapi_body(kind: type[Body]) -> dict[str, Any]:
+    """Routes parse their own bodies, off the event loop, so the OpenAPI document has to be told."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def _parse(request: Request, router: Router, kind: type[B], handle: Callable[[B, ModelTokenizer, int], T]) -> T:
+    """`handle` runs on a thread. It gets the body, the tokenizer and the context length."""
+    content = await read_body(request)
+    tokenizer, context_length = ready_tokenizer(router), router.context_length
+    parser: BodyParser = request.app.state.body_parser
+    return await parser.parse(content, kind, lambda body: handle(body, tokenizer, context_length))
+
+
+async def _generate(
+    request: Request, router: Router, kind: type[G], translate: Callable[[G, ModelTokenizer, int], GenerationRequest]
+) -> Reply:
+    def handle(body: G, tokenizer: ModelTokenizer, context_length: int) -> tuple[G, GenerationRequest]:
+        return body, translate(body, tokenizer, context_length)
+
+    arrived = time.monotonic()
+    body, translated = await _parse(request, router, kind, handle)
+    generation = Generation(router, translated, request.scope["request_id"], arrived)
+    return Reply(generation, OpenAIFormatter(generation, body))
+
+
+@routes.post("/v1/completions", openapi_extra=_openapi_body(schema.CompletionRequest))
+async def completions(request: Request, router: RouterDependency) -> Response:
+    return await _generate(request, router, schema.CompletionRequest, prepare.prepare_completion)
+
+
+@routes.post("/v1/chat/completions", openapi_extra=_openapi_body(schema.ChatRequest))
+async def chat_completions(request: Request, router: RouterDependency) -> Response:
+    return await _generate(request, router, schema.ChatRequest, prepare.prepare_chat)
+
+
+@routes.post("/tokenize", openapi_extra=_openapi_body(schema.TokenizeRequest))
+async def tokenize(request: Request, router: RouterDependency) -> Response:
+    def handle(body: schema.TokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+        if body.prompt is not None:
+            with bad_request_on_error("prompt"):
+                tokens = tokenizer.encode(body.prompt, context_length, body.add_special_tokens)
+        elif body.messages:
+            _, tokens = prepare.render_chat(body, tokenizer, context_length)
+        else:
+            raise ApiError(400, "is required, unless messages are given", "prompt")
+        return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context_length})
+
+    return await _parse(request, router, schema.TokenizeRequest, handle)
+
+
+@routes.post("/detokenize", openapi_extra=_openapi_body(schema.DetokenizeRequest))
+async def detokenize(request: Request, router: RouterDependency) -> Response:
+    def handle(body: schema.DetokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+        prepare.check_token_ids(tokenizer, body.tokens, "tokens")
+        return JSONResponse({"prompt": tokenizer.decode(body.tokens)})
+
+    return await _parse(request, router, schema.DetokenizeRequest, handle)
+
+
+def _model_card(request: Request, router: Router) -> dict[str, Any]:
+    return {
+        "id": ready_tokenizer(router).model_name,
+        "object": "model",
+        "created": request.app.state.started,
+        "owned_by": "kvbaton",
+        "max_model_len": router.context_length,
+    }
+
+
+@routes.get("/v1/models")
+async def models(request: Request, router: RouterDependency) -> Response:
+    return JSONResponse({"object": "list", "data": [_model_card(request, router)]})
+
+
+@routes.get("/v1/models/{name:path}")
+async def model_card(name: str, request: Request, router: RouterDependency) -> Response:
+    card = _model_card(request, router)
+    if name != card["id"]:
+        raise ApiError(404, f"only {card['id']} is served", "model", "model_not_found")
+    return JSONResponse(card)

@@ -1,0 +1,29 @@
+"""What a client has asked for, in no dialect's terms."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.text.chat_parser import ChatParserConfig
+from kvbaton.text.tokenizer import ModelTokenizer
+
+
+class ChoiceRequest(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """Tokenised and checked. Each choice becomes one sequence."""
+
+    tokenizer: ModelTokenizer
+    choices: list[ChoiceRequest]  # those of one prompt are adjacent
+    choices_per_prompt: int
+    seed: int
+    cache_salt: str
+    stream: bool
+    stop_strings: list[str]
+    skip_special_tokens: bool
+    echo: bool = False  # the text starts with the prompt
+    chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text

@@ -1,0 +1,32 @@
+"""`kvbaton bootstrap`: the registry behind a channel."""
+
+import asyncio
+import logging
+
+from kvbaton.server.bootstrap.registry import WorkerRegistry
+from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
+from kvbaton.server.protocol.clock import AwakeClock
+from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
+
+log = logging.getLogger(__name__)
+
+
+async def run_bootstrap(host: str, port: int, secret: str | None) -> None:
+    registry = WorkerRegistry()
+    clock = AwakeClock()
+
+    def receive(sender: str, message: Message) -> None:
+        if (reply := registry.answer(sender, message, clock())) is not None:
+            channel.send(Peer(sender), reply)
+
+    channel = Channel(BOOTSTRAP_ID, secret, receive)
+    try:
+        port = channel.listen(host, port)
+        log.info("listening on %s", join_address(host, port))
+        while True:
+            await asyncio.sleep(POLL_INTERVAL_S)
+            registry.expire(clock())
+    finally:
+        channel.close()

@@ -1,0 +1,57 @@
+"""The servers' flags, on top of the engine's. Each field is one, and its group says which commands take it."""
+
+from dataclasses import dataclass
+
+from kvbaton.engine.options import EngineOptions, flag
+
+
+@dataclass(frozen=True)
+class ServerOptions(EngineOptions):
+    host: str = flag("127.0.0.1", "network", "the address to listen on")
+    port: int | None = flag(
+        None, "network", "default: 30000 for HTTP, 8998 for bootstrap, any for a worker", low=0, high=65535
+    )
+    cluster_secret: str | None = flag(None, "network", "encrypts the control channels; or set KVBATON_CLUSTER_SECRET")
+    drain_timeout: float = flag(30.0, "network", "seconds that SIGTERM waits for running requests", low=0)
+    bootstrap: str | None = flag(None, "cluster", "the bootstrap service", metavar="HOST:PORT")
+
+    prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
+    decode_workers: int = flag(1, "workers", "decode processes", low=1, high=256)
+
+    prefill_tp_size: int | None = flag(None, "workers", "ranks in a prefill worker (default: --tp-size)", low=1)
+    decode_tp_size: int | None = flag(None, "workers", "ranks in a decode worker (default: --tp-size)", low=1)
+
+    node_rank: int = flag(0, "hosts", "which of those hosts this is", low=0)
+    dist_init_addr: str | None = flag(None, "hosts", "where host 0 listens for the others", metavar="HOST:PORT")
+
+    dry_run: bool = flag(False, "sizing", "print what this worker would need and hold, from its config alone")
+    device_memory: float | None = flag(None, "sizing", "for each rank (default: this host's)", low=0.001, metavar="GB")
+    prompt_rate: float = flag(10000.0, "sizing", "prompt tokens a second, for the link speed", low=0)
+
+    disaggregation_mode: str | None = flag(None, "role", "this worker's role", choices=("prefill", "decode"))
+    advertise_host: str | None = flag(None, "role", "the name or address at which others reach this worker")
+
+    served_model_name: str | None = flag(None, "model", "the name in replies (default: --model-path)")
+    disaggregation_transfer_backend: str = flag(
+        "ucx", "transfer", "how pages travel", choices=("ucx", "tcp"), aliases={"nixl": "ucx"}
+    )
+    local_prefill_threshold: int = flag(
+        0, "transfer", "decode prefills for itself up to this many missing tokens", low=0
+    )
+    hicache_size: float = flag(0.25, "memory", "host memory for pages that leave the pool", low=0, metavar="GB")
+    hicache_storage: str | None = flag(
+        None, "memory", "a page store that workers share: a folder or redis://", metavar="URL"
+    )
+    hicache_storage_size: float = flag(10.0, "memory", "the size limit of a folder store", low=1e-6, metavar="GB")
+
+    api_key: str | None = flag(None, "api", "require this bearer token; or set KVBATON_API_KEY")
+    chat_template: str | None = flag(None, "api", "a Jinja file to use instead of the checkpoint's", metavar="FILE")
+    tool_call_parser: str = flag(
+        "auto",
+        "api",
+        "the model's tool-call format; auto goes by its template",
+        choices=("auto", "deepseekv32", "glm", "hermes"),
+        aliases={"glm45": "glm", "glm47": "glm", "qwen25": "hermes"},
+    )
+    max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)
+    min_workers: int = flag(1, "start", "report healthy only once this many workers have joined", low=1)

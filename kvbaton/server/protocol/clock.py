@@ -1,0 +1,22 @@
+"""The clock that timeouts are measured on."""
+
+import time
+
+from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
+
+
+class AwakeClock:
+    """Seconds that this process has been running. Read it at least once in each poll interval.
+
+    A longer gap means that this process was frozen. Counting it would make every peer seem to have been silent.
+    """
+
+    def __init__(self) -> None:
+        self._last_read = time.monotonic()
+        self._total = 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._total += min(now - self._last_read, 2 * POLL_INTERVAL_S)
+        self._last_read = now
+        return self._total

@@ -1,0 +1,79 @@
+"""`kvbaton worker`, on every rank but 0."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.step import ScheduledSequence
+from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol.addresses import join_address, listen
+from kvbaton.server.worker.ranks import startup
+from kvbaton.server.worker.ranks.link import RankLink, abort_worker, new_control_group
+from kvbaton.transport.base import Range, Transport, page_checksums
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    """Its public methods are what the leader may call. One that returns a future replies when that is done."""
+
+    def __init__(self, runner: ModelRunner, transport: Transport, address: str) -> None:
+        self._runner = runner
+        self._transport = transport
+        self._address = address
+        self._step_thread = ThreadPoolExecutor(1, "step")
+        self._tokens: dict[str, list[int]] = {}  # of the last step's sequences, so that only new ones need be sent
+
+    def describe(self) -> tuple[bytes, str]:
+        return self._transport.descriptor, self._address
+
+    def step(self, encoded: list[Any]) -> "Future[None]":
+        return self._step_thread.submit(self._step, encoded)
+
+    def write(self, peer: bytes, ranges: list[list[int]]) -> "Future[None]":
+        return self._transport.write(peer, [Range(*numbers) for numbers in ranges])
+
+    def expect_writes(self, expected: bool) -> None:
+        self._transport.expect_writes(expected)
+
+    def checksums(self, pages: list[int], labels: list[bytes]) -> list[int]:
+        return page_checksums(self._runner.pool.memory, pages, labels)
+
+    def put_page(self, page: int, content: bytes) -> None:
+        self._runner.pool.memory[page] = np.frombuffer(content, np.uint8)
+
+    def _step(self, encoded: list[Any]) -> None:
+        sequences = msgspec.convert(encoded, list[ScheduledSequence])
+        self._tokens = {seq.id: self._tokens.get(seq.id, []) + seq.tokens for seq in sequences}
+        try:
+            self._runner.step([seq._replace(tokens=self._tokens[seq.id]) for seq in sequences])
+        except Exception:
+            log.exception("a step failed")
+            abort_worker("this rank is out of step")
+
+
+def run_follower(options: ServerOptions, rank: int) -> NoReturn:
+    # Nothing is served on this port. While it is open, peers know that this rank could still write to them.
+    with listen(options.host, 0) as liveness:
+        address = join_address(startup.advertised_host(options), liveness.getsockname()[1])
+        runner = startup.load_runner(options, EngineConfig(options), rank)
+        follower = Follower(runner, startup.open_transport(options, runner), address)
+        leader = RankLink(new_control_group(), rank=0)
+
+        def reply_when_done(call_id: int, done: "Future[None]") -> None:
+            error = done.exception()
+            leader.send((call_id, None, None if error is None else str(error)))
+
+        while True:
+            call_id, method, arguments = leader.receive()
+            result = getattr(follower, method)(*arguments)
+            if isinstance(result, Future):
+                result.add_done_callback(partial(reply_when_done, call_id))
+            else:
+                leader.send((call_id, result, None))

@@ -1,0 +1,46 @@
+"""How the ranks of one worker find each other. Whoever starts them names the place in an environment variable."""
+
+import os
+import shutil
+import tempfile
+from datetime import timedelta
+
+from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol.addresses import route_to
+from kvbaton.server.protocol.timeouts import RANK_JOIN_TIMEOUT_S
+
+URL_VARIABLE = "KVBATON_RENDEZVOUS"
+
+
+def new_url(options: ServerOptions) -> str:
+    """On one host a file will do, and then nothing listens beyond loopback."""
+    if options.nnodes > 1:
+        return f"tcp://{options.dist_init_addr}"
+    return f"file://{tempfile.mkdtemp(prefix='kvbaton-')}/store"
+
+
+def join(rank: int, options: ServerOptions) -> None:
+    if options.tp_size == 1:
+        return
+    import psutil
+    import torch.distributed as dist
+
+    # Left alone, gloo goes by the host's name, which is often a loopback address.
+    our_address = route_to(options.dist_init_addr or "") if options.nnodes > 1 else "127.0.0.1"
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == our_address for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    dist.init_process_group(
+        backend="cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo",
+        init_method=os.environ[URL_VARIABLE],
+        timeout=timedelta(seconds=RANK_JOIN_TIMEOUT_S),
+        world_size=options.tp_size,
+        rank=rank,
+    )
+
+
+def clean_up() -> None:
+    """Once every rank has joined every group, the rendezvous file has done its job."""
+    url = os.environ.get(URL_VARIABLE, "")
+    if url.startswith("file://"):
+        shutil.rmtree(os.path.dirname(url.removeprefix("file://")), ignore_errors=True)

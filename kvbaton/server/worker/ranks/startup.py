@@ -1,0 +1,44 @@
+"""What every rank sets up: the model with its pool, and a transport into that pool."""
+
+import ctypes
+from typing import TYPE_CHECKING
+
+from kvbaton.engine.config import EngineConfig
+from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol.addresses import resolve, route_to
+from kvbaton.server.protocol.timeouts import TRANSPORT_TIMEOUT_S
+from kvbaton.server.worker.ranks import rendezvous
+from kvbaton.transport.base import Transport
+from kvbaton.transport.tcp import TcpTransport
+from kvbaton.transport.ucx import UcxTransport
+
+if TYPE_CHECKING:
+    from kvbaton.engine.runner import ModelRunner
+
+
+def advertised_host(options: ServerOptions) -> str:
+    """A worker that listens everywhere goes by the address from which it reaches the bootstrap service."""
+    if options.advertise_host:
+        return options.advertise_host
+    return route_to(options.bootstrap or "") if resolve(options.host).is_unspecified else options.host
+
+
+def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "ModelRunner":
+    import torch
+
+    from kvbaton.engine.runner import ModelRunner
+
+    rendezvous.join(rank, options)
+    runner = ModelRunner(config, rank)
+    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+    runner.warm_up()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
+        trim(0)
+    return runner
+
+
+def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
+    pool = runner.pool.memory
+    if options.disaggregation_transfer_backend == "tcp":
+        return TcpTransport(pool, options.host, advertised_host(options), TRANSPORT_TIMEOUT_S)
+    return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)

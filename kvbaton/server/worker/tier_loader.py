@@ -1,0 +1,93 @@
+"""Fills an admitted sequence's pages from the host tier, and then from the shared store. No I/O."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvbaton.engine.sequence import Sequence
+from kvbaton.server.protocol.timeouts import TIER_TIMEOUT_S
+from kvbaton.server.worker.commands import EndLoad, LoadPages
+from kvbaton.server.worker.events import PageLoaded
+from kvbaton.server.worker.state import WorkerState
+
+
+@dataclass
+class TierLoad:
+    id: int
+    seq: Sequence
+    tier: str
+    later_tiers: list[str]
+    pages: deque[int]  # still to be filled, and held until they are
+    last_progress: float
+
+
+class TierLoader:
+    """A load takes pages in order until its tier lacks one. After the last tier, `on_done` gets the sequence.
+
+    Unlike a peer's write, a load can be stopped at once, so its pages need no quarantine.
+    """
+
+    def __init__(self, state: WorkerState, on_done: Callable[[Sequence], None]) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._on_done = on_done
+        self._ids = itertools.count(1)
+        self.loads: dict[int, TierLoad] = {}
+
+    def begin(self, seq: Sequence) -> None:
+        tiers = list(self._state.tiers)
+        if not seq.shares_pages:  # it can find only its own pages, which a retraction may have left in the host tier
+            tiers = ["host"] if seq.recompute_below and "host" in tiers else []
+        self._try_tiers(seq, tiers)
+
+    def drop(self, seq: Sequence) -> None:
+        for load in list(self.loads.values()):
+            if load.seq is seq:
+                self._stop(load)
+
+    def on_page_loaded(self, event: PageLoaded) -> None:
+        if (load := self.loads.get(event.load_id)) is None:
+            return
+        if event.found:
+            load.last_progress = self._state.now
+            self._scheduler.allocator.release(load.pages.popleft())
+            num_tokens = self._scheduler.page_filled(load.seq)
+            if not load.seq.recompute_below:  # finding its own pages again is no cache hit
+                load.seq.counts.cached_tokens += num_tokens
+            self._state.counters[f"{load.tier}_hits_total"] += 1
+        if not event.found or not load.pages:
+            self._finish(load)
+
+    def tick(self) -> None:
+        for load in list(self.loads.values()):
+            if self._state.now - load.last_progress > TIER_TIMEOUT_S:
+                self._finish(load)
+
+    def _try_tiers(self, seq: Sequence, tiers: list[str]) -> None:
+        if not tiers or seq.num_computed >= seq.num_reusable:
+            return self._on_done(seq)
+        tier, *later_tiers = tiers
+        whole_pages_only = tier == "store"
+        end = seq.num_reusable // seq.page_size if whole_pages_only else seq.num_pages_for(seq.num_reusable)
+        wanted = [(seq.pages[index], seq.page_key(index)) for index in range(seq.next_page_index, end)]
+        if not wanted:
+            return self._try_tiers(seq, later_tiers)
+        load = TierLoad(next(self._ids), seq, tier, later_tiers, deque(page for page, _ in wanted), self._state.now)
+        for page in load.pages:
+            self._scheduler.allocator.hold(page)
+        self.loads[load.id] = load
+        self._state.commands.append(LoadPages(load.id, tier, wanted))
+
+    def _finish(self, load: TierLoad) -> None:
+        self._stop(load)
+        if load.pages:
+            self._state.counters[f"{load.tier}_misses_total"] += 1
+        self._try_tiers(load.seq, load.later_tiers)
+
+    def _stop(self, load: TierLoad) -> None:
+        """`EndLoad` is carried out before any later command, so whatever gets these pages next has them to itself."""
+        del self.loads[load.id]
+        self._state.commands.append(EndLoad(load.id))
+        for page in load.pages:
+            self._scheduler.allocator.release(page)

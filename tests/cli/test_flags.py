@@ -1,0 +1,83 @@
+"""Flags, from the command line and from config files."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kvbaton.cli import main as cli
+from kvbaton.cli.flags import GROUPS, command_line, fields_of, flag_name, read_options
+from kvbaton.server.options import ServerOptions
+from tests.support import ROOT
+
+
+def options(*argv):
+    args = cli.parse(list(argv))
+    return read_options(args.command, args)
+
+
+def test_help_is_grouped_and_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "kvbaton", "serve", "--help"], capture_output=True, text=True
+    )
+    assert all(f"\n{group}:\n" in done.stdout for group in GROUPS["serve"])
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "transformers", "fastapi", "zmq", "asyncio"}
+
+
+def test_every_flag_is_documented():
+    manual = (ROOT / "docs" / "flags.md").read_text()
+    assert not [f.name for command in GROUPS for f in fields_of(command) if f"`{flag_name(f.name)}" not in manual]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"version: 1\npage-size: 8\napi-key: 007\nspeculative-algorithm: mtp\ndisable-radix-cache: true\nport: 1\n",
+        b"\xef\xbb\xbfpage_size: 8\r\napi_key: '007'\r\nspeculative_algorithm: NEXTN\r\n"
+        b"disable_radix_cache: Yes\r\nthreads:\r\n",
+        "--page-size: 8\n--api-key: 007\nspeculative-algorithm: Eagle\ndisable-radix-cache: on\nbootstrap: a".encode(
+            "utf-16"
+        ),
+    ],
+    ids=["plain", "windows", "pasted"],
+)
+def test_config_files_read_alike_and_the_command_line_wins(tmp_path, content):
+    (tmp_path / "a.yaml").write_bytes(content)
+    expected = ServerOptions(page_size=8, api_key="007", speculative_algorithm="mtp", disable_radix_cache=True, port=2)
+    assert options("serve", f"--config={tmp_path}/a.yaml", "--port=2") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\npage_sise: 8", "line 2: page_sise is not a flag; did you mean page-size"),
+        ("page-size: 8\npage_size: 16", "line 2: page_size takes one value"),
+        ("page-size: 1.5", "line 1: page-size takes a whole number from 1 to 4096, not '1.5'"),
+        ("hicache-size: nan", "takes a number of at least 0"),
+        ("dtype: float64", "takes one of auto, float32, bfloat16"),
+        ("version: 2", "this release reads version 1"),
+        ("- port", "must hold lines of"),
+        ("port: [", "is not valid YAML"),
+        ("cluster-secret: short", "at least 16 characters"),
+    ],
+)
+def test_a_bad_config_file_names_the_line(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        options("serve", f"--config={tmp_path}/a.yaml")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_configs_parse(path):
+    assert options("serve", f"--config={path}").page_size > 0
+
+
+def test_children_get_their_options_and_secrets_stay_off_the_command_line(monkeypatch):
+    given = ServerOptions(bootstrap="a:1", api_key="key", cluster_secret="s" * 16, drain_timeout=0.5, min_workers=3)
+    arguments, environment = command_line("router", given)
+    assert not {"key", "s" * 16} & {argument.partition("=")[2] for argument in arguments}
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert options(*arguments) == given

@@ -1,0 +1,85 @@
+"""`kvbaton serve` and the processes that it starts."""
+
+import json
+import signal
+import socket
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.deploy import WORKER, Served, body, ended, flags, join, run_kvbaton, until
+
+
+def changed(folder, **changes):
+    path = Path(tiny.write_checkpoint(folder, "deepseek")) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "cause"),
+    [
+        ({"model_type": "llama"}, [], "model_type is 'llama'"),
+        ({"num_nextn_predict_layers": 2}, [], "num_nextn_predict_layers is 2"),
+        ({"rope_scaling": {"type": "dynamic"}}, [], "rope_type is 'dynamic'"),
+        ({"q_lora_rank": None}, [], "q_lora_rank is missing"),
+        ({"kv_lora_rank": 20}, [], "kv_a_proj_with_mqa.weight is [25, 52], but its config says [26, 52]"),
+        ({"attention_bias": True}, [], "lacks the tensor model.layers.0.self_attn.q_a_proj.bias"),
+        ({"num_nextn_predict_layers": 0}, ["--speculative-algorithm=mtp"], "has no MTP layer"),
+        ({}, ["--max-total-tokens=100000000000"], "the pool does not fit"),
+        ({}, ["--context-length=9999"], "past the model's limit of 2048"),
+        ({}, ["--model-path=/no/such/folder"], "neither a folder nor a hub id"),
+        ({}, ["--page-sise=4"], "did you mean --page-size?"),
+        ({}, ["--port={taken}"], "Address already in use"),
+    ],
+    ids=range(12),
+)
+def test_serve_fails_with_one_line_before_it_starts_anything(tmp_path, changes, arguments, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = [argument.format(taken=taken.getsockname()[1]) for argument in arguments]
+        done = run_kvbaton("serve", "--port=0", f"--model-path={changed(tmp_path, **changes)}", *arguments)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, cause in line) == (2, True), line
+
+
+def test_control_channels_need_a_secret_beyond_loopback():
+    done = run_kvbaton("bootstrap", "--host=0.0.0.0", "--port=0")
+    assert (done.returncode, "needs --cluster-secret" in done.stderr) == (2, True)
+
+
+def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoints, reference):
+    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
+        assert sorted(worker["role"] for worker in served.workers()) == ["decode", "prefill"]
+        children, (decode,), request = served.children(), served.workers("decode"), body(20, 900)
+        assert len(children) == 4
+        with served.stream(request) as events:
+            start = list(islice(events, 3))
+            for child in children:
+                if child.pid == decode["pid"] or "bootstrap" in child.cmdline():
+                    child.kill()
+            reply = join(start + list(events))
+        reference.check(served, [request], [reply])
+        assert reply["stats"]["migrations"] == 1
+        assert run_kvbaton("verify", served.url).returncode == 0
+        chat = run_kvbaton("chat", served.url, "--max-tokens=5", input="Hello\n/new\nAgain\n")
+        assert (chat.returncode, chat.stdout.count("drafts accepted]")) == (0, 2)
+        children = served.children()
+    assert ended(children)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
+def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
+    """On dummy weights, from a folder that has only a config."""
+    (tmp_path / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
+    with Served(
+        tmp_path, f"--model-path={tmp_path}", "--load-format=dummy", "--prefill-workers=0", "--threads=1"
+    ) as served:
+        children = served.children()
+        assert "no tokenizer.json" in served.http.post("/v1/completions", json=body("text")).text
+        with served.stream(body(20, 300)) as events:
+            next(events)
+            served.process.send_signal(blow)
+            assert blow == signal.SIGKILL or len(list(events)) == 299
+        until(lambda: ended(children), 20)

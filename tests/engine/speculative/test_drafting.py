@@ -1,0 +1,65 @@
+"""The n-gram drafter, the draft depth's tuner, and the pages' carries."""
+
+import random
+
+import pytest
+import torch
+
+from kvbaton.engine.device import SampledTokens
+from kvbaton.engine.speculative.carries import carry_pages
+from kvbaton.engine.speculative.drafters import NgramDrafter
+from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH, DraftDepthTuner
+from kvbaton.engine.step import ScheduledSequence, StepResult
+
+
+def scheduled(tokens=(), depth=0, id=""):
+    return ScheduledSequence(id, list(tokens), [], 0, 0, samples=True, num_drafts=depth)
+
+
+def test_ngram_drafts_continue_the_longest_latest_match():
+    cases = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 8, 7], [1, 2, 3]]
+    assert NgramDrafter().draft([scheduled(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
+
+
+def simulated_rate(depth, steps, chance, cost, drift=0):
+    """Tokens a second. With drift the machine has slow spells, which are larger than what a draft costs."""
+    rng, tokens, seconds = random.Random(0), 0, 0
+    for step in range(steps):
+        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(MAX_AUTO_DEPTH)]
+        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts
+        result = StepResult([1] * drafts, [1] * accepted + [2])
+        depth.observe([scheduled(depth=drafts)], [result], took * (1 + drift * (step // 45 % 2)))
+        tokens, seconds = tokens + 1 + accepted, seconds + took
+    return tokens / seconds
+
+
+@pytest.mark.parametrize(("chance", "cost"), [(0.95, 0.1), (0, 0.1), (0.1, 0.2), (0.45, 0.2), (0.45, 0.8)])
+@pytest.mark.parametrize("drift", [0, 0.6])
+def test_auto_depth_comes_close_to_the_best_fixed_one(chance, cost, drift):
+    best = max(simulated_rate(DraftDepthTuner(fixed), 2000, chance, cost) for fixed in range(MAX_AUTO_DEPTH + 1))
+    assert simulated_rate(DraftDepthTuner(None), 2000, chance, cost, drift) > 0.97 * best
+
+
+def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
+    depth = DraftDepthTuner(None)
+    simulated_rate(depth, 2000, 0, 0.2)
+    assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2
+
+
+@pytest.mark.parametrize(("chances", "drafts"), [((0.8, 0.8, 0), False), ((0.6,) * 3, True), ((0.8,) * 7 + (0,), True)])
+def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chances, drafts):
+    depth, rng, chosen = DraftDepthTuner(None), random.Random(0), []
+    for _ in range(300):
+        chosen.append(deep := depth.choose(len(chances)))
+        sequences = [scheduled(depth=deep, id=str(i)) for i in range(len(chances))]
+        runs = [[*(rng.random() < chance for _ in range(deep)), False].index(False) for chance in chances]
+        depth.observe(sequences, [StepResult([1] * deep, [1] * run + [2]) for run in runs], 1 + 0.3 * deep)
+    assert (sum(map(bool, chosen)) > 200) if drafts else (sum(map(bool, chosen)) < 100)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_carries_of_the_worked_example(on_device):
+    sampled = SampledTokens(100, 7, torch.device("cpu"), on_device)
+    drafts, samples = (sampled.add(torch.tensor(tokens, dtype=torch.int32)) for tokens in ([1, 2, 3], [1, 2, 8, 9]))
+    seq = ScheduledSequence("", [0] * 7, pages=[30, 10, 20], start=6, stop=7, samples=True, num_drafts=3)
+    assert carry_pages([seq], [drafts], samples, sampled, page_size=4).tolist() == [-1, 10, 20, -1]
