@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import default_model, goodput, limits, release, slice_model, transport
+from benchmarks import default_model, goodput, limits, neighbours, release, slice_model, transport
 from benchmarks.servers import Peers, show_machine
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import prepare
@@ -20,6 +20,9 @@ PARTS = {
     "loads": default_model.loads,
     "growth": slice_model.growth,
     "goodput": goodput.goodput,
+    "short": neighbours.short_behind_long,
+    "spread": neighbours.spread,
+    "large-pages": neighbours.large_pages,
     "release": release.against_release,
     "transformers": default_model.against_transformers,
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
 
 CONFIG_VERSION = 1
 SECRET_VARIABLES = {name: f"KVBATON_{name.upper()}" for name in ("api_key", "cluster_secret", "hicache_storage")}
@@ -133,6 +134,8 @@ def read_options(command: str, args: argparse.Namespace) -> ServerOptions:
             raise ValueError(f"{flag_name(name)} is required")
     if 0 < len(values.get("cluster_secret", "")) < _MIN_SECRET_CHARS:
         raise ValueError(f"the cluster secret must have at least {_MIN_SECRET_CHARS} characters")
+    watchdog_timeout = values.get("watchdog_timeout", WATCHDOG_TIMEOUT_S) if "watchdog_timeout" in ours else math.inf
+    check_order(values.get("peer_timeout", PEER_TIMEOUT_S), watchdog_timeout)
     return ServerOptions(**{name: value for name, value in values.items() if name in ours})
 
 

@@ -109,7 +109,7 @@ def serve(options: ServerOptions, reserved: socket.socket) -> int:
     began = time.monotonic()
     host, port = _reachable_host(options.host), reserved.getsockname()[1]
     children = _plan_processes(options, port)
-    router, *others = children
+    router = children[0]
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     reserved.close()
@@ -124,12 +124,10 @@ def serve(options: ServerOptions, reserved: socket.socket) -> int:
                     if status != EXIT_REFUSED:
                         log.error("the %s exited with status %d while starting", child.name, status)
                     return EXIT_REFUSED
+        log.setLevel(logging.INFO)  # whatever --log-level says, since this line has the address
         log.info("ready in %.1f s: http://%s", time.monotonic() - began, join_address(host, port))
         while not terminated.wait(0.25):
-            if (status := router.exit_status()) is not None:
-                log.error("the router exited with status %d", status)
-                return 1
-            for child in others:
+            for child in children:
                 child.keep_alive()
         if router.process:  # the others serve until it has drained
             router.process.terminate()

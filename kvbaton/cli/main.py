@@ -52,7 +52,9 @@ def _bootstrap(options: ServerOptions) -> int:
     from kvbaton.server.bootstrap.process import run_bootstrap
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # it has nothing to drain
-    asyncio.run(run_bootstrap(options.host, _port(options, BOOTSTRAP_PORT), options.cluster_secret))
+    asyncio.run(
+        run_bootstrap(options.host, _port(options, BOOTSTRAP_PORT), options.cluster_secret, options.peer_timeout)
+    )
     return 0
 
 
@@ -73,14 +75,13 @@ def _worker(options: ServerOptions) -> int:
         run_follower(options, rank)
     from kvbaton.server.worker.process import WorkerProcess
 
-    async def run(options: ServerOptions) -> None:
+    async def run(options: ServerOptions) -> int:
         worker = WorkerProcess(options)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
-        await worker.run()
+        return await worker.run()
 
     # Not asyncio.run, which would put Ctrl-C off until the model had loaded.
-    asyncio.new_event_loop().run_until_complete(run(options))
-    return 0
+    return asyncio.new_event_loop().run_until_complete(run(options))
 
 
 def _router(options: ServerOptions) -> int:
@@ -123,6 +124,7 @@ def _run(args: argparse.Namespace) -> int:
         return int(args.run(args))
     exit_with_parent()
     options = flags.read_options(args.command, args)
+    logging.getLogger("kvbaton").setLevel(options.log_level.upper())
     for address in filter(None, (options.bootstrap, options.dist_init_addr)):
         split_address(address)
     return _SERVERS[args.command][0](options)

@@ -3,14 +3,19 @@
 from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start
-from kvbaton.engine.sequence import SamplingParams, Sequence, SequenceStatus
+from kvbaton.engine.fairness import pages_freed, share_chunk, should_wait_for_prefix
+from kvbaton.engine.sequence import Priority, SamplingParams, Sequence, SequenceStatus
 from kvbaton.engine.speculative.tuner import DraftDepthTuner
 from kvbaton.engine.step import ScheduledSequence, StepResult
+
+_REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
+_SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,6 @@ class Admission(NamedTuple):
 class StepPlan:
     sequences: list[ScheduledSequence] = field(default_factory=list)
     evicted: KeyedPages = field(default_factory=list)  # the caller may save these before it runs the step
-    num_retracted: int = 0
 
 
 @dataclass
@@ -53,15 +57,18 @@ class Scheduler:
                  +---------------------- requeue ---------------------+
 
     The whole engine loop is `admit`, `schedule`, `update`. The offline engine calls them in a row, and a worker
-    calls them as its events arrive. A sequence is requeued when a copy into it fails, or when it is retracted to
-    make room for an older one.
+    calls them as its events arrive. A sequence is requeued when a copy into it fails, or when it is retracted.
+
+    Sequences have one order: by priority, then by arrival. A sequence that lacks room retracts those after it, and
+    never one before it, so the first always advances. That is what lets a later sequence borrow room that is idle,
+    with no risk of starving an earlier one.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.allocator = PageAllocator(config.num_pages)
         self._tuner = DraftDepthTuner(config.fixed_draft_depth)
-        # Each in order of arrival.
+        # Each in that order.
         self.waiting: list[Sequence] = []
         self.filling: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -71,6 +78,10 @@ class Scheduler:
             SequenceStatus.RUNNING: self.running,
         }
         self.in_flight: dict[Sequence, ScheduledSequence] = {}  # the running step, which holds these sequences' pages
+        self.capacity = config.num_pages * config.page_size  # for one sequence, in tokens. The caller may lower it
+        self.num_retractions = 0
+        self._groups: dict[str, list[Sequence]] = {}  # each in order of arrival
+        self._group_share = max(1, config.max_running // _REQUEST_SHARE)
         self._num_arrivals = 0
         self._out_of_pages = False  # a running sequence could not grow in the last step
 
@@ -90,26 +101,43 @@ class Scheduler:
     def add(self, seq: Sequence) -> None:
         self._num_arrivals += 1
         seq.arrival = self._num_arrivals
+        if seq.group:
+            members = self._groups.setdefault(seq.group, [])
+            if len(members) >= self._group_share:
+                seq.priority = Priority.SURPLUS
+            members.append(seq)
         self._move(seq, SequenceStatus.WAITING)
 
-    def admit(self, num_quarantined: int = 0) -> Iterator[Admission]:
-        """Reserve pages in order of arrival. The caller fills what it can of each sequence, then calls `start`."""
-        allocator = self.allocator
+    def admit(self) -> Iterator[Admission]:
+        """Reserve pages, in order. The caller fills what it can of each sequence, then calls `start`."""
+        if self._out_of_pages and self.running:
+            return
+        only_short = False
+        num_slots = self.config.max_running
         for seq in list(self.waiting):
-            num_active = len(self.filling) + len(self.running)
-            if num_active >= self.config.max_running or (self._out_of_pages and self.running):
-                return
-            # A prefill worker never runs the pending token, so its sequences never grow.
-            will_grow = seq.params is not None
-            num_pages = seq.num_pages_for(len(seq.tokens) if will_grow else seq.num_cacheable)
-            if num_pages > allocator.num_pages - num_quarantined:
-                continue  # it fits only once pages leave quarantine, which may take long, so others go ahead
-            num_already_held = sum(allocator.ref_counts[page] > 0 for page in self._cached_pages(seq))
-            headroom = num_active if will_grow else 0  # a page for each of the others to grow into
-            if num_pages - num_already_held + headroom > allocator.num_available:
-                return
+            if seq.room_needed > self.capacity:
+                continue  # the caller moves it elsewhere
+            if only_short and seq.room_needed > _SHORT_CHUNKS * self.config.chunk_size:
+                continue
+            if should_wait_for_prefix(seq, self.filling, self.config.chunk_size):
+                num_slots -= 1  # it keeps its place
+                if num_slots <= len(self.filling):
+                    return
+                continue
+            victims = self._victims_for(seq, num_slots)
+            if victims is None:
+                if only_short or len(self.filling) + len(self.running) >= num_slots:
+                    return
+                only_short = True
+                continue
+            if not all(map(self._can_retract, victims)):
+                return  # they soon can be, or will have finished; until then nothing else may take the room
+            for victim in victims:
+                self._retract(victim)
+            if victims and self._victims_for(seq, num_slots) != []:
+                return  # a copy still holds some of their pages
             self._reuse_cached_pages(seq)
-            allocation = allocator.allocate(num_pages - len(seq.pages))
+            allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
             seq.pages += allocation.pages
             self._move(seq, SequenceStatus.FILLING)
             yield Admission(seq, allocation.evicted)
@@ -142,6 +170,7 @@ class Scheduler:
     def remove(self, seq: Sequence) -> None:
         """If the running step holds its pages, `update` releases them."""
         self._move(seq, SequenceStatus.REMOVED)
+        self._leave_group(seq)
         if seq in self.in_flight:
             return
         if not seq.shares_pages:
@@ -150,20 +179,21 @@ class Scheduler:
         self._release_pages(seq)
 
     def schedule(self) -> StepPlan:
-        """The next step: a chunk of prompt tokens, oldest sequence first, and every pending token with its drafts."""
+        """The next step: a chunk of prompt tokens, and every pending token with its drafts."""
         assert not self.in_flight, "one step at a time"
         plan = StepPlan()
         depth = self._tuner.choose(len(self.running))
-        budget = self.config.chunk_size
         self._out_of_pages = False
-        for seq in self.running:  # retraction shortens this list from its end
-            if budget and seq.num_computed < seq.num_cacheable:
+        for seq in self.running:
+            if seq.num_missing:
                 self._reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
-            if seq.num_computed < seq.num_cacheable:
-                num_tokens = min(budget, seq.num_cacheable - seq.num_computed)
-                budget -= num_tokens
-                self._schedule(seq, num_tokens, num_drafts=0, plan=plan)
-            elif seq.params:
+        shares = share_chunk([seq for seq in self.running if seq.num_missing], self.config.chunk_size)
+        for seq in list(self.running):
+            if seq.status is not SequenceStatus.RUNNING:
+                continue  # it has just been retracted
+            if seq in shares:
+                self._schedule(seq, shares[seq], num_drafts=0, plan=plan)
+            elif seq.params and not seq.num_missing:
                 self._schedule(seq, 1, _num_drafts(seq, seq.params, depth), plan)
         return plan
 
@@ -192,40 +222,77 @@ class Scheduler:
             self._queues[seq.status].remove(seq)
         seq.status = status
         if status in self._queues:
-            insort(self._queues[status], seq, key=attrgetter("arrival"))
+            insort(self._queues[status], seq, key=attrgetter("order"))
+
+    def _leave_group(self, seq: Sequence) -> None:
+        members = self._groups.get(seq.group, [])
+        if seq not in members:
+            return
+        members.remove(seq)
+        if not members:
+            del self._groups[seq.group]
+        elif len(members) >= self._group_share:
+            heir = members[self._group_share - 1]
+            heir.priority = Priority.NORMAL
+            self._move(heir, heir.status)
+
+    def _victims_for(self, seq: Sequence, num_slots: int) -> list[Sequence] | None:
+        """The fewest sequences from the end of the order that must go for this one to fit. None if that won't do."""
+        ref_counts = self.allocator.ref_counts
+        active = self.filling + self.running
+        later = sorted((other for other in active if other.order > seq.order), key=attrgetter("order"), reverse=True)
+        if len(active) - len(later) >= num_slots:
+            return None
+        already_held = {page for page in self._cached_pages(seq) if ref_counts[page]}
+        num_needed = seq.num_pages_for(seq.room_needed) - len(already_held)
+        for num_victims, num_freed in enumerate(chain([0], pages_freed(later, ref_counts, keep=already_held))):
+            num_others = len(active) - num_victims
+            headroom = num_others if seq.params else 0  # a page for each of them to grow into
+            if num_others < num_slots and num_needed + headroom <= self.allocator.num_available + num_freed:
+                return later[:num_victims]
+        return None
+
+    def _can_retract(self, seq: Sequence) -> bool:
+        """A prefill worker's sequences are left to finish, since they end with their prompts."""
+        return seq.status is SequenceStatus.RUNNING and seq not in self.in_flight and seq.params is not None
+
+    def _retract(self, seq: Sequence) -> None:
+        seq.counts.retractions += 1
+        self.num_retractions += 1
+        self.requeue(seq)
 
     def _schedule(self, seq: Sequence, num_tokens: int, num_drafts: int, plan: StepPlan) -> None:
         """A lack of pages never shortens a draft run, so a request's drafts are the same on every path."""
         stop = seq.num_computed + num_tokens
+        if seq.params and stop + num_drafts > self.capacity:
+            seq.min_length = stop + num_drafts
+            return self._retract(seq)  # so that it holds up nobody
         if not self._grow(seq, stop + num_drafts, plan):
             self._out_of_pages = True
-        elif num_tokens:
-            self.in_flight[seq] = ScheduledSequence(
-                id=seq.id,
-                tokens=seq.tokens,
-                pages=seq.pages,
-                start=seq.num_computed,
-                stop=stop,
-                samples=stop > seq.num_cacheable,
-                num_drafts=num_drafts,
-                prompt_length=seq.prompt_length,
-                params=seq.params,
-                score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
-            )
-            plan.sequences.append(self.in_flight[seq])
+            return
+        self.in_flight[seq] = ScheduledSequence(
+            id=seq.id,
+            tokens=seq.tokens,
+            pages=seq.pages,
+            start=seq.num_computed,
+            stop=stop,
+            samples=stop > seq.num_cacheable,
+            num_drafts=num_drafts,
+            prompt_length=seq.prompt_length,
+            params=seq.params,
+            score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
+        )
+        plan.sequences.append(self.in_flight[seq])
 
     def _grow(self, seq: Sequence, num_tokens: int, plan: StepPlan) -> bool:
-        """Get pages for that many tokens. Only younger sequences are retracted, so the oldest always advances."""
+        """Get pages for that many tokens, from later sequences if need be."""
         num_needed = seq.num_pages_for(num_tokens) - len(seq.pages)
         if num_needed <= 0:
             return True
         while num_needed > self.allocator.num_available:
-            youngest = self.running[-1]
-            if youngest is seq:
+            if self.running[-1] is seq:
                 return False
-            youngest.counts.retractions += 1
-            plan.num_retracted += 1
-            self.requeue(youngest)
+            self._retract(self.running[-1])
         allocation = self.allocator.allocate(num_needed)
         seq.pages += allocation.pages
         plan.evicted += allocation.evicted

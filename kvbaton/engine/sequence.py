@@ -1,7 +1,7 @@
 """A sequence is its tokens, a computed count and its pages, with fixed sampling parameters."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from kvbaton.engine.cache.keys import page_keys
@@ -59,6 +59,14 @@ class SequenceStatus(Enum):
     REMOVED = auto()
 
 
+class Priority(IntEnum):
+    """Lower goes first. Within a priority, sequences go in order of arrival."""
+
+    URGENT = 0
+    NORMAL = 1
+    SURPLUS = 2  # beyond its request's share of the worker
+
+
 @dataclass(eq=False)
 class Sequence:
     """One stream of tokens on one worker.
@@ -80,13 +88,29 @@ class Sequence:
     chain_start: bytes  # of its pages' keys
     shares_pages: bool = True  # False if no other sequence has that start
     status: SequenceStatus = SequenceStatus.NEW
+    group: str = ""  # the same for all the choices of a request
+    priority: Priority = Priority.NORMAL
     arrival: int = 0
+    min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0
     num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported
     recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
     _full_page_keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def order(self) -> tuple[Priority, int]:
+        return self.priority, self.arrival
+
+    @property
+    def room_needed(self) -> int:
+        """In tokens. A prefill worker never runs the pending one."""
+        return max(self.min_length, len(self.tokens) if self.params else self.num_cacheable)
+
+    @property
+    def num_missing(self) -> int:
+        return self.num_cacheable - self.num_computed
 
     @property
     def num_cacheable(self) -> int:
@@ -140,6 +164,10 @@ class Sequence:
         keys += page_keys(parent, self.tokens[len(keys) * self.page_size : end], self.page_size)
         is_partial = end % self.page_size != 0
         return keys.pop() if is_partial else keys[index]
+
+    def shareable_key(self, index: int) -> bytes | None:
+        """The page's key, if it is a whole page that another sequence could supply."""
+        return self.page_key(index) if (index + 1) * self.page_size <= self.num_reusable else None
 
     def take_counts(self) -> Counts:
         counts, self.counts = self.counts, Counts()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvbaton.engine.options import EngineOptions, flag
+from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,12 @@ class ServerOptions(EngineOptions):
     )
     cluster_secret: str | None = flag(None, "network", "encrypts the control channels; or set KVBATON_CLUSTER_SECRET")
     drain_timeout: float = flag(30.0, "network", "seconds that SIGTERM waits for running requests", low=0)
+    peer_timeout: float = flag(
+        PEER_TIMEOUT_S, "network", "silence after which another process is given up on", low=0, metavar="SECONDS"
+    )
+    log_level: str = flag(
+        "info", "network", "the least that is logged", choices=("debug", "info", "warning", "error", "critical")
+    )
     bootstrap: str | None = flag(None, "cluster", "the bootstrap service", metavar="HOST:PORT")
 
     prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
@@ -31,6 +38,14 @@ class ServerOptions(EngineOptions):
     disaggregation_mode: str | None = flag(None, "role", "this worker's role", choices=("prefill", "decode"))
     advertise_host: str | None = flag(None, "role", "the name or address at which others reach this worker")
 
+    watchdog_timeout: float = flag(
+        WATCHDOG_TIMEOUT_S,
+        "scheduling",
+        "a worker exits if a step or a transfer thread is stuck this long",
+        low=0,
+        high=86400,
+        metavar="SECONDS",
+    )
     served_model_name: str | None = flag(None, "model", "the name in replies (default: --model-path)")
     disaggregation_transfer_backend: str = flag(
         "ucx", "transfer", "how pages travel", choices=("ucx", "tcp"), aliases={"nixl": "ucx"}

@@ -48,6 +48,9 @@ class Transport(Protocol):
     def expect_writes(self, expected: bool) -> None:
         """Say whether a peer may be writing here. A transport may sleep while none is."""
 
+    def ping(self) -> "Future[None]":
+        """Done once its threads have shown that they are working. Failed if they never will again."""
+
     def close(self) -> None: ...
 
 

@@ -78,7 +78,8 @@ class TcpTransport:
             _Descriptor(advertised_host, self._listener.getsockname()[1], self._token)
         )
         self._links: LRU[bytes, _Link] = LRU()
-        threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+        self._acceptor = threading.Thread(target=self._accept, name="tcp-accept", daemon=True)
+        self._acceptor.start()
 
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
         link = self._links.get(peer)
@@ -91,6 +92,15 @@ class TcpTransport:
 
     def expect_writes(self, expected: bool) -> None:
         """The kernel wakes the receiving threads."""
+
+    def ping(self) -> "Future[None]":
+        """Writes have timeouts of their own, so only the thread that accepts connections could be lost."""
+        done: Future[None] = Future()
+        if self._acceptor.is_alive():
+            done.set_result(None)
+        else:
+            done.set_exception(RuntimeError("the TCP transport's thread has ended"))
+        return done
 
     def close(self) -> None:
         with suppress(OSError):

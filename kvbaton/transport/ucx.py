@@ -5,8 +5,10 @@ import queue
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -59,7 +61,7 @@ class UcxTransport:
             raise ValueError(f"UCX cannot register the pool as {_memory_type(gpu)} ({error}); {hint}") from None
         self._own = _Descriptor(name, self._agent.get_agent_metadata(), address, gpu)
         self.descriptor = msgspec.msgpack.encode(self._own)
-        self._jobs: queue.SimpleQueue[tuple[bytes, list[Range], Future[None]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._posted: list[_Posted] = []
         self._peers: dict[str, float] = {}  # when each was last written to
         self._expecting = self._closed = False
@@ -68,13 +70,21 @@ class UcxTransport:
 
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
         done: Future[None] = Future()
-        self._jobs.put((peer, ranges, done))
+        self._jobs.put(partial(self._post, peer, ranges, done))
         return done
 
     def expect_writes(self, expected: bool) -> None:
         if expected != self._expecting:
             self._expecting = expected
             self._jobs.put(None)  # wakes the thread
+
+    def ping(self) -> "Future[None]":
+        done: Future[None] = Future()
+        if self._thread.is_alive():
+            self._jobs.put(partial(done.set_result, None))
+        else:
+            done.set_exception(RuntimeError("the UCX thread has ended"))
+        return done
 
     def close(self) -> None:
         self._closed = True
@@ -90,7 +100,7 @@ class UcxTransport:
             must_poll = self._posted or self._expecting
             with suppress(queue.Empty):
                 if job := self._jobs.get(block=not busy, timeout=_POLL_INTERVAL_S if must_poll else None):
-                    self._post(*job)
+                    job()
             began = time.thread_time()
             self._agent.get_new_notifs()
             self._posted = [posted for posted in self._posted if not self._finished(posted)]

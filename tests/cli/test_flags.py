@@ -60,6 +60,8 @@ def test_config_files_read_alike_and_the_command_line_wins(tmp_path, content):
         ("version: 2", "this release reads version 1"),
         ("- port", "must hold lines of"),
         ("port: [", "is not valid YAML"),
+        ("peer-timeout: 3", "--peer-timeout must be above 3.5 s"),
+        ("peer-timeout: 30\nwatchdog-timeout: 20", "--watchdog-timeout must be above --peer-timeout"),
         ("cluster-secret: short", "at least 16 characters"),
     ],
 )

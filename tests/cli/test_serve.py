@@ -62,6 +62,10 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
             reply = join(start + list(events))
         reference.check(served, [request], [reply])
         assert reply["stats"]["migrations"] == 1
+        (router,) = [child for child in served.children() if "router" in child.cmdline()]
+        router.kill()
+        until(lambda: ended([router]))
+        until(served.healthy)
         assert run_kvbaton("verify", served.url).returncode == 0
         chat = run_kvbaton("chat", served.url, "--max-tokens=5", input="Hello\n/new\nAgain\n")
         assert (chat.returncode, chat.stdout.count("drafts accepted]")) == (0, 2)

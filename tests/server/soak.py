@@ -72,7 +72,7 @@ def test_soak(deploy, reference, tmp_path):
         if leaves:
             return Counter(disconnects=1)
         if "error" in events[-1]:
-            assert "2 workers died" in events[-1]["error"]["message"]
+            assert "workers keep dying" in events[-1]["error"]["message"]
             return Counter(under_two_kills=1)
         reply, wanted = join(events), expected[index]
         assert reply["choices"] == wanted["choices"], f"request {number}"

@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.handoff import receiver
 from tests.support.simulator import FIELDS, World, simulate
 
@@ -12,12 +14,15 @@ def test_every_seed_ends_exact_and_clean():
     seen = Counter()
     for seed in range(600):
         world = simulate(seed)
-        seen += world.router.dispatcher.counters
+        seen.update(culprits=world.culprits, restarts=world.restarts)
+        for router in world.routers:
+            seen += router.dispatcher.counters
         for worker in world.workers():
-            seen += worker.core.state.counters
+            seen.update(worker.core.metrics())
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
     paths += " recomputed_tokens host_hits store_hits"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
+    assert seen["culprits"] > 10 and seen["restarts"] > 0
 
 
 def without(page, field):
@@ -83,3 +88,24 @@ def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):
 def test_not_waiting_for_a_broken_write_is_caught(monkeypatch):
     monkeypatch.setattr(receiver, "LATE_WRITE_WINDOW_S", 0)
     assert "writer" in first_failure()
+
+
+def test_trying_all_the_suspects_together_is_caught(monkeypatch):
+    submit = Dispatcher.submit
+
+    def submit_at_once(self, seq):
+        self._on_trial.clear()
+        submit(self, seq)
+
+    monkeypatch.setattr(Dispatcher, "submit", submit_at_once)
+    assert "an innocent request was blamed" in first_failure()
+
+
+def test_keeping_a_sequence_that_no_longer_fits_is_caught(monkeypatch):
+    monkeypatch.setattr(WorkerCore, "_lasting_capacity", lambda self: 1000)
+    assert "stuck" in first_failure()
+
+
+def test_never_leaving_quarantine_is_caught(monkeypatch):
+    monkeypatch.setattr(WorkerCore, "needs_restart", False)
+    assert "stuck: 0 requests" in first_failure()

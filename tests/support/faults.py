@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,7 +19,7 @@ import torch
 
 from kvbaton.cli import main as cli
 from kvbaton.rounding import cdiv
-from kvbaton.server.worker import executor, process
+from kvbaton.server.worker import core, executor, process
 from kvbaton.server.worker.ranks import startup
 from kvbaton.transport.base import Range
 from kvbaton.transport.storage.stores import decode_object, encode_object
@@ -68,6 +69,7 @@ def watch(runner, rules):
         rules.wait_while("hold_steps")
         if any(seq.tokens[0] == rules["fatal_token"] for seq in sequences):
             os.kill(os.getpid(), signal.SIGKILL)
+        core.QUARANTINE_RESTART_S = rules["quarantine_restart_s"] or core.QUARANTINE_RESTART_S
         results = step(sequences)
         for seq, result in zip(sequences, results, strict=True):
             if name := rules["damage"]:
@@ -94,6 +96,11 @@ class FaultyTransport:
     def __getattr__(self, name):
         return getattr(self.inner, name)
 
+    def ping(self):
+        if self.rules["hold_ucx_thread"]:
+            self.inner._jobs.put(partial(self.rules.wait_while, "hold_ucx_thread"))
+        return self.inner.ping()
+
     def write(self, peer, ranges):
         return self.thread.submit(self._write, peer, ranges)
 
@@ -102,7 +109,7 @@ class FaultyTransport:
         rules.wait_while("hold_writes")
         if rules.due("freeze_at_write"):
             rules.reached("freeze_at_write")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)  # this thread first, or it might write still
         time.sleep(rules["write_delay"] or 0)
         if rules.due("fail_write"):
             raise ConnectionError("injected")
@@ -129,12 +136,17 @@ class FaultyStore:
     def __init__(self, inner, rules):
         self.inner, self.rules = inner, rules
 
-    def get(self, key):
+    def _wait_or_break(self):
         self.rules.wait_while("hold_store")
+        if self.rules["broken_store"]:
+            raise KeyError("not an OSError")
+
+    def get(self, key):
+        self._wait_or_break()
         return self.inner.get(key)
 
     def put(self, key, value):
-        self.rules.wait_while("hold_store")
+        self._wait_or_break()
         if self.rules["full_store"]:
             raise OSError(errno.ENOSPC, "No space left on device")
         if field := self.rules["blank_in_store"]:

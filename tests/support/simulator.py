@@ -1,5 +1,8 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
+Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power,
+a store that is slow or dead, and a request that kills each worker that runs it. Every request must end all the same.
+
 `python -m tests.support.simulator FIRST LAST` runs those seeds. A failure names its seed, and repeats exactly.
 """
 
@@ -17,14 +20,19 @@ from kvbaton.engine.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
-from kvbaton.server.router.dispatcher import Dispatcher, RoutedSequence
+from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR, Dispatcher
+from kvbaton.server.router.sequence import RoutedSequence
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.state import WorkerState
 
 FIELDS = ("latent", "index", "mtp_index", "draft")
 STOP = 0
+POISON = 99  # a prompt that starts with this kills its worker
 FAULTS_END = 4.0
+NEVER = 1e9
+DEADLINE = 200.0  # for everything to end
+DRAIN_TIMEOUT = 30.0
 
 
 def states(tokens):
@@ -79,12 +87,15 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, world, role):
+    def __init__(self, world, role, small=False):
+        """Some sequences outgrow a small one."""
         super().__init__(world, role)
         rng, size = world.rng, world.page_size
         count = cdiv(world.longest, size) + rng.choice([0, 1, 4, 30])
+        if small:
+            count = cdiv(world.longest * 2 // 3, size)
         self.memory = [{"poison": page} for page in range(count)]
-        self.writers, self.loads, self.offloading = {}, {}, 0
+        self.writers, self.loads, self.saving = {}, {}, 0
         self.host, self.host_limit = {}, rng.choice([0, 3, 999]) if world.faulty else 999
         tiers = ("host",) * bool(self.host_limit) + ("store",) * (world.store is not None)
         config = SchedulerConfig(
@@ -106,6 +117,7 @@ class Worker(Process):
         )
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(self.id, role, "here:1", 0, {"model": "a"}, count * size, count * size, 16, "")
+        self.exit_by = None
         self.executors = {
             commands.Send: self.send,
             commands.RunStep: self.step,
@@ -113,8 +125,7 @@ class Worker(Process):
             commands.TakeChecksums: self.take_checksums,
             commands.LoadPages: self.load,
             commands.EndLoad: self.end_load,
-            commands.Offload: self.offload,
-            commands.StorePut: self.store_put,
+            commands.SavePages: self.save,
         }
 
     def checksums(self, pages, labels):
@@ -138,7 +149,28 @@ class Worker(Process):
 
     def tick(self):
         self.handle(events.Tick())
+        if self.core.needs_restart and not self.core.draining:
+            self.core.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
+        elif self.core.draining and (self.core.idle or self.world.now > self.exit_by):
+            self.world.restarts += 1
+            self.die()
         self.later(POLL_INTERVAL_S, self.tick)
+
+    def die(self):
+        self.dead = True
+        self.world.replace(self)
+
+    def clean(self):
+        """Nothing is held, but for a small quarantine that a lost host keeps for ever."""
+        transfers = self.core.receiver.transfers.values()
+        lost = [each for each in transfers if self.world.processes[each.peer.id].thaws == NEVER and not each.seq]
+        pages = {page for transfer in lost for page in transfer.pages}
+        return (
+            self.core.idle
+            and len(lost) == len(transfers)
+            and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
+            and pages.issuperset(self.writers)
+        )
 
     def handle(self, event):
         for command in self.core.handle(event, self.clock()):
@@ -154,6 +186,8 @@ class Worker(Process):
             self.claim(seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1], command)
 
         def finish():
+            if any(seq.tokens[0] == POISON for seq in command.sequences):
+                return self.die()
             results = [self.compute(seq) for seq in command.sequences]
             self.unclaim(command)
             self.handle(events.StepDone(results, 0.01))
@@ -200,6 +234,8 @@ class Worker(Process):
 
         def read():
             """The bytes leave while the writer is awake, and land while the target is."""
+            if self.thaws == NEVER:
+                return None
             if world.now < self.thaws and not self.dead:
                 return world.at(min(self.thaws, world.now + 0.1), read)
             if not self.dead:
@@ -208,6 +244,8 @@ class Worker(Process):
             if broken or self.dead or target.dead:
                 report(None)
                 target.later(world.rng.uniform(0, TRANSPORT_TIMEOUT_S), partial(land, pages))
+            elif target.thaws == NEVER:
+                self.later(TRANSPORT_TIMEOUT_S, partial(report, None))
             elif world.now < target.thaws:
                 world.at(target.thaws, read)
             else:
@@ -223,31 +261,33 @@ class Worker(Process):
 
         self.later(self.world.delay(0.01), finish)
 
-    def offload(self, command):
+    def save(self, command):
         before = [dict(self.memory[page]) for page, _ in command.pages]
-        self.offloading += 1
+        self.saving += 1
 
         def finish():
             assert before == [self.memory[page] for page, _ in command.pages], "a page changed before it was saved"
-            self.host |= {key: self.world.offloaded(self.memory[page]) for page, key in command.pages}
-            self.host = dict(list(self.host.items())[-self.host_limit :])
-            self.offloading -= 1
-            self.handle(events.OffloadDone(command.offload_id))
+            if command.tier == "host":
+                self.host |= {key: self.world.offloaded(self.memory[page]) for page, key in command.pages}
+                self.host = dict(list(self.host.items())[-self.host_limit :])
+            else:
+                self.world.store |= {key: self.world.stored(self.memory[page]) for page, key in command.pages}
+            self.saving -= 1
+            self.handle(events.PagesSaved(command.save_id))
 
         self.later(self.world.delay(0.01), finish)
-
-    def store_put(self, command):
-        self.world.store[command.key] = self.world.stored(self.memory[command.page])
 
     def load(self, command):
         self.loads[command.load_id] = command
         self.claim([page for page, _ in command.pages], command)
         source, entries = self.host if command.tier == "host" else self.world.store, list(command.pages)
 
+        slowness = self.world.store_slowness if command.tier == "store" else 0
+
         def next_page():
             nonlocal source
             if command.tier == "host":
-                if self.offloading:
+                if self.saving:
                     return self.later(0.005, next_page)
                 source = self.host
             if command.load_id in self.loads:
@@ -256,10 +296,10 @@ class Worker(Process):
                     self.memory[page] = dict(source[key])
                     del self.writers[page]
                     if entries:
-                        self.later(self.world.delay(0.005), next_page)
+                        self.later(slowness + self.world.delay(0.005), next_page)
                 self.handle(events.PageLoaded(command.load_id, key in source))
 
-        self.later(self.world.delay(0.005), next_page)
+        self.later(slowness + self.world.delay(0.005), next_page)
 
     def end_load(self, command):
         self.unclaim(self.loads.pop(command.load_id))
@@ -285,16 +325,23 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now, self.queue, self.order, self.processes, self.last_arrival = 0.0, [], itertools.count(), {}, {}
         self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
-        self.faulty, self.crashes, self.unfinished = rng.random() < 0.75, 0, 0
+        self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
+        self.crashes, self.restarts, self.culprits, self.unfinished = 0, 0, 0, 0
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
         self.store = {} if rng.random() < 0.4 else None
-        self.router = Router(self)
+        self.store_slowness = rng.choice([0, 0, 0.6, NEVER]) if self.faulty else 0
+        self.routers = [Router(self) for _ in range(rng.choice([1, 1, 2]))]
         for role, count in (("prefill", rng.randint(0, 2)), ("decode", rng.randint(1, 2))):
             for _ in range(count):
                 Worker(self, role)
+        if self.faulty and rng.random() < 0.2:
+            Worker(self, "decode", small=True)
         stem, spread = [rng.randint(1, 3) for _ in range(14)], rng.choice([0.05, 1.5])
         for _ in range(rng.randint(1, 7)):
-            self.request(stem[: rng.randint(0, 12)] + [rng.randint(1, 3) for _ in range(rng.randint(1, 3))], spread)
+            prompt = stem[: rng.randint(0, 12)] + [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
+            self.request(prompt, spread, n=rng.choice([1, 1, 1, 3]))
+        if self.poisoned:
+            self.request([POISON, *stem[: rng.randint(0, 12)]], spread, n=1)
         for _ in range(rng.randint(0, 3) * self.faulty):
             self.at(rng.uniform(0.6, 1.0 + spread), self.strike)
 
@@ -310,7 +357,8 @@ class World:
     offloaded = stored = transferred
 
     def workers(self):
-        return [process for process in self.processes.values() if isinstance(process, Worker) and not process.dead]
+        workers = (process for process in self.processes.values() if isinstance(process, Worker))
+        return [worker for worker in workers if not worker.dead and worker.thaws != NEVER]
 
     def at(self, time, action):
         heapq.heappush(self.queue, (time, next(self.order), action))
@@ -331,66 +379,74 @@ class World:
                 arrival = self.last_arrival[link] = max(arrival, self.last_arrival.get(link, 0) + 1e-9)
             target.later(arrival - self.now, partial(target.receive, sender.id, message))
 
+    def replace(self, worker):
+        self.at(self.now + self.rng.uniform(0, 2), partial(Worker, self, worker.role))
+
     def strike(self):
-        victim = self.rng.choice([self.router, *self.workers()])
-        if victim is self.router or self.rng.random() < 0.5:
+        victim, chance = self.rng.choice([*self.routers, *self.workers()]), self.rng.random()
+        if victim in self.routers or chance < 0.4:
             victim.freeze(self.rng.choice([0.5, 5, 10]))
+        elif chance < 0.65:  # it loses power, so it is never proved dead
+            victim.thaws = NEVER
+            self.replace(victim)
         else:
-            victim.dead = True
             self.crashes += 1
-            self.at(self.now + self.rng.uniform(0, 2), partial(Worker, self, victim.role))
+            victim.die()
 
-    def request(self, prompt, spread):
-        rng, outputs = self.rng, []
-        params = SamplingParams(
-            rng.randint(1, self.longest - len(prompt)), seed=rng.randint(0, 9), stop_token_ids=(STOP,)
-        )
-        tokens, accepted = expected_answer(prompt, params, self.depth)
+    def request(self, prompt, spread, n):
+        rng = self.rng
+        router, start, group = rng.choice(self.routers), rng.uniform(0.6, 0.6 + spread), str(next(self.order))
+        salt, max_tokens = rng.choice(["", "", "other"]), rng.randint(1, self.longest - len(prompt))
+        for _ in range(n):
+            params = SamplingParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,))
+            routed = RoutedSequence(list(prompt), params, salt, None, group)
+            routed.deliver = partial(self.check_output, routed, expected_answer(prompt, params, self.depth), [])
+            self.unfinished += 1
+            router.later(start, partial(router.dispatcher.submit, routed))
+            if rng.random() < 0.2:
+                router.later(start + rng.expovariate(8), partial(self.abort, routed, router))
 
-        def deliver(output):
-            outputs.append(output)
-            received = prompt + [token for output in outputs for token in output.tokens]
-            assert received == tokens[: len(received)], "a token was lost, repeated or changed"
-            if output.error:
-                assert output.error == messages.WORKER_DEATHS_ERROR, output.error
-                assert self.crashes >= messages.MAX_WORKER_DEATHS
-            elif output.finish_reason:
-                assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
-                assert self.faulty or not any(output.counts.recomputed_tokens for output in outputs), "recomputed"
-            self.unfinished -= bool(output.finish_reason)
+    def abort(self, routed, router):
+        if routed.decode or routed in router.dispatcher.unassigned:
+            router.dispatcher.abort(routed)
+            self.unfinished -= 1
 
-        def abort():
-            if routed.decode or routed in self.router.dispatcher.unassigned:
-                self.router.dispatcher.abort(routed)
-                self.unfinished -= 1
+    def check_output(self, routed, expected, outputs, output):
+        outputs.append(output)
+        (tokens, accepted), prompt = expected, routed.tokens[: routed.prompt_length]
+        received = prompt + [token for output in outputs for token in output.tokens]
+        assert received == tokens[: len(received)], "a token was lost, repeated or changed"
+        if output.error == WORKER_DEATHS_ERROR:
+            self.culprits += prompt[0] == POISON
+            # Two routers may each have a suspect on one worker. Another fault may also end a worker during a trial.
+            unlucky = self.crashes >= 2 or (self.poisoned and (self.faulty or len(self.routers) > 1))
+            assert prompt[0] == POISON or unlucky, "an innocent request was blamed"
+        elif output.error:
+            capacities = [w.core.scheduler.capacity for w in self.workers() if w.role == "decode"]
+            assert max(capacities) < routed.room_needed, f"a worker had room, and yet: {output.error}"
+        elif output.finish_reason:
+            assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
+            assert not (self.healthy and any(output.counts.recomputed_tokens for output in outputs)), "recomputed"
+        self.unfinished -= bool(output.finish_reason)
 
-        routed, start = (
-            RoutedSequence(list(prompt), params, rng.choice(["", "", "other"]), deliver),
-            rng.uniform(0.6, 0.6 + spread),
-        )
-        self.unfinished += 1
-        self.router.later(start, partial(self.router.dispatcher.submit, routed))
-        if rng.random() < 0.2:
-            self.router.later(start + rng.expovariate(8), abort)
+    @property
+    def healthy(self):
+        return not (self.faulty or self.poisoned)
 
-    def settled(self):
-        return not self.unfinished and all(
-            w.core.idle and not w.allocator.num_held and not w.writers for w in self.workers()
-        )
+    def pages_held(self):
+        return [worker.allocator.num_held for worker in self.workers()]
 
     def run(self):
-        while self.now < 0.6 or not self.settled():
-            assert self.now < 100, (
-                f"stuck: {self.unfinished} requests, {[w.allocator.num_held for w in self.workers()]} pages held"
-            )
+        while self.now < 0.6 or self.unfinished or not all(worker.clean() for worker in self.workers()):
+            assert self.now < DEADLINE, f"stuck: {self.unfinished} requests, {self.pages_held()} pages held"
             self.now, _, action = heapq.heappop(self.queue)
             action()
         for worker in self.workers():
             core = worker.core
-            assert not (core.receiver.transfers or core.receiver.choices or core.tier_loader.loads)
-            assert not (core.state.queued_since or core.scheduler.waiting)
-            assert self.faulty or not core.state.counters["kv_transfer_failures_total"], "a healthy transfer failed"
-        assert not any(remote.loads for remote in self.router.dispatcher.workers.values())
+            assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)
+            assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler._groups)
+            assert not (self.healthy and core.state.counters["kv_transfer_failures_total"]), "a healthy transfer failed"
+        assert not any(remote.loads for router in self.routers for remote in router.dispatcher.workers.values())
         return self
 
 

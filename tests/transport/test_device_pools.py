@@ -21,7 +21,7 @@ def device_pool(seed):
 
 def loaded(tier, entries):
     reports = queue.SimpleQueue()
-    tier.load(entries, reports.put)
+    tier.load(entries, on_written=lambda page: None, report=reports.put)
     return [reports.get(timeout=5) for _ in entries]
 
 
@@ -45,7 +45,7 @@ def test_tcp_writes_between_device_pools_and_their_checksums_see_place_and_label
 def test_the_host_tier_keeps_the_newest_pages_and_rejects_a_damaged_one(on_device):
     data, pool = device_pool(0)
     before, tier = data.clone(), HostTier(pool if on_device else data.numpy(), 2 * 192 + 100)
-    tier.offload([(0, b"a"), (1, b"b"), (2, b"c")])
+    tier.save([(0, b"a"), (1, b"b"), (2, b"c")])
     assert loaded(tier, [(4, b"c"), (5, b"b"), (3, b"a")]) == [True, True, False]
     assert torch.equal(data[3:], before[[3, 2, 1]])
     tier._slots[:, 7] ^= 1
@@ -55,8 +55,8 @@ def test_the_host_tier_keeps_the_newest_pages_and_rejects_a_damaged_one(on_devic
 
 def test_a_device_pool_stores_the_same_objects_as_a_host_pool(tmp_path):
     (data, pool), host, store = device_pool(0), np.zeros((2, 192), np.uint8), FolderStore(tmp_path, 10**6)
-    tier = StoreTier(pool, store)
-    tier.put(4, b"a")
+    tier = StoreTier(pool, store, pages_per_step=1)
+    tier.save([(4, b"a")]).result(5)
     tier.flush(5)
-    assert loaded(StoreTier(host, store), [(1, b"a")]) == loaded(tier, [(0, b"a")]) == [True]
+    assert loaded(StoreTier(host, store, 1), [(1, b"a")]) == loaded(tier, [(0, b"a")]) == [True]
     assert host[1].tobytes() == data[4].numpy().tobytes() == data[0].numpy().tobytes()

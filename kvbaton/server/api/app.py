@@ -38,9 +38,12 @@ async def _on_http_error(request: Request, error: Exception) -> Response:
 async def _on_api_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, ApiError)
     if request.url.path.endswith("completions"):
-        request.app.state.router.metrics.requests["rejected"].inc()
-        field = (error.param or "").partition(".")[0]  # deeper names, and the message, may quote the user
-        log.info("request %s rejected: %d %s", request.scope["request_id"], error.status, field)
+        outcome = "unavailable" if error.status == 503 else "rejected"
+        request.app.state.router.metrics.requests[outcome].inc()
+        # A message about a field may quote the user, and so may the deeper parts of its name.
+        field = (error.param or "").partition(".")[0]
+        reason = f"{error.code or 'bad value'} in {field}" if error.param else error.message
+        log.info("request %s %s: %d, %s", request.scope["request_id"], outcome, error.status, reason)
     return error.response()
 
 

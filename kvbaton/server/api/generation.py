@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Counts
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.protocol.messages import WORKER_DEATHS_ERROR, Output
-from kvbaton.server.router.dispatcher import RoutedSequence
+from kvbaton.server.api.timeline import Phases, Timeline
+from kvbaton.server.protocol.messages import Output
+from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.process import Router
+from kvbaton.server.router.sequence import RoutedSequence
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +37,17 @@ class Generation:
     """`begin` takes the request's place in the router's queue, and `end` must follow, whatever happens between."""
 
     def __init__(self, router: Router, request: GenerationRequest, request_id: str, arrived: float) -> None:
+        self.id = f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}"  # the reply's
         self.request = request
         self._router = router
         self._request_id = request_id
-        self._arrived = arrived
+        self._timeline = Timeline(arrived)
         self._choices = [Choice(request, index) for index in range(len(request.choices))]
         self._num_unfinished = len(self._choices)
         self._sequences: list[RoutedSequence] = []
         self._outputs: asyncio.Queue[tuple[Choice, Output]] = asyncio.Queue()
         self._last_token_at: dict[Choice, float] = {}
-        self._first_token_at: float | None = None
+        self._last_choice = 0
 
     @property
     def finished(self) -> bool:
@@ -57,9 +61,10 @@ class Generation:
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         """With their choices' indices. `finished` is already true when the last one is yielded."""
         dispatcher = self._router.dispatcher
+        self._timeline.submitted = time.monotonic()
         for choice in self._choices:
             deliver = partial(self._on_output, choice)
-            seq = RoutedSequence(list(choice.prompt), choice.params, self.request.cache_salt, deliver)
+            seq = RoutedSequence(list(choice.prompt), choice.params, self.request.cache_salt, deliver, group=self.id)
             self._sequences.append(seq)
             dispatcher.submit(seq)
             await asyncio.sleep(0)
@@ -78,15 +83,19 @@ class Generation:
                 await asyncio.sleep(0)
 
     def end(self, outcome: str) -> None:
-        router = self._router
+        router, metrics = self._router, self._router.metrics
         router.num_sequences -= len(self._choices)
         for seq in self._sequences:
             router.dispatcher.abort(seq)
-        seconds = time.monotonic() - self._arrived
-        router.metrics.requests[outcome].inc()
+        phases = self._timeline.phases(time.monotonic())
+        metrics.requests[outcome].inc()
         if outcome == "ok":
-            router.metrics.request_latency.observe(seconds)
-        log.info("request %s %s: %s", self._request_id, outcome, self._summary(seconds))
+            metrics.request_latency.observe(sum(phases))
+            metrics.queue_time.observe(phases.queue)
+            metrics.prefill_time.observe(phases.prefill)
+            metrics.decode_time.observe(phases.decode)
+            metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
+        log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
 
     def usage(self) -> Usage:
         """A prompt counts once, and as cached only so far as none of its choices had to compute it."""
@@ -98,33 +107,43 @@ class Generation:
             completion_tokens=sum(choice.num_generated for choice in self._choices),
         )
 
-    def stats(self) -> dict[str, float]:
+    def stats(self) -> dict[str, Any]:
+        """Counts are sums over the choices. `decode_worker` is that of the choice that had the last token."""
         total = Counts()
         for choice in self._choices:
             total.add(choice.counts)
         figures = {name: round(value, 2) for name, value in vars(total).items() if name != "cached_tokens"}
-        migrations = sum(seq.num_migrations for seq in self._sequences)
-        return {"seed": self.request.seed, **figures, "migrations": migrations}
+        last = self._sequences[self._last_choice] if self._sequences else None
+        return {
+            "seed": self.request.seed,
+            **figures,
+            "decode_ms": round(1000 * self._timeline.decode_s, 2),
+            "migrations": sum(seq.num_migrations for seq in self._sequences),
+            "prefill_worker": next((seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id), None),
+            "decode_worker": last.last_decode_id if last else None,
+        }
 
     def _on_output(self, choice: Choice, output: Output) -> None:
+        now, metrics = time.monotonic(), self._router.metrics
+        self._timeline.on_output(output, now)
         if output.tokens:
-            now, metrics = time.monotonic(), self._router.metrics
             if choice in self._last_token_at:
                 metrics.inter_token_latency.observe(now - self._last_token_at[choice])
             else:
-                metrics.time_to_first_token.observe(now - self._arrived)
+                metrics.time_to_first_token.observe(now - self._timeline.arrived)
             self._last_token_at[choice] = now
-            self._first_token_at = self._first_token_at or now
+            self._last_choice = choice.index
         self._outputs.put_nowait((choice, output))
 
-    def _summary(self, seconds: float) -> str:
+    def _summary(self, phases: Phases) -> str:
         usage, stats = self.usage(), self.stats()
-        first_token_s = (self._first_token_at or self._arrived) - self._arrived
+        times = " + ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in phases._asdict().items())
+        workers = {name for seq in self._sequences for name in (seq.last_prefill_id, seq.last_decode_id) if name}
         parts = [
             f"{usage.prompt_tokens} prompt ({usage.cached_tokens} cached) + {usage.completion_tokens} new tokens, "
             f"{stats['accepted_tokens']}/{stats['drafted_tokens']} drafts",
-            f"ms: queue {stats['queue_ms']:.0f}, prefill {stats['prefill_ms']:.0f}, "
-            f"transfer {stats['transfer_ms']:.0f}, first token {1000 * first_token_s:.0f}, total {1000 * seconds:.0f}",
+            f"ms: {times} = total {1000 * sum(phases):.0f} (transfer {stats['transfer_ms']:.0f})",
+            f"on {', '.join(sorted(workers, reverse=True)) or 'no worker'}",
         ]
         parts += [f"{name} {stats[name]}" for name in ("recomputed_tokens", "retractions", "migrations") if stats[name]]
         return "; ".join(parts)

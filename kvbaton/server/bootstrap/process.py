@@ -13,8 +13,8 @@ from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 log = logging.getLogger(__name__)
 
 
-async def run_bootstrap(host: str, port: int, secret: str | None) -> None:
-    registry = WorkerRegistry()
+async def run_bootstrap(host: str, port: int, secret: str | None, peer_timeout_s: float) -> None:
+    registry = WorkerRegistry(peer_timeout_s)
     clock = AwakeClock()
 
     def receive(sender: str, message: Message) -> None:

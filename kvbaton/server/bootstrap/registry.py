@@ -7,7 +7,7 @@ import logging
 from typing import NamedTuple
 
 from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Refused, WorkerInfo
-from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, PEER_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,13 @@ def _first_difference(theirs: dict[str, str], ours: dict[str, str]) -> str | Non
 class WorkerRegistry:
     """`now` counts from the service's start."""
 
-    def __init__(self) -> None:
+    def __init__(self, peer_timeout_s: float) -> None:
+        self._peer_timeout_s = peer_timeout_s
         self._workers: dict[str, _Entry] = {}
 
     def expire(self, now: float) -> None:
         for id, entry in list(self._workers.items()):
-            if now - entry.last_heard > PEER_TIMEOUT_S:
+            if now - entry.last_heard > self._peer_timeout_s:
                 log.warning("%s has gone silent", id)
                 del self._workers[id]
 

@@ -21,13 +21,9 @@ _WIRE_NAMES = {
     "grant_ids": "numbers",
     "first_page_index": "first",
     "num_scored": "scored",
-    "num_worker_deaths": "kills",
     "context_length": "context",
     "rank_addresses": "witnesses",
 }
-
-MAX_WORKER_DEATHS = 2  # under one request
-WORKER_DEATHS_ERROR = f"{MAX_WORKER_DEATHS} workers died while they had this request, so it is not given to another"
 
 Role = Literal["prefill", "decode"]
 
@@ -112,11 +108,19 @@ class Submit(_Message):
     salt: str = ""
     prefills: list[Peer] = field(default_factory=list)  # in order of preference
     num_scored: int = 0
-    num_worker_deaths: int = 0
+    group: str = ""  # the same for all the choices of a request
+    urgent: bool = False  # it goes before the sequences that are waiting
+    recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
 
 
 class Abort(_Message):
     id: str
+
+
+class Returned(Struct):
+    """Why a worker gives a sequence back: its prefill worker has died, or else the sequence does not fit."""
+
+    dead_prefill_id: str | None = None
 
 
 class Output(_Message):
@@ -127,9 +131,10 @@ class Output(_Message):
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # of the tokens; without tokens, of the prompt
     counts: Counts = field(default_factory=Counts)  # since the last output
-    num_worker_deaths: int = 0
     finish_reason: str | None = None
     error: str | None = None
+    prefill_id: str | None = None  # the worker whose pages have arrived since the last output
+    returned: Returned | None = None  # the worker has dropped the sequence, for the router to place again
 
 
 class Poll(_Message):
@@ -144,6 +149,9 @@ class Report(_Message):
     draining: bool
     missing: list[str]  # wanted, but not here
     metrics: dict[str, float]
+    capacity: int | None = None  # the longest sequence that it can hold now, in tokens
+    num_other_sequences: int = 0  # that other routers have submitted
+    num_prefill_tokens: int = 0  # that its grants still need
 
 
 # Decode and prefill: the hand-off

@@ -8,11 +8,18 @@ TRANSPORT_TIMEOUT_S = 3.0
 # A prefill worker cancels a grant when no write to that decode worker has finished for this long.
 WRITE_STALL_TIMEOUT_S = 3.5
 # Silence after which a peer is given up on. Its work moves on, but silence never frees a page that it may write.
+# This is the default of --peer-timeout.
 PEER_TIMEOUT_S = 4.0
 # After a write has failed or its writer has died, bytes on the wire can still land. Their pages are held this long.
 LATE_WRITE_WINDOW_S = 4.0
-# A worker drops a request that no router has asked about for this long.
-ORPHAN_TIMEOUT_S = 2 * PEER_TIMEOUT_S
+# A worker drops a request that no router has asked about for this many peer timeouts.
+ORPHAN_PEER_TIMEOUTS = 2
+# Pages that have been in quarantine this long no longer count as room, so requests that need them move.
+LASTING_QUARANTINE_S = 5.0
+# A worker that has had too much of its pool in quarantine for this long drains and exits, to be restarted.
+QUARANTINE_RESTART_S = 60.0
+# A worker exits when a step, or a task of one of its other threads, takes this long. The default of --watchdog-timeout.
+WATCHDOG_TIMEOUT_S = 300.0
 
 # For each page from the host tier or the store. After it, the page is a miss.
 TIER_TIMEOUT_S = 1.0
@@ -35,6 +42,17 @@ RANK_TIMEOUT_S = 15.0
 RANK_JOIN_TIMEOUT_S = 3600.0
 
 assert TRANSPORT_TIMEOUT_S < LATE_WRITE_WINDOW_S, "a page would be freed while a broken write could still land in it"
-assert TRANSPORT_TIMEOUT_S < WRITE_STALL_TIMEOUT_S < PEER_TIMEOUT_S, "the side that knows most should give up first"
-assert 4 * POLL_INTERVAL_S <= PEER_TIMEOUT_S, "a few lost messages would look like silence"
-assert PEER_TIMEOUT_S < ORPHAN_TIMEOUT_S, "a worker would drop requests that their router still counts on"
+assert TRANSPORT_TIMEOUT_S < WRITE_STALL_TIMEOUT_S, "the transport knows most about a dead link, so it gives up first"
+assert 4 * POLL_INTERVAL_S <= WRITE_STALL_TIMEOUT_S, "a few lost messages would look like silence"
+assert LATE_WRITE_WINDOW_S < LASTING_QUARANTINE_S < QUARANTINE_RESTART_S, "an ordinary death must not look lasting"
+assert QUARANTINE_RESTART_S < NO_WORKER_TIMEOUT_S, "a request must outwait the restart that makes room for it"
+
+
+def check_order(peer_timeout_s: float, watchdog_timeout_s: float) -> None:
+    """For the two that are flags. No page's safety rests on either, so processes need not agree on them."""
+    if peer_timeout_s <= WRITE_STALL_TIMEOUT_S:
+        reason = "after which a prefill worker gives up on a stalled write"
+        raise ValueError(f"--peer-timeout must be above {WRITE_STALL_TIMEOUT_S} s, {reason}")
+    if watchdog_timeout_s <= peer_timeout_s:
+        reason = "so that a worker outlasts any pause that its peers would wait out"
+        raise ValueError(f"--watchdog-timeout must be above --peer-timeout ({peer_timeout_s:g} s), {reason}")

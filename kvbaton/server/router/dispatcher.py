@@ -3,43 +3,19 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from kvbaton.engine.sequence import SamplingParams
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.messages import Message, Output, Peer, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.router.placement import RemoteWorker, best_first, prefix_keys
+from kvbaton.server.router.sequence import RoutedSequence
 
 log = logging.getLogger(__name__)
 
 _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
-
-
-@dataclass(eq=False)
-class RoutedSequence:
-    """A sequence as the router knows it. That is all there is to know, so any worker can take it over."""
-
-    tokens: list[int]  # the prompt, then what has been generated
-    params: SamplingParams
-    salt: str
-    deliver: Callable[[Output], None]  # gets every step's output once, in order
-    prompt_length: int = field(init=False)
-    num_scored: int = 0
-    num_migrations: int = 0
-    num_worker_deaths: int = 0
-    # Of the present attempt. Each has a new id, so that an earlier worker's late outputs are ignored.
-    id: str = ""
-    next_serial: int = 0
-    decode: RemoteWorker | None = None
-    prefill: RemoteWorker | None = None  # until the first token
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def workers(self) -> list[RemoteWorker]:
-        return [worker for worker in (self.decode, self.prefill) if worker]
+_TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
+_MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
+WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
 
 
 class Dispatcher:
@@ -47,9 +23,20 @@ class Dispatcher:
 
     It polls every worker. A worker that is proved dead, or has been silent too long, is lost: its sequences are
     submitted to another with the tokens that they have so far, and their clients see only a pause.
+
+    Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Suspects go on trial one at
+    a time on each worker. A few steps clear one, which takes it past the step that was fatal. If its worker dies
+    first, it is the culprit, and fails.
     """
 
-    def __init__(self, router_id: str, send: Callable[[Peer, Message], None], clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        router_id: str,
+        send: Callable[[Peer, Message], None],
+        clock: Callable[[], float],
+        peer_timeout_s: float = PEER_TIMEOUT_S,
+    ) -> None:
+        self._peer_timeout_s = peer_timeout_s
         self._router_id = router_id
         self._send = send
         self._clock = clock
@@ -58,6 +45,7 @@ class Dispatcher:
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
+        self._on_trial: set[RoutedSequence] = set()  # those that were assigned as suspects
         self._dead_ids: set[str] = set()  # which the bootstrap service may list for a while yet
         self._num_attempts = 0
         self._has_seen_prefill = False
@@ -66,35 +54,25 @@ class Dispatcher:
         return [worker for worker in self.workers.values() if worker.info.role == role and worker.state == "ready"]
 
     def submit(self, seq: RoutedSequence) -> None:
-        decodes = self._fitting("decode", seq.prompt_length + seq.params.max_tokens)
+        decodes = self._fitting("decode", seq.room_needed)
+        prefills = self._fitting("prefill", len(seq.tokens) - 1)
         if not decodes:
             self.unassigned.setdefault(seq, self._clock())
             return
+        if seq.is_suspect:
+            on_trial = {worker for other in self._on_trial if other.is_suspect for worker in other.workers}
+            if on_trial.issuperset(decodes) or (prefills and on_trial.issuperset(prefills)):
+                self.unassigned[seq] = self._clock()  # waiting for a turn is not waiting for a worker
+                return
+            decodes = [worker for worker in decodes if worker not in on_trial]
+            prefills = [worker for worker in prefills if worker not in on_trial]
+            self._on_trial.add(seq)
         self.unassigned.pop(seq, None)
-        keys = prefix_keys(seq.tokens, seq.salt)
-        prefills = best_first(self._fitting("prefill", len(seq.tokens) - 1), keys)[:_MAX_PREFILL_CHOICES]
         if self._has_seen_prefill and not prefills:
             self.counters["prefill_unavailable_total"] += 1
-
-        self._num_attempts += 1
-        seq.id = f"{self._router_id}/{self._num_attempts}"
-        seq.next_serial = 0
-        seq.decode = best_first(decodes, keys)[0]
-        seq.prefill = prefills[0] if prefills else None
-        for worker in seq.workers:
-            worker.assign(seq.id, keys, turn=self._num_attempts)
-        self.assigned[seq.id] = seq
-        submit = messages.Submit(
-            id=seq.id,
-            tokens=list(seq.tokens),
-            prompt_length=seq.prompt_length,
-            params=seq.params,
-            salt=seq.salt,
-            prefills=[worker.info.peer for worker in prefills],
-            num_scored=seq.num_scored,
-            num_worker_deaths=seq.num_worker_deaths,
-        )
-        self._send(seq.decode.info.peer, submit)
+        keys = prefix_keys(seq.tokens, seq.salt)
+        num_choices = 1 if seq.is_suspect else _MAX_PREFILL_CHOICES
+        self._assign(seq, best_first(decodes, keys)[0], best_first(prefills, keys)[:num_choices], keys)
 
     def abort(self, seq: RoutedSequence) -> None:
         if seq.decode:
@@ -113,9 +91,7 @@ class Dispatcher:
             case messages.Report():
                 self._on_report(worker, message)
             case messages.Gone():
-                del self.workers[sender]
-                self._dead_ids.add(sender)
-                self._lose(worker, "gone", crashed=worker.state != "draining")
+                self._on_gone(worker)
 
     def poll(self) -> None:
         for worker in self.workers.values():
@@ -125,23 +101,54 @@ class Dispatcher:
     def tick(self) -> None:
         now = self._clock()
         for id, worker in list(self.workers.items()):
-            if now - worker.last_heard > PEER_TIMEOUT_S:
+            if now - worker.last_heard > self._peer_timeout_s:
                 if worker.state != "lost":
                     self._lose(worker, "silent", crashed=False)
                 if not worker.listed:
                     del self.workers[id]
         for seq, since in list(self.unassigned.items()):
             if now - since > NO_WORKER_TIMEOUT_S:
-                self._fail(seq, "no decode worker is available")
+                self._fail(seq, "no decode worker with room for this request is available")
         self.poll()
 
     def _fitting(self, role: messages.Role, num_tokens: int) -> list[RemoteWorker]:
-        return [worker for worker in self.ready_workers(role) if worker.info.context_length >= num_tokens]
+        return [worker for worker in self.ready_workers(role) if worker.capacity >= num_tokens]
+
+    def _submit_unassigned(self) -> None:
+        for seq in list(self.unassigned):
+            self.submit(seq)
+
+    def _assign(
+        self, seq: RoutedSequence, decode: RemoteWorker, prefills: list[RemoteWorker], keys: list[bytes]
+    ) -> None:
+        self._num_attempts += 1
+        seq.id = f"{self._router_id}/{self._num_attempts}"
+        seq.next_serial = 0
+        seq.decode = decode
+        seq.prefill = prefills[0] if prefills else None
+        seq.last_decode_id = decode.info.id
+        for worker in seq.workers:
+            worker.assign(seq.id, keys, turn=self._num_attempts)
+        self.assigned[seq.id] = seq
+        submit = messages.Submit(
+            id=seq.id,
+            tokens=list(seq.tokens),
+            prompt_length=seq.prompt_length,
+            params=seq.params,
+            salt=seq.salt,
+            prefills=[worker.info.peer for worker in prefills],
+            num_scored=seq.num_scored,
+            group=seq.group,
+            urgent=seq.is_suspect,  # other suspects are waiting for it
+            recompute_below=seq.recompute_below,
+        )
+        self._send(decode.info.peer, submit)
 
     def _detach(self, seq: RoutedSequence) -> None:
         for worker in seq.workers:
             worker.loads.pop(seq.id, None)
         seq.decode = seq.prefill = None
+        self._on_trial.discard(seq)
         self.assigned.pop(seq.id, None)
         self.unassigned.pop(seq, None)
 
@@ -150,8 +157,6 @@ class Dispatcher:
         seq.deliver(Output(seq.id, serial=0, finish_reason="error", error=error))
 
     def _migrate(self, seq: RoutedSequence) -> None:
-        if seq.num_worker_deaths >= messages.MAX_WORKER_DEATHS:
-            return self._fail(seq, messages.WORKER_DEATHS_ERROR)
         self._detach(seq)
         seq.num_migrations += 1
         self.counters["num_migrations_total"] += 1
@@ -174,18 +179,15 @@ class Dispatcher:
             for seq in list(self.unassigned):
                 self._fail(seq, "the deployment changed its model")
             self.fingerprint = info.fingerprint
-        self.workers[info.id] = RemoteWorker(info, last_heard=self._clock())
+        self.workers[info.id] = RemoteWorker(info, last_heard=self._clock(), capacity=info.context_length)
         self._has_seen_prefill |= info.role == "prefill"
         self._send(info.peer, messages.Poll([]))
 
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
         if output.serial != seq.next_serial:  # one was lost
             return self._migrate(seq)
-        seq.next_serial += 1
-        seq.num_worker_deaths = output.num_worker_deaths
-        seq.tokens += output.tokens
-        if not output.tokens:
-            seq.num_scored += len(output.logprobs)
+        was_suspect = seq.is_suspect
+        seq.take(output)
         if seq.prefill and (output.tokens or output.logprobs):
             del seq.prefill.loads[seq.id]
             seq.prefill = None
@@ -193,25 +195,54 @@ class Dispatcher:
             seq.decode.remember(prefix_keys(seq.tokens, seq.salt))  # the next turn of a chat starts with all this
             self._detach(seq)
         seq.deliver(output)
+        if output.returned and seq.decode:
+            self._on_returned(seq, seq.decode, output.returned)
+        if was_suspect and (output.finish_reason or not seq.is_suspect):
+            self._submit_unassigned()  # the next suspect's turn
+
+    def _on_returned(self, seq: RoutedSequence, decode: RemoteWorker, returned: messages.Returned) -> None:
+        if returned.dead_prefill_id is None:
+            decode.capacity = min(decode.capacity, seq.room_needed - 1)  # until its next report says how much
+            return self._migrate(seq)
+        if prefill := self.workers.get(returned.dead_prefill_id):
+            self._on_gone(prefill)
+        seq.recompute_below = len(seq.tokens) - 1
+        self._detach(seq)
+        if self._suspect(seq):
+            self.submit(seq)
 
     def _on_report(self, worker: RemoteWorker, report: messages.Report) -> None:
         before = worker.state
-        worker.state = "draining" if report.draining else "ready"
+        worker.take_report(report)
         if worker.state != before:
             log.info("%s is %s", worker.info.id, worker.state)
-        worker.metrics = report.metrics
-        worker.last_report = worker.last_heard
         for id in report.missing:
             if id in self.assigned:
                 self._migrate(self.assigned[id])
-        for seq in list(self.unassigned):
-            self.submit(seq)
+        if worker.info.role == "decode":
+            self._submit_unassigned()
+
+    def _on_gone(self, worker: RemoteWorker) -> None:
+        del self.workers[worker.info.id]
+        self._dead_ids.add(worker.info.id)
+        self._lose(worker, "gone", crashed=worker.state != "draining")
 
     def _lose(self, worker: RemoteWorker, why: str, crashed: bool) -> None:
         sequences = [seq for seq in self.assigned.values() if seq.decode is worker]
         log.warning("%s is %s, with %d requests", worker.info.id, why, len(sequences))
         worker.state = "lost"
         for seq in sequences:
-            if crashed and seq.next_serial > 0:  # a worker that never got the sequence did not die of it
-                seq.num_worker_deaths += 1
-            self._migrate(seq)
+            # A worker that never got the sequence did not die of it. But its acknowledgement may have died with it,
+            # so a sequence is given the benefit of that doubt only a few times.
+            may_be_the_cause = crashed and (seq.next_serial > 0 or seq.num_migrations >= _MAX_WORKER_DEATHS)
+            if not may_be_the_cause or self._suspect(seq):
+                self._migrate(seq)
+
+    def _suspect(self, seq: RoutedSequence) -> bool:
+        """A worker has died while it had this sequence. Returns whether the sequence may go on."""
+        seq.num_worker_deaths += 1
+        if seq.is_suspect or seq.num_worker_deaths >= _MAX_WORKER_DEATHS:
+            self._fail(seq, WORKER_DEATHS_ERROR)
+            return False
+        seq.trial_steps_left = _TRIAL_STEPS
+        return True

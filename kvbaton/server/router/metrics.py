@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from kvbaton.server.protocol import step_times
 from kvbaton.server.router.dispatcher import Dispatcher
 
 WORKER_GAUGES = {
@@ -32,6 +33,7 @@ WORKER_COUNTERS = {
     "host_hits_total": "Pages loaded from the host tier.",
     "host_misses_total": "Loads from the host tier that ended at a missing page.",
     "host_writes_total": "Pages saved to the host tier.",
+    "host_errors_total": "Loads from the host tier that failed.",
     "store_hits_total": "Pages loaded from the shared store.",
     "store_misses_total": "Loads from the store that ended at a page that was missing, bad or late.",
     "store_writes_total": "Pages saved to the store.",
@@ -43,10 +45,9 @@ ROUTER_COUNTERS = {
     "num_migrations_total": "Requests moved to another worker.",
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
 }
-_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _LABELS = ["worker", "role"]
 _ROUTER = ["router", "router"]  # their values for the router's own series
-OUTCOMES = ("ok", "disconnected", "rejected", "error")
+OUTCOMES = ("ok", "disconnected", "rejected", "unavailable", "error")
 
 
 class Metrics:
@@ -57,13 +58,19 @@ class Metrics:
         self.time_to_first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.inter_token_latency = self._histogram("inter_token_latency_seconds", "Between a request's steps.")
         self.request_latency = self._histogram("e2e_request_latency_seconds", "From arrival to the end of the reply.")
+        self.queue_time = self._histogram("request_queue_time_seconds", "Waiting for a worker, before the first token.")
+        self.prefill_time = self._histogram("request_prefill_time_seconds", "The rest of the wait for the first token.")
+        self.transfer_time = self._histogram("request_transfer_time_seconds", "Writing a request's pages to decode.")
+        self.decode_time = self._histogram("request_decode_time_seconds", "From the first token to the last.")
         requests = Counter(
             "kvbaton:requests_total", "Completion requests.", [*_LABELS, "outcome"], registry=self._registry
         )
         self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"kvbaton:{name}", text, _LABELS, buckets=_BUCKETS_S, registry=self._registry).labels(*_ROUTER)
+        return Histogram(
+            f"kvbaton:{name}", text, _LABELS, buckets=step_times.BUCKETS_S, registry=self._registry
+        ).labels(*_ROUTER)
 
     def collect(self) -> Iterator[Metric]:
         workers = [worker for worker in self._dispatcher.workers.values() if worker.state != "lost"]
@@ -73,6 +80,15 @@ class Metrics:
                 for worker in workers:
                     family.add_metric([worker.info.id, worker.info.role], worker.metrics.get(name, 0))
                 yield family
+        steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
+        for worker in workers:
+            buckets = list(step_times.cumulative_buckets(worker.metrics))
+            steps.add_metric([worker.info.id, worker.info.role], buckets, step_times.total_seconds(worker.metrics))
+        yield steps
+        ready = GaugeMetricFamily("kvbaton:num_workers_ready", "Workers that take new requests.", labels=_LABELS)
+        for role in ("prefill", "decode"):
+            ready.add_metric(["router", role], len(self._dispatcher.ready_workers(role)))
+        yield ready
         for name, text in ROUTER_COUNTERS.items():
             family = CounterMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
             family.add_metric(_ROUTER, self._dispatcher.counters[name])

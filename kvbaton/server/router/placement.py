@@ -5,10 +5,12 @@ from typing import Literal
 
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.lru import LRU
-from kvbaton.server.protocol.messages import WorkerInfo
+from kvbaton.server.protocol.messages import Report, WorkerInfo
 
 _BLOCK_TOKENS = 16  # prefixes are remembered in blocks of this size, whatever the workers' page size
 _DECODE_LOAD = 256  # a decode worker is worth one more running sequence if it has this many more tokens of the prompt
+_CROWDED_RATIO = 1.25
+_CROWDED_SLACK = 2  # sequences
 
 
 def prefix_keys(tokens: list[int], salt: str) -> list[bytes]:
@@ -22,13 +24,35 @@ def prefix_keys(tokens: list[int], salt: str) -> list[bytes]:
 class RemoteWorker:
     info: WorkerInfo
     last_heard: float
+    capacity: int  # the longest sequence that it can hold now
     last_report: float = 0.0
     state: Literal["starting", "ready", "draining", "lost"] = "starting"
     listed: bool = True  # in the bootstrap service's last answer
     metrics: dict[str, float] = field(default_factory=dict)
     loads: dict[str, int] = field(default_factory=dict)  # of each of this router's sequences on it, in tokens
+    num_other_sequences: int = 0  # of other routers, as of its last report
+    other_load: int = 0
     last_chosen: int = 0
     _prefixes: LRU[bytes, None] = field(default_factory=LRU)  # a guess at its cache: what it was sent lately
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.loads) + self.num_other_sequences
+
+    @property
+    def load(self) -> int:
+        return sum(self.loads.values()) + self.other_load
+
+    def take_report(self, report: Report) -> None:
+        self.state = "draining" if report.draining else "ready"
+        self.metrics = report.metrics
+        self.last_report = self.last_heard
+        self.capacity = self.info.context_length if report.capacity is None else report.capacity
+        self.num_other_sequences = report.num_other_sequences
+        if self.info.role == "decode":
+            self.other_load = report.num_other_sequences * _DECODE_LOAD
+        else:  # it does not know whose its grants are
+            self.other_load = max(0, report.num_prefill_tokens - sum(self.loads.values()))
 
     def num_uncached_tokens(self, keys: list[bytes]) -> int:
         for index, key in enumerate(keys):
@@ -50,10 +74,16 @@ class RemoteWorker:
 
 
 def best_first(workers: list[RemoteWorker], keys: list[bytes]) -> list[RemoteWorker]:
-    """By the work that each has already, plus what it lacks of this prompt. Equals take turns."""
+    """By the work that each has already, plus what it lacks of this prompt. Equals take turns.
 
-    def cost(worker: RemoteWorker) -> tuple[bool, int, int]:
-        is_full = len(worker.loads) >= worker.info.max_running
-        return is_full, sum(worker.loads.values()) + worker.num_uncached_tokens(keys), worker.last_chosen
+    A long cached prefix would outweigh any number of running sequences, though each of those slows every step. So
+    a decode worker that has well over the least loaded one's share comes last, whatever it has cached.
+    """
+    fewest = min((worker.num_sequences for worker in workers), default=0)
+
+    def cost(worker: RemoteWorker) -> tuple[bool, bool, int, int]:
+        is_full = worker.num_sequences >= worker.info.max_running
+        is_crowded = worker.info.role == "decode" and worker.num_sequences > _CROWDED_RATIO * fewest + _CROWDED_SLACK
+        return is_full, is_crowded, worker.load + worker.num_uncached_tokens(keys), worker.last_chosen
 
     return sorted(workers, key=cost)

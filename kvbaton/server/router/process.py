@@ -35,7 +35,7 @@ class Router:
         self._clock = AwakeClock()
         self._channel = Channel("router", options.cluster_secret, self._on_message)
         self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
-        self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock)
+        self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
         self.metrics = Metrics(self.dispatcher)
         self.num_sequences = 0  # accepted, and not yet sent in full
         self._tokenizer: ModelTokenizer | None = None

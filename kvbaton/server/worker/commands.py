@@ -51,18 +51,12 @@ class EndLoad(NamedTuple):
     load_id: int
 
 
-class Offload(NamedTuple):
-    """Copy evicted pages to the host tier. Ends with `OffloadDone`."""
+class SavePages(NamedTuple):
+    """To "host" or "store". Ends with `PagesSaved`, after which the pages are not read again."""
 
-    offload_id: int
+    save_id: int
+    tier: str
     pages: KeyedPages
-
-
-class StorePut(NamedTuple):
-    """Copy a page at once, and save the copy to the shared store."""
-
-    page: int
-    key: bytes
 
 
 class CompileGrammar(NamedTuple):
@@ -72,4 +66,4 @@ class CompileGrammar(NamedTuple):
     grammar: str
 
 
-Command = Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | Offload | StorePut | CompileGrammar
+Command = Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | SavePages | CompileGrammar

@@ -7,17 +7,19 @@ from functools import partial
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
-from kvbaton.engine.sequence import Sequence, SequenceStatus
+from kvbaton.engine.sequence import Priority, Sequence, SequenceStatus
 from kvbaton.engine.step import StepResult
-from kvbaton.server.protocol import messages
+from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
-from kvbaton.server.protocol.timeouts import ORPHAN_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.commands import Command, CompileGrammar, Offload, RunStep, StorePut
+from kvbaton.server.worker.commands import Command, CompileGrammar, RunStep, SavePages
 from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
 from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
+
+_MAX_QUARANTINED_SHARE = 0.25  # of the pool
 
 
 @dataclass
@@ -26,14 +28,13 @@ class OutputStream:
 
     seq: Sequence
     router_id: str
-    num_worker_deaths: int
     last_polled: float
     next_serial: int = 0
 
 
-class _PendingOffload(NamedTuple):
-    pages: KeyedPages  # held until they are in the host tier
-    then: Callable[[], None]
+class _PendingSave(NamedTuple):
+    pages: KeyedPages  # held until they have been copied
+    then: Callable[[], None] | None
 
 
 class WorkerCore:
@@ -55,12 +56,18 @@ class WorkerCore:
         self.sender = PageSender(state, remove_sequence=self._remove)
         self.streams: dict[str, OutputStream] = {}
         self.draining = False
-        self._offloads: dict[int, _PendingOffload] = {}
-        self._offload_ids = itertools.count(1)
+        self._saves: dict[int, _PendingSave] = {}
+        self._save_ids = itertools.count(1)
 
     @property
     def idle(self) -> bool:
-        return not (self.streams or self.sender.transfers or self.scheduler.in_flight)
+        return not (self.streams or self.sender.transfers or self.scheduler.in_flight or self._saves)
+
+    @property
+    def needs_restart(self) -> bool:
+        """Pages that a silent peer may still write can never be used again. Only a new process has a whole pool."""
+        num_lost = self.receiver.num_quarantined(for_at_least_s=QUARANTINE_RESTART_S)
+        return num_lost > _MAX_QUARANTINED_SHARE * self.scheduler.allocator.num_pages
 
     @property
     def expects_writes(self) -> bool:
@@ -81,10 +88,11 @@ class WorkerCore:
                 self.receiver.on_checksums(event)
             case events.PageLoaded():
                 self.tier_loader.on_page_loaded(event)
-            case events.OffloadDone(offload_id):
-                self._on_offload_done(offload_id)
+            case events.PagesSaved(save_id):
+                self._on_pages_saved(save_id)
             case events.GrammarCompiled(id) if id in self.streams:
                 self.scheduler.add(self.streams[id].seq)
+        self.scheduler.capacity = self._capacity(self.receiver.num_quarantined())
         self._admit()
         self._start_step()
         self.sender.write_ready_pages()
@@ -95,12 +103,13 @@ class WorkerCore:
         scheduler, allocator = self.scheduler, self.scheduler.allocator
         return {
             **self.state.counters,
+            "num_retractions_total": scheduler.num_retractions,
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting) + len(scheduler.filling),
             "kv_cache_usage_perc": allocator.num_held / allocator.num_pages,
             "kv_pages": allocator.num_pages,
             "kv_pages_held": allocator.num_held,
-            "kv_pages_quarantined": self.receiver.num_quarantined,
+            "kv_pages_quarantined": self.receiver.num_quarantined(),
         }
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
@@ -125,22 +134,36 @@ class WorkerCore:
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
 
+    def _capacity(self, num_quarantined: int) -> int:
+        config = self.scheduler.config
+        return min(self.state.context_length, (config.num_pages - num_quarantined) * config.page_size)
+
+    def _lasting_capacity(self) -> int:
+        return self._capacity(self.receiver.num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
+
     def _tick(self) -> None:
         self.tier_loader.tick()
         self.receiver.tick()
         self.sender.tick()
+        capacity = self._lasting_capacity()
         for stream in list(self.streams.values()):
-            if self.state.now - stream.last_polled > ORPHAN_TIMEOUT_S:
-                self._remove(stream.seq)
+            seq = stream.seq
+            if self.state.now - stream.last_polled > ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s:
+                self._remove(seq)
+            elif seq.status is SequenceStatus.WAITING and seq.room_needed > capacity:
+                self._output(stream, StepResult(), messages.Returned())
 
     def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
         state, params = self.state, submit.params
         seq = state.new_sequence(submit.id, submit.tokens, submit.prompt_length, params, submit.salt)
         seq.num_scored = submit.num_scored
-        stream = OutputStream(seq, router_id, submit.num_worker_deaths, last_polled=state.now)
+        seq.recompute_below = submit.recompute_below
+        if submit.urgent:
+            seq.priority = Priority.URGENT
+        else:
+            seq.group = submit.group
+        stream = OutputStream(seq, router_id, last_polled=state.now)
         self.streams[seq.id] = stream
-        if submit.prompt_length + params.max_tokens > state.context_length:
-            return self._output(stream, StepResult(error=f"the request does not fit in {state.context_length} tokens"))
         self._output(stream, StepResult())
         if seq.status is SequenceStatus.REMOVED:  # it asked for nothing that needs computing
             return
@@ -158,26 +181,32 @@ class WorkerCore:
                 stream.last_polled = self.state.now
             elif stream.router_id == router_id:  # its abort was lost
                 self._remove(stream.seq)
-        missing = [id for id in wanted if id not in self.streams]
-        self.state.send(Peer(router_id), messages.Report(self.draining, missing, self.metrics()))
+        report = messages.Report(
+            draining=self.draining,
+            missing=[id for id in wanted if id not in self.streams],
+            metrics=self.metrics(),
+            capacity=self._lasting_capacity(),
+            num_other_sequences=sum(stream.router_id != router_id for stream in self.streams.values()),
+            num_prefill_tokens=self.sender.num_tokens_to_compute,
+        )
+        self.state.send(Peer(router_id), report)
 
-    def _on_prefill_death(self, seq: Sequence) -> None:
-        stream = self.streams[seq.id]
-        stream.num_worker_deaths += 1
-        too_many = stream.num_worker_deaths >= messages.MAX_WORKER_DEATHS
-        self._output(stream, StepResult(error=messages.WORKER_DEATHS_ERROR if too_many else None))
+    def _on_prefill_death(self, seq: Sequence, prefill_id: str) -> None:
+        """This sequence may be what killed it. The router finds that out before it risks another worker."""
+        self._output(self.streams[seq.id], StepResult(), messages.Returned(dead_prefill_id=prefill_id))
 
     def _on_step_done(self, event: events.StepDone) -> None:
         state = self.state
         outcome = self.scheduler.update(event.results, event.seconds)
         state.counters["prefill_tokens_total"] += outcome.num_prefill_tokens
-        if "store" in state.tiers and self.scheduler.config.prefix_caching:
-            state.commands += [StorePut(page, key) for page, key in outcome.published]
+        step_times.observe(state.counters, event.seconds)
+        if outcome.published and "store" in state.tiers and self.scheduler.config.prefix_caching:
+            self._save("store", outcome.published)
         for seq, result in outcome.advanced:
             if seq.id in self.streams and (result.tokens or result.logprobs or result.error):
                 self._output(self.streams[seq.id], result)
 
-    def _output(self, stream: OutputStream, result: StepResult) -> None:
+    def _output(self, stream: OutputStream, result: StepResult, returned: messages.Returned | None = None) -> None:
         seq, counters = stream.seq, self.state.counters
         counts = seq.take_counts()
         counters["generation_tokens_total"] += len(result.tokens)
@@ -191,13 +220,14 @@ class WorkerCore:
             tokens=result.tokens,
             logprobs=result.logprobs,
             counts=counts,
-            num_worker_deaths=stream.num_worker_deaths,
             finish_reason="error" if result.error else seq.finish_reason,
             error=result.error,
+            prefill_id=self.receiver.sources.pop(seq, None),
+            returned=returned,
         )
         stream.next_serial += 1
         self.state.send(Peer(stream.router_id), output)
-        if output.finish_reason:
+        if output.finish_reason or returned:
             self._remove(seq)
 
     def _remove(self, seq: Sequence) -> None:
@@ -209,7 +239,7 @@ class WorkerCore:
 
     def _admit(self) -> None:
         if self.scheduler.waiting:
-            for seq, evicted in self.scheduler.admit(self.receiver.num_quarantined):
+            for seq, evicted in self.scheduler.admit():
                 self._after_offloading(evicted, partial(self._fill, seq))
 
     def _fill(self, seq: Sequence) -> None:
@@ -220,7 +250,6 @@ class WorkerCore:
         if self.scheduler.in_flight or not self.scheduler.running:
             return
         plan = self.scheduler.schedule()
-        self.state.counters["num_retractions_total"] += plan.num_retracted
         for seq in self.scheduler.in_flight:
             self.state.end_queue_time(seq)
         if plan.sequences:
@@ -228,16 +257,21 @@ class WorkerCore:
 
     def _after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
         """Pages that were just allocated may be written only once their old contents are in the host tier."""
-        if not evicted or "host" not in self.state.tiers:
-            return then()
-        for page, _ in evicted:
-            self.scheduler.allocator.hold(page)
-        offload_id = next(self._offload_ids)
-        self._offloads[offload_id] = _PendingOffload(evicted, then)
-        self.state.commands.append(Offload(offload_id, evicted))
+        if evicted and "host" in self.state.tiers:
+            self._save("host", evicted, then)
+        else:
+            then()
 
-    def _on_offload_done(self, offload_id: int) -> None:
-        offload = self._offloads.pop(offload_id)
-        for page, _ in offload.pages:
+    def _save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
+        for page, _ in pages:
+            self.scheduler.allocator.hold(page)
+        save_id = next(self._save_ids)
+        self._saves[save_id] = _PendingSave(pages, then)
+        self.state.commands.append(SavePages(save_id, tier, pages))
+
+    def _on_pages_saved(self, save_id: int) -> None:
+        save = self._saves.pop(save_id)
+        for page, _ in reversed(save.pages):  # so that a prefix is evicted after its continuations
             self.scheduler.allocator.release(page)
-        offload.then()
+        if save.then:
+            save.then()

@@ -38,12 +38,12 @@ class PageLoaded(NamedTuple):
     found: bool
 
 
-class OffloadDone(NamedTuple):
-    offload_id: int
+class PagesSaved(NamedTuple):
+    save_id: int
 
 
 class GrammarCompiled(NamedTuple):
     sequence_id: str
 
 
-Event = MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | OffloadDone | GrammarCompiled
+Event = MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | PagesSaved | GrammarCompiled

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence
+from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import Report
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.ranks.leader import RankGroup
+from kvbaton.server.worker.watchdog import Watchdog
 from kvbaton.transport.base import Range, page_checksums
 from kvbaton.transport.storage.stores import Store
 from kvbaton.transport.storage.tiers import HostTier, LoadHandle, StoreTier, Tier
@@ -33,6 +35,7 @@ class CommandExecutor:
         runner: ModelRunner,
         ranks: RankGroup,
         channel: Channel,
+        watchdog: Watchdog,
         *,
         host_tier_bytes: int,
         store: Store | None,
@@ -46,9 +49,13 @@ class CommandExecutor:
         self._on_event = on_event
         self._on_crash = on_crash
         self._loop = asyncio.get_running_loop()
-        self._host_tier = HostTier(self._pool, host_tier_bytes) if host_tier_bytes else None
-        self._store_tier = StoreTier(self._pool, store) if store else None
-        self.tiers: dict[str, Tier] = {tier.name: tier for tier in (self._host_tier, self._store_tier) if tier}
+        self._watchdog = watchdog
+        self.tiers: dict[str, Tier] = {}
+        if host_tier_bytes:
+            self.tiers["host"] = HostTier(self._pool, host_tier_bytes)
+        if store:
+            pages_per_step = cdiv(runner.config.options.chunked_prefill_size, runner.page_size)
+            self.tiers["store"] = StoreTier(self._pool, store, pages_per_step)
         self._loads: dict[int, LoadHandle] = {}
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
@@ -61,30 +68,41 @@ class CommandExecutor:
                     message.metrics |= self._tier_metrics()
                 self._channel.send(to, message)
             case commands.RunStep(sequences):
-                self._when_done(self._step_thread.submit(self._step, sequences), lambda step_done: step_done)
+                step = self._step_thread.submit(self._step, sequences)
+                self._watchdog.watch("a step", step)
+                self._when_done(step, lambda step_done: step_done)
             case commands.WritePages():
                 self._write(command)
             case commands.TakeChecksums(grant_id, pages, labels):
                 checksums = self._checksum_thread.submit(self._ranks.checksums, pages, labels)
+                self._watchdog.watch("a checksum", checksums)
                 self._when_done(checksums, partial(events.ChecksumsDone, grant_id))
             case commands.LoadPages(load_id, tier, pages):
-                on_loaded = partial(self._on_page_loaded, load_id, (page for page, _ in pages))
-                self._loads[load_id] = self.tiers[tier].load(pages, partial(self._on_loop, on_loaded))
+                self._loads[load_id] = self.tiers[tier].load(
+                    pages,
+                    on_written=self._ranks.replicate,  # only rank 0 has tiers
+                    report=lambda found: self._on_loop(self._on_event, events.PageLoaded(load_id, found)),
+                )
             case commands.EndLoad(load_id):
                 self._loads.pop(load_id).cancel()
-            case commands.Offload(offload_id, pages):
-                assert self._host_tier is not None
-                self._when_done(self._host_tier.offload(pages), lambda _: events.OffloadDone(offload_id))
-            case commands.StorePut(page, key):
-                assert self._store_tier is not None
-                self._store_tier.put(page, key)
+            case commands.SavePages(save_id, tier, pages):
+                saved = self.tiers[tier].save(pages)
+                self._watchdog.watch(f"a copy to the {tier} tier", saved)
+                self._when_done(saved, lambda _: events.PagesSaved(save_id))
             case commands.CompileGrammar(sequence_id, grammar):
                 compiled = self._grammar_thread.submit(self._runner.grammars.compile, grammar)
                 self._when_done(compiled, lambda _: events.GrammarCompiled(sequence_id))
 
     def flush_store(self) -> None:
-        if self._store_tier:
-            self._store_tier.flush(PEER_TIMEOUT_S)
+        if isinstance(tier := self.tiers.get("store"), StoreTier):
+            tier.flush(PEER_TIMEOUT_S)
+
+    def tick(self) -> None:
+        """A write may wait on a frozen peer for ever, so it is the transport's threads that are watched."""
+        ping = self._ranks.ping_transports()
+        self._watchdog.watch("a transfer thread", ping)
+        self._when_done(ping, None)
+        self._watchdog.tick()
 
     def _tier_metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -98,17 +116,13 @@ class CommandExecutor:
         results = self._ranks.step(sequences)
         return events.StepDone(results, time.perf_counter() - began)
 
-    def _on_page_loaded(self, load_id: int, pages: Iterator[int], found: bool) -> None:
-        if found and load_id in self._loads:
-            self._ranks.replicate(next(pages))  # only rank 0 has tiers
-        self._on_event(events.PageLoaded(load_id, found))
-
     def _write(self, write: commands.WritePages) -> None:
         """The checksums are taken while the bytes travel."""
         size = self._pool.shape[1]
         pairs = zip(write.sources, write.targets, strict=True)
         ranges = [Range(source * size, target * size, size) for source, target in pairs]
         checksums = self._checksum_thread.submit(page_checksums, self._pool, write.sources, write.labels)
+        self._watchdog.watch("a checksum", checksums)
 
         def on_written(written: "Future[None]") -> None:
             if error := written.exception():
@@ -119,11 +133,11 @@ class CommandExecutor:
 
         self._ranks.write(write.descriptor, ranges).add_done_callback(on_written)
 
-    def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event]) -> None:
+    def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event] | None) -> None:
         def on_done(_: object) -> None:
             if error := future.exception():
                 self._on_loop(self._on_crash, error)
-            else:
+            elif make_event:
                 self._on_loop(self._on_event, make_event(future.result()))
 
         future.add_done_callback(on_done)

@@ -19,6 +19,7 @@ from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.ranks import rendezvous, startup
 from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.watchdog import Watchdog
 from kvbaton.transport.storage.stores import open_store
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class WorkerProcess:
             runner,
             self._ranks,
             self._channel,
+            Watchdog(options.watchdog_timeout, self._clock),
             host_tier_bytes=int(options.hicache_size * 1e9),
             store=store,
             on_event=self._on_event,
@@ -63,6 +65,7 @@ class WorkerProcess:
             descriptor=self._ranks.descriptor,
             tiers=tuple(self._executor.tiers),
             local_prefill_threshold=options.local_prefill_threshold,
+            peer_timeout_s=options.peer_timeout,
         )
         self._core = WorkerCore(state)
         self._description = self._describe_model(config)
@@ -104,8 +107,8 @@ class WorkerProcess:
             rank_addresses=self._ranks.addresses,
         )
 
-    async def run(self) -> None:
-        """Returns once drained, and raises if the worker is refused or breaks."""
+    async def run(self) -> int:
+        """Returns the exit status once drained, and raises if the worker is refused or breaks."""
         info = self._info
         log.info(
             "%s at %s: transport %s, %d tokens in %.2f GB of pages, %s kernels",
@@ -116,15 +119,22 @@ class WorkerProcess:
             self._runner.pool.memory.nbytes / 1e9,
             self._runner.ops.numerics,
         )
+        status = 0
         try:
             while not self._failure.done() and not self._drained():
                 self._bootstrap.heartbeat(info)
                 self._channel.tick()
+                self._executor.tick()
                 self._on_event(events.Tick())
+                if self._core.needs_restart and not self._core.draining:
+                    log.error("too much of the pool is in quarantine for a silent prefill worker; restart this worker")
+                    status = 1
+                    self.drain()
                 await asyncio.wait([self._failure], timeout=POLL_INTERVAL_S)
             if self._failure.done():
                 self._failure.result()
             self._executor.flush_store()
+            return status
         finally:
             self._failure.cancel()
             self._bootstrap.leave()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import SamplingParams, Sequence
 from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker.commands import Command, Send
 
 
@@ -17,6 +18,7 @@ class WorkerState:
     descriptor: bytes  # how peers write to this pool
     tiers: tuple[str, ...] = ()  # of "host" and "store", in the order that they are tried
     local_prefill_threshold: int = 0
+    peer_timeout_s: float = PEER_TIMEOUT_S
 
     now: float = 0.0  # the time of the event being handled
     commands: list[Command] = field(default_factory=list)  # that the event has led to so far

@@ -50,7 +50,9 @@ class TierLoader:
         if (load := self.loads.get(event.load_id)) is None:
             return
         if event.found:
-            load.last_progress = self._state.now
+            for other in self.loads.values():
+                if other.tier == load.tier and other.id >= load.id:  # later loads may be queued behind this one
+                    other.last_progress = self._state.now
             self._scheduler.allocator.release(load.pages.popleft())
             num_tokens = self._scheduler.page_filled(load.seq)
             if not load.seq.recompute_below:  # finding its own pages again is no cache hit

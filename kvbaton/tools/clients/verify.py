@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kvbaton.tools.clients.client import Client, Json
 
 _NEW_TOKENS = 24
+_COUNTS = ("transferred_tokens", "recomputed_tokens", "accepted_tokens", "drafted_tokens")
 _TEXT = (
     "A relay team is only as fast as its hand-offs. The first runner carries the baton around the bend, the second "
     "starts before it arrives, and for a few strides both hold it. If it falls, nobody remembers who ran well. "
@@ -50,7 +51,7 @@ def verify(client: Client) -> bool:
         with ThreadPoolExecutor(width) as threads:
             replies = list(threads.map(lambda body: client.call("/v1/completions", body), bodies))
         alone = alone or replies
-        totals = {name: sum(reply["stats"][name] for reply in replies) for name in replies[0]["stats"]}
+        totals = {name: sum(reply["stats"][name] for reply in replies) for name in _COUNTS}
         cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
         print(
             f"{path:8} {len(probes)} probes: {cached} tokens cached, {totals['transferred_tokens']} transferred, "

@@ -18,7 +18,7 @@ _OUR_FILES = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32}\.partial)?")
 _ABANDONED_AFTER_S = 600.0
 
 
-def encode_object(key: bytes, page: bytes) -> bytes:
+def encode_object(key: bytes, page: bytes | memoryview) -> bytes:
     return _HEADER.pack(_MAGIC, FORMAT, len(page), checksum(page, key)) + page
 
 

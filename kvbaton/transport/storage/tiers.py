@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from kvbaton.transport.storage.stores import Store, decode_object, encode_object
 
 log = logging.getLogger(__name__)
 
-_MAX_BACKLOG_BYTES = 128 << 20
+# Copies that wait for the store. A load stops at the first gap, so with large pages a few whole steps must fit.
+_BACKLOG_BYTES = 128 << 20
+_MIN_BACKLOG_STEPS = 4
 _BACK_OFF_S = 1.0
 
 
@@ -42,16 +45,38 @@ class Tier(ABC):
         self.counts: Counter[str] = Counter()
         self._pool = pool
         self._readers = ThreadPoolExecutor(4, f"{self.name}-read")
+        self._saver = ThreadPoolExecutor(1, f"{self.name}-save")
+        self._last_save: Future[None] | None = None
 
-    def load(self, pages: list[tuple[int, bytes]], report: Callable[[bool], None]) -> LoadHandle:
-        """Fill these pages in order, each from its key. Reports True for each, and False at the first miss."""
+    def save(self, pages: list[tuple[int, bytes]]) -> "Future[None]":
+        """Copy pages out of the pool. The caller holds them until this is done."""
+
+        def run() -> None:
+            for page, key in pages:
+                self._save(page, key)
+
+        self._last_save = self._saver.submit(run)
+        return self._last_save
+
+    def load(
+        self, pages: list[tuple[int, bytes]], on_written: Callable[[int], None], report: Callable[[bool], None]
+    ) -> LoadHandle:
+        """Fill these pages in order, each from its key. Reports True for each, and False at the first miss.
+
+        `on_written` counts as part of writing a page, so it is not called once the load is cancelled.
+        """
         handle = LoadHandle()
-        earlier_saves = self._saves_to_wait_for()
+        earlier_saves = [self._last_save] if self._last_save else []  # one thread runs them all, in order
 
         def run() -> None:
             wait(earlier_saves)
             for page, key in pages:
-                found = not handle.cancelled and self._restore(page, key, handle)
+                try:
+                    found = self._load_page(page, key, handle, on_written)
+                except Exception:
+                    log.exception("%s: a load failed", self.name)
+                    self.counts["errors"] += 1
+                    found = False
                 if handle.cancelled:
                     return
                 report(found)
@@ -61,12 +86,20 @@ class Tier(ABC):
         self._readers.submit(run)
         return handle
 
-    def _saves_to_wait_for(self) -> list["Future[None]"]:
-        return []
+    def _load_page(self, page: int, key: bytes, handle: LoadHandle, on_written: Callable[[int], None]) -> bool:
+        write = None if handle.cancelled else self._fetch(key)
+        with handle.lock:
+            if write is None or handle.cancelled or not write(page):
+                return False
+            on_written(page)
+            return True
 
     @abstractmethod
-    def _restore(self, page: int, key: bytes, handle: LoadHandle) -> bool:
-        """Writes the page only under the handle's lock, and not once it is cancelled."""
+    def _save(self, page: int, key: bytes) -> None: ...
+
+    @abstractmethod
+    def _fetch(self, key: bytes) -> Callable[[int], bool] | None:
+        """Do whatever may be slow. Returns what writes a page of the pool and says if it is good, or None."""
 
 
 class _Saved(NamedTuple):
@@ -89,21 +122,6 @@ class HostTier(Tier):
             self._slots = pool.pinned(num_slots)
         self._saved: LRU[bytes, _Saved] = LRU()
         self._lock = threading.Lock()
-        self._writer = ThreadPoolExecutor(1, "host-write")
-        self._last_offload: Future[None] | None = None
-
-    def offload(self, pages: list[tuple[int, bytes]]) -> "Future[None]":
-        """Save pages that the caller holds until this is done. Later loads will find them."""
-
-        def run() -> None:
-            for page, key in pages:
-                self._save(page, key)
-
-        self._last_offload = self._writer.submit(run)
-        return self._last_offload
-
-    def _saves_to_wait_for(self) -> list["Future[None]"]:
-        return [self._last_offload] if self._last_offload else []  # one thread runs them all, in order
 
     def _save(self, page: int, key: bytes) -> None:
         if not len(self._slots):  # the limit is less than a page
@@ -123,9 +141,12 @@ class HostTier(Tier):
             self._saved.use(key, _Saved(slot, self._checksum(page, key)))
             self.counts["writes"] += 1
 
-    def _restore(self, page: int, key: bytes, handle: LoadHandle) -> bool:
-        with self._lock, handle.lock:
-            if handle.cancelled or key not in self._saved:
+    def _fetch(self, key: bytes) -> Callable[[int], bool]:
+        return partial(self._restore, key)
+
+    def _restore(self, key: bytes, page: int) -> bool:
+        with self._lock:
+            if key not in self._saved:
                 return False
             saved = self._saved[key]
             self._saved.use(key, saved)
@@ -144,43 +165,45 @@ class StoreTier(Tier):
 
     name = "store"
 
-    def __init__(self, pool: Region, store: Store) -> None:
+    def __init__(self, pool: Region, store: Store, pages_per_step: int) -> None:
         super().__init__(pool)
         self._store = store
         self._writer = ThreadPoolExecutor(1, "store-write")
-        self._backlog = threading.Semaphore(max(1, _MAX_BACKLOG_BYTES // pool.shape[1]))
+        backlog_pages = max(_MIN_BACKLOG_STEPS * pages_per_step, _BACKLOG_BYTES // pool.shape[1])
+        self._backlog = threading.Semaphore(backlog_pages)
         self._retry_at: dict[str, float] = {}  # by operation, because a full disk can still be read
-
-    def put(self, page: int, key: bytes) -> None:
-        """Copy a page now, and save it when the store gets to it. A store that is far behind misses it."""
-        if not self._backlog.acquire(blocking=False):
-            self.counts["dropped_writes"] += 1
-            return
-        saved = self._writer.submit(self._save, key, self._pool[page].tobytes())
-        saved.add_done_callback(lambda _: self._backlog.release())
 
     def flush(self, seconds: float) -> None:
         wait([self._writer.submit(lambda: None)], seconds)
 
-    def _save(self, key: bytes, content: bytes) -> None:
+    def _save(self, page: int, key: bytes) -> None:
+        """Only the copy is waited for. It is written when the store gets to it, and missed if that is far behind."""
+        if not self._backlog.acquire(blocking=False):
+            self.counts["dropped_writes"] += 1
+            return
+        content = np.array(self._pool[page])  # unlike `tobytes`, this copies without the GIL
+
         def put() -> None:
-            self._store.put(key, encode_object(key, content))
+            self._store.put(key, encode_object(key, content.data))
             self.counts["writes"] += 1
 
-        self._attempt("put", put)
+        written = self._writer.submit(self._attempt, "put", put)
+        written.add_done_callback(lambda _: self._backlog.release())
 
-    def _restore(self, page: int, key: bytes, handle: LoadHandle) -> bool:
+    def _fetch(self, key: bytes) -> Callable[[int], bool] | None:
         stored = self._attempt("get", lambda: self._store.get(key))
         if stored is None:
-            return False
+            return None
         content = decode_object(key, stored, page_bytes=self._pool.shape[1])
         if content is None:
             self.counts["rejected"] += 1
-            return False
-        with handle.lock:
-            if not handle.cancelled:
-                self._pool[page] = np.frombuffer(content, np.uint8)
-        return True
+            return None
+
+        def write(page: int) -> bool:
+            self._pool[page] = np.frombuffer(content, np.uint8)
+            return True
+
+        return write
 
     def _attempt(self, operation: str, call: Callable[[], bytes | None]) -> bytes | None:
         """After an error the store is left alone for a moment, so a dead one costs a timeout only now and then."""
@@ -189,9 +212,9 @@ class StoreTier(Tier):
             return None
         try:
             result = call()
-        except OSError as error:
+        except Exception as error:  # a client library may raise anything
             if operation not in self._retry_at:
-                log.warning("store: %s failed, and failures are counted until it works: %s", operation, error)
+                log.warning("store: %s failed, and failures are counted until it works: %r", operation, error)
             self._retry_at[operation] = time.monotonic() + _BACK_OFF_S
             self.counts["errors"] += 1
             return None

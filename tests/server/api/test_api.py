@@ -58,6 +58,7 @@ def test_a_stream_adds_up_to_the_whole_reply_and_its_text_to_the_tokenizers(pair
     assert set(whole["stats"]) == {
         *("seed", "drafted_tokens", "accepted_tokens", "transferred_tokens", "recomputed_tokens"),
         *("retractions", "migrations", "queue_ms", "prefill_ms", "transfer_ms"),
+        *("decode_ms", "prefill_worker", "decode_worker"),
     }
     Completion.model_validate(whole)
 
@@ -345,10 +346,14 @@ def test_metrics_start_at_zero_follow_requests_and_are_documented(deploy):
     cluster = deploy()
     families = list(text_string_to_metric_families(cluster.http.get("/metrics").text))
     samples = [sample for family in families for sample in family.samples]
-    assert all(s.value == 0 and {"worker", "role"} <= set(s.labels) for s in samples if s.name != "kvbaton:kv_pages")
+    assert all({"worker", "role"} <= set(sample.labels) for sample in samples)
+    assert {sample.name for sample in samples if sample.value} == {"kvbaton:kv_pages", "kvbaton:num_workers_ready"}
     manual = (ROOT / "docs" / "metrics.md").read_text()
     assert not [family.name for family in families if f"`{family.name.removeprefix('kvbaton:')}" not in manual]
     stats = cluster.complete(body(30, 20))["stats"]
     expected = {"prompt_tokens_total": 30, "generation_tokens_total": 20, "time_to_first_token_seconds_count": 1}
+    expected |= {f"request_{phase}_time_seconds_count": 1 for phase in ("queue", "prefill", "transfer", "decode")}
+    assert 20 / 4 <= cluster.metric("step_time_seconds_count", "decode") <= 20
+    assert cluster.metric("step_time_seconds_sum", "prefill") == pytest.approx(stats["prefill_ms"] / 1000, abs=1e-4)
     expected["spec_decode_num_accepted_tokens_total"] = stats["accepted_tokens"]
     assert {name: cluster.metric(name) for name in expected} == expected

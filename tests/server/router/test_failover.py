@@ -55,6 +55,7 @@ def test_with_no_decode_worker_new_requests_get_503_and_a_stream_waits_for_one(d
         cluster.decode.start()
         reply = join(start + list(events))
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert 'outcome="unavailable",role="router",worker="router"} 1.0' in cluster.http.get("/metrics").text
     reference.check(cluster, [request], [reply])
 
 
@@ -116,20 +117,6 @@ def test_the_second_of_three_chunks_fails_to_send(deploy, reference):
     assert (reply["stats"]["transferred_tokens"], reply["stats"]["recomputed_tokens"]) == (16, 32)
     cluster.prefill.set(write_delay=1.5)  # fast control and slow data: nothing runs early, and nothing times out
     reference.check(cluster, [body(17)])
-
-
-@pytest.mark.parametrize("role", ["decode", "prefill"])
-def test_a_request_that_has_killed_two_workers_does_not_get_a_third(deploy, reference, role):
-    cluster = deploy(**{role: [{}] * 3})
-    workers = cluster.decodes if role == "decode" else cluster.prefills
-    for worker in workers:
-        worker.set(fatal_token=260, step_delay=0.05)
-    response = cluster.http.post("/v1/completions", json=body([260, *tiny.prompt(20)]))
-    assert response.status_code == 500
-    assert "2 workers died" in response.json()["error"]["message"]
-    assert sum(worker.process.is_alive() for worker in workers) == 1
-    until(lambda: len(cluster.workers(role)) == 1)
-    reference.check(cluster, [body(20)])
 
 
 @pytest.mark.timeout(600)

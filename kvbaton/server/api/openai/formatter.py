@@ -30,13 +30,10 @@ class OpenAIFormatter:
         self._return_token_ids = body.return_token_ids
         self._return_draft_marks = body.return_draft_marks
         self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
-        if self._request.chat is None:
-            prefix, kind = "cmpl", "text_completion"
-        else:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": kind,
+            "id": generation.id,
+            "object": chat_object if self._request.chat else "text_completion",
             "created": int(time.time()),
             "model": self._tokenizer.model_name,
         }

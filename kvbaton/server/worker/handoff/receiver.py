@@ -17,7 +17,7 @@ from kvbaton.server.protocol.messages import (
     Peer,
     checksum_labels,
 )
-from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, PEER_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S
 from kvbaton.server.worker.commands import TakeChecksums
 from kvbaton.server.worker.events import ChecksumsDone
 from kvbaton.server.worker.state import WorkerState
@@ -36,6 +36,7 @@ class InboundTransfer:
     pages: deque[int]  # not yet written and checked, in order. The transfer holds them
     last_heard: float
     counts_cache_hits: bool  # only a sequence's first transfer does
+    abandoned_at: float = 0.0
     acknowledged: bool = False  # the prefill worker has said that it has the grant
     failed: bool = False  # so that worker gets no new grant until these pages leave quarantine
     release_at: float | None = None  # set once the writer has ended, but bytes may still be on the wire
@@ -56,17 +57,18 @@ class PageReceiver:
     until the writer closes the grant or is proved gone. The sequence does not wait: it starts again on other pages.
     """
 
-    def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence], None]) -> None:
+    def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence, str], None]) -> None:
         self._state = state
         self._scheduler = state.scheduler
         self._on_prefill_death = on_prefill_death
         self._grant_ids = itertools.count(1)
         self.choices: dict[Sequence, PrefillChoices] = {}
         self.transfers: dict[int, InboundTransfer] = {}
+        self.sources: dict[Sequence, str] = {}  # the prefill worker that each has had pages from, for its next output
 
-    @property
-    def num_quarantined(self) -> int:
-        return sum(len(transfer.pages) for transfer in self.transfers.values() if transfer.seq is None)
+    def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
+        cutoff = self._state.now - for_at_least_s
+        return sum(len(each.pages) for each in self.transfers.values() if not each.seq and each.abandoned_at <= cutoff)
 
     def begin(self, seq: Sequence) -> None:
         """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
@@ -84,6 +86,7 @@ class PageReceiver:
 
     def drop(self, seq: Sequence) -> None:
         self.choices.pop(seq, None)
+        self.sources.pop(seq, None)
         for transfer in list(self.transfers.values()):
             if transfer.seq is seq:
                 self._abandon(transfer)
@@ -122,7 +125,7 @@ class PageReceiver:
                 if now >= transfer.release_at:
                     self._close(transfer)
                 continue
-            if now - transfer.last_heard > PEER_TIMEOUT_S:
+            if now - transfer.last_heard > self._state.peer_timeout_s:
                 self._fail(transfer)
             poll = polls[transfer.peer]
             (poll.wanted if transfer.seq else poll.cancelled).append(transfer.grant_id)
@@ -159,7 +162,7 @@ class PageReceiver:
                     seq = transfer.seq
                     self._close_after_late_writes(transfer)
                     if seq and transfer.acknowledged:
-                        self._on_prefill_death(seq)
+                        self._on_prefill_death(seq, transfer.peer.id)
 
     def _verify(self, transfer: InboundTransfer, seq: Sequence, written: PagesWritten) -> None:
         first, count = written.first_page_index, len(written.checksums)
@@ -183,6 +186,7 @@ class PageReceiver:
                 counters["kv_checksum_failures_total"] += 1
                 return self._fail(transfer)
             self._scheduler.allocator.release(transfer.pages.popleft())
+            self.sources[seq] = transfer.peer.id
             seq.counts.transferred_tokens += self._scheduler.page_filled(seq)
         if not transfer.pages:
             self._close(transfer)
@@ -215,5 +219,6 @@ class PageReceiver:
 
     def _abandon(self, transfer: InboundTransfer) -> None:
         transfer.seq = None
+        transfer.abandoned_at = self._state.now
         if transfer.release_at is None:
             self._state.send(transfer.peer, GrantPoll(wanted=[], cancelled=[transfer.grant_id]))

@@ -13,7 +13,7 @@ from kvbaton.server.protocol.messages import (
     Peer,
     checksum_labels,
 )
-from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, PEER_TIMEOUT_S, WRITE_STALL_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, WRITE_STALL_TIMEOUT_S
 from kvbaton.server.worker.commands import WritePages
 from kvbaton.server.worker.events import WriteDone
 from kvbaton.server.worker.state import WorkerState
@@ -56,6 +56,10 @@ class PageSender:
         self.transfers: dict[tuple[str, int], OutboundTransfer] = {}  # by peer and grant
         self._highest_grant_id: dict[str, int] = {}  # a grant at or below this may already have been declared closed
         self._late_writes_until: dict[str, float] = {}  # for each peer to which a write has failed
+
+    @property
+    def num_tokens_to_compute(self) -> int:
+        return sum(transfer.seq.num_missing for transfer in self.transfers.values() if transfer.seq)
 
     def on_grant(self, peer_id: str, grant: Grant) -> None:
         state = self._state
@@ -123,7 +127,7 @@ class PageSender:
     def tick(self) -> None:
         now = self._state.now
         for transfer in list(self.transfers.values()):
-            peer_is_silent = now - transfer.last_polled > PEER_TIMEOUT_S
+            peer_is_silent = now - transfer.last_polled > self._state.peer_timeout_s
             write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
             if peer_is_silent or write_is_stuck:
                 self._end(transfer)

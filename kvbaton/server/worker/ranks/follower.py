@@ -42,6 +42,9 @@ class Follower:
     def expect_writes(self, expected: bool) -> None:
         self._transport.expect_writes(expected)
 
+    def ping_transport(self) -> "Future[None]":
+        return self._transport.ping()
+
     def checksums(self, pages: list[int], labels: list[bytes]) -> list[int]:
         return page_checksums(self._runner.pool.memory, pages, labels)
 

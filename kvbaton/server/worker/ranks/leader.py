@@ -94,6 +94,9 @@ class RankGroup:
             self._transport.expect_writes(expected)
             self._call_all("expect_writes", expected)
 
+    def ping_transports(self) -> "Future[None]":
+        return _when_all([self._transport.ping(), *self._call_all("ping_transport")])
+
     def checksums(self, pages: list[int], labels: list[bytes]) -> list[int | None]:
         """None for a page on which the ranks differ."""
         calls = self._call_all("checksums", pages, labels)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.deploy import body, join
+from tests.support.deploy import body, join, until
 
 MTP_INDEX = "target.3.index"
 
@@ -76,6 +76,25 @@ def test_a_second_turn_transfers_only_its_new_pages(pair, reference):
     moved = pair.metric("kv_transfer_bytes_total") - before
     pair.complete(body(9, cache_salt="one page"))
     assert moved == 3 * (pair.metric("kv_transfer_bytes_total") - before - moved)
+
+
+def test_the_choices_of_a_request_compute_and_transfer_its_whole_pages_once(pair, reference):
+    request, computed = body(201, n=8, cache_salt="choices"), pair.metric("prefill_tokens_total")
+    reply = pair.complete(request)
+    assert reply["choices"] == reference.complete(request)["choices"]
+    assert reply["stats"]["transferred_tokens"] == pair.metric("prefill_tokens_total") - computed == 200
+
+
+def test_a_short_request_does_not_wait_for_a_long_prompt(pair, reference):
+    pair.prefill.set(step_delay=0.2)  # so that the long one would take 25 s
+    computed = pair.metric("prefill_tokens_total")
+    with pair.stream(body(2000, cache_salt="long")):
+        until(lambda: pair.metric("prefill_tokens_total") > computed)
+        request = body(3, cache_salt="short")
+        reply = pair.complete(request)
+        assert pair.metric("prefill_tokens_total") - computed < 1000
+    pair.prefill.set()
+    reference.check(pair, [request], [reply])
 
 
 def test_pages_travel_while_later_chunks_are_computed(pair):

@@ -1,0 +1,36 @@
+"""Ends a worker that is stuck. Its event loop would otherwise go on reporting health for ever."""
+
+import faulthandler
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
+
+log = logging.getLogger(__name__)
+
+
+class Watchdog:
+    """Use it from the event loop. Either way of ending the worker writes every thread's stack to the log."""
+
+    def __init__(self, timeout_s: float, clock: Callable[[], float]) -> None:
+        self._timeout_s = timeout_s
+        self._clock = clock
+        self._tasks: dict[Future[Any], tuple[str, float]] = {}  # with each one's name and start
+
+    def watch(self, name: str, task: "Future[Any]") -> None:
+        self._tasks[task] = name, self._clock()
+
+    def tick(self) -> None:
+        now = self._clock()
+        for task, (name, began) in list(self._tasks.items()):
+            if task.done():
+                del self._tasks[task]
+            elif now - began > self._timeout_s:
+                log.error("%s has been stuck for %.0f s (--watchdog-timeout), so this worker exits", name, now - began)
+                faulthandler.dump_traceback()
+                os._exit(1)
+        # This timer needs no GIL, so it also ends a worker whose loop is the thing that is stuck.
+        faulthandler.dump_traceback_later(self._timeout_s + 4 * POLL_INTERVAL_S, exit=True)

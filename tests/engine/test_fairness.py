@@ -1,0 +1,100 @@
+"""The scheduler alone, counted in steps: who waits for whom, and that nobody waits for ever."""
+
+import itertools
+
+from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import StepResult
+
+CHUNK, PAGE = 256, 16
+
+
+class Loop:
+    def __init__(self, num_pages=4096, max_running=64):
+        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running, root_key=b""))
+        self.ids, self.num_computed = itertools.count(), 0
+
+    def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False):
+        id = next(self.ids)
+        tokens, params = [*prefix, *[id] * length], None if prefill_only else SamplingParams(max_tokens)
+        seq = self.scheduler.new_sequence(str(id), tokens, len(tokens), params)
+        seq.group = group
+        self.scheduler.add(seq)
+        return seq
+
+    def step(self):
+        for seq, _ in self.scheduler.admit():
+            self.scheduler.start(seq)
+        sequences = self.scheduler.schedule().sequences
+        outcome = self.scheduler.update([StepResult(tokens=[0] * seq.samples) for seq in sequences], 0.0)
+        assert outcome.num_prefill_tokens <= CHUNK
+        self.num_computed += outcome.num_prefill_tokens
+        for seq in list(self.scheduler.running):
+            if seq.finish_reason:
+                self.scheduler.remove(seq)
+
+    def steps_to_finish(self, *sequences, each_step=lambda: None):
+        for count in range(5000):
+            if all(seq.status.name == "REMOVED" for seq in sequences):
+                return count
+            each_step()
+            self.step()
+        raise AssertionError("starved")
+
+
+def test_a_short_prompt_goes_in_the_next_chunk_behind_long_ones_in_both_roles():
+    for prefill_only, steps in (True, 1), (False, 2):
+        loop = Loop()
+        long = [loop.add(length, prefill_only=prefill_only) for length in (30_000, 20_000)]
+        loop.step()
+        assert loop.steps_to_finish(loop.add(150, prefill_only=prefill_only)) == steps
+        loop.steps_to_finish(*long)
+
+
+def test_a_long_prompt_keeps_a_quarter_of_each_chunk_under_a_flood_of_short_ones():
+    loop = Loop()
+    assert loop.steps_to_finish(loop.add(100 * CHUNK // 4), each_step=lambda: loop.add(CHUNK)) <= 101
+
+
+def test_prompts_of_one_length_still_finish_one_after_another():
+    loop = Loop()
+    first, *_ = [loop.add(4 * CHUNK) for _ in range(8)]
+    assert loop.steps_to_finish(first) == 5
+
+
+def test_a_shared_prefix_is_computed_once():
+    loop, prefix = Loop(), list(range(8192))
+    loop.steps_to_finish(*[loop.add(length, prefix=prefix) for length in (4001, 33, 17, 33, 501)])
+    assert loop.num_computed == 8192 + 4000 + 32 + 16 + 32 + 500
+
+
+def test_a_small_request_passes_one_that_does_not_fit_and_does_not_delay_it():
+    def steps_for_the_large_one(flood):
+        loop = Loop(num_pages=64)
+        loop.add(20 * PAGE, max_tokens=90)
+        large = loop.add(50 * PAGE)
+        loop.step()
+        assert loop.steps_to_finish(loop.add(10)) == 2
+        return loop.steps_to_finish(large, each_step=lambda: flood and loop.add(30, max_tokens=200))
+
+    assert steps_for_the_large_one(flood=True) <= steps_for_the_large_one(flood=False) + 10  # only chunks are shared
+
+
+def test_a_large_n_has_the_whole_worker_alone_and_yields_at_once():
+    loop = Loop()
+    choices = [loop.add(2, max_tokens=200, group="n") for _ in range(128)]
+    loop.step()
+    assert len(loop.scheduler.running) == 64
+    assert loop.steps_to_finish(loop.add(10)) == 2
+    assert loop.scheduler.num_retractions == 1
+    assert loop.steps_to_finish(*choices, each_step=lambda: loop.add(2, max_tokens=100)) <= 128 // 16 * 202
+
+
+def test_a_sequence_that_outgrows_the_capacity_holds_up_nobody():
+    loop = Loop(num_pages=64)
+    stuck = loop.add(100, max_tokens=500)
+    loop.scheduler.capacity = 120
+    for _ in range(30):
+        loop.step()
+    assert (stuck.status.name, stuck.room_needed) == ("WAITING", 121)
+    assert loop.steps_to_finish(loop.add(10)) == 2

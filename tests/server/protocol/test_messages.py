@@ -1,0 +1,41 @@
+"""Whatever bytes arrive, reading them gives a message or a ValueError, which the channel drops."""
+
+from contextlib import suppress
+from typing import get_args
+
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+from kvbaton.server.protocol import messages
+
+INFO = messages.WorkerInfo("id", "decode", "here:1", 1, {"a": "b"}, 2, 3, 4, "mtp 3", ("there:2",))
+EXAMPLES = [
+    messages.Members([INFO]),
+    messages.Submit("id", [1, 2], 2, SamplingParams(logit_bias=((1, 2.0),)), "salt", [INFO.peer]),
+    messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id")),
+    messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
+    messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
+    messages.PagesWritten(1, 0, [2**64 - 1], Counts(1)),
+]
+EDITS = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 3), st.binary(max_size=4)), min_size=1, max_size=4)
+
+
+def decode(content):
+    return msgspec.msgpack.decode(content, type=messages.Message)
+
+
+def test_messages_arrive_as_they_were_sent():
+    assert [decode(msgspec.msgpack.encode(message)) for message in EXAMPLES] == EXAMPLES
+
+
+@settings(max_examples=500, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(EXAMPLES), EDITS)
+def test_a_damaged_message_is_read_or_refused(message, edits):
+    content = bytearray(msgspec.msgpack.encode(message))
+    for place, num_removed, inserted in edits:
+        place %= len(content)
+        content[place : place + num_removed] = inserted
+    with suppress(ValueError):
+        assert isinstance(decode(content), get_args(messages.Message))

@@ -1,0 +1,67 @@
+"""Placement and waiting, with the dispatcher's messages in a list."""
+
+from collections import Counter
+
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.server.protocol.messages import Members, Report, WorkerInfo
+from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
+from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.sequence import RoutedSequence
+
+PREFIX = list(range(8192))
+
+
+def dispatcher_with(contexts, role="decode", clock=lambda: 0.0):
+    dispatcher = Dispatcher("router", lambda peer, message: None, clock)
+    add_workers(dispatcher, contexts, role)
+    return dispatcher
+
+
+def add_workers(dispatcher, contexts, role):
+    infos = [WorkerInfo(f"{role}{n}", role, "here:1", 0, {}, size, size, 64, "") for n, size in enumerate(contexts)]
+    dispatcher.receive("bootstrap", Members(infos))
+    for info in infos:
+        dispatcher.receive(info.id, Report(False, [], {}))
+
+
+def submit(dispatcher, tokens, max_tokens=16, deliver=None):
+    seq = RoutedSequence(list(tokens), SamplingParams(max_tokens), "", deliver)
+    dispatcher.submit(seq)
+    return seq
+
+
+def test_a_shared_prefix_gives_way_to_load():
+    dispatcher = dispatcher_with([32768] * 4)
+    placed = [submit(dispatcher, [*PREFIX, n]).decode.info.id for n in range(32)]
+    assert len(set(placed[:3])) == 1  # while there is little load, the cache wins
+    assert len(Counter(placed)) == 4 and min(Counter(placed).values()) >= 4
+
+
+def test_other_routers_load_counts_for_both_roles():
+    dispatcher = dispatcher_with([32768] * 2)
+    add_workers(dispatcher, [32768] * 2, "prefill")
+    first = submit(dispatcher, PREFIX)
+    warm = first.workers
+    dispatcher.abort(first)
+    again = submit(dispatcher, PREFIX)
+    assert again.workers == warm
+    dispatcher.abort(again)
+    for worker in warm:
+        dispatcher.receive(worker.info.id, Report(False, [], {}, num_other_sequences=8, num_prefill_tokens=20_000))
+    assert not set(submit(dispatcher, PREFIX).workers) & set(warm)
+
+
+def test_open_ended_requests_spread_over_workers_whose_contexts_differ():
+    dispatcher = dispatcher_with([4112, 4096, 4096, 4096])
+    placed = Counter(submit(dispatcher, [n] * 12, max_tokens=4100).decode.info.id for n in range(200))
+    assert list(placed.values()) == [50] * 4
+
+
+def test_a_request_waits_for_a_worker_and_then_fails():
+    now, outputs = [0.0], []
+    dispatcher = dispatcher_with([], clock=lambda: now[0])
+    submit(dispatcher, [1], deliver=outputs.append)
+    for now[0], count in (NO_WORKER_TIMEOUT_S - 1, 0), (NO_WORKER_TIMEOUT_S + 1, 1):
+        dispatcher.tick()
+        assert len(outputs) == count
+    assert "no decode worker" in outputs[0].error
