@@ -135,6 +135,7 @@ def main() -> NoReturn:
     try:
         status = _run(parse(sys.argv[1:]))
     except (ValueError, OSError) as error:
+        logging.getLogger("kvbaton").debug("where it was raised:", exc_info=True)
         print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
         status = EXIT_REFUSED
     except KeyboardInterrupt:

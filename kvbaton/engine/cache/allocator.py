@@ -44,12 +44,24 @@ class PageAllocator:
             if self._free:
                 page = self._free.pop()
             else:
-                page, key = self._cached.evict()
-                self.unpublish(page)
+                page, key = self._evict()
                 allocation.evicted.append((page, key))
             self.ref_counts[page] = 1
             allocation.pages.append(page)
         return allocation
+
+    def evict_ahead(self, num_free: int) -> KeyedPages:
+        """Evict cached pages until that many would be free, leaving as many cached. The caller holds those evicted."""
+        count = min(num_free - len(self._free), len(self._cached) - num_free)
+        evicted = [self._evict() for _ in range(count)]
+        for page, _ in evicted:
+            self.ref_counts[page] = 1
+        return evicted
+
+    def _evict(self) -> tuple[int, bytes]:
+        page, key = self._cached.evict()
+        self.unpublish(page)
+        return page, key
 
     def hold(self, page: int) -> None:
         self._cached.pop(page, None)

@@ -254,6 +254,17 @@ class WorkerCore:
             self.state.end_queue_time(seq)
         if plan.sequences:
             self._after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
+            self._offload_ahead()
+
+    def _offload_ahead(self) -> None:
+        """While a step runs, free a page for each sequence to grow into, so that no later step waits for a copy."""
+        allocator = self.scheduler.allocator
+        if "host" not in self.state.tiers or self._saves:
+            return
+        if evicted := allocator.evict_ahead(num_free=len(self.scheduler.running)):
+            self._save("host", evicted)
+            for page, _ in evicted:
+                allocator.release(page)
 
     def _after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
         """Pages that were just allocated may be written only once their old contents are in the host tier."""

@@ -170,8 +170,7 @@ class WorkerProcess:
             return
         try:
             commands = self._core.handle(event, self._clock())
-            # Repeating it on every tick is what shows up a rank that is frozen or cut off.
-            self._ranks.expect_writes(self._core.expects_writes, repeat=isinstance(event, events.Tick))
+            self._ranks.expect_writes(self._core.expects_writes)
             for command in commands:
                 self._executor.execute(command)
         except Exception as error:

@@ -88,13 +88,14 @@ class RankGroup:
                     writes.append(write(peer, share))
         return _when_all(writes)
 
-    def expect_writes(self, expected: bool, repeat: bool = False) -> None:
-        if repeat or expected != self._expecting_writes:
+    def expect_writes(self, expected: bool) -> None:
+        if expected != self._expecting_writes:
             self._expecting_writes = expected
             self._transport.expect_writes(expected)
             self._call_all("expect_writes", expected)
 
     def ping_transports(self) -> "Future[None]":
+        """Calling this now and then also shows up a rank that is frozen or cut off."""
         return _when_all([self._transport.ping(), *self._call_all("ping_transport")])
 
     def checksums(self, pages: list[int], labels: list[bytes]) -> list[int | None]:

@@ -1,0 +1,32 @@
+"""A worker's commands, for given events."""
+
+from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import StepResult
+from kvbaton.server.protocol.messages import Submit
+from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.state import WorkerState
+
+
+def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
+    scheduler = Scheduler(SchedulerConfig(200, page_size=2, chunk_size=8, max_running=8, root_key=b""))
+    for page in scheduler.allocator.allocate(200).pages:
+        scheduler.allocator.publish(page, b"old %d" % page)
+        scheduler.allocator.release(page)
+    core = WorkerCore(WorkerState(scheduler, page_bytes=1, context_length=400, descriptor=b"", tiers=("host",)))
+    pending = [events.MessageReceived("router", Submit(str(n), [n], 1, SamplingParams(60))) for n in range(4)]
+    num_saved = num_waits = 0
+    while pending:
+        event = pending.pop(0)
+        issued = core.handle(event, now=0.0)
+        for command in sorted(issued, key=lambda command: isinstance(command, commands.RunStep)):  # copies end first
+            if isinstance(command, commands.SavePages):
+                num_saved += len(command.pages)
+                pending.append(events.PagesSaved(command.save_id))
+            elif isinstance(command, commands.RunStep):
+                is_under_way = command.sequences[0].start > 2  # their admissions did wait
+                num_waits += is_under_way and not isinstance(event, events.StepDone)
+                pending.append(events.StepDone([StepResult(tokens=[7]) for _ in command.sequences], 0.0))
+    assert (core.idle, num_waits) == (True, 0)
+    assert num_saved >= 4 * 30
