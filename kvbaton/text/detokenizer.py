@@ -1,7 +1,9 @@
 """Tokens to text, one at a time, never giving out half a character or the start of a stop string."""
 
 import codecs
+from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kvbaton.text.tokenizer import ModelTokenizer
 
@@ -59,3 +61,18 @@ class Detokenizer:
         """The earliest stop string that ends in the new text."""
         found = (text.find(stop, max(0, len(self._held_back) - len(stop) + 1)) for stop in self._stop_strings)
         return min((at for at in found if at >= 0), default=None)
+
+
+class PromptText(NamedTuple):
+    text: str
+    offsets: Sequence[int]  # where each token starts in it
+
+
+def detokenize_prompt(tokenizer: ModelTokenizer, prompt: list[int]) -> PromptText:
+    detokenizer = Detokenizer(tokenizer, continues_text=False, skip_special_tokens=False)
+    pieces = []
+    offsets = array("Q")
+    for count, token in enumerate(prompt, 1):
+        offsets.append(detokenizer.num_chars)
+        pieces.append(detokenizer.add(token, last=count == len(prompt)))
+    return PromptText("".join(pieces), offsets)

@@ -1,20 +1,17 @@
 """One choice of a reply: its sequence's outputs, turned into a delta for each token."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kvbaton.engine.sequence import Counts, Logprob
+from kvbaton.server.api.logprobs import LogprobTable
 from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.protocol.messages import Output
 from kvbaton.text.chat_parser import ChatParser, Part
 from kvbaton.text.detokenizer import Detokenizer
 
-
-class TokenLogprob(NamedTuple):
-    token: int
-    logprob: Logprob | None  # the first token of a prompt has none
-    text_offset: int
+_MERGED_PART_CHARS = 4096  # each merge copies the part, so it must stay short
 
 
 @dataclass
@@ -22,28 +19,36 @@ class Delta:
     """What a choice gains. A whole reply is the sum of its deltas."""
 
     parts: list[Part] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    logprobs: LogprobTable = field(default_factory=LogprobTable)
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))
     draft_marks: list[bool] = field(default_factory=list)  # for each token, whether it was an accepted draft
     finish_reason: str | None = None
 
     def extend(self, other: "Delta") -> None:
-        self.parts += other.parts
-        self.logprobs += other.logprobs
+        for part in other.parts:
+            self._add_part(part)
+        self.logprobs.extend(other.logprobs)
         self.tokens += other.tokens
         self.draft_marks += other.draft_marks
         self.finish_reason = other.finish_reason
+
+    def _add_part(self, part: Part) -> None:
+        """Runs of text are merged, since a part for each token would take many times the room of its characters."""
+        last = self.parts[-1] if self.parts else None
+        if last and last.kind == part.kind != "call" and len(last.text) < _MERGED_PART_CHARS:
+            self.parts[-1] = Part(part.kind, last.text + part.text)
+        else:
+            self.parts.append(part)
 
 
 class Choice:
     def __init__(self, request: GenerationRequest, index: int) -> None:
         self.index = index
-        self.prompt, self.params = request.choices[index]
+        self.prompt, self.params, self._echo = request.choices[index]
         self.counts = Counts()
         self.num_generated = 0
         self.num_cached = 0  # of the prompt, as of the first token
         self.finish_reason: str | None = None
-        self._request = request
         self._detokenizer = Detokenizer(
             request.tokenizer,
             stop_strings=request.stop_strings,
@@ -51,19 +56,23 @@ class Choice:
             skip_special_tokens=request.skip_special_tokens,
         )
         self._chat_parser = ChatParser(request.chat) if request.chat else None
-        self._prompt_logprobs: list[Logprob | None] = [None]
-        self._num_echoed_chars = 0
+        self._prompt_logprobs = LogprobTable()
+        self._num_echoed_chars = len(self._echo.text) if self._echo else 0
+        if self.params.prompt_logprobs:
+            self._add_prompt_logprob(None)
 
     def take(self, output: Output) -> Iterator[Delta]:
         """Stops at a stop string, so the rest of an accepted run leaves no trace."""
         self.counts.add(output.counts)
         if not output.tokens:
-            self._prompt_logprobs += output.logprobs
+            for logprob in output.logprobs:
+                self._add_prompt_logprob(logprob)
         prompt_is_done = output.tokens or output.finish_reason
         if prompt_is_done and not self.num_generated:
             self.num_cached = min(self.counts.cached_tokens, len(self.prompt) - 1)
-            if self._request.echo:
-                yield self._echo()
+            if self._echo:
+                logprobs, self._prompt_logprobs = self._prompt_logprobs, LogprobTable()
+                yield Delta(parts=[Part("content", self._echo.text)], logprobs=logprobs)
         if output.finish_reason and not output.tokens:
             self.finish_reason = output.finish_reason
             yield Delta(finish_reason=output.finish_reason)
@@ -80,23 +89,16 @@ class Choice:
                 self.counts.accepted_tokens -= max(0, num_accepted - index - 1)
                 return
 
-    def _echo(self) -> Delta:
-        detokenizer = Detokenizer(self._request.tokenizer, continues_text=False, skip_special_tokens=False)
-        pieces, offsets = [], []
-        for count, token in enumerate(self.prompt, 1):
-            offsets.append(detokenizer.num_chars)
-            pieces.append(detokenizer.add(token, last=count == len(self.prompt)))
-        self._num_echoed_chars = detokenizer.num_chars
-        delta = Delta(parts=[Part("content", "".join(pieces))])
-        if self.params.prompt_logprobs:
-            delta.logprobs = list(map(TokenLogprob, self.prompt, self._prompt_logprobs, offsets))
-        return delta
+    def _add_prompt_logprob(self, logprob: Logprob | None) -> None:
+        assert self._echo is not None
+        position = len(self._prompt_logprobs)
+        self._prompt_logprobs.append(self.prompt[position], logprob, self._echo.offsets[position])
 
     def _add_token(self, token: int, logprob: Logprob | None, was_draft: bool, finish_reason: str | None) -> Delta:
         self.num_generated += 1
-        delta = Delta(tokens=[token], draft_marks=[was_draft])
+        delta = Delta(tokens=array("I", [token]), draft_marks=[was_draft])
         if logprob:
-            delta.logprobs = [TokenLogprob(token, logprob, self._num_echoed_chars + self._detokenizer.num_chars)]
+            delta.logprobs.append(token, logprob, self._num_echoed_chars + self._detokenizer.num_chars)
         text = self._detokenizer.add(
             None if finish_reason == "stop" else token,  # a stop token is left out of the text
             may_stop=self.num_generated > self.params.min_tokens,

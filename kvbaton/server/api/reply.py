@@ -1,7 +1,9 @@
 """Writes a generation to its client, whole or streamed. However that ends, the generation ends with it."""
 
 import asyncio
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -9,23 +11,47 @@ from starlette.types import Receive, Scope, Send
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.logprobs import check_kept_logprobs
 
 _UNREAD_TIMEOUT_S = 60.0  # for which a client may leave its socket full
+_CHUNK_BYTES = 64 << 10
+_WHOLE_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Formatter(Protocol):
-    """A dialect's way to write one generation."""
+    """A dialect's way to write one generation. It gives pieces, each of which takes little time to make."""
 
-    def choice(self, index: int, total: Delta) -> Any:
-        """One choice of a whole reply."""
+    def whole(self, totals: list[Delta]) -> Iterator[bytes]:
+        """A whole reply, from each choice's total."""
 
-    def whole(self, choices: list[Any]) -> bytes: ...
-
-    def events(self, index: int, delta: Delta) -> bytes:
+    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         """Server-sent events for one delta. Once the generation is finished, they end the stream."""
 
     def error_events(self, error: ApiError) -> bytes: ...
+
+
+def _take_chunk(pieces: Iterator[bytes]) -> bytes:
+    """Only the last is shorter than `_CHUNK_BYTES`."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _CHUNK_BYTES:
+            break
+    return bytes(chunk)
+
+
+async def _write(send: Send, pieces: Iterable[bytes], last: bool) -> None:
+    """A chunk is made only when the client has room for it, and other requests get a turn after each."""
+    remaining = iter(pieces)
+    while True:
+        chunk = _take_chunk(remaining)
+        has_more = len(chunk) >= _CHUNK_BYTES
+        async with asyncio.timeout(_UNREAD_TIMEOUT_S):
+            await send({"type": "http.response.body", "body": chunk, "more_body": has_more or not last})
+        if not has_more:
+            return
+        await asyncio.sleep(0)
 
 
 class Reply(Response):
@@ -52,31 +78,30 @@ class Reply(Response):
 
     async def _write_whole(self, scope: Scope, receive: Receive, send: Send) -> str:
         totals = [Delta() for _ in self._generation.request.choices]
+        num_logprobs = 0
         try:
             async for index, delta in self._generation.deltas():
+                num_logprobs += delta.logprobs.num_logprobs
+                check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
                 totals[index].extend(delta)
         except ApiError as error:
             await error.response()(scope, receive, send)
             return "error"
-        choices = []
-        for index, total in enumerate(totals):
-            choices.append(self._formatter.choice(index, total))
-            await asyncio.sleep(0)  # other streams get a turn
-        await Response(self._formatter.whole(choices), media_type="application/json")(scope, receive, send)
+        pieces = self._formatter.whole(totals)
+        first = _take_chunk(pieces)
+        length = [(b"content-length", b"%d" % len(first))] if len(first) < _CHUNK_BYTES else []
+        await send({"type": "http.response.start", "status": 200, "headers": length + _WHOLE_HEADERS})
+        await _write(send, chain([first], pieces), last=True)
         return "ok"
 
     async def _write_stream(self, scope: Scope, receive: Receive, send: Send) -> str:
-        async def write(body: bytes, last: bool) -> None:
-            async with asyncio.timeout(_UNREAD_TIMEOUT_S):
-                await send({"type": "http.response.body", "body": body, "more_body": not last})
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for index, delta in self._generation.deltas():
-                await write(self._formatter.events(index, delta), last=self._generation.finished)
+                await _write(send, self._formatter.events(index, delta), last=self._generation.finished)
                 if self._generation.finished:
                     break  # without another await, at which the end of the response would look like a disconnect
         except ApiError as error:
-            await write(self._formatter.error_events(error), last=True)
+            await _write(send, [self._formatter.error_events(error)], last=True)
             return "error"
         return "ok"

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.text.chat_parser import ChatParserConfig
+from kvbaton.text.detokenizer import PromptText
 from kvbaton.text.tokenizer import ModelTokenizer
 
 
 class ChoiceRequest(NamedTuple):
     prompt: list[int]
     params: SamplingParams
+    echo: PromptText | None  # what its text starts with; the choices of one prompt share it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,5 +27,4 @@ class GenerationRequest:
     stream: bool
     stop_strings: list[str]
     skip_special_tokens: bool
-    echo: bool = False  # the text starts with the prompt
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text

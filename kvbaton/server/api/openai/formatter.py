@@ -2,13 +2,16 @@
 
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.json import encode
 
-from kvbaton.server.api.choice import Delta, TokenLogprob
+from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.lazy_json import encode_lazily
+from kvbaton.server.api.logprobs import LogprobTable, TokenLogprob
 from kvbaton.server.api.openai.schema import GenerationBody
 from kvbaton.text.chat_parser import Part
 
@@ -17,8 +20,10 @@ Json = dict[str, Any]
 _END_OF_STREAM = b"data: [DONE]\n\n"
 
 
-def _event(content: Json) -> bytes:
-    return b"data: %s\n\n" % encode(content)
+def _event(content: Json) -> Iterator[bytes]:
+    yield b"data: "
+    yield from encode_lazily(content)
+    yield b"\n\n"
 
 
 class OpenAIFormatter:
@@ -38,7 +43,7 @@ class OpenAIFormatter:
             "model": self._tokenizer.model_name,
         }
 
-    def choice(self, index: int, total: Delta) -> Json:
+    def _choice(self, index: int, total: Delta) -> Json:
         request = self._request
         choice: Json = {"index": index}
         if request.chat:
@@ -51,31 +56,40 @@ class OpenAIFormatter:
             choice["logprobs"] = format_logprobs(total.logprobs)
         choice["finish_reason"] = total.finish_reason
         if self._return_token_ids:
-            choice["token_ids"] = total.tokens
+            choice["token_ids"] = total.tokens.tolist()
         if self._return_draft_marks:
             choice["draft_marks"] = total.draft_marks
         return choice
 
-    def whole(self, choices: list[Json]) -> bytes:
-        return encode(self._header | {"choices": choices, "usage": self._usage(), "stats": self._generation.stats()})
+    def whole(self, totals: list[Delta]) -> Iterator[bytes]:
+        """The choices are encoded one by one, between the header's fields and the figures."""
+        yield encode(self._header).removesuffix(b"}") + b',"choices":['
+        for index, total in enumerate(totals):
+            if index:
+                yield b","
+            yield from encode_lazily(self._choice(index, total))
+        yield b"]," + encode({"usage": self._usage(), "stats": self._generation.stats()}).removeprefix(b"{")
 
-    def events(self, index: int, delta: Delta) -> bytes:
+    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         options = self._stream_options
-        chunk: Json = self._header | {"choices": [self.choice(index, delta)]}
+        chunk: Json = self._header | {"choices": [self._choice(index, delta)]}
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         elif options.include_usage:
             chunk["usage"] = None
         if not self._generation.finished:
-            return _event(chunk)
+            yield from _event(chunk)
+            return
         chunks = [chunk]
         if options.include_usage:
             chunks.append(self._header | {"choices": [], "usage": self._usage()})
         chunks[-1]["stats"] = self._generation.stats()
-        return b"".join(map(_event, chunks)) + _END_OF_STREAM
+        for chunk in chunks:
+            yield from _event(chunk)
+        yield _END_OF_STREAM
 
     def error_events(self, error: ApiError) -> bytes:
-        return _event(error.body()) + _END_OF_STREAM
+        return b"".join(_event(error.body())) + _END_OF_STREAM
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
@@ -121,7 +135,7 @@ class OpenAIFormatter:
                 calls[-1]["index"] = self._num_calls[index] - 1
         return calls
 
-    def _chat_logprobs(self, logprobs: list[TokenLogprob]) -> Json:
+    def _chat_logprobs(self, logprobs: LogprobTable) -> Json:
         tokenizer = self._tokenizer
 
         def entry(token: int, value: float) -> Json:
@@ -131,14 +145,14 @@ class OpenAIFormatter:
                 "bytes": list(tokenizer.token_bytes(token)),
             }
 
-        content = [
+        content = (
             entry(token, logprob.value) | {"top_logprobs": [entry(*pair) for pair in logprob.top]}
             for token, logprob, _ in logprobs
             if logprob
-        ]
+        )
         return {"content": content, "refusal": None}
 
-    def _completion_logprobs(self, logprobs: list[TokenLogprob]) -> Json:
+    def _completion_logprobs(self, logprobs: LogprobTable) -> Json:
         label = self._tokenizer.token_label
 
         def top(entry: TokenLogprob) -> dict[str, float] | None:
@@ -148,8 +162,8 @@ class OpenAIFormatter:
             return {label(token): value for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]}
 
         return {
-            "tokens": [label(entry.token) for entry in logprobs],
-            "token_logprobs": [entry.logprob.value if entry.logprob else None for entry in logprobs],
-            "top_logprobs": [top(entry) for entry in logprobs],
-            "text_offset": [entry.text_offset for entry in logprobs],
+            "tokens": (label(entry.token) for entry in logprobs),
+            "token_logprobs": (entry.logprob.value if entry.logprob else None for entry in logprobs),
+            "top_logprobs": (top(entry) for entry in logprobs),
+            "text_offset": (entry.text_offset for entry in logprobs),
         }

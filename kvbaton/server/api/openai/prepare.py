@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
+from kvbaton.server.api.logprobs import check_kept_logprobs
 from kvbaton.server.api.openai.schema import (
     MAX_CHOICES,
     ChatRequest,
@@ -21,6 +22,7 @@ from kvbaton.server.api.openai.schema import (
 from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
 from kvbaton.text import grammars
 from kvbaton.text.chat_parser import THINK, ChatParserConfig
+from kvbaton.text.detokenizer import PromptText, detokenize_prompt
 from kvbaton.text.tokenizer import ModelTokenizer
 from kvbaton.text.tool_parsers import TOOL_FORMATS
 
@@ -30,6 +32,7 @@ _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 class _Prompt(NamedTuple):
     tokens: list[int]
     max_tokens: int
+    echo: PromptText | None = None
 
 
 def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
@@ -52,7 +55,10 @@ def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, conte
     grammar = _response_format_grammar(body, tokenizer, in_reasoning=False)
     params = _sampling_params(body, tokenizer, grammar, body.logprobs)
     params = replace(params, prompt_logprobs=body.echo and body.logprobs is not None)
-    return replace(_generation_request(body, tokenizer, prompts, params), echo=body.echo)
+    _check_logprobs_fit(body, prompts, params)
+    if body.echo:
+        prompts = [prompt._replace(echo=detokenize_prompt(tokenizer, prompt.tokens)) for prompt in prompts]
+    return _generation_request(body, tokenizer, prompts, params)
 
 
 def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
@@ -66,7 +72,10 @@ def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: i
     room = _check_fits(tokens, max_tokens, context_length, prompt_field="messages", limit_field=limit_field)
     chat, grammar = _chat_output_rules(body, tokenizer, in_reasoning=text.rstrip().endswith(THINK))
     params = _sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    return replace(_generation_request(body, tokenizer, [_Prompt(tokens, max_tokens or room)], params), chat=chat)
+    prompts = [_Prompt(tokens, max_tokens or room)]
+    if max_tokens:  # few answers come near the rest of the context, so those are counted as they grow
+        _check_logprobs_fit(body, prompts, params)
+    return replace(_generation_request(body, tokenizer, prompts, params), chat=chat)
 
 
 def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[str, list[int]]:
@@ -86,6 +95,18 @@ def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: i
 def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
     if tokens and max(tokens) >= tokenizer.vocab_size:
         raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
+
+
+def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams) -> None:
+    """A stream keeps none of its answer's, but an echoed prompt's are all in one event."""
+    if params.logprobs is None:
+        return
+    num_tokens = 0
+    if params.prompt_logprobs:
+        num_tokens += sum(len(prompt.tokens) for prompt in prompts)
+    if not body.stream:
+        num_tokens += sum(prompt.max_tokens for prompt in prompts)
+    check_kept_logprobs(body.n * num_tokens * (1 + params.logprobs))
 
 
 def _check_fits(
@@ -138,7 +159,7 @@ def _generation_request(
     return GenerationRequest(
         tokenizer=tokenizer,
         choices=[
-            ChoiceRequest(prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed))
+            ChoiceRequest(prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed), prompt.echo)
             for prompt in prompts
             for seed in seeds
         ],

@@ -1,0 +1,73 @@
+"""Logprobs that wait to be sent, and how many of them one request may keep."""
+
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvbaton.engine.sequence import Logprob
+from kvbaton.server.api.errors import ApiError
+
+MAX_KEPT_LOGPROBS = 1 << 24
+
+
+def check_kept_logprobs(count: int) -> None:
+    if count > MAX_KEPT_LOGPROBS:
+        message = f"a reply may hold at most {MAX_KEPT_LOGPROBS} logprobs, counting every choice and alternative; "
+        message += "ask for fewer, or stream the answer"
+        raise ApiError(400, message, "logprobs")
+
+
+class TokenLogprob(NamedTuple):
+    token: int
+    logprob: Logprob | None  # the first token of a prompt has none
+    text_offset: int
+
+
+class LogprobTable:
+    """A list of `TokenLogprob` in flat arrays, where a logprob takes 12 bytes and not the 110 of Python's objects.
+
+    A token's row has its own logprob first and then its alternatives. Token 7 without a logprob, and then token 9 with
+    the alternatives 4 and 9, are:
+
+        tokens    7    9
+        sizes     0    3
+        ids            9     4     9
+        values         -1.5  -0.5  -1.5
+    """
+
+    def __init__(self) -> None:
+        self._tokens = array("I")
+        self._text_offsets = array("Q")
+        self._sizes = array("B")
+        self._ids = array("I")
+        self._values = array("d")
+
+    @property
+    def num_logprobs(self) -> int:
+        return len(self._values)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __iter__(self) -> Iterator[TokenLogprob]:
+        start = 0
+        for token, text_offset, size in zip(self._tokens, self._text_offsets, self._sizes, strict=True):
+            end = start + size
+            top = list(zip(self._ids[start + 1 : end], self._values[start + 1 : end], strict=True))
+            yield TokenLogprob(token, Logprob(self._values[start], top) if size else None, text_offset)
+            start = end
+
+    def append(self, token: int, logprob: Logprob | None, text_offset: int) -> None:
+        row = [(token, logprob.value), *logprob.top] if logprob else []
+        self._tokens.append(token)
+        self._text_offsets.append(text_offset)
+        self._sizes.append(len(row))
+        self._ids.extend(id for id, _ in row)
+        self._values.extend(value for _, value in row)
+
+    def extend(self, other: "LogprobTable") -> None:
+        self._tokens += other._tokens
+        self._text_offsets += other._text_offsets
+        self._sizes += other._sizes
+        self._ids += other._ids
+        self._values += other._values
