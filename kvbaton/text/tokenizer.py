@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import tempfile
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,13 @@ from kvbaton.text.tool_parsers import detect_tool_format
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 _MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that the answer's parsers must see
 _RESERVED_KWARGS = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
+_LONG_TEXT_BYTES = 512 << 10  # tokenising takes up to 400 times a text's size in memory
+_PIECE_CHARS = 32 << 10
+_MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
+
+
+class TextTooLongError(ValueError):
+    pass
 
 
 def read_template(path: str | None) -> str | None:
@@ -59,10 +66,11 @@ class ModelTokenizer:
         self.model_name = model_name
         self.vocab_size = vocab_size
         self.eos_token_ids = eos_token_ids
+        self.definition = files.get("tokenizer.json", b"").decode()
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}
         self.special_ids: set[int] = set()  # what `skip_special_tokens` skips
-        self._loaded = _load(files) if files.get("tokenizer.json") else None
+        self._loaded = _load(files) if self.definition else None
         if self._loaded is not None:
             self._loaded.chat_template = chat_template = chat_template or self._loaded.chat_template
             backend = self._loaded.backend_tokenizer
@@ -70,30 +78,45 @@ class ModelTokenizer:
                 self.added_ids[token.content] = id
                 if token.special and not _MARKUP.search(token.content):
                     self.special_ids.add(id)
-            self._is_byte_level = "ByteLevel" in json.dumps(json.loads(files["tokenizer.json"]).get("decoder"))
+            self._is_byte_level = "ByteLevel" in json.dumps(json.loads(self.definition).get("decoder"))
             self._max_token_chars = max(map(len, backend.get_vocab()))
         self.tool_format = detect_tool_format(str(chat_template), model_type) if tool_format == "auto" else tool_format
 
-    @property
-    def _tokenizer(self) -> Any:
+    def require_text(self) -> None:
         if self._loaded is None:
             raise ValueError("this checkpoint has no tokenizer.json, so it takes only prompts of token ids")
+
+    @property
+    def _tokenizer(self) -> Any:
+        self.require_text()
         return self._loaded
 
-    @cached_property
-    def grammar_tokenizer(self) -> Any:
-        from llguidance import LLTokenizer
+    def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
+        """Refuses a text that is plainly over `max_tokens`, at little cost. The exact check is the caller's."""
+        self.require_text()
+        if self._is_plainly_over(text, max_tokens):
+            limit = f"the maximum context length of {max_tokens} tokens"
+            raise TextTooLongError(f"{len(text)} characters cannot fit in {limit}")
+        return list(self._encoding(text, add_special_tokens).ids)
 
-        source = self._tokenizer.backend_tokenizer.to_str()
-        return LLTokenizer(source, self.vocab_size, list(self.eos_token_ids) or None)
-
-    def encode(self, text: str, context_length: int, add_special_tokens: bool = True) -> list[int]:
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
         backend = self._tokenizer.backend_tokenizer
-        if len(text) > context_length * self._max_token_chars:
-            limit = f"the maximum context length of {context_length} tokens"
-            raise ValueError(f"{len(text)} characters cannot fit in {limit}")
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
-        return list(encoding.ids)
+        return encoding
+
+    def _is_plainly_over(self, text: str, max_tokens: int) -> bool:
+        """A long text is counted in pieces, to stop at the limit. Their tokens are not the text's, so none is kept."""
+        if len(text) > max_tokens * self._max_token_chars:
+            return True
+        if len(text.encode()) <= _LONG_TEXT_BYTES:
+            return False
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            at_least += len(self._encoding(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
+            if at_least > max_tokens:
+                return True
+        return False
 
     def decode(self, tokens: list[int]) -> str:
         pieces = (self.token_bytes(token, index == 0) for index, token in enumerate(tokens))

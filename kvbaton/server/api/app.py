@@ -15,9 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from kvbaton.server.api import status
-from kvbaton.server.api.body import BodyParser
 from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.middleware import AuthMiddleware, RequestIdMiddleware
+from kvbaton.server.api.grammar_checker import GrammarChecker
+from kvbaton.server.api.intake import Intake
+from kvbaton.server.api.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
 from kvbaton.server.api.openai import routes as openai
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address
@@ -51,13 +52,15 @@ def make_app(router: Router) -> FastAPI:
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
     app.state.router = router
     app.state.started = int(time.time())
-    app.state.body_parser = BodyParser()
+    app.state.intake = Intake()
+    app.state.grammar_checker = GrammarChecker()
     app.include_router(openai.routes)
     app.include_router(status.routes)
     app.add_exception_handler(ApiError, _on_api_error)
     app.add_exception_handler(HTTPException, _on_http_error)
     if router.options.api_key:
         app.add_middleware(AuthMiddleware, api_key=router.options.api_key)
+    app.add_middleware(LingerMiddleware)
     app.add_middleware(RequestIdMiddleware)  # added last, so it runs first
 
     # Routes parse their own bodies, so FastAPI has not seen these schemas.
@@ -70,8 +73,9 @@ def make_app(router: Router) -> FastAPI:
 async def run_router(options: ServerOptions, listener: socket.socket) -> None:
     disable_created_metrics()
     router = Router(options)
+    app = make_app(router)
     config = uvicorn.Config(
-        make_app(router),
+        app,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -83,4 +87,5 @@ async def run_router(options: ServerOptions, listener: socket.socket) -> None:
     log.info("listening on http://%s", join_address(*listener.getsockname()[:2]))
     tasks = [asyncio.create_task(router.run()), asyncio.create_task(uvicorn.Server(config).serve([listener]))]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    await app.state.grammar_checker.close()
     done.pop().result()

@@ -1,19 +1,14 @@
-"""Reads and parses a JSON body within the limits, off the event loop."""
+"""Parses a JSON body within the limits, and names the field that is wrong."""
 
-import asyncio
-from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
-from starlette.requests import ClientDisconnect, Request
 
 from kvbaton.server.api.errors import ApiError
 
-MAX_BODY_BYTES = 8 << 20
-_LARGE_BODY_BYTES = 64 << 10
-_MAX_CONTAINERS = 100_000
-_UPLOAD_TIMEOUT_S = 60.0
+MAX_CONTAINERS = 100_000  # building millions would hold the GIL for seconds
 
 
 class Body(BaseModel):
@@ -28,41 +23,20 @@ class Body(BaseModel):
 
 
 B = TypeVar("B", bound=Body)
-T = TypeVar("T")
 
 
-class BodyParser:
-    """Large bodies take turns on one thread, so that they cannot crowd out the ordinary ones."""
-
-    def __init__(self) -> None:
-        self._ordinary_slots = asyncio.Semaphore(4)
-        self._large_slot = asyncio.Semaphore(1)
-
-    async def parse(self, content: bytes, kind: type[B], prepare: Callable[[B], T]) -> T:
-        """`prepare` runs on the same thread, straight after."""
-        async with self._large_slot if len(content) > _LARGE_BODY_BYTES else self._ordinary_slots:
-            return await asyncio.to_thread(lambda: prepare(parse_body(kind, content)))
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body may have at most {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_UPLOAD_TIMEOUT_S):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "the body did not arrive whole") from None
-    return bytes(body)
+def count_containers(text: bytes) -> int:
+    """The arrays and objects in JSON, without building them. Brackets inside strings do not count."""
+    without_escapes = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    chars = np.frombuffer(without_escapes, np.uint8)
+    in_string = np.logical_xor.accumulate(chars == ord('"'))
+    opens = (chars == ord("[")) | (chars == ord("{"))
+    return int(np.count_nonzero(opens & ~in_string))
 
 
 def parse_body(kind: type[B], body: bytes) -> B:
-    if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:  # building them would hold the GIL for seconds
-        raise ApiError(400, f"the body may have at most {_MAX_CONTAINERS} opening brackets and braces")
+    if len(body) > MAX_CONTAINERS and count_containers(body) > MAX_CONTAINERS:
+        raise ApiError(400, f"the body may have at most {MAX_CONTAINERS} arrays and objects")
     try:  # this parser also refuses lone surrogates, and nesting past 200
         given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:

@@ -6,6 +6,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from kvbaton.text.tokenizer import TextTooLongError
+
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -36,5 +38,7 @@ def bad_request_on_error(param: str) -> Iterator[None]:
     """Turns a ValueError into a 400 that names this field."""
     try:
         yield
+    except TextTooLongError as error:
+        raise ApiError(400, str(error), param, "context_length_exceeded") from None
     except ValueError as error:
         raise ApiError(400, str(error), param) from None

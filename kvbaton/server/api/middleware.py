@@ -1,8 +1,10 @@
-"""What every request passes through: it gets an id, and its API key is checked."""
+"""What every request passes through: it gets an id, its API key is checked, and a refusal reaches its client."""
 
+import asyncio
 import hmac
 import re
 import uuid
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,6 +13,7 @@ from kvbaton.server.api.errors import ApiError
 
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _SAFE_ID = re.compile(r"[!-~]{1,128}")  # it goes into a header and the log
+_LINGER_TIMEOUT_S = 30.0
 
 
 class RequestIdMiddleware:
@@ -27,6 +30,41 @@ class RequestIdMiddleware:
             await send(message)
 
         await self._app(scope, receive, send_with_id)
+
+
+class LingerMiddleware:
+    """Sends an early refusal at once, but ends it only when the rest of the body has come and been thrown away.
+
+    Closing a socket with unread bytes resets it, and most clients read nothing until they have sent everything.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        more_body = True
+        refused = False
+
+        async def receive_and_note() -> Message:
+            nonlocal more_body
+            message = await receive()
+            more_body = message.get("more_body", False)
+            return message
+
+        async def send_and_linger(message: Message) -> None:
+            nonlocal refused
+            if message["type"] == "http.response.start":
+                refused = message["status"] >= 400
+            elif refused and more_body and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LINGER_TIMEOUT_S):
+                        while more_body:
+                            await receive_and_note()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, receive_and_note, send_and_linger)
 
 
 class AuthMiddleware:

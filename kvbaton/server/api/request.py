@@ -27,4 +27,10 @@ class GenerationRequest:
     stream: bool
     stop_strings: list[str]
     skip_special_tokens: bool
+    grammar_field: str = "response_format"  # the one to blame for a bad grammar
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text
+
+    @property
+    def grammar(self) -> str | None:
+        """Every choice has the same."""
+        return self.choices[0].params.grammar

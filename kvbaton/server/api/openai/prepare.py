@@ -1,4 +1,7 @@
-"""Turns a body into token ids and sampling parameters. Whatever a worker would refuse is refused here."""
+"""Turns a body into token ids and sampling parameters. Whatever a worker would refuse is refused here.
+
+Grammars are the exception: they are only written here, and `GrammarChecker` has them compiled.
+"""
 
 import secrets
 from contextlib import suppress
@@ -8,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from pydantic_core import from_json
 
 from kvbaton.engine.sequence import SamplingParams
+from kvbaton.server.api.body import MAX_CONTAINERS, count_containers
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.logprobs import check_kept_logprobs
 from kvbaton.server.api.openai.schema import (
@@ -75,10 +79,12 @@ def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: i
     prompts = [_Prompt(tokens, max_tokens or room)]
     if max_tokens:  # few answers come near the rest of the context, so those are counted as they grow
         _check_logprobs_fit(body, prompts, params)
-    return replace(_generation_request(body, tokenizer, prompts, params), chat=chat)
+    request = replace(_generation_request(body, tokenizer, prompts, params), chat=chat)
+    return request if body.tool_choice in ("none", "auto") else replace(request, grammar_field="tools")
 
 
 def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[str, list[int]]:
+    _check_arguments(body.messages)
     with bad_request_on_error("messages"):
         text = tokenizer.render_chat(
             [_for_template(message) for message in body.messages],
@@ -95,6 +101,13 @@ def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: i
 def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
     if tokens and max(tokens) >= tokenizer.vocab_size:
         raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """Arguments are JSON inside strings, so the body's own limit has not seen them, and they are parsed too."""
+    arguments = [call.function.arguments for message in messages for call in message.tool_calls or ()]
+    if sum(count_containers(text.encode()) for text in arguments if isinstance(text, str)) > MAX_CONTAINERS:
+        raise ApiError(400, f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects", "messages")
 
 
 def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams) -> None:

@@ -1,16 +1,19 @@
 """OpenAI's routes, and the two for tokens that vLLM and SGLang add to them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.body import Body, BodyParser, read_body
+from kvbaton.server.api.body import Body
 from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.grammar_checker import GrammarChecker
+from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.openai import prepare, schema
 from kvbaton.server.api.openai.formatter import OpenAIFormatter
 from kvbaton.server.api.reply import Reply
@@ -22,6 +25,8 @@ B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=schema.GenerationBody)
 T = TypeVar("T")
 
+_MAX_TOKENIZED = 1 << 19  # clients count tokens to learn whether a text fits, so these routes go past the context
+
 BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)
 routes = APIRouter()
 
@@ -32,12 +37,15 @@ def _openapi_body(kind: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-async def _parse(request: Request, router: Router, kind: type[B], handle: Callable[[B, ModelTokenizer, int], T]) -> T:
+@asynccontextmanager
+async def _parsed(
+    request: Request, router: Router, kind: type[B], handle: Callable[[B, ModelTokenizer, int], T]
+) -> AsyncIterator[T]:
     """`handle` runs on a thread. It gets the body, the tokenizer and the context length."""
-    content = await read_body(request)
-    tokenizer, context_length = ready_tokenizer(router), router.context_length
-    parser: BodyParser = request.app.state.body_parser
-    return await parser.parse(content, kind, lambda body: handle(body, tokenizer, context_length))
+    intake: Intake = request.app.state.intake
+    async with intake.body_of(request) as content:
+        tokenizer, context_length = ready_tokenizer(router), router.context_length
+        yield await intake.parse(content, kind, lambda body: handle(body, tokenizer, context_length))
 
 
 async def _generate(
@@ -47,7 +55,12 @@ async def _generate(
         return body, translate(body, tokenizer, context_length)
 
     arrived = time.monotonic()
-    body, translated = await _parse(request, router, kind, handle)
+    if not router.has_room(1):  # before any work is spent on it
+        raise ApiError(429, "the queue is full (see --max-queued-requests)", code="queue_full")
+    async with _parsed(request, router, kind, handle) as (body, translated):
+        if translated.grammar:
+            checker: GrammarChecker = request.app.state.grammar_checker
+            await checker.check(translated.tokenizer, translated.grammar, translated.grammar_field)
     generation = Generation(router, translated, request.scope["request_id"], arrived)
     return Reply(generation, OpenAIFormatter(generation, body))
 
@@ -65,25 +78,31 @@ async def chat_completions(request: Request, router: RouterDependency) -> Respon
 @routes.post("/tokenize", openapi_extra=_openapi_body(schema.TokenizeRequest))
 async def tokenize(request: Request, router: RouterDependency) -> Response:
     def handle(body: schema.TokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+        max_tokens = max(context_length, _MAX_TOKENIZED)
         if body.prompt is not None:
             with bad_request_on_error("prompt"):
-                tokens = tokenizer.encode(body.prompt, context_length, body.add_special_tokens)
+                tokens = tokenizer.encode(body.prompt, max_tokens, body.add_special_tokens)
         elif body.messages:
-            _, tokens = prepare.render_chat(body, tokenizer, context_length)
+            _, tokens = prepare.render_chat(body, tokenizer, max_tokens)
         else:
             raise ApiError(400, "is required, unless messages are given", "prompt")
         return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context_length})
 
-    return await _parse(request, router, schema.TokenizeRequest, handle)
+    async with _parsed(request, router, schema.TokenizeRequest, handle) as response:
+        return response
 
 
 @routes.post("/detokenize", openapi_extra=_openapi_body(schema.DetokenizeRequest))
 async def detokenize(request: Request, router: RouterDependency) -> Response:
     def handle(body: schema.DetokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+        max_tokens = max(context_length, _MAX_TOKENIZED)
+        if len(body.tokens) > max_tokens:
+            raise ApiError(400, f"may have at most {max_tokens} ids", "tokens")
         prepare.check_token_ids(tokenizer, body.tokens, "tokens")
         return JSONResponse({"prompt": tokenizer.decode(body.tokens)})
 
-    return await _parse(request, router, schema.DetokenizeRequest, handle)
+    async with _parsed(request, router, schema.DetokenizeRequest, handle) as response:
+        return response
 
 
 def _model_card(request: Request, router: Router) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+"""A text far past the context is refused without being tokenised whole, and one that fits is tokenised as ever."""
+
+from unittest import mock
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from kvbaton.text.tokenizer import ModelTokenizer
+
+WORD = "abcdefghijklmnopqrstuvwxyz"
+BACKEND = Tokenizer(models.WordLevel({"?": 0, WORD: 1, "a": 2, "a" * 128: 3}, unk_token="?"))
+BACKEND.pre_tokenizer = pre_tokenizers.Whitespace()
+MODEL = ModelTokenizer(
+    {"tokenizer.json": BACKEND.to_str().encode()}, model_name="m", model_type="", vocab_size=4, eos_token_ids=()
+)
+
+
+def test_counting_stops_soon_after_the_limit():
+    watched = mock.patch.object(MODEL, "_encoding", wraps=MODEL._encoding)
+    with watched as tokenised, pytest.raises(ValueError, match="131072 tokens"):
+        MODEL.encode("a " * 4_000_000, 131_072)
+    assert 262_144 < sum(len(call.args[0]) for call in tokenised.call_args_list) < 400_000
+
+
+def test_a_long_text_that_just_fits_has_its_own_tokens_and_not_its_pieces():
+    assert MODEL.encode(f"{WORD} " * 50_000, 50_000) == [1] * 50_000
