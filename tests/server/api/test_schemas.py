@@ -1,0 +1,100 @@
+"""No schema ends or holds up a process that serves others."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.server.api.test_api import CHAT, CITY, HELLO, schema
+from tests.support.deploy import body, ended, until
+from tests.text import schemas
+
+
+def ask(cluster, definition):
+    return cluster.http.post("/v1/completions", json=body(5, 8, response_format=schema(definition)))
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["error"]["message"]
+
+
+def probe_of(cluster):
+    (probe,) = psutil.Process(cluster.router.pid).children()
+    return probe
+
+
+@pytest.mark.parametrize(
+    ("definition", "limit"),
+    [
+        (schemas.reference_chain(40), "bytes of stack"),
+        (schemas.slow(), "2 s to compile"),
+        (schemas.huge(), "may take at most"),  # its memory or its time, whichever this host runs out of first
+        (schemas.optional_properties(4000), "1024 optional properties"),
+    ],
+    ids=["deep", "slow", "huge", "wide"],
+)
+def test_a_costly_schema_gets_a_400_that_names_its_limit(pair, definition, limit):
+    message = refusal(ask(pair, definition))
+    assert message.startswith("response_format: ") and limit in message
+    assert ask(pair, {"const": limit}).status_code == 200
+
+
+def test_a_forced_tool_is_checked_too(deploy, tmp_path):
+    template = tmp_path / "without_tools.jinja"  # or the schema's text would not fit in the context
+    template.write_text("{{ messages[0].content }}")
+    cluster = deploy(prefill=(), router={"chat_template": template})
+    tools = [{"function": {"name": "deep", "parameters": schemas.reference_chain(40)}}]
+    message = refusal(cluster.http.post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": "required"}))
+    assert message.startswith("tools: ") and "bytes of stack" in message
+    assert cluster.healthy()
+
+
+def test_the_deepest_chain_of_references_that_passes_is_safe_in_a_worker(pair):
+    passes, fails = 1, 40
+    while fails - passes > 1:
+        length = (passes + fails) // 2
+        response = ask(pair, schemas.reference_chain(length))
+        if response.status_code == 200:
+            passes = length
+        else:
+            assert "stack" in refusal(response)
+            fails = length
+    assert passes > 1
+    assert pair.decode.process.is_alive()
+
+
+@pytest.mark.parametrize("definition", [schemas.optional_properties(510), {"description": "界" * 45_000}], ids=range(2))
+def test_large_schemas_within_the_limits_are_served(pair, definition):
+    assert ask(pair, definition).json()["usage"]["completion_tokens"] > 1
+
+
+def test_plain_requests_and_known_grammars_wait_for_no_compile(pair):
+    assert ask(pair, CITY).status_code == ask(pair, {"const": "starts the probe"}).status_code == 200
+    probe = probe_of(pair)
+    probe.suspend()
+    with ThreadPoolExecutor(8) as threads:
+        try:
+            new = [threads.submit(ask, pair, {"const": f"new {index}"}) for index in range(8)]
+            for _ in range(3):
+                pair.complete(body(5, 2))
+                assert ask(pair, CITY).status_code == 200
+            assert not any(response.done() for response in new)
+        finally:
+            probe.resume()
+        assert {response.result().status_code for response in new} == {200}
+
+
+def test_the_probe_starts_on_first_use_is_replaced_and_ends_with_the_router(deploy):
+    cluster = deploy(prefill=())
+    assert not psutil.Process(cluster.router.pid).children()
+    assert ask(cluster, {"const": 1}).status_code == 200
+    first = probe_of(cluster)
+    first.kill()
+    until(lambda: not first.is_running())
+    assert cluster.healthy()
+    assert ask(cluster, {"const": 2}).status_code == 200
+    second = probe_of(cluster)
+    cluster.router.signal(signal.SIGKILL)
+    until(lambda: ended([second]))
