@@ -85,8 +85,9 @@ class GrammarMatchers:
                 threading.stack_size(usual)
             return self._compiling[grammar]
 
-    def compile(self, grammar: str) -> CompiledGrammar:
-        return self.submit(grammar).result()
+    def compile(self, grammar: str) -> None:
+        """Waits for `submit`, and holds nothing afterwards."""
+        self.submit(grammar).result()
 
     def _compile_and_cache(self, grammar: str) -> CompiledGrammar:
         try:
@@ -127,7 +128,7 @@ class GrammarMatchers:
         """The mask after `answer`, whose last `num_drafts` tokens may yet be rejected."""
         progress = self._progress.get(id)
         if progress is None or progress.compiled.is_broken:
-            compiled = self.compile(grammar)
+            compiled = self.submit(grammar).result()
             progress = _Progress(compiled, compiled.matcher.deep_copy(), num_consumed=0)
         started = time.thread_time()
         allowed = self._advance(id, progress, answer, num_drafts)

@@ -92,17 +92,17 @@ def grammar(schema):
 
 def test_a_cached_grammar_waits_for_no_compile(matchers):
     ordinary, large = grammar({"type": "object"}), grammar({"const": "x" * 200_000})
-    compiled = matchers.compile(ordinary)
+    compiled = matchers.submit(ordinary).result()
     compiling = matchers.submit(large)
     assert matchers.submit(ordinary).result(timeout=0) is compiled
     assert matchers.submit(large).result() is compiling.result()
 
 
 def test_large_grammars_leave_the_cache_unless_they_are_held_and_ordinary_ones_stay(matchers):
-    ordinary = weakref.ref(matchers.compile(grammar({"type": "object"})))
+    ordinary = weakref.ref(matchers.submit(grammar({"type": "object"})).result())
     longest = grammar({"const": "x" * 250_000})
     held = matchers.submit(longest)
-    large = [weakref.ref(matchers.compile(grammar({"const": letter * 200_000}))) for letter in "abcdefgh"]
+    large = [weakref.ref(matchers.submit(grammar({"const": letter * 200_000})).result()) for letter in "abcdefgh"]
     assert sum(compiled() is not None for compiled in large) * 90e6 < MAX_CACHE_BYTES  # each was measured at 94 MB
     assert ordinary() is not None
     assert matchers.submit(longest).result(timeout=0) is held.result()
@@ -110,7 +110,7 @@ def test_large_grammars_leave_the_cache_unless_they_are_held_and_ordinary_ones_s
 
 def test_a_grammar_counts_for_more_as_its_lexer_grows(matchers, encode):
     counting = grammar({"type": "string", "maxLength": 9999})  # each length is a new state
-    compiled = matchers.compile(counting)
+    compiled = matchers.submit(counting).result()
     before = compiled.num_bytes
     for length in range(200):
         matchers.allowed_tokens("a", counting, encode('"' + "x" * length), num_drafts=0)
