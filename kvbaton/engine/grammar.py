@@ -45,7 +45,7 @@ class _Progress(NamedTuple):
 class GrammarMatchers:
     """An llguidance matcher for each sequence. They are only a cache: any of them can be rebuilt from the tokens.
 
-    `submit` and `compile` may be called from any thread, and the rest from the one that runs steps.
+    `submit` may be called from any thread, and the rest from the one that runs steps.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -84,10 +84,6 @@ class GrammarMatchers:
                 self._compiling[grammar] = self._thread.submit(self._compile_and_cache, grammar)
                 threading.stack_size(usual)
             return self._compiling[grammar]
-
-    def compile(self, grammar: str) -> None:
-        """Waits for `submit`, and holds nothing afterwards."""
-        self.submit(grammar).result()
 
     def _compile_and_cache(self, grammar: str) -> CompiledGrammar:
         try:

@@ -136,11 +136,29 @@ class Scheduler:
                 self._retract(victim)
             if victims and self._victims_for(seq, num_slots) != []:
                 return  # a copy still holds some of their pages
-            self._reuse_cached_pages(seq)
+            self.reuse_cached_pages(seq)
             allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
             seq.pages += allocation.pages
             self._move(seq, SequenceStatus.FILLING)
             yield Admission(seq, allocation.evicted)
+
+    def reuse_cached_pages(self, seq: Sequence) -> bool:
+        """Take the pages in the pool that carry on from the computed count. Returns whether there were any."""
+        cached = self._cached_pages(seq)
+        for page in cached:
+            index, before = seq.next_page_index, seq.num_computed
+            self.allocator.hold(page)
+            if index < len(seq.pages):
+                self.allocator.release(seq.pages[index])
+                seq.pages[index] = page
+            else:
+                seq.pages.append(page)
+            seq.num_computed = seq.page_end(index)
+            if not seq.recompute_below:  # finding its own pages again is no cache hit
+                seq.counts.cached_tokens += seq.num_computed - before
+            if seq.ends_in_partial_page:
+                self.allocator.unpublish(page)  # the sequence goes on writing it
+        return bool(cached)
 
     def page_filled(self, seq: Sequence) -> int:
         """A copy has filled the sequence's next page. Returns the tokens gained."""
@@ -186,7 +204,7 @@ class Scheduler:
         self._out_of_pages = False
         for seq in self.running:
             if seq.num_missing:
-                self._reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
+                self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
         shares = share_chunk([seq for seq in self.running if seq.num_missing], self.config.chunk_size)
         for seq in list(self.running):
             if seq.status is not SequenceStatus.RUNNING:
@@ -307,21 +325,6 @@ class Scheduler:
                     break
                 pages.append(page)
         return pages
-
-    def _reuse_cached_pages(self, seq: Sequence) -> None:
-        for page in self._cached_pages(seq):
-            index, before = seq.next_page_index, seq.num_computed
-            self.allocator.hold(page)
-            if index < len(seq.pages):
-                self.allocator.release(seq.pages[index])
-                seq.pages[index] = page
-            else:
-                seq.pages.append(page)
-            seq.num_computed = seq.page_end(index)
-            if not seq.recompute_below:  # finding its own pages again is no cache hit
-                seq.counts.cached_tokens += seq.num_computed - before
-            if seq.ends_in_partial_page:
-                self.allocator.unpublish(page)  # the sequence goes on writing it
 
     def _release_pages(self, seq: Sequence) -> None:
         for page in reversed(seq.pages):  # so that a prefix is evicted after its continuations

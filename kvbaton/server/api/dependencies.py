@@ -1,4 +1,4 @@
-"""What routes are given, and the check that most of them start with."""
+"""What routes are given, and the checks that they start with."""
 
 from typing import Annotated
 
@@ -22,3 +22,8 @@ def ready_tokenizer(router: Router) -> ModelTokenizer:
     if not router.healthy or router.tokenizer is None:
         raise ApiError(503, "no decode worker is ready")
     return router.tokenizer
+
+
+def check_room(router: Router, num_sequences: int) -> None:
+    if not router.has_room(num_sequences):
+        raise ApiError(429, "the queue is full (see --max-queued-requests)", code="queue_full")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Counts
 from kvbaton.server.api.choice import Choice, Delta
+from kvbaton.server.api.dependencies import check_room
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.api.timeline import Phases, Timeline
@@ -54,8 +55,7 @@ class Generation:
         return self._num_unfinished == 0
 
     def begin(self) -> None:
-        if not self._router.has_room(len(self._choices)):
-            raise ApiError(429, "the queue is full (see --max-queued-requests)", code="queue_full")
+        check_room(self._router, len(self._choices))
         self._router.num_sequences += len(self._choices)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:

@@ -30,6 +30,7 @@ class OutputStream:
     router_id: str
     last_polled: float
     next_serial: int = 0
+    compiled_grammar: object = None
 
 
 class _PendingSave(NamedTuple):
@@ -90,7 +91,8 @@ class WorkerCore:
                 self.tier_loader.on_page_loaded(event)
             case events.PagesSaved(save_id):
                 self._on_pages_saved(save_id)
-            case events.GrammarCompiled(id) if id in self.streams:
+            case events.GrammarCompiled(id, compiled) if id in self.streams:
+                self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
         self.scheduler.capacity = self._capacity(self.receiver.num_quarantined())
         self._admit()

@@ -44,6 +44,7 @@ class PagesSaved(NamedTuple):
 
 class GrammarCompiled(NamedTuple):
     sequence_id: str
+    compiled: object  # while something refers to this, the grammar stays compiled
 
 
 Event = MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | PagesSaved | GrammarCompiled

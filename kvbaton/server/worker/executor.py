@@ -59,7 +59,6 @@ class CommandExecutor:
         self._loads: dict[int, LoadHandle] = {}
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
-        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
     def execute(self, command: commands.Command) -> None:
         match command:
@@ -90,8 +89,7 @@ class CommandExecutor:
                 self._watchdog.watch(f"a copy to the {tier} tier", saved)
                 self._when_done(saved, lambda _: events.PagesSaved(save_id))
             case commands.CompileGrammar(sequence_id, grammar):
-                compiled = self._grammar_thread.submit(self._runner.grammars.compile, grammar)
-                self._when_done(compiled, lambda _: events.GrammarCompiled(sequence_id))
+                self._when_done(self._runner.grammars.submit(grammar), partial(events.GrammarCompiled, sequence_id))
 
     def flush_store(self) -> None:
         if isinstance(tier := self.tiers.get("store"), StoreTier):
@@ -134,11 +132,11 @@ class CommandExecutor:
         self._ranks.write(write.descriptor, ranges).add_done_callback(on_written)
 
     def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event] | None) -> None:
-        def on_done(_: object) -> None:
-            if error := future.exception():
+        def on_done(done: "Future[T]") -> None:  # using `future` here would keep its result alive in a cycle
+            if error := done.exception():
                 self._on_loop(self._on_crash, error)
             elif make_event:
-                self._on_loop(self._on_event, make_event(future.result()))
+                self._on_loop(self._on_event, make_event(done.result()))
 
         future.add_done_callback(on_done)
 

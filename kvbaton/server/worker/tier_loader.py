@@ -85,6 +85,8 @@ class TierLoader:
         self._stop(load)
         if load.pages:
             self._state.counters[f"{load.tier}_misses_total"] += 1
+            if self._scheduler.reuse_cached_pages(load.seq):  # it had never left the pool, though later ones may have
+                return self.begin(load.seq)
         self._try_tiers(load.seq, load.later_tiers)
 
     def _stop(self, load: TierLoad) -> None:

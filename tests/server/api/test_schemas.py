@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from tests.server.api.test_api import CHAT, CITY, HELLO, schema
+from tests.support import schemas
 from tests.support.deploy import body, ended, until
-from tests.text import schemas
 
 
 def ask(cluster, definition):

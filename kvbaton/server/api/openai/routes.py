@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.server.api.body import Body
-from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
+from kvbaton.server.api.dependencies import RouterDependency, check_room, ready_tokenizer
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.grammar_checker import GrammarChecker
@@ -55,8 +55,7 @@ async def _generate(
         return body, translate(body, tokenizer, context_length)
 
     arrived = time.monotonic()
-    if not router.has_room(1):  # before any work is spent on it
-        raise ApiError(429, "the queue is full (see --max-queued-requests)", code="queue_full")
+    check_room(router, 1)  # before any work is spent on it
     async with _parsed(request, router, kind, handle) as (body, translated):
         if translated.grammar:
             checker: GrammarChecker = request.app.state.grammar_checker
