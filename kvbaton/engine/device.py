@@ -13,6 +13,13 @@ def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def finite_rows(logits: Tensor) -> Tensor:
+    """For each row, whether it is free of NaN and infinities. Never waits."""
+    if logits.is_cpu:  # numpy takes one pass over them, and torch several
+        return torch.from_numpy(np.isfinite(logits.numpy()).all(1))
+    return logits.isfinite().all(1)
+
+
 class InputBuffer:
     """Integers that the host writes and kernels read, at a fixed address. On a CPU, `host` and `tensor` are one."""
 
@@ -37,7 +44,8 @@ class SampledTokens:
         resolve(tensor([5, 101]))     makes it [5, 42], on the device
         to_host([100, 101])           waits, and returns [7, 42]
 
-    Without `on_device` there are no placeholders, and `add` returns the tokens themselves.
+    Without `on_device` there are no placeholders, and `add` returns the tokens themselves. Flags may be added too,
+    so that they come back with the same wait.
     """
 
     def __init__(self, vocab_size: int, capacity: int, device: torch.device, on_device: bool) -> None:

@@ -25,6 +25,7 @@ class Answer:
     drafts: list[list[int]] = field(default_factory=list)  # one run per step
     hidden: list[Tensor] = field(default_factory=list)  # one piece per step, if they were asked for
     finish_reason: str | None = None
+    error: str | None = None  # why, if the finish reason is "error"
 
 
 class Engine:
@@ -35,11 +36,14 @@ class Engine:
         self.scheduler = Scheduler(self.runner.scheduler_config)
         self._ids = map(str, itertools.count())
 
-    def generate(self, requests: Requests) -> list[Answer]:
-        return sorted(self.stream(requests), key=lambda answer: answer.index)
+    def generate(self, requests: Requests, keep_going: bool = False) -> list[Answer]:
+        return sorted(self.stream(requests, keep_going=keep_going), key=lambda answer: answer.index)
 
-    def stream(self, requests: Requests, hidden: bool = False) -> Iterator[Answer]:
-        """Answers, as they finish. No page holds hidden states, so requests for those share no pages."""
+    def stream(self, requests: Requests, hidden: bool = False, keep_going: bool = False) -> Iterator[Answer]:
+        """Answers, as they finish. No page holds hidden states, so requests for those share no pages.
+
+        A request that fails raises ValueError, or with `keep_going` ends its own answer with that error.
+        """
         answers = {}
         for index, (prompt, params) in enumerate(requests):
             if len(prompt) + params.max_tokens > self.runner.context_length:
@@ -49,7 +53,7 @@ class Engine:
             self.scheduler.add(seq)
         while answers:
             for seq, result in self._step().advanced:
-                if result.error:
+                if result.error and not keep_going:
                     raise ValueError(result.error)
                 answer = answers[seq]
                 answer.tokens += result.tokens
@@ -58,7 +62,8 @@ class Engine:
                     answer.drafts.append(result.drafts)
                 if hidden:
                     answer.hidden.append(result.hidden.clone())
-                answer.finish_reason = seq.finish_reason
+                answer.error = result.error
+                answer.finish_reason = "error" if result.error else seq.finish_reason
                 if answer.finish_reason:
                     self.scheduler.remove(seq)
                     yield answers.pop(seq)

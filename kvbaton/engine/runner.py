@@ -8,7 +8,7 @@ from torch import Tensor
 from kvbaton.engine.batch import BatchRunner, SequenceRows
 from kvbaton.engine.cache.pool import DeviceMemory, PagePool
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.device import SampledTokens, upload
+from kvbaton.engine.device import SampledTokens, finite_rows, upload
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.fingerprint import LoadedDigests, json_digest, make_fingerprint, root_key
 from kvbaton.engine.grammar import GrammarMatchers
@@ -22,7 +22,7 @@ from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.speculative.carries import carry_pages
 from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
 from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
-from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps
 from kvbaton.rounding import cdiv
@@ -32,6 +32,14 @@ class _Entry(NamedTuple):
     seq: ScheduledSequence
     result: StepResult
     first_row: int  # in the batch
+
+
+class _Verified(NamedTuple):
+    """A row for each pending token and each draft. The lists may hold placeholders."""
+
+    logits: Tensor
+    samples: list[int]
+    finite: list[int]  # whether the row's logits are
 
 
 class ModelRunner:
@@ -60,7 +68,7 @@ class ModelRunner:
         self._dense_contexts = [checkpoint.config.dense_context for checkpoint in config.checkpoints.values()]
         max_sequences = options.max_running_requests
         on_device = isinstance(self.ops, DeviceOps)
-        max_samples = max_sequences * (2 * self.max_drafts + 1)  # each draft, and a sample after each row
+        max_samples = max_sequences * (3 * self.max_drafts + 2)  # each draft, and each row's sample and flag
         self.sampled = SampledTokens(config.model.vocab_size, max_samples, self.ops.device, on_device)
         self.batch_runner = BatchRunner(
             self.ops,
@@ -161,13 +169,13 @@ class ModelRunner:
             self.batch_runner.run(self.draft_model.forward, batch)
 
         sampling = [entry for entry in entries if entry.seq.samples]
-        logits, samples = self._verify(hidden, sampling) if sampling else (hidden[:0], [])
+        verified = self._verify(hidden, sampling) if sampling else _Verified(hidden[:0], [], [])
         if self.model.mtp:
-            pages = carry_pages(sequences, drafts, samples, self.sampled, self.page_size)
+            pages = carry_pages(sequences, drafts, verified.samples, self.sampled, self.page_size)
             self.ops.write(self.model.mtp.carry, pages, hidden)
 
         self.sampled.wait()
-        self._accept(sampling, logits, self.sampled.to_host(samples))
+        self._accept(sampling, verified, hidden)
         for seq, result, first_row in entries:
             num_committed = seq.stop - seq.start + result.num_accepted
             result.hidden = hidden[first_row : first_row + num_committed]
@@ -185,8 +193,8 @@ class ModelRunner:
                 drafts[index] = run
         return drafts
 
-    def _verify(self, hidden: Tensor, entries: list[_Entry]) -> tuple[Tensor, list[int]]:
-        """Sample after each pending token, and after each draft. Returns the logits and the samples."""
+    def _verify(self, hidden: Tensor, entries: list[_Entry]) -> _Verified:
+        """Sample after each pending token, and after each draft."""
         rows, row_indices = [], []
         for seq, result, first_row in entries:
             for count in range(len(result.drafts) + 1):
@@ -195,28 +203,53 @@ class ModelRunner:
         if len(rows) < len(hidden):  # the batch has prompt rows too
             hidden = self.ops.read(hidden[:, None], upload(row_indices, hidden.device))
         logits = self.model.logits(hidden)
-        return logits, self.sampler.sample(logits, rows)
+        return _Verified(logits, self.sampler.sample(logits, rows), self.sampled.add(finite_rows(logits)))
 
-    def _accept(self, entries: list[_Entry], logits: Tensor, samples: list[int]) -> None:
-        """Keep each sequence's samples up to and including the first that differs from its draft."""
+    def _accept(self, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> None:
+        """Keep each sequence's samples up to and including the first that differs from its draft.
+
+        They also end before a row whose logits are not finite. Only the pending token's row fails a request. If a
+        draft's row is the bad one, that draft is pending in the next step, so the request fails after the same
+        tokens as it would without speculation.
+        """
+        samples = self.sampled.to_host(verified.samples)
+        finite = self.sampled.to_host(verified.finite)
         row = 0
-        for seq, result, _ in entries:
+        for entry in entries:
+            seq, result, _ = entry
             assert seq.params is not None
             result.drafts = self.sampled.to_host(result.drafts)
-            for token, draft in zip(samples[row:], [*result.drafts, None], strict=False):
+            for index, draft in enumerate([*result.drafts, None], row):
+                if not finite[index]:
+                    self._rewind_carry(entry, hidden)
+                    break
+                token = samples[index]
                 result.tokens.append(token)
                 if token != draft or token in seq.params.stop_token_ids:
                     break
-            if seq.params.logprobs is not None:
-                kept = logits[row : row + len(result.tokens)]
+            if result.tokens and seq.params.logprobs is not None:
+                kept = verified.logits[row : row + len(result.tokens)]
                 result.logprobs = self.sampler.logprobs(kept, result.tokens, seq.params.logprobs)
-            result.error = self.grammars.errors.get(seq.id)
+            result.error = self.grammars.errors.get(seq.id) if result.tokens else NAN_LOGITS_ERROR
             row += len(result.drafts) + 1
+
+    def _rewind_carry(self, entry: _Entry, hidden: Tensor) -> None:
+        """The device took a bad row to be committed. The page may yet be shared, so it gets the last good row's."""
+        seq, result, first_row = entry
+        if self.model.mtp and result.tokens:
+            last = len(result.tokens) - 1
+            page = seq.pages[(seq.start + last) // self.page_size]
+            self.ops.write(self.model.mtp.carry, upload([page], hidden.device), hidden[first_row + last][None])
+            self.sampled.wait()
 
     def _score_prompt(self, seq: ScheduledSequence, result: StepResult, score_from: int) -> None:
         assert seq.params is not None
         first = max(seq.start, score_from)
-        if first < seq.stop:
-            logits = self.model.logits(result.hidden[first - seq.start :])
+        if first >= seq.stop:
+            return
+        logits = self.model.logits(result.hidden[first - seq.start :])
+        if finite_rows(logits).all():
             next_tokens = seq.tokens[first + 1 : seq.stop + 1]
             result.logprobs = self.sampler.logprobs(logits, next_tokens, seq.params.logprobs or 0)
+        else:
+            result.error = NAN_LOGITS_ERROR

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Logprob, SamplingParams
 
+NAN_LOGITS_ERROR = "the model's logits for this request are NaN or infinite"
+
 
 class ScheduledSequence(NamedTuple):
     """One sequence's part of a step: run `tokens[start:stop]`. If that is the pending token, also draft and sample."""

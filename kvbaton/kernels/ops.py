@@ -137,7 +137,10 @@ class Ops(Protocol):
         """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties."""
+        """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties.
+
+        A row with NaN or infinity still gets one of its tokens, since a draft is fed back before the host sees it.
+        """
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

@@ -176,7 +176,7 @@ class ReferenceOps:
         for row, (temperature, top_k, top_p, min_p), (seed, position) in zip(
             logits.double(), draws.filters.tolist(), draws.counters.tolist(), strict=True
         ):
-            if temperature > 0:
+            if temperature > 0 and row.max().isfinite():
                 ranked = row.sort(descending=True).values
                 ranked = ranked[ranked >= ranked[min(int(top_k) or len(row), len(row)) - 1]]
                 weight = torch.from_numpy(np.exp(((ranked - ranked[0]) / temperature).numpy()))

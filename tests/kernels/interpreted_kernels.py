@@ -5,6 +5,7 @@ The interpreter must be chosen before anything imports Triton, so test_triton.py
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -212,6 +213,9 @@ def test_sampling(vocabulary):
     logits[:, 1::5] = -torch.inf
     counters = torch.stack([torch.randint(-(2**63), 2**63 - 1, (10,)), torch.arange(10)], 1)
     check(lambda ops, r: ops.sample(logits[r], Draws(filters[r], counters[r])), 10)
+    logits[:5], logits[5:8, 0], logits[8:, 0] = torch.nan, torch.nan, torch.inf
+    with np.errstate(invalid="ignore"):
+        assert set(WIDE.sample(logits, Draws(filters, counters)).tolist()) <= set(range(vocabulary))
 
 
 def test_checksums():

@@ -1,0 +1,100 @@
+"""Logits that are not finite fail their own request, after the same tokens on every path, and no other."""
+
+import shutil
+from dataclasses import replace
+from itertools import chain
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import NAN_LOGITS_ERROR
+from tests.support import tiny
+
+BAD = 260  # in no prompt that `tiny` makes
+GREEDY = SamplingParams(max_tokens=12, logprobs=2)
+SHUNS_BAD = replace(GREEDY, logit_bias=((BAD, -100.0),))
+HEALTHY = [(tiny.prompt(9 + 7 * n), replace(SHUNS_BAD, temperature=n % 2, seed=n)) for n in range(3)]
+
+
+def damaged(source, folder, token, value=torch.nan, tensor="model.embed_tokens.weight"):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(f"{source}/model.safetensors")
+    tensors[tensor][token, 0] = value
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def visible(answer):
+    return answer.tokens, answer.logprobs, answer.finish_reason, answer.error
+
+
+def always_draft(engine, guess):
+    """`guess` gives the drafts that follow an answer of some length."""
+    engine.runner.drafter.draft = lambda sequences: [
+        guess(len(seq.tokens) - seq.prompt_length)[: seq.num_drafts] for seq in sequences
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "on_device", "options"),
+    [
+        (torch.nan, False, {}),
+        (torch.nan, True, {"chunked_prefill_size": 5}),
+        (torch.inf, False, {"speculative_algorithm": "ngram"}),
+        (torch.nan, False, {"kernel_backend": "reference", "speculative_num_steps": "1"}),
+    ],
+    ids=str,
+)
+def test_a_bad_embedding_fails_only_the_requests_that_meet_it(checkpoints, tmp_path, value, on_device, options):
+    expected = tiny.engine(checkpoints["deepseek"], **options).generate(HEALTHY)
+    engine = tiny.engine(damaged(checkpoints["deepseek"], tmp_path, BAD, value), **options)
+    engine.runner.sampled.on_device = on_device
+    doomed = [
+        ([*tiny.prompt(20), BAD], GREEDY),
+        ([1, BAD, 2, 3], replace(GREEDY, temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2, min_tokens=3)),
+        ([1, 2, BAD, 3], SamplingParams(max_tokens=0, prompt_logprobs=True)),
+    ]
+    answers = engine.generate(chain(*zip(doomed, HEALTHY, strict=True)), keep_going=True)
+    assert [visible(answer) for answer in answers[::2]] == [([], [], "error", NAN_LOGITS_ERROR)] * 3
+    assert [(visible(a), a.drafts) for a in answers[1::2]] == [(visible(a), a.drafts) for a in expected]
+    assert engine.scheduler.allocator.num_held == 0
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_one_infinite_logit_is_an_error(checkpoints, tmp_path, value):
+    engine = tiny.engine(damaged(checkpoints["deepseek"], tmp_path, BAD, value, "lm_head.weight"))
+    with pytest.raises(ValueError, match=NAN_LOGITS_ERROR):
+        engine.generate([([1, 2], GREEDY)])
+
+
+def test_a_rejected_draft_of_the_bad_token_fails_nothing(checkpoints, tmp_path):
+    expected = tiny.engine(checkpoints["deepseek"]).generate(HEALTHY)
+    engine = tiny.engine(damaged(checkpoints["deepseek"], tmp_path, BAD))
+    always_draft(engine, lambda _: [BAD] * 3)
+    assert list(map(visible, engine.generate(HEALTHY))) == list(map(visible, expected))
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_an_accepted_draft_of_the_bad_token_leaves_the_same_tokens_and_carry(checkpoints, tmp_path, on_device):
+    request = (tiny.prompt(9), replace(GREEDY, temperature=2))
+    (whole,) = tiny.engine(checkpoints["deepseek"]).generate([request])
+    path = damaged(checkpoints["deepseek"], tmp_path, whole.tokens[1])
+    carries = []
+    for depth in (0, 3):
+        engine = tiny.engine(path, speculative_algorithm="mtp" if depth else "none")
+        engine.runner.sampled.on_device = on_device
+        always_draft(engine, lambda length: whole.tokens[length:])
+        step = engine.runner.step
+
+        def watched(sequences, runner=engine.runner, step=step):
+            (seq,) = sequences
+            if len(seq.tokens) == 11:  # the bad token is pending, and a retraction now would publish this page
+                carries.append(runner.model.mtp.carry[seq.pages[1]].clone())
+            return step(sequences)
+
+        engine.runner.step = watched
+        (answer,) = engine.generate([request], keep_going=True)
+        assert visible(answer) == (whole.tokens[:2], whole.logprobs[:2], "error", NAN_LOGITS_ERROR)
+    assert torch.equal(*carries)
