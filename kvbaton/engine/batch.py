@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvbaton.engine.device import InputBuffer, SampledTokens
+from kvbaton.engine.page_tables import PageTables
 from kvbaton.kernels.ops import Ops, Rows
 from kvbaton.rounding import cdiv
 
@@ -20,7 +21,7 @@ class SequenceRows(NamedTuple):
 
     tokens: list[int]  # or placeholders, from `SampledTokens`
     start: int  # the first one's position
-    pages: list[int]
+    pages: list[int]  # a list that no other sequence of the batch has
 
 
 class Batch(NamedTuple):
@@ -62,7 +63,7 @@ class BatchRunner:
         self._smallest_context = smallest_context
         self._columns = InputBuffer(_NUM_COLUMNS, ops.recorded_rows(max_rows) or max_rows, ops.device)
         self._tokens = self._columns.tensor[0]
-        self._page_tables = InputBuffer(max_sequences, cdiv(context_length, page_size), ops.device)
+        self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
         self._recorded = lru_cache(_MAX_RECORDINGS)(self._record)
 
     def run(self, forward: ForwardPass, sequences: list[SequenceRows]) -> Tensor:
@@ -84,19 +85,18 @@ class BatchRunner:
     def _fill(self, sequences: list[SequenceRows], num_padding: int) -> None:
         page_size = self._page_size
         rows: list[tuple[int, ...]] = []
-        for index, (tokens, start, pages) in enumerate(sequences):
-            self._page_tables.host[index, : len(pages)] = pages
+        lines = self._page_tables.place([seq.pages for seq in sequences])
+        for line, (tokens, start, pages) in zip(lines, sequences, strict=True):
             previous_row = len(rows)
             carry_page = pages[(start - 1) // page_size] if start else _SKIP
             for position, token in enumerate(tokens, start):
                 slot = pages[position // page_size] * page_size + position % page_size
-                rows.append((token, slot, previous_row, carry_page, position, index))
+                rows.append((token, slot, previous_row, carry_page, position, line))
                 previous_row, carry_page = len(rows) - 1, _SKIP
         last_token, _, *last_rest = rows[-1]
         rows += [(last_token, _SKIP, *last_rest)] * num_padding  # padding repeats the last row, and stores nothing
         self._columns.host[:, : len(rows)].T[:] = rows
         self._columns.upload(_NUM_COLUMNS, len(rows))
-        self._page_tables.upload(len(sequences), max(len(seq.pages) for seq in sequences))
         self._sampled.resolve(self._tokens)
 
     def _record(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
@@ -104,6 +104,6 @@ class BatchRunner:
         return self._ops.capture(lambda: forward(batch))
 
     def _batch(self, num_rows: int, context: int) -> Batch:
-        tokens, slots, previous_rows, carry_pages, positions, indices = self._columns.tensor[:, :num_rows]
-        rows = Rows(positions, indices, self._page_tables.tensor, context)
+        tokens, slots, previous_rows, carry_pages, positions, lines = self._columns.tensor[:, :num_rows]
+        rows = Rows(positions, lines, self._page_tables.tensor, context)
         return Batch(tokens, slots, previous_rows, carry_pages, rows)

@@ -32,6 +32,13 @@ class InputBuffer:
         if not self.tensor.is_cpu:
             self.tensor[:height, :width] = upload(self.host[:height, :width], self.tensor.device)
 
+    def write(self, row: int, start: int, values: list[int]) -> None:
+        """Set part of a row, on the host and on the device."""
+        part = row, slice(start, start + len(values))
+        self.host[part] = values
+        if not self.tensor.is_cpu:
+            self.tensor[part] = upload(self.host[part], self.tensor.device)
+
 
 class SampledTokens:
     """The tokens sampled so far in a step, drafts included.

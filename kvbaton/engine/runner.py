@@ -43,7 +43,7 @@ class _Verified(NamedTuple):
 
 
 class ModelRunner:
-    """The part of a worker that computes. It keeps nothing between steps except what is in the pages.
+    """The part of a worker that computes. Between steps it keeps only the pages, and caches that it can rebuild.
 
     With several ranks, each has a runner, and all are given the same steps.
     """
@@ -82,7 +82,7 @@ class ModelRunner:
             recording=on_device or config.num_shards == 1,
         )
         self.grammars = GrammarMatchers(config.checkpoints["target"])
-        self.sampler = Sampler(self.ops, self.grammars, self.sampled)
+        self.sampler = Sampler(self.ops, self.grammars, self.sampled, config.model.vocab_size)
         self.drafter = self._make_drafter()
         self._check_ranks_agree()
 
@@ -156,6 +156,7 @@ class ModelRunner:
         """All of it is queued before the host waits. On return the pages are written, so a copy may start at once."""
         self.sampled.clear()
         self.grammars.begin_step({seq.id for seq in sequences})
+        self.sampler.begin_step(sequences)
         drafts = self._draft(sequences)
 
         entries, batch, num_rows = [], [], 0

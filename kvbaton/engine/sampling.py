@@ -8,8 +8,10 @@ from torch import Tensor
 
 from kvbaton.engine.device import SampledTokens, upload
 from kvbaton.engine.grammar import GrammarMatchers
+from kvbaton.engine.penalties import TokenHistory
 from kvbaton.engine.sequence import Logprob, SamplingParams
 from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.summaries import SummaryCache
 from kvbaton.kernels.ops import Draws, Ops
 
 
@@ -18,22 +20,6 @@ class SampleRow(NamedTuple):
 
     seq: ScheduledSequence
     drafts: list[int]
-
-
-def _count_tokens(tokens: list[int], logits: Tensor) -> Tensor:
-    counts = torch.tensor(tokens, dtype=torch.int64).bincount(minlength=len(logits))
-    return counts[: len(logits)].to(logits.device)
-
-
-def _apply_penalties(logits: Tensor, params: SamplingParams, prompt: list[int], answer: list[int]) -> None:
-    """Elementwise arithmetic only, which is exact whatever torch does with the shapes."""
-    if params.repetition_penalty != 1:
-        penalty = params.repetition_penalty
-        seen = _count_tokens(prompt + answer, logits).nonzero()[:, 0]
-        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if params.frequency_penalty or params.presence_penalty:
-        counts = _count_tokens(answer, logits)
-        logits -= counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
 
 
 def _forbid_stopping(logits: Tensor, params: SamplingParams) -> None:
@@ -50,10 +36,15 @@ def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, grammars: GrammarMatchers, sampled: SampledTokens) -> None:
+    def __init__(self, ops: Ops, grammars: GrammarMatchers, sampled: SampledTokens, vocab_size: int) -> None:
         self._ops = ops
         self._grammars = grammars
         self._sampled = sampled
+        self._histories = SummaryCache(lambda seq: TokenHistory(seq, vocab_size, ops.device))
+
+    def begin_step(self, sequences: list[ScheduledSequence]) -> None:
+        """Forget the sequences that are not in it."""
+        self._histories.keep_only(sequences)
 
     def sample(self, logits: Tensor, rows: list[SampleRow]) -> list[int]:
         """Returns the tokens, or on a GPU their placeholders."""
@@ -76,11 +67,12 @@ class Sampler:
 
         A draft head's logits may stop short of the vocabulary.
         """
-        prompt = seq.tokens[: seq.prompt_length]
-        answer = seq.tokens[seq.prompt_length :] + self._sampled.to_host(drafts)
+        history = self._histories.get(seq)
+        drafts = self._sampled.to_host(drafts)
+        answer = history.answer(drafts)
         if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
             logits[[token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
-        _apply_penalties(logits, params, prompt, answer)
+        history.penalize(logits, drafts)
         if params.grammar:
             allowed = self._grammars.allowed_tokens(seq.id, params.grammar, answer, num_drafts=len(drafts))
             logits.masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)

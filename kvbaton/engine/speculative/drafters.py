@@ -1,5 +1,6 @@
-"""Ways to guess the next tokens. A drafter keeps nothing between steps: its state is in the pages, or nowhere."""
+"""Ways to guess the next tokens. A draft depends only on the sequence's tokens and pages."""
 
+from array import array
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from kvbaton.engine.device import upload
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.sampling import Sampler, SampleRow
 from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.summaries import SummaryCache
 
 _LONGEST_NGRAM = 4
 
@@ -25,8 +27,13 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Repeats what followed the latest earlier occurrence of the longest matching suffix."""
 
+    def __init__(self) -> None:
+        # Turning a list into an array takes far longer than searching it.
+        self._arrays = SummaryCache(lambda _: array("i"))
+
     def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
-        return [self._lookup(np.array(seq.tokens), seq.num_drafts) for seq in sequences]
+        self._arrays.keep_only(sequences)
+        return [self._lookup(np.frombuffer(self._arrays.get(seq), np.intc), seq.num_drafts) for seq in sequences]
 
     def _lookup(self, tokens: np.ndarray, num_drafts: int) -> list[int]:
         match_ends = np.flatnonzero(tokens[:-1] == tokens[-1])
@@ -37,7 +44,7 @@ class NgramDrafter:
             if not len(longer):
                 break
             match_ends = longer
-        continuation = tokens[match_ends[-1] + 1 :]
+        continuation = tokens[match_ends[-1] + 1 :][:num_drafts]
         return np.resize(continuation, num_drafts).tolist()  # which repeats it if it is too short
 
 

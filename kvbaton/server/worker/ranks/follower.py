@@ -10,7 +10,7 @@ import numpy as np
 
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen
 from kvbaton.server.worker.ranks import startup
@@ -28,7 +28,7 @@ class Follower:
         self._transport = transport
         self._address = address
         self._step_thread = ThreadPoolExecutor(1, "step")
-        self._tokens: dict[str, list[int]] = {}  # of the last step's sequences, so that only new ones need be sent
+        self._step_decoder = StepDecoder()
 
     def describe(self) -> tuple[bytes, str]:
         return self._transport.descriptor, self._address
@@ -52,10 +52,9 @@ class Follower:
         self._runner.pool.memory[page] = np.frombuffer(content, np.uint8)
 
     def _step(self, encoded: list[Any]) -> None:
-        sequences = msgspec.convert(encoded, list[ScheduledSequence])
-        self._tokens = {seq.id: self._tokens.get(seq.id, []) + seq.tokens for seq in sequences}
         try:
-            self._runner.step([seq._replace(tokens=self._tokens[seq.id]) for seq in sequences])
+            deltas = msgspec.convert(encoded, list[SequenceDelta])
+            self._runner.step(self._step_decoder.decode(deltas))
         except Exception:
             log.exception("a step failed")
             abort_worker("this rank is out of step")

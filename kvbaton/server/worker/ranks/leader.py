@@ -11,6 +11,7 @@ import msgspec
 
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.step_deltas import StepEncoder
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
 from kvbaton.server.worker.ranks.link import RankLink, new_control_group
 from kvbaton.transport.base import Range, Transport, page_checksums
@@ -50,7 +51,7 @@ class RankGroup:
         self._pending_calls: dict[int, Future[Any]] = {}
         self._call_ids = itertools.count()
         self._write_turns = itertools.count()
-        self._num_tokens_sent: dict[str, int] = {}  # of each sequence in the last step
+        self._step_encoder = StepEncoder()
         self._expecting_writes = False
         for follower in self._followers:
             threading.Thread(target=self._read_replies, args=(follower,), name="rank", daemon=True).start()
@@ -61,9 +62,7 @@ class RankGroup:
     def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
         if not self._followers:
             return self._runner.step(sequences)
-        with_new_tokens = [seq._replace(tokens=seq.tokens[self._num_tokens_sent.get(seq.id, 0) :]) for seq in sequences]
-        self._num_tokens_sent = {seq.id: len(seq.tokens) for seq in sequences}
-        calls = self._call_all("step", with_new_tokens)
+        calls = self._call_all("step", self._step_encoder.encode(sequences))
         results = self._runner.step(sequences)
         _results(calls, timeout=None)
         return results
