@@ -1,18 +1,30 @@
 """Compiles a kernel to a C function for each combination of argument types, and caches those on disk."""
 
 import hashlib
+import inspect
 import os
+import pickle
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable
+from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import llvmlite
 import numba
 import torch
-from filelock import FileLock
 from numba import types
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
 
+from kvbaton import rounding
+from kvbaton.kernels import ops
+from kvbaton.kernels.cpu.disk_cache import DiskCache
 from kvbaton.kernels.cpu.simd import Pointer, helper
 from kvbaton.paths import cache_folder
 
@@ -54,63 +66,130 @@ def _numba_type(kind: Any) -> types.Type:
     return types.NamedTuple([pointer, *[types.int64] * 5], Array) if kind[1] else pointer
 
 
-def _build(variant: Variant) -> Any:
-    args = types.CPointer(types.Tuple([_numba_type(kind) for kind in variant[1:]]))
-    signature = types.void(args, types.int64, types.CPointer(types.float32))
-    return numba.cfunc(signature, cache=True, error_model="numpy")(variant[0])
+class _Code(NullCache):
+    """Stands in for a function's Numba cache. Numba loads `content` if there is any, and else compiles into it."""
+
+    def __init__(self, content: bytes = b"") -> None:
+        self.content = content
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(self.content)) if self.content else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        assert not result.library.has_dynamic_globals, "it holds an address that only this process can use"
+        self.content = serialize.dumps(result._reduce())
 
 
-def _build_in_a_child(variants: list[Variant]) -> None:
-    """Into the disk cache, since LLVM keeps the 100 MB that compiling takes. An error recurs when they are loaded."""
-    theirs, ours = os.pipe()  # closes when this process ends, however it does, and the child follows
+class _Job(NamedTuple):
+    function: Callable[..., None]
+    signature: Any
+    is_kernel: bool  # a C function; or else a parallel one, which Python calls
 
-    def follow() -> None:
-        os.read(theirs, 1)
+    def build(self, code: _Code) -> Any:
+        if self.is_kernel:
+            kernel: Any = CFunc(self.function, (self.signature.args, types.void), {}, {"error_model": "numpy"})
+            kernel._cache = code
+            kernel.compile()
+            return kernel
+        dispatcher = numba.njit(parallel=True, nogil=True)(self.function)
+        dispatcher._cache = code
+        dispatcher.compile(self.signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    def file_name(self) -> str:
+        """Covers what the code depends on, apart from the sources that the folder is named after."""
+        source = Path(inspect.getfile(self.function))
+        versions = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
+        cpu = cpu_target.target_context.codegen().magic_tuple()
+        key = f"{self.function.__module__} {self.signature} {versions} {cpu}"
+        return f"{source.stem}.{self.function.__name__}-{_digest(key.encode() + source.read_bytes())}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _kernel_job(variant: Variant) -> _Job:
+    kernel, *kinds = variant
+    args = types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds]))
+    return _Job(kernel, types.void(args, types.int64, types.CPointer(types.float32)), is_kernel=True)
+
+
+def _run_child(jobs: list[_Job], parent: Any) -> NoReturn:
+    def end_with_parent() -> None:
+        parent.poll(None)  # it sends nothing, but its end of the pipe closes however it ends
         os._exit(1)
 
-    with open(theirs), open(ours, "w") as held:
-        if child := os.fork():
-            os.waitpid(child, 0)
-            return
-        try:
-            held.close()
-            threading.Thread(target=follow, daemon=True).start()
-            for variant in variants:
-                _build(variant)
-        finally:
-            os._exit(0)
+    try:
+        threading.Thread(target=end_with_parent, daemon=True).start()
+        for job in jobs:
+            code = _Code()
+            job.build(code)
+            parent.send_bytes(code.content)
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _compile_in_a_child(jobs: dict[str, _Job], cache: DiskCache) -> None:
+    """Because LLVM keeps the 100 MB that compiling takes."""
+    ours, theirs = Pipe()
+    child = os.fork()
+    if not child:
+        ours.close()
+        _run_child(list(jobs.values()), theirs)
+    theirs.close()
+    remaining = list(jobs)
+    try:
+        while remaining:
+            cache.write(remaining[0], ours.recv_bytes())
+            remaining.pop(0)
+    except EOFError:
+        pass  # reported below, with the child's status
+    finally:
+        ours.close()
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if remaining:
+        raise ChildProcessError(f"the process that was compiling {remaining[0]} ended with status {status}")
 
 
 class Compiler:
+    """This process never compiles. It loads from the disk cache, which a child first fills with what is missing."""
+
     def __init__(self) -> None:
-        # Numba notices a change only in a kernel's own file, so the folder is named after all of them.
-        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        self._folder = cache_folder() / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
-        self._folder.mkdir(parents=True, exist_ok=True)
+        # A kernel's code takes in helpers and constants from other files, so the folder is named after all of them.
+        sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(ops.__file__), Path(rounding.__file__)]
+        self._cache = DiskCache(cache_folder() / "kernels" / _digest(b"".join(map(Path.read_bytes, sources))))
         self._loaded: dict[Variant, Any] = {}
-
-    @contextmanager
-    def disk_cache(self) -> Iterator[None]:
-        """Locked, because two processes that add to one Numba index can swap each other's code."""
-        with FileLock(self._folder / "lock"):
-            previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._folder)
-            try:
-                yield
-            finally:
-                numba.config.CACHE_DIR = previous
-
-    def _mark(self, variant: Variant) -> Path:
-        """Exists once the variant has been compiled."""
-        name = f"{variant[0].__name__} {variant[1:]} {numba.__version__}"
-        return self._folder / hashlib.sha256(name.encode()).hexdigest()[:16]
 
     def addresses(self, variants: list[Variant]) -> list[int]:
         if new := [variant for variant in dict.fromkeys(variants) if variant not in self._loaded]:
-            with self.disk_cache():
-                if missing := [variant for variant in new if not self._mark(variant).exists()]:
-                    _build_in_a_child(missing)
-                for variant in new:
-                    self._loaded[variant] = _build(variant)
-                for variant in missing:
-                    self._mark(variant).touch()
+            kernels = self._load([_kernel_job(variant) for variant in new])
+            self._loaded.update(zip(new, kernels, strict=True))
         return [self._loaded[variant].address for variant in variants]
+
+    def parallel_function(self, function: Callable[..., None], signature: str) -> Callable[..., None]:
+        """It may use `numba.prange`, and runs without the GIL."""
+        return self._load([_Job(function, signature, is_kernel=False)])[0]
+
+    def _load(self, jobs: list[_Job]) -> list[Any]:
+        names = [job.file_name() for job in jobs]
+        by_name = dict(zip(names, jobs, strict=True))
+        if self._missing(by_name):
+            with self._cache.locked():
+                if missing := self._missing(by_name):  # another process may have compiled them meanwhile
+                    _compile_in_a_child(missing, self._cache)
+        return [job.build(self._read(name)) for name, job in zip(names, jobs, strict=True)]
+
+    def _missing(self, jobs: dict[str, _Job]) -> dict[str, _Job]:
+        return {name: job for name, job in jobs.items() if self._cache.read(name) is None}
+
+    def _read(self, name: str) -> _Code:
+        content = self._cache.read(name)
+        if content is None:
+            raise OSError(f"{self._cache.folder / name} was changed while it was being loaded")
+        return _Code(content)

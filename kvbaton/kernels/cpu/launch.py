@@ -109,9 +109,7 @@ class Launcher:
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
         self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
         self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
-        with self._compiler.disk_cache():
-            signature = "void(int64[::1], int32[:, ::1])"
-            self._run = numba.njit(signature, parallel=True, nogil=True, cache=True)(_run)
+        self._run = self._compiler.parallel_function(_run, "void(int64[::1], int32[:, ::1])")
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Four-byte elements. Rows are an odd number of cache lines apart, so a tile's rows do not evict each other."""
