@@ -146,9 +146,12 @@ class ModelRunner:
             samples=True,
             num_drafts=num_drafts,
             prompt_length=num_tokens,
-            params=SamplingParams(logprobs=1),
+            params=SamplingParams(),
         )
-        self.step([seq])
+        (result,) = self.step([seq])
+        # As a step does when its batch has prompt rows too, and when it reports logprobs.
+        hidden = self.ops.read(result.hidden[:, None], upload([0], self.ops.device))
+        self.ops.log_softmax(self.model.logits(hidden))
         if isinstance(self.pool.memory, DeviceMemory):
             self.pool.memory.checksums([0])
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
+from kvbaton.engine.sequence import SamplingParams
 from kvbaton.kernels.cpu import compiler
 from kvbaton.kernels.cpu.compiler import Compiler
-from tests.support import ROOT
+from tests.support import ROOT, tiny
 
 
 def add(args, task, scratch):
@@ -66,6 +67,16 @@ def test_a_read_only_cache_serves_what_it_has_and_names_itself_for_the_rest(entr
         path.chmod(0o755)
     assert done.stdout == "42.0\n"
     assert f"OSError: cannot add to the kernel cache in {entry.parent}: Permission denied" in done.stderr
+
+
+def test_a_warm_up_leaves_no_kernel_for_a_request_to_load(tmp_path, monkeypatch):
+    """So one start makes a cache complete. This model has neither experts nor an MTP layer to load kernels early."""
+    engine = tiny.engine(tiny.write_checkpoint(tmp_path, "plain", first_k_dense_replace=2), dtype="bfloat16")
+    engine.runner.warm_up()
+    monkeypatch.delattr(Compiler, "_load")
+    params = SamplingParams(max_tokens=9, temperature=1, prompt_logprobs=True)
+    answers = engine.generate((tiny.prompt(length), params) for length in (1, 5, 60))
+    assert [len(answer.tokens) for answer in answers] == [9] * 3
 
 
 def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(entry):
