@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import default_model, goodput, limits, neighbours, release, slice_model, transport
+from benchmarks import default_model, goodput, limits, neighbours, penalties, release, slice_model, transport
 from benchmarks.servers import Peers, show_machine
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import prepare
@@ -19,6 +19,7 @@ PARTS = {
     "drafts": default_model.drafts,
     "loads": default_model.loads,
     "growth": slice_model.growth,
+    "penalties": penalties.penalties,
     "goodput": goodput.goodput,
     "short": neighbours.short_behind_long,
     "spread": neighbours.spread,

@@ -1,0 +1,75 @@
+"""What penalties cost a token in a short and in a long context. The target is at most 10% more in the long one."""
+
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.servers import Peers, in_turn, report
+from benchmarks.slice_model import SLICE
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.step import ScheduledSequence
+
+_CONTEXTS = (1000, 100_000)
+_STEPS, _ROUNDS = 8, 15
+_PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.3)
+
+
+def _runner() -> ModelRunner:
+    """The slice model with a longer context, on pages of random numbers."""
+    length = max(_CONTEXTS) + 1024
+    config = json.loads((SLICE / "config.json").read_text()) | {"max_position_embeddings": length}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        options = EngineOptions(folder, load_format="dummy", speculative_algorithm="none", max_total_tokens=length)
+        runner = ModelRunner(EngineConfig(options))
+    for field in runner.pool.fields.values():
+        field.copy_(torch.randn(field.shape[1:]))
+    runner.warm_up()
+    return runner
+
+
+class _Case(NamedTuple):
+    context: int
+    params: SamplingParams
+
+
+def penalties(peers: Peers) -> None:
+    """The model's own pass grows with the context, so sampling, where penalties are applied, is timed by itself."""
+    runner, seconds = _runner(), []
+    torch_threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a worker, and only now, because loading the kernels resets it
+    sample = runner.sampler.sample
+
+    def timed_sample(*args: Any) -> list[int]:
+        began = time.perf_counter()
+        tokens = sample(*args)
+        seconds.append(time.perf_counter() - began)
+        return tokens
+
+    def microseconds(case: _Case) -> float:
+        """Half of the context is the answer. The first step reads all of the tokens, and is left out."""
+        tokens = random.choices(range(runner.config.model.vocab_size), k=case.context)
+        pages = list(range((case.context + _STEPS) // runner.page_size + 1))
+        seq = ScheduledSequence("", tokens, pages, 0, 0, True, prompt_length=case.context // 2, params=case.params)
+        seconds.clear()
+        for _ in range(1 + _STEPS):
+            (result,) = runner.step([seq._replace(start=len(tokens) - 1, stop=len(tokens))])
+            assert result.error is None, result.error
+            tokens += result.tokens
+        return 1e6 * median(seconds[1:])
+
+    runner.sampler.sample = timed_sample
+    cases = {f"{context}": _Case(context, _PENALTIES) for context in _CONTEXTS}
+    cases |= {f"{context}, none": _Case(context, SamplingParams()) for context in _CONTEXTS}
+    short, long = map(str, _CONTEXTS)
+    report("Sampling with penalties", "microseconds a token", in_turn(microseconds, cases, _ROUNDS), (long, short))
+    torch.set_num_threads(torch_threads)
