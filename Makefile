@@ -9,7 +9,8 @@ INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 TORCH_INDEX := $(if $(TORCH_BUILD),--index-url https://download.pytorch.org/whl/$(TORCH_BUILD))
 FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engine/speculative tests/text \
 	tests/engine/models/test_families.py tests/engine/models/test_oracle.py tests/server/test_simulation.py \
-	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py
+	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py \
+	tests/engine/test_fairness.py tests/server/router/test_dispatcher.py
 
 .PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check bench bench-scale clients
 

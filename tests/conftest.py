@@ -14,7 +14,14 @@ gc.set_threshold(50_000)  # importing and compiling make many objects, and littl
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that none is left to run alone at the end."""
-    longest = ("test_triton.py", "test_ranks.py", "test_failover.py", "test_convert.py", "test_pins.py")
+    longest = (
+        "test_triton.py",
+        "test_ranks.py",
+        "test_failover.py",
+        "test_convert.py",
+        "test_pins.py",
+        "test_stalls.py",
+    )
     items.sort(key=lambda item: item.path.name not in longest)
 
 

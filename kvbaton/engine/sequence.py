@@ -81,7 +81,7 @@ class Sequence:
     """
 
     id: str
-    tokens: list[int]
+    tokens: list[int]  # only ever appended to, so the runner can cache what follows from them
     prompt_length: int
     params: SamplingParams | None  # None on a prefill worker, which never samples
     page_size: int

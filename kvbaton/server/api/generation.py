@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Counts
+from kvbaton.engine.step import NAN_LOGITS_ERROR
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.dependencies import check_room
 from kvbaton.server.api.errors import ApiError
@@ -31,7 +32,7 @@ class Usage(NamedTuple):
 def _api_error(error: str) -> ApiError:
     if error.startswith("the grammar"):
         return ApiError(400, error, "response_format")
-    return ApiError(500 if error == WORKER_DEATHS_ERROR else 503, error)
+    return ApiError(500 if error in (WORKER_DEATHS_ERROR, NAN_LOGITS_ERROR) else 503, error)
 
 
 class Generation:

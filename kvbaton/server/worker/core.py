@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
 from kvbaton.engine.sequence import Priority, Sequence, SequenceStatus
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.step import NAN_LOGITS_ERROR, StepResult
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
@@ -216,6 +216,8 @@ class WorkerCore:
         counters["spec_decode_num_accepted_tokens_total"] += counts.accepted_tokens
         counters["recomputed_tokens_total"] += counts.recomputed_tokens
         counters["prefix_cache_hits_total"] += counts.cached_tokens
+        if result.error == NAN_LOGITS_ERROR:
+            counters["nan_logits_total"] += 1
         output = messages.Output(
             id=seq.id,
             serial=stream.next_serial,

@@ -4,6 +4,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from tests.support.deploy import body, join, until
@@ -74,6 +76,19 @@ def test_a_sequence_that_outgrows_its_worker_moves_to_a_larger_one(deploy, refer
     replies = reference.check(cluster, [body(tiny.prompt(20, n), 100) for n in range(2)])
     assert sorted(reply["stats"]["migrations"] for reply in replies) == [0, 1]
     assert len({reply["stats"]["decode_worker"] for reply in replies}) == 1
+
+
+def test_nan_logits_fail_their_own_request_with_a_500(deploy, tmp_path):
+    path = tiny.write_checkpoint(tmp_path, "deepseek")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][260] = torch.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    cluster = deploy(model_path=path)
+    response = cluster.http.post("/v1/completions", json=body([1, 2, 260]))
+    assert (response.status_code, "NaN" in response.json()["error"]["message"]) == (500, True)
+    assert len(cluster.complete(body(20, logit_bias={260: -100}))["choices"][0]["token_ids"]) == 12
+    assert cluster.metric("nan_logits_total") == 1
+    cluster.wait_clean()
 
 
 def test_a_store_that_raises_anything_is_logged_and_counted(deploy, reference, tmp_path):
