@@ -60,6 +60,7 @@ soak: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet -m slow
 	$(BIN)/python -m tests.support.simulator 0 100000
 	$(BIN)/pytest --quiet -rP tests/server/soak.py
+	$(BIN)/pytest --quiet -rP --numprocesses 3 tests/fuzz.py
 
 install-check: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet tests/install/installed.py

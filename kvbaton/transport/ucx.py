@@ -43,7 +43,7 @@ class UcxTransport:
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", f"{timeout_s:g}s")  # a dead link becomes an error
         os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or same-host traffic goes over TCP
         os.environ.setdefault("UCX_CMA_SEG_SIZE", "8m")  # on one host, a page is one system call
-        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # failures reach us as errors, and are logged once there
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")  # its exceptions have only a code; the reason is in its log
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         try:

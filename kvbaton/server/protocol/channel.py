@@ -14,7 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from kvbaton.server.protocol import timeouts
-from kvbaton.server.protocol.addresses import address_family, join_address, resolve, split_address
+from kvbaton.server.protocol.addresses import join_address, resolve, resolve_address, split_address
 from kvbaton.server.protocol.messages import Gone, Message, Peer
 
 log = logging.getLogger(__name__)
@@ -48,10 +48,10 @@ def _curve_keys(secret: str) -> SocketOptions:
 
 async def _refuses_connections(address: str) -> bool:
     """A frozen process still accepts connections, and a cut link answers nothing. Only a dead process refuses."""
-    host, port = split_address(address)
+    host, port = split_address(await asyncio.to_thread(resolve_address, address))
     try:
         async with asyncio.timeout(timeouts.CONNECT_TIMEOUT_S):
-            _, writer = await asyncio.open_connection(host, port, family=address_family(host))
+            _, writer = await asyncio.open_connection(host, port)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     writer.close()
@@ -61,6 +61,7 @@ async def _refuses_connections(address: str) -> bool:
 @dataclass
 class _Connection:
     peer: Peer
+    address: str  # what its name stood for at the time
     socket: Socket
     last_used: float
     unanswered_since: float | None = None
@@ -91,7 +92,8 @@ class Channel:
         ip = resolve(host)
         if not (ip.is_loopback or self._keys):
             raise ValueError(f"listening on {host} needs --cluster-secret (or KVBATON_CLUSTER_SECRET)")
-        self._listener = self._open(zmq.ROUTER, host, {zmq.ROUTER_HANDOVER: 1, zmq.CURVE_SERVER: int(bool(self._keys))})
+        options: SocketOptions = {zmq.ROUTER_HANDOVER: 1, zmq.CURVE_SERVER: int(bool(self._keys))}
+        self._listener = self._open(zmq.ROUTER, str(ip), options)
         try:
             self._listener.bind(f"tcp://{join_address(str(ip), port)}")
         except zmq.ZMQError as error:
@@ -147,9 +149,10 @@ class Channel:
             options: SocketOptions = {zmq.ROUTING_ID: _routing_id(caller=self.id, callee=peer.id)}
             if self._keys:
                 options[zmq.CURVE_SERVERKEY] = self._keys[zmq.CURVE_PUBLICKEY]
-            socket = self._open(zmq.DEALER, split_address(peer.address)[0], options)
-            socket.connect(f"tcp://{peer.address}")
-            self._connections[peer] = _Connection(peer, socket, now)
+            address = resolve_address(peer.address)  # ZeroMQ must be told beforehand which kind of address it is
+            socket = self._open(zmq.DEALER, split_address(address)[0], options)
+            socket.connect(f"tcp://{address}")
+            self._connections[peer] = _Connection(peer, address, socket, now)
         connection = self._connections[peer]
         connection.last_used = now
         connection.unanswered_since = connection.unanswered_since or now
@@ -199,6 +202,9 @@ class Channel:
 
     async def _probe(self, connection: _Connection) -> None:
         peer = connection.peer
+        has_moved = await asyncio.to_thread(resolve_address, peer.address) not in (connection.address, peer.address)
+        if has_moved and self._connections.get(peer) is connection:
+            return self._disconnect(connection)  # the next message goes to its new address
         addresses = peer.rank_addresses if connection.replaced else (peer.address, *peer.rank_addresses)
         if all(await asyncio.gather(*map(_refuses_connections, addresses))):
             self._read(connection.socket)  # deliver what it sent before it died, before saying that it has

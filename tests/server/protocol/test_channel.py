@@ -1,7 +1,11 @@
 """The control channel, on real sockets."""
 
 import asyncio
+import socket
 
+import pytest
+
+from kvbaton.server.protocol.addresses import listen, route_to
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import Abort, Gone, Peer
 
@@ -26,3 +30,33 @@ def test_a_successor_on_the_same_port_proves_a_death_and_loses_no_message():
         assert [pair for pair in heard if pair[0] != successor.id] == [("worker-dead", Gone())]
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("addresses", [["::1"], ["::1", "127.0.0.1"]], ids=["IPv6 only", "both"])
+def test_a_name_is_reached_whichever_addresses_it_has_and_after_it_moves(monkeypatch, addresses):
+    names, lookup = {"peer.test": addresses}, socket.getaddrinfo
+
+    def getaddrinfo(host, *arguments, **options):
+        return [found for ip in names.get(host, [host]) for found in lookup(ip, *arguments, **options)]
+
+    async def run():
+        heard = []
+        caller = Channel("caller", None, lambda *_: None)
+        callee = Channel("bootstrap", None, lambda sender, message: heard.append(message))
+        peer = Peer(callee.id, f"peer.test:{callee.listen('peer.test', 0)}")
+        names["peer.test"] = ["127.0.0.2"]  # where nothing listens
+        caller.send(peer, Abort("lost"))
+        names["peer.test"] = addresses
+        async with asyncio.timeout(20):
+            while not heard:
+                caller.send(peer, Abort("found"))
+                caller.tick()
+                await asyncio.sleep(0.05)
+        caller.close()
+        callee.close()
+        assert heard[0] == Abort("found")
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    asyncio.run(run())
+    with listen("peer.test", 0) as listener:
+        assert listener.getsockname()[0] == route_to("peer.test:1") == addresses[-1]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
 from kvbaton.server.protocol import messages
+from tests.support.edits import EDITS, edited
 
 INFO = messages.WorkerInfo("id", "decode", "here:1", 1, {"a": "b"}, 2, 3, 4, "mtp 3", ("there:2",))
 EXAMPLES = [
@@ -19,7 +20,6 @@ EXAMPLES = [
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
     messages.PagesWritten(1, 0, [2**64 - 1], Counts(1)),
 ]
-EDITS = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 3), st.binary(max_size=4)), min_size=1, max_size=4)
 
 
 def decode(content):
@@ -33,9 +33,6 @@ def test_messages_arrive_as_they_were_sent():
 @settings(max_examples=500, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(EXAMPLES), EDITS)
 def test_a_damaged_message_is_read_or_refused(message, edits):
-    content = bytearray(msgspec.msgpack.encode(message))
-    for place, num_removed, inserted in edits:
-        place %= len(content)
-        content[place : place + num_removed] = inserted
+    content = edited(msgspec.msgpack.encode(message), edits)
     with suppress(ValueError):
         assert isinstance(decode(content), get_args(messages.Message))

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 import redis
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kvbaton.transport.storage.stores import FolderStore, decode_object, encode_object
 from tests.support import tiny
 from tests.support.deploy import body, free_port, need, until
+from tests.support.edits import EDITS, edited
 
 KEY = bytes(range(20))
 
@@ -31,6 +34,12 @@ def test_any_cut_or_changed_byte_is_a_miss():
     changed = [stored[:n] + bytes([stored[n] ^ 1]) + stored[n + 1 :] for n in range(len(stored)) if not 12 <= n < 16]
     assert not any(decode_object(KEY, value, 9) for value in changed)
     assert decode_object(KEY[::-1], stored, 9) is None
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.binary(min_size=1, max_size=64), EDITS)
+def test_a_damaged_object_is_its_page_or_a_miss(page, edits):
+    assert decode_object(KEY, edited(encode_object(KEY, page), edits), len(page)) in (None, page)
 
 
 def test_a_folder_stays_within_its_limit_and_keeps_what_is_used(tmp_path):

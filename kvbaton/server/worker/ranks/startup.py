@@ -40,5 +40,5 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
 def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
     pool = runner.pool.memory
     if options.disaggregation_transfer_backend == "tcp":
-        return TcpTransport(pool, options.host, advertised_host(options), TRANSPORT_TIMEOUT_S)
+        return TcpTransport(pool, str(resolve(options.host)), advertised_host(options), TRANSPORT_TIMEOUT_S)
     return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)

@@ -1,0 +1,31 @@
+"""The property tests of the parsers, on new random input for ten minutes each. Run by `make soak`.
+
+FUZZ_SECONDS and FUZZ_SEED choose the run.
+"""
+
+import os
+import random
+import time
+
+import pytest
+
+from tests.server.protocol import test_messages
+from tests.text import test_grammars
+from tests.transport.storage import test_store
+
+SECONDS, SEED = float(os.environ.get("FUZZ_SECONDS", 600)), os.environ.get("FUZZ_SEED", "0")
+PROPERTIES = {
+    "messages": test_messages.test_a_damaged_message_is_read_or_refused,
+    "stored pages": test_store.test_a_damaged_object_is_its_page_or_a_miss,
+    "schemas": test_grammars.test_any_small_json_passes_the_limits_unchanged,
+}
+
+
+@pytest.mark.timeout(SECONDS + 60)
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_fuzz(name):
+    rng, deadline, num_inputs = random.Random(SEED), time.monotonic() + SECONDS, 0
+    while time.monotonic() < deadline:
+        num_inputs += PROPERTIES[name].hypothesis.fuzz_one_input(rng.randbytes(2048)) is not None
+    print(f"FUZZ {name}: {num_inputs} inputs")
+    assert num_inputs > SECONDS
