@@ -62,6 +62,8 @@ class Engine:
                     answer.drafts.append(result.drafts)
                 if hidden:
                     answer.hidden.append(result.hidden.clone())
+                if result.error and not answer.tokens:
+                    answer.logprobs.clear()  # how much of the prompt was scored first depends on the chunks
                 answer.error = result.error
                 answer.finish_reason = "error" if result.error else seq.finish_reason
                 if answer.finish_reason:
