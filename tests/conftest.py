@@ -79,3 +79,18 @@ def pair(tmp_path_factory, checkpoints):
 
     with Cluster(tmp_path_factory.mktemp("pair"), checkpoints["deepseek"], chunked_prefill_size=16) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def forced_pair(tmp_path_factory):
+    from tests.support.deploy import Forced
+
+    with Forced(tmp_path_factory.mktemp("forced")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def forced(forced_pair):
+    """A shared deployment that writes what the test adds to its `script`. See `support/forced.py`."""
+    yield forced_pair
+    forced_pair.script.clear()

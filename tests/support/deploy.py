@@ -22,7 +22,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import faults, tiny
+from tests.support import faults, forced, tiny
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
 FORKS = multiprocessing.get_context("forkserver")
@@ -170,6 +170,7 @@ class Cluster(Api):
     def __init__(self, folder, model, prefill=({},), decode=({},), router=(), **options):
         port, self.folder, self.roles = free_port(), folder, []
         super().__init__(f"http://127.0.0.1:{port}")
+        self.script = forced.Script(folder)
         self.address = f"127.0.0.1:{free_port()}"
         self.options = WORKER | {"model_path": model, "bootstrap": self.address} | options
         self.bootstrap = self.start("bootstrap", {"port": self.address.split(":")[1]})
@@ -247,6 +248,16 @@ class Reference(Cluster):
         assert recomputed in (None, any(reply["stats"]["recomputed_tokens"] for reply in replies))
         cluster.wait_clean()
         return replies
+
+
+class Forced(Cluster):
+    """For answers that come from its `script`: a long context, and a template with tools and reasoning."""
+
+    def __init__(self, folder, context_length=16384, **options):
+        model = forced.write_checkpoint(folder / "model", context_length)
+        super().__init__(folder, model, **{"page_size": 16, "max_total_tokens": 2 * context_length} | options)
+        for worker in self.decodes:
+            worker.set(untraced=True)
 
 
 class Served(Api):

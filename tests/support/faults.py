@@ -24,7 +24,7 @@ from kvbaton.server.worker.ranks import startup
 from kvbaton.transport.base import Range
 from kvbaton.transport.storage.stores import decode_object, encode_object
 from kvbaton.transport.storage.tiers import HostTier
-from tests.support import tiny
+from tests.support import forced, tiny
 
 
 class Rules:
@@ -63,6 +63,7 @@ def watch(runner, rules):
     step, trace = runner.step, (rules.folder / "trace.jsonl").open("a", buffering=1)
     rules.runner = runner
     tiny.poison(runner.pool)
+    runner.sampler.sample = forced.ForcedSampler(runner, forced.Script(rules.folder.parent))
 
     def watched(sequences):
         time.sleep(rules["step_delay"] or 0)
