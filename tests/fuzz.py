@@ -10,14 +10,16 @@ import time
 import pytest
 
 from tests.server.protocol import test_messages
-from tests.text import test_grammars
+from tests.text import test_call_grammars, test_chat_parser, test_schema_limits
 from tests.transport.storage import test_store
 
 SECONDS, SEED = float(os.environ.get("FUZZ_SECONDS", 600)), os.environ.get("FUZZ_SEED", "0")
 PROPERTIES = {
     "messages": test_messages.test_a_damaged_message_is_read_or_refused,
     "stored pages": test_store.test_a_damaged_object_is_its_page_or_a_miss,
-    "schemas": test_grammars.test_any_small_json_passes_the_limits_unchanged,
+    "schemas": test_schema_limits.test_any_small_json_passes_the_limits_unchanged,
+    "tools' schemas": test_call_grammars.test_any_json_as_a_tools_schema_gives_a_grammar_or_a_clear_error,
+    "chat answers": test_chat_parser.test_however_a_damaged_answer_is_cut_the_pieces_add_up_to_the_whole,
 }
 
 

@@ -29,10 +29,17 @@ def _forbid_stopping(logits: Tensor, params: SamplingParams) -> None:
         logits.copy_(others)
 
 
+def _allow_only(logits: Tensor, tokens: tuple[int, ...]) -> None:
+    ids = np.array(tokens)
+    forbidden = np.ones(len(logits), np.bool_)
+    forbidden[ids[ids < len(logits)]] = False
+    logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
+
+
 def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     below_min_tokens = len(seq.tokens) - seq.prompt_length < params.min_tokens
-    return bool(has_penalty or below_min_tokens or params.logit_bias or params.grammar)
+    return bool(has_penalty or below_min_tokens or params.logit_bias or params.allowed_token_ids or params.grammar)
 
 
 class Sampler:
@@ -63,7 +70,7 @@ class Sampler:
         return self._sampled.add(self._ops.sample(processed, draws))
 
     def _process(self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int]) -> None:
-        """Bias, penalties, grammar and `min_tokens`, in place. They need the drafts, so a GPU's host waits here.
+        """Bias, penalties, masks and `min_tokens`, in place. They need the drafts, so a GPU's host waits here.
 
         A draft head's logits may stop short of the vocabulary.
         """
@@ -73,6 +80,8 @@ class Sampler:
         if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
             logits[[token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
         history.penalize(logits, drafts)
+        if params.allowed_token_ids:
+            _allow_only(logits, params.allowed_token_ids)
         if params.grammar:
             allowed = self._grammars.allowed_tokens(seq.id, params.grammar, answer, num_drafts=len(drafts))
             logits.masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)

@@ -21,6 +21,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # if there are any, no others are sampled
     stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless the request ignores them
     grammar: str | None = None  # in llguidance's format
     logprobs: int | None = None  # how many alternatives to report with each token

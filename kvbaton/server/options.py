@@ -65,7 +65,7 @@ class ServerOptions(EngineOptions):
         "auto",
         "api",
         "the model's tool-call format; auto goes by its template",
-        choices=("auto", "deepseekv32", "glm", "hermes"),
+        choices=("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes"),
         aliases={"glm45": "glm", "glm47": "glm", "qwen25": "hermes"},
     )
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)

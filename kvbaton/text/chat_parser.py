@@ -1,15 +1,13 @@
 """Splits a chat answer, as it streams, into reasoning, content and tool calls. It may be cut anywhere."""
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
-from kvbaton.text.detokenizer import partial_marker_start
-from kvbaton.text.tool_parsers import ToolFormat, ToolSchemas
-
-THINK, END_THINK = "<think>", "</think>"
-_FORCED_CALL_START = re.compile(r'\{"name": "([^"]*)", "arguments": ')  # as `grammars.call_rules` has it
+from kvbaton.text.formats.calls import CallFormat, Tool
+from kvbaton.text.markup import END_THINK, THINK, Markup
+from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -21,132 +19,133 @@ class Part(NamedTuple):
     text: str
 
 
-class ChatParserConfig(NamedTuple):
+@dataclass(frozen=True)
+class ChatParserConfig:
+    markup: Markup
+    call_format: CallFormat
     in_reasoning: bool = False  # the prompt has opened the reasoning
-    tools: ToolSchemas | None = None
-    tool_format: ToolFormat | None = None  # None, with tools: a grammar forces one call on each line
-    max_calls: int | None = None
-
-
-_State = Callable[[bool], bool]
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called
+    single_call: bool = False  # any further calls are dropped
+    content_or_calls: bool = False  # an answer that starts as content is content to its end
 
 
 class ChatParser:
-    """A state machine over the text that has not been given out yet.
+    """An answer is optional reasoning, and then content and calls in any order.
 
-        start --> reasoning --> white space --> content <--> call          with a tool format
-          |                                 \\-> forced name <--> forced arguments
-          +---- without <think>, straight to content or the forced name
-
-    Each state takes what it can from the front of the text, and returns whether there may be more to take.
+    Markup becomes a call once it has named a known tool. Until then it is held back, and if it goes another way it was
+    text after all. From then on it is a call, whole or not.
     """
 
     def __init__(self, config: ChatParserConfig) -> None:
         self._config = config
-        self._state: _State = self._reasoning if config.in_reasoning else self._start
-        calls_are_forced = config.tools and not config.tool_format
-        self._answer_state: _State = self._forced_name if calls_are_forced else self._content
-        self._text = ""
+        self._format = config.call_format
+        self._openings = config.call_format.openings if config.tools else ()
+        self._reader = Reader(config.markup)
+        self._steps = self._read_answer()
         self._parts: list[Part] = []
-        self.num_calls = 0
+        self._num_calls = 0
+        self._has_broken_call = False
+        self._in_call = False
+        self.in_reasoning = config.in_reasoning
+
+    @property
+    def has_only_whole_calls(self) -> bool:
+        """At least one. Ask after the last `feed`."""
+        return self._num_calls > 0 and not self._has_broken_call
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
-        self._text += text
-        while self._state(last):
-            pass
+        """`text` has the markup's symbols, as a `Detokenizer` gives it."""
+        self._reader.feed(text, last)
+        next(self._steps, None)
         parts, self._parts = self._parts, []
         return parts
 
-    def _emit(self, kind: PartKind, end: int, then_skip: int = 0) -> None:
-        if end:
-            self._parts.append(Part(kind, self._text[:end]))
-        self._text = self._text[end + then_skip :]
+    def begin_call(self, name: str) -> Tool:
+        if name not in self._config.tools:
+            raise MalformedError
+        self._reader.commit()
+        self._in_call = True
+        self.in_reasoning = False
+        self._num_calls += 1
+        self._emit("call", name)
+        return self._config.tools[name]
 
-    def _start(self, last: bool) -> bool:
-        text = self._text.lstrip()
-        if text.startswith(THINK):
-            self._text = text.removeprefix(THINK)
-            self._state = self._reasoning
-            return True
-        if THINK.startswith(text) and not last:
-            return False
-        self._state = self._answer_state
-        return True
+    def write_arguments(self, text: str) -> None:
+        self._emit("arguments", text)
 
-    def _reasoning(self, last: bool) -> bool:
-        if (end := self._text.find(END_THINK)) < 0:
-            self._emit("reasoning", len(self._text) if last else partial_marker_start(self._text, [END_THINK]))
-            return False
-        self._emit("reasoning", end, then_skip=len(END_THINK))
-        self._state = self._white_space
-        return True
+    @property
+    def _drops_call(self) -> bool:
+        return self._config.single_call and self._num_calls > 1
 
-    def _white_space(self, last: bool) -> bool:
-        self._text = self._text.lstrip()
-        if self._text:
-            self._state = self._answer_state
-        return bool(self._text)
+    def _emit(self, kind: PartKind, text: str) -> None:
+        if not text or (kind in ("call", "arguments") and self._drops_call):
+            return
+        if self._parts and self._parts[-1].kind == kind != "call":
+            text = self._parts.pop().text + text
+        self._parts.append(Part(kind, text))
 
-    def _content(self, last: bool) -> bool:
-        tool_format, text = self._config.tool_format, self._text
-        has_call = tool_format is not None and tool_format.opening in text
-        if tool_format is None or (last and not has_call):
-            self._emit("content", len(text))
-            return False
-        end = text.index(tool_format.opening) if has_call else partial_marker_start(text, [tool_format.opening])
-        self._emit("content", len(text[:end].rstrip()))  # white space before a call belongs to the call
-        if has_call:
-            self._state = self._call
-        return has_call
+    def _read_answer(self) -> Wait[None]:
+        if self.in_reasoning or (yield from self._reader.take(THINK)):
+            yield from self._read_reasoning()
+        yield from self._read_content()
 
-    def _call(self, last: bool) -> bool:
-        """A call goes out once it is whole. What does not parse, or names no tool, stays in the content."""
-        tool_format = self._config.tool_format
-        assert tool_format is not None
-        if (end := self._text.find(tool_format.closing)) < 0:
-            if last:
-                self._emit("content", len(self._text))
-            return False
-        calls = self._parse_calls(tool_format, self._text[:end].lstrip().removeprefix(tool_format.opening))
-        end += len(tool_format.closing)
-        if not calls:
-            self._emit("content", end)
-            self._state = self._content
-            return True
-        for name, arguments in calls:
-            if self.num_calls != self._config.max_calls:
-                self.num_calls += 1
-                self._parts += [Part("call", name), Part("arguments", arguments)]
-        self._text = self._text[end:]
-        self._state = self._white_space
-        return True
+    def _read_reasoning(self) -> Wait[None]:
+        reader, emit = self._reader, partial(self._emit, "reasoning")
+        self.in_reasoning = True
+        while marker := (yield from reader.until((END_THINK, *self._openings), emit)):
+            if marker == END_THINK:
+                reader.skip_past(marker)
+                self.in_reasoning = False
+                yield from reader.skip_space()
+                return
+            if (yield from self._read_call()):  # some models forget to close their reasoning first
+                return
+            emit(reader.skip_past(marker))
+        emit(reader.rest())
 
-    def _parse_calls(self, tool_format: ToolFormat, body: str) -> list[tuple[str, str]]:
-        """Names and their arguments as JSON, or nothing if any call is bad."""
-        tools = self._config.tools or {}
+    def _read_content(self) -> Wait[None]:
+        reader, emit = self._reader, partial(self._emit, "content")
+        markers = list(self._openings)
+        if self._num_calls:  # a call ended the reasoning, whose end tag may yet come
+            markers.append(END_THINK)
+        elif self._config.content_or_calls and not (yield from reader.peek(*markers)):
+            markers = []
+        while marker := (yield from reader.until(markers, emit, hold_space=bool(markers))):
+            if marker == END_THINK:
+                markers.remove(END_THINK)
+                reader.skip_past(marker)
+                yield from reader.skip_space()
+            elif not (yield from self._read_call()):
+                emit(reader.skip_past(marker))
+        emit(reader.rest())
+
+    def _read_call(self) -> Wait[bool]:
+        """Returns whether there was one. The tags around a section of calls are optional, as models leave them out."""
+        reader, call_format = self._reader, self._format
+        reader.mark()
         try:
-            calls = tool_format.parse(body, tools)
-            if not all(name in tools and isinstance(arguments, dict) for name, arguments in calls):
-                return []
-            # Encoding refuses a lone surrogate, which JSON's escapes can spell.
-            return [(name, json.dumps(arguments, ensure_ascii=False).encode().decode()) for name, arguments in calls]
-        except ValueError:
-            return []
-
-    def _forced_name(self, last: bool) -> bool:
-        if (start := _FORCED_CALL_START.match(self._text)) is None:
-            return False
-        self.num_calls += 1
-        self._parts.append(Part("call", start[1]))
-        self._text = self._text[start.end() :]
-        self._state = self._forced_arguments
+            if call_format.section_open:
+                yield from reader.take(call_format.section_open)
+            yield from reader.expect(call_format.call_open)
+            yield from call_format.read_call(reader, self)
+        except MalformedError:
+            if not self._in_call:
+                reader.rewind()
+                return False
+            yield from self._read_broken_call()
+        self._in_call = False
+        if call_format.section_close and not (yield from reader.take(call_format.section_close)):
+            reader.drop_cut(call_format.section_close)
+        yield from reader.skip_space()
         return True
 
-    def _forced_arguments(self, last: bool) -> bool:
-        """Compact JSON has no line breaks. The line's last brace closes the call, not the arguments."""
-        if (line_end := self._text.find("\n")) < 0:
-            self._emit("arguments", len(self._text.removesuffix("}")))
-            return False
-        self._emit("arguments", line_end - len("}"), then_skip=len("}\n"))
-        self._state = self._forced_name
-        return True
+    def _read_broken_call(self) -> Wait[None]:
+        """The rest of it is added to its arguments as it stands, so that the client can see what went wrong."""
+        reader, call_format = self._reader, self._format
+        if not self._drops_call:
+            self._has_broken_call = True
+        marker = yield from reader.until((call_format.call_close, call_format.call_open), self.write_arguments)
+        if marker == call_format.call_close:
+            reader.skip_past(marker)
+        elif marker is None:
+            reader.rest()

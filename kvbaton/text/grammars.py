@@ -1,85 +1,99 @@
-"""Builds llguidance grammars for structured output and forced tool calls. `grammar_probe` tries them out."""
+"""Writes llguidance grammars, in its dialect of Lark. `grammar_probe` tries them out."""
 
 import json
 from itertools import groupby
-from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
-from kvbaton.text.chat_parser import END_THINK
-from kvbaton.text.tokenizer import ModelTokenizer
-from kvbaton.text.tool_parsers import ToolSchemas
+from kvbaton.text.markup import Markup
+from kvbaton.text.schemas.limits import MAX_SCHEMA_BYTES, check_limits
+from kvbaton.text.schemas.tree import Schema
+from kvbaton.text.schemas.values import ANY_TEXT, quoted
 
-MAX_SCHEMA_BYTES = 256 << 10
-MAX_TOOLS_BYTES = 512 << 10
-MAX_SCHEMA_DEPTH = 64
-MAX_OPTIONAL_PROPERTIES = 1024  # in a row. A mask takes time with the square of this, and a whole step waits for it.
+MAX_GRAMMAR_CHARS = 4 << 20  # where each parameter has a rule of its own, each repeats the definitions that it uses
+
 # Free white space lets a model ramble for ever, and costs tokens.
-_COMPACT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+GAP = r"/\n{1,2}/?"
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _size(schema: dict[str, Any]) -> int:
-    """As compact UTF-8, so that it does not depend on how a client spells it."""
-    return len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode())
+def _json(schema: Schema, lenient: bool) -> str:
+    options = _COMPACT | {"lenient": True} if lenient else _COMPACT
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-def _longest_optional_run(node: dict[str, Any]) -> int:
-    """Properties come in their schema's order, so any of such a run may be the next."""
-    properties, required = node.get("properties"), node.get("required")
-    if not isinstance(properties, dict):
-        return 0
-    names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
-    runs = groupby(properties, key=names.__contains__)
-    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+def json_rule(schema: Schema) -> str:
+    check_limits(schema)
+    return _json(schema, lenient=False)
 
 
-def _check_limits(schema: dict[str, Any]) -> None:
-    if _size(schema) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"a schema may have at most {MAX_SCHEMA_BYTES} bytes")
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if any(_longest_optional_run(node) > MAX_OPTIONAL_PROPERTIES for node in level if isinstance(node, dict)):
-            raise ValueError(f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties in a row")
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, dict | list)
-        ]
-    if level:
-        raise ValueError(f"a schema may be nested at most {MAX_SCHEMA_DEPTH} deep")
+def regex_rule(regex: str) -> str:
+    return _within_limit(f"/(?:{regex_to_lark(regex)})/")
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | _COMPACT)}"
+def choice_rule(choices: list[str]) -> str:
+    return _within_limit(" | ".join(map(quoted, choices)))
 
 
-def json_rules(schema: dict[str, Any]) -> str:
-    _check_limits(schema)
-    return f"answer: {_json(schema)}"
+def _within_limit(rule: str) -> str:
+    if len(rule.encode()) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"may have at most {MAX_SCHEMA_BYTES} bytes")
+    return rule
 
 
-def call_rules(tools: ToolSchemas, allow_several: bool) -> str:
-    """Lines of `{"name": ..., "arguments": ...}`."""
-    if sum(map(_size, tools.values())) > MAX_TOOLS_BYTES:
-        raise ValueError(f"the tools' schemas may have at most {MAX_TOOLS_BYTES} bytes together")
-    for schema in tools.values():
-        _check_limits(schema)
-    heads = [json.dumps(f'{{"name": "{name}", "arguments": ') for name in tools]
-    rules = [
-        'answer: call ("\\n" call)*' if allow_several else "answer: call",
-        "call: " + " | ".join(f'{head} arguments{index} "}}"' for index, head in enumerate(heads)),
-        *(f"arguments{index}: {_json({'type': 'object'} | schema)}" for index, schema in enumerate(tools.values())),
-    ]
-    return "\n".join(rules)
+class Lark:
+    """A grammar in the making. Each method returns an expression, for use in further rules.
 
+    llguidance's lexer is greedy and never goes back. So no literal may begin with a line break, which `GAP` would take,
+    and free text must be one terminal with the characters that end it.
+    """
 
-def build(tokenizer: ModelTokenizer, rules: str, in_reasoning: bool) -> str:
-    """Reasoning that the prompt has opened stays free."""
-    tokenizer.require_text()
-    start = "start: answer"
-    if in_reasoning and END_THINK in tokenizer.added_ids:
-        start = f"start: /(?s:.*)/ <[{tokenizer.added_ids[END_THINK]}]> answer"
-    elif in_reasoning:
-        start = f'start: thought answer\nthought[lazy]: /(?s:.*)/ "{END_THINK}"'
-    return LLMatcher.grammar_from_lark(f"{start}\n{rules}")
+    def __init__(self, markup: Markup) -> None:
+        self.markup = markup
+        self._names: dict[tuple[str, str], str] = {}  # by pattern of the name, and body
+        self._num_chars = 0
+
+    def rule(self, body: str) -> str:
+        return self._define("rule{}", body)
+
+    def json(self, schema: Schema, lenient: bool) -> str:
+        """`lenient` ignores the keywords that llguidance cannot enforce, and takes `oneOf` for `anyOf`."""
+        return self.rule(_json(schema, lenient))
+
+    def literal(self, text: str) -> str:
+        return self._pieces(self.markup.with_symbols(text))
+
+    def between(self, before: str, text: str, after: str) -> str:
+        """Text that matches the terminal `text`, between two markers."""
+        before, after = self.markup.with_symbols(before), self.markup.with_symbols(after)
+        symbols = self.markup.id_by_symbol
+        start = max((index + 1 for index, char in enumerate(before) if char in symbols), default=0)
+        end = min((index for index, char in enumerate(after) if char in symbols), default=len(after))
+        ends_at_token = end < len(after)
+        if not ends_at_token and text != ANY_TEXT:
+            text = f"{text} & ~({ANY_TEXT} {quoted(after)} {ANY_TEXT})"
+        middle = self._define("TEXT{}", f"{self._pieces(before[start:])} ({text}) {self._pieces(after[:end])}")
+        if not ends_at_token:
+            middle = self._define("rule{}[lazy]", middle)
+        return f"{self._pieces(before[:start])} {middle} {self._pieces(after[end:])}"
+
+    def grammar(self, start: str) -> str:
+        rules = [f"{pattern.format(index)}: {body}" for index, (pattern, body) in enumerate(self._names)]
+        return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules]))
+
+    def _pieces(self, marker: str) -> str:
+        ids = self.markup.id_by_symbol
+        runs = groupby(marker, key=ids.__contains__)
+        return " ".join(
+            " ".join(f"<[{ids[symbol]}]>" for symbol in run) if are_symbols else quoted("".join(run))
+            for are_symbols, run in runs
+        )
+
+    def _define(self, pattern: str, body: str) -> str:
+        """Equal bodies share a name, so each is compiled once."""
+        if (pattern, body) not in self._names:
+            self._names[pattern, body] = pattern.removesuffix("[lazy]").format(len(self._names))
+            self._num_chars += len(body)
+            if self._num_chars > MAX_GRAMMAR_CHARS:
+                raise ValueError(f"a grammar may have at most {MAX_GRAMMAR_CHARS} characters, with its references")
+        return self._names[pattern, body]

@@ -1,6 +1,5 @@
-"""The served model's tokenizer and chat template. Every method may be called from any thread."""
+"""The served model's tokenizer, with its chat format. Every method may be called from any thread."""
 
-import inspect
 import json
 import re
 import tempfile
@@ -8,35 +7,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvbaton.engine.models.checkpoint import TEXT_FILES
-from kvbaton.text.tool_parsers import detect_tool_format
+from kvbaton.text.control_tokens import ESCAPE
+from kvbaton.text.formats.chat_format import ChatFormat
+from kvbaton.text.formats.registry import choose_format
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
-_MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that the answer's parsers must see
-_RESERVED_KWARGS = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
+_MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that a client's own parser must see
 _LONG_TEXT_BYTES = 512 << 10  # tokenising takes up to 400 times a text's size in memory
 _PIECE_CHARS = 32 << 10
 _MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
 
 
 class TextTooLongError(ValueError):
-    pass
-
-
-def read_template(path: str | None) -> str | None:
-    if path is None:
-        return None
-    template = Path(path).expanduser().read_text(encoding="utf-8-sig")
-    plain_jinja = re.sub(r"{%-? (end)?generation -?%}", "", template)  # a tag that transformers adds
-    try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
-    except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.message}") from None
-    return template
+    def __init__(self, context_length: int, detail: str) -> None:
+        # OpenAI's words, which clients look for to know that they must shorten the history.
+        super().__init__(f"This model's maximum context length is {context_length} tokens; {detail}")
 
 
 def _load(files: dict[str, bytes]) -> Any:
@@ -72,7 +61,8 @@ class ModelTokenizer:
         self.special_ids: set[int] = set()  # what `skip_special_tokens` skips
         self._loaded = _load(files) if self.definition else None
         if self._loaded is not None:
-            self._loaded.chat_template = chat_template = chat_template or self._loaded.chat_template
+            self._loaded.chat_template = chat_template or self._loaded.chat_template
+            self._chat_format = choose_format(self._loaded, files, model_type, tool_format)
             backend = self._loaded.backend_tokenizer
             for id, token in backend.get_added_tokens_decoder().items():
                 self.added_ids[token.content] = id
@@ -80,7 +70,6 @@ class ModelTokenizer:
                     self.special_ids.add(id)
             self._is_byte_level = "ByteLevel" in json.dumps(json.loads(self.definition).get("decoder"))
             self._max_token_chars = max(map(len, backend.get_vocab()))
-        self.tool_format = detect_tool_format(str(chat_template), model_type) if tool_format == "auto" else tool_format
 
     def require_text(self) -> None:
         if self._loaded is None:
@@ -91,29 +80,35 @@ class ModelTokenizer:
         self.require_text()
         return self._loaded
 
+    @property
+    def chat_format(self) -> ChatFormat:
+        self.require_text()
+        return self._chat_format
+
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Refuses a text that is plainly over `max_tokens`, at little cost. The exact check is the caller's."""
         self.require_text()
         if self._is_plainly_over(text, max_tokens):
-            limit = f"the maximum context length of {max_tokens} tokens"
-            raise TextTooLongError(f"{len(text)} characters cannot fit in {limit}")
-        return list(self._encoding(text, add_special_tokens).ids)
+            raise TextTooLongError(max_tokens, f"{len(text)} characters cannot fit in that")
+        return self._ids(text, add_special_tokens)
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        if ESCAPE in text:  # only a rendered chat can have it, and that brings its own special tokens
+            return self.chat_format.control_tokens.encode(text)
         backend = self._tokenizer.backend_tokenizer
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
-        return encoding
+        return list(encoding.ids)
 
     def _is_plainly_over(self, text: str, max_tokens: int) -> bool:
         """A long text is counted in pieces, to stop at the limit. Their tokens are not the text's, so none is kept."""
         if len(text) > max_tokens * self._max_token_chars:
             return True
-        if len(text.encode()) <= _LONG_TEXT_BYTES:
+        if len(text.encode(errors="surrogatepass")) <= _LONG_TEXT_BYTES:
             return False
         at_least = 0
         for start in range(0, len(text), _PIECE_CHARS):
             piece = text[start : start + _PIECE_CHARS]
-            at_least += len(self._encoding(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
+            at_least += len(self._ids(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
             if at_least > max_tokens:
                 return True
         return False
@@ -121,16 +116,6 @@ class ModelTokenizer:
     def decode(self, tokens: list[int]) -> str:
         pieces = (self.token_bytes(token, index == 0) for index, token in enumerate(tokens))
         return b"".join(pieces).decode(errors="replace")
-
-    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any) -> str:
-        if not self._tokenizer.chat_template:
-            raise ValueError("this checkpoint has no chat template; start the server with --chat-template")
-        if reserved := _RESERVED_KWARGS & set(variables):
-            raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables))
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template refused them: {error}") from None
 
     def token_label(self, token: int) -> str:
         """How logprobs name a token. Parts of a character are spelled as OpenAI does, so that no two collide."""

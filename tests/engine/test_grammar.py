@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from kvbaton.engine.grammar import MAX_CACHE_BYTES, GrammarMatchers
 from kvbaton.text import grammars
+from kvbaton.text.schemas.limits import MAX_OPTIONAL_PROPERTIES
 from tests.support import schemas, tiny
 
 
@@ -26,7 +27,7 @@ def encode(matchers, tmp_path):
 
 
 def grammar(schema):
-    return LLMatcher.grammar_from_lark(f"start: answer\n{grammars.json_rules(schema)}")
+    return LLMatcher.grammar_from_lark(f"start: {grammars.json_rule(schema)}")
 
 
 def test_a_cached_grammar_waits_for_no_compile(matchers):
@@ -70,7 +71,7 @@ def test_an_answer_that_breaks_a_lexer_fails_alone(matchers, encode):
 
 
 def test_the_widest_object_that_passes_can_be_written_to_its_end(matchers, encode):
-    widest = grammar(schemas.optional_properties(grammars.MAX_OPTIONAL_PROPERTIES))
+    widest = grammar(schemas.optional_properties(MAX_OPTIONAL_PROPERTIES))
     answer = [*encode('{"p0": 1, "p1": 2, "p1023": 3, "other": 4}'), tiny.EOS]
     for length, token in enumerate(answer):
         assert matchers.allowed_tokens("a", widest, answer[:length], num_drafts=0)[token]

@@ -12,7 +12,7 @@ _TOOL = {"tools": [{"function": {"name": "now"}}], "tool_choice": "required", "p
 _PROBES = [
     ("/v1/completions", _COMPLETION | _EXTRAS),
     ("/v1/chat/completions", _CHAT | _EXTRAS | {"logprobs": True, "top_logprobs": 1}),
-    ("/v1/chat/completions", _CHAT | _TOOL),
+    ("/v1/chat/completions", _CHAT | _TOOL | {"max_tokens": 200}),  # room for the markup, at a token for each byte
     ("/v1/chat/completions", _CHAT | {"chat_template_kwargs": {"enable_thinking": True}}),
 ]
 _KEYED_BY_TOKEN = ".choices[].logprobs.top_logprobs[]"

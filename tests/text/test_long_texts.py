@@ -16,7 +16,7 @@ MODEL = ModelTokenizer(
 
 
 def test_counting_stops_soon_after_the_limit():
-    watched = mock.patch.object(MODEL, "_encoding", wraps=MODEL._encoding)
+    watched = mock.patch.object(MODEL, "_ids", wraps=MODEL._ids)
     with watched as tokenised, pytest.raises(ValueError, match="131072 tokens"):
         MODEL.encode("a " * 4_000_000, 131_072)
     assert 262_144 < sum(len(call.args[0]) for call in tokenised.call_args_list) < 400_000

@@ -1,5 +1,7 @@
 """Parses a JSON body within the limits, and names the field that is wrong."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,17 +11,33 @@ from pydantic_core import ErrorDetails, from_json
 from kvbaton.server.api.errors import ApiError
 
 MAX_CONTAINERS = 100_000  # building millions would hold the GIL for seconds
+_MAX_LISTED_FIELDS = 64
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, and null means the default."""
+    """Unknown fields are ignored but listed, and null means the default."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    def ignored_fields(self) -> list[str]:
+        """Such as `user` and `messages[].cache_control`, each once."""
+        return list(islice(dict.fromkeys(_unknown_fields(self, "")), _MAX_LISTED_FIELDS))
+
+
+def _unknown_fields(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, Body):
+        prefix = f"{path}." if path else ""
+        yield from (prefix + name[:64] for name in islice(value.model_extra or (), _MAX_LISTED_FIELDS))
+        for name, field in type(value).model_fields.items():
+            yield from _unknown_fields(getattr(value, name), prefix + (field.alias or name))
+    elif isinstance(value, list) and value and isinstance(value[0], Body):
+        for item in value:
+            yield from _unknown_fields(item, f"{path}[]")
 
 
 B = TypeVar("B", bound=Body)
@@ -43,6 +61,10 @@ def parse_body(kind: type[B], body: bytes) -> B:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise ApiError(400, "the body must be a JSON object")
+    return validate_body(kind, given)
+
+
+def validate_body(kind: type[B], given: dict[str, Any]) -> B:
     try:
         return kind.model_validate(given)
     except ValidationError as failure:

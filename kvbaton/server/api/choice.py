@@ -10,6 +10,7 @@ from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.protocol.messages import Output
 from kvbaton.text.chat_parser import ChatParser, Part
 from kvbaton.text.detokenizer import Detokenizer
+from kvbaton.text.stop_strings import StopStrings
 
 _MERGED_PART_CHARS = 4096  # each merge copies the part, so it must stay short
 
@@ -23,6 +24,7 @@ class Delta:
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     draft_marks: list[bool] = field(default_factory=list)  # for each token, whether it was an accepted draft
     finish_reason: str | None = None
+    stop_string: str | None = None  # the one that ended it
 
     def extend(self, other: "Delta") -> None:
         for part in other.parts:
@@ -31,6 +33,7 @@ class Delta:
         self.tokens += other.tokens
         self.draft_marks += other.draft_marks
         self.finish_reason = other.finish_reason
+        self.stop_string = other.stop_string
 
     def _add_part(self, part: Part) -> None:
         """Runs of text are merged, since a part for each token would take many times the room of its characters."""
@@ -47,14 +50,17 @@ class Choice:
         self.prompt, self.params, self._echo = request.choices[index]
         self.counts = Counts()
         self.num_generated = 0
+        self.num_reasoning = 0  # of those
         self.num_cached = 0  # of the prompt, as of the first token
         self.finish_reason: str | None = None
         self._detokenizer = Detokenizer(
             request.tokenizer,
-            stop_strings=request.stop_strings,
             continues_text=request.chat is None,
             skip_special_tokens=request.skip_special_tokens,
+            markup=request.chat.markup if request.chat else None,
         )
+        self._include_stop = request.include_stop
+        self._stops = StopStrings(request.stop_strings, request.include_stop)
         self._chat_parser = ChatParser(request.chat) if request.chat else None
         self._prompt_logprobs = LogprobTable()
         self._num_echoed_chars = len(self._echo.text) if self._echo else 0
@@ -99,18 +105,36 @@ class Choice:
         delta = Delta(tokens=array("I", [token]), draft_marks=[was_draft])
         if logprob:
             delta.logprobs.append(token, logprob, self._num_echoed_chars + self._detokenizer.num_chars)
-        text = self._detokenizer.add(
-            None if finish_reason == "stop" else token,  # a stop token is left out of the text
-            may_stop=self.num_generated > self.params.min_tokens,
-            last=finish_reason is not None,
-        )
-        if self._detokenizer.stopped:
-            finish_reason = "stop"
-        if self._chat_parser:
-            delta.parts = self._chat_parser.feed(text, last=finish_reason is not None)
-            if finish_reason == "stop" and self._chat_parser.num_calls:
-                finish_reason = "tool_calls"
-        elif text:
-            delta.parts = [Part("content", text)]
+        last = finish_reason is not None
+        is_left_out = finish_reason == "stop" and not self._include_stop
+        text = self._detokenizer.add(None if is_left_out else token, last)
+        delta.parts = [part for part in self._until_stop(self._split(text, last), last) if part.text]
+        if self._stops.matched is not None:
+            finish_reason, delta.stop_string = "stop", self._stops.matched
+        elif finish_reason == "stop" and self._chat_parser and self._chat_parser.has_only_whole_calls:
+            finish_reason = "tool_calls"
         self.finish_reason = delta.finish_reason = finish_reason
         return delta
+
+    def _split(self, text: str, last: bool) -> list[Part]:
+        parser = self._chat_parser
+        if parser is None:
+            return [Part("content", text)]
+        was_reasoning = parser.in_reasoning
+        parts = parser.feed(text, last)
+        if was_reasoning or parser.in_reasoning:
+            self.num_reasoning += 1
+        return parts
+
+    def _until_stop(self, parts: list[Part], last: bool) -> Iterator[Part]:
+        """Stop strings apply to the content alone: one must not lose the answer in the reasoning, or cut a call."""
+        for part in parts:
+            if part.kind != "content":
+                yield Part("content", self._stops.flush())
+                yield part
+                continue
+            yield Part("content", self._stops.add(part.text, may_stop=self.num_generated > self.params.min_tokens))
+            if self._stops.matched is not None:
+                return
+        if last:
+            yield Part("content", self._stops.flush())

@@ -27,11 +27,12 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # among those
 
 
-def _api_error(error: str) -> ApiError:
+def _api_error(error: str, grammar_field: str) -> ApiError:
     if error.startswith("the grammar"):
-        return ApiError(400, error, "response_format")
+        return ApiError(400, error, grammar_field)
     return ApiError(500 if error in (WORKER_DEATHS_ERROR, NAN_LOGITS_ERROR) else 503, error)
 
 
@@ -74,7 +75,7 @@ class Generation:
             if choice.finish_reason:
                 continue
             if output.error:
-                raise _api_error(output.error)
+                raise _api_error(output.error, self.request.grammar_field)
             for delta in choice.take(output):
                 if delta.finish_reason:
                     self._num_unfinished -= 1
@@ -106,6 +107,7 @@ class Generation:
             prompt_tokens=sum(len(choices[0].prompt) for choices in by_prompt),
             cached_tokens=sum(min(choice.num_cached for choice in choices) for choices in by_prompt),
             completion_tokens=sum(choice.num_generated for choice in self._choices),
+            reasoning_tokens=sum(choice.num_reasoning for choice in self._choices),
         )
 
     def stats(self) -> dict[str, Any]:
@@ -122,6 +124,7 @@ class Generation:
             "migrations": sum(seq.num_migrations for seq in self._sequences),
             "prefill_worker": next((seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id), None),
             "decode_worker": last.last_decode_id if last else None,
+            "ignored_fields": list(self.request.ignored_fields),
         }
 
     def _on_output(self, choice: Choice, output: Output) -> None:

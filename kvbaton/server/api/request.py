@@ -1,5 +1,6 @@
 """What a client has asked for, in no dialect's terms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,7 +27,9 @@ class GenerationRequest:
     cache_salt: str
     stream: bool
     stop_strings: list[str]
+    include_stop: bool  # what stopped the answer stays in its text
     skip_special_tokens: bool
+    ignored_fields: Sequence[str] = ()
     grammar_field: str = "response_format"  # the one to blame for a bad grammar
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text
 

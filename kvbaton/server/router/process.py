@@ -14,7 +14,8 @@ from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
-from kvbaton.text.tokenizer import ModelTokenizer, read_template
+from kvbaton.text.formats.jinja import read_template
+from kvbaton.text.tokenizer import ModelTokenizer
 
 log = logging.getLogger(__name__)
 

@@ -58,7 +58,7 @@ def test_a_stream_adds_up_to_the_whole_reply_and_its_text_to_the_tokenizers(pair
     assert set(whole["stats"]) == {
         *("seed", "drafted_tokens", "accepted_tokens", "transferred_tokens", "recomputed_tokens"),
         *("retractions", "migrations", "queue_ms", "prefill_ms", "transfer_ms"),
-        *("decode_ms", "prefill_worker", "decode_worker"),
+        *("decode_ms", "prefill_worker", "decode_worker", "ignored_fields"),
     }
     Completion.model_validate(whole)
 
@@ -194,7 +194,7 @@ def test_forced_tool_calls_whole_and_streamed(pair, choice):
             "tools": TOOLS,
             "tool_choice": choice,
             "seed": seed,
-            "temperature": 9,
+            "temperature": 1000,
         }
         (whole,) = pair.sdk.chat.completions.create(**options).choices
         with pair.sdk.chat.completions.stream(**options) as stream:

@@ -42,8 +42,8 @@ def test_a_costly_schema_gets_a_400_that_names_its_limit(pair, definition, limit
 
 
 def test_a_forced_tool_is_checked_too(deploy, tmp_path):
-    template = tmp_path / "without_tools.jinja"  # or the schema's text would not fit in the context
-    template.write_text("{{ messages[0].content }}")
+    template = tmp_path / "names_only.jinja"  # or the schema's text would not fit in the context
+    template.write_text("{{ messages[0].content }}{{ tools[0].function.name }}")
     cluster = deploy(prefill=(), router={"chat_template": template})
     tools = [{"function": {"name": "deep", "parameters": schemas.reference_chain(40)}}]
     message = refusal(cluster.http.post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": "required"}))

@@ -12,7 +12,7 @@ from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.lazy_json import encode_lazily
 from kvbaton.server.api.logprobs import LogprobTable, TokenLogprob
-from kvbaton.server.api.openai.schema import GenerationBody
+from kvbaton.server.api.openai.schema import ChatRequest, GenerationBody
 from kvbaton.text.chat_parser import Part
 
 Json = dict[str, Any]
@@ -34,6 +34,7 @@ class OpenAIFormatter:
         self._stream_options = body.stream_options
         self._return_token_ids = body.return_token_ids
         self._return_draft_marks = body.return_draft_marks
+        self._uses_functions = isinstance(body, ChatRequest) and body.uses_functions
         self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = {
@@ -54,7 +55,8 @@ class OpenAIFormatter:
         if request.choices[index].params.logprobs is not None:
             format_logprobs = self._chat_logprobs if request.chat else self._completion_logprobs
             choice["logprobs"] = format_logprobs(total.logprobs)
-        choice["finish_reason"] = total.finish_reason
+        called_function = self._uses_functions and total.finish_reason == "tool_calls"
+        choice["finish_reason"] = "function_call" if called_function else total.finish_reason
         if self._return_token_ids:
             choice["token_ids"] = total.tokens.tolist()
         if self._return_draft_marks:
@@ -93,12 +95,15 @@ class OpenAIFormatter:
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
-        return {
+        figures: Json = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+        if self._request.chat:
+            figures["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return figures
 
     def _message(self, index: int, parts: list[Part]) -> Json:
         message: Json = {}
@@ -110,7 +115,10 @@ class OpenAIFormatter:
                 message[kind] = message.get(kind, "") + text
         if "reasoning" in message:  # vLLM's name for it, and SGLang's
             message["reasoning_content"] = message["reasoning"]
-        if calls := self._tool_calls(index, parts):
+        calls = self._tool_calls(index, parts)
+        if calls and self._uses_functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
             message["tool_calls"] = calls
         if not self._request.stream:
             if calls and not message["content"]:

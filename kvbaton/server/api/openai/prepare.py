@@ -4,31 +4,19 @@ Grammars are the exception: they are only written here, and `GrammarChecker` has
 """
 
 import secrets
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
-
-from pydantic_core import from_json
+from typing import NamedTuple, cast
 
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.server.api.body import MAX_CONTAINERS, count_containers
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.logprobs import check_kept_logprobs
-from kvbaton.server.api.openai.schema import (
-    MAX_CHOICES,
-    ChatRequest,
-    CompletionRequest,
-    Conversation,
-    GenerationBody,
-    Message,
-    Tool,
-)
+from kvbaton.server.api.openai.constraints import answer_rules, content_constraint
+from kvbaton.server.api.openai.conversation import to_conversation
+from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Conversation, GenerationBody
 from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
-from kvbaton.text import grammars
-from kvbaton.text.chat_parser import THINK, ChatParserConfig
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
-from kvbaton.text.tokenizer import ModelTokenizer
-from kvbaton.text.tool_parsers import TOOL_FORMATS
+from kvbaton.text.formats.chat_format import AnswerRules, Prompt
+from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
@@ -51,63 +39,55 @@ def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, conte
     prompts = []
     for prompt in given:
         with bad_request_on_error("prompt"):
-            tokens = tokenizer.encode(prompt, context_length) if isinstance(prompt, str) else prompt
+            tokens = (
+                tokenizer.encode(prompt, context_length, body.add_special_tokens) if isinstance(prompt, str) else prompt
+            )
         check_token_ids(tokenizer, tokens, "prompt")
-        room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt", limit_field="max_tokens")
+        room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt")
         max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room) if body.max_tokens is None else body.max_tokens
         prompts.append(_Prompt(tokens, max_tokens))
-    grammar = _response_format_grammar(body, tokenizer, in_reasoning=False)
+    grammar_field, content_rule = content_constraint(body)
+    with bad_request_on_error(grammar_field):
+        grammar = tokenizer.chat_format.grammar(AnswerRules(content_rule=content_rule)) if content_rule else None
     params = _sampling_params(body, tokenizer, grammar, body.logprobs)
     params = replace(params, prompt_logprobs=body.echo and body.logprobs is not None)
     _check_logprobs_fit(body, prompts, params)
     if body.echo:
         prompts = [prompt._replace(echo=detokenize_prompt(tokenizer, prompt.tokens)) for prompt in prompts]
-    return _generation_request(body, tokenizer, prompts, params)
+    return replace(_generation_request(body, tokenizer, prompts, params), grammar_field=grammar_field)
 
 
 def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "needs logprobs to be true", "top_logprobs")
-    text, tokens = render_chat(body, tokenizer, context_length)
+    prompt, tokens = render_chat(body, tokenizer, context_length)
     limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     max_tokens: int | None = getattr(body, limit_field)
     if max_tokens == 0:
         raise ApiError(400, "must be at least 1", limit_field)
-    room = _check_fits(tokens, max_tokens, context_length, prompt_field="messages", limit_field=limit_field)
-    chat, grammar = _chat_output_rules(body, tokenizer, in_reasoning=text.rstrip().endswith(THINK))
+    room = _check_fits(tokens, None, context_length, prompt_field="messages")
+    prompts = [_Prompt(tokens, min(max_tokens or room, room))]  # agents send one large limit, whatever the context
+    grammar_field, rules = answer_rules(body, prompt.in_reasoning)
+    with bad_request_on_error(grammar_field):
+        grammar = tokenizer.chat_format.grammar(rules)
     params = _sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    prompts = [_Prompt(tokens, max_tokens or room)]
     if max_tokens:  # few answers come near the rest of the context, so those are counted as they grow
         _check_logprobs_fit(body, prompts, params)
-    request = replace(_generation_request(body, tokenizer, prompts, params), chat=chat)
-    return request if body.tool_choice in ("none", "auto") else replace(request, grammar_field="tools")
+    request = _generation_request(body, tokenizer, prompts, params)
+    return replace(request, chat=tokenizer.chat_format.parser_config(rules), grammar_field=grammar_field)
 
 
-def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[str, list[int]]:
-    _check_arguments(body.messages)
+def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[Prompt, list[int]]:
     with bad_request_on_error("messages"):
-        text = tokenizer.render_chat(
-            [_for_template(message) for message in body.messages],
-            body.chat_template_kwargs,
-            tools=[tool.model_dump(exclude_none=True) for tool in body.tools] or None,
-            add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
-            continue_final_message=body.continue_final_message,
-        )
-        tokens = tokenizer.encode(text, context_length, add_special_tokens=False)
+        prompt = tokenizer.chat_format.render(to_conversation(body))
+        tokens = tokenizer.encode(prompt.text, context_length, add_special_tokens=False)
     check_token_ids(tokenizer, tokens, "messages")
-    return text, tokens
+    return prompt, tokens
 
 
 def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
     if tokens and max(tokens) >= tokenizer.vocab_size:
         raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
-
-
-def _check_arguments(messages: list[Message]) -> None:
-    """Arguments are JSON inside strings, so the body's own limit has not seen them, and they are parsed too."""
-    arguments = [call.function.arguments for message in messages for call in message.tool_calls or ()]
-    if sum(count_containers(text.encode()) for text in arguments if isinstance(text, str)) > MAX_CONTAINERS:
-        raise ApiError(400, f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects", "messages")
 
 
 def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams) -> None:
@@ -122,18 +102,15 @@ def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: Sa
     check_kept_logprobs(body.n * num_tokens * (1 + params.logprobs))
 
 
-def _check_fits(
-    prompt: list[int], max_tokens: int | None, context_length: int, *, prompt_field: str, limit_field: str
-) -> int:
+def _check_fits(prompt: list[int], max_tokens: int | None, context_length: int, prompt_field: str) -> int:
     """Returns how many tokens the context has room for after the prompt."""
     if not prompt:
         raise ApiError(400, "has no tokens", prompt_field)
     room = context_length - len(prompt)
     needed = 1 if max_tokens is None else max_tokens
     if room < needed:
-        message = f"the maximum context length is {context_length} tokens; "
-        message += f"this is {len(prompt)} of prompt and {needed} to generate"
-        raise ApiError(400, message, limit_field if room > 0 else prompt_field, "context_length_exceeded")
+        with bad_request_on_error("max_tokens" if room > 0 else prompt_field):
+            raise TextTooLongError(context_length, f"this is {len(prompt)} of prompt and {needed} to generate")
     return room
 
 
@@ -143,6 +120,11 @@ def _sampling_params(
     """All but `max_tokens` and `seed`, which each choice has for itself."""
     check_token_ids(tokenizer, list(body.logit_bias), "logit_bias")
     check_token_ids(tokenizer, body.stop_token_ids, "stop_token_ids")
+    check_token_ids(tokenizer, body.allowed_token_ids or [], "allowed_token_ids")
+    if body.allowed_token_ids and grammar:  # together they might allow no token at all
+        raise ApiError(
+            400, "cannot be used with structured output, or with forced or strict tools", "allowed_token_ids"
+        )
     ignore_eos = body.ignore_eos and not grammar  # a grammar that has ended allows nothing else
     eos_token_ids = () if ignore_eos else tokenizer.eos_token_ids
     return SamplingParams(
@@ -155,6 +137,7 @@ def _sampling_params(
         frequency_penalty=body.frequency_penalty,
         repetition_penalty=body.repetition_penalty,
         logit_bias=tuple(body.logit_bias.items()),
+        allowed_token_ids=tuple(body.allowed_token_ids or ()),
         stop_token_ids=(*eos_token_ids, *body.stop_token_ids),
         grammar=grammar,
         logprobs=logprobs,
@@ -181,59 +164,11 @@ def _generation_request(
         cache_salt=body.cache_salt,
         stream=body.stream,
         stop_strings=[text for text in stop_strings if text],
+        include_stop=body.include_stop_str_in_output or body.no_stop_trim,
         skip_special_tokens=body.skip_special_tokens,
+        ignored_fields=body.ignored_fields(),
     )
 
 
 def _wrap_int64(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
-
-
-def _for_template(message: Message) -> dict[str, Any]:
-    """As templates expect it: content as one string, and arguments as objects."""
-    plain = message.model_dump(exclude_none=True)
-    plain["role"] = "system" if message.role == "developer" else message.role
-    if not isinstance(message.content, str):
-        plain["content"] = "\n".join(part.text for part in message.content)
-    for call in plain.get("tool_calls", ()):
-        with suppress(ValueError, TypeError):
-            call["function"]["arguments"] = from_json(call["function"]["arguments"] or "{}")
-    return plain
-
-
-def _response_format_grammar(body: GenerationBody, tokenizer: ModelTokenizer, in_reasoning: bool) -> str | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        schema = {"type": "object"}
-    elif wanted.json_schema:
-        schema = wanted.json_schema.schema_
-    else:
-        raise ApiError(400, "is required when the type is json_schema", "response_format.json_schema")
-    with bad_request_on_error("response_format"):
-        return grammars.build(tokenizer, grammars.json_rules(schema), in_reasoning)
-
-
-def _chat_output_rules(
-    body: ChatRequest, tokenizer: ModelTokenizer, in_reasoning: bool
-) -> tuple[ChatParserConfig, str | None]:
-    """How to parse the answer, and the grammar that it must follow, if any."""
-    tools = {tool.function.name: tool.function.parameters or {"additionalProperties": False} for tool in body.tools}
-    if body.tool_choice in ("none", "auto"):
-        grammar = _response_format_grammar(body, tokenizer, in_reasoning)
-        if body.tool_choice == "none" or grammar or not tools:
-            return ChatParserConfig(in_reasoning), grammar
-        max_calls = None if body.parallel_tool_calls else 1
-        return ChatParserConfig(in_reasoning, tools, TOOL_FORMATS[tokenizer.tool_format], max_calls), None
-
-    allow_several = body.parallel_tool_calls
-    if isinstance(body.tool_choice, Tool):
-        name = body.tool_choice.function.name
-        tools = {name: tools[name]} if name in tools else {}
-        allow_several = False
-    if not tools:
-        raise ApiError(400, "asks for a function that is not in tools", "tool_choice")
-    with bad_request_on_error("tools"):
-        grammar = grammars.build(tokenizer, grammars.call_rules(tools, allow_several), in_reasoning)
-    return ChatParserConfig(in_reasoning, tools), grammar

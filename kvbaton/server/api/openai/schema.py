@@ -16,6 +16,10 @@ Stop = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=_INT64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Regex = Annotated[str, Field(min_length=1)]
+Choices = Annotated[List[str], Field(min_length=1)]
+Schema = dict[str, Any] | str  # a string holds it as JSON
 
 
 class StreamOptions(Body):
@@ -25,6 +29,8 @@ class StreamOptions(Body):
 
 class JsonSchema(Body):
     schema_: dict[str, Any] = Field({}, alias="schema")
+    name: Any = None  # these two change nothing: every schema is enforced
+    strict: Any = None
 
 
 class ResponseFormat(Body):
@@ -32,11 +38,20 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class GenerationBody(Body):
+class StructuredOutputs(Body):
+    """vLLM's."""
+
+    json_: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: Regex | None = None
+    choice: Choices | None = None
+
+
+class SamplingBody(Body):
+    """The fields that every API has, under these names."""
+
     model: str = ""
-    max_tokens: Count | None = None
     min_tokens: Count = 0
-    n: int = Field(1, ge=1, le=128)
     temperature: float = Field(1.0, ge=0, le=1e6)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=_INT64)
@@ -46,16 +61,31 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    ignore_eos: bool = False
+    stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
+
+
+class GenerationBody(SamplingBody):
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=128)
+    allowed_token_ids: List[Token] | None = Field(None, min_length=1, max_length=16384)
     stop: Stop | Annotated[List[Stop], Field(max_length=64)] = Field([])
     stop_token_ids: List[Token] = Field([], max_length=1024)
-    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False  # SGLang's name for that
     skip_special_tokens: bool = True
-    response_format: ResponseFormat | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
     return_draft_marks: bool = False
+    # At most one of these constrains the answer. After OpenAI's come vLLM's, and then SGLang's.
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: Regex | None = None
+    guided_choice: Choices | None = None
+    json_schema: Schema | None = None
+    regex: Regex | None = None
 
 
 class CompletionRequest(GenerationBody):
@@ -64,11 +94,22 @@ class CompletionRequest(GenerationBody):
     logprobs: Alternatives | None = None
     best_of: int | None = None
     suffix: str = ""
+    add_special_tokens: bool = True
 
 
 class TextPart(Body):
     type: Literal["text"]
     text: str
+
+
+class ThinkingPart(Body):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
 
 
 class CalledFunction(Body):
@@ -83,24 +124,27 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: List[TextPart] | str = ""
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: List[TextPart | ThinkingPart | RefusalPart] | str = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the same, in vLLM's name. Other servers have objects here.
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
             raise ValueError("content is required")
         return self
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Tool(Body):
@@ -108,9 +152,22 @@ class Tool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[Tool] = Field(max_length=512)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Conversation(Body):
     messages: List[Message] = Field(min_length=1, max_length=16384)
     tools: List[Tool] = Field([], max_length=512)
+    functions: List[Function] = Field([], max_length=512)  # the form before `tools`
+    reasoning_effort: str | None = Field(None, max_length=32)
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -120,8 +177,14 @@ class ChatRequest(GenerationBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Tool | Literal["none", "auto", "required"] = "auto"
+    tool_choice: Tool | AllowedToolsChoice | Literal["none", "auto", "required"] = "auto"
+    function_call: Function | Literal["none", "auto"] = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def uses_functions(self) -> bool:
+        """Then the reply has `function_call` in place of `tool_calls`."""
+        return bool(self.functions and not self.tools)
 
 
 class TokenizeRequest(Conversation):

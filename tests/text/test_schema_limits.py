@@ -7,7 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.text import grammars
-from tests.support import schemas
+from kvbaton.text.formats.calls import Tool
+from kvbaton.text.formats.chat_format import AnswerRules
+from kvbaton.text.schemas.limits import MAX_SCHEMA_BYTES
+from tests.support import chat_models, schemas
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 names = st.sampled_from(["properties", "required", "items", "$ref", "const"]) | st.text(max_size=3)
@@ -16,13 +19,20 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
     max_leaves=12,
 )
-either_use = st.sampled_from([grammars.json_rules, lambda schema: grammars.call_rules({"tool": schema}, False)])
+
+
+def forced(tools, tool_format="hermes"):
+    rules = AnswerRules(tools=[Tool(*tool) for tool in tools.items()], must_call=True)
+    return chat_models.model_for(tool_format).chat_format.grammar(rules)
+
+
+either_use = st.sampled_from([grammars.json_rule, lambda schema: forced({"tool": schema})])
 
 
 @seeded
 @given(st.dictionaries(names, values))
 def test_any_small_json_passes_the_limits_unchanged(schema):
-    written = json.loads(grammars.json_rules(schema).removeprefix("answer: %json "))
+    written = json.loads(grammars.json_rule(schema).removeprefix("%json "))
     del written["x-guidance"]
     assert json.dumps(written) == json.dumps(schema)
 
@@ -30,7 +40,7 @@ def test_any_small_json_passes_the_limits_unchanged(schema):
 @seeded
 @given(st.text("aé界🙂", min_size=1, max_size=5), either_use)
 def test_size_is_counted_in_utf8_bytes(text, rules):
-    count, rest = divmod(grammars.MAX_SCHEMA_BYTES - len('{"const":""}'), len(text.encode()))
+    count, rest = divmod(MAX_SCHEMA_BYTES - len('{"const":""}'), len(text.encode()))
     largest = text * count + "a" * rest
     assert rules({"const": largest})
     with pytest.raises(ValueError, match="at most 262144 bytes"):
@@ -62,6 +72,13 @@ def test_only_a_run_of_optional_properties_is_limited(required, rules):
 
 def test_forced_tools_share_a_size_limit():
     tools = {name: {"const": "界" * 87_000} for name in "ab"}
-    assert grammars.call_rules(tools, True)
+    assert forced(tools)
     with pytest.raises(ValueError, match="at most 524288 bytes together"):
-        grammars.call_rules(tools | {"c": {"const": "界" * 1000}}, True)
+        forced(tools | {"c": {"const": "界" * 1000}})
+
+
+def test_references_cannot_swell_a_grammar():
+    properties = {f"p{index}": {"$ref": "#/$defs/large", "maxItems": index} for index in range(1000)}
+    schema = {"properties": properties, "$defs": {"large": {"const": ["x" * 100_000]}}}
+    with pytest.raises(ValueError, match="at most 4194304 characters"):
+        forced({"tool": schema}, "glm")

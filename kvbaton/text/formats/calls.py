@@ -1,0 +1,91 @@
+"""How a model writes tool calls. One class writes, reads and constrains them, so that the three stay alike."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvbaton.text.formats.conversation import ToolCall
+from kvbaton.text.grammars import GAP, Lark
+from kvbaton.text.parsing.json_values import read_json
+from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
+from kvbaton.text.schemas.tree import Schema
+from kvbaton.text.schemas.values import Parameters
+
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{0,160}")  # a tool's, with room for what a format adds to it
+
+
+class Tool:
+    def __init__(self, name: str, schema: Schema, strict: bool = False) -> None:
+        self.name = name
+        self.schema = schema
+        self.strict = strict
+        self.parameters = Parameters(schema, strict)
+
+
+class CallSink(Protocol):
+    def begin_call(self, name: str) -> Tool:
+        """Raises MalformedError unless it is a tool that may be called."""
+
+    def write_arguments(self, text: str) -> None:
+        """The next piece of their JSON."""
+
+
+class CallFormat(ABC):
+    """Calls stand between `call_open` and `call_close`. Some formats put a section's tags around them all."""
+
+    tokens: tuple[str, ...]  # the parts of its markers that a tokenizer may have as tokens
+    call_open: str
+    call_close: str
+    section_open = ""
+    section_close = ""
+    separator = ""  # between two calls
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.section_open, self.call_open) if self.section_open else (self.call_open,)
+
+    def call_id(self, call: ToolCall, index: int) -> str:
+        """What the prompt names the conversation's `index`th call."""
+        return call.id
+
+    def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        written = (self.call_open + self.write_call(call) + self.call_close for call in calls)
+        return self.section_open + self.separator.join(written) + self.section_close
+
+    def calls_rule(self, lark: Lark, tools: Sequence[Tool], single_call: bool) -> str:
+        """All that follows the first of the `openings`."""
+        call = lark.rule(" | ".join(self.call_rule(lark, tool) for tool in tools))
+        next_call = f"{GAP} {lark.literal(self.call_open)} {call}"
+        more = "" if single_call else f"({next_call})*"
+        if not self.section_open:
+            return lark.rule(f"{call} {more}")
+        return lark.rule(f"{next_call} {more} {GAP} {lark.literal(self.section_close)}")
+
+    @abstractmethod
+    def write_call(self, call: ToolCall) -> str:
+        """What stands between `call_open` and `call_close`."""
+
+    @abstractmethod
+    def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
+        """What follows `call_open`, with `call_close`."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        """The grammar of what `read_call` reads."""
+
+
+def read_name(reader: Reader) -> Wait[str]:
+    yield from reader.skip_space()
+    return (yield from reader.run(_NAME))
+
+
+def read_json_arguments(reader: Reader, sink: CallSink) -> Wait[None]:
+    yield from reader.skip_space()
+    if not (yield from reader.peek("{")):
+        raise MalformedError
+    yield from read_json(reader, sink.write_arguments)
+
+
+def json_arguments_rule(lark: Lark, tool: Tool) -> str:
+    return lark.json({"type": "object"} | tool.schema, lenient=not tool.strict)

@@ -1,0 +1,153 @@
+"""A model's way to chat: it renders a conversation, parses the answer, and constrains it."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import count, groupby
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from kvbaton.text.chat_parser import ChatParserConfig
+from kvbaton.text.control_tokens import ControlTokens
+from kvbaton.text.formats.calls import CallFormat, Tool
+from kvbaton.text.formats.conversation import Conversation, Message, Template, ToolCall
+from kvbaton.text.grammars import GAP, Lark
+from kvbaton.text.markup import END_THINK, THINK, Markup
+from kvbaton.text.schemas.limits import check_tool_limits
+from kvbaton.text.schemas.tree import close_objects, drop_huge_bounds
+from kvbaton.text.schemas.values import ANY_TEXT
+
+
+class Prompt(NamedTuple):
+    text: str  # with the clients' control tokens escaped
+    in_reasoning: bool
+
+
+@dataclass(frozen=True)
+class AnswerRules:
+    in_reasoning: bool = False
+    tools: Sequence[Tool] = ()  # those that may be called
+    must_call: bool = False
+    single_call: bool = False
+    hides_tools: bool = False  # the prompt has others, which may not be called
+    content_rule: str | None = None  # such as `grammars.json_rule` gives
+
+
+class ChatFormat:
+    def __init__(self, template: Template, calls: CallFormat, backend: Tokenizer) -> None:
+        self._template = template
+        self._calls = calls
+        self._markup_tokens = (THINK, END_THINK, *calls.tokens)
+        self._added_ids = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
+        self.control_tokens = ControlTokens(backend, self._markup_tokens)
+
+    def render(self, conversation: Conversation) -> Prompt:
+        escape = self.control_tokens.escape
+        conversation = replace(
+            conversation,
+            messages=[self._escaped(message) for message in self._with_results_matched(conversation.messages)],
+            tools=escape(conversation.tools),
+            variables=_with_both_spellings(escape(conversation.variables)),
+            add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
+        )
+        if conversation.continue_final_message and (prompt := self._continue_reasoning(conversation)):
+            return prompt
+        text = self._template.render(conversation)
+        return Prompt(text, in_reasoning=text.rstrip().endswith(THINK))
+
+    def parser_config(self, rules: AnswerRules) -> ChatParserConfig:
+        return ChatParserConfig(
+            self._markup(rules),
+            self._calls,
+            in_reasoning=rules.in_reasoning,
+            tools={tool.name: tool for tool in rules.tools},
+            single_call=rules.single_call,
+            content_or_calls=rules.content_rule is not None,
+        )
+
+    def grammar(self, rules: AnswerRules) -> str | None:
+        """None if the answer is free. Otherwise it has the shape that `ChatParser` reads, and its reasoning is free."""
+        if not (rules.content_rule or rules.must_call or rules.hides_tools or any(t.strict for t in rules.tools)):
+            return None
+        lark = Lark(self._markup(rules))
+        has_free_text = not rules.must_call and not rules.content_rule
+        answers = [lark.rule(rules.content_rule)] if rules.content_rule and not rules.must_call else []
+        text_then_calls = []
+        if rules.tools:
+            opening = self._calls.openings[0]
+            calls = self._calls.calls_rule(lark, _as_enforced(rules), rules.single_call)
+            text_then_calls = [f"{lark.between('', ANY_TEXT, opening)} {calls}"]
+            answers += [ANY_TEXT, *text_then_calls] if has_free_text else [f"{GAP} {lark.literal(opening)} {calls}"]
+        answer = lark.rule(" | ".join(answers))
+        may_open_reasoning = has_free_text and lark.markup.has_token(THINK)
+        if not (rules.in_reasoning or may_open_reasoning):
+            return lark.grammar(answer)
+        reasoning = lark.rule(" | ".join([f"{lark.between('', ANY_TEXT, END_THINK)} {answer}", *text_then_calls]))
+        return lark.grammar(reasoning if rules.in_reasoning else f"{answer} | {lark.literal(THINK)} {reasoning}")
+
+    def _markup(self, rules: AnswerRules) -> Markup:
+        return Markup(self._markup_tokens if rules.tools else (THINK, END_THINK), self._added_ids)
+
+    def _escaped(self, message: Message) -> Message:
+        """A system prompt may teach the markup, and a client may send an answer back with its markup in it."""
+        escape = self.control_tokens.escape
+        keep = self._markup_tokens if message.role in ("system", "assistant") else ()
+        return Message(
+            message.role,
+            content=escape(message.content, keep),
+            name=escape(message.name),
+            reasoning=escape(message.reasoning),
+            calls=[ToolCall(*map(escape, call)) for call in message.calls],
+            call_id=escape(message.call_id),
+        )
+
+    def _with_results_matched(self, messages: list[Message]) -> Iterator[Message]:
+        """Results in the order of their calls, since most formats pair them by position, and ids as the model's."""
+        indices = count()
+        last_calls: dict[str | None, tuple[int, str]] = {}  # by the client's id: its place, and the model's id
+        for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+            if are_results:
+                unknown = (len(last_calls), "")
+                for message in sorted(run, key=lambda result: last_calls.get(result.call_id, unknown)[0]):
+                    yield replace(message, call_id=last_calls.get(message.call_id, unknown)[1] or message.call_id)
+                continue
+            for message in run:
+                calls = [call._replace(id=self._calls.call_id(call, next(indices))) for call in message.calls]
+                if calls:
+                    last_calls = {given.id: (place, calls[place].id) for place, given in enumerate(message.calls)}
+                yield replace(message, calls=calls)
+
+    def _continue_reasoning(self, conversation: Conversation) -> Prompt | None:
+        """If the last message is still reasoning. A template would close that, or drop it, so it is added here."""
+        *history, final = conversation.messages
+        has_it_inline = final.content.lstrip().startswith(THINK) and END_THINK not in final.content
+        has_it_alone = final.reasoning and not final.content
+        if final.role != "assistant" or final.calls or not (has_it_inline or has_it_alone):
+            return None
+        variables = conversation.variables | {"thinking": True, "enable_thinking": True}
+        cue = self._template.render(Conversation(history, conversation.tools, variables))
+        is_open = cue.rstrip().endswith(THINK)
+        if has_it_inline:
+            return Prompt((cue.rstrip().removesuffix(THINK) if is_open else cue) + final.content, in_reasoning=True)
+        return Prompt(f"{cue}{'' if is_open else THINK}{final.reasoning}", in_reasoning=True)
+
+
+def _with_both_spellings(variables: dict[str, object]) -> dict[str, object]:
+    """DeepSeek's templates read `thinking`, and GLM's and Qwen's `enable_thinking`."""
+    given = [variables[name] for name in ("thinking", "enable_thinking") if name in variables]
+    return {"thinking": any(given), "enable_thinking": any(given)} | variables if given else variables
+
+
+def _as_enforced(rules: AnswerRules) -> list[Tool]:
+    """A call that is neither forced nor strict may have any arguments."""
+    enforced = {tool.name for tool in rules.tools if tool.strict or rules.must_call}
+    check_tool_limits([tool.schema for tool in rules.tools if tool.name in enforced])
+    tools = []
+    for tool in rules.tools:
+        schema = deepcopy(tool.schema) if tool.name in enforced else {}
+        close_objects(schema)
+        if not tool.strict:
+            drop_huge_bounds(schema)
+        tools.append(Tool(tool.name, schema, tool.strict))
+    return tools

@@ -1,0 +1,34 @@
+"""Kimi K2's calls: an id such as `functions.find:0`, and JSON, between special tokens."""
+
+from kvbaton.text.formats.calls import CallFormat, CallSink, Tool, json_arguments_rule, read_json_arguments, read_name
+from kvbaton.text.formats.conversation import ToolCall
+from kvbaton.text.grammars import Lark
+from kvbaton.text.parsing.json_values import to_json
+from kvbaton.text.parsing.reader import Reader, Wait
+
+_ARGUMENTS = "<|tool_call_argument_begin|>"
+_PREFIX = "functions."
+
+
+class KimiCalls(CallFormat):
+    section_open, section_close = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+    call_open, call_close = "<|tool_call_begin|>", "<|tool_call_end|>"
+    tokens = (section_open, section_close, call_open, call_close, _ARGUMENTS)
+
+    def call_id(self, call: ToolCall, index: int) -> str:
+        """The id is the only place for the tool's name, and the model copies the form of those that it sees."""
+        return f"{_PREFIX}{call.name}:{index}"
+
+    def write_call(self, call: ToolCall) -> str:
+        return f"{call.id}{_ARGUMENTS}{to_json(call.arguments)}"
+
+    def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
+        call_id = yield from read_name(reader)
+        yield from reader.expect(_ARGUMENTS)
+        sink.begin_call(call_id.removeprefix(_PREFIX).rsplit(":", 1)[0])
+        yield from read_json_arguments(reader, sink)
+        yield from reader.expect(self.call_close)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        head = lark.between(f"{_PREFIX}{tool.name}:", "/[0-9]{1,5}/", _ARGUMENTS)
+        return f"{head} {json_arguments_rule(lark, tool)} {lark.literal(self.call_close)}"

@@ -1,0 +1,66 @@
+"""Picks a checkpoint's chat format."""
+
+from collections.abc import Collection
+from typing import Any
+
+from kvbaton.text.formats.calls import CallFormat
+from kvbaton.text.formats.chat_format import ChatFormat
+from kvbaton.text.formats.conversation import Template
+from kvbaton.text.formats.deepseek_prompts import USER, DeepSeekV4Template, DeepSeekV32Template
+from kvbaton.text.formats.deepseek_v3 import SEPARATOR, DeepSeekV3Calls, DeepSeekV31Calls
+from kvbaton.text.formats.dsml import DSML
+from kvbaton.text.formats.generic import GenericTools
+from kvbaton.text.formats.glm import GlmCalls
+from kvbaton.text.formats.hermes import HermesCalls
+from kvbaton.text.formats.jinja import JinjaTemplate
+from kvbaton.text.formats.kimi import KimiCalls
+
+# By the names of `--tool-call-parser`.
+CALL_FORMATS: dict[str, CallFormat] = {
+    "deepseekv32": DeepSeekV32Template.calls,
+    "deepseekv4": DeepSeekV4Template.calls,
+    "deepseekv31": DeepSeekV31Calls(),
+    "deepseekv3": DeepSeekV3Calls(),
+    "kimi_k2": KimiCalls(),
+    "glm": GlmCalls(),
+    "hermes": HermesCalls(),
+}
+_USUAL_CALLS = {
+    "deepseek_v32": "deepseekv32",
+    "deepseek_v4": "deepseekv4",
+    "glm_moe_dsa": "glm",
+    "glm4_moe_lite": "glm",
+    "kimi_k2": "kimi_k2",
+}
+_OWN_TEMPLATES = {"deepseek_v32": DeepSeekV32Template, "deepseek_v4": DeepSeekV4Template}
+
+
+def choose_format(tokenizer: Any, files: dict[str, bytes], model_type: str, tool_format: str) -> ChatFormat:
+    """`tokenizer` is transformers'. A Jinja template wins over a family's own."""
+    jinja = JinjaTemplate(tokenizer)
+    added: Collection[str] = tokenizer.get_added_vocab().keys()
+    own = _OWN_TEMPLATES.get(model_type)
+    has_own = own and not jinja.source and (USER in added or own.encoder_file in files)
+    if tool_format == "auto":
+        tool_format = _USUAL_CALLS[model_type] if has_own else _detect_calls(jinja, added, model_type)
+    calls = CALL_FORMATS[tool_format]
+    template: Template = own(files) if own and has_own else GenericTools(jinja, calls)
+    return ChatFormat(template, calls, tokenizer.backend_tokenizer)
+
+
+def _detect_calls(jinja: JinjaTemplate, added_tokens: Collection[str], model_type: str) -> str:
+    """By the markup that the template writes, or else by the tokens that there are for it."""
+    usual = _USUAL_CALLS.get(model_type, "hermes") if jinja.shows_tools else "hermes"
+    return _named_by(jinja.source, model_type) or _named_by(" ".join(added_tokens), model_type) or usual
+
+
+def _named_by(markup: str, model_type: str) -> str | None:
+    if DSML in markup:
+        is_v4 = "function_calls" not in markup and (model_type == "deepseek_v4" or "tool_calls>" in markup)
+        return "deepseekv4" if is_v4 else "deepseekv32"
+    if SEPARATOR in markup:
+        return "deepseekv3" if "```json" in markup else "deepseekv31"
+    for marker, name in (("<|tool_call_begin|>", "kimi_k2"), ("<arg_key>", "glm"), ("<tool_call>", "hermes")):
+        if marker in markup:
+            return name
+    return None

@@ -1,0 +1,134 @@
+"""What GLM's and DeepSeek's newer calls share: a tag for each argument, in which a string stands without quotes."""
+
+import re
+from abc import abstractmethod
+
+from kvbaton.text.formats.calls import CallFormat, CallSink, Tool, json_arguments_rule, read_json_arguments, read_name
+from kvbaton.text.grammars import GAP, Lark
+from kvbaton.text.parsing.json_values import BareValue, read_json, to_json
+from kvbaton.text.parsing.reader import Emit, MalformedError, Reader, Wait
+from kvbaton.text.schemas.tree import Schema, named, required_names, resolve, standalone, walk
+from kvbaton.text.schemas.values import ALL_TYPES, Values, quoted
+
+_KEY = r'[^\s"<>]+( [^\s"<>]+)*'  # what a tag can hold and give back unchanged
+_OBJECT_CONDITIONS = frozenset(
+    (
+        *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties", "propertyNames"),
+        *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+        "unevaluatedProperties",
+    )
+)
+
+
+class TaggedCalls(CallFormat):
+    """A call is its name, `name_close`, and then for each argument
+
+    key_open KEY key_close (one of value_openings) VALUE value_close
+
+    Models sometimes write one JSON object in place of all those tags, and that is read too.
+    """
+
+    name_close: str
+    key_open: str
+    key_close: str
+    value_openings: tuple[str, ...]
+    value_close: str
+
+    @abstractmethod
+    def reading(self, values: Values, opening: str) -> tuple[frozenset[str], bool]:
+        """For a value after this opening: the types that it is read as JSON for, and whether it may be bare text."""
+
+    @abstractmethod
+    def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
+        """From a value's opening to its close. `json_rule` is for its `json_types`, if it has any."""
+
+    def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
+        name = yield from read_name(reader)
+        if self.name_close:
+            yield from reader.expect(self.name_close)
+        elif not (yield from reader.peek(self.key_open, self.call_close, "{")):
+            raise MalformedError
+        tool = sink.begin_call(name)
+        if (yield from reader.peek("{")):
+            yield from read_json_arguments(reader, sink)
+            yield from reader.expect(self.call_close)
+            return
+        sink.write_arguments("{")
+        separator = ""
+        while (yield from reader.expect(self.key_open, self.call_close)) == self.key_open:
+            key = yield from self._read_key(reader)
+            sink.write_arguments(f"{separator}{to_json(key)}: ")
+            yield from self._read_value(reader, tool.parameters[key], sink.write_arguments)
+            separator = ", "
+        sink.write_arguments("}")
+
+    def _read_key(self, reader: Reader) -> Wait[str]:
+        pieces: list[str] = []
+        yield from reader.until((self.key_close, self.call_close), pieces.append)
+        yield from reader.expect(self.key_close)
+        return "".join(pieces).strip()
+
+    def _read_value(self, reader: Reader, values: Values, emit: Emit) -> Wait[None]:
+        opening = yield from reader.expect(*self.value_openings)
+        json_types, may_be_text = self.reading(values, opening)
+        if not may_be_text and (yield from reader.peek("[", "{")):
+            yield from read_json(reader, emit)
+            yield from reader.expect(self.value_close)
+            return
+        value = BareValue(json_types, emit)
+        while (yield from reader.until([self.value_close], value.add)) and not (yield from self._value_ends(reader)):
+            value.add(reader.skip_past(self.value_close))
+        yield from reader.expect(self.value_close)
+        value.close()
+
+    def _value_ends(self, reader: Reader) -> Wait[bool]:
+        """Nothing is escaped in a value, so a closing tag is data unless the call goes on from it."""
+        follows = (self.key_open, self.call_close)
+        found = yield from reader.peek(*follows, after=self.value_close)
+        return bool(found) or reader.is_cut_in(*follows, after=self.value_close)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        """Only JSON's grammar can enforce a condition on the arguments as a whole."""
+        is_plain = _is_list_of_properties(tool.schema)
+        arguments = self._tags_rule(lark, tool) if is_plain else f"{GAP} {json_arguments_rule(lark, tool)}"
+        return f"{lark.literal(tool.name + self.name_close)} {arguments} {GAP} {lark.literal(self.call_close)}"
+
+    def _tags_rule(self, lark: Lark, tool: Tool) -> str:
+        properties, required = named(tool.schema, "properties"), required_names(tool.schema)
+        rules = []
+        for key, schema in properties.items():
+            tag = lark.literal(self.key_open + key + self.key_close)
+            rule = lark.rule(f"{GAP} {tag} {self._typed_value_rule(lark, tool, tool.parameters[key], schema)}")
+            rules.append(rule if key in required else f"{rule}?")
+        if (others := tool.schema.get("additionalProperties", True)) is not False:
+            declared = f" & ~({' | '.join(map(quoted, properties))})" if properties else ""
+            tag = lark.between(self.key_open, f"/{_KEY}/{declared}", self.key_close)
+            rules.append(f"({GAP} {tag} {self._typed_value_rule(lark, tool, tool.parameters.others, others)})*")
+        return " ".join(rules)
+
+    def _typed_value_rule(self, lark: Lark, tool: Tool, values: Values, schema: Schema | bool) -> str:
+        json_rule = None
+        if values.json_types or not values.takes_bare_text:
+            json_rule = lark.json(_json_schema(tool.schema, values, schema), lenient=not tool.strict)
+        return lark.rule(self.value_rule(lark, values, json_rule))
+
+
+def _json_schema(root: Schema, values: Values, schema: Schema | bool) -> Schema:
+    """For the values that are not bare text. Without its words, so that parameters of one kind share a rule."""
+    given = schema if isinstance(schema, dict) else {}
+    part = {keyword: value for keyword, value in given.items() if keyword not in ("description", "title", "default")}
+    if values.takes_bare_text and values.types != ALL_TYPES:
+        null = [{"type": "null"}] if "null" in values.types else []
+        part = {"anyOf": [{"type": sorted(values.json_types), "allOf": [part]}, *null]}
+    return standalone(root, part)
+
+
+def _is_list_of_properties(schema: Schema) -> bool:
+    properties = named(schema, "properties")
+    return (
+        schema.get("type", "object") == "object"
+        and not _OBJECT_CONDITIONS & schema.keys()
+        and required_names(schema) <= properties.keys()
+        and all(re.fullmatch(_KEY, key) and value is not False for key, value in properties.items())
+        and all(resolve(schema, node["$ref"]) is not None for node in walk(schema) if "$ref" in node)
+    )

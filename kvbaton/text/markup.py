@@ -1,0 +1,32 @@
+"""Tells a model's markup from the same characters as data.
+
+Where the tokenizer has a token for `</think>`, only that token ends the reasoning: a model that quotes the tag spells
+it in ordinary tokens. To keep the difference in a plain string, each markup token is decoded to a *symbol*, a lone
+surrogate, which no UTF-8 text can hold. The parser looks for markers in that form and the grammar is written from the
+same form, so the two agree. A marker without a token is just its characters, to both.
+"""
+
+from collections.abc import Iterable, Mapping
+
+THINK, END_THINK = "<think>", "</think>"
+_FIRST_SYMBOL = 0xD800
+
+
+class Markup:
+    def __init__(self, tokens: Iterable[str], added_ids: Mapping[str, int]) -> None:
+        known = [token for token in tokens if token in added_ids]
+        self._symbol_by_token = {token: chr(_FIRST_SYMBOL + index) for index, token in enumerate(known)}
+        self._token_by_code = {ord(symbol): token for token, symbol in self._symbol_by_token.items()}
+        self.symbol_by_id = {added_ids[token]: symbol for token, symbol in self._symbol_by_token.items()}
+        self.id_by_symbol = {symbol: id for id, symbol in self.symbol_by_id.items()}
+
+    def has_token(self, token: str) -> bool:
+        return token in self._symbol_by_token
+
+    def with_symbols(self, marker: str) -> str:
+        for token, symbol in self._symbol_by_token.items():
+            marker = marker.replace(token, symbol)
+        return marker
+
+    def without_symbols(self, text: str) -> str:
+        return text.translate(self._token_by_code)

@@ -1,0 +1,1 @@
+"""The pieces that a chat format's incremental parser is made of."""
