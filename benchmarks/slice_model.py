@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch
+from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
@@ -39,8 +39,8 @@ def write(folder: Path) -> None:
     save_file(
         {name: dummy_tensor(name, shapes[name]) for name in shapes}, folder / "model.safetensors", {"format": "pt"}
     )
-    for path in [config, *(source / name for name in TEXT_FILES if (source / name).exists())]:
-        shutil.copyfile(path, folder / path.name)
+    shutil.copyfile(config, folder / "config.json")
+    write_text_files(folder, read_text_files(source))
 
 
 def _tokens(count: int) -> list[int]:

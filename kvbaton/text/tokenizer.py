@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from kvbaton.engine.models.checkpoint import TEXT_FILES
+from kvbaton.engine.models.checkpoint import write_text_files
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
@@ -30,8 +30,7 @@ class TextTooLongError(ValueError):
 
 def _load(files: dict[str, bytes]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        for name in set(TEXT_FILES) & set(files):
-            (Path(folder) / name).write_bytes(files[name])
+        write_text_files(Path(folder), files)
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()

@@ -13,12 +13,16 @@ from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv
 
+# What turns text into tokens, by its path in the checkpoint. The Python files are parsed as data, and never run.
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
 )
 _FLOATS = ("F32", "BF16", "F16")
 _FP8 = "F8_E4M3"
@@ -48,6 +52,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} is not a JSON object")
     return content
+
+
+def read_text_files(folder: Path) -> dict[str, bytes]:
+    """Those of `TEXT_FILES` that it has."""
+    return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).exists()}
+
+
+def write_text_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Other names are left out, since `files` may have come from another process."""
+    for name in files.keys() & TEXT_FILES:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(files[name])
 
 
 def fetch(model: str, *patterns: str) -> Path:

@@ -95,7 +95,7 @@ class Description(_Message):
     model_type: str
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    files: dict[str, bytes]  # the tokenizer's
+    files: dict[str, bytes]  # the tokenizer's and the chat format's, by their paths in the checkpoint
 
 
 class Submit(_Message):

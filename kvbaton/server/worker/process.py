@@ -6,7 +6,7 @@ import os
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import TEXT_FILES
+from kvbaton.engine.models.checkpoint import read_text_files
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.options import ServerOptions
@@ -75,13 +75,12 @@ class WorkerProcess:
 
     def _describe_model(self, config: EngineConfig) -> messages.Description:
         checkpoint = config.checkpoints["target"]
-        paths = [checkpoint.folder / name for name in TEXT_FILES]
         return messages.Description(
             name=self._options.served_model_name or str(self._options.model_path),
             model_type=config.model.model_type,
             vocab_size=config.model.vocab_size,
             eos_token_ids=checkpoint.eos_token_ids,
-            files={path.name: path.read_bytes() for path in paths if path.exists()},
+            files=read_text_files(checkpoint.folder),
         )
 
     def _describe_worker(self, config: EngineConfig, address: str) -> messages.WorkerInfo:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from kvbaton.engine.models.checkpoint import TEXT_FILES, read_json
+from kvbaton.engine.models.checkpoint import read_json, read_text_files, write_text_files
 from kvbaton.tools.convert import mla
 from kvbaton.tools.convert.compress import Survey, compressed, ladder, survey
 from kvbaton.tools.convert.fitted import Fitted
@@ -153,8 +153,6 @@ def convert(
     with _replacing(output) as folder:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for name in TEXT_FILES:
-            if (llama.folder / name).exists():
-                shutil.copyfile(llama.folder / name, folder / name)
+        write_text_files(folder, read_text_files(llama.folder))
     if widths:
         print(compare(llama, output, passages[1::2]))

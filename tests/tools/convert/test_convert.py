@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from kvbaton.engine.models.checkpoint import read_text_files
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.tools.convert import default_model
 from kvbaton.tools.convert.conversion import convert
@@ -53,12 +54,16 @@ def llama(tmp_path_factory):
     )
     LlamaForCausalLM(config).save_pretrained(folder)
     tiny.write_tokenizer(folder)
+    (folder / "encoding").mkdir()
+    (folder / "encoding" / "encoding_dsv32.py").write_text("raise SystemExit")
     return str(folder)
 
 
 def test_a_converted_model_is_its_source_within_top_k(llama, tmp_path):
     convert(llama, tmp_path / "out", index_topk=64)
     assert_lossless(llama, tmp_path / "out", tiny.prompt(63))
+    assert read_text_files(tmp_path / "out") == read_text_files(Path(llama))
+    assert read_text_files(tmp_path / "out")["encoding/encoding_dsv32.py"] == b"raise SystemExit"
 
 
 def test_compression_shrinks_the_cache_and_loses_more_the_further_it_goes(llama, tmp_path, capsys):
