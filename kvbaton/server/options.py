@@ -68,5 +68,8 @@ class ServerOptions(EngineOptions):
         choices=("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes"),
         aliases={"glm45": "glm", "glm47": "glm", "qwen25": "hermes"},
     )
+    sampling_defaults: str = flag(
+        "openai", "api", "model fills in a request from generation_config.json", choices=("model", "openai")
+    )
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)
     min_workers: int = flag(1, "start", "report healthy only once this many workers have joined", low=1)

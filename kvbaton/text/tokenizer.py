@@ -50,10 +50,12 @@ class ModelTokenizer:
         eos_token_ids: tuple[int, ...],
         chat_template: str | None = None,
         tool_format: str = "auto",
+        sampling_defaults: dict[str, float] | None = None,
     ) -> None:
         self.model_name = model_name
         self.vocab_size = vocab_size
         self.eos_token_ids = eos_token_ids
+        self.sampling_defaults = sampling_defaults or {}  # for the fields that a request leaves out
         self.definition = files.get("tokenizer.json", b"").decode()
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}

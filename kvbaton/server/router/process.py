@@ -15,6 +15,7 @@ from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
 from kvbaton.text.formats.jinja import read_template
+from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tokenizer import ModelTokenizer
 
 log = logging.getLogger(__name__)
@@ -126,4 +127,5 @@ class Router:
             eos_token_ids=description.eos_token_ids,
             chat_template=self._chat_template,
             tool_format=self.options.tool_call_parser,
+            sampling_defaults=read_sampling_defaults(description.files, self.options.sampling_defaults),
         )

@@ -118,6 +118,8 @@ def _sampling_params(
     body: GenerationBody, tokenizer: ModelTokenizer, grammar: str | None, logprobs: int | None
 ) -> SamplingParams:
     """All but `max_tokens` and `seed`, which each choice has for itself."""
+    left_out = {key: value for key, value in tokenizer.sampling_defaults.items() if key not in body.model_fields_set}
+    body = body.model_copy(update=left_out)
     check_token_ids(tokenizer, list(body.logit_bias), "logit_bias")
     check_token_ids(tokenizer, body.stop_token_ids, "stop_token_ids")
     check_token_ids(tokenizer, body.allowed_token_ids or [], "allowed_token_ids")
