@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Matrix = Any  # whatever the backend's `pack` returns
 FP8_BLOCK = 128  # adjacent FP8 values that share a scale, in pages and checkpoints; a row's last block may be shorter
+SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
 class Scaled(NamedTuple):
@@ -57,6 +58,15 @@ class Routing(NamedTuple):
     groups_per_token: int
     normalize: bool
     scale: float
+    scoring: str = "sigmoid"  # one of SCORINGS: how a row's logits become its experts' scores
+    experts_per_group_score: int = 2  # a group is ranked by the sum of this many of its best experts
+
+
+class ExpertTable(NamedTuple):
+    """Experts that follow from the token alone."""
+
+    tokens: Tensor  # int32 [rows]
+    experts: Tensor  # int32 [vocabulary, experts_per_token], each line in ascending order
 
 
 class Draws(NamedTuple):
@@ -90,8 +100,13 @@ class Ops(Protocol):
     def swiglu(self, x: Tensor) -> Tensor:
         """`silu(gate) * up`, for rows of `[gate, up]`."""
 
-    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each row's experts in ascending order (ties go to the lower one), and their weights."""
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's experts in ascending order, and their weights, which come from their scores without the bias.
+
+        They are the table's, or else the best by score plus bias. Ties go to the lower expert.
+        """
 
     def experts(
         self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor

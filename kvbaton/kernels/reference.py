@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8
 
 
@@ -43,6 +43,21 @@ def gumbel(seed: int, position: int, tokens: int) -> Tensor:
 
 def _best(scores: Tensor, k: int) -> Tensor:
     return scores.sort(descending=True, stable=True).indices[:k].sort().values
+
+
+def _expert_scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "sqrtsoftplus":
+        return torch.from_numpy(np.sqrt(np.logaddexp(0, logits.numpy())))
+    return logits.softmax(0) if scoring == "softmax" else logits.sigmoid()
+
+
+def _best_experts(scores: Tensor, routing: Routing) -> Tensor:
+    by_group = scores.view(routing.groups, -1)
+    leaders = by_group.topk(min(routing.experts_per_group_score, by_group.shape[1])).values
+    groups = _best(leaders.sum(-1), routing.groups_per_token)
+    allowed = torch.full_like(by_group, -torch.inf)
+    allowed[groups] = by_group[groups]
+    return _best(allowed.flatten(), routing.experts_per_token)
 
 
 def checksums(pool: Tensor, pages: Tensor) -> Tensor:
@@ -88,15 +103,16 @@ class ReferenceOps:
         gates, ups = x.double().chunk(2, -1)
         return torch.stack([gate * gate.sigmoid() for gate in gates]).mul(ups).float()
 
-    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
+    ) -> tuple[Tensor, Tensor]:
         chosen, weights = [], []
-        for row in logits:
-            scores = row.double().sigmoid()
-            choice = (scores + bias).view(routing.groups, -1)
-            groups = _best(choice.topk(min(2, choice.shape[1])).values.sum(-1), routing.groups_per_token)
-            allowed = torch.full_like(choice, -torch.inf)
-            allowed[groups] = choice[groups]
-            chosen.append(_best(allowed.flatten(), routing.experts_per_token))
+        for index, row in enumerate(logits):
+            scores = _expert_scores(row.double(), routing.scoring)
+            if table:
+                chosen.append(table.experts[table.tokens[index]])
+            else:
+                chosen.append(_best_experts(scores if bias is None else scores + bias, routing))
             picked = scores[chosen[-1]]
             weights.append(picked / (picked.sum() + 1e-20 if routing.normalize else 1) * routing.scale)
         return torch.stack(chosen).int(), torch.stack(weights).float()

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from kvbaton.kernels import load_backend, reference
-from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing
+from kvbaton.kernels.ops import SCORINGS, Draws, Norming, Rotation, Routing
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8, quantize_int8
 from kvbaton.kernels.triton import backend
-from tests.kernels.test_kernels import REFERENCE, every_rounding, ints, paged, stored_in_fp8
+from tests.kernels.test_kernels import REFERENCE, every_rounding, ints, paged, routing_cases, stored_in_fp8
 from tests.support import triton_interpreter  # noqa: F401
 
 WIDE, NARROW = (load_backend("triton", 1, "cpu", dtype) for dtype in ("float32", "bfloat16"))
@@ -124,6 +124,14 @@ def test_routing(experts, routing):
     check(lambda ops, r: ops.route(logits[r], bias, routing)[1], 70)
     check(lambda ops, r: ops.route(logits[r] * 0, bias * 0, routing)[0], 70)  # all ties
     assert WIDE.route(logits * torch.nan, bias, routing)[0].max() < experts
+
+
+@cases("scoring", SCORINGS)
+def test_each_way_to_route(scoring):
+    for case in routing_cases(scoring):
+        check(case, 23)
+    for bad in torch.nan, torch.inf, -torch.inf:
+        assert WIDE.route(torch.full((2, 5), bad), None, Routing(2, 1, 1, False, 1, scoring))[0].max() < 5
 
 
 @cases(("ops", "kind", "rows"), [(WIDE, "float32", 21), (WIDE, "fp8", 2), (NARROW, "int8", 3), (NARROW, "fp8", 70)])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import SCORINGS, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.kernels.quantization import FP8, quantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
 
@@ -160,6 +160,24 @@ def test_routing_and_experts(backends, rows, groups, size, normalize, dtype):
         return ops.experts(x[r], ops.pack(gate_up.to(dtype)), ops.pack(down.to(dtype)), chosen[r], weights[r], x[r])
 
     check(backends, mix, rows)
+
+
+def routing_cases(scoring, rows=23):
+    """With a bias and without, groups ranked by their best expert, and a table that names an expert twice."""
+    logits, bias = torch.randn(rows, 20) * 4, torch.randn(20) / 10
+    table, tokens = torch.randint(20, (9, 3)).sort().values.int(), torch.randint(9, (rows,)).int()
+    table[0] = 7
+    plain, grouped = Routing(3, 1, 1, True, 1.5, scoring), Routing(3, 5, 2, False, 16.0, scoring, 1)
+    yield lambda ops, r: torch.cat(ops.route(logits[r], bias, plain), 1)
+    yield lambda ops, r: torch.cat(ops.route(logits[r], None, grouped), 1)
+    yield lambda ops, r: torch.cat(ops.route(logits[r] - 9, None, plain, ExpertTable(tokens[r], table)), 1)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_each_way_to_route(backends, scoring):
+    torch.manual_seed(0)
+    for case in routing_cases(scoring):
+        check(backends, case, 23)
 
 
 def paged(lengths, page_size, widths, dtype, first):

@@ -9,7 +9,8 @@ from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
 from kvbaton.kernels.cpu.compiler import Kernel
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
-from kvbaton.kernels.ops import Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, route
+from kvbaton.kernels.ops import SCORINGS, Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
@@ -72,11 +73,17 @@ class CpuOps:
         self._rowwise(rowwise.swiglu, out, x)
         return out
 
-    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
+    ) -> tuple[Tensor, Tensor]:
         (rows, experts), k = logits.shape, routing.experts_per_token
         chosen, weights = self._ints(rows, k), self.empty(rows, k)
-        rule = (routing.groups, routing.groups_per_token, routing.normalize, float(routing.scale))
-        self._launch(matmul.route, rows, chosen, weights, logits, bias, *rule, scratch=5 * experts)
+        biases = self._no_floats if bias is None else bias[None]
+        lookup = table or ExpertTable(self._no_ints.flatten(), self._no_ints)
+        weighing = (SCORINGS.index(routing.scoring), routing.normalize, float(routing.scale))
+        grouping = (routing.groups, routing.groups_per_token, routing.experts_per_group_score)
+        inputs = (logits, biases, *lookup, *weighing, *grouping)
+        self._launch(route, rows, chosen, weights, *inputs, scratch=SCRATCH_PER_EXPERT * experts)
         return chosen, weights
 
     def experts(

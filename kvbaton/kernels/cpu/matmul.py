@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.cpu.compiler import Array, at
-from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, fma, helper, is_fp8, load, store
+from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, helper, is_fp8, load, store
 from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, product
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.kernels.quantization import FP8
@@ -160,45 +160,3 @@ def combine(args: Pointer, row: int, scratch: Pointer) -> None:
             if at(places, row)[choice] >= 0:
                 total = fma(load(at(results, at(places, row)[choice]) + i, count, 0.0), at(weights, row)[choice], total)
         store(at(out, row) + i, count, total)
-
-
-@helper
-def _best(scores: Pointer, count: int, taken: Pointer) -> int:
-    """Mark and return the highest score not yet taken."""
-    best = -1
-    for i in range(count):
-        if taken[i] == 0 and (best < 0 or scores[i] > scores[best]):
-            best = i
-    taken[best] = 1
-    return best
-
-
-def route(args: Pointer, row: int, scratch: Pointer) -> None:
-    chosen, weights, logits, bias, groups, groups_per_token, normalize, scale = args[0]
-    experts, size = logits.width, logits.width // groups
-    scores, choice, taken = scratch, scratch + experts, scratch + 2 * experts
-    group_scores, group_taken = scratch + 3 * experts, scratch + 3 * experts + groups
-    for i in range(0, experts, LANES):
-        score = 1.0 / (1.0 + exp(0.0 - load(at(logits, row) + i, experts - i, 0.0)))
-        store(scores + i, experts - i, score)
-        store(choice + i, experts - i, score + load(bias + i, experts - i, 0.0))
-    for i in range(experts):
-        taken[i] = 0
-    for group in range(groups):
-        members = choice + group * size
-        group_scores[group], group_taken[group] = 0, 0
-        for _ in range(min(2, size)):
-            group_scores[group] += members[_best(members, size, taken + group * size)]
-    for _ in range(groups_per_token):
-        _best(group_scores, groups, group_taken)
-    for i in range(experts):
-        taken[i] = 0 if group_taken[i // size] else -1
-    total = 1e-20
-    for _ in range(chosen.width):
-        total += scores[_best(choice, experts, taken)]
-    count = 0
-    for i in range(experts):
-        if taken[i] > 0:
-            at(chosen, row)[count] = i
-            at(weights, row)[count] = scores[i] / (total if normalize else 1.0) * scale
-            count += 1

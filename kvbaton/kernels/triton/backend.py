@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton import attention, choose, matmul, rowwise
 from kvbaton.kernels.triton.common import INTERPRETED, View, tl, triton
+from kvbaton.kernels.triton.routing import route
 from kvbaton.rounding import cdiv
 
 _RECORDED_ROWS = 512
@@ -137,12 +138,16 @@ class TritonOps:
         self._launch(rowwise.swiglu, grid, out, x, *out.shape, **tile)
         return out
 
-    def route(self, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
+    ) -> tuple[Tensor, Tensor]:
         (rows, experts), k = logits.shape, routing.experts_per_token
         chosen, weights = self.empty(rows, k, dtype=torch.int32), self.empty(rows, k)
         height = max(4, 1024 // _tile(experts))
-        rule = (rows, float(routing.scale), experts, *routing[:4], height, _tile(experts))
-        self._launch(matmul.route, (cdiv(rows, height),), chosen, weights, logits, bias, *rule)
+        inputs = (logits, bias, *(table or (None, None)), rows, float(routing.scale))
+        leaders = min(routing.experts_per_group_score, experts // routing.groups)
+        rule = (experts, *routing[:4], routing.scoring, leaders, height, _tile(experts))
+        self._launch(route, (cdiv(rows, height),), chosen, weights, *inputs, *rule)
         return chosen, weights
 
     def _expert_linear(self, x: Tensor, matrix: Packed, order: Tensor, counts: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Moe:
     ops: Ops
     routing: Routing
     router: Matrix
-    router_bias: Tensor
+    router_bias: Tensor | None
     first_expert: int
     gate_up: Matrix  # a stack, from `first_expert` on
     down: Matrix

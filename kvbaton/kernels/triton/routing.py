@@ -1,0 +1,87 @@
+"""Chooses each row's experts. A program takes ROWS rows, with a column for each expert."""
+
+from kvbaton.kernels.triton.common import Tile, View, jit, tl
+
+
+@jit
+def _scores(logit: Tile, real: Tile, SCORING: tl.constexpr) -> Tile:
+    logit = tl.where(logit == logit, logit, -87.0)  # even NaN gets real experts
+    if SCORING == "sigmoid":
+        score = 1 / (1 + tl.exp(tl.minimum(-logit, 87.0)))
+    elif SCORING == "softmax":
+        logit = tl.where(real, tl.minimum(tl.maximum(logit, -1e30), 1e30), float("-inf"))
+        score = tl.exp(logit - tl.max(logit, 1)[:, None])
+        score /= tl.sum(score, 1)[:, None]
+    else:
+        small = tl.exp(-tl.abs(logit))
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))  # 1 + small would round its digits away
+        score = tl.sqrt_rn(tl.maximum(logit, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small)))
+    return score
+
+
+@jit
+def _mark_best(scores: Tile, count: tl.constexpr) -> Tile:
+    """The `count` highest of each row. Ties go to the first."""
+    index = tl.arange(0, scores.shape[1])[None, :]
+    taken = tl.full(scores.shape, False, tl.int1)
+    for _ in range(count):
+        taken |= index == tl.argmax(tl.where(taken, float("-inf"), scores), 1)[:, None]
+    return taken
+
+
+@jit
+def _in_best_groups(
+    choice: Tile, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, LEADERS: tl.constexpr
+) -> Tile:
+    expert = tl.arange(0, choice.shape[1])[None, :]
+    totals = tl.full(choice.shape, float("-inf"), tl.float32)  # in the first GROUPS columns
+    for group in range(GROUPS):
+        members = tl.where(expert // SIZE == group, choice, float("-inf"))
+        total = tl.sum(tl.where(_mark_best(members, LEADERS), members, 0.0), 1)
+        totals = tl.where(expert == group, total[:, None], totals)
+    owners = tl.broadcast_to(tl.minimum(expert // SIZE, GROUPS - 1), choice.shape)
+    return tl.gather(_mark_best(totals, KEPT_GROUPS).to(tl.int32), owners, 1) > 0
+
+
+@jit(do_not_specialize=["rows"])
+def route(
+    chosen: View,
+    weights: View,
+    logits: View,
+    bias: Tile,
+    tokens: Tile,
+    table: View,
+    rows: Tile,
+    scale: Tile,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
+    LEADERS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    logit = tl.load(logits.data + row * logits.stride + column, (row < rows) & (column < EXPERTS), 0.0)
+    score = _scores(logit, column < EXPERTS, SCORING)
+    if table is not None:  # a column is then a choice
+        taken = (row < rows) & (column < CHOICES)
+        line = table.data + tl.load(tokens + row, row < rows, 0).to(tl.int64) * table.stride
+        expert, place = tl.load(line + column, taken, 0), column
+        score = tl.gather(score, expert, 1)
+    else:
+        choice = tl.where(column < EXPERTS, score, float("-inf"))
+        if bias is not None:
+            choice += tl.load(bias + column, column < EXPERTS, 0.0)
+        if KEPT_GROUPS < GROUPS:
+            kept = _in_best_groups(choice, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS, LEADERS)
+            choice = tl.where(kept, choice, float("-inf"))
+        taken = _mark_best(choice, CHOICES)
+        expert, place = column, tl.cumsum(taken.to(tl.int32), 1) - 1
+    if NORMALIZE:
+        score /= tl.sum(tl.where(taken, score, 0.0), 1)[:, None] + 1e-20
+    tl.store(chosen.data + row * chosen.stride + place, expert, taken & (row < rows))
+    tl.store(weights.data + row * weights.stride + place, score * scale, taken & (row < rows))
