@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.models.checkpoint import Checkpoint
+from kvbaton.engine.models.checkpoint import Checkpoint, read_text_files
 from kvbaton.lru import LRU
 
 MAX_CACHE_BYTES = 256 << 20
@@ -25,6 +25,9 @@ _MAX_ITEMS_IN_ROW = 1 << 20  # llguidance's 2,000 would end an answer at an obje
 # filling memory takes time. A grammar counts for the larger estimate; long constants came closest to both.
 _BYTES_PER_CHAR = 512
 _BYTES_PER_CPU_SECOND = 256 << 20
+
+# Gives a checkpoint's text files a `tokenizer.json`, if its vocabulary is in another form.
+ConvertVocabulary = Callable[[dict[str, bytes]], dict[str, bytes]]
 
 
 @dataclass(eq=False)
@@ -48,8 +51,9 @@ class GrammarMatchers:
     `submit` may be called from any thread, and the rest from the one that runs steps.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, convert_vocabulary: ConvertVocabulary = dict) -> None:
         self._checkpoint = checkpoint
+        self._convert_vocabulary = convert_vocabulary
         self._progress: dict[str, _Progress] = {}  # by sequence
         self.errors: dict[str, str] = {}  # by sequence: why its grammar cannot go on
         self._thread = ThreadPoolExecutor(1, "grammar")
@@ -63,7 +67,7 @@ class GrammarMatchers:
         from llguidance import LLTokenizer
 
         checkpoint = self._checkpoint
-        text = (checkpoint.folder / "tokenizer.json").read_text(encoding="utf-8")
+        text = self._convert_vocabulary(read_text_files(checkpoint.folder))["tokenizer.json"].decode()
         return LLTokenizer(text, checkpoint.config.vocab_size, list(checkpoint.eos_token_ids) or None)
 
     def submit(self, grammar: str) -> Future[CompiledGrammar]:

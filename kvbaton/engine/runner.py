@@ -1,5 +1,6 @@
 """Owns the weights and the pool, and runs one step: draft, verify, commit."""
 
+import logging
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.device import SampledTokens, finite_rows, upload
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.fingerprint import LoadedDigests, json_digest, make_fingerprint, root_key
-from kvbaton.engine.grammar import GrammarMatchers
+from kvbaton.engine.grammar import ConvertVocabulary, GrammarMatchers
 from kvbaton.engine.hardware import free_host_memory, num_cores
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.loader import WeightLoader
@@ -26,6 +27,8 @@ from kvbaton.engine.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps
 from kvbaton.rounding import cdiv
+
+log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
@@ -48,7 +51,7 @@ class ModelRunner:
     With several ranks, each has a runner, and all are given the same steps.
     """
 
-    def __init__(self, config: EngineConfig, rank: int = 0) -> None:
+    def __init__(self, config: EngineConfig, rank: int = 0, convert_vocabulary: ConvertVocabulary = dict) -> None:
         options = config.options
         self.config = config
         self.group = TensorParallelGroup(rank, options.tp_size, config.num_shards)
@@ -77,11 +80,11 @@ class ModelRunner:
             max_sequences=max_sequences,
             context_length=self.context_length,
             page_size=self.page_size,
-            smallest_context=min(self._dense_contexts),
+            smallest_context=min(filter(None, self._dense_contexts), default=self.context_length),
             # Shards are added up by torch, which a CUDA graph records and the CPU's recorder does not.
             recording=on_device or config.num_shards == 1,
         )
-        self.grammars = GrammarMatchers(config.checkpoints["target"])
+        self.grammars = GrammarMatchers(config.checkpoints["target"], convert_vocabulary)
         self.sampler = Sampler(self.ops, self.grammars, self.sampled, config.model.vocab_size)
         self.drafter = self._make_drafter()
         self._check_ranks_agree()
@@ -107,6 +110,9 @@ class ModelRunner:
     def _load_model(self, owner: str) -> tuple[Model, LoadedDigests]:
         config = self.config
         checkpoint = config.checkpoints[owner]
+        if self.group.rank == 0:
+            for notice in checkpoint.config.notices:
+                log.warning("%s model: %s", owner, notice)
         group = self.group if owner == "target" else TensorParallelGroup()  # every rank has all of a draft model
         weights = WeightLoader(checkpoint, self.ops, config.dtype, config.options.quantization, group)
         rotary = RotaryTables(config.context_length, self.context_length, self.ops.device)
@@ -134,7 +140,8 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Compile or load every kernel now, so that no request waits for one. Overwrites page 0."""
-        length = min(self.context_length, max(self._dense_contexts) + 1 + self.max_drafts)  # so that the indexer runs
+        sparse_length = max(*self._dense_contexts, 1) + 1  # so that any indexer runs
+        length = min(self.context_length, sparse_length + self.max_drafts)
         num_drafts = min(self.max_drafts, length - 2)
         num_tokens = length - num_drafts
         seq = ScheduledSequence(

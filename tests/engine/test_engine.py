@@ -33,7 +33,7 @@ def visible(answers):
     return [(answer.tokens, answer.logprobs, answer.finish_reason) for answer in answers]
 
 
-@pytest.fixture(scope="module", params=["deepseek", "glm"])
+@pytest.fixture(scope="module", params=["deepseek", "glm", "v3, no query rank"])
 def alone(request, checkpoints):
     engine = tiny.engine(checkpoints[request.param], max_running_requests=1, disable_radix_cache=True)
     answers = engine.generate(REQUESTS)

@@ -92,12 +92,16 @@ def sha256(pieces):
     return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
-def observe(server, case, folder):
-    """Through HTTP and the page store alone, so that this reads any release."""
+def request_of(case):
     variant, changes, _ = CASES[case]
     length = (tiny.BASE | tiny.VARIANTS[variant] | changes)["index_topk"] + 53
     request = {"prompt": [n * n % 251 for n in range(length)], "max_tokens": 16, "ignore_eos": True}
-    request |= {"temperature": 1, "seed": 7, "logprobs": 3, "cache_salt": "salt", "return_token_ids": True}
+    return request | {"temperature": 1, "seed": 7, "logprobs": 3, "cache_salt": "salt", "return_token_ids": True}
+
+
+def observe(server, case, folder):
+    """Through HTTP and the page store alone, so that this reads any release."""
+    request = request_of(case)
     reply = server.complete(request)
     scored = server.complete(request | {"echo": True, "max_tokens": 0})
     (choice,) = reply["choices"]
@@ -105,7 +109,7 @@ def observe(server, case, folder):
     def stored():
         return sorted(path for path in folder.glob("store/v1/*/*") if not path.suffix)
 
-    until(lambda: len(stored()) >= (length + 15) // PAGE_SIZE)
+    until(lambda: len(stored()) >= (len(request["prompt"]) + 15) // PAGE_SIZE)
     fingerprint = server.http.get("/workers").json()["fingerprint"]
     del fingerprint["protocol"]  # of the messages between processes, which are internal; no page's name has it
     return {

@@ -3,6 +3,7 @@
 import json
 import random
 import zlib
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -74,6 +75,26 @@ VARIANTS = {
         "norm_topk_prob": False,
     },
 }
+_NO_INDEXER = dict.fromkeys(("index_n_heads", "index_head_dim", "index_topk")) | {"mtp_layer_types": ["full_attention"]}
+NO_MTP = {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}
+_ONE_GROUP = {"n_group": 1, "topk_group": 1}
+_V2 = {"model_type": "deepseek_v2", "n_shared_experts": 2, "kv_lora_rank": 20}  # transformers fails on an odd latent
+PLAIN_MLA = {
+    "v2": _NO_INDEXER | NO_MTP | _V2 | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0},
+    "v2 lite": _NO_INDEXER
+    | NO_MTP
+    | _V2
+    | {"q_lora_rank": None, "rope_theta": 10000, "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "v3": _NO_INDEXER | {"model_type": "deepseek_v3", "rope_theta": 10000, "rope_scaling": YARN},
+    "v3, no query rank": _NO_INDEXER
+    | {"model_type": "deepseek_v3", "q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    "kimi": _NO_INDEXER
+    | NO_MTP
+    | _ONE_GROUP
+    | {"model_type": "kimi_k2", "rope_theta": 5e4, "rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 1.0}},
+    "glm flash": _NO_INDEXER | _ONE_GROUP | {"model_type": "glm4_moe_lite", "rope_theta": 1e6},
+}
+VARIANTS |= PLAIN_MLA
 VARIANTS["small"] = VARIANTS["glm"] | {"num_hidden_layers": 1, "indexer_types": ["full"]}  # drafts for the others
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
@@ -120,6 +141,12 @@ def write_checkpoint(folder, variant, seed=0, shards=1, **changes):
     for file in set(files.values()):
         save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file, {"format": "pt"})
     write_tokenizer(folder)
+    return str(folder)
+
+
+def edit_config(folder, file="config.json", **changes):
+    path = Path(folder, file)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
     return str(folder)
 
 

@@ -2,20 +2,25 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from kvbaton.engine.models.eos import read_eos_token_ids
 from kvbaton.engine.models.family import ModelConfig
+from kvbaton.engine.models.quantization_config import check_quantization
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv
 
+TIKTOKEN_FILE = "tiktoken.model"
 # What turns text into tokens, by its path in the checkpoint. The Python files are parsed as data, and never run.
 TEXT_FILES = (
     "tokenizer.json",
+    TIKTOKEN_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -27,6 +32,7 @@ TEXT_FILES = (
 _FLOATS = ("F32", "BF16", "F16")
 _FP8 = "F8_E4M3"
 SCALE_SUFFIX = "_scale_inv"
+_OTHER_SCALE_SUFFIX = "_scale"  # compressed-tensors' name for the same numbers
 
 
 class TensorHeader(NamedTuple):
@@ -81,22 +87,55 @@ def fetch(model: str, *patterns: str) -> Path:
         raise ValueError(f"{model} is not a folder, and the hub did not serve it: {error}") from None
 
 
+def _read_file_headers(file: Path) -> dict[str, TensorHeader]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            return {name: TensorHeader(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
+
+
 def read_headers(folder: Path) -> dict[str, TensorHeader]:
+    """Of the files in the index, or of all if there is none."""
     index = folder / "model.safetensors.index.json"
     indexed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
     files = [folder / name for name in indexed] or folder.glob("*.safetensors")
-    tensors = {}
+    tensors: dict[str, TensorHeader] = {}
     for file in sorted(files):
-        try:
-            with safe_open(file, "numpy") as opened:
-                for name in opened.keys():  # noqa: SIM118
-                    header = opened.get_slice(name)
-                    tensors[name] = TensorHeader(file, tuple(header.get_shape()), header.get_dtype())
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
+        tensors |= _read_file_headers(file)
     if not tensors:
         raise ValueError(f"{folder} has no .safetensors files (--load-format dummy runs without)")
     return tensors
+
+
+def _read_unindexed(
+    folder: Path, indexed: dict[str, TensorHeader], config: ModelConfig
+) -> tuple[dict[str, TensorHeader], list[str]]:
+    """Tensors that the index lacks, from files beside it, and notices. Quantizers leave `mtp.safetensors` so."""
+    missing = config.tensors.keys() - indexed.keys()
+    tensors: dict[str, TensorHeader] = {}
+    notices = []
+    for file in sorted(set(folder.glob("*.safetensors")) - {header.file for header in indexed.values()}):
+        try:
+            found = _read_file_headers(file)
+        except (ValueError, OSError) as error:  # it may be no part of the model
+            notices.append(f"skipped a file that is not in the index: {error}")
+            continue
+        wanted = missing & found.keys()
+        if twice := wanted & tensors.keys():
+            raise ValueError(f"{min(twice)} is in both {tensors[min(twice)].file} and {file}, and not in the index")
+        if wanted:
+            notices.append(f"{file.name} is not in the index, but has tensors that the index lacks, so it is loaded")
+            tensors = found | tensors
+    return tensors, notices
+
+
+def scale_name(weight: str, headers: dict[str, TensorHeader] | None) -> str:
+    """The tensor with an FP8 weight's block scales."""
+    if headers and weight + SCALE_SUFFIX not in headers and weight + _OTHER_SCALE_SUFFIX in headers:
+        return weight + _OTHER_SCALE_SUFFIX
+    return weight + SCALE_SUFFIX
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -119,34 +158,29 @@ def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHea
         is_matrix = len(shape) == 2
         check(name, shape, "its config says", (*_FLOATS, _FP8) if is_matrix else _FLOATS)
         if headers[name].dtype == _FP8:
-            check(name + SCALE_SUFFIX, scale_shape(shape), f"blocks of {FP8_BLOCK} x {FP8_BLOCK} make it", _FLOATS)
+            blocks = f"blocks of {FP8_BLOCK} x {FP8_BLOCK} make it"
+            check(scale_name(name, headers), scale_shape(shape), blocks, _FLOATS)
             fp8_weights.add(name)
     return frozenset(fp8_weights)
-
-
-def _dummy_fp8_weights(raw: dict[str, Any], config: ModelConfig) -> frozenset[str]:
-    quantization = raw.get("quantization_config")
-    if isinstance(quantization, dict) and quantization.get("quant_method") == "fp8":
-        return frozenset(name for name, tensor in config.tensors.items() if tensor.usually_fp8)
-    return frozenset()
-
-
-def _eos_token_ids(folder: Path, raw: dict[str, Any]) -> tuple[int, ...]:
-    path = folder / "generation_config.json"
-    generation_config = read_json(path) if path.exists() else {}
-    eos = generation_config.get("eos_token_id", raw.get("eos_token_id"))
-    return (eos,) if isinstance(eos, int) else tuple(eos or ())
 
 
 def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
     folder = fetch(model, "config.json", *TEXT_FILES)
     raw = read_json(folder / "config.json")
-    try:
-        config = parse_config(raw)  # before any weights are downloaded
+    try:  # before any weights are downloaded
+        config = parse_config(raw)
+        is_fp8 = check_quantization(raw.get("quantization_config"))
+        read_if_there = cache(lambda name: read_json(folder / name) if (folder / name).exists() else {})
+        eos_token_ids = read_eos_token_ids(read_if_there, config.vocab_size)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{model}: {error}") from None
     if dummy:
-        return Checkpoint(folder, config, None, _eos_token_ids(folder, raw), _dummy_fp8_weights(raw, config))
-    headers = read_headers(fetch(model, "*.safetensors", "*.safetensors.index.json"))
+        fp8_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp8 and tensor.usually_fp8)
+        return Checkpoint(folder, config, None, eos_token_ids, fp8_weights)
+    weights_folder = fetch(model, "*.safetensors", "*.safetensors.index.json")
+    indexed = read_headers(weights_folder)
+    unindexed, notices = _read_unindexed(weights_folder, indexed, config)
+    headers = unindexed | indexed
     config = parse_config(raw, headers.keys())
-    return Checkpoint(folder, config, headers, _eos_token_ids(folder, raw), _check_headers(model, config, headers))
+    config = replace(config, notices=(*config.notices, *notices))
+    return Checkpoint(folder, config, headers, eos_token_ids, _check_headers(model, config, headers))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
@@ -35,6 +35,8 @@ class ModelConfig(ABC):
     num_hidden_layers: int  # without the MTP layer
     max_position_embeddings: int
     dtype: str
+    # What the checkpoint has and the model leaves unused, or the other way round. A worker logs these as it starts.
+    notices: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
 
     @classmethod
     @abstractmethod
@@ -51,7 +53,7 @@ class ModelConfig(ABC):
     @property
     @abstractmethod
     def dense_context(self) -> int:
-        """The longest context in which attention still reads every token."""
+        """The longest context in which attention still reads every token, or 0 if no length changes how it attends."""
 
     @abstractmethod
     def sharded_sizes(self) -> list[int]:

@@ -7,8 +7,48 @@ from typing import Any
 
 RopeSettings = dict[str, Any]  # as transformers' `rope_parameters`
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _ROPE_TYPES = {"default": (), "yarn": ("factor",), "longrope": ("short_factor", "long_factor")}  # and their keys
 _SCALAR_TYPES = {"int": (int,), "float": (int, float), "bool": (bool,)}
+# Within the RoPE settings, the keys that are applied, and those that may only have the value that does nothing.
+_ROPE_KEYS = _words(
+    """type rope_type rope_theta original_max_position_embeddings factor attention_factor beta_fast beta_slow mscale
+    mscale_all_dim truncate short_factor long_factor finetuned"""
+)
+_NEUTRAL_ROPE = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "attn_factor": 1, "apply_yarn_scaling": True}
+# Keys that are read here or by `open_checkpoint`, then those that have no bearing on an answer.
+_COMMON_KEYS = _words(
+    """torch_dtype rope_theta rope_scaling rope_parameters original_max_position_embeddings quantization_config
+    eos_token_id
+    _name_or_path architectures attention_dropout auto_map aux_loss_alpha bos_token_id chunk_size_feed_forward ep_size
+    head_dim id2label index_share_for_mtp_iteration initializer_range is_encoder_decoder kvbaton label2id
+    moe_router_dtype num_key_value_heads output_attentions output_hidden_states output_router_logits pad_token_id
+    pretraining_tp problem_type qk_head_dim return_dict router_aux_loss_coef seq_aux transformers_version
+    use_cache"""
+)
+# Keys with which related models change the arithmetic, and the value that does nothing. None stands for any false one.
+_VARIATIONS = dict.fromkeys(
+    _words(
+        """attention_multiplier attn_logit_softcapping clip_qkv final_logit_softcapping index_topk llama_4_scaling
+    mla_scale_kv_lora mla_scale_q_lora mla_use_nope num_hash_layers scale_depth sliding_window swiglu_limit
+    use_qk_norm zero_expert_num"""
+    )
+) | {
+    "embedding_multiplier": 1,
+    "index_group_size": 1,
+    "index_kpool": 1,
+    "is_causal": True,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "partial_rotary_factor": 1,
+    "residual_multiplier": 1,
+    "scale_emb": 1,
+    "use_mla": True,
+}
 
 
 def require_values(raw: dict[str, Any], supported: dict[str, Any]) -> None:
@@ -16,6 +56,30 @@ def require_values(raw: dict[str, Any], supported: dict[str, Any]) -> None:
     for key, value in supported.items():
         if raw.get(key, value) != value:
             raise ValueError(f"{key} is {raw[key]!r}, and only {value!r} is supported")
+
+
+def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[str]:
+    """Of the keys that a family does not read, refuses those that would change its arithmetic.
+
+    Returns a notice that names any unknown ones. Tools leave keys of their own in configs, so these cannot be refused.
+    """
+    others = {key: value for key, value in raw.items() if key not in family_keys and key not in _COMMON_KEYS}
+    for key in sorted(others.keys() & _VARIATIONS):
+        if (others[key] or None) != _VARIATIONS[key]:
+            raise ValueError(f"{key} is {others[key]!r}, which is not supported for {raw['model_type']}")
+    unknown = sorted(others.keys() - _VARIATIONS)
+    return [f"these keys of config.json are unknown, and have no effect: {unknown}"] if unknown else []
+
+
+def read_layer_kinds(raw: dict[str, Any], key: str, allowed: Collection[str], num_layers: int) -> list[str]:
+    """A key that has an entry for each layer. Empty if the config lacks it."""
+    kinds = list(raw.get(key, ()))[:num_layers]
+    if kinds and len(kinds) < num_layers:
+        raise ValueError(f"{key} must cover every layer")
+    for kind in kinds:
+        if kind not in allowed:
+            raise ValueError(f"{key} has {kind!r}, not one of {', '.join(allowed)}")
+    return kinds
 
 
 def read_scalars(config_class: type, raw: dict[str, Any], may_be_zero: Collection[str]) -> dict[str, Any]:
@@ -56,6 +120,22 @@ def read_rope(raw: dict[str, Any]) -> RopeSettings:
     for key in _ROPE_TYPES[rope["rope_type"]]:
         if key not in rope:
             raise ValueError(f"{rope['rope_type']} RoPE needs {key}")
+    return rope
+
+
+def read_whole_rope(raw: dict[str, Any]) -> RopeSettings:
+    """As `read_rope`, for a model with one table. Refuses any setting that would be left out of it."""
+    rope = read_rope(raw)
+    require_values(rope, _NEUTRAL_ROPE)
+    for key in sorted(rope.keys() - _ROPE_KEYS - _NEUTRAL_ROPE.keys()):
+        if rope[key]:
+            raise ValueError(f"RoPE's {key} is {rope[key]!r}, which is not supported")
+    if rope.get("mscale") not in (None, 1) and not rope.get("mscale_all_dim") and not rope.get("attention_factor"):
+        raise ValueError("RoPE has mscale without mscale_all_dim, which transformers and vLLM read differently")
+    if raw.get("rope_scaling"):  # which replaces `rope_parameters`
+        for key, value in raw.get("rope_parameters", {}).items():
+            if value != "default" and rope.get("rope_type" if key == "type" else key) != value:
+                raise ValueError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
     return rope
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
-from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, Checkpoint, scale_shape
+from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
 from kvbaton.kernels.ops import FP8_BLOCK, Matrix, Ops
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
@@ -112,7 +112,7 @@ class WeightLoader:
 
     def _row_scales(self, name: str, region: Region) -> Tensor:
         """`[rows, blocks]`. With scales of its own for each row, a matrix can be joined or cut at any row."""
-        block_scales = self.read_raw(name + SCALE_SUFFIX).to(self.ops.device, torch.float32)
+        block_scales = self.read_raw(scale_name(name, self._headers)).to(self.ops.device, torch.float32)
         num_rows = self._shapes[name][0]
         return block_scales.repeat_interleave(FP8_BLOCK, 0)[:num_rows][region[:1]]
 

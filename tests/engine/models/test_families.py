@@ -4,34 +4,28 @@ import re
 from dataclasses import dataclass, fields, replace
 
 import pytest
-import torch
 
 from kvbaton.engine.batch import SequenceRows
 from kvbaton.engine.models import registry
-from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.engine.models.family import Activations
+from kvbaton.engine.models.mla_config import MlaConfig
 from kvbaton.engine.sequence import SamplingParams
 from tests.support import ROOT, tiny
-from tests.support.oracle import oracle
+from tests.support.oracle import oracle, token_logprobs
 
 
 @dataclass(frozen=True)
-class DenseConfig(DeepseekV32Config):
-    @classmethod
-    def read_indexers(cls, raw):
-        return [False] * raw["num_hidden_layers"]
+class DenseConfig(MlaConfig):
+    DEFAULTS = MlaConfig.DEFAULTS | {"tie_word_embeddings": True}
 
 
 def test_a_new_family_needs_only_its_module_and_a_line_in_the_registry(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.FAMILIES, "deepseek_v3", DenseConfig)
-    no_mtp = {"num_nextn_predict_layers": 0, "num_mtp_layers": 0}
-    path = tiny.write_checkpoint(tmp_path, "deepseek", model_type="deepseek_v3", **no_mtp)
-    engine, tokens = tiny.engine(path, chunked_prefill_size=16), tiny.prompt(40)
-    (answer,) = engine.generate([(tokens, SamplingParams(0, prompt_logprobs=True))])
-    logprobs = oracle(path)(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    expected = logprobs.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
-    assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
-    assert not [name for name in engine.runner.pool.fields if "index" in name]
+    monkeypatch.setitem(registry.FAMILIES, "youtu", DenseConfig)
+    changes = tiny.NO_MTP | {"model_type": "youtu", "first_k_dense_replace": 3}
+    path, tokens = tiny.write_checkpoint(tmp_path, "v3", **changes), tiny.prompt(40)
+    (answer,) = tiny.engine(path).generate([(tokens, SamplingParams(0, prompt_logprobs=True))])
+    expected = token_logprobs(oracle(path), tokens)
+    assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("variant", ["deepseek", "glm"])
@@ -56,10 +50,10 @@ def test_ranges_of_layers_give_the_whole_passes_bits_and_write_only_their_own_fi
     assert run(range(2))[1] == {"0", "1"}
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "glm"])
+@pytest.mark.parametrize("variant", ["deepseek", "glm", *tiny.PLAIN_MLA])
 def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
     config = registry.parse_config(tiny.BASE | tiny.VARIANTS[variant])
-    for field in fields(config):
+    for field in filter(lambda field: field.name != "notices", fields(config)):
         changed = replace(config)
         object.__setattr__(changed, field.name, "another value")
         assert changed.fingerprint_values() != config.fingerprint_values(), field.name

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvbaton.engine.models.checkpoint import open_checkpoint
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
@@ -79,6 +80,43 @@ def test_missing_or_misshapen_scales_are_refused(twins, tmp_path, scales, messag
     with pytest.raises(ValueError, match=message) as error:
         tiny.engine(str(tmp_path))
     assert name in str(error.value)
+
+
+def compressed_tensors(**changes):
+    weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128], "symmetric": True}
+    group = {"targets": ["Linear"], "weights": weights | {"dynamic": False, "group_size": None} | changes}
+    settings = {"format": "float-quantized", "sparsity_config": {}, "transform_config": {}, "ignore": ["lm_head"]}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}} | settings
+
+
+def test_compressed_tensors_block_scales_are_read_under_their_own_name(twins, tmp_path):
+    shutil.copytree(twins[0], tmp_path, dirs_exist_ok=True)
+    tensors = load_file(f"{twins[0]}/model.safetensors")
+    save_file({name.removesuffix("_inv"): tensor for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    path = tiny.edit_config(tmp_path, quantization_config=compressed_tensors())
+    assert scored(tiny.engine(path)) == scored(tiny.engine(twins[1]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (compressed_tensors(strategy="channel", block_structure=None), "strategy is 'channel'"),
+        (compressed_tensors(block_structure=[64, 64]), r"block_structure is \[64, 64\]"),
+        (compressed_tensors(type="int"), "type is 'int'"),
+        (compressed_tensors(type="int", num_bits=4) | {"format": "pack-quantized"}, "format is 'pack-quantized'"),
+        (compressed_tensors() | {"transform_config": {"config_groups": {"R1": {}}}}, "transform_config is set"),
+        (compressed_tensors() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"weight_block_size is \[1, 32\]"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt is 'e5m2'"),
+        ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
+        ({"quant_algo": "NVFP4"}, "NVFP4"),
+        ("fp8", "is malformed"),
+    ],
+)
+def test_other_schemes_are_refused_by_name_before_any_weight_is_read(tmp_path, settings, message):
+    path = tiny.edit_config(tmp_path, **tiny.BASE | tiny.VARIANTS["deepseek"], quantization_config=settings)
+    with pytest.raises(ValueError, match=f"quantization_config.*{message}"):
+        open_checkpoint(path)
 
 
 def test_dummy_weights_follow_the_quantization_config(tmp_path):

@@ -21,7 +21,7 @@ def oracle_drafts(model, mtp, tokens, depth):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("variant", ["deepseek", "glm", "plain"])
+@pytest.mark.parametrize("variant", ["deepseek", "glm", "plain", *tiny.PLAIN_MLA])
 def test_logprobs_match_transformers(checkpoints, variant, backend):
     prompt = tiny.prompt(70)
     params = SamplingParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=True)
@@ -35,7 +35,7 @@ def test_logprobs_match_transformers(checkpoints, variant, backend):
     torch.testing.assert_close(tops, expected.topk(5).values, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "glm"])
+@pytest.mark.parametrize("variant", ["deepseek", "glm", "v3", "v3, no query rank", "glm flash"])
 def test_drafts_match_transformers_mtp(checkpoints, variant):
     model = oracle(checkpoints[variant])
     model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3\..*"]  # it looks for layer 61 or 78

@@ -62,16 +62,17 @@ class MlaAttention:
     """The absorbed form: heads attend straight to the cached latent, which every rank has."""
 
     ops: Ops
-    q_lora_rank: int
+    q_lora_rank: int  # 0 if queries come straight from the layer's input
     kv_lora_rank: int
     nope_dim: int
     rope_dim: int
     down: Matrix  # to the low-rank query, the latent, the RoPE key and any index key, side by side
-    q_norm: RMSNorm
+    q_norm: RMSNorm | None
     latent_norm: Norming
     heads: Sharded[MlaHeads]
     indexer: Indexer | None
     rotations: Tensor
+    interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     softmax_scale: float
     latent_cache: Cache
     rope_cache: Tensor
@@ -93,12 +94,13 @@ class MlaAttention:
     ) -> tuple[Tensor, Tensor | None]:
         """The residual plus attention, and the positions attended to. Without an indexer, those are the given ones."""
         ops = self.ops
-        q_lora = self.q_norm(self.store(x, batch))
+        q_lora = self.store(x, batch)
+        q_input = self.q_norm(q_lora) if self.q_norm else x
         if self.indexer:
-            selected = self.indexer.select(x, q_lora, batch, self.first_position)
+            selected = self.indexer.select(x, q_input, batch, self.first_position)
 
         def attend(heads: MlaHeads, residual: Tensor | None) -> Tensor:
-            query = ops.linear(q_lora, heads.q_up).unflatten(1, (heads.num_heads, -1))  # [rows, heads, nope + rope]
+            query = ops.linear(q_input, heads.q_up).unflatten(1, (heads.num_heads, -1))  # [rows, heads, nope + rope]
             q_nope, q_rope = query.split([self.nope_dim, self.rope_dim], 2)
             ops.rope(q_rope, *self._rotation(batch))
             q_latent = q_nope if heads.k_up is None else ops.linear(q_nope, heads.k_up)  # [rows, heads, latent]
@@ -110,4 +112,4 @@ class MlaAttention:
         return self.heads.sum(attend, residual), selected
 
     def _rotation(self, batch: Batch) -> Rotation:
-        return Rotation(batch.rows.positions, self.rotations, interleaved=True)
+        return Rotation(batch.rows.positions, self.rotations, self.interleaved)

@@ -1,0 +1,37 @@
+"""The tokens that end an answer. A checkpoint names them in up to four files, which often disagree; each one counts."""
+
+from collections.abc import Callable
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def read_eos_token_ids(read: Callable[[str], Json], vocab_size: int) -> tuple[int, ...]:
+    """`read` gives a file of the checkpoint, or nothing for one that it lacks."""
+    ids = []
+    for file in ("generation_config.json", "config.json"):
+        given = read(file).get("eos_token_id")
+        for token in given if isinstance(given, list) else [given]:
+            if token is not None and type(token) is not int:
+                raise ValueError(f"eos_token_id in {file} is {given!r}, not an id or a list of them")
+            ids.append(token)
+    for file in ("tokenizer_config.json", "special_tokens_map.json"):
+        given = read(file).get("eos_token")
+        if text := given.get("content") if isinstance(given, dict) else given:
+            ids.append(_token_id(read, text))
+    return tuple(dict.fromkeys(token for token in ids if token is not None and 0 <= token < vocab_size))
+
+
+def _token_id(read: Callable[[str], Json], text: str) -> int | None:
+    tokenizer = read("tokenizer.json")
+    for token in tokenizer.get("added_tokens", ()):
+        if token["content"] == text:
+            return int(token["id"])
+    for id, token in read("tokenizer_config.json").get("added_tokens_decoder", {}).items():
+        if token["content"] == text:
+            return int(id)
+    vocabulary = tokenizer.get("model", {}).get("vocab", {})
+    if isinstance(vocabulary, list):  # a unigram model's, of tokens and their scores
+        vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}
+    found: int | None = vocabulary.get(text)
+    return found
