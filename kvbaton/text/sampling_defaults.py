@@ -29,6 +29,8 @@ def read_sampling_defaults(files: dict[str, bytes], source: str) -> dict[str, fl
         low, high = _RANGES[key]
         kinds = (int,) if key == "top_k" else (int, float)
         if type(value) not in kinds or not low <= value <= high:
-            raise ValueError(f"--sampling-defaults is model, but generation_config.json's {key} of {value!r} is not valid")
+            raise ValueError(
+                f"--sampling-defaults is model, but generation_config.json's {key} of {value!r} is not valid"
+            )
     log.info("requests default to %s, from generation_config.json", listed)
     return recommended

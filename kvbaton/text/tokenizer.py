@@ -14,6 +14,7 @@ from kvbaton.engine.models.checkpoint import write_text_files
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
+from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 _MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that a client's own parser must see
@@ -52,6 +53,7 @@ class ModelTokenizer:
         tool_format: str = "auto",
         sampling_defaults: dict[str, float] | None = None,
     ) -> None:
+        files = with_tokenizer_json(files)
         self.model_name = model_name
         self.vocab_size = vocab_size
         self.eos_token_ids = eos_token_ids

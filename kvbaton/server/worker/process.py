@@ -6,7 +6,7 @@ import os
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import read_text_files
+from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE, read_text_files
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.options import ServerOptions
@@ -85,12 +85,14 @@ class WorkerProcess:
 
     def _describe_worker(self, config: EngineConfig, address: str) -> messages.WorkerInfo:
         options, runner = self._options, self._runner
+        files = self._description.files
+        vocabulary = files.get("tokenizer.json") or files.get(TIKTOKEN_FILE, b"")
         # Three more things that workers must agree on, though no page depends on them.
         fingerprint = {
             "protocol": messages.PROTOCOL,
             **runner.fingerprint,
             "transfer_backend": options.disaggregation_transfer_backend,
-            "tokenizer": digest(self._description.files.get("tokenizer.json", b"")).hex()[:16],
+            "tokenizer": digest(vocabulary).hex()[:16],
         }
         depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
         return messages.WorkerInfo(

@@ -8,6 +8,7 @@ from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import resolve, route_to
 from kvbaton.server.protocol.timeouts import TRANSPORT_TIMEOUT_S
 from kvbaton.server.worker.ranks import rendezvous
+from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.transport.base import Transport
 from kvbaton.transport.tcp import TcpTransport
 from kvbaton.transport.ucx import UcxTransport
@@ -29,7 +30,7 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     from kvbaton.engine.runner import ModelRunner
 
     rendezvous.join(rank, options)
-    runner = ModelRunner(config, rank)
+    runner = ModelRunner(config, rank, with_tokenizer_json)
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     runner.warm_up()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
