@@ -36,7 +36,8 @@ def _convert(args: argparse.Namespace) -> int:
 
     path = args.fitted or (default_model.FITTED if args.source == default_model.SOURCE else None)
     text = args.calibration_text.read_text(encoding="utf-8-sig") if args.calibration_text else None
-    convert(args.source, args.output, args.index_topk, Fitted.load(path) if path else None, text, args.compress)
+    index_topk = None if args.no_indexer else args.index_topk
+    convert(args.source, args.output, index_topk, Fitted.load(path) if path else None, text, args.compress)
     print(f"Serve it with: kvbaton serve --model-path {args.output}")
     return 0
 
@@ -88,6 +89,7 @@ def add_commands(subparsers: Any) -> None:
     add("source", help="a folder or hub id")
     add("output", type=Path, help="the folder to write")
     add("--index-topk", type=_count, default=256, metavar="N", help="keys that each token attends to (default: 256)")
+    add("--no-indexer", action="store_true", help="write plain MLA, in which each token attends to all keys")
     add("--fitted", type=Path, metavar="FILE", help="an MTP layer that `kvbaton fit` made for this source")
     add("--compress", type=_widths, metavar="ROPE+LATENT", help="cache only these widths (default: lossless)")
     add("--calibration-text", type=Path, metavar="FILE", help="default: Python's language reference")

@@ -1,4 +1,4 @@
-"""Rewrites a Llama-architecture model as a `deepseek_v32` checkpoint that stock transformers loads."""
+"""Rewrites a Llama-architecture model as a `deepseek_v32` or `deepseek_v3` that stock transformers loads."""
 
 import json
 import shutil
@@ -50,7 +50,7 @@ def _replacing(output: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_topk: int) -> dict[str, Any]:
+def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_topk: int | None) -> dict[str, Any]:
     source, pairs = llama.config, len(speeds)
     theta = float(source.rope_parameters["rope_theta"])
     # longrope has one factor per pair, so it can express any list of frequencies.
@@ -58,8 +58,8 @@ def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_
     kept = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act rms_norm_eps"
     kept += " max_position_embeddings tie_word_embeddings bos_token_id eos_token_id pad_token_id"
     config = {key: getattr(source, key) for key in kept.split()} | {
-        "model_type": "deepseek_v32",
-        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "architectures": ["DeepseekV3ForCausalLM"],
         "dtype": "bfloat16" if llama.embedding.dtype == torch.bfloat16 else "float32",
         "num_key_value_heads": source.num_attention_heads,
         "attention_bias": True,
@@ -68,9 +68,6 @@ def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_
         "qk_nope_head_dim": f.q_nope.shape[1],
         "qk_rope_head_dim": 2 * pairs,
         "v_head_dim": source.head_dim,
-        "index_n_heads": source.num_attention_heads + 1,
-        "index_head_dim": 2 * pairs + len(f.index_key) + 1,
-        "index_topk": index_topk,
         "first_k_dense_replace": source.num_hidden_layers + 1,
         "rope_parameters": {
             "rope_type": "longrope",
@@ -83,8 +80,17 @@ def _config(llama: Llama, f: mla.Factors, speeds: Tensor, fitted: Fitted, index_
         },
         "num_nextn_predict_layers": int(bool(fitted.mtp)),
     }
+    if index_topk:
+        config |= {
+            "model_type": "deepseek_v32",
+            "architectures": ["DeepseekV32ForCausalLM"],
+            "index_n_heads": source.num_attention_heads + 1,
+            "index_head_dim": 2 * pairs + len(f.index_key) + 1,
+            "index_topk": index_topk,
+        }
     if fitted.mtp:
-        config |= {"num_mtp_layers": 1, "mtp_layer_types": ["indexed_attention"], "mtp_mlp_layer_types": ["dense"]}
+        attention = "indexed_attention" if index_topk else "full_attention"
+        config |= {"num_mtp_layers": 1, "mtp_layer_types": [attention], "mtp_mlp_layer_types": ["dense"]}
         config["draft_vocab_size"] = fitted.draft_vocab_size
     return config
 
@@ -103,7 +109,8 @@ def _calibrate(llama: Llama, layers: list[Tensors], fitted: Fitted, passages: Te
 def _check(llama: Llama, fitted: Fitted, widths: tuple[int, int] | None) -> None:
     c = llama.config
     shape = (c.num_hidden_layers + bool(fitted.mtp), c.num_attention_heads + 1, c.hidden_size)
-    if fitted.regressions is not None and fitted.regressions.shape != shape:
+    other_width = fitted.mtp and len(fitted.mtp["enorm.weight"]) != c.hidden_size
+    if other_width or (fitted.regressions is not None and fitted.regressions.shape != shape):
         raise ValueError(f"the fitted tensors were not made for {llama.source}")
     keys = c.num_key_value_heads * c.head_dim
     most = min(keys, c.hidden_size)
@@ -114,24 +121,23 @@ def _check(llama: Llama, fitted: Fitted, widths: tuple[int, int] | None) -> None
 def convert(
     source: str,
     output: Path,
-    index_topk: int = 256,
+    index_topk: int | None = 256,
     fitted: Fitted | None = None,
     text: str | None = None,
     widths: tuple[int, int] | None = None,
 ) -> None:
-    """Lossless, unless the `widths` of the RoPE key and the latent are given."""
+    """Lossless, unless the `widths` of the RoPE key and the latent are given. No `index_topk` means no indexer."""
     output = output.resolve()
     if output.exists() and any(output.iterdir()) and not converted_settings(output):
         raise ValueError(f"{output} is not empty, and is not an earlier conversion")
     llama, fitted = Llama(source), fitted or Fitted()
     layers = llama.layers + [fitted.mtp] * bool(fitted.mtp)
     _check(llama, fitted, widths)
-    if widths or fitted.regressions is None:
+    if widths or (index_topk and fitted.regressions is None):
         passages = llama.passages(text or sample_text(), _PASSAGES * (2 if widths else 1))
         if widths and len(passages) < 2:
             raise ValueError("compression needs at least two passages of text: one to calibrate on, one to test")
         surveys = _calibrate(llama, layers, fitted, passages[::2] if widths else passages, bool(widths))
-    assert fitted.regressions is not None
     frequencies = llama.rotary.inv_freq
     speeds = frequencies.repeat(llama.config.num_key_value_heads)
     if widths:
@@ -144,7 +150,8 @@ def convert(
             compressed(llama, layer, surveys[index], rotated, widths[1] - 1) if widths else mla.lossless(llama, layer)
         )
         kept = {name: tensor for name, tensor in layer.items() if name not in _REWRITTEN and "rotary_emb" not in name}
-        rewritten = kept | mla.attention_tensors(factors, fitted.regressions[index], dtype)
+        regression = fitted.regressions[index] if index_topk and fitted.regressions is not None else None
+        rewritten = kept | mla.attention_tensors(factors, regression, dtype)
         tensors |= {f"model.layers.{index}.{name}": tensor.contiguous() for name, tensor in rewritten.items()}
     origin = str(llama.folder.resolve()) if Path(source).expanduser().is_dir() else source
     config = _config(llama, factors, speeds, fitted, index_topk) | {

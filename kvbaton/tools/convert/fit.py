@@ -140,9 +140,8 @@ def fit(model: Path, tokens: int, epochs: int, vocabulary: int, threads: int | N
     command = f"kvbaton fit --tokens {tokens} --epochs {epochs} --draft-vocab-size {vocabulary}"
     mtp = {name: weight.detach().to(llama.embedding.dtype) for name, weight in draft.tensors().items()}
     fitted = Fitted(mtp, vocabulary, note=f"Fitted to {settings['source']}, on its own answers, by: {command}")
-    convert(
-        settings["source"], model, read_json(model / "config.json")["index_topk"], fitted, widths=settings.get("widths")
-    )
+    index_topk = read_json(model / "config.json").get("index_topk")
+    convert(settings["source"], model, index_topk, fitted, widths=settings.get("widths"))
     fitted.save(model / "fitted.tensors")
     print(f"The MTP layer agrees with the model on {agreement:.1%} of held-out tokens.")
     print(f"It is in {model}; `kvbaton convert --fitted {model / 'fitted.tensors'}` puts it in another conversion.")

@@ -16,14 +16,15 @@ FORMAT = 1
 class Fitted:
     mtp: Tensors = field(default_factory=dict)  # a Llama layer, with eh_proj and its three norms
     draft_vocab_size: int = 0
-    regressions: Tensor | None = None  # [layers, heads + 1, width]
+    regressions: Tensor | None = None  # [layers, heads + 1, width]. A conversion with no indexer makes none
     note: str = ""  # how it was made, and from what
 
     def save(self, path: Path) -> None:
-        assert self.regressions is not None
         tensors = {f"mtp.{name}": tensor.contiguous() for name, tensor in self.mtp.items()}
+        if self.regressions is not None:
+            tensors["regressions"] = self.regressions
         metadata = {"kvbaton_fitted": str(FORMAT), "draft_vocab_size": str(self.draft_vocab_size), "note": self.note}
-        save_file(tensors | {"regressions": self.regressions}, path, metadata)
+        save_file(tensors, path, metadata)
 
     @classmethod
     def load(cls, path: Path) -> "Fitted":
@@ -36,5 +37,8 @@ class Fitted:
             raise ValueError(f"{path} is not a file of fitted tensors in format {FORMAT}")
         tensors = load_file(path)
         return cls(
-            with_prefix(tensors, "mtp."), int(metadata["draft_vocab_size"]), tensors["regressions"], metadata["note"]
+            with_prefix(tensors, "mtp."),
+            int(metadata["draft_vocab_size"]),
+            tensors.get("regressions"),
+            metadata["note"],
         )

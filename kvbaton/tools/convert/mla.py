@@ -80,8 +80,11 @@ def _indexer(f: Factors, regression: Tensor, head_dim: int) -> Tensors:
     }
 
 
-def attention_tensors(f: Factors, regression: Tensor, dtype: torch.dtype) -> Tensors:
-    """Vectors stay float32, which holds the irrational scales; a lossless layer's matrices are exact in `dtype`."""
+def attention_tensors(f: Factors, regression: Tensor | None, dtype: torch.dtype) -> Tensors:
+    """Vectors stay float32, which holds the irrational scales; a lossless layer's matrices are exact in `dtype`.
+
+    Without a `regression` there is no indexer.
+    """
     queries = torch.cat([f.q_nope, _interleaved(f.q_rope)], 1)
     width, head_dim = queries.shape[2], f.v_up.shape[1]
     gain = (queries.shape[1] / head_dim) ** 0.5  # MLA divides logits by the root of its own, larger, width
@@ -91,6 +94,7 @@ def attention_tensors(f: Factors, regression: Tensor, dtype: torch.dtype) -> Ten
         "q_b_proj.weight": _zero_column(queries.flatten(0, 1)),
         "kv_b_proj.weight": _zero_column(torch.cat([f.k_up, f.v_up], 1).flatten(0, 1)),
         "o_proj.bias": torch.zeros(width),
-        **_indexer(f, regression, head_dim),
     }
+    if regression is not None:
+        tensors |= _indexer(f, regression, head_dim)
     return {f"self_attn.{name}": tensor.to(dtype) if tensor.ndim > 1 else tensor for name, tensor in tensors.items()}

@@ -10,7 +10,10 @@ from tests.support.deploy import Api, free_port, until
 
 RECOMMENDED = {"temperature": 1.6, "top_p": 0.8, "top_k": 30, "min_p": 0.1, "repetition_penalty": 1.4}
 OPENAI = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
-ROUTES = {"/v1/completions": {"prompt": "Hi"}, "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]}}
+ROUTES = {
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+}
 
 
 def test_the_models_settings_fill_only_what_a_request_leaves_out(deploy, checkpoints, tmp_path):

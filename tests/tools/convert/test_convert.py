@@ -10,14 +10,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from kvbaton.engine.models.checkpoint import read_text_files
+from kvbaton.engine.models.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.tools.convert import default_model
 from kvbaton.tools.convert.conversion import convert
 from kvbaton.tools.convert.fit import fit
 from kvbaton.tools.convert.fitted import Fitted
 from tests.support import tiny
-from tests.support.deploy import KVBATON, Served, until
+from tests.support.deploy import KVBATON, Served, run_kvbaton, until
 
 
 def logprobs(path, tokens):
@@ -64,6 +64,18 @@ def test_a_converted_model_is_its_source_within_top_k(llama, tmp_path):
     assert_lossless(llama, tmp_path / "out", tiny.prompt(63))
     assert read_text_files(tmp_path / "out") == read_text_files(Path(llama))
     assert read_text_files(tmp_path / "out")["encoding/encoding_dsv32.py"] == b"raise SystemExit"
+
+
+def test_without_an_indexer_it_is_its_source_at_any_length_and_can_be_fitted(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvbaton.tools.convert.corpus._ANSWER_TOKENS", 8)
+    model = tmp_path / "model"
+    convert(llama, model, index_topk=None)
+    fit(model, tokens=100, epochs=1, vocabulary=250, threads=1, keep=None)
+    config = open_checkpoint(str(model)).config
+    assert (config.model_type, config.has_mtp, config.notices) == ("deepseek_v3", True, ())
+    assert_lossless(llama, model, tiny.prompt(400))
+    convert(llama, tmp_path / "sparse", fitted=Fitted.load(model / "fitted.tensors"))
+    assert open_checkpoint(str(tmp_path / "sparse")).config.has_indexer == (True, True, True)
 
 
 def test_compression_shrinks_the_cache_and_loses_more_the_further_it_goes(llama, tmp_path, capsys):
@@ -170,3 +182,14 @@ def test_its_mtp_layer_guesses_a_third_or_more(first_start):
         (p, SamplingParams(64)) for p in prompts
     )
     assert sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) > 1 / 3
+
+
+def test_the_default_model_chats_as_a_deepseek_v3(deploy, tmp_path):
+    done = run_kvbaton("convert", default_model.SOURCE, tmp_path / "v3", "--no-indexer")
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "v3" / "config.json").read_text())["model_type"] == "deepseek_v3"
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    sdk = deploy(model_path=tmp_path / "v3").sdk
+    reply = sdk.chat.completions.create(model="any", messages=messages, temperature=0, max_tokens=100)
+    assert ("Paris" in reply.choices[0].message.content, reply.choices[0].finish_reason) == (True, "stop")
+    assert (reply.stats["transferred_tokens"], reply.stats["accepted_tokens"] > 0) == (36, True)
