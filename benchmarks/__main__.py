@@ -1,16 +1,18 @@
 """Measures the figures of docs/performance.md. A peer is any OpenAI-compatible server that is already running."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from benchmarks import default_model, goodput, limits, neighbours, penalties, release, slice_model, transport
 from benchmarks.servers import Peers, show_machine
+from benchmarks.slices import SLICES
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import prepare
 
 PARTS = {
     "limits": limits.limits,
-    "slice": slice_model.depths,
+    **{name: partial(slice_model.depths, name) for name in SLICES},
     "throughput": default_model.throughput,
     "int8": default_model.int8,
     "pauses": default_model.pauses,
@@ -36,15 +38,20 @@ def main() -> None:
     parser.add_argument("--peer", **peer, help="has SmolLM2-135M-Instruct in 16 bits, and takes eight streams")
     parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
-    parser.add_argument("--peer-slice", **peer, help="has the checkpoint that --write-slice makes")
+    for name in SLICES:
+        parser.add_argument(f"--peer-{name}", **peer, dest=name, help=f"has the checkpoint that --write-{name} makes")
+        parser.add_argument(
+            f"--write-{name}", type=Path, dest=f"write {name}", metavar="FOLDER", help="write that checkpoint, and stop"
+        )
     parser.add_argument("--release", metavar="KVBATON", help="the command of an earlier release, installed elsewhere")
-    parser.add_argument("--write-slice", type=Path, metavar="FOLDER", help="write that checkpoint, and stop")
     args = parser.parse_args()
-    if args.write_slice:
-        return slice_model.write(args.write_slice)
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, args.peer_slice, args.release)
+    for name, model in SLICES.items():
+        if folder := getattr(args, f"write {name}"):
+            return model.write(folder)
+    slices = {name: getattr(args, name) for name in SLICES}
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.release)
     try:
-        for client in filter(None, (peers.f16, peers.q8, peers.ub32, peers.slice)):
+        for client in filter(None, (peers.f16, peers.q8, peers.ub32, *slices.values())):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:
         parser.error(str(error))

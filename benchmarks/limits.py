@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -36,19 +37,36 @@ def _multiply(args: Pointer, task: int, scratch: Pointer) -> None:
     out[task] = lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
-def _rate(amount: float, run: Callable[[], None]) -> str:
+class Limits(NamedTuple):
+    """Each trial's rate, a second."""
+
+    bytes: list[float]
+    flops: list[float]
+
+
+def _rates(amount: float, run: Callable[[], None]) -> list[float]:
     rates = []
     for _ in range(21):
         began = time.perf_counter()
         run()
-        rates.append(amount / (time.perf_counter() - began) / 1e9)
-    return f"{median(rates):.1f} (best {max(rates):.1f})"
+        rates.append(amount / (time.perf_counter() - began))
+    return rates
+
+
+def measure_limits() -> Limits:
+    threads = num_cores()
+    launcher, memory = Launcher(threads), torch.ones(threads, 4, 2**25 // threads + 256)
+    operations = 2 * LANES * _CHAINS * _STEPS * threads
+    return Limits(
+        bytes=_rates(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory)),
+        flops=_rates(operations, lambda: launcher.launch(_multiply, threads, torch.ones(threads))),
+    )
+
+
+def show_limits(limits: Limits) -> None:
+    for title, rates in ("memory read, GB/s", limits.bytes), ("float32, GFLOP/s", limits.flops):
+        show(f"Limit: {title}", f"{median(rates) / 1e9:.1f} (best {max(rates) / 1e9:.1f})")
 
 
 def limits(peers: Peers) -> None:
-    threads = num_cores()
-    launcher, memory = Launcher(threads), torch.ones(threads, 4, 2**25 // threads + 256)
-    read = _rate(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory))
-    show("Limit: memory read, GB/s", read)
-    operations = 2 * LANES * _CHAINS * _STEPS * threads
-    show("Limit: float32, GFLOP/s", _rate(operations, lambda: launcher.launch(_multiply, threads, torch.ones(threads))))
+    show_limits(measure_limits())

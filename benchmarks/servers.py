@@ -30,7 +30,7 @@ class Peers(NamedTuple):
     f16: Client | None
     q8: Client | None
     ub32: Client | None
-    slice: Client | None
+    slices: dict[str, Client | None]
     release: str | None  # the `kvbaton` command of an earlier one
 
 

@@ -1,68 +1,62 @@
-"""`v32-slice`, four layers with the real attention geometry: against a peer, and as its context grows."""
+"""The slices against a peer, and DeepSeek-V3.2's as its context grows."""
 
-import json
 import random
-import shutil
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
+from benchmarks.limits import Limits, measure_limits, show_limits
 from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
+from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
-from kvbaton.engine.models.loader import dummy_tensor
-from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client
-from kvbaton.tools.convert.default_model import SOURCE
 
-SLICE = Path(__file__).with_name("v32-slice")
+SLICE = SLICES["slice"].folder
 CHUNK = EngineOptions.chunked_prefill_size
 _VOCABULARY = range(100, 40000)
-
-
-def write(folder: Path) -> None:
-    """As a checkpoint that other servers can load: seeded random weights, and SmolLM2's tokenizer."""
-    folder.mkdir(parents=True, exist_ok=True)
-    config, source = SLICE / "config.json", fetch(SOURCE, *TEXT_FILES)
-    shapes = parse_config(json.loads(config.read_text())).tensor_shapes
-    save_file(
-        {name: dummy_tensor(name, shapes[name]) for name in shapes}, folder / "model.safetensors", {"format": "pt"}
-    )
-    shutil.copyfile(config, folder / "config.json")
-    write_text_files(folder, read_text_files(source))
+_PREFILLED, _DECODED = 256, 64
 
 
 def _tokens(count: int) -> list[int]:
     return random.choices(_VOCABULARY, k=count)
 
 
-def _at_depth(clients: dict[str, Client | None], depth: int, rounds: int) -> None:
-    """Each round adds 256 new tokens to a cached prefix, and then decodes 64."""
+def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: int, limits: Limits) -> None:
+    """Each round adds new tokens to a cached prefix, and then decodes."""
     prefix, pair = random.Random(0).choices(_VOCABULARY, k=depth), ("colocated", "peer")
-    in_turn(lambda client: measure(client, prefix + _tokens(256), 2), clients, 1)
-    timings = in_turn(lambda client: measure(client, prefix + _tokens(256), 64), clients, rounds)
-    report(f"Slice at {depth}, prefill", "tokens/s", {n: [256 / t.ttft for t in timings[n]] for n in timings}, pair)
-    report(f"Slice at {depth}, decode", "tokens/s", {n: [1 / t.tpot for t in timings[n]] for n in timings}, pair)
+    in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), 2), clients, 1)
+    timings = in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), _DECODED), clients, rounds)
+    prefill = {server: [_PREFILLED / t.ttft for t in timings[server]] for server in timings}
+    decode = {server: [1 / t.tpot for t in timings[server]] for server in timings}
+    title, model = f"{name} at {depth}", SLICES[name]
+    flops = model.work(model.config, depth + _PREFILLED // 2).flops * median(prefill["colocated"])
+    read = model.work(model.config, depth + _PREFILLED + _DECODED // 2).bytes * median(decode["colocated"])
+    report(f"{title}, prefill", "tokens/s", prefill, pair)
+    show(f"{title}, prefill: share of the arithmetic limit", f"{flops / median(limits.flops):.0%}")
+    report(f"{title}, decode", "tokens/s", decode, pair)
+    show(f"{title}, decode: share of the memory limit", f"{read / median(limits.bytes):.0%}")
 
 
-def depths(peers: Peers) -> None:
+def depths(name: str, peers: Peers) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder))
+        SLICES[name].write(Path(folder))
         with serve(f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none") as server:
-            for depth, rounds in (0, 9), (8192, 5):
-                _at_depth({"colocated": server.client, "peer": peers.slice}, depth, rounds)
-            show_memory("Slice", server, Path(folder))
+            limits = measure_limits()
+            show_limits(limits)
+            for depth, rounds in (8192, 5), (0, 9):
+                _at_depth(name, {"colocated": server.client, "peer": peers.slices[name]}, depth, rounds, limits)
+            show_memory(name, server, Path(folder))
 
 
 def growth(peers: Peers) -> None:
