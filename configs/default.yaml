@@ -4,6 +4,5 @@ version: 1
 prefill-workers: 1
 decode-workers: 1
 disaggregation-transfer-backend: ucx
-page-size: 16
 chunked-prefill-size: 256
 speculative-num-steps: auto

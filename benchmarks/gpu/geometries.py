@@ -1,4 +1,4 @@
-"""The two real models' configs, a slice that fits any GPU, and one small enough for Triton's interpreter."""
+"""The real models' configs, a slice that fits any GPU, and one small enough for Triton's interpreter."""
 
 import json
 from pathlib import Path
@@ -59,6 +59,41 @@ GLM5: Config = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 REAL = {"V3.2": V32, "GLM-5": GLM5}
+
+V4_FLASH: Config = {
+    **FP8_WEIGHTS,
+    "model_type": "deepseek_v4",
+    "torch_dtype": "bfloat16",
+    "expert_dtype": "fp4",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "num_nextn_predict_layers": 1,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "index_topk": 512,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 1.5,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+}
+V4_PRO: Config = V4_FLASH | {
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+}
+V4 = {"V4-Flash": V4_FLASH, "V4-Pro": V4_PRO}
 
 SLICE: Config = _DEEPSEEK | {
     "vocab_size": 49152,

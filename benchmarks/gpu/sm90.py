@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.geometries import REAL, Config, write_config
+from benchmarks.gpu.geometries import REAL, V4, Config, write_config
 from kvbaton.engine.batch import Batch
 from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
-from kvbaton.engine.models.checkpoint import scale_shape
 from kvbaton.engine.models.family import Model
-from kvbaton.engine.models.loader import Region, WeightLoader
+from kvbaton.engine.models.loader import Region, WeightLoader, dummy_stored_tensor
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions
 from kvbaton.kernels.ops import Draws, Rows
-from kvbaton.kernels.quantization import FP8
+from kvbaton.kernels.quantization import FP4_PAIR, FP8
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import View, triton
 from kvbaton.rounding import cdiv
@@ -56,7 +57,8 @@ class CompilingOps(TritonOps):
         assert grid[0] > 0 and all(0 < size < 65536 for size in grid[1:]), f"CUDA refuses the grid {grid}"
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
         types = {str(arg.data.dtype) for arg in arguments[1:] if isinstance(arg, View)}
-        kind = "fp8" if str(FP8) in types else "bfloat16" if "torch.bfloat16" in types else "float32"
+        kinds = {FP4_PAIR: "fp4", FP8: "fp8", torch.bfloat16: "bfloat16"}
+        kind = next((name for dtype, name in kinds.items() if str(dtype) in types), "float32")
         self.compiled[compiled.hash] = compiled, kind
 
 
@@ -68,23 +70,22 @@ class MetaWeights(WeightLoader):
         super().__init__(
             checkpoint, ops, engine_config.dtype, None, TensorParallelGroup(num_shards=engine_config.num_shards)
         )
-        shapes = checkpoint.config.tensor_shapes
-        self.unread = set(shapes) | {f"{name}_scale_inv" for name in checkpoint.fp8_weights}
-        self._types = {name: (shape, torch.bfloat16) for name, shape in shapes.items()}
-        for name in checkpoint.fp8_weights:
-            self._types[name] = shapes[name], FP8
-            self._types[f"{name}_scale_inv"] = scale_shape(shapes[name]), torch.float32
+        quantized = checkpoint.fp8_weights | checkpoint.fp4_weights
+        self.unread = set(checkpoint.config.tensors) | {f"{name}_scale_inv" for name in quantized}
+        self._alike: dict[Any, Tensor] = {}  # most are experts, and making even an empty one takes a while
 
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         self.unread.discard(name)
-        shape, dtype = self._types[name]
-        return torch.empty(shape, dtype=dtype, device="meta")[region]
+        if (kind := re.sub(r"experts\.\d+", "experts", name)) not in self._alike:
+            with torch.device("meta"):
+                self._alike[kind] = dummy_stored_tensor(self._checkpoint, name)
+        return self._alike[kind][region]
 
 
 def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> tuple[Model, MetaWeights, PagePool]:
     with tempfile.TemporaryDirectory() as folder:
-        path = write_config(config, Path(folder))
-        options = EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=64, tp_slices=slices)
+        path, page_size = write_config(config, Path(folder)), max(64, parse_config(config).DEFAULT_PAGE_SIZE)
+        options = EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=page_size, tp_slices=slices)
         engine_config = EngineConfig(options)
     weights, pool = MetaWeights(engine_config, ops), PagePool(engine_config.layout, 1024, ops)
     rotary = RotaryTables(_CONTEXT, _CONTEXT, ops.device)
@@ -94,7 +95,7 @@ def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> 
 def _launch_everything(model: Model, pool: PagePool, ops: TritonOps, rows: int, context: int) -> None:
     assert model.mtp is not None
     column, tables = ops.empty(rows, dtype=torch.int32), ops.empty(rows, _CONTEXT // 64, dtype=torch.int32)
-    batch = Batch(column, column, column, column, Rows(column, column, tables, context))
+    batch = Batch(column, column, column, column, Rows(column, column, tables, context), defaultdict(lambda: column))
     hidden = model.mtp.forward(model.embed(batch), model.forward(batch), batch)
     logits = model.logits(hidden)
     ops.sample(logits, Draws(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
@@ -125,16 +126,18 @@ def _describe(compiled: Any, kind: str) -> dict[str, Any]:
 
 
 def compile_all(slices: int) -> list[dict[str, Any]]:
-    """A line for each variant. Two layers stand for the rest, which have the same shapes."""
+    """A line for each variant. A layer of each kind stands for the rest, which have the same shapes."""
     triton.runtime.driver.set_active(Hopper())
     lines = []
-    for name, config in REAL.items():
-        ops, short = CompilingOps(), config | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    shortened = {name: config | {"num_hidden_layers": 2, "first_k_dense_replace": 1} for name, config in REAL.items()}
+    v4_layers = {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}
+    for name, short in (shortened | {name: config | v4_layers for name, config in V4.items()}).items():
+        ops = CompilingOps()
         for cache_dtype, weights in ("fp8_e4m3", {}), ("bfloat16", {"quantization_config": None}):
             model, _, pool = build(short | weights, cache_dtype, ops, slices)
             _launch_everything(model, pool, ops, 64, _CONTEXT)
             count = len(ops.compiled)
-            for rows, context in (1, _CONTEXT), (333, 2 * _CONTEXT), (5, config["index_topk"]):
+            for rows, context in (1, _CONTEXT), (333, 2 * _CONTEXT), (5, short["index_topk"]):
                 _launch_everything(model, pool, ops, rows, context)
             assert len(ops.compiled) == count, "a kernel's code depends on the batch"
         lines += [{"model": name} | _describe(*variant) for variant in ops.compiled.values()]

@@ -16,8 +16,8 @@ def dry_run(options: ServerOptions) -> str:
         memory = min(gpu_memory().values())
     else:
         memory = free_host_memory() // config.num_local_ranks
-    pool_tokens = config.num_pool_pages(memory) * options.page_size
-    token_bytes = config.layout.page_bytes / options.page_size
+    pool_tokens = config.num_pool_pages(memory) * config.page_size
+    token_bytes = config.layout.page_bytes / config.page_size
     link_gbits = options.prompt_rate * token_bytes * 8 / 1e9
     lines = {
         "ranks": f"{options.tp_size}, with {memory / 1e9:.1f} GB each",

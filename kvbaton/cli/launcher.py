@@ -44,10 +44,8 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     options = replace(options, tp_slices=options.tp_slices or math.lcm(*tp_sizes))
     shares = share_devices(options.device, sum(tp_sizes))
     memory = min(share.memory for share in shares)
-    num_pages = {
-        tp_size: EngineConfig(replace(options, tp_size=tp_size)).num_pool_pages(memory)
-        for tp_size in sorted(set(tp_sizes), reverse=True)
-    }
+    configs = {size: EngineConfig(replace(options, tp_size=size)) for size in sorted(set(tp_sizes), reverse=True)}
+    pool_tokens = {size: config.num_pool_pages(memory) * config.page_size for size, config in configs.items()}
     cores_per_rank, spare_cores = divmod(num_cores(), sum(tp_sizes))
     workers = []
     for role, tp_size in roles:
@@ -65,7 +63,7 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
             disaggregation_mode=role,
             tp_size=tp_size,
             threads=options.threads or max(1, cores),
-            max_total_tokens=num_pages[tp_size] * options.page_size,
+            max_total_tokens=pool_tokens[tp_size],
             mem_fraction_static=None,
         )
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}

@@ -1,19 +1,20 @@
 """Ragged batches, in buffers that stay put, so that a recorded pass can be replayed on new contents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
+from kvbaton.engine.columns import SKIP, Column, Placement
 from kvbaton.engine.device import InputBuffer, SampledTokens
 from kvbaton.engine.page_tables import PageTables
 from kvbaton.kernels.ops import Ops, Rows
 from kvbaton.rounding import cdiv
 
 _MAX_RECORDINGS = 512  # a CPU records every batch size that it meets
-_NUM_COLUMNS = 6
-_SKIP = -1  # ops neither read nor write a negative slot
+_NUM_COLUMNS = 6  # that every model has
 
 
 class SequenceRows(NamedTuple):
@@ -25,13 +26,14 @@ class SequenceRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """An int32 for each row. The last two say where the MTP layer finds the hidden state of the token before."""
+    """An int32 for each row. `previous_rows` and `carry_pages` lead the MTP layer to the token before's state."""
 
     tokens: Tensor
     slots: Tensor  # where the row's state goes: page * page_size + offset
     previous_rows: Tensor  # the row before; for a sequence's first row, the row itself
     carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; otherwise -1
     rows: Rows
+    columns: Mapping[Column, Tensor]  # those that the models asked for
 
 
 ForwardPass = Callable[[Batch], Tensor]
@@ -53,6 +55,7 @@ class BatchRunner:
         max_sequences: int,
         context_length: int,
         page_size: int,
+        extra_columns: list[Column],
         smallest_context: int,
         recording: bool,
     ) -> None:
@@ -61,7 +64,9 @@ class BatchRunner:
         self._sampled = sampled
         self._page_size = page_size
         self._smallest_context = smallest_context
-        self._columns = InputBuffer(_NUM_COLUMNS, ops.recorded_rows(max_rows) or max_rows, ops.device)
+        self._extra_columns = extra_columns
+        self._num_columns = _NUM_COLUMNS + len(extra_columns)
+        self._columns = InputBuffer(self._num_columns, ops.recorded_rows(max_rows) or max_rows, ops.device)
         self._tokens = self._columns.tensor[0]
         self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
         self._recorded = lru_cache(_MAX_RECORDINGS)(self._record)
@@ -88,22 +93,36 @@ class BatchRunner:
         lines = self._page_tables.place([seq.pages for seq in sequences])
         for line, (tokens, start, pages) in zip(lines, sequences, strict=True):
             previous_row = len(rows)
-            carry_page = pages[(start - 1) // page_size] if start else _SKIP
+            carry_page = pages[(start - 1) // page_size] if start else SKIP
             for position, token in enumerate(tokens, start):
                 slot = pages[position // page_size] * page_size + position % page_size
                 rows.append((token, slot, previous_row, carry_page, position, line))
-                previous_row, carry_page = len(rows) - 1, _SKIP
+                previous_row, carry_page = len(rows) - 1, SKIP
         last_token, _, *last_rest = rows[-1]
-        rows += [(last_token, _SKIP, *last_rest)] * num_padding  # padding repeats the last row, and stores nothing
-        self._columns.host[:, : len(rows)].T[:] = rows
-        self._columns.upload(_NUM_COLUMNS, len(rows))
+        rows += [(last_token, SKIP, *last_rest)] * num_padding  # padding repeats the last row, and stores nothing
+        self._columns.host[:_NUM_COLUMNS, : len(rows)].T[:] = rows
+        if self._extra_columns:
+            self._fill_extra_columns(sequences, len(rows), num_padding)
+        self._columns.upload(self._num_columns, len(rows))
         self._sampled.resolve(self._tokens)
+
+    def _fill_extra_columns(self, sequences: list[SequenceRows], num_rows: int, num_padding: int) -> None:
+        page_size, spans = self._page_size, []
+        for tokens, start, pages in sequences:
+            page_index, offset = divmod(start - 1, page_size)
+            spans.append((start, start + len(tokens), pages[page_index] * page_size + offset if start else SKIP))
+        lengths = [len(seq.tokens) for seq in sequences]
+        lengths[-1] += num_padding
+        _, slots, _, _, positions, _, *extras = self._columns.host[:, :num_rows]
+        placement = Placement(page_size, positions, slots, *np.repeat(spans, lengths, axis=0).T)
+        for column, values in zip(self._extra_columns, extras, strict=True):
+            values[:] = column.values(placement)
 
     def _record(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
         batch = self._batch(num_rows, context)
         return self._ops.capture(lambda: forward(batch))
 
     def _batch(self, num_rows: int, context: int) -> Batch:
-        tokens, slots, previous_rows, carry_pages, positions, lines = self._columns.tensor[:, :num_rows]
+        tokens, slots, previous_rows, carry_pages, positions, lines, *extras = self._columns.tensor[:, :num_rows]
         rows = Rows(positions, lines, self._page_tables.tensor, context)
-        return Batch(tokens, slots, previous_rows, carry_pages, rows)
+        return Batch(tokens, slots, previous_rows, carry_pages, rows, dict(zip(self._extra_columns, extras, strict=True)))

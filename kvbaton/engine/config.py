@@ -8,7 +8,8 @@ from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.hardware import gpu_memory
 from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.options import EngineOptions
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv
 
 _DEFAULT_POOL_TOKENS = 32768
@@ -37,11 +38,15 @@ class EngineConfig:
         self.context_length = self._choose_context_length()
         self.num_shards = self._choose_num_shards()
         self.num_local_ranks = max(1, options.tp_size // options.nnodes)
+        models = [checkpoint.config for checkpoint in self.checkpoints.values()]
+        self.page_size = options.page_size or max(model.DEFAULT_PAGE_SIZE for model in models)
+        self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
+        self.batch_columns = list(dict.fromkeys(c for model in models for c in model.batch_columns(self.page_size)))
         page_fields = {
-            owner: checkpoint.config.page_fields(self.cache_dtype, options.page_size)
+            owner: checkpoint.config.page_fields(self.cache_dtype, self.page_size)
             for owner, checkpoint in self.checkpoints.items()
         }
-        self.layout = PageLayout(page_fields, options.page_size)
+        self.layout = PageLayout(page_fields, self.page_size)
 
     def _open(self, path: str) -> Checkpoint:
         return open_checkpoint(path, dummy=self.options.load_format == "dummy")
@@ -79,6 +84,11 @@ class EngineConfig:
             raise ValueError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
         return algorithm
 
+    def _check_draft_depth(self, limit: int) -> None:
+        depth = MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
+        if depth > limit:
+            raise ValueError(f"--speculative-num-steps {depth} is past this model's limit of {limit}")
+
     def _choose_context_length(self) -> int:
         limit = self.model.max_position_embeddings
         length = self.options.context_length or limit
@@ -114,11 +124,13 @@ class EngineConfig:
             num_ranks = self.options.tp_size if owner == "target" else 1
             for name, tensor in checkpoint.config.tensors.items():
                 stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
-                size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8)
+                size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
                 total += size / num_ranks if tensor.sharded else size
         return int(total)
 
-    def _bytes_per_weight(self, fp8: bool) -> float:
+    def _bytes_per_weight(self, fp8: bool, fp4: bool) -> float:
+        if fp4:
+            return 1 / 2 + 1 / FP4_BLOCK
         if self.options.quantization == "int8":
             return 1
         if fp8:
@@ -131,7 +143,7 @@ class EngineConfig:
         page_bytes = self.layout.page_bytes
         if options.max_total_tokens:
             budget = free_bytes * (options.mem_fraction_static or 1.0)
-            required = cdiv(options.max_total_tokens, options.page_size)
+            required = cdiv(options.max_total_tokens, self.page_size)
         else:
             budget = free_bytes * (options.mem_fraction_static or _DEFAULT_MEMORY_SHARE)
             required = _MIN_POOL_PAGES
@@ -139,7 +151,7 @@ class EngineConfig:
         fitting = int(budget - weight_bytes) // page_bytes
         if fitting < required:
             raise ValueError(
-                f"the pool does not fit: {required * options.page_size} tokens take "
+                f"the pool does not fit: {required * self.page_size} tokens take "
                 f"{required * page_bytes / 1e9:.3g} GB and the weights {weight_bytes / 1e9:.3g} GB, "
                 f"of {budget / 1e9:.3g} GB for a worker (see --max-total-tokens and --mem-fraction-static)"
             )
@@ -147,4 +159,6 @@ class EngineConfig:
             return required
         if options.mem_fraction_static or options.device == "cuda":
             return fitting
-        return min(fitting, cdiv(max(_DEFAULT_POOL_TOKENS, self.context_length), options.page_size))
+        for_tokens = cdiv(max(_DEFAULT_POOL_TOKENS, self.context_length), self.page_size)
+        for_requests = 2 * options.max_running_requests  # with large pages: one each, and one to grow into
+        return min(fitting, max(for_tokens, for_requests))

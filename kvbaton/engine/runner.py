@@ -56,7 +56,7 @@ class ModelRunner:
         self.config = config
         self.group = TensorParallelGroup(rank, options.tp_size, config.num_shards)
         self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.dtype)
-        self.page_size = options.page_size
+        self.page_size = config.page_size
         self.num_pages = min(self.group.all_gather_ints([config.num_pool_pages(self._free_memory())]))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
         self.pool = PagePool(config.layout, self.num_pages, self.ops)
@@ -80,6 +80,7 @@ class ModelRunner:
             max_sequences=max_sequences,
             context_length=self.context_length,
             page_size=self.page_size,
+            extra_columns=config.batch_columns,
             smallest_context=min(filter(None, self._dense_contexts), default=self.context_length),
             # Shards are added up by torch, which a CUDA graph records and the CPU's recorder does not.
             recording=on_device or config.num_shards == 1,

@@ -9,6 +9,7 @@ Imports no torch, so that a model family can be read by a process that will neve
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 Matrix = Any  # whatever the backend's `pack` returns
 FP8_BLOCK = 128  # adjacent FP8 values that share a scale, in pages and checkpoints; a row's last block may be shorter
+FP4_BLOCK = 32  # the same for MXFP4 weights, whose rows are whole blocks
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
@@ -50,6 +52,34 @@ class Rows(NamedTuple):
     sequences: Tensor  # int32 [rows]: which line of `tables`
     tables: Tensor  # int32 [sequences, pages]
     context: int  # every position is below this
+
+
+class Window(NamedTuple):
+    """The latest `size` keys of each row. Keys are (latent, RoPE) pairs of fields, all of the same types."""
+
+    ring: tuple[Cache, Tensor]  # earlier steps' keys. Position p is in slot `p % page_size % slots` of its page
+    fresh: tuple[Cache, Tensor]  # this step's keys, with a page of one slot for each row
+    starts: Tensor  # int32 [rows]: the position of the sequence's first row in this step
+    size: int
+    first: int  # the first position that has a key
+    page_size: int
+
+
+class Entries(NamedTuple):
+    """Keys that each stand for a group of tokens. They are numbered, and paged, as positions are."""
+
+    cache: tuple[Cache, Tensor]
+    last: Tensor  # int32 [rows]: the last one that the row may see, or -1
+    selected: Tensor | None  # from `select`. None: all of them
+
+
+class Snapshots(NamedTuple):
+    """A compressor's state after some token: for each unfinished entry, its highest score, total and weighted sum."""
+
+    field: Tensor  # float32 [pages, slots, overlap * 3 * width]
+    previous_slots: Tensor  # int32 [rows]: the state before the sequence's first row in this step
+    slots: Tensor  # int32 [rows]: where the state after the row goes, if anywhere
+    overlap: int  # how many groups an entry pools, which is how many are unfinished
 
 
 class Routing(NamedTuple):
@@ -86,19 +116,21 @@ class Ops(Protocol):
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A fast way to call `function` again. It may only call ops and take views, on tensors that stay put."""
 
-    def empty(self, *shape: int) -> Tensor: ...
+    def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
+        """float32, unless `dtype` is given."""
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
         """Prepare `[outputs, inputs]`, or a stack of them (heads, experts).
 
         int8 weights have a `scale` for each output, and FP8 weights one for each block of each output's inputs.
+        uint8 weights are MXFP4, two inputs a byte, and their `scale` is an E8M0 byte for each block.
         """
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`[rows, inputs]` times a matrix, or `[rows, heads, inputs]` times a stack, head by head."""
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """`silu(gate) * up`, for rows of `[gate, up]`."""
+    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
+        """`silu(min(gate, limit)) * clamp(up, -limit, limit)`, for rows of `[gate, up]`."""
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
@@ -109,16 +141,16 @@ class Ops(Protocol):
         """
 
     def experts(
-        self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor
+        self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
     ) -> Tensor:
         """Add each row's chosen experts to the residual, in order. A choice outside the stack is another rank's."""
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """RMS norm; with a bias, layer norm."""
+        """RMS norm of the last of two or three dimensions; with a bias, layer norm."""
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
         """Rotate `[rows, heads, width]` in place. `table[position]` is the cosines, then the sines."""
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
@@ -149,6 +181,34 @@ class Ops(Protocol):
         """Absorbed MLA over the selected positions, or over all of `first..position`: `[rows, heads, latent]`.
 
         `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0.
+        """
+
+    def attend_window(
+        self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
+    ) -> Tensor:
+        """One softmax over the window, the entries and each head's sink, which is an unscaled score with no value.
+
+        A key is its latent and then its RoPE part, and is also the value. `query` and the result are
+        `[rows, heads, width]`. Where a key is read from changes no bit.
+        """
+
+    def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
+        """The entry that each row finishes, `[rows, width]`, or zeros if it is not the last of its group.
+
+        A row of `x` is `[values, scores]`, each `overlap * width` wide, and `bias[position % ratio]` is added to the
+        scores. An entry is, for each channel, the softmax-weighted mean of the values of `overlap` groups: the first
+        `width` columns of the earliest group's tokens, and so on to the last columns of its own. Tokens are folded in
+        one by one, with a float32 state, so going on from a snapshot changes no bit.
+        """
+
+    def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
+        """`[rows, n, width]` to `[rows, width]`: the sum of the streams, each times `sigmoid(logit) + eps`."""
+
+    def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
+        """New streams: `2 sigmoid(logits[j]) * update + sum(M[i, j] * streams[i])`, where n is a power of two.
+
+        M is the other `n * n` logits: a softmax of each row plus `eps`, then `iterations` divisions by its column
+        sums, with one by its row sums between each two (Sinkhorn). Every sum has `eps` added.
         """
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

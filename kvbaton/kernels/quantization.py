@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 
 FP8 = torch.float8_e4m3fn
+FP4_PAIR = torch.uint8  # two MXFP4 values, the even input in the low four bits
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,6 +20,13 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_fp8(values: Tensor, scales: Tensor) -> Tensor:
     return values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., : values.shape[-1]]
+
+
+def dequantize_fp4(pairs: Tensor, scales: Tensor) -> Tensor:
+    """A scale is the exponent bits of a float32: `2 ** (byte - 127)`."""
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).int()
+    factors = (scales.int() << 23).view(torch.float32).repeat_interleave(FP4_BLOCK, -1)
+    return torch.tensor(FP4_VALUES, device=pairs.device)[codes] * factors
 
 
 def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:

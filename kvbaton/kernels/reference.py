@@ -3,6 +3,7 @@
 torch picks its summation order by shape, so each op takes one row at a time, in float64. That is slow, and exact.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
-from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8
+from kvbaton.kernels.ops import Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_fp8
 
 
 class Dense(NamedTuple):
@@ -24,6 +25,8 @@ class Dense(NamedTuple):
         if self.scale is None:
             return weight.double()
         scale = self.scale[member]
+        if weight.dtype == FP4_PAIR:
+            return dequantize_fp4(weight, scale).double()
         return dequantize_fp8(weight, scale).double() if weight.dtype == FP8 else weight.double() * scale[..., None]
 
 
@@ -66,12 +69,34 @@ def checksums(pool: Tensor, pages: Tensor) -> Tensor:
     return torch.from_numpy(_mix(words ^ _mix(np.arange(words.shape[1], dtype=np.uint64))).sum(1).view(np.int64))
 
 
-def _gather(field: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
+def _widened(field: Cache, pages: Tensor, slots: Tensor) -> Tensor:
     if isinstance(field, Scaled):
-        values, scales = (_gather(part, rows, row, positions) for part in field)
-        return dequantize_fp8(values, scales)
-    table = rows.tables[rows.sequences[row]]
-    return field[table[positions // field.shape[1]], positions % field.shape[1]].double()
+        return dequantize_fp8(*(_widened(part, pages, slots) for part in field)).double()
+    return field[pages, slots].double()
+
+
+def _gather(field: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
+    table, page_size = rows.tables[rows.sequences[row]], (field.values if isinstance(field, Scaled) else field).shape[1]
+    return _widened(field, table[positions // page_size], positions % page_size)
+
+
+def _window_keys(window: Window, rows: Rows, row: int) -> Tensor:
+    position, start = int(rows.positions[row]), int(window.starts[row])
+    visible = torch.arange(max(window.first, position + 1 - window.size), position + 1)
+    old, new = visible[visible < start], visible[visible >= start]
+    pages = rows.tables[rows.sequences[row], old // window.page_size]
+    slots = old % window.page_size % window.ring[1].shape[1]
+    from_ring = torch.cat([_widened(field, pages, slots) for field in window.ring], 1)
+    from_step = torch.cat([_widened(field, row - position + new, 0 * new) for field in window.fresh], 1)
+    return torch.cat([from_ring, from_step])
+
+
+def _fold(state: np.ndarray, values: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """One more token, into a running softmax."""
+    top, total, weighted = state.astype(np.float64)
+    higher = np.maximum(top, scores)
+    decay, share = np.exp(top - higher), np.exp(scores - higher)
+    return np.stack([higher, total * decay + share, weighted * decay + values * share]).astype(np.float32)
 
 
 class ReferenceOps:
@@ -84,8 +109,8 @@ class ReferenceOps:
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return function
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape)
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
         bias = torch.zeros(weight.shape[-2]) if bias is None else bias
@@ -99,8 +124,9 @@ class ReferenceOps:
         out = out.reshape(*x.shape[:-1], -1).float()
         return out if residual is None else out + residual
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         gates, ups = x.double().chunk(2, -1)
+        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
         return torch.stack([gate * gate.sigmoid() for gate in gates]).mul(ups).float()
 
     def route(
@@ -118,14 +144,14 @@ class ReferenceOps:
         return torch.stack(chosen).int(), torch.stack(weights).float()
 
     def experts(
-        self, x: Tensor, gate_up: Dense, down: Dense, chosen: Tensor, weights: Tensor, residual: Tensor
+        self, x: Tensor, gate_up: Dense, down: Dense, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
     ) -> Tensor:
         out = residual.double()
         for row in range(len(x)):
             for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
                 if not 0 <= expert < len(down.weight):
                     continue
-                hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None])[0]
+                hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None], limit)[0]
                 out[row] += weight * (down.widened(expert) @ hidden.double())
         return out.float()
 
@@ -134,12 +160,14 @@ class ReferenceOps:
     ) -> Tensor:
         out = torch.empty(x.shape) if out is None else out
         for index, row in enumerate(x.double()):
-            centred = row if bias is None else row - row.mean()
-            out[index] = centred * (centred.square().mean() + eps).rsqrt() * weight + (0 if bias is None else bias)
+            centred = row if bias is None else row - row.mean(-1, keepdim=True)
+            gain = (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+            out[index] = centred * gain * weight + (0 if bias is None else bias)
         return out
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
         cos, sin = table[positions, None].chunk(2, -1)
+        sin = -sin if inverse else sin
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
@@ -185,6 +213,56 @@ class ReferenceOps:
             latent, rope = (_gather(field, rows, row, visible) for field in cache)
             scores = query[0][row].double() @ latent.T[: query[0].shape[2]] + query[1][row].double() @ rope.T
             out.append((scores * scale).softmax(-1) @ latent)
+        return torch.stack(out).float()
+
+    def attend_window(
+        self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
+    ) -> Tensor:
+        out = []
+        for row in range(len(query)):
+            keys = _window_keys(window, rows, row)
+            if entries:
+                visible = torch.arange(int(entries.last[row]) + 1)
+                if entries.selected is not None:
+                    visible = entries.selected[row, : len(visible)]
+                keys = torch.cat([keys, torch.cat([_gather(field, rows, row, visible) for field in entries.cache], 1)])
+            scores = torch.cat([query[row].double() @ keys.T * scale, sinks[:, None]], 1)
+            out.append(scores.softmax(-1)[:, :-1] @ keys)
+        return torch.stack(out).float()
+
+    def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
+        ratio, overlap = len(bias), snapshots.overlap
+        out, states = torch.zeros(len(x), bias.shape[1] // overlap), torch.empty(len(x), snapshots.field.shape[2])
+        before = self.read(snapshots.field, snapshots.previous_slots)
+        empty = np.array([-np.inf, 0, 0], np.float32)[:, None].repeat(out.shape[1], 1)
+        unfinished: list[np.ndarray] = []  # the earliest entry first
+        for row, (position, start) in enumerate(zip(positions.tolist(), starts.tolist(), strict=True)):
+            if position == start:
+                unfinished = list(before[row].view(overlap, 3, -1).numpy()) if start else [empty] * overlap
+            if position % ratio == 0:
+                unfinished = [*unfinished[1:], empty]
+            values, scores = x[row].view(2, overlap, -1)
+            scores = scores + bias[position % ratio].view(overlap, -1)
+            unfinished = list(map(_fold, unfinished, values.numpy()[::-1], scores.numpy()[::-1]))
+            states[row] = torch.from_numpy(np.stack(unfinished)).flatten()
+            if (position + 1) % ratio == 0:
+                out[row] = torch.from_numpy(unfinished[0][2] / unfinished[0][1])
+        self.write(snapshots.field, snapshots.slots, states)
+        return out
+
+    def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
+        pairs = zip(logits.double(), streams.double(), strict=True)
+        return torch.stack([(gates.sigmoid() + eps) @ row for gates, row in pairs]).float()
+
+    def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
+        out, count = [], streams.shape[1]
+        for row, added, gates in zip(streams.double(), update.double(), logits.double(), strict=True):
+            mix = gates[count:].view(count, count).softmax(1).numpy() + eps
+            for iteration in range(iterations):
+                if iteration:
+                    mix /= mix.sum(1, keepdims=True) + eps
+                mix /= mix.sum(0) + eps
+            out.append(2 * gates[:count, None].sigmoid() * added + torch.from_numpy(mix).T @ row)
         return torch.stack(out).float()
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -112,7 +112,7 @@ def test_avx2_gives_the_same_bits_as_avx512(checkpoints):
     script = f"""
 from tests.support import tiny
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.kernels.cpu.tiles import PANEL
+from kvbaton.kernels.cpu.panels import PANEL
 engine = tiny.engine({checkpoints["deepseek"]!r}, dtype="bfloat16")
 print(PANEL, engine.generate([(tiny.prompt(70), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
 """

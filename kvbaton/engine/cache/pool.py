@@ -88,19 +88,21 @@ class PagePool:
         else:
             self.memory = _aligned_zeros(num_pages, layout.page_bytes)
             self.data = torch.from_numpy(self.memory)
+        self._page_size = layout.page_size
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
             typed = self.data[:, offset : offset + field.num_bytes].view(getattr(torch, field.dtype))
             self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))
 
     def fields_of(self, owner: str) -> "ModelFields":
-        return ModelFields(self.fields, owner)
+        return ModelFields(self.fields, owner, self._page_size)
 
 
 class ModelFields:
     """One model's views of the pool, by the names that its `page_fields` gave them."""
 
-    def __init__(self, fields: dict[str, Tensor], owner: str) -> None:
+    def __init__(self, fields: dict[str, Tensor], owner: str, page_size: int) -> None:
+        self.page_size = page_size
         self._fields = fields
         self._owner = owner
 

@@ -13,7 +13,7 @@ from kvbaton.engine.models.eos import read_eos_token_ids
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.quantization_config import check_quantization
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv
 
 TIKTOKEN_FILE = "tiktoken.model"
@@ -31,8 +31,9 @@ TEXT_FILES = (
 )
 _FLOATS = ("F32", "BF16", "F16")
 _FP8 = "F8_E4M3"
+_FP4_PAIRS = ("I8", "U8")
+_E8M0 = "F8_E8M0"  # a power of two
 SCALE_SUFFIX = "_scale_inv"
-_OTHER_SCALE_SUFFIX = "_scale"  # compressed-tensors' name for the same numbers
 
 
 class TensorHeader(NamedTuple):
@@ -48,6 +49,7 @@ class Checkpoint:
     headers: dict[str, TensorHeader] | None  # None: seeded random weights
     eos_token_ids: tuple[int, ...]
     fp8_weights: frozenset[str]  # those that are e4m3, each with its scales beside it
+    fp4_weights: frozenset[str]  # those that are MXFP4, likewise
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -132,18 +134,17 @@ def _read_unindexed(
 
 
 def scale_name(weight: str, headers: dict[str, TensorHeader] | None) -> str:
-    """The tensor with an FP8 weight's block scales."""
-    if headers and weight + SCALE_SUFFIX not in headers and weight + _OTHER_SCALE_SUFFIX in headers:
-        return weight + _OTHER_SCALE_SUFFIX
-    return weight + SCALE_SUFFIX
+    """The tensor with a quantized weight's block scales, as DeepSeek-V3, compressed-tensors or DeepSeek-V4 names it."""
+    names = [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
+    return next((name for name in names if headers and name in headers), names[0])
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(cdiv(size, FP8_BLOCK) for size in shape)
 
 
-def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHeader]) -> frozenset[str]:
-    """Returns the FP8 weights. Each tensor's own type says so, because configs' skip lists are unreliable."""
+def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHeader]) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the FP8 and the FP4 weights. Each tensor's own type says so: configs' skip lists are unreliable."""
 
     def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:
         if name not in headers:
@@ -153,15 +154,27 @@ def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHea
         if headers[name].dtype not in dtypes:
             raise ValueError(f"{model}: {name} is stored as {headers[name].dtype}, which is not supported")
 
-    fp8_weights = set()
-    for name, shape in config.tensor_shapes.items():
-        is_matrix = len(shape) == 2
-        check(name, shape, "its config says", (*_FLOATS, _FP8) if is_matrix else _FLOATS)
-        if headers[name].dtype == _FP8:
-            blocks = f"blocks of {FP8_BLOCK} x {FP8_BLOCK} make it"
-            check(scale_name(name, headers), scale_shape(shape), blocks, _FLOATS)
+    def check_scales(name: str, shape: tuple[int, ...], blocks: str, dtypes: tuple[str, ...]) -> None:
+        if scale_name(name, headers) not in headers:
+            raise ValueError(f"{model} lacks the tensor with the scales of {name}, such as {name}{SCALE_SUFFIX}")
+        check(scale_name(name, headers), shape, f"blocks of {blocks} make it", dtypes)
+
+    fp8_weights, fp4_weights = set(), set()
+    for name, tensor in config.tensors.items():
+        shape, stored = tensor.shape, headers[name].dtype if name in headers else None
+        if tensor.ids_below:
+            check(name, shape, "its config says", ("I64", "I32"))
+        elif tensor.may_be_fp4 and stored in _FP4_PAIRS and shape[1] % FP4_BLOCK == 0:
+            check(name, (shape[0], shape[1] // 2), "its config and MXFP4 make it", _FP4_PAIRS)
+            check_scales(name, (shape[0], shape[1] // FP4_BLOCK), f"1 x {FP4_BLOCK}", (_E8M0,))
+            fp4_weights.add(name)
+        elif len(shape) == 2 and stored == _FP8:
+            check(name, shape, "its config says", (_FP8,))
+            check_scales(name, scale_shape(shape), f"{FP8_BLOCK} x {FP8_BLOCK}", (*_FLOATS, _E8M0))
             fp8_weights.add(name)
-    return frozenset(fp8_weights)
+        else:
+            check(name, shape, "its config says", _FLOATS)
+    return frozenset(fp8_weights), frozenset(fp4_weights)
 
 
 def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
@@ -176,11 +189,13 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
         raise ValueError(f"{model}: {error}") from None
     if dummy:
         fp8_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp8 and tensor.usually_fp8)
-        return Checkpoint(folder, config, None, eos_token_ids, fp8_weights)
+        is_fp4 = is_fp8 and (raw | raw["quantization_config"]).get("expert_dtype") == "fp4"
+        fp4_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp4 and tensor.may_be_fp4)
+        return Checkpoint(folder, config, None, eos_token_ids, fp8_weights - fp4_weights, fp4_weights)
     weights_folder = fetch(model, "*.safetensors", "*.safetensors.index.json")
     indexed = read_headers(weights_folder)
     unindexed, notices = _read_unindexed(weights_folder, indexed, config)
     headers = unindexed | indexed
     config = parse_config(raw, headers.keys())
     config = replace(config, notices=(*config.notices, *notices))
-    return Checkpoint(folder, config, headers, eos_token_ids, _check_headers(model, config, headers))
+    return Checkpoint(folder, config, headers, eos_token_ids, *_check_headers(model, config, headers))

@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+
+from kvbaton.engine.options import MAX_DRAFT_DEPTH
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.batch import Batch
     from kvbaton.engine.cache.layout import PageField
     from kvbaton.engine.cache.pool import ModelFields
+    from kvbaton.engine.columns import Column
     from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
     from kvbaton.kernels.ops import Ops
@@ -24,6 +27,8 @@ class TensorSpec(NamedTuple):
     sharded: bool = False  # divided among tensor-parallel ranks
     usually_fp8: bool = False  # in an FP8 checkpoint. Only dummy weights and `--dry-run` go by this
     widened: bool = False  # kept in `--dtype`, even if the checkpoint has it in FP8
+    may_be_fp4: bool = False  # MXFP4, which stays four bits in memory
+    ids_below: int = 0  # if set, it holds integers from 0 up to this
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class ModelConfig(ABC):
     dtype: str
     # What the checkpoint has and the model leaves unused, or the other way round. A worker logs these as it starts.
     notices: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+
+    DEFAULT_PAGE_SIZE: ClassVar[int] = 16
+    MAX_DRAFT_DEPTH: ClassVar[int] = MAX_DRAFT_DEPTH  # lower if rejected drafts could overwrite state that is needed
 
     @classmethod
     @abstractmethod
@@ -65,7 +73,11 @@ class ModelConfig(ABC):
 
     @abstractmethod
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
-        """All the state that outlives a step. The order is part of the stored format."""
+        """All the state that outlives a step. The order is part of the stored format. May refuse the page size."""
+
+    def batch_columns(self, page_size: int) -> Iterator[Column]:
+        """Those that its layers look up in `batch.columns`."""
+        return iter(())
 
     @abstractmethod
     def fingerprint_values(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Reads this rank's share of a checkpoint a tensor at a time, packs it for a backend, and digests what it read."""
 
+import math
 import zlib
+from collections.abc import Sequence
 
 import torch
 from safetensors import safe_open
@@ -9,8 +11,8 @@ from torch import Tensor
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
-from kvbaton.kernels.ops import FP8_BLOCK, Matrix, Ops
-from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_int8
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Matrix, Ops
+from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
 
 Region = tuple[slice, ...]  # rows, then columns; a dimension that is left out is whole
@@ -23,6 +25,25 @@ def dummy_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return ((torch.rand(shape, generator=generator) - 0.5) * (12 / shape[1]) ** 0.5).bfloat16()
+
+
+def dummy_stored_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
+    """Any tensor of a checkpoint that has only a config, scales too, in the form that such a checkpoint stores it."""
+    weight = name.removesuffix(SCALE_SUFFIX)
+    spec, generator = checkpoint.config.tensors[weight], torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    if spec.ids_below:  # consecutive in each row, so that they differ
+        firsts = torch.randint(spec.ids_below, (spec.shape[0], 1), generator=generator, device="cpu")
+        return (firsts + torch.arange(spec.shape[1], device="cpu")) % spec.ids_below
+    if weight in checkpoint.fp4_weights:
+        outputs, inputs = spec.shape
+        if name == weight:
+            return torch.randint(256, (outputs, inputs // 2), generator=generator, dtype=FP4_PAIR)
+        exponent = 127 - round(math.log2(3 * inputs**0.5))  # random codes have a deviation of about 3
+        return torch.full((outputs, inputs // FP4_BLOCK), exponent, dtype=torch.uint8)
+    if name != weight:
+        return torch.full(scale_shape(spec.shape), _DUMMY_FP8_SCALE)
+    tensor = dummy_tensor(name, spec.shape)
+    return (tensor / _DUMMY_FP8_SCALE).to(FP8) if name in checkpoint.fp8_weights else tensor
 
 
 class WeightLoader:
@@ -39,9 +60,11 @@ class WeightLoader:
         self.group = group
         self.dtype: torch.dtype = getattr(torch, dtype)
         self._int8 = quantization == "int8"
+        self._checkpoint = checkpoint
         self._headers = checkpoint.headers
         self._shapes = checkpoint.config.tensor_shapes
         self._fp8_weights = checkpoint.fp8_weights
+        self._fp4_weights = checkpoint.fp4_weights
         self._read_digests: list[int] = []
 
     def digest(self) -> str:
@@ -56,13 +79,29 @@ class WeightLoader:
             bias = torch.cat([self._bias(module, outputs) for module in modules])
         if inputs.number > 0:  # such shards' outputs are added up, and the bias must count once
             bias = None
-        return self._pack_stack([modules], bias, outputs, inputs)
+        return self._pack_stack(modules, 1, bias, outputs, inputs)
+
+    def grouped(self, module: str, num_groups: int, outputs: Shard) -> Matrix:
+        """A stack of matrices that the checkpoint has as one, with their outputs one after another."""
+        return self._pack_stack([module], num_groups, None, outputs, WHOLE)
 
     def experts(self, prefix: str, experts: slice, *modules: str) -> Matrix:
         """A stack with such a matrix for each of those experts."""
         numbers = range(experts.start, experts.stop)
-        stack = [tuple(f"{prefix}.{number}.{module}" for module in modules) for number in numbers]
-        return self._pack_stack(stack, None, WHOLE, WHOLE)
+        stack = [f"{prefix}.{number}.{module}" for number in numbers for module in modules]
+        names = [f"{module}.weight" for module in stack]
+        if not self._fp4_weights.issuperset(names):
+            return self._pack_stack(stack, len(numbers), None, WHOLE, WHOLE)
+        parts = zip(*map(self._read_fp4, names), strict=True)
+        pairs, scales = (torch.cat(tensors).unflatten(0, (len(numbers), -1)) for tensors in parts)
+        return self.ops.pack(pairs, None, scales)
+
+    def ids(self, name: str) -> Tensor:
+        """As int32. Kernels index by them unchecked, so they are checked here."""
+        ids, limit = self.read_raw(name), self._checkpoint.config.tensors[name].ids_below
+        if ids.min() < 0 or ids.max() >= limit:
+            raise ValueError(f"{name} has a value outside 0 to {limit - 1}")
+        return ids.to(self.ops.device, torch.int32, copy=True)
 
     def float32(self, name: str) -> Tensor:
         return self.read(name).to(torch.float32, copy=True)
@@ -74,7 +113,9 @@ class WeightLoader:
         return self.ops.pack(weight.to(self.dtype), bias)
 
     def read(self, name: str, region: Region = ()) -> Tensor:
-        """On the device, and widened if it is FP8. It may map the file, so keep only copies of it."""
+        """On the device, and widened if it is quantized. It may map the file, so keep only copies of it."""
+        if name in self._fp4_weights:
+            return dequantize_fp4(*self._read_fp4(name))[region]
         tensor = self.read_raw(name, region).to(self.ops.device)
         if name not in self._fp8_weights:
             return tensor
@@ -86,7 +127,7 @@ class WeightLoader:
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """As the checkpoint has it."""
         if self._headers is None:
-            tensor = self._dummy(name)[region].contiguous()
+            tensor = dummy_stored_tensor(self._checkpoint, name)[region].contiguous()
         else:
             with safe_open(self._headers[name].file, "pt") as file:
                 tensor = file.get_slice(name)[region or slice(None)].contiguous()
@@ -96,11 +137,9 @@ class WeightLoader:
         self._read_digests.append(int.from_bytes(read_digest, "little", signed=True))
         return tensor
 
-    def _dummy(self, name: str) -> Tensor:
-        if name.endswith(SCALE_SUFFIX):
-            return torch.full(scale_shape(self._shapes[name.removesuffix(SCALE_SUFFIX)]), _DUMMY_FP8_SCALE)
-        tensor = dummy_tensor(name, self._shapes[name])
-        return (tensor / _DUMMY_FP8_SCALE).to(FP8) if name in self._fp8_weights else tensor
+    def _read_fp4(self, name: str) -> tuple[Tensor, Tensor]:
+        pairs, scales = self.read_raw(name), self.read_raw(scale_name(name, self._headers))
+        return pairs.view(FP4_PAIR).to(self.ops.device), scales.view(torch.uint8).to(self.ops.device)
 
     def _bias(self, module: str, outputs: Shard) -> Tensor:
         """Zeros for a module that has none."""
@@ -116,13 +155,13 @@ class WeightLoader:
         num_rows = self._shapes[name][0]
         return block_scales.repeat_interleave(FP8_BLOCK, 0)[:num_rows][region[:1]]
 
-    def _pack_stack(self, stack: list[tuple[str, ...]], bias: Tensor | None, outputs: Shard, inputs: Shard) -> Matrix:
-        """Each matrix of the stack is several modules' weights, joined by their outputs."""
-        names = [f"{module}.weight" for modules in stack for module in modules]
+    def _pack_stack(self, modules: Sequence[str], count: int, bias: Tensor | None, outputs: Shard, inputs: Shard) -> Matrix:
+        """The modules' weights are joined by their outputs, and then cut into a stack of `count` matrices."""
+        names = [f"{module}.weight" for module in modules]
         columns = inputs.part_of(self._shapes[names[0]][1])
         num_columns = columns.stop - columns.start
         regions = {name: (outputs.part_of(self._shapes[name][0]), columns) for name in names}
-        shape = (len(stack), -1, num_columns)
+        shape = (count, -1, num_columns)
         stays_fp8 = not self._int8 and self._fp8_weights.issuperset(names) and columns.start % FP8_BLOCK == 0
         if not stays_fp8:
             return self.pack(torch.cat([self.read(name, regions[name]) for name in names]).view(shape), bias)

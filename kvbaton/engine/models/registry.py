@@ -5,6 +5,7 @@ from typing import Any
 
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
+from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig
@@ -14,6 +15,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "deepseek_v2": DeepseekV2Config,
     "deepseek_v3": MlaConfig,
     "deepseek_v32": DeepseekV32Config,
+    "deepseek_v4": DeepseekV4Config,
     "glm4_moe_lite": Glm4MoeLiteConfig,
     "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": MlaConfig,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from kvbaton.kernels.cpu.compiler import Array, at
+from kvbaton.kernels.cpu.panels import PANEL
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -22,18 +23,18 @@ from kvbaton.kernels.cpu.simd import (
     splat,
     store,
 )
-from kvbaton.kernels.cpu.tiles import PANEL, Coming, gather_panel, next_key, product
+from kvbaton.kernels.cpu.tiles import Coming, gather_panel, next_key, product
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
 INDEX_ROWS, INDEX_KEYS = 32, 128  # one task of index scoring
-_KEYS = 64  # attention takes this many at a time, and rescales its sums in between
-_COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides FP8_BLOCK
-_PANEL_FLOATS = max(_KEYS, _COLUMNS + 1) * PANEL
+KEYS = 64  # attention takes this many at a time, and rescales its sums in between
+COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides FP8_BLOCK
+_PANEL_FLOATS = max(KEYS, COLUMNS + 1) * PANEL
 
 
 @helper
-def _padded(count: int) -> int:
+def padded(count: int) -> int:
     """Whole panels, and one vector more so that rows do not share cache sets."""
     return round_up(count, PANEL) + LANES
 
@@ -58,7 +59,7 @@ def _scales_at(field: Array, scales: Array, offset: int) -> Pointer:
 @helper
 def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer, start: int) -> int:
     """The next columns of PANEL keys; returns how many. An FP8 field's scales are lined up in one column more."""
-    count = min(_COLUMNS, field.width - start)
+    count = min(COLUMNS, field.width - start)
     gather_panel(panel, field.data + start, offsets, count)
     if is_fp8(field.data):
         line = panel + count * PANEL
@@ -92,7 +93,7 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
             for i in range(PANEL):  # the last key is repeated to fill a panel: no other slot is read
                 position = first + base + min(key + i, count - 1)
                 offsets[i] = _offset(keys, _place(at(tables, sequences[start]), position, keys.groups))
-            for column in range(0, width, _COLUMNS):
+            for column in range(0, width, COLUMNS):
                 _gather(panel + column * PANEL, keys, scales, offsets, column)
             for row in range(start, stop):
                 if positions[row] + 1 - first <= max(k, base + key):
@@ -108,7 +109,7 @@ def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
 
 
 def attend_scratch(rows: int, heads: int, latent: int) -> int:
-    return 8 * _KEYS + LANES + _PANEL_FLOATS + heads * (_KEYS + rows * (_padded.py_func(latent) + 2))
+    return 8 * KEYS + LANES + _PANEL_FLOATS + heads * (KEYS + rows * (padded.py_func(latent) + 2))
 
 
 @helper
@@ -124,13 +125,13 @@ def _add_scores(
 ) -> None:
     row, head, heads, count = which
     for key in range(0, count, PANEL):
-        for start in range(0, query.width, _COLUMNS):
+        for start in range(0, query.width, COLUMNS):
             columns, q = _gather(panel, cache[0], cache[1], offsets + key, start), at(query, row, head) + start
-            product(scores + key, _KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0, coming)
+            product(scores + key, KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0, coming)
 
 
 @helper
-def _soften(scores: Pointer, count: int, sums: Pointer, width: int, state: Pointer, scale: float) -> None:
+def soften(scores: Pointer, count: int, sums: Pointer, width: int, state: Pointer, scale: float) -> None:
     """One head's scores become weights. `state` is its highest score so far, and the total of its weights."""
     top = max(state[0], largest(scores, count))
     if top > state[0] > -np.inf:
@@ -156,13 +157,13 @@ def _widen(panel: Pointer, field: Array, scales: Array, offsets: Pointer, count:
 
 @helper
 def _block(offsets: Pointer, fields: tuple[Array, Array], rows: tuple[Any, ...], row: int, start: int) -> int:
-    """Locate a row's keys from `start` on: _KEYS latents, then as many RoPE keys. Returns how many it really has."""
+    """Locate a row's keys from `start` on: KEYS latents, then as many RoPE keys. Returns how many it really has."""
     (positions, sequences, tables, selected, first), size = rows, fields[0].groups
-    count = min(_KEYS, positions[row] + 1 - first - start, selected.width - start if selected.rows else _KEYS)
+    count = min(KEYS, positions[row] + 1 - first - start, selected.width - start if selected.rows else KEYS)
     for i in range(round_up(count, PANEL)):
         key = start + min(i, count - 1)
         place = _place(at(tables, sequences[row]), at(selected, row)[key] if selected.rows else first + key, size)
-        offsets[i], offsets[_KEYS + i] = _offset(fields[0], place), _offset(fields[1], place)
+        offsets[i], offsets[KEYS + i] = _offset(fields[0], place), _offset(fields[1], place)
     return count
 
 
@@ -174,12 +175,12 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first = args[0][:11]
     group, span, scale = args[0][11:]
     number, part = divmod(task, cdiv(out.groups, span))
-    top, head, width = number * group, part * span, _padded(out.width)
+    top, head, width = number * group, part * span, padded(out.width)
     rows, heads = min(group, out.rows - top), min(span, out.groups - head)
-    offsets, later, asked = as_int64(scratch), as_int64(scratch) + 2 * _KEYS, as_int64(scratch) + 4 * _KEYS
-    panel = scratch + 8 * _KEYS + LANES
+    offsets, later, asked = as_int64(scratch), as_int64(scratch) + 2 * KEYS, as_int64(scratch) + 4 * KEYS
+    panel = scratch + 8 * KEYS + LANES
     scores = panel + _PANEL_FLOATS
-    all_sums = scores + heads * _KEYS
+    all_sums = scores + heads * KEYS
     all_states = all_sums + rows * heads * width
     where, most = (positions, sequences, tables, selected, first), 0
     for row in range(top, top + rows):
@@ -189,24 +190,24 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     for i in range(rows * heads):
         all_states[2 * i], all_states[2 * i + 1] = -np.inf, 0
 
-    step = cdiv(out.width, _KEYS)
-    share = cdiv(_KEYS * PANEL, out.width)  # keys to prefetch with each panel of values
+    step = cdiv(out.width, KEYS)
+    share = cdiv(KEYS * PANEL, out.width)  # keys to prefetch with each panel of values
     ahead = _block(later, (latents, ropes), where, top, np.int64(0))
-    for turn in range(rows * cdiv(most, _KEYS)):
+    for turn in range(rows * cdiv(most, KEYS)):
         offsets, later, count, (block, mine) = later, offsets, ahead, divmod(turn, rows)
-        ahead = _block(later, (latents, ropes), where, top + (turn + 1) % rows, (turn + 1) // rows * _KEYS)
+        ahead = _block(later, (latents, ropes), where, top + (turn + 1) % rows, (turn + 1) // rows * KEYS)
         if count <= 0:
             continue
         which = (top + mine, head, heads, count)
-        coming = Coming(latents.data, later, step, ropes.data, later + _KEYS, ropes.width, ahead, asked)
+        coming = Coming(latents.data, later, step, ropes.data, later + KEYS, ropes.width, ahead, asked)
         sums, states, asked[0], due = all_sums + mine * heads * width, all_states + 2 * mine * heads, 0, 0
-        _add_scores(scores, q_rope, which, (ropes, scales), offsets + _KEYS, panel, False, coming)
+        _add_scores(scores, q_rope, which, (ropes, scales), offsets + KEYS, panel, False, coming)
         _add_scores(scores, q_latent, which, (latents, scales), offsets, panel, True, coming)
         for i in range(heads):
-            _soften(scores + i * _KEYS, count, sums + i * width, out.width, states + 2 * i, scale)
+            soften(scores + i * KEYS, count, sums + i * width, out.width, states + 2 * i, scale)
         for column in range(0, out.width, PANEL):
             _widen(panel, latents, scales, offsets, count, column)
-            product(sums + column, width, scores, _KEYS, panel, PANEL, count, heads, block > 0, coming)
+            product(sums + column, width, scores, KEYS, panel, PANEL, count, heads, block > 0, coming)
             due += share
             for _ in range(asked[0], min(due, ahead)):  # with few heads, there are fewer tiles than keys
                 prefetch(next_key(coming), latents.width)

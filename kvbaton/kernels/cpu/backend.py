@@ -1,16 +1,20 @@
 """The op set on CPUs: allocate each output, cut the work into tasks, launch."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu import attention, choose, matmul, rowwise
+from kvbaton.kernels.cpu import attention, choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.compiler import Kernel
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
 from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, route
-from kvbaton.kernels.ops import SCORINGS, Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.cpu.streams import collapse_streams, mix_streams
+from kvbaton.kernels.cpu.window import attend_window, scratch_floats
+from kvbaton.kernels.ops import SCORINGS, Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.quantization import FP4_PAIR
 from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
@@ -40,8 +44,8 @@ class CpuOps:
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._launcher.capture(function)
 
-    def empty(self, *shape: int) -> Tensor:
-        return self._launcher.empty(*shape)
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._launcher.empty(*shape, dtype=dtype)
 
     def _ints(self, *shape: int) -> Tensor:
         return self._launcher.empty(*shape, dtype=torch.int32)
@@ -50,6 +54,9 @@ class CpuOps:
         self._launch(kernel, x.shape[0], x, *args)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+        if weight.dtype == FP4_PAIR:
+            assert scale is not None and bias is None
+            return matmul.pack_fp4(weight, scale)
         return matmul.pack(weight, bias, scale)
 
     def _multiply(
@@ -68,9 +75,9 @@ class CpuOps:
         parts = cdiv(x.shape[0], ROW_BLOCK) * matrix.spans.shape[0]
         return self._multiply(matmul.linear, x, matrix, residual, parts, parts)
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         out = self.empty(x.shape[0], x.shape[1] // 2)
-        self._rowwise(rowwise.swiglu, out, x)
+        self._rowwise(rowwise.swiglu, out, x, float(limit))
         return out
 
     def route(
@@ -87,14 +94,14 @@ class CpuOps:
         return chosen, weights
 
     def experts(
-        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor
+        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
     ) -> Tensor:
         experts, pairs = down.spans.shape[0], chosen.numel()
         starts, sources, places = self._ints(experts + 1), self._ints(pairs), self._ints(*chosen.shape)
         self._launch(matmul.sort_by_expert, 1, starts, sources, places, chosen, experts)
         split = (None, experts, min(experts, pairs), starts)
         hidden = self._multiply(matmul.expert_linear, self.read(x[:, None], sources), gate_up, *split)
-        results = self._multiply(matmul.expert_linear, self.swiglu(hidden), down, *split)
+        results = self._multiply(matmul.expert_linear, self.swiglu(hidden, limit), down, *split)
         out = self.empty(*x.shape)
         self._launch(matmul.combine, x.shape[0], out, results, places, weights, residual)
         return out
@@ -106,8 +113,8 @@ class CpuOps:
         self._rowwise(rowwise.norm, out, x, *_norm_args(Norming(weight, eps, bias)))
         return out
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
-        self._rowwise(rowwise.rope, x, positions, table, interleaved)
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
+        self._rowwise(rowwise.rope, x, positions, table, interleaved, -1.0 if inverse else 1.0)
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(slots.shape[0], field.shape[2]) if out is None else out
@@ -157,6 +164,39 @@ class CpuOps:
         tasks, scratch = cdiv(count, group) * cdiv(heads, span), attention.attend_scratch(group, span, latent)
         where = (*rows[:3], self._no_ints if selected is None else selected, first)
         self._launch(attention.attend, tasks, out, *query, *fields, *where, group, span, scale, scratch=scratch)
+        return out
+
+    def attend_window(
+        self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
+    ) -> Tensor:
+        (count, heads, width), out = query.shape, self.empty(*query.shape)
+        caches = (window.ring, window.fresh, entries.cache if entries else window.ring)
+        fields = [field for latents, ropes in caches for field in (*self._parts(latents), ropes)]
+        last = entries.last[None] if entries else self._no_ints
+        selected = self._no_ints if entries is None or entries.selected is None else entries.selected
+        span = cdiv(heads, cdiv(self._launcher.threads, count))
+        tensors = (*fields, out, query, sinks, *rows[:3], window.starts, last, selected)
+        sizes = (window.size, window.first, window.page_size, span)
+        tasks = count * cdiv(heads, span)
+        self._launch(attend_window, tasks, *tensors, *sizes, scale, scratch=scratch_floats(span, width))
+        return out
+
+    def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
+        out = self.empty(len(x), bias.shape[1] // snapshots.overlap)
+        states = self.empty(len(x), snapshots.field.shape[2])
+        self._rowwise(compress.compress, out, states, x, bias, *snapshots, positions, starts)
+        self.write(snapshots.field, snapshots.slots, states)
+        return out
+
+    def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
+        rows, count, width = streams.shape
+        out = self.empty(rows, width)
+        self._launch(collapse_streams, rows, out, streams, logits, float(eps), scratch=count)
+        return out
+
+    def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
+        out, inputs = self.empty(*streams.shape), (streams, update, logits, iterations, float(eps))
+        self._launch(mix_streams, len(out), out, *inputs, scratch=logits.shape[1])
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

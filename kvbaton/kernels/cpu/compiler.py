@@ -23,7 +23,7 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
 from kvbaton import rounding
-from kvbaton.kernels import ops
+from kvbaton.kernels import ops, quantization
 from kvbaton.kernels.cpu.disk_cache import DiskCache
 from kvbaton.kernels.cpu.simd import Pointer, helper
 from kvbaton.paths import cache_folder
@@ -162,7 +162,8 @@ class Compiler:
 
     def __init__(self) -> None:
         # A kernel's code takes in helpers and constants from other files, so the folder is named after all of them.
-        sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(ops.__file__), Path(rounding.__file__)]
+        outside = [Path(inspect.getfile(module)) for module in (ops, quantization, rounding)]
+        sources = [*sorted(Path(__file__).parent.glob("*.py")), *outside]
         self._cache = DiskCache(cache_folder() / "kernels" / _digest(b"".join(map(Path.read_bytes, sources))))
         self._loaded: dict[Variant, Any] = {}
 

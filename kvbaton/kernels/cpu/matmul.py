@@ -1,15 +1,18 @@
 """Packed weights, linear layers and experts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
+from numba.extending import overload
 from torch import Tensor
 
 from kvbaton.kernels.cpu.compiler import Array, at
-from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, helper, is_fp8, load, store
-from kvbaton.kernels.cpu.tiles import PANEL, PLANES, TILE_ROWS, product
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.cpu.panels import FP4_PER_WORD, PANEL, PLANES
+from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, helper, load, store
+from kvbaton.kernels.cpu.tiles import TILE_ROWS, product, widen_panel
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 
@@ -33,7 +36,7 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     padded = torch.nn.functional.pad(weight.view(bits), (0, 0, 0, padding)) if padding else weight.view(bits)
     panels = padded.contiguous().numpy().reshape(-1, PANEL, inputs)
     used = np.bitwise_or.reduce(panels, 1) != 0
-    firsts = used.argmax(1)
+    firsts = used.argmax(1) // PLANES * PLANES if weight.dtype == FP8 else used.argmax(1)  # blocks start in plane 0
     counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
     sizes = np.array([cdiv(count, PLANES) * PANEL for count in counts.tolist()])
     offsets = sizes.cumsum() - sizes
@@ -60,22 +63,62 @@ def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
     )
 
 
-@helper
-def _scaled_product(
-    sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int
-) -> None:
-    """FP8 weights are widened a block at a time, so the chains are those of the same weights stored in float32."""
+def pack_fp4(weight: Tensor, scale: Tensor) -> Packed:
+    """In one plane of int32. A panel is its lines of codes, and then a line of scale bytes for each block."""
+    outputs, inputs = weight.shape[-2], 2 * weight.shape[-1]
+
+    def by_panel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        padded = torch.nn.functional.pad(tensor, (0, 0, 0, -outputs % PANEL)).view(dtype)
+        return padded.reshape(-1, PANEL, padded.shape[-1]).mT.reshape(-1, PANEL * padded.shape[-1]).view(torch.int32)
+
+    data = torch.cat([by_panel(weight, torch.int32), by_panel(scale, torch.uint8)], 1)
+    spans = torch.tensor([0, 0, inputs]).repeat(len(data), 1)
+    spans[:, 0] = torch.arange(len(data)) * data.shape[1]
+    spans = spans.view(-1, cdiv(outputs, PANEL), 3)
+    affine = torch.cat([torch.ones(PANEL), torch.zeros(PANEL)]).expand(*spans.shape[:2], -1)
+    return Packed(data.view(1, -1), spans, affine, outputs)
+
+
+def _plain_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
+    product(sums, PANEL, x + span[1], stride, data.data + span[0], data.stride, span[2], rows, False, None, True)
+
+
+def _fp8_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
     wide, first, end = sums + ROW_BLOCK * PANEL, span[1], span[1] + span[2]
     for block in range(first // FP8_BLOCK, max(first, end - 1) // FP8_BLOCK + 1):
         start, stop = max(first, block * FP8_BLOCK), min(end, block * FP8_BLOCK + FP8_BLOCK)
-        for lane in range(0, PANEL, LANES):
-            scale = load(scales + block * PANEL + lane, LANES, 0.0)
-            for i in range(start, stop):
-                value = load(
-                    at(data, (i - first) % PLANES) + span[0] + (i - first) // PLANES * PANEL + lane, LANES, 0.0
-                )
-                store(wide + (i - start) * PANEL + lane, LANES, value * scale)
-        product(sums, PANEL, x + start, stride, wide, PANEL, stop - start, rows, start > first)
+        lines, scale = data.data + span[0] + (start - first) // PLANES * PANEL, scales + block * PANEL
+        depth, goes_on = stop - start, start > first
+        if rows <= TILE_ROWS:
+            product(sums, PANEL, x + start, stride, lines, data.stride, depth, rows, goes_on, None, True, scale)
+        else:
+            widen_panel(wide, lines, data.stride, depth, scale)
+            product(sums, PANEL, x + start, stride, wide, PANEL, depth, rows, goes_on)
+
+
+def _fp4_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
+    wide, codes, inputs = sums + ROW_BLOCK * PANEL, data.data + span[0], span[2]
+    for start in range(0, inputs, FP8_BLOCK):  # as many as `wide` has room for
+        stop = min(inputs, start + FP8_BLOCK)
+        for block in range(start, stop, FP4_BLOCK):
+            lines = codes + block // FP4_PER_WORD * PANEL
+            scale = codes + inputs // FP4_PER_WORD * PANEL + block // FP4_BLOCK * PANEL // 4
+            if rows <= TILE_ROWS:
+                product(sums, PANEL, x + block, stride, lines, 0, FP4_BLOCK, rows, block > 0, None, True, scale)
+            else:
+                widen_panel(wide + (block - start) * PANEL, lines, 0, FP4_BLOCK, scale)
+        if rows > TILE_ROWS:
+            product(sums, PANEL, x + start, stride, wide, PANEL, stop - start, rows, start > 0)
+
+
+def _panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
+    """`sums[rows, PANEL] = x @ panel`. Kernels get one of the three above, by the weights' type."""
+    raise NotImplementedError
+
+
+@overload(_panel, jit_options={"error_model": "numpy"}, strict=False)
+def _choose_panel(sums: Any, x: Any, stride: Any, data: Any, span: Any, scales: Any, rows: Any) -> Any:
+    return {types.uint8: _fp8_panel, types.int32: _fp4_panel}.get(data[0].dtype, _plain_panel)
 
 
 @helper
@@ -89,12 +132,7 @@ def _multiply(
         rows = min(ROW_BLOCK, last_row - start)
         for panel in range(first_panel, min(last_panel, spans.groups)):
             span, scales = at(spans, member, panel), at(affine, member, panel)
-            source = at(x, start, group)
-            if is_fp8(data.data):
-                _scaled_product(sums, source, x.stride, data, span, scales + 2 * PANEL, rows)
-            else:
-                weights = data.data + span[0]
-                product(sums, PANEL, source + span[1], x.stride, weights, data.stride, span[2], rows, False, None, True)
+            _panel(sums, at(x, start, group), x.stride, data, span, scales + 2 * PANEL, rows)
             for lane in range(0, PANEL, LANES):
                 column = panel * PANEL + lane
                 count = out.width - column

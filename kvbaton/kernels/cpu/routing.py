@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kvbaton.kernels.cpu.compiler import at
-from kvbaton.kernels.cpu.simd import LANES, Pointer, exp, exponentials, helper, largest, load, store
+from kvbaton.kernels.cpu.simd import LANES, Pointer, exponentials, helper, largest, load, sigmoid, store
 from kvbaton.kernels.ops import SCORINGS
 
 _SIGMOID, _SOFTMAX = SCORINGS.index("sigmoid"), SCORINGS.index("softmax")
@@ -16,7 +16,7 @@ SCRATCH_PER_EXPERT = 5
 def _score(scores: Pointer, logits: Pointer, experts: int, scoring: int) -> None:
     if scoring == _SIGMOID:
         for i in range(0, experts, LANES):
-            store(scores + i, experts - i, 1.0 / (1.0 + exp(0.0 - load(logits + i, experts - i, 0.0))))
+            store(scores + i, experts - i, sigmoid(load(logits + i, experts - i, 0.0)))
     elif scoring == _SOFTMAX:
         total = exponentials(scores, logits, experts, largest(logits, experts), 1.0)
         for i in range(experts):

@@ -16,6 +16,7 @@ from kvbaton.kernels.cpu.simd import (
     lane_sum,
     load,
     maximum,
+    minimum,
     odds,
     splat,
     store,
@@ -43,22 +44,24 @@ def _norm(out: Pointer, x: Pointer, width: int, weight: Pointer, bias: Pointer, 
 
 def norm(args: Pointer, row: int, scratch: Pointer) -> None:
     out, x, weight, bias, centre, eps = args[0]
-    _norm(at(out, row), at(x, row), x.width, weight, bias, centre, eps)
+    for group in range(x.groups):
+        _norm(at(out, row, group), at(x, row, group), x.width, weight, bias, centre, eps)
 
 
 def swiglu(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, x = args[0]
+    out, x, limit = args[0]
     for i in range(0, out.width, LANES):
         count = out.width - i
         gate, up = load(at(x, row) + i, count, 0.0), load(at(x, row) + out.width + i, count, 0.0)
+        gate, up = minimum(limit, gate), maximum(-limit, minimum(limit, up))
         store(at(out, row) + i, count, gate / (1.0 + exp(0.0 - gate)) * up)
 
 
 @helper
-def _rotate(values: Pointer, table: Pointer, pairs: int, interleaved: int) -> None:
+def _rotate(values: Pointer, table: Pointer, pairs: int, interleaved: int, direction: float) -> None:
     for i in range(0, pairs, LANES):
         count = pairs - i
-        cos, sin = load(table + i, count, 0.0), load(table + pairs + i, count, 0.0)
+        cos, sin = load(table + i, count, 0.0), load(table + pairs + i, count, 0.0) * direction
         if interleaved:
             low, high = values + 2 * i, values + 2 * i + LANES
             a, b = load(low, 2 * count, 0.0), load(high, 2 * count - LANES, 0.0)
@@ -73,20 +76,20 @@ def _rotate(values: Pointer, table: Pointer, pairs: int, interleaved: int) -> No
 
 
 def rope(args: Pointer, row: int, scratch: Pointer) -> None:
-    x, positions, table, interleaved = args[0]
+    x, positions, table, interleaved, direction = args[0]
     for head in range(x.groups):
-        _rotate(at(x, row, head), at(table, positions[row]), x.width // 2, interleaved)
+        _rotate(at(x, row, head), at(table, positions[row]), x.width // 2, interleaved, direction)
 
 
 @helper
-def _slot(field: Array, slot: int) -> Pointer:
+def at_slot(field: Array, slot: int) -> Pointer:
     return at(field, slot // field.groups, slot % field.groups)
 
 
 def read(args: Pointer, row: int, scratch: Pointer) -> None:
     out, field, slots = args[0]
     if slots[row] >= 0:
-        copy(at(out, row), _slot(field, slots[row]), out.width)
+        copy(at(out, row), at_slot(field, slots[row]), out.width)
 
 
 @helper
@@ -111,8 +114,8 @@ def write(args: Pointer, row: int, scratch: Pointer) -> None:
     if normed:
         _norm(values, values, x.width, weight, bias, centre, eps)
     if table.rows:
-        _rotate(values, at(table, positions[row]), table.width // 2, interleaved)
+        _rotate(values, at(table, positions[row]), table.width // 2, interleaved, 1.0)
     if is_fp8(field.data):
-        _quantize(_slot(field, slots[row]), _slot(scales, slots[row]), values, x.width)
+        _quantize(at_slot(field, slots[row]), at_slot(scales, slots[row]), values, x.width)
     else:
-        copy(_slot(field, slots[row]), values, x.width)
+        copy(at_slot(field, slots[row]), values, x.width)

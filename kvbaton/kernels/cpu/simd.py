@@ -198,7 +198,8 @@ def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value) -> ir.Value:
 
 
 splat = _lanewise(vector, lambda builder, a: a, 1)
-maximum = _lanewise(vector, _larger, 2)
+maximum = _lanewise(vector, _larger, 2)  # of a NaN and anything, both give their second argument
+minimum = _lanewise(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
 fma = _lanewise(vector, lambda builder, *abc: call(builder, "llvm.fma.v16f32", FLOATS, *abc), 3)
 where_at_least = _lanewise(  # c where a >= b, and 0 elsewhere
     vector, lambda builder, a, b, c: builder.select(builder.fcmp_ordered(">=", a, b), c, ir.Constant(FLOATS, None)), 3
@@ -288,6 +289,11 @@ def exp(x: Vector) -> Vector:
     r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, clamped))  # x - n ln 2, with ln 2 in two parts
     series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
     return where_at_least(x, -87.0, fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0) * _exp2(n))
+
+
+@helper
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - x))
 
 
 @helper

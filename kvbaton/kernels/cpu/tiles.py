@@ -6,21 +6,17 @@ advance together, so it can follow the batch and the CPU without changing a bit.
 
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvbaton.kernels.cpu import simd
+from kvbaton.kernels.cpu.panels import HAS_AVX512, PANEL, Panel, for_each_line
 from kvbaton.kernels.cpu.simd import FLOATS, I32, LANES, Pointer, helper
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # As many accumulators as the register file holds.
-TILE_ROWS, TILE_VECTORS = (12, 2) if "+avx512f" in _FEATURES else (6, 1)
-PANEL = TILE_VECTORS * LANES
-# Weights are dealt out to this many planes, input by input. Several streams draw more from memory than one does.
-PLANES = 4
-_PREFETCH_BYTES = 1024
+TILE_ROWS, TILE_VECTORS = 12 if HAS_AVX512 else 6, PANEL // LANES
 
 
 class Coming(NamedTuple):
@@ -47,22 +43,11 @@ def next_key(coming: Coming) -> Pointer:
     return coming.latents + coming.latent_offsets[key]
 
 
-def _load_line(builder: ir.IRBuilder, line: ir.Value, dtype: types.Type, element: ir.Type) -> list[ir.Value]:
-    """In bfloat16, word j holds columns j and j + PANEL / 2, so that one instruction widens either."""
-    if dtype != types.uint16:
-        places = [simd.lanes_at(builder, builder.gep(line, [I32(i)]), element) for i in range(0, PANEL, LANES)]
-        return [simd.widen(builder, builder.load(place, align=1), dtype) for place in places]
-    pairs = builder.load(simd.lanes_at(builder, line, I32, PANEL // 2), align=1)
-    low = builder.shl(pairs, ir.Constant(pairs.type, [16] * (PANEL // 2)))
-    high = builder.and_(pairs, ir.Constant(pairs.type, [-65536] * (PANEL // 2)))
-    halves = [simd.shuffle(builder, low, high, list(range(i, i + LANES))) for i in range(0, PANEL, LANES)]
-    return [builder.bitcast(half, FLOATS) for half in halves]
-
-
-def _emit_tile(context: Any, builder: ir.IRBuilder, rows: int, kinds: Any, args: Any) -> None:
-    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate, _, key, key_step = args
-    index, dtype = depth.type, kinds[4].dtype
-    planar, asking = isinstance(kinds[9], types.Boolean), isinstance(kinds[10], types.CPointer)
+def _emit_tile(builder: ir.IRBuilder, rows: int, kinds: Any, args: Any) -> None:
+    c, c_stride, a, a_stride, b, b_stride, depth, _, accumulate, _, key, key_step, scales = args
+    index, planar = depth.type, isinstance(kinds[9], types.Boolean)
+    asking, scaled = (isinstance(kinds[i], types.CPointer) for i in (10, 12))
+    panel = Panel(b, kinds[4].dtype, b_stride, planar, scales if scaled else None)
     cells = [(row, column) for row in range(rows) for column in range(TILE_VECTORS)]
 
     def output(row: int, column: int) -> ir.Value:
@@ -73,22 +58,11 @@ def _emit_tile(context: Any, builder: ir.IRBuilder, rows: int, kinds: Any, args:
     with builder.if_then(accumulate):
         for cell in cells:
             builder.store(builder.load(output(*cell), align=4), sums[cell])
-    place, back = (
-        cgutils.alloca_once_value(builder, b),
-        builder.sub(index(PANEL), builder.mul(b_stride, index(PLANES - 1))),
-    )
-    with cgutils.for_range(builder, depth) as loop:
-        line, step = builder.load(place), b_stride
-        if planar:
-            simd.emit_prefetch(builder, line, _PREFETCH_BYTES, 3)
-            last = builder.icmp_signed("==", builder.urem(loop.index, index(PLANES)), index(PLANES - 1))
-            step = builder.select(last, back, b_stride)
-        builder.store(builder.gep(line, [step]), place)
+    with for_each_line(builder, panel, depth) as (number, columns):
         if asking:
-            simd.emit_prefetch(builder, builder.gep(key, [builder.mul(loop.index, key_step)]), 0, 2)
-        columns = _load_line(builder, line, dtype, context.get_data_type(dtype))
+            simd.emit_prefetch(builder, builder.gep(key, [builder.mul(number, key_step)]), 0, 2)
         for row in range(rows):
-            offset = builder.add(builder.mul(a_stride, index(row)), loop.index)
+            offset = builder.add(builder.mul(a_stride, index(row)), number)
             scalar = simd.broadcast(builder, builder.load(builder.gep(a, [offset])))
             for column, value in enumerate(columns):
                 total = sums[row, column]
@@ -106,7 +80,7 @@ def _tile(typing: Any, arguments: Any) -> Any:
             block = builder.append_basic_block()
             switch.add_case(count, block)
             builder.position_at_end(block)
-            _emit_tile(context, builder, count, arguments, args)
+            _emit_tile(builder, count, arguments, args)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -132,18 +106,34 @@ def product(
     add: bool,
     coming: Coming | None = None,
     planar: bool | None = None,
+    scales: Pointer | None = None,
 ) -> None:
     """`c[rows, PANEL] = a[rows, depth] @ b[depth, PANEL]`. With `add`, the chains continue from `c`.
 
     If `planar` is given at all, `b` is a panel of weights, and its stride is from one plane to the next.
+    FP8 and MXFP4 weights need their `scales`, which are the same for every input.
     """
     while rows > 0:
         count = _tile_rows(rows)
         if coming is None:
-            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, None, 0))
+            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, None, 0, scales))
         else:
-            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, next_key(coming), coming.step))
+            key = next_key(coming)
+            _tile((c, c_stride, a, a_stride, b, b_stride, depth, count, add, planar, key, coming.step, scales))
         c, a, rows = c + count * c_stride, a + count * a_stride, rows - count
+
+
+@intrinsic
+def widen_panel(typing: Any, out: Any, weights: Any, stride: Any, depth: Any, scales: Any) -> Any:
+    """Scaled weights to float32, for rows that take several tiles and so would widen them several times."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        with for_each_line(builder, Panel(args[1], weights.dtype, args[2], True, args[4]), args[3]) as (number, columns):
+            for column, value in enumerate(columns):
+                offset = builder.add(builder.mul(number, number.type(PANEL)), number.type(column * LANES))
+                builder.store(value, simd.lanes_at(builder, builder.gep(args[0], [offset]), FLOATS.element), align=4)
+
+    return types.void(out, weights, types.int64, types.int64, scales), emit
 
 
 @intrinsic

@@ -3,6 +3,7 @@
 Nothing that follows the batch is specialised on, so a row meets the same machine code whatever runs beside it.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
-from kvbaton.kernels.quantization import FP8
-from kvbaton.kernels.triton import attention, choose, matmul, rowwise
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.quantization import FP4_PAIR, FP8
+from kvbaton.kernels.triton import attention, choose, compress, matmul, rowwise
 from kvbaton.kernels.triton.common import INTERPRETED, View, tl, triton
 from kvbaton.kernels.triton.routing import route
+from kvbaton.kernels.triton.streams import collapse_streams, mix_streams
 from kvbaton.rounding import cdiv
 
 _RECORDED_ROWS = 512
@@ -27,9 +29,14 @@ _INDEX_SPAN = 1024
 
 class Packed(NamedTuple):
     weight: Tensor  # [stack, outputs, inputs]
-    blocks: Tensor | None  # FP8: [stack, blocks, outputs]
+    blocks: Tensor | None  # FP8 and FP4: [stack, blocks, outputs]
     gains: Tensor | None  # int8: [stack, outputs]
     bias: Tensor | None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        stack, outputs, columns = self.weight.shape
+        return stack, outputs, 2 * columns if self.weight.dtype == FP4_PAIR else columns
 
 
 def _tile(width: int, least: int = 16) -> int:
@@ -44,7 +51,17 @@ def _streaming(rows: int, width: int, whole: bool = False) -> tuple[tuple[int, i
     return (cdiv(rows, height), cdiv(width, columns)), tile
 
 
-def _parts(cache: Cache) -> tuple[Tensor, Tensor | None]:
+def _attention_tile(heads: int, value: int, rest: int, dot: Any, scaled: bool) -> tuple[int, int]:
+    """Heads and keys in a tile. A key is `value` columns that are summed, and a `rest` that is only scored."""
+    key_bytes = (_tile(value) + (_tile(rest) if rest else 0)) * dot.primitive_bitwidth // 8
+    # With 64 bfloat16 keys in a tile, ptxas makes each tensor-core instruction wait for the one before.
+    span, keys = (min(64, _tile(heads)), 64 if scaled else 32) if dot == tl.bfloat16 else (16, 16)
+    while max(span, keys) > 16 and ((span + 2 * keys) * key_bytes > _SHARED_BYTES or span * _tile(value) > 32768):
+        span, keys = max(16, span // 2), max(16, keys // 2)
+    return span, keys
+
+
+def _parts(cache: Any) -> tuple[Tensor, Tensor | None]:
     return cache if isinstance(cache, Scaled) else (cache, None)
 
 
@@ -107,7 +124,7 @@ class TritonOps:
 
         if weight.ndim == 2:
             weight, scale = weight[None], None if scale is None else scale[None]
-        blocks = kept(scale.mT) if scale is not None and weight.dtype == FP8 else None
+        blocks = kept(scale.mT) if scale is not None and weight.dtype in (FP8, FP4_PAIR) else None
         gains = kept(scale) if scale is not None and blocks is None else None
         return Packed(kept(weight), blocks, gains, None if bias is None else kept(bias))
 
@@ -115,7 +132,7 @@ class TritonOps:
         """Rows in the type that this matrix multiplies in, their scales, and the matrix; and a tile for them."""
         if not self._narrow or matrix.weight.dtype == torch.float32:
             return (x, None, *matrix[:3]), {"ROWS": 16, "COLUMNS": 32, "DEPTH": 64, "num_stages": 3}
-        (stack, outputs, inputs), fp8 = matrix.weight.shape, matrix.weight.dtype == FP8
+        (stack, outputs, inputs), fp8 = matrix.shape, matrix.weight.dtype == FP8
         rounded = self.empty(*x.shape, dtype=FP8 if fp8 else torch.bfloat16)
         scales = self.empty(*x.shape[:-1], cdiv(inputs, FP8_BLOCK)) if fp8 else None
         grid = (cdiv(len(x), 16), cdiv(inputs, FP8_BLOCK), x.shape[1] if x.ndim > 2 else 1)
@@ -126,16 +143,16 @@ class TritonOps:
         return (rounded, scales, *matrix[:3]), tile
 
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
-        stack, outputs, inputs = matrix.weight.shape
+        stack, outputs, inputs = matrix.shape
         out, (operands, tile) = self.empty(*x.shape[:-1], outputs), self._operands(x, matrix)
         grid = (cdiv(len(x), tile["ROWS"]), cdiv(outputs, tile["COLUMNS"]), stack)
         self._launch(matmul.linear, grid, out, *operands, matrix.bias, residual, len(x), outputs, inputs, **tile)
         return out
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         out = self.empty(len(x), x.shape[1] // 2)
         grid, tile = _streaming(len(x), out.shape[1])
-        self._launch(rowwise.swiglu, grid, out, x, *out.shape, **tile)
+        self._launch(rowwise.swiglu, grid, out, x, *out.shape, float(limit) if limit < math.inf else None, **tile)
         return out
 
     def route(
@@ -151,7 +168,7 @@ class TritonOps:
         return chosen, weights
 
     def _expert_linear(self, x: Tensor, matrix: Packed, order: Tensor, counts: Tensor) -> Tensor:
-        (experts, outputs, inputs), pairs = matrix.weight.shape, len(order)
+        (experts, outputs, inputs), pairs = matrix.shape, len(order)
         out, (operands, tile) = self.empty(pairs, outputs), self._operands(x, matrix)
         grid = (min(pairs, experts + pairs // tile["ROWS"]), cdiv(outputs, tile["COLUMNS"]))
         sizes = (experts, outputs, inputs, pairs // len(x), _tile(experts))
@@ -159,11 +176,11 @@ class TritonOps:
         return out
 
     def experts(
-        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor
+        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
     ) -> Tensor:
         order, counts = (self.empty(size, dtype=torch.int32) for size in (chosen.numel(), len(down.weight)))
         self._launch(matmul.sort_by_expert, (len(counts),), order, counts, chosen.flatten(), len(order), CHUNK=1024)
-        hidden = self.swiglu(self._expert_linear(x, gate_up, order, counts))
+        hidden = self.swiglu(self._expert_linear(x, gate_up, order, counts), limit)
         results, out = self._expert_linear(hidden, down, order, counts), self.empty(*x.shape)
         grid, tile = _streaming(len(x), x.shape[1])
         sizes = (*x.shape, len(counts), chosen.shape[1])
@@ -173,11 +190,12 @@ class TritonOps:
     def store(
         self, cache: Cache, slots: Tensor | None, x: Tensor, norming: Norming | None, rotation: Rotation | None
     ) -> None:
-        """Without slots, `cache` is a plain `[rows, width]` output."""
-        (field, scales), (grid, tile) = _parts(cache), _streaming(len(x), x.shape[1], whole=True)
+        """Without slots, `cache` is a plain output of the shape of `x`."""
+        groups, width = x.shape[1] if x.ndim > 2 else 1, x.shape[-1]
+        (field, scales), (grid, tile) = _parts(cache), _streaming(len(x) * groups, width, whole=True)
         positions, table, interleaved = rotation or (None, None, False)
-        shape = (0 if table is None else table.shape[1] // 2, 1 if slots is None else field.shape[1], x.shape[1])
-        steps = (*(norming or (None, 0.0, None)), positions, table, len(x), interleaved)
+        shape = (0 if table is None else table.shape[1] // 2, groups if slots is None else field.shape[1], width)
+        steps = (*(norming or (None, 0.0, None)), positions, table, len(x) * groups, interleaved, groups)
         self._launch(rowwise.store, grid, field, scales, slots, x, *steps, *shape, **tile)
 
     def norm(
@@ -190,10 +208,11 @@ class TritonOps:
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         self.store(field, slots, x, None, None)
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
         rows, heads, width = x.shape
         grid, tile = _streaming(rows * heads, width // 2, whole=True)
-        self._launch(rowwise.rope, grid, x, positions, table, rows * heads, interleaved, heads, width // 2, **tile)
+        shape = (rows * heads, interleaved, inverse, heads, width // 2)
+        self._launch(rowwise.rope, grid, x, positions, table, *shape, **tile)
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(len(slots), field.shape[2]) if out is None else out
@@ -223,6 +242,10 @@ class TritonOps:
             self._launch(choose.top_k, (len(scores),), selected[part], *inputs, CHUNK=4096, num_warps=16)
         return selected
 
+    def _selection(self, selected: Tensor | None) -> tuple[Tensor, int]:
+        """A width of 0 stands for no selection, so that the same code runs either way."""
+        return (self.empty(1, dtype=torch.int32), 0) if selected is None else (selected.flatten(), selected.shape[1])
+
     def attend(
         self,
         query: tuple[Tensor, Tensor],
@@ -234,15 +257,8 @@ class TritonOps:
     ) -> Tensor:
         (count, heads, rope), (latents, scales) = query[1].shape, _parts(cache[0])
         latent, dot = latents.shape[2], self._dot(latents)
-        key_bytes = (_tile(latent) + _tile(rope)) * dot.primitive_bitwidth // 8
-        # With 64 bfloat16 keys in a tile, ptxas makes each tensor-core instruction wait for the one before.
-        span, keys = (min(64, _tile(heads)), 32 if scales is None else 64) if dot == tl.bfloat16 else (16, 16)
-        while max(span, keys) > 16 and ((span + 2 * keys) * key_bytes > _SHARED_BYTES or span * _tile(latent) > 32768):
-            span, keys = max(16, span // 2), max(16, keys // 2)
-        out = self.empty(count, heads, latent)
-        selection = (
-            (self.empty(1, dtype=torch.int32), 0) if selected is None else (selected.flatten(), selected.shape[1])
-        )
+        span, keys = _attention_tile(heads, latent, rope, dot, scales is not None)
+        out, selection = self.empty(count, heads, latent), self._selection(selected)
         inputs = (query[0] if query[0].shape[2] else None, query[1], latents, scales, cache[1], *rows[:3], *selection)
         shape = (
             heads,
@@ -257,6 +273,41 @@ class TritonOps:
         )
         grid = (count * cdiv(heads, span),)
         self._launch(attention.attend, grid, out, *inputs, first, scale, *shape, num_warps=8, num_stages=2)
+        return out
+
+    def attend_window(
+        self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
+    ) -> Tensor:
+        (count, heads, width), (latents, scales) = query.shape, _parts(window.ring[0])
+        latent, dot, out = latents.shape[2], self._dot(latents), self.empty(*query.shape)
+        span, keys = _attention_tile(heads, width, 0, dot, scales is not None)
+        caches = (window.ring, window.fresh, entries.cache if entries else (None, None))
+        fields = [field for latents, ropes in caches for field in (*_parts(latents), ropes)]
+        visible = (entries.last, *self._selection(entries.selected)) if entries else (None, None, 0)
+        inputs = (*query.split([latent, width - latent], 2), *fields, *rows[:3], window.starts, *visible, sinks)
+        paging = (window.size, window.page_size, latents.shape[1], entries.cache[1].shape[1] if entries else 0)
+        shape = (latent, width - latent, dot, span, min(FP8_BLOCK, _tile(width - latent)), keys)
+        arguments = (out, *inputs, window.first, scale, heads, *paging, *shape)
+        self._launch(attention.attend_window, (count * cdiv(heads, span),), *arguments, num_warps=8, num_stages=2)
+        return out
+
+    def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
+        width, (_, slots, state_width) = bias.shape[1] // snapshots.overlap, snapshots.field.shape
+        out, states, columns = self.empty(len(x), width), self.empty(len(x), state_width), min(128, _tile(width))
+        inputs = (x, bias, *snapshots, positions, starts, len(bias), slots, width, columns)
+        self._launch(compress.compress, (len(x), cdiv(width, columns)), out, states, *inputs)
+        self.write(snapshots.field, snapshots.slots, states)
+        return out
+
+    def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
+        out = self.empty(len(streams), streams.shape[2])
+        grid, tile = _streaming(len(out), out.shape[1])
+        self._launch(collapse_streams, grid, out, streams, logits, float(eps), *streams.shape, **tile)
+        return out
+
+    def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
+        out, (grid, tile) = self.empty(*streams.shape), _streaming(len(update), update.shape[1])
+        self._launch(mix_streams, grid, out, streams, update, logits, iterations, float(eps), *streams.shape, **tile)
         return out
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -14,6 +14,7 @@ from kvbaton.kernels import ops
 Tile: TypeAlias = tl.tensor  # a scalar, a block or a pointer
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 BLOCK = tl.constexpr(ops.FP8_BLOCK)
+FP4_BLOCK = tl.constexpr(ops.FP4_BLOCK)
 jit = triton.jit
 
 

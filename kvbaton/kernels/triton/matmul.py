@@ -1,6 +1,6 @@
 """Linear layers and experts. A tile's shape follows the matrix alone, and each output is one pass over its inputs."""
 
-from kvbaton.kernels.triton.common import BLOCK, Tile, View, fp8_scale, jit, narrow, operand, tl
+from kvbaton.kernels.triton.common import BLOCK, FP4_BLOCK, Tile, View, fp8_scale, jit, narrow, operand, tl
 
 
 @jit(do_not_specialize=["rows"])
@@ -20,6 +20,20 @@ def quantize(out: View, scales: View, x: View, rows: Tile, width: Tile, ROWS: tl
 
 
 @jit
+def _fp4_weights(lines: Tile, scales: Tile, scale_stride: Tile, start: Tile, inputs: Tile, DEPTH: tl.constexpr) -> Tile:
+    """`[outputs, DEPTH]` from input `start` on. A code has one bit of mantissa, so bfloat16 holds them exactly."""
+    byte = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
+    pairs = tl.load(lines[:, None] + byte, byte < inputs // 2, 0).to(tl.int32)
+    codes = tl.interleave(pairs & 15, pairs >> 4)
+    size = codes & 7
+    bits = tl.where(size < 2, size * (126 << 23), (size << 22) + (126 << 23)) | ((codes & 8) << 28)
+    block = start // FP4_BLOCK + tl.arange(0, DEPTH // FP4_BLOCK)[None, :]
+    exponents = tl.load(scales[:, None] + block * scale_stride, block < inputs // FP4_BLOCK, 0).to(tl.int32)
+    values = tl.reshape(bits.to(tl.float32, bitcast=True), (lines.shape[0], DEPTH // FP4_BLOCK, FP4_BLOCK))
+    return tl.reshape(values * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None], (lines.shape[0], DEPTH))
+
+
+@jit
 def _product(
     x: Tile,
     x_scales: Tile,
@@ -31,14 +45,19 @@ def _product(
     inputs: Tile,
     DEPTH: tl.constexpr,
 ) -> Tile:
-    """`x` and `x_scales` point at the starts of rows. FP8 weights have `blocks` of scales, and int8 ones `gains`."""
+    """`x` and `x_scales` point at the starts of rows. FP8 and FP4 weights have `blocks` of scales, int8 `gains`."""
     lines, step = weight.data + member * weight.stride + column.to(tl.int64) * weight.group_stride, tl.arange(0, DEPTH)
     total = tl.full((x.shape[0], column.shape[0]), 0.0, tl.float32)
+    FP4: tl.constexpr = weight.data.dtype.element_ty == tl.uint8
     for start in range(0, inputs, DEPTH):
         inside = start + step < inputs
         a = operand(tl.load(x[:, None] + (start + step)[None, :], inside[None, :], 0.0), x.dtype.element_ty)
-        b = operand(tl.load(lines[None, :] + (start + step)[:, None], inside[:, None], 0.0), x.dtype.element_ty)
-        if blocks is None:
+        if FP4:
+            exponents = blocks.data + member * blocks.stride + column
+            b = tl.trans(operand(_fp4_weights(lines, exponents, blocks.group_stride, start, inputs, DEPTH), x.dtype.element_ty))
+        else:
+            b = operand(tl.load(lines[None, :] + (start + step)[:, None], inside[:, None], 0.0), x.dtype.element_ty)
+        if blocks is None or FP4:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:  # tensor cores keep few bits of an FP8 sum, so each block's is moved to float32
             scale = tl.load(blocks.data + member * blocks.stride + start // BLOCK * blocks.group_stride + column)[

@@ -24,16 +24,20 @@ def store(
     table: View,
     rows: Tile,
     INTERLEAVED: tl.constexpr,
+    GROUPS: tl.constexpr,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Norm, RoPE, FP8 scaling and the scatter to slots in one pass. Each is left out if its tensors are None."""
+    """Norm, RoPE, FP8 scaling and the scatter to slots in one pass. Each is left out if its tensors are None.
+
+    If `x` has three dimensions, each of a token's GROUPS counts as a row.
+    """
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    live, source = row < rows, x.data + row * x.stride
+    live, source = row < rows, x.data + row // GROUPS * x.stride + row % GROUPS * x.group_stride
     value = tl.load(source + column, live & (column < WIDTH), 0.0)
     if weight is not None:
         mean = 0.0
@@ -88,11 +92,13 @@ def read(
 
 
 @jit(do_not_specialize=["rows"])
-def swiglu(out: View, x: View, rows: Tile, width: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def swiglu(out: View, x: View, rows: Tile, width: Tile, limit: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live, source = (row < rows) & (column < width), x.data + row * x.stride + column
     gate, up = tl.load(source, live, 0.0), tl.load(source + width, live, 0.0)
+    if limit is not None:  # by comparisons, which keep NaN
+        gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     tl.store(out.data + row * out.stride + column, gate / (1 + tl.exp(tl.minimum(-gate, 87.0))) * up, live)
 
 
@@ -103,6 +109,7 @@ def rope(
     table: View,
     rows: Tile,
     INTERLEAVED: tl.constexpr,
+    INVERSE: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,6 +121,8 @@ def rope(
     live = (line < rows) & (pair < PAIRS)
     angles = table.data + tl.load(positions + row, line < rows, 0).to(tl.int64) * table.stride + pair
     cos, sin = tl.load(angles, live, 0.0), tl.load(angles + PAIRS, live, 0.0)
+    if INVERSE:
+        sin = -sin
     first = x.data + row * x.stride + line % HEADS * x.group_stride + pair * (2 if INTERLEAVED else 1)
     second = first + (1 if INTERLEAVED else PAIRS)
     a, b = tl.load(first, live, 0.0), tl.load(second, live, 0.0)

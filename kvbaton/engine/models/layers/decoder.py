@@ -33,6 +33,11 @@ class DecoderLayer:
         return Activations(x, selected)
 
 
+def previous_hidden_states(ops: Ops, hidden: Tensor, carry: Tensor, batch: Batch) -> Tensor:
+    """For each row, that of the token before: the row before's, or a page's carry."""
+    return ops.read(carry, batch.carry_pages, out=ops.read(hidden[:, None], batch.previous_rows))
+
+
 @dataclass(kw_only=True)
 class MtpDecoderLayer:
     """Its row at slot j is f(hidden[j-1], token[j]), so a page never depends on a token after its end."""
@@ -51,9 +56,7 @@ class MtpDecoderLayer:
 
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true hidden states. Slot 0 gets filler that nothing reads."""
-        previous_hidden = self.ops.read(hidden[:, None], batch.previous_rows)
-        self.ops.read(self.carry, batch.carry_pages, out=previous_hidden)
-        x = self._combine(embedded, previous_hidden)
+        x = self._combine(embedded, previous_hidden_states(self.ops, hidden, self.carry, batch))
         self.layer.attention.store(self.layer.attention_norm(x), batch)
 
     def _combine(self, embedded: Tensor, previous_hidden: Tensor) -> Tensor:

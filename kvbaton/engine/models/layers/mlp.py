@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from kvbaton.kernels.ops import ExpertTable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,9 +21,10 @@ class Mlp:
     ops: Ops
     gate_up: Matrix
     down: Matrix
+    swiglu_limit: float = math.inf
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        inner = self.ops.swiglu(self.ops.linear(x, self.gate_up))
+        inner = self.ops.swiglu(self.ops.linear(x, self.gate_up), self.swiglu_limit)
         return self.ops.linear(inner, self.down, residual)
 
 
@@ -36,13 +40,19 @@ class Moe:
     gate_up: Matrix  # a stack, from `first_expert` on
     down: Matrix
     shared: Mlp | None
+    swiglu_limit: float = math.inf
+    experts_by_token: Tensor | None = None  # with this, the router only weighs the experts, and `tokens` are needed
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        chosen, weights = self.ops.route(self.ops.linear(x, self.router), self.router_bias, self.routing)
+    def __call__(self, x: Tensor, residual: Tensor | None, tokens: Tensor | None = None) -> Tensor:
+        table = None
+        if self.experts_by_token is not None:
+            assert tokens is not None
+            table = ExpertTable(tokens, self.experts_by_token)
+        chosen, weights = self.ops.route(self.ops.linear(x, self.router), self.router_bias, self.routing, table)
         if self.first_expert:
             chosen = chosen - self.first_expert
         if self.shared:
             residual = self.shared(x, residual)
         elif residual is None:
             residual = x.new_zeros(x.shape)
-        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual)
+        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.swiglu_limit)
