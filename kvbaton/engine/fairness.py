@@ -57,9 +57,10 @@ def pages_freed(victims: list[Sequence], ref_counts: list[int], keep: set[int]) 
     num_released: Counter[int] = Counter()
     total = 0
     for seq in victims:
-        for page in seq.pages[: seq.next_page_index]:  # these may be shared
+        num_shareable = seq.num_pages_for(seq.num_computed)
+        for page in seq.pages[:num_shareable]:
             num_released[page] += 1
             if num_released[page] == ref_counts[page] and page not in keep:
                 total += 1
-        total += len(seq.pages) - seq.next_page_index
+        total += len(seq.pages) - num_shareable
         yield total

@@ -168,6 +168,9 @@ class ModelRunner:
         self.sampled.clear()
         self.grammars.begin_step({seq.id for seq in sequences})
         self.sampler.begin_step(sequences)
+        for seq in sequences:
+            if seq.copy_from is not None:
+                self.pool.data[seq.pages[seq.start // self.page_size]] = self.pool.data[seq.copy_from]
         drafts = self._draft(sequences)
 
         entries, batch, num_rows = [], [], 0

@@ -62,6 +62,9 @@ class Scheduler:
     Sequences have one order: by priority, then by arrival. A sequence that lacks room retracts those after it, and
     never one before it, so the first always advances. That is what lets a later sequence borrow room that is idle,
     with no risk of starving an earlier one.
+
+    A page that has a key is never written. The choices of a request share even their prompt's partial last page: the
+    first to have it publishes it, and each then goes on in a copy, which its next step makes.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -156,15 +159,13 @@ class Scheduler:
             seq.num_computed = seq.page_end(index)
             if not seq.recompute_below:  # finding its own pages again is no cache hit
                 seq.counts.cached_tokens += seq.num_computed - before
-            if seq.ends_in_partial_page:
-                self.allocator.unpublish(page)  # the sequence goes on writing it
         return bool(cached)
 
     def page_filled(self, seq: Sequence) -> int:
         """A copy has filled the sequence's next page. Returns the tokens gained."""
         index, before = seq.next_page_index, seq.num_computed
         seq.num_computed = seq.page_end(index)
-        if not seq.ends_in_partial_page:
+        if not seq.ends_in_partial_page or self._is_wanted_by_another_choice(seq):
             self.allocator.publish(seq.pages[index], seq.page_key(index))
         return seq.num_computed - before
 
@@ -221,6 +222,8 @@ class Scheduler:
         self._tuner.observe(list(step.values()), results, seconds)
         outcome = StepOutcome()
         for (seq, scheduled), result in zip(step.items(), results, strict=True):
+            if scheduled.copy_from is not None:
+                self.allocator.release(scheduled.copy_from)
             if not scheduled.samples:
                 seq.counts.prefill_ms += 1000 * seconds
                 outcome.num_prefill_tokens += scheduled.stop - scheduled.start
@@ -232,6 +235,9 @@ class Scheduler:
                 page, key = seq.pages[index], seq.page_key(index)
                 if self.allocator.publish(page, key):
                     outcome.published.append((page, key))
+            has_just_caught_up = not scheduled.samples and not seq.num_missing
+            if has_just_caught_up and seq.ends_in_partial_page and self._is_wanted_by_another_choice(seq):
+                self.allocator.publish(seq.pages[seq.next_page_index], seq.page_key(seq.next_page_index))
             outcome.advanced.append((seq, result))
         return outcome
 
@@ -285,7 +291,9 @@ class Scheduler:
         if seq.params and stop + num_drafts > self.capacity:
             seq.min_length = stop + num_drafts
             return self._retract(seq)  # so that it holds up nobody
-        if not self._grow(seq, stop + num_drafts, plan):
+        index = seq.next_page_index
+        first_page = seq.pages[index] if seq.ends_in_partial_page else None
+        if not (self._grow(seq, stop + num_drafts, plan) and self._make_writable(seq, plan)):
             self._out_of_pages = True
             return
         self.in_flight[seq] = ScheduledSequence(
@@ -299,6 +307,7 @@ class Scheduler:
             prompt_length=seq.prompt_length,
             params=seq.params,
             score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
+            copy_from=None if first_page == seq.pages[index] else first_page,  # the step takes over the hold on it
         )
         plan.sequences.append(self.in_flight[seq])
 
@@ -315,6 +324,33 @@ class Scheduler:
         seq.pages += allocation.pages
         plan.evicted += allocation.evicted
         return True
+
+    def _make_writable(self, seq: Sequence, plan: StepPlan) -> bool:
+        """If its next page has a key, take the key away or, if others need that page, put a new one in its place."""
+        allocator, index = self.allocator, seq.next_page_index
+        page = seq.pages[index]
+        if (key := allocator.key_of(page)) is None:
+            return True
+        while allocator.ref_counts[page] > 1 and not allocator.num_available:
+            if self.running[-1] is seq:
+                return False
+            self._retract(self.running[-1])
+        is_wanted = self._is_wanted_by_another_choice(seq)
+        if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
+            allocation = allocator.allocate(1)
+            seq.pages[index] = allocation.pages[0]
+            plan.evicted += allocation.evicted
+        else:
+            allocator.unpublish(page)
+            if is_wanted:  # there is no room for a copy, but the host tier can keep one
+                plan.evicted.append((page, key))
+        return True
+
+    def _is_wanted_by_another_choice(self, seq: Sequence) -> bool:
+        """Of its partial last page."""
+        index = seq.next_page_index
+        lacking = (other for other in self._groups.get(seq.group, ()) if other.num_missing)
+        return any(other.shareable_key(index) == seq.shareable_key(index) is not None for other in lacking)
 
     def _cached_pages(self, seq: Sequence) -> list[int]:
         """The unbroken run of pages in the pool that carries on from the computed count."""

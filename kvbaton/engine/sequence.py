@@ -99,6 +99,7 @@ class Sequence:
     recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
     _full_page_keys: list[bytes] = field(default_factory=list)
+    _partial_page_key: tuple[int, bytes] = (0, b"")  # the latest that was asked for, after that many tokens
 
     @property
     def order(self) -> tuple[Priority, int]:
@@ -160,15 +161,26 @@ class Sequence:
         keys = self._full_page_keys
         if index < len(keys):
             return keys[index]
-        parent = keys[-1] if keys else self.chain_start
         end = self.page_end(index)
+        if end == self._partial_page_key[0]:
+            return self._partial_page_key[1]
+        parent = keys[-1] if keys else self.chain_start
         keys += page_keys(parent, self.tokens[len(keys) * self.page_size : end], self.page_size)
-        is_partial = end % self.page_size != 0
-        return keys.pop() if is_partial else keys[index]
+        if end % self.page_size == 0:
+            return keys[index]
+        self._partial_page_key = end, keys.pop()
+        return self._partial_page_key[1]
 
     def shareable_key(self, index: int) -> bytes | None:
-        """The page's key, if it is a whole page that another sequence could supply."""
-        return self.page_key(index) if (index + 1) * self.page_size <= self.num_reusable else None
+        """Equal for sequences of which one could supply the others with that page.
+
+        Any sequence can supply a whole page. A partial last page is shared only among the choices of a request.
+        """
+        if (index + 1) * self.page_size <= self.num_reusable:
+            return self.page_key(index)
+        if self.group and index * self.page_size < self.num_reusable:
+            return self.page_key(index) + self.group.encode()
+        return None
 
     def take_counts(self) -> Counts:
         counts, self.counts = self.counts, Counts()

@@ -21,6 +21,7 @@ class ScheduledSequence(NamedTuple):
     prompt_length: int = 0
     params: SamplingParams | None = None
     score_from: int | None = None  # report the logprob of each prompt token after this position
+    copy_from: int | None = None  # first copy this shared page to the one that `start` is in
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import StepResult
@@ -66,6 +68,17 @@ def test_a_shared_prefix_is_computed_once():
     loop, prefix = Loop(), list(range(8192))
     loop.steps_to_finish(*[loop.add(length, prefix=prefix) for length in (4001, 33, 17, 33, 501)])
     assert loop.num_computed == 8192 + 4000 + 32 + 16 + 32 + 500
+
+
+@pytest.mark.parametrize(("num_choices", "num_pages", "computed"), [(8, 4096, 1), (128, 4096, 1), (3, 1, 3)])
+def test_the_choices_of_a_request_compute_a_partial_page_once_if_there_is_room_to_copy_it(
+    num_choices, num_pages, computed
+):
+    loop = Loop(num_pages)
+    choices = [loop.add(0, max_tokens=3, prefix=range(PAGE - 5), group="n") for _ in range(num_choices)]
+    loop.steps_to_finish(*choices)
+    assert loop.num_computed == computed * (PAGE - 6)
+    assert loop.scheduler.allocator.num_held == 0
 
 
 def test_a_small_request_passes_one_that_does_not_fit_and_does_not_delay_it():

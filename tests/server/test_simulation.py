@@ -14,7 +14,7 @@ def test_every_seed_ends_exact_and_clean():
     seen = Counter()
     for seed in range(600):
         world = simulate(seed)
-        seen.update(culprits=world.culprits, restarts=world.restarts)
+        seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
         for router in world.routers:
             seen += router.dispatcher.counters
         for worker in world.workers():
@@ -22,7 +22,7 @@ def test_every_seed_ends_exact_and_clean():
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
     paths += " recomputed_tokens host_hits store_hits"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
-    assert seen["culprits"] > 10 and seen["restarts"] > 0
+    assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
 
 
 def without(page, field):

@@ -134,6 +134,7 @@ class Worker(Process):
     def claim(self, pages, writer):
         for page in pages:
             assert page not in self.writers, f"{self.id}: page {page} has two writers"
+            assert self.allocator.key_of(page) is None, f"{self.id}: page {page} has a key, and a writer"
             self.writers[page] = writer
 
     def unclaim(self, writer):
@@ -185,7 +186,10 @@ class Worker(Process):
         for seq in command.sequences:
             self.claim(seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1], command)
 
+        sources = {seq.copy_from for seq in command.sequences} - {None}
+
         def finish():
+            assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
             if any(seq.tokens[0] == POISON for seq in command.sequences):
                 return self.die()
             results = [self.compute(seq) for seq in command.sequences]
@@ -196,6 +200,9 @@ class Worker(Process):
 
     def compute(self, seq):
         size, known = self.world.page_size, states(seq.tokens)
+        if seq.copy_from is not None:
+            self.memory[seq.pages[seq.start // size]] = dict(self.memory[seq.copy_from])
+            self.world.page_copies += 1
         for position in range(seq.start):
             page = self.memory[seq.pages[position // size]]
             for field in FIELDS:
@@ -327,6 +334,7 @@ class World:
         self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
         self.crashes, self.restarts, self.culprits, self.unfinished = 0, 0, 0, 0
+        self.page_copies = 0
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
         self.store = {} if rng.random() < 0.4 else None
         self.store_slowness = rng.choice([0, 0, 0.6, NEVER]) if self.faulty else 0

@@ -80,6 +80,9 @@ class PageAllocator:
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
+    def key_of(self, page: int) -> bytes | None:
+        return self._key_by_page.get(page)
+
     def publish(self, page: int, key: bytes) -> bool:
         """Give a held page its key. Nothing may write it from now on. Returns False if another page has that key."""
         if key in self._page_by_key:

@@ -78,11 +78,13 @@ def test_a_second_turn_transfers_only_its_new_pages(pair, reference):
     assert moved == 3 * (pair.metric("kv_transfer_bytes_total") - before - moved)
 
 
-def test_the_choices_of_a_request_compute_and_transfer_its_whole_pages_once(pair, reference):
-    request, computed = body(201, n=8, cache_salt="choices"), pair.metric("prefill_tokens_total")
+@pytest.mark.parametrize("length", [201, 204, 6])
+def test_the_choices_of_a_request_compute_and_transfer_its_prompt_once(pair, reference, length):
+    """Whether it ends on a page's edge, inside a page, or inside its first."""
+    request, computed = body(length, n=8, cache_salt="choices"), pair.metric("prefill_tokens_total")
     reply = pair.complete(request)
     assert reply["choices"] == reference.complete(request)["choices"]
-    assert reply["stats"]["transferred_tokens"] == pair.metric("prefill_tokens_total") - computed == 200
+    assert reply["stats"]["transferred_tokens"] == pair.metric("prefill_tokens_total") - computed == length - 1
 
 
 def test_a_short_request_does_not_wait_for_a_long_prompt(pair, reference):
