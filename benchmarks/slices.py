@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 
+from benchmarks import v4_slice
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
@@ -78,4 +79,5 @@ class Slice(NamedTuple):
 SLICES = {
     "slice": Slice(Path(__file__).with_name("v32-slice"), _mla_work),
     "mla-slice": Slice(Path(__file__).with_name("mla-slice"), _mla_work),
+    "v4-slice": Slice(v4_slice.FOLDER, lambda *at: Work(*v4_slice.flops_and_bytes(*at)), v4_slice.write_weights),
 }

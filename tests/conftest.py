@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from tests.support import tiny
+from tests.support import tiny, tiny_v4
 
 gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
 
@@ -34,7 +34,8 @@ def own_seeds(request):
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
-    return {name: tiny.write_checkpoint(root / name, name, shards=3 if name == "glm" else 1) for name in tiny.VARIANTS}
+    mla = {name: tiny.write_checkpoint(root / name, name, shards=3 if name == "glm" else 1) for name in tiny.VARIANTS}
+    return mla | {name: tiny_v4.write_checkpoint(root / name, **changes) for name, changes in tiny_v4.VARIANTS.items()}
 
 
 @pytest.fixture(scope="session")

@@ -85,7 +85,9 @@ class MetaWeights(WeightLoader):
 def build(config: Config, cache_dtype: str, ops: TritonOps, slices: int = 1) -> tuple[Model, MetaWeights, PagePool]:
     with tempfile.TemporaryDirectory() as folder:
         path, page_size = write_config(config, Path(folder)), max(64, parse_config(config).DEFAULT_PAGE_SIZE)
-        options = EngineOptions(path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=page_size, tp_slices=slices)
+        options = EngineOptions(
+            path, load_format="dummy", kv_cache_dtype=cache_dtype, page_size=page_size, tp_slices=slices
+        )
         engine_config = EngineConfig(options)
     weights, pool = MetaWeights(engine_config, ops), PagePool(engine_config.layout, 1024, ops)
     rotary = RotaryTables(_CONTEXT, _CONTEXT, ops.device)

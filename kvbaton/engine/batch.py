@@ -125,4 +125,6 @@ class BatchRunner:
     def _batch(self, num_rows: int, context: int) -> Batch:
         tokens, slots, previous_rows, carry_pages, positions, lines, *extras = self._columns.tensor[:, :num_rows]
         rows = Rows(positions, lines, self._page_tables.tensor, context)
-        return Batch(tokens, slots, previous_rows, carry_pages, rows, dict(zip(self._extra_columns, extras, strict=True)))
+        return Batch(
+            tokens, slots, previous_rows, carry_pages, rows, dict(zip(self._extra_columns, extras, strict=True))
+        )

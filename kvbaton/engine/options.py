@@ -37,7 +37,9 @@ class EngineOptions:
     kv_cache_dtype: str = flag(
         "auto", "memory", "how pages are stored; auto follows --dtype", choices=(*_DTYPES, "fp8_e4m3")
     )
-    page_size: int | None = flag(None, "memory", "tokens per page (default: 16, or 2048 for DeepSeek-V4)", low=1, high=4096)
+    page_size: int | None = flag(
+        None, "memory", "tokens per page (default: 16, or 2048 for DeepSeek-V4)", low=1, high=4096
+    )
     max_total_tokens: int | None = flag(None, "memory", "tokens in each worker's pool", low=2)
     mem_fraction_static: float | None = flag(
         None, "memory", "size the pool so that it and the weights take this share of free memory", low=0.001, high=1

@@ -141,7 +141,14 @@ class Ops(Protocol):
         """
 
     def experts(
-        self, x: Tensor, gate_up: Matrix, down: Matrix, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
+        self,
+        x: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        chosen: Tensor,
+        weights: Tensor,
+        residual: Tensor,
+        limit: float = math.inf,
     ) -> Tensor:
         """Add each row's chosen experts to the residual, in order. A choice outside the stack is another rank's."""
 

@@ -11,7 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.ops import (
+    Cache,
+    Draws,
+    Entries,
+    ExpertTable,
+    Norming,
+    Rotation,
+    Routing,
+    Rows,
+    Scaled,
+    Snapshots,
+    Window,
+)
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_fp8
 
 
@@ -144,7 +156,14 @@ class ReferenceOps:
         return torch.stack(chosen).int(), torch.stack(weights).float()
 
     def experts(
-        self, x: Tensor, gate_up: Dense, down: Dense, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
+        self,
+        x: Tensor,
+        gate_up: Dense,
+        down: Dense,
+        chosen: Tensor,
+        weights: Tensor,
+        residual: Tensor,
+        limit: float = math.inf,
     ) -> Tensor:
         out = residual.double()
         for row in range(len(x)):

@@ -13,7 +13,8 @@ from kvbaton.kernels import load_backend, reference
 from kvbaton.kernels.ops import SCORINGS, Draws, Norming, Rotation, Routing
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8, quantize_int8
 from kvbaton.kernels.triton import backend
-from tests.kernels.test_kernels import REFERENCE, every_rounding, ints, paged, routing_cases, stored_in_fp8
+from tests.kernels import windowed
+from tests.kernels.test_kernels import REFERENCE, every_rounding, fp4_weights, ints, paged, routing_cases, stored_in_fp8
 from tests.support import triton_interpreter  # noqa: F401
 
 WIDE, NARROW = (load_backend("triton", 1, "cpu", dtype) for dtype in ("float32", "bfloat16"))
@@ -37,6 +38,8 @@ def check(op, rows, ops=WIDE, atol=2e-5, expected=None):
 
 def weights(kind, *shape):
     weight = torch.randn(shape) / math.sqrt(shape[-1])
+    if kind == "fp4":
+        return fp4_weights(*shape)
     if kind == "fp8":
         values, scales = quantize_fp8(weight)
         return values, scales * (0.5 + torch.rand(scales.shape))
@@ -61,9 +64,10 @@ def test_linear(ops, kind, shape):
     check(lambda ops, r: ops.linear(x[r], ops.pack(weight, bias, scale), residual[r]), rows, ops, expected=expected)
 
 
-@cases(("ops", "kind"), [(WIDE, "float32"), (NARROW, "int8"), (NARROW, "fp8")])
+@cases(("ops", "kind"), [(WIDE, "float32"), (NARROW, "int8"), (NARROW, "fp8"), (WIDE, "fp4"), (NARROW, "fp4")])
 def test_linear_by_head(ops, kind):
-    (weight, scale), x = weights(kind, 3, 37, 131), torch.randn(5, 3, 140)[..., :131]
+    inputs = 160 if kind == "fp4" else 131
+    (weight, scale), x = weights(kind, 3, 37, inputs), torch.randn(5, 3, 170)[..., :inputs]
     expected = REFERENCE.linear(as_multiplied(x, kind, ops), REFERENCE.pack(weight, None, scale))
     check(lambda ops, r: ops.linear(x[r], ops.pack(weight, None, scale)), 5, ops, expected=expected)
 
@@ -211,6 +215,28 @@ def test_attention(ops, dtype, first, heads, latent, rope, absorbed, atol):
 
     check(attend, count, ops, atol)
     assert torch.equal(attend(ops, slice(2, None), None), attend(ops, slice(2, None)))  # these rows see all their keys
+
+
+def test_the_ops_of_hyper_connections_and_the_variants_of_others():
+    for case in windowed.rowwise_cases(rows=5, width=70):
+        check(case, 5)
+
+
+@cases(("ratio", "overlap", "width"), [(4, 2, 19), (16, 1, 130)])
+def test_compression(ratio, overlap, width):
+    windowed.check_compression([WIDE], ratio, overlap, width, length=37)
+
+
+@cases(
+    ("ops", "dtype", "heads", "latent", "rope", "entries", "atol"),
+    [
+        (WIDE, torch.float32, 3, 5, 2, None, 2e-5),
+        (WIDE, FP8, 17, 140, 40, "selected", 2e-5),
+        (NARROW, torch.bfloat16, 5, 70, 18, "all", 2e-2),
+    ],
+)
+def test_windowed_attention(ops, dtype, heads, latent, rope, entries, atol):
+    windowed.check_attention([ops], dtype, heads, latent, rope, entries, size=40, length=75, atol=atol, num_rows=4)
 
 
 @cases("vocabulary", [1, 2100])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import SCORINGS, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
-from kvbaton.kernels.quantization import FP8, quantize_fp8, quantize_int8
+from kvbaton.kernels.quantization import FP8, dequantize_fp4, quantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
 
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -59,6 +59,33 @@ def test_linear_with_fp8_blocks(backends, rows, outputs, inputs):
     values, scales = quantize_fp8(weight)
     scales *= torch.rand(scales.shape)
     check(backends, lambda ops, r: ops.linear(x[r], ops.pack(values, bias, scales)), rows)
+
+
+def fp4_weights(*shape):
+    """Every code, under scales that differ from block to block."""
+    *stack, inputs = shape
+    exponents = torch.randint(119, 123, (*stack, inputs // 32), dtype=torch.uint8)
+    return torch.randint(256, (*stack, inputs // 2), dtype=torch.uint8), exponents
+
+
+@seeded
+@given(st.integers(1, 110), st.integers(1, 70), st.integers(1, 9))
+def test_linear_with_fp4_blocks_gives_the_bits_of_float32_weights(backends, rows, outputs, blocks):
+    torch.manual_seed(outputs)
+    (pairs, scales), x = fp4_weights(2, outputs, 32 * blocks), torch.randn(rows, 2, 32 * blocks)
+    check(backends, lambda ops, r: ops.linear(x[r], ops.pack(pairs, None, scales)), rows)
+    ops = backends[1]
+    narrow, wide = ops.pack(pairs, None, scales), ops.pack(dequantize_fp4(pairs, scales))
+    assert torch.equal(ops.linear(x, narrow), ops.linear(x, wide))
+    assert narrow.data.nbytes <= 2 * (outputs + 31) * 17 * blocks
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_fp8_weight_is_widened_exactly(backends, rows):
+    codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+    weight, ops = codes.view(FP8)[:, None], backends[1]
+    widened = ops.linear(torch.ones(rows, 1), ops.pack(weight, None, torch.full((254, 1), 0.3)))
+    assert torch.equal(widened[-1], weight.float()[:, 0] * torch.tensor(0.3))
 
 
 @seeded

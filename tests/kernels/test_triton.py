@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvbaton.engine.models.registry import parse_config
-from tests.support import ROOT, tiny
+from tests.support import ROOT, tiny, tiny_v4
 from tests.support.deploy import WORKER, Served, body, flags
 from tests.support.oracle import oracle
 
@@ -29,8 +29,13 @@ def test_every_kernel_matches_the_reference_and_ignores_the_batch():
     python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_kernels.py", env=INTERPRET)
 
 
-def test_a_disaggregated_server_agrees_with_transformers(tmp_path):
-    model = tiny.write_checkpoint(tmp_path / "model", "small", n_routed_experts=4, num_experts_per_tok=2, index_topk=6)
+@pytest.mark.parametrize("family", ["glm", "v4"])
+def test_a_disaggregated_server_agrees_with_transformers(tmp_path, family):
+    few = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+    if family == "v4":
+        model = tiny_v4.write_checkpoint(tmp_path / "model", **tiny_v4.ONE_LAYER, **few)
+    else:
+        model = tiny.write_checkpoint(tmp_path / "model", "small", index_topk=6, **few)
     options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
     request = body(10, 3, temperature=0)
     with Served(tmp_path, *flags(options), env=INTERPRET) as server:
@@ -57,16 +62,21 @@ def test_every_kernel_compiles_for_sm_90(record_property):
     lines = json.loads(python("-m", "benchmarks.gpu.sm90", "--json", env={"TRITON_INTERPRET": "0"}))
     sources = "".join(path.read_text() for path in (ROOT / "kvbaton/kernels/triton").glob("*.py"))
     kernels = set(re.findall(r"@jit.*\ndef ([a-z]\w+)", sources)) - {"narrow", "operand", "fp8_scale", "mix"}
-    for model in "V3.2", "GLM-5":
-        assert {line["kernel"] for line in lines if line["model"] == model} == kernels
-        products = {(line["kernel"], line["operands"]) for line in lines if line["model"] == model and line["wgmma"]}
-        names = "linear", "expert_linear", "index_scores", "attend"
-        assert products == {(name, kind) for name in names for kind in ("bfloat16", "fp8")}
+    assert {line["kernel"] for line in lines} == kernels
+    narrow = ("bfloat16", "fp8")
+    usual = {(name, kind) for name in ("linear", "expert_linear", "index_scores") for kind in narrow}
+    mla = usual | {("attend", kind) for kind in narrow}
+    v4 = usual - {("expert_linear", "fp8")} | {("expert_linear", "fp4")} | {("attend_window", kind) for kind in narrow}
+    expected = {"V3.2": mla, "GLM-5": mla, "V4-Flash": v4, "V4-Pro": v4}
+    for model, products in expected.items():
+        assert {
+            (line["kernel"], line["operands"]) for line in lines if line["model"] == model and line["wgmma"]
+        } == products
     for line in lines:
         assert line["shared"] <= 227 * 1024, line
-        assert line["wgmma"] or (line["kernel"], line["operands"]) not in products, line
+        assert line["wgmma"] or (line["kernel"], line["operands"]) not in expected[line["model"]], line
         assert not line["serialized"], line
-        assert line["spilled"] <= (256 if line["kernel"] == "attend" else 0), line
+        assert line["spilled"] <= (256 if line["kernel"].startswith("attend") else 0), line
     record_property("spills", [line for line in lines if line["spilled"]])
 
 

@@ -49,11 +49,12 @@ class Rules:
 
 
 def page_digests(pool, pages, tokens, size):
-    """Of whole pages' raw bytes, and of the committed slots of a partial one."""
+    """Of whole pages' raw bytes, and of the committed slots of a partial one. Its rings may hold rejected drafts."""
     digests = []
+    by_token = [field for name, field in pool.fields.items() if field.shape[1] == size or name.endswith("carry")]
     for index, page in enumerate(pages[: cdiv(tokens, size)]):
         used = tokens - index * size
-        parts = [pool.data[page]] if used >= size else [field[page, :used] for field in pool.fields.values()]
+        parts = [pool.data[page]] if used >= size else [field[page, :used] for field in by_token]
         content = b"".join(part.contiguous().view(torch.uint8).numpy().tobytes() for part in parts)
         digests.append(hashlib.md5(content).hexdigest()[:12])
     return digests

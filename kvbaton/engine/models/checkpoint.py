@@ -143,7 +143,9 @@ def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(cdiv(size, FP8_BLOCK) for size in shape)
 
 
-def _check_headers(model: str, config: ModelConfig, headers: dict[str, TensorHeader]) -> tuple[frozenset[str], frozenset[str]]:
+def _check_headers(
+    model: str, config: ModelConfig, headers: dict[str, TensorHeader]
+) -> tuple[frozenset[str], frozenset[str]]:
     """Returns the FP8 and the FP4 weights. Each tensor's own type says so: configs' skip lists are unreliable."""
 
     def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:

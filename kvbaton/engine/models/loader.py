@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Sequence
 
 import torch
 from safetensors import safe_open
@@ -79,19 +78,19 @@ class WeightLoader:
             bias = torch.cat([self._bias(module, outputs) for module in modules])
         if inputs.number > 0:  # such shards' outputs are added up, and the bias must count once
             bias = None
-        return self._pack_stack(modules, 1, bias, outputs, inputs)
+        return self._pack_stack([modules], bias, outputs, inputs)
 
     def grouped(self, module: str, num_groups: int, outputs: Shard) -> Matrix:
         """A stack of matrices that the checkpoint has as one, with their outputs one after another."""
-        return self._pack_stack([module], num_groups, None, outputs, WHOLE)
+        return self._pack_stack([(module,)], None, outputs, WHOLE, num_groups)
 
     def experts(self, prefix: str, experts: slice, *modules: str) -> Matrix:
         """A stack with such a matrix for each of those experts."""
         numbers = range(experts.start, experts.stop)
-        stack = [f"{prefix}.{number}.{module}" for number in numbers for module in modules]
-        names = [f"{module}.weight" for module in stack]
+        stack = [tuple(f"{prefix}.{number}.{module}" for module in modules) for number in numbers]
+        names = [f"{module}.weight" for joined in stack for module in joined]
         if not self._fp4_weights.issuperset(names):
-            return self._pack_stack(stack, len(numbers), None, WHOLE, WHOLE)
+            return self._pack_stack(stack, None, WHOLE, WHOLE)
         parts = zip(*map(self._read_fp4, names), strict=True)
         pairs, scales = (torch.cat(tensors).unflatten(0, (len(numbers), -1)) for tensors in parts)
         return self.ops.pack(pairs, None, scales)
@@ -127,7 +126,7 @@ class WeightLoader:
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """As the checkpoint has it."""
         if self._headers is None:
-            tensor = dummy_stored_tensor(self._checkpoint, name)[region].contiguous()
+            tensor = self._dummy(name)[region].contiguous()
         else:
             with safe_open(self._headers[name].file, "pt") as file:
                 tensor = file.get_slice(name)[region or slice(None)].contiguous()
@@ -136,6 +135,9 @@ class WeightLoader:
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)
         self._read_digests.append(int.from_bytes(read_digest, "little", signed=True))
         return tensor
+
+    def _dummy(self, name: str) -> Tensor:
+        return dummy_stored_tensor(self._checkpoint, name)
 
     def _read_fp4(self, name: str) -> tuple[Tensor, Tensor]:
         pairs, scales = self.read_raw(name), self.read_raw(scale_name(name, self._headers))
@@ -155,13 +157,15 @@ class WeightLoader:
         num_rows = self._shapes[name][0]
         return block_scales.repeat_interleave(FP8_BLOCK, 0)[:num_rows][region[:1]]
 
-    def _pack_stack(self, modules: Sequence[str], count: int, bias: Tensor | None, outputs: Shard, inputs: Shard) -> Matrix:
-        """The modules' weights are joined by their outputs, and then cut into a stack of `count` matrices."""
-        names = [f"{module}.weight" for module in modules]
+    def _pack_stack(
+        self, stack: list[tuple[str, ...]], bias: Tensor | None, outputs: Shard, inputs: Shard, num_groups: int = 1
+    ) -> Matrix:
+        """Each matrix of the stack is several modules' weights, joined by their outputs, or one of their groups."""
+        names = [f"{module}.weight" for modules in stack for module in modules]
         columns = inputs.part_of(self._shapes[names[0]][1])
         num_columns = columns.stop - columns.start
         regions = {name: (outputs.part_of(self._shapes[name][0]), columns) for name in names}
-        shape = (count, -1, num_columns)
+        shape = (len(stack) * num_groups, -1, num_columns)
         stays_fp8 = not self._int8 and self._fp8_weights.issuperset(names) and columns.start % FP8_BLOCK == 0
         if not stays_fp8:
             return self.pack(torch.cat([self.read(name, regions[name]) for name in names]).view(shape), bias)

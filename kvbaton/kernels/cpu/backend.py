@@ -13,7 +13,20 @@ from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
 from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, route
 from kvbaton.kernels.cpu.streams import collapse_streams, mix_streams
 from kvbaton.kernels.cpu.window import attend_window, scratch_floats
-from kvbaton.kernels.ops import SCORINGS, Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.ops import (
+    SCORINGS,
+    Cache,
+    Draws,
+    Entries,
+    ExpertTable,
+    Norming,
+    Rotation,
+    Routing,
+    Rows,
+    Scaled,
+    Snapshots,
+    Window,
+)
 from kvbaton.kernels.quantization import FP4_PAIR
 from kvbaton.rounding import cdiv
 
@@ -94,7 +107,14 @@ class CpuOps:
         return chosen, weights
 
     def experts(
-        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
+        self,
+        x: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        chosen: Tensor,
+        weights: Tensor,
+        residual: Tensor,
+        limit: float = math.inf,
     ) -> Tensor:
         experts, pairs = down.spans.shape[0], chosen.numel()
         starts, sources, places = self._ints(experts + 1), self._ints(pairs), self._ints(*chosen.shape)

@@ -112,7 +112,7 @@ class Launcher:
         self._run = self._compiler.parallel_function(_run, "void(int64[::1], int32[:, ::1])")
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """At most four bytes an element. Rows of those are an odd number of cache lines apart, to spread over its sets."""
+        """At most four bytes an element. Such rows are an odd number of cache lines apart, to spread over its sets."""
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         if len(shape) > 1:
             strides[0] = (cdiv(strides[0], LANES) | 1) * LANES

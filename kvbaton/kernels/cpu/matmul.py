@@ -79,7 +79,9 @@ def pack_fp4(weight: Tensor, scale: Tensor) -> Packed:
     return Packed(data.view(1, -1), spans, affine, outputs)
 
 
-def _plain_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
+def _plain_panel(
+    sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int
+) -> None:
     product(sums, PANEL, x + span[1], stride, data.data + span[0], data.stride, span[2], rows, False, None, True)
 
 

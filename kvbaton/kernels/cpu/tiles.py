@@ -128,7 +128,10 @@ def widen_panel(typing: Any, out: Any, weights: Any, stride: Any, depth: Any, sc
     """Scaled weights to float32, for rows that take several tiles and so would widen them several times."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        with for_each_line(builder, Panel(args[1], weights.dtype, args[2], True, args[4]), args[3]) as (number, columns):
+        with for_each_line(builder, Panel(args[1], weights.dtype, args[2], True, args[4]), args[3]) as (
+            number,
+            columns,
+        ):
             for column, value in enumerate(columns):
                 offset = builder.add(builder.mul(number, number.type(PANEL)), number.type(column * LANES))
                 builder.store(value, simd.lanes_at(builder, builder.gep(args[0], [offset]), FLOATS.element), align=4)

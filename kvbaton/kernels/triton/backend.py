@@ -12,7 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Draws, Entries, ExpertTable, Norming, Rotation, Routing, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.ops import (
+    FP8_BLOCK,
+    Cache,
+    Draws,
+    Entries,
+    ExpertTable,
+    Norming,
+    Rotation,
+    Routing,
+    Rows,
+    Scaled,
+    Snapshots,
+    Window,
+)
 from kvbaton.kernels.quantization import FP4_PAIR, FP8
 from kvbaton.kernels.triton import attention, choose, compress, matmul, rowwise
 from kvbaton.kernels.triton.common import INTERPRETED, View, tl, triton
@@ -176,7 +189,14 @@ class TritonOps:
         return out
 
     def experts(
-        self, x: Tensor, gate_up: Packed, down: Packed, chosen: Tensor, weights: Tensor, residual: Tensor, limit: float = math.inf
+        self,
+        x: Tensor,
+        gate_up: Packed,
+        down: Packed,
+        chosen: Tensor,
+        weights: Tensor,
+        residual: Tensor,
+        limit: float = math.inf,
     ) -> Tensor:
         order, counts = (self.empty(size, dtype=torch.int32) for size in (chosen.numel(), len(down.weight)))
         self._launch(matmul.sort_by_expert, (len(counts),), order, counts, chosen.flatten(), len(order), CHUNK=1024)

@@ -54,7 +54,9 @@ def _product(
         a = operand(tl.load(x[:, None] + (start + step)[None, :], inside[None, :], 0.0), x.dtype.element_ty)
         if FP4:
             exponents = blocks.data + member * blocks.stride + column
-            b = tl.trans(operand(_fp4_weights(lines, exponents, blocks.group_stride, start, inputs, DEPTH), x.dtype.element_ty))
+            b = tl.trans(
+                operand(_fp4_weights(lines, exponents, blocks.group_stride, start, inputs, DEPTH), x.dtype.element_ty)
+            )
         else:
             b = operand(tl.load(lines[None, :] + (start + step)[:, None], inside[:, None], 0.0), x.dtype.element_ty)
         if blocks is None or FP4:

@@ -103,7 +103,7 @@ def test_it_builds_on_the_meta_device_from_every_tensor(folder):
     weights = MetaLoader(config.checkpoints["target"], MetaOps(), config.dtype, None, TensorParallelGroup())
     fields = {field.name: torch.empty(1, field.slots, field.width, device="meta") for field in config.layout.offsets}
     rotary = RotaryTables(config.context_length, 8, MetaOps.device)
-    model = config.model.build(weights, ModelFields(fields, "target"), rotary)
+    model = config.model.build(weights, ModelFields(fields, "target", config.page_size), rotary)
     assert {name for name in weights.names if "scale_inv" not in name} == config.model.tensors.keys()
     assert (len(model.layers), bool(model.mtp)) == (config.model.num_hidden_layers, config.model.has_mtp)
 

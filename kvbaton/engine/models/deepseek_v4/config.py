@@ -115,7 +115,7 @@ class DeepseekV4Config(ModelConfig):
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
         raw = _DEFAULTS | {key: value for key, value in raw.items() if value is not None}
         hub_config.require_values(raw, _ONLY_SUPPORTED)
-        if "partial_rotary_factor" in raw or "qk_rope_head_dim" not in raw:
+        if ("partial_rotary_factor" in raw or "qk_rope_head_dim" not in raw) and type(raw["head_dim"]) is int:
             raw["qk_rope_head_dim"] = int(raw["head_dim"] * raw.get("partial_rotary_factor", 1 / 8))
         scalars = hub_config.read_scalars(cls, raw, may_be_zero=())
         layers = _read_layers(raw)
@@ -165,6 +165,7 @@ class DeepseekV4Config(ModelConfig):
             "dtype": self.dtype,
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,
+            "num_hidden_layers": self.num_hidden_layers,
             "max_position_embeddings": self.max_position_embeddings,
             "rms_norm_eps": float(self.rms_norm_eps),
             "layers": [[layer.ratio, layer.has_indexer, layer.hash_routed] for layer in self.layers],

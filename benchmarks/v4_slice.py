@@ -1,0 +1,49 @@
+"""DeepSeek-V4's slice has its weights in the published formats: FP8, MXFP4 experts, and E8M0 scales for both."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, open_checkpoint
+from kvbaton.engine.models.loader import dummy_stored_tensor
+from kvbaton.kernels.ops import FP4_BLOCK
+
+FOLDER = Path(__file__).with_name("v4-slice")
+_BFLOAT16_BYTES = 2  # of pages, and of the weights that are not quantized
+
+
+def flops_and_bytes(config: Any, context: int) -> tuple[float, float]:
+    """For one token. Only decoding needs the output head, and that is bound by memory."""
+    products, num_bytes = 0.0, _BFLOAT16_BYTES * config.vocab_size * config.hidden_size
+    selects = context > config.dense_context
+    for name, tensor in config.tensors.items():
+        only_selects = name.endswith("indexer.wq_b.weight")
+        if name.startswith("layers.") and name.endswith((".weight", "_fn")) and (selects or not only_selects):
+            share = config.num_experts_per_tok / config.n_routed_experts if tensor.may_be_fp4 else 1
+            each = 1 / 2 + 1 / FP4_BLOCK if tensor.may_be_fp4 else 1 if tensor.usually_fp8 else _BFLOAT16_BYTES
+            products += math.prod(tensor.shape) * share
+            num_bytes += math.prod(tensor.shape) * share * each
+    for layer in config.layers:
+        entries = context // layer.ratio if layer.ratio else 0
+        if layer.has_indexer and selects:
+            products += entries * config.index_n_heads * config.index_head_dim
+            num_bytes += entries * config.index_head_dim * _BFLOAT16_BYTES
+            entries = config.index_topk
+        keys = min(context, config.sliding_window) + entries
+        products += 2 * keys * config.num_attention_heads * config.head_dim
+        num_bytes += keys * config.head_dim * _BFLOAT16_BYTES
+    return 2 * products, num_bytes
+
+
+def write_weights(config: Any, folder: Path) -> None:
+    checkpoint = open_checkpoint(str(FOLDER), dummy=True)
+    tensors = {name: dummy_stored_tensor(checkpoint, name) for name in config.tensors}
+    for name in checkpoint.fp8_weights | checkpoint.fp4_weights:
+        scales = dummy_stored_tensor(checkpoint, name + SCALE_SUFFIX)
+        if name in checkpoint.fp4_weights:
+            tensors[name], scales = tensors[name].view(torch.int8), scales.view(torch.float8_e8m0fnu)
+        tensors[name.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
