@@ -12,7 +12,7 @@ FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engin
 	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py \
 	tests/engine/test_fairness.py tests/server/router/test_dispatcher.py
 
-.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check bench bench-scale clients
+.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check bench bench-scale agents clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
@@ -79,7 +79,16 @@ $(VENV)-clients/.installed:
 	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers $(shell grep ^torch== constraints.txt)
 	touch $@
 
-clients: $(VENV)/.installed $(VENV)-clients/.installed
+$(VENV)-agents/.installed:
+	npm install --prefix $(@D) --no-audit --no-fund @openai/codex@0.177 @anthropic-ai/claude-code@2.1 opencode-ai@1.19
+	touch $@
+
+# The agents run in a network namespace that has only loopback, so they can reach nothing but the server.
+agents: $(VENV)/.installed-test $(VENV)-agents/.installed
+	AGENTS=$(VENV)-agents unshare --net --map-root-user \
+		sh -c 'ip link set lo up && $(BIN)/pytest --quiet -rP --show-capture=stdout tests/agents/run.py $(ARGS)'
+
+clients: agents $(VENV)/.installed $(VENV)-clients/.installed
 	$(BIN)/python -m benchmarks.clients $(VENV)-clients
 
 include gpu.mk

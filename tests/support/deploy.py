@@ -111,7 +111,7 @@ class Api:
             pending = b""
             for piece in response.iter_bytes():
                 *whole, pending = (pending + piece).split(b"\n\n")
-                yield from (json.loads(event[6:]) for event in whole if event != b"data: [DONE]")
+                yield from (json.loads(event[6:]) for event in whole if event.startswith(b"data: {"))
 
         with self.http.stream("POST", path, json=request | {"stream": True}) as response:
             assert response.status_code == 200, response.read()

@@ -15,11 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from kvbaton.server.api import status
+from kvbaton.server.api.anthropic import routes as anthropic
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.grammar_checker import GrammarChecker
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
 from kvbaton.server.api.openai import routes as openai
+from kvbaton.server.api.responses import routes as responses
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address
 from kvbaton.server.router.process import Router
@@ -27,25 +29,27 @@ from kvbaton.server.router.process import Router
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75
+_DIALECTS = (openai, responses, anthropic)
+_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = ApiError(error.status_code, error.detail).response()
+    response = ApiError(error.status_code, error.detail).response(request.url.path)
     response.headers.update(error.headers or {})
     return response
 
 
 async def _on_api_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, ApiError)
-    if request.url.path.endswith("completions"):
+    if request.url.path in _GENERATION_PATHS:
         outcome = "unavailable" if error.status == 503 else "rejected"
         request.app.state.router.metrics.requests[outcome].inc()
         # A message about a field may quote the user, and so may the deeper parts of its name.
         field = (error.param or "").partition(".")[0]
         reason = f"{error.code or 'bad value'} in {field}" if error.param else error.message
         log.info("request %s %s: %d, %s", request.scope["request_id"], outcome, error.status, reason)
-    return error.response()
+    return error.response(request.url.path)
 
 
 def make_app(router: Router) -> FastAPI:
@@ -54,7 +58,8 @@ def make_app(router: Router) -> FastAPI:
     app.state.started = int(time.time())
     app.state.intake = Intake()
     app.state.grammar_checker = GrammarChecker()
-    app.include_router(openai.routes)
+    for dialect in _DIALECTS:
+        app.include_router(dialect.routes)
     app.include_router(status.routes)
     app.add_exception_handler(ApiError, _on_api_error)
     app.add_exception_handler(HTTPException, _on_http_error)
@@ -64,7 +69,7 @@ def make_app(router: Router) -> FastAPI:
     app.add_middleware(RequestIdMiddleware)  # added last, so it runs first
 
     # Routes parse their own bodies, so FastAPI has not seen these schemas.
-    bodies = [(body, "validation") for body in openai.BODIES]
+    bodies = [(body, "validation") for dialect in _DIALECTS for body in dialect.BODIES]
     _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails, from_json
 from kvbaton.server.api.errors import ApiError
 
 MAX_CONTAINERS = 100_000  # building millions would hold the GIL for seconds
-_MAX_LISTED_FIELDS = 64
+MAX_LISTED_FIELDS = 64
 
 
 class Body(BaseModel):
@@ -26,13 +26,13 @@ class Body(BaseModel):
 
     def ignored_fields(self) -> list[str]:
         """Such as `user` and `messages[].cache_control`, each once."""
-        return list(islice(dict.fromkeys(_unknown_fields(self, "")), _MAX_LISTED_FIELDS))
+        return list(islice(dict.fromkeys(_unknown_fields(self, "")), MAX_LISTED_FIELDS))
 
 
 def _unknown_fields(value: Any, path: str) -> Iterator[str]:
     if isinstance(value, Body):
         prefix = f"{path}." if path else ""
-        yield from (prefix + name[:64] for name in islice(value.model_extra or (), _MAX_LISTED_FIELDS))
+        yield from (prefix + name[:64] for name in islice(value.model_extra or (), MAX_LISTED_FIELDS))
         for name, field in type(value).model_fields.items():
             yield from _unknown_fields(getattr(value, name), prefix + (field.alias or name))
     elif isinstance(value, list) and value and isinstance(value[0], Body):
@@ -94,4 +94,6 @@ def _field_path(error: ErrorDetails, given: Any) -> str:
             given = given[step]
     if error["type"] == "missing" and not path.endswith(name := f".{error['loc'][-1]}"):
         path += name
+    if error["type"].startswith("union_tag_"):  # the field that says which member it is
+        path += "." + error["ctx"]["discriminator"].strip("'")
     return path.lstrip(".")

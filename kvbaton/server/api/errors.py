@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the API that was called."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,13 @@ from starlette.responses import JSONResponse
 
 from kvbaton.text.tokenizer import TextTooLongError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    408: "timeout_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -18,19 +24,29 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        message = f"{self.param}: {self.message}" if self.param else self.message
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+    def openai_body(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self._with_field(), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        message = self._with_field()
+        if self.code == "context_length_exceeded":  # the words at which clients shorten their history
+            message = f"prompt is too long: {message}"
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def _with_field(self) -> str:
+        return f"{self.param}: {self.message}" if self.param else self.message
+
+    def response(self, path: str) -> JSONResponse:
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
             429: {"Retry-After": "1"},
             500: {"X-Should-Retry": "false"},  # OpenAI's clients would send a request that kills workers again
             503: {"Retry-After": "1"},
         }
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.openai_body()
+        return JSONResponse(body, self.status, headers.get(self.status))
 
 
 @contextmanager

@@ -39,8 +39,10 @@ def _api_error(error: str, grammar_field: str) -> ApiError:
 class Generation:
     """`begin` takes the request's place in the router's queue, and `end` must follow, whatever happens between."""
 
-    def __init__(self, router: Router, request: GenerationRequest, request_id: str, arrived: float) -> None:
-        self.id = f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}"  # the reply's
+    def __init__(
+        self, router: Router, request: GenerationRequest, request_id: str, arrived: float, id_prefix: str
+    ) -> None:
+        self.id = id_prefix + uuid.uuid4().hex  # the reply's
         self.request = request
         self._router = router
         self._request_id = request_id

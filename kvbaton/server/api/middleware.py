@@ -77,8 +77,10 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            await refusal.response()(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._api_key)
+        bearer = token if scheme.lower() == "bearer" else ""
+        given = (bearer, headers.get("x-api-key", ""))  # Anthropic's clients send the second, or both
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._api_key) for key in given)

@@ -1,12 +1,14 @@
 """Writes a generation to its client, whole or streamed. However that ends, the generation ends with it."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Protocol
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
@@ -14,6 +16,7 @@ from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.logprobs import check_kept_logprobs
 
 _UNREAD_TIMEOUT_S = 60.0  # for which a client may leave its socket full
+KEEP_ALIVE_S = 10.0  # proxies and agents give up on a silent stream, and a long prompt takes minutes
 _CHUNK_BYTES = 64 << 10
 _WHOLE_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -27,6 +30,9 @@ class Formatter(Protocol):
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         """Server-sent events for one delta. Once the generation is finished, they end the stream."""
+
+    def keep_alive(self) -> bytes:
+        """What this dialect's clients take as a sign of life, and as no part of the answer."""
 
     def error_events(self, error: ApiError) -> bytes: ...
 
@@ -52,6 +58,33 @@ async def _write(send: Send, pieces: Iterable[bytes], last: bool) -> None:
         if not has_more:
             return
         await asyncio.sleep(0)
+
+
+class _EventStream:
+    """The body of a streamed reply, which the answer and the keep-alives take turns to write to."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._turn = asyncio.Lock()  # one event may take several chunks
+        self._last_written = time.monotonic()
+
+    async def write(self, pieces: Iterable[bytes], last: bool = False) -> None:
+        async with self._turn:
+            await _write(self._send_and_note, pieces, last)
+
+    async def keep_alive(self, formatter: Formatter) -> None:
+        """Runs until it is cancelled, or the client has stopped reading. The answer's next write finds that out too."""
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(self._last_written + KEEP_ALIVE_S - time.monotonic())
+                async with self._turn:
+                    if time.monotonic() >= self._last_written + KEEP_ALIVE_S:
+                        await _write(self._send_and_note, [formatter.keep_alive()], last=False)
+
+    async def _send_and_note(self, message: Message) -> None:
+        await self._send(message)
+        if message["body"]:  # a token that the parser holds back makes no event
+            self._last_written = time.monotonic()
 
 
 class Reply(Response):
@@ -85,7 +118,7 @@ class Reply(Response):
                 check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
                 totals[index].extend(delta)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
             return "error"
         pieces = self._formatter.whole(totals)
         first = _take_chunk(pieces)
@@ -96,12 +129,16 @@ class Reply(Response):
 
     async def _write_stream(self, scope: Scope, receive: Receive, send: Send) -> str:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        stream = _EventStream(send)
+        keeping_alive = asyncio.create_task(stream.keep_alive(self._formatter))
         try:
             async for index, delta in self._generation.deltas():
-                await _write(send, self._formatter.events(index, delta), last=self._generation.finished)
+                await stream.write(self._formatter.events(index, delta), last=self._generation.finished)
                 if self._generation.finished:
                     break  # without another await, at which the end of the response would look like a disconnect
         except ApiError as error:
-            await _write(send, [self._formatter.error_events(error)], last=True)
+            await stream.write([self._formatter.error_events(error)], last=True)
             return "error"
+        finally:
+            keeping_alive.cancel()
         return "ok"

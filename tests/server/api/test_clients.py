@@ -1,5 +1,6 @@
 """Programs that we did not write, against the server: a browser and Schemathesis."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,8 @@ def test_schemathesis_finds_no_server_error(deploy, reference, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{cluster.url}/openapi.json", *options.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert cluster.metric("generation_tokens_total") > 0
+    answered = set(re.findall(r"\(([a-z]+)[-_][0-9a-f]+\) ok:", cluster.router.log()))
+    assert answered == {"cmpl", "chatcmpl", "resp", "msg"}  # it got past each route's checks
     cluster.decode.set()
     reference.check(cluster, [body(30)])
     assert len(cluster.workers()) == 2

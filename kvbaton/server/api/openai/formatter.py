@@ -90,8 +90,11 @@ class OpenAIFormatter:
             yield from _event(chunk)
         yield _END_OF_STREAM
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def error_events(self, error: ApiError) -> bytes:
-        return b"".join(_event(error.body())) + _END_OF_STREAM
+        return b"".join(_event(error.openai_body())) + _END_OF_STREAM
 
     def _usage(self) -> Json:
         usage = self._generation.usage()

@@ -1,0 +1,29 @@
+"""The Messages API's routes."""
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from kvbaton.server.api.anthropic.formatter import MessagesFormatter
+from kvbaton.server.api.anthropic.schema import CountTokensRequest, MessagesRequest
+from kvbaton.server.api.anthropic.translate import prepare_message, translate
+from kvbaton.server.api.dependencies import RouterDependency
+from kvbaton.server.api.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
+from kvbaton.text.tokenizer import ModelTokenizer
+
+BODIES = (MessagesRequest, CountTokensRequest)
+routes = APIRouter()
+
+
+@routes.post("/v1/messages", openapi_extra=openapi_body(MessagesRequest))
+async def messages(request: Request, router: RouterDependency) -> Response:
+    return await generate(request, router, MessagesRequest, prepare_message, MessagesFormatter, id_prefix="msg_")
+
+
+@routes.post("/v1/messages/count_tokens", openapi_extra=openapi_body(CountTokensRequest))
+async def count_tokens(request: Request, router: RouterDependency) -> Response:
+    def handle(body: CountTokensRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+        count = translate(body).count_tokens(tokenizer, max(context_length, MAX_TOKENIZED))
+        return JSONResponse({"input_tokens": count})
+
+    async with parsed(request, router, CountTokensRequest, handle) as response:
+        return response

@@ -1,0 +1,61 @@
+"""What every route with a body does: take it in, prepare it off the event loop, and start the reply."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from fastapi import Request
+
+from kvbaton.server.api.body import Body
+from kvbaton.server.api.dependencies import check_room, ready_tokenizer
+from kvbaton.server.api.generation import Generation
+from kvbaton.server.api.grammar_checker import GrammarChecker
+from kvbaton.server.api.intake import Intake
+from kvbaton.server.api.reply import Formatter, Reply
+from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.router.process import Router
+from kvbaton.text.tokenizer import ModelTokenizer
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+MAX_TOKENIZED = 1 << 19  # clients count tokens to learn whether a text fits, so those routes go past the context
+
+
+def openapi_body(kind: type[Body]) -> dict[str, Any]:
+    """Routes parse their own bodies, off the event loop, so the OpenAPI document has to be told."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+@asynccontextmanager
+async def parsed(
+    request: Request, router: Router, kind: type[B], handle: Callable[[B, ModelTokenizer, int], T]
+) -> AsyncIterator[T]:
+    """`handle` runs on a thread. It gets the body, the tokenizer and the context length."""
+    intake: Intake = request.app.state.intake
+    async with intake.body_of(request) as content:
+        tokenizer, context_length = ready_tokenizer(router), router.context_length
+        yield await intake.parse(content, kind, lambda body: handle(body, tokenizer, context_length))
+
+
+async def generate(
+    request: Request,
+    router: Router,
+    kind: type[B],
+    prepare: Callable[[B, ModelTokenizer, int], GenerationRequest],
+    make_formatter: Callable[[Generation, B], Formatter],
+    id_prefix: str,
+) -> Reply:
+    def handle(body: B, tokenizer: ModelTokenizer, context_length: int) -> tuple[B, GenerationRequest]:
+        return body, prepare(body, tokenizer, context_length)
+
+    arrived = time.monotonic()
+    check_room(router, 1)  # before any work is spent on it
+    async with parsed(request, router, kind, handle) as (body, prepared):
+        if prepared.grammar:
+            checker: GrammarChecker = request.app.state.grammar_checker
+            await checker.check(prepared.tokenizer, prepared.grammar, prepared.grammar_field)
+    generation = Generation(router, prepared, request.scope["request_id"], arrived, id_prefix)
+    return Reply(generation, make_formatter(generation, body))
