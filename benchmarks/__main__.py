@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import default_model, goodput, limits, neighbours, penalties, release, slice_model, transport
+from benchmarks import default_model, goodput, limits, neighbours, penalties, refusals, release, slice_model, transport
 from benchmarks.servers import Peers, show_machine
 from benchmarks.slices import SLICES
 from kvbaton.tools.clients.client import Client
@@ -26,6 +26,7 @@ PARTS = {
     "short": neighbours.short_behind_long,
     "spread": neighbours.spread,
     "large-pages": neighbours.large_pages,
+    "refusals": refusals.refusals,
     "release": release.against_release,
     "transformers": default_model.against_transformers,
 }

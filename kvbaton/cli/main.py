@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from kvbaton.cli import flags, tool_commands
 from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
+from kvbaton.refusals import is_refusal
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
 
@@ -130,18 +131,23 @@ def _run(args: argparse.Namespace) -> int:
     return _SERVERS[args.command][0](options)
 
 
+def _report(error: Exception) -> int:
+    """Returns the exit status."""
+    if not (is_refusal(error) or isinstance(error, OSError)):
+        logging.error("crashed", exc_info=error)
+        return 1
+    logging.getLogger("kvbaton").debug("where it was raised:", exc_info=error)
+    print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
+    return EXIT_REFUSED
+
+
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # also in the background of a shell script
     try:
         status = _run(parse(sys.argv[1:]))
-    except (ValueError, OSError) as error:
-        logging.getLogger("kvbaton").debug("where it was raised:", exc_info=True)
-        print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
-        status = EXIT_REFUSED
     except KeyboardInterrupt:
         status = 130
-    except Exception:
-        logging.exception("crashed")
-        status = 1
+    except Exception as error:
+        status = _report(error)
     sys.stdout.flush()
     os._exit(status)  # a peer may still be writing to the pool, so it must not be freed before the process ends

@@ -6,7 +6,7 @@ import pytest
 
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.worker.core import WorkerCore
-from kvbaton.server.worker.handoff import receiver
+from kvbaton.server.worker.handoff import receiver, sender
 from tests.support.simulator import FIELDS, World, simulate
 
 
@@ -109,3 +109,8 @@ def test_keeping_a_sequence_that_no_longer_fits_is_caught(monkeypatch):
 def test_never_leaving_quarantine_is_caught(monkeypatch):
     monkeypatch.setattr(WorkerCore, "needs_restart", False)
     assert "stuck: 0 requests" in first_failure()
+
+
+def test_overlooking_the_pages_that_a_frozen_decode_worker_pins_is_caught(monkeypatch):
+    monkeypatch.setattr(sender.PageSender, "num_quarantined", lambda self, for_at_least_s: 0)
+    assert "stuck" in first_failure()

@@ -132,14 +132,15 @@ class Api:
 
 
 class Role:
-    def __init__(self, folder, command, options):
-        self.folder, self.command, self.options = folder, command, options
+    def __init__(self, folder, command, options, network=None):
+        self.folder, self.command, self.options, self.network = folder, command, options, network
         folder.mkdir()
         self.set()
         self.start()
 
     def start(self):
-        self.process = FORKS.Process(target=faults.run, args=(self.folder, [self.command, *flags(self.options)]))
+        arguments = [self.command, *flags(self.options)]
+        self.process = FORKS.Process(target=faults.run, args=(self.folder, arguments, self.network))
         self.process.start()
         self.pid = self.process.pid
 

@@ -3,6 +3,7 @@
 A test steers the process through `rules.json` in its folder, and reads `trace.jsonl` there.
 """
 
+import ctypes
 import errno
 import hashlib
 import json
@@ -19,8 +20,9 @@ import torch
 
 from kvbaton.cli import main as cli
 from kvbaton.rounding import cdiv
+from kvbaton.server.router import dispatcher
 from kvbaton.server.worker import core, executor, process
-from kvbaton.server.worker.ranks import startup
+from kvbaton.server.worker.ranks import follower, leader, startup
 from kvbaton.transport.base import Range
 from kvbaton.transport.storage.stores import decode_object, encode_object
 from kvbaton.transport.storage.tiers import HostTier
@@ -170,7 +172,20 @@ class FaultyHostTier(HostTier):
         super()._save(page, key)
 
 
-def run(folder, arguments):
+def hold(owner, name, rules, rule):
+    """Calls of that function wait while the rule is set."""
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: rules.wait_while(rule) or function(*arguments))
+
+
+def enter_network(path):
+    with open(path) as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def run(folder, arguments, network=None):
+    if network:
+        enter_network(network)
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -180,5 +195,10 @@ def run(folder, arguments):
     startup.open_transport = lambda options, runner: FaultyTransport(open_transport(options, runner), runner, rules)
     process.open_store = lambda *args: FaultyStore(open_store(*args), rules)
     executor.HostTier = partial(FaultyHostTier, rules)
+    for module in (executor, leader, follower):
+        hold(module, "page_checksums", rules, "hold_checksums")
+    for module in (leader, follower):
+        hold(module, "broadcast_page", rules, "hold_broadcasts")
+    dispatcher.NO_WORKER_TIMEOUT_S = rules["no_worker_timeout_s"] or dispatcher.NO_WORKER_TIMEOUT_S
     sys.argv = ["kvbaton", *arguments]
     cli.main()

@@ -1,6 +1,5 @@
 """Hosts for tests: network namespaces on one cable, with nothing else in reach."""
 
-import ctypes
 import os
 import subprocess
 import uuid
@@ -9,8 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.support.deploy import need
-
-_NETWORK_NAMESPACE = 0x40000000
+from tests.support.faults import enter_network
 
 
 def ip(*words):
@@ -20,6 +18,7 @@ def ip(*words):
 class Host:
     def __init__(self, address, folder, stack):
         self.name, self.address, self.folder, self.stack = f"kvbaton-{uuid.uuid4().hex[:8]}", address, folder, stack
+        self.network = f"/run/netns/{self.name}"
         ip("netns", "add", self.name)
         stack.callback(ip, "netns", "delete", self.name)
         ip("-n", self.name, "link", "set", "lo", "up")
@@ -40,13 +39,12 @@ class Host:
     @contextmanager
     def inside(self):
         """This thread, and those that it starts, open their sockets on this host."""
-        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as there:
-            libc = ctypes.CDLL(None)
-            assert libc.setns(there.fileno(), _NETWORK_NAMESPACE) == 0
+        with open("/proc/thread-self/ns/net") as home:
+            enter_network(self.network)
             try:
                 yield
             finally:
-                assert libc.setns(home.fileno(), _NETWORK_NAMESPACE) == 0
+                enter_network(f"/proc/self/fd/{home.fileno()}")
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
-Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power,
-a store that is slow or dead, and a request that kills each worker that runs it. Every request must end all the same.
+Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
+or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
+all the same.
 
 `python -m tests.support.simulator FIRST LAST` runs those seeds. A failure names its seed, and repeats exactly.
 """
@@ -165,10 +166,13 @@ class Worker(Process):
         """Nothing is held, but for a small quarantine that a lost host keeps for ever."""
         transfers = self.core.receiver.transfers.values()
         lost = [each for each in transfers if self.world.processes[each.peer.id].thaws == NEVER and not each.seq]
+        writes = self.core.sender.transfers.values()
+        stuck = [each for each in writes if self.world.processes[each.peer_id].thaws == NEVER and not each.seq]
         pages = {page for transfer in lost for page in transfer.pages}
+        pages |= {page for transfer in stuck for page in transfer.pages_in_flight}
         return (
-            self.core.idle
-            and len(lost) == len(transfers)
+            not (self.core.streams or self.core.tier_loader.loads)
+            and (len(lost), len(stuck)) == (len(transfers), len(writes))
             and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
             and pages.issuperset(self.writers)
         )
@@ -176,7 +180,7 @@ class Worker(Process):
     def handle(self, event):
         for command in self.core.handle(event, self.clock()):
             self.executors[type(command)](command)
-        self.check_holds()  # not sooner: a load's pages are released with the command that ends it
+        self.check_holds()
 
     def send(self, command):
         self.world.post(self, *command)
@@ -252,7 +256,8 @@ class Worker(Process):
                 report(None)
                 target.later(world.rng.uniform(0, TRANSPORT_TIMEOUT_S), partial(land, pages))
             elif target.thaws == NEVER:
-                self.later(TRANSPORT_TIMEOUT_S, partial(report, None))
+                if not target.takes_packets:  # or else the transport sees nothing wrong, and waits for ever
+                    self.later(TRANSPORT_TIMEOUT_S, partial(report, None))
             elif world.now < target.thaws:
                 world.at(target.thaws, read)
             else:
@@ -309,7 +314,13 @@ class Worker(Process):
         self.later(slowness + self.world.delay(0.005), next_page)
 
     def end_load(self, command):
-        self.unclaim(self.loads.pop(command.load_id))
+        load = self.loads.pop(command.load_id)
+
+        def finish():
+            self.unclaim(load)
+            self.handle(events.LoadEnded(command.load_id))
+
+        self.later(self.world.delay(0.002), finish)
 
 
 class Router(Process):
@@ -394,8 +405,8 @@ class World:
         victim, chance = self.rng.choice([*self.routers, *self.workers()]), self.rng.random()
         if victim in self.routers or chance < 0.4:
             victim.freeze(self.rng.choice([0.5, 5, 10]))
-        elif chance < 0.65:  # it loses power, so it is never proved dead
-            victim.thaws = NEVER
+        elif chance < 0.65:  # it loses power or stays frozen, so it is never proved dead
+            victim.thaws, victim.takes_packets = NEVER, chance < 0.55
             self.replace(victim)
         else:
             self.crashes += 1

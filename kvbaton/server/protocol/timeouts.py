@@ -36,6 +36,8 @@ CONNECTION_PING_S = 2.0
 DEAD_CONNECTION_S = 6.0
 IDLE_CONNECTION_S = 30.0
 
+# A worker stops telling its peers that it is well while one of its ranks has not taken a call for this long.
+RANK_STALL_S = 2 * POLL_INTERVAL_S
 # A worker exits when one of its ranks has not taken or answered a call for this long.
 RANK_TIMEOUT_S = 15.0
 # For the ranks to find each other. It limits each collective too, and the first waits for the slowest rank to load.

@@ -46,7 +46,7 @@ class LoadPages(NamedTuple):
 
 
 class EndLoad(NamedTuple):
-    """Once this is carried out, the load writes nothing more."""
+    """Ends with `LoadEnded`, after which the load writes nothing more."""
 
     load_id: int
 

@@ -62,12 +62,13 @@ class WorkerCore:
 
     @property
     def idle(self) -> bool:
-        return not (self.streams or self.sender.transfers or self.scheduler.in_flight or self._saves)
+        has_copies = self.sender.transfers or self.tier_loader.loads or self._saves
+        return not (self.streams or self.scheduler.in_flight or has_copies)
 
     @property
     def needs_restart(self) -> bool:
-        """Pages that a silent peer may still write can never be used again. Only a new process has a whole pool."""
-        num_lost = self.receiver.num_quarantined(for_at_least_s=QUARANTINE_RESTART_S)
+        """Pages that wait on a silent peer can never be used again. Only a new process has a whole pool."""
+        num_lost = self._num_quarantined(for_at_least_s=QUARANTINE_RESTART_S)
         return num_lost > _MAX_QUARANTINED_SHARE * self.scheduler.allocator.num_pages
 
     @property
@@ -89,12 +90,14 @@ class WorkerCore:
                 self.receiver.on_checksums(event)
             case events.PageLoaded():
                 self.tier_loader.on_page_loaded(event)
+            case events.LoadEnded(load_id):
+                self.tier_loader.on_load_ended(load_id)
             case events.PagesSaved(save_id):
                 self._on_pages_saved(save_id)
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
-        self.scheduler.capacity = self._capacity(self.receiver.num_quarantined())
+        self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
         self._start_step()
         self.sender.write_ready_pages()
@@ -111,7 +114,7 @@ class WorkerCore:
             "kv_cache_usage_perc": allocator.num_held / allocator.num_pages,
             "kv_pages": allocator.num_pages,
             "kv_pages_held": allocator.num_held,
-            "kv_pages_quarantined": self.receiver.num_quarantined(),
+            "kv_pages_quarantined": self._num_quarantined(),
         }
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
@@ -136,18 +139,21 @@ class WorkerCore:
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
 
+    def _num_quarantined(self, for_at_least_s: float = 0.0) -> int:
+        return self.receiver.num_quarantined(for_at_least_s) + self.sender.num_quarantined(for_at_least_s)
+
     def _capacity(self, num_quarantined: int) -> int:
         config = self.scheduler.config
         return min(self.state.context_length, (config.num_pages - num_quarantined) * config.page_size)
 
     def _lasting_capacity(self) -> int:
-        return self._capacity(self.receiver.num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
+        return self._capacity(self._num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
 
     def _tick(self) -> None:
         self.tier_loader.tick()
         self.receiver.tick()
-        self.sender.tick()
         capacity = self._lasting_capacity()
+        self.sender.tick(capacity)
         for stream in list(self.streams.values()):
             seq = stream.seq
             if self.state.now - stream.last_polled > ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s:

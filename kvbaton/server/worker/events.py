@@ -38,6 +38,10 @@ class PageLoaded(NamedTuple):
     found: bool
 
 
+class LoadEnded(NamedTuple):
+    load_id: int
+
+
 class PagesSaved(NamedTuple):
     save_id: int
 
@@ -47,4 +51,7 @@ class GrammarCompiled(NamedTuple):
     compiled: object  # while something refers to this, the grammar stays compiled
 
 
-Event = MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | PagesSaved | GrammarCompiled
+Event = (
+    MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | LoadEnded | PagesSaved
+    | GrammarCompiled
+)  # fmt: skip

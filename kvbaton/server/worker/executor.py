@@ -13,7 +13,7 @@ from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
-from kvbaton.server.protocol.messages import Report
+from kvbaton.server.protocol.messages import GrantsInProgress, Report
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.ranks.leader import RankGroup
@@ -62,6 +62,8 @@ class CommandExecutor:
 
     def execute(self, command: commands.Command) -> None:
         match command:
+            case commands.Send(_, Report() | GrantsInProgress()) if self._ranks.is_stalled:
+                pass  # no step can run, so peers should take this worker for silent, and move their requests
             case commands.Send(to, message):
                 if isinstance(message, Report):
                     message.metrics |= self._tier_metrics()
@@ -83,7 +85,7 @@ class CommandExecutor:
                     report=lambda found: self._on_loop(self._on_event, events.PageLoaded(load_id, found)),
                 )
             case commands.EndLoad(load_id):
-                self._loads.pop(load_id).cancel()
+                self._when_done(self._loads.pop(load_id).cancel(), lambda _: events.LoadEnded(load_id))
             case commands.SavePages(save_id, tier, pages):
                 saved = self.tiers[tier].save(pages)
                 self._watchdog.watch(f"a copy to the {tier} tier", saved)

@@ -72,6 +72,7 @@ class WorkerProcess:
         self._info = self._describe_worker(config, address)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain_began = 0.0
+        self._refusal: str | None = None
 
     def _describe_model(self, config: EngineConfig) -> messages.Description:
         checkpoint = config.checkpoints["target"]
@@ -123,12 +124,14 @@ class WorkerProcess:
         status = 0
         try:
             while not self._failure.done() and not self._drained():
+                if self._refusal:
+                    raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
                 self._bootstrap.heartbeat(info)
                 self._channel.tick()
                 self._executor.tick()
                 self._on_event(events.Tick())
                 if self._core.needs_restart and not self._core.draining:
-                    log.error("too much of the pool is in quarantine for a silent prefill worker; restart this worker")
+                    log.error("too much of the pool is in quarantine for a silent peer; restart this worker")
                     status = 1
                     self.drain()
                 await asyncio.wait([self._failure], timeout=POLL_INTERVAL_S)
@@ -160,7 +163,7 @@ class WorkerProcess:
             case messages.Members():
                 self._bootstrap.on_answer()
             case messages.Refused(reason) if not self._bootstrap.joined:
-                self._fail(ValueError(f"the bootstrap service refused this worker: {reason}"))
+                self._refusal = reason
             case messages.Describe():
                 self._channel.send(messages.Peer(sender), self._description)
             case _:
@@ -181,8 +184,5 @@ class WorkerProcess:
         """The reference counts cannot be trusted now, so the worker exits, and the router moves its requests."""
         crash = RuntimeError("the worker's state is broken")
         crash.__cause__ = cause
-        self._fail(crash)
-
-    def _fail(self, error: Exception) -> None:
         if not self._failure.done():
-            self._failure.set_exception(error)
+            self._failure.set_exception(crash)

@@ -15,17 +15,18 @@ from kvbaton.server.worker.state import WorkerState
 @dataclass
 class TierLoad:
     id: int
-    seq: Sequence
+    seq: Sequence | None  # None once it has been dropped
     tier: str
     later_tiers: list[str]
-    pages: deque[int]  # still to be filled, and held until they are
+    pages: deque[int]  # still to be filled, and held until they are, or the load has ended
     last_progress: float
+    ending: bool = False
 
 
 class TierLoader:
     """A load takes pages in order until its tier lacks one. After the last tier, `on_done` gets the sequence.
 
-    Unlike a peer's write, a load can be stopped at once, so its pages need no quarantine.
+    Unlike a peer's write, a load can be stopped as soon as its present page is copied, so its pages need no quarantine.
     """
 
     def __init__(self, state: WorkerState, on_done: Callable[[Sequence], None]) -> None:
@@ -42,12 +43,14 @@ class TierLoader:
         self._try_tiers(seq, tiers)
 
     def drop(self, seq: Sequence) -> None:
-        for load in list(self.loads.values()):
+        for load in self.loads.values():
             if load.seq is seq:
-                self._stop(load)
+                load.seq = None
+                self._end(load)
 
     def on_page_loaded(self, event: PageLoaded) -> None:
-        if (load := self.loads.get(event.load_id)) is None:
+        load = self.loads.get(event.load_id)
+        if load is None or load.seq is None or load.ending:
             return
         if event.found:
             for other in self.loads.values():
@@ -59,12 +62,24 @@ class TierLoader:
                 load.seq.counts.cached_tokens += num_tokens
             self._state.counters[f"{load.tier}_hits_total"] += 1
         if not event.found or not load.pages:
-            self._finish(load)
+            self._end(load)
+
+    def on_load_ended(self, load_id: int) -> None:
+        load = self.loads.pop(load_id)
+        for page in load.pages:
+            self._scheduler.allocator.release(page)
+        if load.seq is None:
+            return
+        if load.pages:
+            self._state.counters[f"{load.tier}_misses_total"] += 1
+            if self._scheduler.reuse_cached_pages(load.seq):  # it had never left the pool, though later ones may have
+                return self.begin(load.seq)
+        self._try_tiers(load.seq, load.later_tiers)
 
     def tick(self) -> None:
-        for load in list(self.loads.values()):
+        for load in self.loads.values():
             if self._state.now - load.last_progress > TIER_TIMEOUT_S:
-                self._finish(load)
+                self._end(load)
 
     def _try_tiers(self, seq: Sequence, tiers: list[str]) -> None:
         if not tiers or seq.num_computed >= seq.num_reusable:
@@ -81,17 +96,7 @@ class TierLoader:
         self.loads[load.id] = load
         self._state.commands.append(LoadPages(load.id, tier, wanted))
 
-    def _finish(self, load: TierLoad) -> None:
-        self._stop(load)
-        if load.pages:
-            self._state.counters[f"{load.tier}_misses_total"] += 1
-            if self._scheduler.reuse_cached_pages(load.seq):  # it had never left the pool, though later ones may have
-                return self.begin(load.seq)
-        self._try_tiers(load.seq, load.later_tiers)
-
-    def _stop(self, load: TierLoad) -> None:
-        """`EndLoad` is carried out before any later command, so whatever gets these pages next has them to itself."""
-        del self.loads[load.id]
-        self._state.commands.append(EndLoad(load.id))
-        for page in load.pages:
-            self._scheduler.allocator.release(page)
+    def _end(self, load: TierLoad) -> None:
+        if not load.ending:
+            load.ending = True
+            self._state.commands.append(EndLoad(load.id))

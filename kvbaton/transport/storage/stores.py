@@ -128,4 +128,7 @@ def open_store(url: str, limit: int) -> Store:
         return FolderStore(Path(rest if found else url).expanduser(), limit)
     if scheme not in ("redis", "rediss", "valkey", "valkeys"):
         raise ValueError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
-    return RedisStore(url.replace("valkey", "redis", 1) if scheme.startswith("valkey") else url)
+    try:
+        return RedisStore(url.replace("valkey", "redis", 1) if scheme.startswith("valkey") else url)
+    except ValueError as error:
+        raise ValueError(f"--hicache-storage is not a valid URL: {error}") from None

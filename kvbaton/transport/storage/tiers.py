@@ -25,15 +25,29 @@ _BACK_OFF_S = 1.0
 
 
 class LoadHandle:
-    """A load in flight. Once `cancel` returns it writes no more, however long its store takes to answer."""
+    """A load in flight. It can be cancelled without waiting for its store to answer."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()  # held while a page is written
         self.cancelled = False
+        self._lock = threading.Lock()
+        self._last_write: Future[None] = Future()
+        self._last_write.set_result(None)
 
-    def cancel(self) -> None:
-        with self.lock:
+    def cancel(self) -> "Future[None]":
+        """Done once any page that is being written has been. No other is begun."""
+        with self._lock:
             self.cancelled = True
+            return self._last_write
+
+    def write_unless_cancelled(self, write: Callable[[], bool]) -> bool:
+        with self._lock:
+            if self.cancelled:
+                return False
+            self._last_write = Future()
+        try:
+            return write()
+        finally:
+            self._last_write.set_result(None)
 
 
 class Tier(ABC):
@@ -63,7 +77,7 @@ class Tier(ABC):
     ) -> LoadHandle:
         """Fill these pages in order, each from its key. Reports True for each, and False at the first miss.
 
-        `on_written` counts as part of writing a page, so it is not called once the load is cancelled.
+        `on_written` counts as part of writing a page, so a cancelled load has not ended until it returns.
         """
         handle = LoadHandle()
         earlier_saves = [self._last_save] if self._last_save else []  # one thread runs them all, in order
@@ -88,11 +102,14 @@ class Tier(ABC):
 
     def _load_page(self, page: int, key: bytes, handle: LoadHandle, on_written: Callable[[int], None]) -> bool:
         write = None if handle.cancelled else self._fetch(key)
-        with handle.lock:
-            if write is None or handle.cancelled or not write(page):
+
+        def write_everywhere() -> bool:
+            if write is None or not write(page):
                 return False
             on_written(page)
             return True
+
+        return handle.write_unless_cancelled(write_everywhere)
 
     @abstractmethod
     def _save(self, page: int, key: bytes) -> None: ...

@@ -1,7 +1,7 @@
 """No schema ends or holds up a process that serves others."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import psutil
 import pytest
@@ -84,6 +84,22 @@ def test_plain_requests_and_known_grammars_wait_for_no_compile(pair):
         finally:
             probe.resume()
         assert {response.result().status_code for response in new} == {200}
+
+
+def test_behind_a_stuck_probe_a_new_schema_gets_a_429_and_the_one_inside_a_503(pair):
+    assert ask(pair, {"const": "starts the probe, if need be"}).status_code == 200
+    probe = probe_of(pair)
+    probe.suspend()
+    with ThreadPoolExecutor(2) as threads:
+        responses = as_completed([threads.submit(ask, pair, {"const": f"stuck {index}"}) for index in range(2)])
+        try:
+            waited = next(responses).result()
+        finally:
+            probe.kill()
+        inside = next(responses).result()
+    assert (waited.status_code, waited.headers["retry-after"], "at most 10 s" in waited.text) == (429, "1", True)
+    assert (inside.status_code, "could not be checked" in inside.text) == (503, True)
+    assert [ask(pair, {"const": f"stuck {index}"}).status_code for index in range(2)] == [200, 200]
 
 
 def test_the_probe_starts_on_first_use_is_replaced_and_ends_with_the_router(deploy):

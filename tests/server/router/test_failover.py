@@ -5,13 +5,15 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count, islice
 
 import httpx
 import pytest
 
 from tests.support import tiny
-from tests.support.deploy import Api, body, free_port, join, until
+from tests.support.deploy import WORKER, Api, Role, body, free_port, join, until
+from tests.support.hosts import two_hosts
 
 SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20, "maxItems": 20}
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "numbers", "schema": SCHEMA}}}
@@ -44,6 +46,45 @@ def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, refere
         assert len(json.loads(reply["choices"][0]["text"])) == 20
 
 
+def test_a_stream_leaves_a_decode_worker_that_is_cut_off_and_the_worker_comes_back(tmp_path, checkpoints, reference):
+    with two_hosts(tmp_path) as (near, far), ExitStack() as stack:
+
+        def start(name, host, command, **options):
+            usual = {"host": host.address, "cluster_secret": "sixteen letters!"}
+            role = Role(tmp_path / name, command, usual | options, host.network)
+            stack.callback(lambda: (role.kill(), print(role.log())))
+            return role
+
+        def states():
+            return {worker["host"]: worker["state"] for worker in api.workers("decode")}
+
+        bootstrap = f"{near.address}:8998"
+        worker = WORKER | {"model_path": checkpoints["deepseek"], "bootstrap": bootstrap}
+        worker |= {"disaggregation_transfer_backend": "tcp"}
+        start("bootstrap", near, "bootstrap")
+        start("router", near, "router", bootstrap=bootstrap, min_workers=2)
+        start("prefill", near, "worker", disaggregation_mode="prefill", **worker)
+        victim = start("far", far, "worker", disaggregation_mode="decode", **worker)
+        api, requests = Api(f"http://{near.address}:30000"), [body(40, 60), body(41), body(42)]
+        with near.inside():
+            until(api.healthy, 200)
+            victim.set(step_delay=0.03)
+            with api.stream(requests[0]) as events:
+                first = list(islice(events, 10))
+                far.unplug(True)
+                start("near", near, "worker", disaggregation_mode="decode", **worker)
+                replies = [join(first + list(events))]
+            assert states().get(far.address) != "ready"
+            victim.set(step_delay=0.01)
+            far.unplug(False)
+            until(lambda: states() == {near.address: "ready", far.address: "ready"})
+            replies += api.together(requests[1:])
+            api.wait_clean()
+    assert not reference.differences(api, requests, replies)
+    assert [reply["stats"]["migrations"] for reply in replies] == [1, 0, 0]
+    assert len({reply["stats"]["decode_worker"] for reply in replies[1:]}) == 2
+
+
 def test_with_no_decode_worker_new_requests_get_503_and_a_stream_waits_for_one(deploy, reference):
     cluster, request = deploy(), body(40, 90)
     slow([cluster.decode])
@@ -57,6 +98,20 @@ def test_with_no_decode_worker_new_requests_get_503_and_a_stream_waits_for_one(d
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert 'outcome="unavailable",role="router",worker="router"} 1.0' in cluster.http.get("/metrics").text
     reference.check(cluster, [request], [reply])
+
+
+def test_a_stream_that_no_decode_worker_comes_for_ends_with_an_error(deploy):
+    cluster = deploy(prefill=())
+    cluster.router.set(no_worker_timeout_s=1)
+    cluster.router.kill()
+    cluster.router.start()
+    until(cluster.healthy)
+    slow([cluster.decode])
+    with cluster.stream(body(40, 500)) as events:
+        next(events)
+        cluster.decode.kill()
+        *_, last = events
+    assert "no decode worker with room" in last["error"]["message"]
 
 
 def test_workers_drop_a_dead_routers_requests_and_serve_another_router(deploy, reference):

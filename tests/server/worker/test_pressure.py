@@ -118,7 +118,7 @@ def test_a_late_write_cannot_land_in_another_requests_pages(small, reference):
     small.prefill.set(hold_writes=True)
     with small.stream(body(100, cache_salt="late")):
         small.prefill.wait_at("hold_writes")
-    until(lambda: small.metric("kv_pages_quarantined") == 13)
+    until(lambda: small.metric("kv_pages_quarantined", "decode") == 13)
     other = body(tiny.prompt(100, 1))
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(small.complete, other)

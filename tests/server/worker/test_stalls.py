@@ -49,6 +49,27 @@ def test_a_lasting_quarantine_moves_requests_on_and_ends_in_a_restart(deploy, re
     reference.check(cluster, [later])
 
 
+def test_pages_that_a_frozen_decode_worker_pins_hold_up_no_other_and_return_when_it_thaws(deploy, reference):
+    """Over TCP, a write to a frozen process neither ends nor fails."""
+    cluster = deploy(prefill=[{"max_total_tokens": 160}], decode=[{}, {}])
+    cluster.prefill.set(hold_writes=True)
+    first, small = body(100), body(30)
+    with cluster.stream(first) as events:
+        cluster.prefill.wait_at("hold_writes")
+        victim = cluster.busy("decode")
+        victim.signal(signal.SIGSTOP)
+        cluster.prefill.set()
+        replies = [join(list(events))]
+    assert cluster.metric("kv_pages_quarantined", "prefill") == 13
+    large = body(tiny.prompt(100, 1))  # it needs 13 of the prefill worker's 20 pages
+    replies += cluster.together([large, small])
+    assert [reply["stats"]["transferred_tokens"] for reply in replies[1:]] == [0, 29]
+    victim.signal(signal.SIGCONT)
+    reference.check(cluster, [first, large, small], replies, recomputed=None)
+    (after,) = reference.check(cluster, [body(tiny.prompt(100, 2))])
+    assert after["stats"]["transferred_tokens"] == 99
+
+
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_of_fifty_requests_only_the_one_that_kills_workers_fails(deploy, reference, role):
     cluster = deploy(**{role: [{}] * 3})

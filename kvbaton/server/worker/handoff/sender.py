@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.sequence import Sequence, SequenceStatus
 from kvbaton.server.protocol.messages import (
     Grant,
     GrantClosed,
@@ -40,6 +40,7 @@ class OutboundTransfer:
     write_bytes: int = MIN_WRITE_BYTES
     write_began: float = 0.0
     last_progress: float = 0.0  # when that write began, or any write to this peer last finished
+    ended_at: float = 0.0
 
 
 class PageSender:
@@ -47,6 +48,8 @@ class PageSender:
 
     `GrantClosed` promises that a grant's pages will never be written again, and decode frees them on its word. So it
     is sent only with no write in flight, and a grant that arrives after it is refused.
+
+    A write to a frozen decode worker may never end. The pages that it reads then stay held, in quarantine.
     """
 
     def __init__(self, state: WorkerState, remove_sequence: Callable[[Sequence], None]) -> None:
@@ -60,6 +63,11 @@ class PageSender:
     @property
     def num_tokens_to_compute(self) -> int:
         return sum(transfer.seq.num_missing for transfer in self.transfers.values() if transfer.seq)
+
+    def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
+        cutoff = self._state.now - for_at_least_s
+        ended = (each for each in self.transfers.values() if not each.seq and each.ended_at <= cutoff)
+        return len({page for transfer in ended for page in transfer.pages_in_flight})  # grants may share a prefix
 
     def on_grant(self, peer_id: str, grant: Grant) -> None:
         state = self._state
@@ -124,12 +132,15 @@ class PageSender:
         if transfer.next_page_index == transfer.grant.first_page_index + len(transfer.grant.pages):
             self._end(transfer)
 
-    def tick(self) -> None:
+    def tick(self, capacity: int) -> None:
+        """A grant that needs more than `capacity` tokens of room is closed, so that decode turns elsewhere."""
         now = self._state.now
         for transfer in list(self.transfers.values()):
             peer_is_silent = now - transfer.last_polled > self._state.peer_timeout_s
             write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
-            if peer_is_silent or write_is_stuck:
+            seq = transfer.seq
+            cannot_fit = seq and seq.status is SequenceStatus.WAITING and seq.room_needed > capacity
+            if peer_is_silent or write_is_stuck or cannot_fit:
                 self._end(transfer)
 
     def _write(self, transfer: OutboundTransfer, seq: Sequence, indices: range) -> None:
@@ -163,6 +174,7 @@ class PageSender:
         if transfer.seq:
             self._remove_sequence(transfer.seq)
             transfer.seq = None
+            transfer.ended_at = self._state.now
         if not transfer.pages_in_flight:
             del self.transfers[transfer.peer_id, transfer.grant.grant_id]
             self._send_closed(transfer.peer_id, transfer.grant.grant_id)

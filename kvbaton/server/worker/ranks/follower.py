@@ -14,21 +14,27 @@ from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen
 from kvbaton.server.worker.ranks import startup
-from kvbaton.server.worker.ranks.link import RankLink, abort_worker, new_control_group
+from kvbaton.server.worker.ranks.link import RankLink, abort_worker, broadcast_page, new_group
 from kvbaton.transport.base import Range, Transport, page_checksums
 
 log = logging.getLogger(__name__)
 
 
 class Follower:
-    """Its public methods are what the leader may call. One that returns a future replies when that is done."""
+    """Its public methods are what the leader may call. One that returns a future replies when that is done.
 
-    def __init__(self, runner: ModelRunner, transport: Transport, address: str) -> None:
+    They run on the loop that starts this rank's steps, so whatever touches a page's bytes goes to a thread.
+    """
+
+    def __init__(self, runner: ModelRunner, transport: Transport, address: str, page_group: Any) -> None:
         self._runner = runner
         self._transport = transport
         self._address = address
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._step_decoder = StepDecoder()
+        self._checksum_thread = ThreadPoolExecutor(1, "checksum")
+        self._page_thread = ThreadPoolExecutor(1, "page")
+        self._page_group = page_group
 
     def describe(self) -> tuple[bytes, str]:
         return self._transport.descriptor, self._address
@@ -45,11 +51,17 @@ class Follower:
     def ping_transport(self) -> "Future[None]":
         return self._transport.ping()
 
-    def checksums(self, pages: list[int], labels: list[bytes]) -> list[int]:
-        return page_checksums(self._runner.pool.memory, pages, labels)
+    def checksums(self, pages: list[int], labels: list[bytes]) -> "Future[list[int]]":
+        return self._checksum_thread.submit(page_checksums, self._runner.pool.memory, pages, labels)
 
-    def put_page(self, page: int, content: bytes) -> None:
-        self._runner.pool.memory[page] = np.frombuffer(content, np.uint8)
+    def receive_page(self, page: int) -> "Future[None]":
+        return self._page_thread.submit(self._receive_page, page)
+
+    def _receive_page(self, page: int) -> None:
+        pool = self._runner.pool.memory
+        content = np.empty(pool.shape[1], np.uint8)  # gloo cannot reach a GPU's pool
+        broadcast_page(content, self._page_group)
+        pool[page] = content
 
     def _step(self, encoded: list[Any]) -> None:
         try:
@@ -65,12 +77,14 @@ def run_follower(options: ServerOptions, rank: int) -> NoReturn:
     with listen(options.host, 0) as liveness:
         address = join_address(startup.advertised_host(options), liveness.getsockname()[1])
         runner = startup.load_runner(options, EngineConfig(options), rank)
-        follower = Follower(runner, startup.open_transport(options, runner), address)
-        leader = RankLink(new_control_group(), rank=0)
+        transport = startup.open_transport(options, runner)
+        call_group, page_group = new_group(), new_group()
+        follower = Follower(runner, transport, address, page_group)
+        leader = RankLink(call_group, rank=0)
 
-        def reply_when_done(call_id: int, done: "Future[None]") -> None:
+        def reply_when_done(call_id: int, done: "Future[Any]") -> None:
             error = done.exception()
-            leader.send((call_id, None, None if error is None else str(error)))
+            leader.send((call_id, done.result(), None) if error is None else (call_id, None, str(error)))
 
         while True:
             call_id, method, arguments = leader.receive()

@@ -13,7 +13,7 @@ from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.engine.step_deltas import StepEncoder
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
-from kvbaton.server.worker.ranks.link import RankLink, new_control_group
+from kvbaton.server.worker.ranks.link import RankLink, abort_worker, broadcast_page, new_group
 from kvbaton.transport.base import Range, Transport, page_checksums
 
 
@@ -46,8 +46,9 @@ class RankGroup:
         self._runner = runner
         self._transport = transport
         self._pool = runner.pool.memory
-        group = new_control_group() if runner.group.size > 1 else None
-        self._followers = [RankLink(group, rank) for rank in range(1, runner.group.size)]
+        call_group, self._page_group = (new_group(), new_group()) if runner.group.size > 1 else (None, None)
+        self._followers = [RankLink(call_group, rank) for rank in range(1, runner.group.size)]
+        self._replicate_lock = threading.Lock()
         self._pending_calls: dict[int, Future[Any]] = {}
         self._call_ids = itertools.count()
         self._write_turns = itertools.count()
@@ -58,6 +59,10 @@ class RankGroup:
         described = _results(self._call_all("describe"))
         self.descriptor = msgspec.msgpack.encode([transport.descriptor, *(descriptor for descriptor, _ in described)])
         self.addresses = tuple(address for _, address in described)
+
+    @property
+    def is_stalled(self) -> bool:
+        return any(follower.is_stalled for follower in self._followers)
 
     def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
         if not self._followers:
@@ -105,8 +110,15 @@ class RankGroup:
 
     def replicate(self, page: int) -> None:
         """Give the followers this rank's copy of a page."""
-        if self._followers:
-            _results(self._call_all("put_page", page, self._pool[page].tobytes()))
+        if not self._followers:
+            return
+        with self._replicate_lock:  # the followers take the bytes in the order of the calls
+            calls = self._call_all("receive_page", page)
+            broadcast_page(self._pool[page], self._page_group)
+        try:
+            _results(calls)
+        except (TimeoutError, ConnectionError) as error:  # a miss would free a page that a follower may yet write
+            abort_worker(f"a rank did not take a page ({error!r})")
 
     def _call_all(self, method: str, *arguments: object) -> list["Future[Any]"]:
         return [self._call(follower, method, *arguments) for follower in self._followers]
