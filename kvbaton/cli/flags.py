@@ -1,15 +1,18 @@
 """The servers' flags, from the command line, a YAML file and the environment, checked in one place."""
 
 import argparse
-import difflib
 import math
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import Field, fields
 from functools import partial
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
+from kvbaton.cli import foreign_flags
+from kvbaton.cli.hints import hint
+from kvbaton.cli.settings import Setting, from_command_line, from_file
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
 
@@ -43,12 +46,15 @@ def _value_type(field: Field[Any]) -> Any:
     return (get_args(field.type) or (field.type,))[0]
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), 1)
-    return f"; did you mean {close[0]}?" if close else ""
+def _is_list(field: Field[Any]) -> bool:
+    return get_origin(field.type) is tuple
 
 
 def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    """Only for `--help`. argparse stops at the first problem, so `OptionReader` does the reading."""
+    if "model" in GROUPS[command]:
+        parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        parser.epilog = "vLLM's and SGLang's common flags are understood too."
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     groups = {name: parser.add_argument_group(name) for name in GROUPS[command]}
     for field in fields_of(command):
@@ -57,9 +63,10 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
         if kind is bool:
             add(help=rules["help"], action="store_const", const="true")
             continue
-        default = "" if field.default is None else f" (default: {field.default})"
+        default = "" if field.default in (None, ()) else f" (default: {field.default})"
+        nargs = "+" if _is_list(field) else None
         usual_metavar = "|".join(rules.get("choices", ())) or _METAVARS[kind]
-        add(help=rules["help"] + default, metavar=rules.get("metavar", usual_metavar))
+        add(help=rules["help"] + default, metavar=rules.get("metavar", usual_metavar), nargs=nargs)
 
 
 def _parse(field: Field[Any], text: str) -> Any:
@@ -88,55 +95,136 @@ def _parse(field: Field[Any], text: str) -> Any:
     raise ValueError(f"takes a {'whole number' if kind is int else 'number'} {span}, not {text!r}")
 
 
-def read_config(path: str) -> dict[str, tuple[str, str]]:
-    """Each flag's text, and where it stands. Values are never typed by YAML's rules, so `007` stays as written."""
-    import yaml
-
-    try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{path} must hold lines of `flag: value`")
-    values, seen = {}, set()
-    for key, value in root.value if root else ():
-        name = str(key.value).lstrip("-").replace("-", "_").lower()
-        where = f"{path}, line {key.start_mark.line + 1}: {key.value}"
-        if name not in _FIELDS and name != "version":
-            known = [known.replace("_", "-") for known in _FIELDS]
-            raise ValueError(f"{where} is not a flag{suggestion(name.replace('_', '-'), known)}")
-        if name in seen or not isinstance(value, yaml.ScalarNode):
-            raise ValueError(f"{where} takes one value")
-        seen.add(name)
-        if name == "version" and value.value != str(CONFIG_VERSION):
-            raise ValueError(f"{where} is {value.value}, and this release reads version {CONFIG_VERSION}")
-        if name != "version" and not value.tag.endswith(":null"):
-            values[name] = value.value, where
-    return values
+def _parse_values(field: Field[Any], values: list[str]) -> Any:
+    if _is_list(field):
+        if len(values) == 1 and values[0].startswith("["):  # vLLM writes a list as JSON
+            values = re.findall(r'"([^"]*)"', values[0])
+        return tuple(_parse(field, value) for value in values)
+    if len(values) != 1:
+        raise ValueError("takes one value")
+    return _parse(field, values[0])
 
 
-def read_options(command: str, args: argparse.Namespace) -> ServerOptions:
-    """A file may hold other commands' flags too, so that one file can describe a deployment."""
-    given = read_config(args.config) if args.config else {}
-    for name, variable in SECRET_VARIABLES.items():
-        if os.environ.get(variable):
-            given[name] = os.environ[variable], variable
-    ours = {field.name for field in fields_of(command)}
-    given |= {name: (getattr(args, name), flag_name(name)) for name in ours if getattr(args, name) is not None}
-    values = {}
-    for name, (text, where) in given.items():
+def _max_values(name: str) -> float:
+    """A flag that will be refused takes all that follows it, so that no value of its own is reported too."""
+    if field := _FIELDS.get(foreign_flags.ALIASES.get(name, name)):
+        return math.inf if _is_list(field) else 0 if _value_type(field) is bool else 1
+    if foreign_flags.is_switch(name):
+        return 0
+    is_known = name in ("config", "speculative_config", *foreign_flags.TRANSLATED)
+    return 1 if is_known or foreign_flags.is_ignored(Setting(name, ["1"], "")) else math.inf
+
+
+class OptionReader:
+    """Gathers one command's options from its sources, of which the last wins, and every problem that they have."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._ours = {field.name for field in fields_of(command)}
+        self._values: dict[str, Any] = {}
+        self._given: set[str] = set()  # even if its value was refused
+        self._problems: list[str] = []
+        self.ignored: list[str] = []  # vLLM's and SGLang's flags that mean nothing here
+
+    def read(self, words: list[str]) -> ServerOptions:
+        settings = from_command_line(words, _max_values)
+        for setting in [setting for setting in settings if setting.name == "config"][-1:]:
+            self._read_file(setting)
+        for name, variable in SECRET_VARIABLES.items():
+            if os.environ.get(variable):
+                self._take(Setting(name, [os.environ[variable]], variable), shared=True)
+        self._read_command_line([setting for setting in settings if setting.name != "config"])
+        self._check_together()
+        if not self._problems:
+            return ServerOptions(**{name: value for name, value in self._values.items() if name in self._ours})
+        if len(self._problems) == 1:
+            raise ValueError(self._problems[0])
+        error = ValueError(f"the flags have {len(self._problems)} problems:")
+        for problem in self._problems:
+            error.add_note(problem)
+        raise error
+
+    def _read_file(self, config: Setting) -> None:
+        if not config.values:
+            return self._problems.append("--config takes a file")
         try:
-            values[name] = _parse(_FIELDS[name], text)
+            settings = from_file(config.values[0])
+        except (ValueError, OSError) as error:
+            return self._problems.append(str(error))
+        seen: set[str] = set()
+        for setting in settings:
+            if setting.name == "version":
+                if setting.values != [str(CONFIG_VERSION)]:
+                    found = f"{setting.where} is {' '.join(setting.values)}"
+                    self._problems.append(f"{found}, and this release reads version {CONFIG_VERSION}")
+                continue
+            for name in self._take(setting, shared=True):
+                if name in seen:
+                    self._problems.append(f"{setting.where} takes one value, and an earlier line has set it")
+                seen.add(name)
+
+    def _read_command_line(self, settings: list[Setting]) -> None:
+        has_model = "model_path" not in self._ours
+        for setting in settings:
+            if setting.name:
+                has_model |= "model_path" in self._take(setting, shared=False)
+        for setting in settings:
+            if setting.name:
+                continue
+            if has_model:
+                self._problems.append(f"{setting.where} follows no flag that takes it")
+            else:
+                self._take(setting._replace(name="model_path"), shared=False)
+            has_model = True
+
+    def _take(self, written: Setting, shared: bool) -> list[str]:
+        """Returns the options that it sets. A `shared` source may hold other commands' flags too."""
+        names = []
+        settings = []
+        with self._reporting(written):
+            settings = foreign_flags.expand(written)
+        for setting in settings:
+            if foreign_flags.is_ignored(setting):
+                self.ignored.append(flag_name(setting.name))
+                continue
+            with self._reporting(setting):
+                name, values, _ = foreign_flags.translate(setting)
+                self._check_name(name, shared)
+                names.append(name)
+                self._given.add(name)
+                self._values[name] = _parse_values(_FIELDS[name], values)
+        return names
+
+    @contextmanager
+    def _reporting(self, setting: Setting) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
-            raise ValueError(f"{where} {error}") from None
-    for name in ("bootstrap", "disaggregation_mode"):
-        if name in ours and name not in values and not values.get("dry_run"):
-            raise ValueError(f"{flag_name(name)} is required")
-    if 0 < len(values.get("cluster_secret", "")) < _MIN_SECRET_CHARS:
-        raise ValueError(f"the cluster secret must have at least {_MIN_SECRET_CHARS} characters")
-    watchdog_timeout = values.get("watchdog_timeout", WATCHDOG_TIMEOUT_S) if "watchdog_timeout" in ours else math.inf
-    check_order(values.get("peer_timeout", PEER_TIMEOUT_S), watchdog_timeout)
-    return ServerOptions(**{name: value for name, value in values.items() if name in ours})
+            self._problems.append(f"{setting.where} {error}")
+
+    def _check_name(self, name: str, shared: bool) -> None:
+        if name.partition(".")[0] in _FIELDS and "." in name:
+            raise ValueError("takes one value")
+        if name not in _FIELDS:
+            known = [*_FIELDS, *foreign_flags.ALIASES, *foreign_flags.TRANSLATED, *foreign_flags.IGNORED, "config"]
+            raise ValueError(f"is not a flag{hint(name, known, prefix='' if shared else '--')}")
+        if name not in self._ours and not shared:
+            takers = " and ".join(f"`kvbaton {command}`" for command in GROUPS if _FIELDS[name] in fields_of(command))
+            raise ValueError(f"is for {takers}, not `kvbaton {self._command}`")
+
+    def _check_together(self) -> None:
+        values = self._values
+        for name in ("bootstrap", "disaggregation_mode"):
+            if name in self._ours and name not in self._given and not values.get("dry_run"):
+                self._problems.append(f"{flag_name(name)} is required")
+        if 0 < len(values.get("cluster_secret", "")) < _MIN_SECRET_CHARS:
+            self._problems.append(f"the cluster secret must have at least {_MIN_SECRET_CHARS} characters")
+        has_watchdog = "watchdog_timeout" in self._ours
+        watchdog_timeout = values.get("watchdog_timeout", WATCHDOG_TIMEOUT_S) if has_watchdog else math.inf
+        try:
+            check_order(values.get("peer_timeout", PEER_TIMEOUT_S), watchdog_timeout)
+        except ValueError as error:
+            self._problems.append(str(error))
 
 
 def command_line(command: str, options: ServerOptions) -> tuple[list[str], dict[str, str]]:
@@ -147,6 +235,8 @@ def command_line(command: str, options: ServerOptions) -> tuple[list[str], dict[
             continue
         if field.name in SECRET_VARIABLES:
             environment[SECRET_VARIABLES[field.name]] = value
+        elif _is_list(field):
+            arguments += [flag_name(field.name), *value]
         else:
             arguments.append(flag_name(field.name) + ("" if value is True else f"={value}"))
     return arguments, environment

@@ -12,9 +12,13 @@ from typing import NoReturn
 
 from kvbaton.cli import flags, tool_commands
 from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
+from kvbaton.cli.hints import hint
+from kvbaton.cli.settings import normal_name
 from kvbaton.refusals import is_refusal
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
+
+log = logging.getLogger("kvbaton")
 
 HTTP_PORT = 30000
 BOOTSTRAP_PORT = 8998
@@ -113,22 +117,35 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
-        parser.error(f"{args.command} does not take {word}{flags.suggestion(word, map(flags.flag_name, vars(args)))}")
+        parser.error(f"{args.command} does not take {word}{hint(normal_name(word), vars(args))}")
     return args
 
 
-def _run(args: argparse.Namespace) -> int:
-    name = getattr(args, "disaggregation_mode", None) or args.command
-    logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("kvbaton").setLevel(logging.INFO)
-    if args.command not in _SERVERS:
-        return int(args.run(args))
+def _start_logging(name: str, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(level.upper())
+
+
+def _run_server(command: str, words: list[str]) -> int:
     exit_with_parent()
-    options = flags.read_options(args.command, args)
-    logging.getLogger("kvbaton").setLevel(options.log_level.upper())
+    reader = flags.OptionReader(command)
+    options = reader.read(words)
+    _start_logging(options.disaggregation_mode or command, options.log_level)
+    if reader.ignored:
+        log.warning("ignoring flags that kvbaton does not need: %s", ", ".join(dict.fromkeys(reader.ignored)))
     for address in filter(None, (options.bootstrap, options.dist_init_addr)):
         split_address(address)
-    return _SERVERS[args.command][0](options)
+    return _SERVERS[command][0](options)
+
+
+def _run(argv: list[str]) -> int:
+    if argv and argv[0] in _SERVERS:
+        if not {"-h", "--help"} & set(argv):
+            return _run_server(argv[0], argv[1:])
+        argv = [argv[0], "--help"]
+    args = parse(argv)
+    _start_logging(args.command, "info")
+    return int(args.run(args))
 
 
 def _report(error: Exception) -> int:
@@ -136,15 +153,17 @@ def _report(error: Exception) -> int:
     if not (is_refusal(error) or isinstance(error, OSError)):
         logging.error("crashed", exc_info=error)
         return 1
-    logging.getLogger("kvbaton").debug("where it was raised:", exc_info=error)
+    log.debug("where it was raised:", exc_info=error)
     print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
+    for note in getattr(error, "__notes__", ()):
+        print(" ", " ".join(note.split()), file=sys.stderr)
     return EXIT_REFUSED
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # also in the background of a shell script
     try:
-        status = _run(parse(sys.argv[1:]))
+        status = _run(sys.argv[1:])
     except KeyboardInterrupt:
         status = 130
     except Exception as error:

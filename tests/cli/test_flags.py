@@ -5,15 +5,13 @@ import sys
 
 import pytest
 
-from kvbaton.cli import main as cli
-from kvbaton.cli.flags import GROUPS, command_line, fields_of, flag_name, read_options
+from kvbaton.cli.flags import GROUPS, OptionReader, command_line, fields_of, flag_name
 from kvbaton.server.options import ServerOptions
 from tests.support import ROOT
 
 
-def options(*argv):
-    args = cli.parse(list(argv))
-    return read_options(args.command, args)
+def options(command, *words):
+    return OptionReader(command).read(list(words))
 
 
 def test_help_is_grouped_and_imports_nothing_heavy():

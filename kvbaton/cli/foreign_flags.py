@@ -1,0 +1,133 @@
+"""vLLM's and SGLang's flags. Each is translated into ours, ignored, or refused with what to do instead.
+
+A flag is ignored only if it asks for what kvbaton does anyway, or tunes machinery that kvbaton does not have.
+"""
+
+import json
+import re
+
+from kvbaton.cli.settings import Setting, normal_name
+
+_RENAMED = {
+    "model_path": "model",
+    "tp_size": "tp tensor_parallel_size",
+    "context_length": "max_model_len",
+    "max_running_requests": "max_num_seqs",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "page_size": "block_size",
+    "mem_fraction_static": "gpu_memory_utilization mem_fraction mem_frac",
+    "quantization": "q",
+    "dist_init_addr": "nccl_init_addr",
+    "disable_radix_cache": "no_enable_prefix_caching",
+    "speculative_algorithm": "speculative_algo speculative_config.method",
+    "speculative_num_steps": "num_speculative_tokens speculative_config.num_speculative_tokens",
+    "speculative_draft_model_path": "speculative_draft_model speculative_model speculative_config.model",
+}
+ALIASES = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
+
+# Their values are other words too.
+_TRUTHS = {"true": "false", "yes": "false", "on": "false", "false": "true", "no": "true", "off": "true"}
+TRANSLATED = {
+    "enable_prefix_caching": ("disable_radix_cache", _TRUTHS),
+    "generation_config": ("sampling_defaults", {"auto": "model", "vllm": "openai"}),
+}
+
+_IGNORED_SWITCHES = """
+    trust_remote_code enable_metrics enable_cache_report enable_prompt_tokens_details enable_request_id_headers
+    enable_auto_tool_choice enable_reasoning enable_chunked_prefill enable_mixed_chunk enable_hierarchical_cache
+    enable_deterministic_inference enable_expert_parallel enable_eplb
+    enforce_eager disable_cuda_graph enable_torch_compile async_scheduling disable_overlap_schedule skip_server_warmup
+    disable_custom_all_reduce enable_p2p_check enable_flashinfer_allreduce_fusion disable_shared_experts_fusion
+    sleep_on_idle log_requests enable_log_requests disable_log_requests disable_log_stats disable_uvicorn_access_log
+"""
+_IGNORED_WITH_VALUES = """
+    reasoning_parser tokenizer_mode chat_template_content_format seed random_seed max_logprobs stream_interval
+    ep ep_size expert_parallel_size moe_a2a_backend moe_runner_backend deepep_mode all2all_backend
+    attention_backend sampling_backend grammar_backend guided_decoding_backend distributed_executor_backend
+    nsa_prefill_backend nsa_decode_backend dsa_prefill_backend dsa_decode_backend
+    cuda_graph_max_bs compilation_config cc model_loader_extra_config tokenizer_worker_num api_server_count dist_timeout
+    max_prefill_tokens schedule_policy schedule_conservativeness swap_space
+    hicache_write_policy hicache_io_backend hicache_mem_layout
+    speculative_eagle_topk speculative_num_draft_tokens
+    speculative_config.prompt_lookup_min speculative_config.prompt_lookup_max
+    decode_log_interval log_requests_level log_level_http uvicorn_log_level max_log_len
+"""
+_SWITCHES = {f"{negation}{name}" for name in _IGNORED_SWITCHES.split() for negation in ("", "no_")}
+IGNORED = _SWITCHES | set(_IGNORED_WITH_VALUES.split())
+
+_DEGREES = {  # refused, unless they are 1
+    "dp dp_size data_parallel_size": "for replicas, use --decode-workers and --prefill-workers",
+    "pp pp_size pipeline_parallel_size": "to span hosts, use --tp-size with --nnodes on `kvbaton worker`",
+}
+_ALTERNATIVES = {
+    "enable_dp_attention enable_dp_lm_head": "leave it out: attention heads are divided among --tp-size ranks",
+    "tokenizer tokenizer_path": "put the tokenizer's files in the model's folder",
+    "skip_tokenizer_init": "leave it out: a prompt may always be token ids",
+    "revision": "download that revision, and give its folder as the model",
+    "download_dir": "set HF_HUB_CACHE",
+    "hf_overrides json_model_override_args rope_scaling rope_theta": "edit config.json in a copy of the model's folder",
+    "override_generation_config preferred_sampling_params": "edit generation_config.json, and use --sampling-defaults",
+    "default_chat_template_kwargs": "send chat_template_kwargs with each request",
+    "enable_lora lora_modules lora_paths max_loras max_lora_rank": "merge the adapter into the checkpoint",
+    "cpu_offload_gb": "weights stay on their device; divide them with --tp-size",
+    "num_gpu_blocks_override kv_cache_memory_bytes": "size the pool in tokens, with --max-total-tokens",
+    "hicache_ratio kv_offloading_size": "size the host tier in GB, with --hicache-size",
+    "hicache_storage_backend": "give --hicache-storage a folder or a redis:// URL",
+    "kv_transfer_config": "`kvbaton serve` is disaggregated already; `kvbaton worker` takes --disaggregation-mode",
+    "disaggregation_bootstrap_port": "run `kvbaton bootstrap --port`, and give workers and routers --bootstrap",
+    "disaggregation_ib_device": "set UCX_NET_DEVICES",
+    "master_addr master_port": "use --dist-init-addr HOST:PORT",
+    "base_gpu_id gpu_id_step": "set CUDA_VISIBLE_DEVICES",
+    "ssl_keyfile ssl_certfile root_path": "put a reverse proxy in front",
+}
+REFUSED = {name: advice for names, advice in (_DEGREES | _ALTERNATIVES).items() for name in names.split()}
+_REFUSED_VALUES = {
+    ("quantization", "fp8"): "leave it out: an FP8 checkpoint is served as FP8",
+    ("chunked_prefill_size", "-1"): "prompts are always chunked, which changes no answer; give a size",
+}
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def is_switch(name: str) -> bool:
+    return name in _SWITCHES or name in ("enable_prefix_caching", "no_enable_prefix_caching")
+
+
+def is_ignored(setting: Setting) -> bool:
+    name, values, _ = setting
+    if name == "max_model_len":
+        return values in (["-1"], ["auto"])  # as much as fits
+    if any(name in names.split() for names in _DEGREES):
+        return values == ["1"]
+    return name in IGNORED or name.partition(".")[0] in IGNORED
+
+
+def expand(setting: Setting) -> list[Setting]:
+    """vLLM's `--speculative-config JSON`, as a setting for each key."""
+    if setting.name != "speculative_config":
+        return [setting]
+    try:
+        keys = json.loads("".join(setting.values)).items()
+    except (ValueError, AttributeError):
+        raise ValueError("takes a JSON object") from None
+    return [Setting(f"{setting.name}.{normal_name(key)}", [str(value)], f"{setting.where}.{key}") for key, value in keys]
+
+
+def translate(setting: Setting) -> Setting:
+    """As our own flag would say it, which it may be already."""
+    name, values, where = setting
+    if advice := REFUSED.get(name.partition(".")[0]):
+        raise ValueError(f"is not supported; {advice}")
+    if len(values) != 1:
+        return Setting(TRANSLATED[name][0] if name in TRANSLATED else ALIASES.get(name, name), values, where)
+    (value,) = values
+    if name in TRANSLATED:
+        name, words = TRANSLATED[name]
+        if value.lower() not in words:
+            raise ValueError(f"takes one of {', '.join(words)}, not {value!r}")
+        value = words[value.lower()]
+    elif name in ("max_model_len", "max_num_batched_tokens") and (size := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
+        value = str(int(size[1]) * _MULTIPLES[size[2]])
+    name = ALIASES.get(name, name)
+    if advice := _REFUSED_VALUES.get((name, value.lower())):
+        raise ValueError(f"{value} is not supported; {advice}")
+    return Setting(name, [value], where)

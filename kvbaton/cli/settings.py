@@ -1,0 +1,62 @@
+"""Reads flags as they were written, on a command line or in a YAML file. Nothing here knows what they mean."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_FLAG = re.compile(r"--?[A-Za-z]")  # so -1 is a value
+
+
+class Setting(NamedTuple):
+    name: str  # as a field is named; empty for a word that follows no flag
+    values: list[str]
+    where: str  # how a message names it
+
+
+def normal_name(spelling: str) -> str:
+    return spelling.strip().lstrip("-").replace("-", "_").lower()
+
+
+def from_command_line(words: list[str], max_values: Callable[[str], float]) -> list[Setting]:
+    """`max_values` says how many of the words after a flag may be its own. A switch has none, and is then true."""
+    settings: list[Setting] = []
+    room = 0.0
+    for word in words:
+        if _FLAG.match(word):
+            spelling, has_value, value = word.partition("=")
+            name = normal_name(spelling)
+            room = 0 if has_value else max_values(name)
+            settings.append(Setting(name, [value] if has_value else [] if room else ["true"], spelling))
+        elif room:
+            settings[-1].values.append(word)
+            room -= 1
+        else:
+            settings.append(Setting("", [word], repr(word)))
+    return settings
+
+
+def from_file(path: str) -> list[Setting]:
+    """Values are never typed by YAML's rules, so `007` stays as written."""
+    import yaml
+
+    try:
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path} must hold lines of `flag: value`")
+    return [setting for key, value in (root.value if root else ()) for setting in _from_line(path, key, value)]
+
+
+def _from_line(path: str, key: Any, value: Any) -> Iterator[Setting]:
+    """A mapping's keys are joined to its name with a dot, as vLLM writes them on a command line."""
+    pairs = [(str(key.value), key, value)]
+    if value.id == "mapping":
+        pairs = [(f"{key.value}.{inner.value}", inner, node) for inner, node in value.value]
+    for spelling, named, node in pairs:
+        if node.tag.endswith(":null"):
+            continue
+        items = node.value if node.id == "sequence" else [node]
+        values = [item.value for item in items] if all(item.id == "scalar" for item in items) else []
+        yield Setting(normal_name(spelling), values, f"{path}, line {named.start_mark.line + 1}: {spelling}")
