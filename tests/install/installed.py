@@ -26,4 +26,5 @@ def test_an_installed_copy_answers_with_the_default_model(tmp_path):
             assert "Paris" in reply.choices[0].message.content
             assert reply.stats["drafted_tokens"] > 0
             assert "<textarea" in served.http.get("/").text
+            assert all(served.http.get(f"/page/{name}").is_success for name in ("main.js", "style.css"))
         pip("uninstall", "--yes", "kvbaton")

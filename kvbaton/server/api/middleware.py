@@ -73,7 +73,8 @@ class AuthMiddleware:
         self._api_key = api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or self._has_key(Headers(scope=scope)):
+        is_open = scope["path"] in _OPEN_PATHS or scope["path"].startswith("/page/")  # its scripts and styles
+        if is_open or self._has_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")

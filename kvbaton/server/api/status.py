@@ -1,13 +1,16 @@
 """The routes that show the deployment: health, workers, metrics, and the page."""
 
 from importlib.resources import files
+from itertools import chain
+from pathlib import PurePath
 from typing import Any
 
-from fastapi import APIRouter
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from fastapi import APIRouter, HTTPException
+from starlette.responses import JSONResponse, Response
 
 from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
 from kvbaton.server.protocol.addresses import split_address
+from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.placement import RemoteWorker
 
 _WORKER_METRICS = (
@@ -16,11 +19,15 @@ _WORKER_METRICS = (
     "kv_pages_held",
     "kv_transfer_bytes_total",
     "kv_sent_bytes_total",
+    "prefill_tokens_total",
     "generation_tokens_total",
 )
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-)
+_PAGE_FILES = {file.name: file for file in (files(__package__) / "page").iterdir()}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:",
+    "Cache-Control": "no-cache",  # so that an upgrade never mixes old scripts with new ones
+}
 
 routes = APIRouter()
 
@@ -47,10 +54,25 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
     }
 
 
+def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
+    """Where a reply in progress runs; if it has several choices, one of them."""
+    for seq in chain(dispatcher.assigned.values(), dispatcher.unassigned):
+        if seq.group == reply_id:
+            return {"decode_worker": seq.decode.info.id if seq.decode else None, "migrations": seq.num_migrations}
+    return None
+
+
 @routes.get("/workers")
-async def workers(router: RouterDependency) -> Response:
-    described = [_describe(worker) for worker in router.dispatcher.workers.values()]
-    return JSONResponse({"workers": described, "fingerprint": router.dispatcher.fingerprint})
+async def workers(router: RouterDependency, reply: str = "") -> Response:
+    dispatcher = router.dispatcher
+    content: dict[str, Any] = {
+        "workers": [_describe(worker) for worker in dispatcher.workers.values()],
+        "fingerprint": dispatcher.fingerprint,
+        "num_migrations_total": dispatcher.counters["num_migrations_total"],
+    }
+    if reply:
+        content["reply"] = _locate(dispatcher, reply)
+    return JSONResponse(content)
 
 
 @routes.get("/metrics")
@@ -62,5 +84,12 @@ async def metrics(router: RouterDependency) -> Response:
 
 @routes.get("/", include_in_schema=False)
 async def page() -> Response:
-    content = (files(__package__) / "page.html").read_bytes()
-    return HTMLResponse(content, headers={"Content-Security-Policy": _PAGE_POLICY})
+    return await page_file("index.html")
+
+
+@routes.get("/page/{name}", include_in_schema=False)
+async def page_file(name: str) -> Response:
+    if name not in _PAGE_FILES:
+        raise HTTPException(404)
+    media_type = _MEDIA_TYPES.get(PurePath(name).suffix)
+    return Response(_PAGE_FILES[name].read_bytes(), headers=_PAGE_HEADERS, media_type=media_type)
