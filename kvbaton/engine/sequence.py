@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from kvbaton.engine.cache.keys import page_keys
+from kvbaton.engine.cache.keys import digest, page_keys
 from kvbaton.rounding import cdiv
 
 
@@ -157,7 +157,10 @@ class Sequence:
         return min((index + 1) * self.page_size, self.num_cacheable)
 
     def page_key(self, index: int) -> bytes:
-        """A partial last page has a key too, which changes with every token."""
+        """A partial last page has a key too, which changes with every token.
+
+        That key is its request's alone. Whoever finds the page goes on writing it, so a twin would take it away.
+        """
         keys = self._full_page_keys
         if index < len(keys):
             return keys[index]
@@ -168,7 +171,7 @@ class Sequence:
         keys += page_keys(parent, self.tokens[len(keys) * self.page_size : end], self.page_size)
         if end % self.page_size == 0:
             return keys[index]
-        self._partial_page_key = end, keys.pop()
+        self._partial_page_key = end, digest(keys.pop() + (self.group or self.id).encode())
         return self._partial_page_key[1]
 
     def shareable_key(self, index: int) -> bytes | None:
@@ -176,11 +179,9 @@ class Sequence:
 
         Any sequence can supply a whole page. A partial last page is shared only among the choices of a request.
         """
-        if (index + 1) * self.page_size <= self.num_reusable:
-            return self.page_key(index)
-        if self.group and index * self.page_size < self.num_reusable:
-            return self.page_key(index) + self.group.encode()
-        return None
+        is_whole = (index + 1) * self.page_size <= self.num_reusable
+        is_shared_by_choices = bool(self.group) and index * self.page_size < self.num_reusable
+        return self.page_key(index) if is_whole or is_shared_by_choices else None
 
     def take_counts(self) -> Counts:
         counts, self.counts = self.counts, Counts()

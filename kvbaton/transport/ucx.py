@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from kvbaton.transport import ucx_log
 from kvbaton.transport.base import Range, Region
 
 _POLL_INTERVAL_S = 0.001  # between polls that found nothing to do
@@ -46,19 +47,22 @@ class UcxTransport:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")  # its exceptions have only a code; the reason is in its log
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        ucx_log.capture()
         try:
             from nixl import nixl_agent, nixl_agent_config
         except ImportError as error:
             raise ValueError(f"UCX needs nixl ({error}); or use --disaggregation-transfer-backend tcp") from None
         name = uuid.uuid4().hex  # a name that was used before is refused
-        self._agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))  # that thread never sleeps
         self._region = region
         address, gpu = (region.ctypes.data, None) if isinstance(region, np.ndarray) else (region.address, region.gpu)
         try:
+            self._agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False))  # that thread never sleeps
             self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory_type(gpu))
         except Exception as error:
             hint = "or use --disaggregation-transfer-backend tcp"
             raise ValueError(f"UCX cannot register the pool as {_memory_type(gpu)} ({error}); {hint}") from None
+        finally:
+            ucx_log.relay()
         self._own = _Descriptor(name, self._agent.get_agent_metadata(), address, gpu)
         self.descriptor = msgspec.msgpack.encode(self._own)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -81,6 +85,7 @@ class UcxTransport:
     def ping(self) -> "Future[None]":
         done: Future[None] = Future()
         if self._thread.is_alive():
+            self._jobs.put(ucx_log.relay)
             self._jobs.put(partial(done.set_result, None))
         else:
             done.set_exception(RuntimeError("the UCX thread has ended"))

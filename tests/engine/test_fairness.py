@@ -111,3 +111,15 @@ def test_a_sequence_that_outgrows_the_capacity_holds_up_nobody():
         loop.step()
     assert (stuck.status.name, stuck.room_needed) == ("WAITING", 121)
     assert loop.steps_to_finish(loop.add(10)) == 2
+
+
+def test_twins_that_are_both_retracted_each_get_their_partial_page_back():
+    loop = Loop()
+    twins = [loop.add(0, max_tokens=5, prefix=[7] * (PAGE + 3)) for _ in range(2)]
+    while not all(seq.num_computed > PAGE + 3 for seq in twins):
+        loop.step()
+    assert twins[0].tokens == twins[1].tokens
+    for seq in twins:
+        loop.scheduler.requeue(seq)
+    loop.steps_to_finish(*twins)
+    assert [seq.counts.recomputed_tokens for seq in twins] == [0, 0]

@@ -7,7 +7,7 @@ import pytest
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.handoff import receiver, sender
-from tests.support.simulator import FIELDS, World, simulate
+from tests.support.simulator import FIELDS, NEVER, World, simulate
 
 
 def test_every_seed_ends_exact_and_clean():
@@ -111,6 +111,18 @@ def test_never_leaving_quarantine_is_caught(monkeypatch):
     assert "stuck: 0 requests" in first_failure()
 
 
+class DecodeFreezesUnderAWrite(World):
+    """For good, at the first write. Chance alone brings this about once in thousands of seeds."""
+
+    def targets(self, write):
+        victim = self.processes[write.peer_id]
+        if self.faulty and not victim.dead and all(process.thaws != NEVER for process in self.processes.values()):
+            victim.thaws, victim.takes_packets = NEVER, True
+            self.replace(victim)
+        return write.targets
+
+
 def test_overlooking_the_pages_that_a_frozen_decode_worker_pins_is_caught(monkeypatch):
+    assert sum(simulate(seed, DecodeFreezesUnderAWrite).restarts for seed in range(60))
     monkeypatch.setattr(sender.PageSender, "num_quarantined", lambda self, for_at_least_s: 0)
-    assert "stuck" in first_failure()
+    assert "stuck" in first_failure(DecodeFreezesUnderAWrite)

@@ -24,6 +24,19 @@ def test_every_prompt_length_over_ucx(deploy, references, depth):
     assert "transport ucx" in cluster.decode.log()
 
 
+def test_ucx_warns_when_it_sends_pages_over_tcp(deploy, pair):
+    cluster = deploy()
+    cluster.prefill.set(environment={"UCX_TLS": "tcp"})
+    cluster.prefill.kill()
+    cluster.prefill.start()
+    cluster.wait_for(cluster.prefill)
+    for each in (cluster, pair):
+        assert each.complete(body(30, cache_salt="route"))["stats"]["transferred_tokens"] == 29
+        until(lambda each=each: "UCX sends pages over" in each.prefill.log())
+    assert "over TCP (tcp/lo)" in cluster.prefill.log()
+    assert "over TCP" not in pair.prefill.log()
+
+
 def test_glm_over_tcp_with_other_chunks_threads_and_free_lists(deploy, references):
     prefill = {"chunked_prefill_size": 5, "max_total_tokens": 120, "threads": 2, "speculative_algorithm": "none"}
     cluster = deploy("glm", prefill=[prefill], disaggregation_transfer_backend="tcp")
