@@ -19,7 +19,7 @@ from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S,
 CONFIG_VERSION = 1
 SECRET_VARIABLES = {name: f"KVBATON_{name.upper()}" for name in ("api_key", "cluster_secret", "hicache_storage")}
 _MIN_SECRET_CHARS = 16
-
+_ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", re.ASCII)  # any other would never match a browser's
 
 _ENGINE = ("model", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
 # The groups of flags that each command takes.
@@ -219,6 +219,9 @@ class OptionReader:
                 self._problems.append(f"{flag_name(name)} is required")
         if 0 < len(values.get("cluster_secret", "")) < _MIN_SECRET_CHARS:
             self._problems.append(f"the cluster secret must have at least {_MIN_SECRET_CHARS} characters")
+        for origin in values.get("allowed_origins", ()):
+            if not _ORIGIN.fullmatch(origin):
+                self._problems.append(f"--allowed-origins takes * or the likes of https://example.com, not {origin!r}")
         has_watchdog = "watchdog_timeout" in self._ours
         watchdog_timeout = values.get("watchdog_timeout", WATCHDOG_TIMEOUT_S) if has_watchdog else math.inf
         try:

@@ -109,7 +109,9 @@ def expand(setting: Setting) -> list[Setting]:
         keys = json.loads("".join(setting.values)).items()
     except (ValueError, AttributeError):
         raise ValueError("takes a JSON object") from None
-    return [Setting(f"{setting.name}.{normal_name(key)}", [str(value)], f"{setting.where}.{key}") for key, value in keys]
+    return [
+        Setting(f"{setting.name}.{normal_name(key)}", [str(value)], f"{setting.where}.{key}") for key, value in keys
+    ]
 
 
 def translate(setting: Setting) -> Setting:

@@ -1,14 +1,13 @@
-"""Guesses at a misspelt flag. A wrong guess would misconfigure a server, so a flag that merely looks alike gets none."""
+"""Guesses at a misspelt flag. A wrong guess would misconfigure a server, so a mere lookalike gets none."""
 
 from collections.abc import Iterable
-from os.path import commonprefix
 
 _MIN_WORD_CHARS = 4  # shorter words that differ by a letter are other words: tp and cp, min and max
 
 
 def _one_slip_apart(typed: str, word: str) -> bool:
     """A letter added, dropped or changed, or two swapped."""
-    same = len(commonprefix([typed, word]))
+    same = next((at for at, char in enumerate(typed) if char != word[at : at + 1]), len(typed))
     a, b = typed[same:], word[same:]
     return a[1:] == b or a == b[1:] or a[1:] == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 

@@ -19,8 +19,12 @@ _DTYPE_ALIASES = {"float": "float32", "bf16": "bfloat16"}
 class EngineOptions:
     model_path: str | None = flag(None, "model", "a folder or hub id (default: SmolLM2-135M-Instruct, converted)")
     context_length: int | None = flag(None, "model", "longest prompt plus answer (default: the model's)", low=2)
-    load_format: str = flag("auto", "model", "dummy makes seeded random weights", choices=("auto", "dummy"), aliases={"safetensors": "auto"})
-    dtype: str = flag("auto", "model", "how weights are stored; auto follows the checkpoint", choices=_DTYPES, aliases=_DTYPE_ALIASES)
+    load_format: str = flag(
+        "auto", "model", "dummy makes seeded random weights", choices=("auto", "dummy"), aliases={"safetensors": "auto"}
+    )
+    dtype: str = flag(
+        "auto", "model", "how weights are stored; auto follows the checkpoint", choices=_DTYPES, aliases=_DTYPE_ALIASES
+    )
     quantization: str | None = flag(None, "model", "weight-only quantization", choices=("int8",))
 
     device: str = flag("cpu", "compute", "where the model runs", choices=("cpu", "cuda"))
@@ -36,7 +40,11 @@ class EngineOptions:
     nnodes: int = flag(1, "hosts", "hosts that this worker's ranks are divided among", low=1)
 
     kv_cache_dtype: str = flag(
-        "auto", "memory", "how pages are stored; auto follows --dtype", choices=(*_DTYPES, "fp8_e4m3"), aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3"}
+        "auto",
+        "memory",
+        "how pages are stored; auto follows --dtype",
+        choices=(*_DTYPES, "fp8_e4m3"),
+        aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3"},
     )
     page_size: int | None = flag(
         None, "memory", "tokens per page (default: 16, or 2048 for DeepSeek-V4)", low=1, high=4096

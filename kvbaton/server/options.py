@@ -60,6 +60,9 @@ class ServerOptions(EngineOptions):
     hicache_storage_size: float = flag(10.0, "memory", "the size limit of a folder store", low=1e-6, metavar="GB")
 
     api_key: str | None = flag(None, "api", "require this bearer token; or set KVBATON_API_KEY")
+    allowed_origins: tuple[str, ...] = flag(
+        (), "api", "web origins whose pages may call the API (CORS), or * for any", metavar="ORIGIN"
+    )
     chat_template: str | None = flag(None, "api", "a Jinja file to use instead of the checkpoint's", metavar="FILE")
     tool_call_parser: str = flag(
         "auto",

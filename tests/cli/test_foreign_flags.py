@@ -155,13 +155,22 @@ def test_a_slip_of_the_finger_gets_a_hint_if_it_can_mean_only_one_flag(typed, me
     assert problems(f"{typed} 1") == [f"{typed} is not a flag" + (f"; did you mean {meant}?" if meant else "")]
 
 
+def test_origins_are_a_list_in_either_spelling_and_must_have_a_scheme():
+    for line in (
+        "--allowed-origins http://a:1 'http://[::1]'",
+        """--allowed-origins '["http://a:1", "http://[::1]"]'""",
+    ):
+        assert read(line)[0].allowed_origins == ("http://a:1", "http://[::1]")
+    assert len(problems("--allowed-origins '*' localhost:3000 https://a.example/chat 'https://*.example'")) == 3
+
+
 def test_no_hint_leads_to_a_flag_that_does_something_else():
     """Flags of theirs that we do not know, and opposites of ours. Each looks like one that we have."""
-    lookalikes = """cp-size dcp-size attn-cp-size moe-dp-size moe-dense-tp-size prefill-pp-size decode-dp-size max-workers
+    lookalikes = """cp-size dcp-size attn-cp-size moe-dp-size moe-dense-tp-size prefill-pp-size decode-dp-size
         enable-radix-cache disable-chunked-prefix-cache max-num-partial-prefills max-total-num-tokens mamba-ssm-dtype
         mamba-block-size soft-watchdog-timeout admin-api-key nccl-port data-parallel-rank completion-template
         hf-chat-template-name speculative-draft-load-format quantization-param-path tool-parser-plugin model-impl
-        decode-context-parallel-size prefill-max-requests allowed-methods disable-metrics code-revision"""
+        decode-context-parallel-size prefill-max-requests allowed-methods disable-metrics code-revision max-workers"""
     for name in lookalikes.split():
         assert problems(f"--{name} 1") == [f"--{name} is not a flag"]
 

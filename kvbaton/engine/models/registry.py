@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
-from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
+from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig

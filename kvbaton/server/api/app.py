@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request
 from prometheus_client import disable_created_metrics
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from kvbaton.server.api import status
@@ -52,6 +53,11 @@ async def _on_api_error(request: Request, error: Exception) -> Response:
     return error.response(request.url.path)
 
 
+def _as_browsers_spell_it(origin: str) -> str:
+    origin = origin.lower().removesuffix("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 def make_app(router: Router) -> FastAPI:
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
     app.state.router = router
@@ -65,6 +71,14 @@ def make_app(router: Router) -> FastAPI:
     app.add_exception_handler(HTTPException, _on_http_error)
     if router.options.api_key:
         app.add_middleware(AuthMiddleware, api_key=router.options.api_key)
+    if router.options.allowed_origins:  # before the key is checked, since a browser's preflight has none
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[_as_browsers_spell_it(origin) for origin in router.options.allowed_origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
     app.add_middleware(LingerMiddleware)
     app.add_middleware(RequestIdMiddleware)  # added last, so it runs first
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import tiny
-from tests.support.deploy import Cluster, need, until
+from tests.support.deploy import Api, Cluster, free_port, need, until
 
 CHAT = "/v1/chat/completions"
 PHONE = {"width": 360, "height": 640}
@@ -26,6 +26,11 @@ LOWEST_CONTRAST = """() => {
   const ratios = texts.map(node => luminance(getComputedStyle(node).color) / luminance(behind(node)));
   return Math.min(...ratios.map(ratio => Math.max(ratio, 1 / ratio)));
 }"""
+CROSS_ORIGIN_POST = """([url, key]) => fetch(url, {
+  method: "POST",
+  headers: {"content-type": "application/json", "x-api-key": key, "x-request-id": "mine"},
+  body: JSON.stringify({messages: [{role: "user", content: "Hi"}], max_tokens: 1}),
+}).then(response => [response.status, response.headers.get("x-request-id")], () => "blocked")"""
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +164,9 @@ def test_stopping_a_phones_layout_and_a_server_that_freezes_dies_and_starts(depl
     expect(workers).to_contain_text("1 request")
     for part in (status, workers, page.locator("#send"), turn.locator(".answer")):
         expect(part).to_be_in_viewport(ratio=0.99)
-    assert page.evaluate("[...document.querySelectorAll('html, #workers *')].every(e => e.scrollWidth <= e.clientWidth)")
+    assert page.evaluate(
+        "[...document.querySelectorAll('html, #workers *')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
     assert page.input_value("#prompt") == ""
     page.click("#stop")
     expect(turn).to_contain_text("Stopped.")
@@ -186,3 +193,20 @@ def test_stopping_a_phones_layout_and_a_server_that_freezes_dies_and_starts(depl
     expect(page.locator("#model")).to_have_text("second")
     expect(page.locator("#error")).to_be_hidden()
     assert page.input_value("#prompt") == "Anyone?"
+
+
+def test_a_page_of_another_origin_gets_replies_only_if_it_is_allowed(deploy, page):
+    closed, port = deploy(prefill=()), free_port()
+    typed = closed.url.upper() + "/"  # as copied from an address bar, or worse
+    closed.start("router", {"port": port, "bootstrap": closed.address, "api_key": "k", "allowed_origins": typed})
+    opened = Api(f"http://127.0.0.1:{port}")
+    until(opened.healthy)
+
+    def post(origin, server, key):
+        page.goto(f"{origin}/health")
+        return page.evaluate(CROSS_ORIGIN_POST, [f"{server.url}/v1/messages", key])
+
+    assert post(closed.url, opened, "k") == [200, "mine"]
+    assert post(closed.url, opened, "wrong") == [401, "mine"]
+    assert post(closed.url.replace("127.0.0.1", "localhost"), opened, "k") == "blocked"
+    assert post(opened.url, closed, "k") == "blocked"

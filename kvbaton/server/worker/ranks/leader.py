@@ -46,7 +46,9 @@ class RankGroup:
         self._runner = runner
         self._transport = transport
         self._pool = runner.pool.memory
-        call_group, self._page_group = (new_group(), new_group()) if runner.group.size > 1 else (None, None)
+        has_followers = runner.group.size > 1
+        call_group = new_group() if has_followers else None
+        self._page_group = new_group() if has_followers else None
         self._followers = [RankLink(call_group, rank) for rank in range(1, runner.group.size)]
         self._replicate_lock = threading.Lock()
         self._pending_calls: dict[int, Future[Any]] = {}
