@@ -13,7 +13,7 @@ from benchmarks import v4_slice
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.tools.convert.default_model import SOURCE
+from kvbaton.tools.convert.default_model import REVISION, SOURCE
 
 _ITEM_BYTES = 2  # weights and pages are bfloat16
 
@@ -72,7 +72,7 @@ class Slice(NamedTuple):
         folder.mkdir(parents=True, exist_ok=True)
         self.write_weights(self.config, folder)
         shutil.copyfile(self.folder / "config.json", folder / "config.json")
-        write_text_files(folder, read_text_files(fetch(SOURCE, *TEXT_FILES)))
+        write_text_files(folder, read_text_files(fetch(SOURCE, *TEXT_FILES, revision=REVISION)))
 
 
 # By the name of the part that measures it. Each has a `--peer-NAME` and a `--write-NAME`.

@@ -74,7 +74,7 @@ def write_text_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(files[name])
 
 
-def fetch(model: str, *patterns: str) -> Path:
+def fetch(model: str, *patterns: str, revision: str | None = None) -> Path:
     """A folder as it is, or those files of a hub id."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -84,7 +84,7 @@ def fetch(model: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client has no common base for its errors
         raise ValueError(f"{model} is not a folder, and the hub did not serve it: {error}") from None
 

@@ -11,6 +11,7 @@ from kvbaton.paths import cache_folder
 log = logging.getLogger(__name__)
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the fitted tensors are for these weights alone
 FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_headers, read_json
+from kvbaton.tools.convert import default_model
 
 Tensors = dict[str, Tensor]
 WINDOW = 1024  # tokens per calibration passage
@@ -34,13 +35,15 @@ def ridge(x: Tensor, y: Tensor, strength: float = 1e-3) -> Tensor:
 class Llama:
     def __init__(self, source: str) -> None:
         self.source = source
-        raw = read_json(fetch(source, "config.json") / "config.json")
+        revision = default_model.REVISION if source == default_model.SOURCE else None
+        raw = read_json(fetch(source, "config.json", revision=revision) / "config.json")
         if raw.get("model_type") != "llama":
             raise ValueError(f"{source}: model_type is {raw.get('model_type')!r}, and only llama can be converted")
         for key in ("attention_bias", "mlp_bias", "quantization_config"):
             if raw.get(key):
                 raise ValueError(f"{source}: {key} is set, which cannot be converted")
-        self.folder: Path = fetch(source, "config.json", "*.safetensors", "*.safetensors.index.json", *TEXT_FILES)
+        patterns = ("config.json", "*.safetensors", "*.safetensors.index.json", *TEXT_FILES)
+        self.folder: Path = fetch(source, *patterns, revision=revision)
         self.config: Any = AutoConfig.from_pretrained(self.folder, attn_implementation="sdpa")
         self.rotary = LlamaRotaryEmbedding(self.config)
         if self.rotary.rope_type not in ("default", "linear", "llama3"):
