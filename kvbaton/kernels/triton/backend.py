@@ -64,11 +64,11 @@ def _streaming(rows: int, width: int, whole: bool = False) -> tuple[tuple[int, i
     return (cdiv(rows, height), cdiv(width, columns)), tile
 
 
-def _attention_tile(heads: int, value: int, rest: int, dot: Any, scaled: bool) -> tuple[int, int]:
+def _attention_tile(heads: int, value: int, rest: int, dot: Any, many_keys: bool) -> tuple[int, int]:
     """Heads and keys in a tile. A key is `value` columns that are summed, and a `rest` that is only scored."""
     key_bytes = (_tile(value) + (_tile(rest) if rest else 0)) * dot.primitive_bitwidth // 8
-    # With 64 bfloat16 keys in a tile, ptxas makes each tensor-core instruction wait for the one before.
-    span, keys = (min(64, _tile(heads)), 64 if scaled else 32) if dot == tl.bfloat16 else (16, 16)
+    # With 64 keys, ptxas makes each tensor-core instruction wait for the one before, except in MLA with FP8 keys.
+    span, keys = (min(64, _tile(heads)), 64 if many_keys else 32) if dot == tl.bfloat16 else (16, 16)
     while max(span, keys) > 16 and ((span + 2 * keys) * key_bytes > _SHARED_BYTES or span * _tile(value) > 32768):
         span, keys = max(16, span // 2), max(16, keys // 2)
     return span, keys
@@ -277,7 +277,7 @@ class TritonOps:
     ) -> Tensor:
         (count, heads, rope), (latents, scales) = query[1].shape, _parts(cache[0])
         latent, dot = latents.shape[2], self._dot(latents)
-        span, keys = _attention_tile(heads, latent, rope, dot, scales is not None)
+        span, keys = _attention_tile(heads, latent, rope, dot, many_keys=scales is not None)
         out, selection = self.empty(count, heads, latent), self._selection(selected)
         inputs = (query[0] if query[0].shape[2] else None, query[1], latents, scales, cache[1], *rows[:3], *selection)
         shape = (
@@ -300,7 +300,7 @@ class TritonOps:
     ) -> Tensor:
         (count, heads, width), (latents, scales) = query.shape, _parts(window.ring[0])
         latent, dot, out = latents.shape[2], self._dot(latents), self.empty(*query.shape)
-        span, keys = _attention_tile(heads, width, 0, dot, scales is not None)
+        span, keys = _attention_tile(heads, width, 0, dot, many_keys=False)
         caches = (window.ring, window.fresh, entries.cache if entries else (None, None))
         fields = [field for latents, ropes in caches for field in (*_parts(latents), ropes)]
         visible = (entries.last, *self._selection(entries.selected)) if entries else (None, None, 0)
