@@ -69,7 +69,8 @@ class ServerOptions(EngineOptions):
         "api",
         "the model's tool-call format; auto goes by its template",
         choices=("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes"),
-        aliases={"glm45": "glm", "glm47": "glm", "qwen25": "hermes"},
+        aliases={f"deepseek_{version}": f"deepseek{version}" for version in ("v3", "v31", "v32", "v4")}
+        | {"glm45": "glm", "glm47": "glm", "qwen": "hermes", "qwen25": "hermes"},
     )
     sampling_defaults: str = flag(
         "openai", "api", "model fills in a request from generation_config.json", choices=("model", "openai")

@@ -115,8 +115,8 @@ def test_a_sequence_that_outgrows_the_capacity_holds_up_nobody():
 
 def test_twins_that_are_both_retracted_each_get_their_partial_page_back():
     loop = Loop()
-    twins = [loop.add(0, max_tokens=5, prefix=[7] * (PAGE + 3)) for _ in range(2)]
-    while not all(seq.num_computed > PAGE + 3 for seq in twins):
+    twins = [loop.add(0, max_tokens=5, prefix=[7] * 5) for _ in range(2)]
+    while not all(seq.num_computed > 5 for seq in twins):
         loop.step()
     assert twins[0].tokens == twins[1].tokens
     for seq in twins:

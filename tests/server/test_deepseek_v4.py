@@ -1,6 +1,7 @@
 """DeepSeek-V4 on real processes, with its real window and ratios: tokens, logprobs, drafts and page bytes."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.clients.verify import verify
 from tests.support import tiny
-from tests.support.deploy import Cluster, Served, body, join
+from tests.support.deploy import Cluster, Served, body, join, until
 from tests.support.oracle import oracle, token_logprobs
 
 PAGES = {"page_size": 256, "max_total_tokens": 16384, "speculative_num_steps": 6}
@@ -72,8 +73,12 @@ def test_retraction_the_host_tier_the_store_and_a_death(deploy, references, tmp_
     options = PAGES | {"kv_cache_dtype": cache_dtype}
     reference = references("v4", **options)
     cluster = deploy("v4", **options | {"max_total_tokens": 3 * 256, "hicache_storage": tmp_path})
-    cluster.decode.set(step_delay=0.02)
-    replies = reference.check(cluster, [body(220 + n, 60, temperature=1) for n in range(3)])
+    cluster.decode.set(hold_steps=True)  # until two are running, which cannot both grow to a second page
+    with ThreadPoolExecutor(1) as thread:
+        checking = thread.submit(reference.check, cluster, [body(220 + n, 60, temperature=1) for n in range(3)])
+        until(lambda: cluster.metric("num_requests_running", "decode") == 2)
+        cluster.decode.set(step_delay=0.02)
+        replies = checking.result()
     assert sum(reply["stats"]["retractions"] for reply in replies) > 0
     assert cluster.metric("host_hits_total", "decode") > 0
 

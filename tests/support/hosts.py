@@ -33,7 +33,7 @@ class Host:
         return process
 
     def unplug(self, unplugged):
-        """Packets vanish, as when a switch between the hosts fails."""
+        """For the near host, which has the switch. Packets vanish, as when that fails."""
         ip("-n", self.name, "link", "set", "port", *(["nomaster"] if unplugged else ["master", "switch"]))
 
     @contextmanager

@@ -67,5 +67,6 @@ def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
 
 def test_only_its_module_its_chat_format_and_the_converter_name_a_family():
     names, source = re.compile("|".join(registry.FAMILIES)), ROOT / "kvbaton"
-    folders = {str(path.parent.relative_to(source)) for path in source.rglob("*.py") if names.search(path.read_text())}
-    assert folders == {"engine/models", "engine/models/deepseek_v4", "text", "tools/convert"}
+    files = set(source.rglob("*.py")) - {source / "server/options.py"}  # --tool-call-parser has a format named kimi_k2
+    folders = {str(path.parent.relative_to(source)) for path in files if names.search(path.read_text())}
+    assert folders == {"engine/models", "engine/models/deepseek_v4", "text/formats", "tools/convert"}

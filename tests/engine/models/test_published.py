@@ -8,9 +8,8 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from kvbaton.cli import main as cli
 from kvbaton.cli.dry_run import dry_run
-from kvbaton.cli.flags import read_options
+from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.cache.pool import ModelFields
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
@@ -109,8 +108,8 @@ def test_it_builds_on_the_meta_device_from_every_tensor(folder):
 
 
 def test_its_shipped_deployment_fits(name, theirs, folder):
-    args = cli.parse(["worker", "--dry-run", f"--config={ROOT}/configs/{name}.yaml", f"--model-path={folder}"])
-    options = read_options("worker", args)
+    args = ["--dry-run", f"--config={ROOT}/configs/{name}.yaml", f"--model-path={folder}"]
+    options = OptionReader("worker").read(args)
     report = dry_run(options)
     figures = {
         line[:18].strip(): float(re.search(r"[\d,.]+", line[18:])[0].replace(",", "")) for line in report.splitlines()
@@ -123,7 +122,5 @@ def test_its_shipped_deployment_fits(name, theirs, folder):
     carry_bytes = has_mtp * 4 * theirs.hidden_size / options.page_size
     assert figures["bytes per token"] == (theirs.num_hidden_layers + has_mtp) * layer_bytes + carry_bytes
     assert figures["pool capacity"] >= (options.context_length or theirs.max_position_embeddings)
-    router = read_options(
-        "router", cli.parse(["router", "--bootstrap=localhost:8998", f"--config={ROOT}/configs/{name}.yaml"])
-    )
+    router = OptionReader("router").read(["--bootstrap=localhost:8998", f"--config={ROOT}/configs/{name}.yaml"])
     assert router.sampling_defaults == "model"

@@ -91,7 +91,7 @@ def test_a_chat_without_max_tokens_is_counted_as_it_grows(monkeypatch):
     sent, outcomes = [], []
     request = SimpleNamespace(stream=False, choices=[None])
     generation = SimpleNamespace(request=request, begin=lambda: None, deltas=endless, end=outcomes.append)
-    asyncio.run(Reply(generation, None)({"type": "http"}, asyncio.Event().wait, send))
+    asyncio.run(Reply(generation, None)({"type": "http", "path": CHAT}, asyncio.Event().wait, send))
     assert (sent[0]["status"], outcomes) == (400, ["error"])
     assert b"at most 1000 logprobs" in sent[1]["body"]
 

@@ -71,12 +71,12 @@ def test_a_stream_leaves_a_decode_worker_that_is_cut_off_and_the_worker_comes_ba
             victim.set(step_delay=0.03)
             with api.stream(requests[0]) as events:
                 first = list(islice(events, 10))
-                far.unplug(True)
+                near.unplug(True)
                 start("near", near, "worker", disaggregation_mode="decode", **worker)
                 replies = [join(first + list(events))]
             assert states().get(far.address) != "ready"
             victim.set(step_delay=0.01)
-            far.unplug(False)
+            near.unplug(False)
             until(lambda: states() == {near.address: "ready", far.address: "ready"})
             replies += api.together(requests[1:])
             api.wait_clean()

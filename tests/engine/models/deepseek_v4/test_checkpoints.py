@@ -10,9 +10,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.gpu.geometries import V4, write_config
-from kvbaton.cli import main as cli
 from kvbaton.cli.dry_run import dry_run
-from kvbaton.cli.flags import read_options
+from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
@@ -179,8 +178,8 @@ def test_the_published_models_have_the_tensors_that_transformers_saves(name, bil
 
 
 def dry_run_figures(folder, name, *flags):
-    args = cli.parse(["worker", "--dry-run", f"--model-path={write_config(V4[name], folder)}", *flags])
-    report = dry_run(read_options("worker", args))
+    args = ["--dry-run", f"--model-path={write_config(V4[name], folder)}", *flags]
+    report = dry_run(OptionReader("worker").read(args))
     print(report)
     return {
         line[:18].strip(): float(re.search(r"[\d,.]+", line[18:])[0].replace(",", "")) for line in report.split("\n")
