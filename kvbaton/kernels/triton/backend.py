@@ -298,7 +298,7 @@ class TritonOps:
     def attend_window(
         self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
-        (count, heads, width), (latents, scales) = query.shape, _parts(window.ring[0])
+        (count, heads, width), (latents, _) = query.shape, _parts(window.ring[0])
         latent, dot, out = latents.shape[2], self._dot(latents), self.empty(*query.shape)
         span, keys = _attention_tile(heads, width, 0, dot, many_keys=False)
         caches = (window.ring, window.fresh, entries.cache if entries else (None, None))
