@@ -76,7 +76,8 @@ bench-scale: $(VENV)/.installed
 $(VENV)-clients/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --constraint constraints.txt $(TORCH_INDEX) torch
-	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers $(shell grep ^torch== constraints.txt)
+	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers 'trl==1.20.*' ipython $(shell grep ^torch== constraints.txt)
+	$(@D)/bin/pip install --no-deps sglang==1.0.1  # for one script, which needs none of its GPU libraries
 	touch $@
 
 $(VENV)-agents/.installed:
@@ -90,5 +91,6 @@ agents: $(VENV)/.installed-test $(VENV)-agents/.installed
 
 clients: agents $(VENV)/.installed $(VENV)-clients/.installed
 	$(BIN)/python -m benchmarks.clients $(VENV)-clients
+	$(BIN)/python -m benchmarks.trainers $(VENV)-clients
 
 include gpu.mk

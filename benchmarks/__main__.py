@@ -4,7 +4,18 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import default_model, goodput, limits, neighbours, penalties, refusals, release, slice_model, transport
+from benchmarks import (
+    default_model,
+    goodput,
+    limits,
+    neighbours,
+    penalties,
+    refusals,
+    release,
+    rollouts,
+    slice_model,
+    transport,
+)
 from benchmarks.servers import Peers, show_machine
 from benchmarks.slices import SLICES
 from kvbaton.tools.clients.client import Client
@@ -27,6 +38,8 @@ PARTS = {
     "spread": neighbours.spread,
     "large-pages": neighbours.large_pages,
     "refusals": refusals.refusals,
+    "updates": rollouts.updates,
+    "scoring": rollouts.scoring,
     "release": release.against_release,
     "transformers": default_model.against_transformers,
 }

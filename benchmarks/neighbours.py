@@ -27,17 +27,17 @@ def _body(length: int, seed: int, max_tokens: int = 1) -> Json:
     return {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
 
 
-def _metric(client: Client, name: str) -> float:
+def metric(client: Client, name: str) -> float:
     families = text_string_to_metric_families(httpx.get(f"{client.url}/metrics").text)
     return sum(sample.value for family in families for sample in family.samples if sample.name == f"kvbaton:{name}")
 
 
 def _seconds_for_a_chunk(client: Client) -> float:
     """From the end of one step to the end of the third after it."""
-    ends, last = [], _metric(client, "prefill_tokens_total")
+    ends, last = [], metric(client, "prefill_tokens_total")
     while len(ends) < 4:
         time.sleep(0.02)
-        if (now := _metric(client, "prefill_tokens_total")) > last:
+        if (now := metric(client, "prefill_tokens_total")) > last:
             ends.append((time.perf_counter(), last := now))
     return (ends[-1][0] - ends[0][0]) / (ends[-1][1] - ends[0][1]) * CHUNK
 
@@ -66,7 +66,7 @@ def spread(peers: Peers) -> None:
             prefix = _body(8192, 0, max_tokens=32)
             bodies = [prefix | {"prompt": [*prefix["prompt"], n]} for n in range(32)]
             stats = [reply["stats"] for reply in threads.map(partial(server.client.call, "/v1/completions"), bodies)]
-            computed = _metric(server.client, "prefill_tokens_total")
+            computed = metric(server.client, "prefill_tokens_total")
     placed = sorted(Counter(each["decode_worker"] for each in stats).values())
     show("32 requests with one 8k prefix, on four decode workers", str(placed))
     sent = sum(each["transferred_tokens"] for each in stats)

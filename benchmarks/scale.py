@@ -18,10 +18,12 @@ from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.addresses import listen
 from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.tools.clients.client import Client
 
 WORKERS, STREAMS, SECONDS = 64, 1000, 8
+WEIGHTS = WeightGeneration(fingerprint={"weights": "simulated"})
 
 
 def description() -> messages.Description:
@@ -37,7 +39,7 @@ class SimulatedWorker:
     def __init__(self, role: messages.Role, bootstrap: str) -> None:
         self.channel, self.streams = Channel(role, None, self.receive), dict[str, tuple[messages.Peer, int]]()
         address = f"127.0.0.1:{self.channel.listen('127.0.0.1', 0)}"
-        self.info = messages.WorkerInfo(self.channel.id, role, address, 0, {"model": "simulated"}, 10**6, 10**6, 64, "")
+        self.info = messages.WorkerInfo(self.channel.id, role, address, 0, WEIGHTS, 10**6, 10**6, 64, "")
         self.bootstrap = BootstrapClient(self.channel, bootstrap)
 
     def receive(self, sender: str, message: messages.Message) -> None:
@@ -47,7 +49,7 @@ class SimulatedWorker:
             case messages.Describe():
                 self.channel.send(messages.Peer(sender), description())
             case messages.Poll():
-                self.channel.send(messages.Peer(sender), messages.Report(False, [], {}))
+                self.channel.send(messages.Peer(sender), messages.Report(False, [], {}, root_keys=[WEIGHTS.root_key]))
             case messages.Submit():
                 self.streams[message.id] = messages.Peer(sender), 0
 
@@ -78,7 +80,7 @@ async def carry(port: int, bootstrap: str, processes: dict[str, psutil.Process])
     async def beat() -> None:
         while True:
             for worker in workers:
-                worker.bootstrap.heartbeat(worker.info)
+                worker.bootstrap.heartbeat(None, worker.info)
             await asyncio.sleep(POLL_INTERVAL_S)
 
     async def shares(rate: int | None) -> str:

@@ -81,7 +81,7 @@ def growth(peers: Peers) -> None:
     for depth in contexts:
         chunk(depth)
         grown[depth] = runner.ops.working_bytes()
-    runner.batch_runner.recording = False  # so that each op runs when it is called
+    runner.newest.batch_runner.recording = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
 

@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(items):
         "test_convert.py",
         "test_pins.py",
         "test_stalls.py",
+        "test_updates.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)
 

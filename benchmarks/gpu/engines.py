@@ -119,7 +119,7 @@ class Steps:
         save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
         model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(self.device)
         engine, ids = self.engine(), torch.tensor([self.tokens], device=self.device)
-        (answer,) = engine.generate([(self.tokens, SamplingParams(max_tokens=0, prompt_logprobs=True))])
+        (answer,) = engine.generate([(self.tokens, SamplingParams(max_tokens=0, prompt_logprobs=0))])
         out = model(ids[:, :-1], use_cache=True)
         expected = out.logits[0].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
         error = (torch.tensor([logprob.value for logprob in answer.logprobs]) - expected).abs().median().item()

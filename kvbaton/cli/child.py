@@ -69,6 +69,11 @@ class ChildProcess:
             self.stop()
             self.restart_at = now + self.back_off_s
 
+    def drain(self) -> None:
+        if self.process:
+            self.process.terminate()
+            self.process.wait()
+
     def stop(self) -> None:
         if self.process:
             with self.process:

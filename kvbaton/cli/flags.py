@@ -14,14 +14,16 @@ from kvbaton.cli import foreign_flags
 from kvbaton.cli.hints import hint
 from kvbaton.cli.settings import Setting, from_command_line, from_file
 from kvbaton.server.options import ServerOptions
+from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
 
 CONFIG_VERSION = 1
-SECRET_VARIABLES = {name: f"KVBATON_{name.upper()}" for name in ("api_key", "cluster_secret", "hicache_storage")}
+_SECRETS = ("api_key", "admin_api_key", "cluster_secret", "hicache_storage")
+SECRET_VARIABLES = {name: f"KVBATON_{name.upper()}" for name in _SECRETS}
 _MIN_SECRET_CHARS = 16
 _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", re.ASCII)  # any other would never match a browser's
 
-_ENGINE = ("model", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
+_ENGINE = ("model", "weights", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
 # The groups of flags that each command takes.
 GROUPS = {
     "serve": ("network", "workers", *_ENGINE, "api"),
@@ -219,6 +221,10 @@ class OptionReader:
                 self._problems.append(f"{flag_name(name)} is required")
         if 0 < len(values.get("cluster_secret", "")) < _MIN_SECRET_CHARS:
             self._problems.append(f"the cluster secret must have at least {_MIN_SECRET_CHARS} characters")
+        if values.get("open_admin_routes") and "admin_api_key" in values:
+            self._problems.append("--open-admin-routes and --admin-api-key contradict each other")
+        if len(values.get("weight_version", "")) > MAX_VERSION_CHARS:
+            self._problems.append(f"--weight-version may have at most {MAX_VERSION_CHARS} characters")
         for origin in values.get("allowed_origins", ()):
             if not _ORIGIN.fullmatch(origin):
                 self._problems.append(f"--allowed-origins takes * or the likes of https://example.com, not {origin!r}")

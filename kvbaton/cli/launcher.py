@@ -4,22 +4,28 @@ import logging
 import math
 import signal
 import socket
+import tempfile
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 from itertools import cycle, islice
+from pathlib import Path
 from typing import NamedTuple
 
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import free_host_memory, gpu_memory, num_cores
+from kvbaton.engine.models.updates import copy_checkpoint
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_TWO_COPIES_SHARE = 0.9  # of a rank's memory
+_MAX_COPIED_BYTES = 16e9  # unless a folder is named for the copies
 
 
 class RankShare(NamedTuple):
@@ -46,6 +52,11 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     memory = min(share.memory for share in shares)
     configs = {size: EngineConfig(replace(options, tp_size=size)) for size in sorted(set(tp_sizes), reverse=True)}
     pool_tokens = {size: config.num_pool_pages(memory) * config.page_size for size, config in configs.items()}
+    # Workers load an update at the same moment, so none can tell alone whether the memory that it sees is its own.
+    fits_twice = all(
+        2 * config.weight_bytes + config.num_pool_pages(memory) * config.layout.page_bytes < _TWO_COPIES_SHARE * memory
+        for config in configs.values()
+    )
     cores_per_rank, spare_cores = divmod(num_cores(), sum(tp_sizes))
     workers = []
     for role, tp_size in roles:
@@ -65,6 +76,7 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
             threads=options.threads or max(1, cores),
             max_total_tokens=pool_tokens[tp_size],
             mem_fraction_static=None,
+            update_weights_in_place=options.update_weights_in_place or not fits_twice,
         )
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         workers.append(ChildProcess(f"{role} worker", "worker", own_options, environment))
@@ -105,9 +117,42 @@ def _is_healthy(host: str, port: int) -> bool:
 def serve(options: ServerOptions, reserved: socket.socket) -> int:
     """`reserved` has the HTTP port until the router can take it. Returns the exit status."""
     began = time.monotonic()
+    with ExitStack() as stack:
+        return _supervise(_with_weight_copies(options, stack), reserved, began)
+
+
+def _with_weight_copies(options: ServerOptions, stack: ExitStack) -> ServerOptions:
+    """Trainers overwrite their folder, which may be --model-path too. A worker that restarts needs what it held."""
+    if not (options.admin_api_key or options.open_admin_routes):
+        return options
+    config = EngineConfig(replace(options, tp_size=1))
+    if config.weight_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
+        log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
+        return options
+    if options.weight_copy_dir:
+        Path(options.weight_copy_dir).expanduser().mkdir(parents=True, exist_ok=True)
+    parent = options.weight_copy_dir and Path(options.weight_copy_dir).expanduser()
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-weights-", dir=parent)))
+    copy_checkpoint(str(config.checkpoints["target"].folder), folder / "first")
+    name = options.served_model_name or options.model_path
+    return replace(options, model_path=str(folder / "first"), served_model_name=name, weight_copy_dir=str(folder))
+
+
+def _is_locked_out(worker: ChildProcess) -> bool:
+    """It was refused, though its checkpoint is sound. So that has been overwritten since the others started."""
+    if worker.command != "worker" or worker.exit_status() != EXIT_REFUSED:
+        return False
+    try:
+        EngineConfig(worker.options)
+    except (ValueError, OSError):
+        return False
+    return True
+
+
+def _supervise(options: ServerOptions, reserved: socket.socket, began: float) -> int:
     host, port = _reachable_host(options.host), reserved.getsockname()[1]
     children = _plan_processes(options, port)
-    router = children[0]
+    router, _, *workers = children
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     reserved.close()
@@ -126,10 +171,14 @@ def serve(options: ServerOptions, reserved: socket.socket) -> int:
         log.info("ready in %.1f s: http://%s", time.monotonic() - began, join_address(host, port))
         while not terminated.wait(0.25):
             for child in children:
+                if _is_locked_out(child) and not _is_healthy(host, port):
+                    log.warning(
+                        "nothing is served, and %s may have changed; restarting every worker", options.model_path
+                    )
+                    for worker in workers:
+                        worker.drain()
                 child.keep_alive()
-        if router.process:  # the others serve until it has drained
-            router.process.terminate()
-            router.process.wait()
+        router.drain()  # the others serve meanwhile
         return 0
     finally:
         for child in children:

@@ -43,9 +43,13 @@ class EngineConfig:
         self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
         self.batch_columns = list(dict.fromkeys(c for model in models for c in model.batch_columns(self.page_size)))
         page_fields = {
-            owner: checkpoint.config.page_fields(self.cache_dtype, self.page_size)
+            owner: list(checkpoint.config.page_fields(self.cache_dtype, self.page_size))
             for owner, checkpoint in self.checkpoints.items()
         }
+        if options.enable_return_routed_experts:
+            if not self.model.routed_experts.layers:
+                raise ValueError(f"--enable-return-routed-experts is set, but {options.model_path} has no experts")
+            page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
         self.layout = PageLayout(page_fields, self.page_size)
 
     def _open(self, path: str) -> Checkpoint:
@@ -119,13 +123,15 @@ class EngineConfig:
     @property
     def weight_bytes(self) -> int:
         """On each rank. A draft model is small, so every rank has all of it."""
+        return sum(self.bytes_of(checkpoint, owner) for owner, checkpoint in self.checkpoints.items())
+
+    def bytes_of(self, checkpoint: Checkpoint, owner: str = "target") -> int:
+        num_ranks = self.options.tp_size if owner == "target" else 1
         total = 0.0
-        for owner, checkpoint in self.checkpoints.items():
-            num_ranks = self.options.tp_size if owner == "target" else 1
-            for name, tensor in checkpoint.config.tensors.items():
-                stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
-                size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
-                total += size / num_ranks if tensor.sharded else size
+        for name, tensor in checkpoint.config.tensors.items():
+            stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
+            size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
+            total += size / num_ranks if tensor.sharded else size
         return int(total)
 
     def _bytes_per_weight(self, fp8: bool, fp4: bool) -> float:

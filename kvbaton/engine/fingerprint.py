@@ -36,6 +36,8 @@ def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, Load
         "tp_slices": str(config.num_shards),
         "draft_layers": f"mtp {int(config.model.has_mtp)}, standalone {int('draft' in config.checkpoints)}",
     }
+    if config.options.enable_return_routed_experts:
+        fingerprint["routed_experts"] = "kept"
     for owner, checkpoint in config.checkpoints.items():
         prefix = "" if owner == "target" else "draft_"
         fingerprint[f"{prefix}config"] = json_digest(checkpoint.config.fingerprint_values())

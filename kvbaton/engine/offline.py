@@ -1,4 +1,4 @@
-"""The scheduler and the runner with no server: for making training data, and as the tests' reference."""
+"""The scheduler and the runner with no server: under `LLM`, for making training data, and as the tests' reference."""
 
 import itertools
 import time
@@ -8,10 +8,15 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.grammar import ConvertVocabulary
+from kvbaton.engine.models.checkpoint import Checkpoint
+from kvbaton.engine.models.loader import weights_digest
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.scheduler import Scheduler, StepOutcome
-from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.sequence import Counts, Logprob, SamplingParams, Sequence
+from kvbaton.engine.weights import return_freed_memory
 
 Requests = Iterable[tuple[list[int], SamplingParams]]
 
@@ -29,10 +34,10 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, convert_vocabulary: ConvertVocabulary = dict) -> None:
         config = EngineConfig(options)
         self.eos_token_ids = config.checkpoints["target"].eos_token_ids
-        self.runner = ModelRunner(config)
+        self.runner = ModelRunner(config, convert_vocabulary=convert_vocabulary)
         self.scheduler = Scheduler(self.runner.scheduler_config)
         self._ids = map(str, itertools.count())
 
@@ -48,11 +53,10 @@ class Engine:
         for index, (prompt, params) in enumerate(requests):
             if len(prompt) + params.max_tokens > self.runner.context_length:
                 raise ValueError(f"request {index} does not fit in {self.runner.context_length} tokens")
-            seq = self.scheduler.new_sequence(next(self._ids), list(prompt), len(prompt), params, private=hidden)
+            seq = self.add(prompt, params, private=hidden)
             answers[seq] = Answer(index, seq.counts)
-            self.scheduler.add(seq)
         while answers:
-            for seq, result in self._step().advanced:
+            for seq, result in self.step().advanced:
                 if result.error and not keep_going:
                     raise ValueError(result.error)
                 answer = answers[seq]
@@ -70,7 +74,31 @@ class Engine:
                     self.scheduler.remove(seq)
                     yield answers.pop(seq)
 
-    def _step(self) -> StepOutcome:
+    def add(
+        self, prompt: list[int], params: SamplingParams, salt: str = "", group: str = "", private: bool = False
+    ) -> Sequence:
+        """The caller steps until it has finished, and then removes it from the scheduler."""
+        key = root_key(self.runner.newest.fingerprint)
+        seq = self.scheduler.new_sequence(next(self._ids), list(prompt), len(prompt), params, key, salt, private)
+        seq.group = group
+        self.scheduler.add(seq)
+        return seq
+
+    def reset(self) -> None:
+        """Forget every sequence and every cached page."""
+        self.scheduler = Scheduler(self.runner.scheduler_config)
+
+    def update_weights(self, checkpoint: Checkpoint, in_place: bool) -> None:
+        """With no sequence running. In place, a failure leaves the engine without weights."""
+        runner = self.runner
+        if runner.weights and (in_place or not runner.has_room_for(checkpoint, num_kept=1)):
+            runner.drop_weights(*runner.weights)
+        loaded = runner.load(checkpoint)
+        runner.weights.clear()
+        runner.add_weights(loaded.model, weights_digest(loaded.read_digests))
+        return_freed_memory()
+
+    def step(self) -> StepOutcome:
         for admission in self.scheduler.admit():
             self.scheduler.start(admission.seq)  # there is nowhere to copy pages from
         plan = self.scheduler.schedule()

@@ -54,6 +54,7 @@ class EngineOptions:
         None, "memory", "size the pool so that it and the weights take this share of free memory", low=0.001, high=1
     )
     disable_radix_cache: bool = flag(False, "memory", "reuse no pages between requests")
+    enable_return_routed_experts: bool = flag(False, "memory", "keep each token's experts in its page, for trainers")
 
     chunked_prefill_size: int = flag(256, "scheduling", "prompt tokens per step", low=1, high=65536)
     max_running_requests: int = flag(64, "scheduling", "requests that hold pages, per worker", low=1, high=4096)

@@ -42,6 +42,17 @@ def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
     return bool(has_penalty or below_min_tokens or params.logit_bias or params.allowed_token_ids or params.grammar)
 
 
+def _lowest_kept(logits: Tensor, params: SamplingParams) -> float:
+    """The lowest logit that top-k, top-p and min-p leave, as `Ops.sample` defines them."""
+    if not params.top_k and params.top_p >= 1 and not params.min_p:
+        return -torch.inf
+    ranked = np.sort(logits.cpu().numpy())[::-1].astype(np.float64)
+    ranked = ranked[ranked >= ranked[(params.top_k or len(ranked)) - 1]]
+    weights = np.exp((ranked - ranked[0]) / params.temperature)
+    within_top_p = (weights.cumsum() - weights < params.top_p * weights.sum()) | (params.top_p >= 1)
+    return float(ranked[within_top_p & (weights >= params.min_p)][-1])
+
+
 class Sampler:
     def __init__(self, ops: Ops, grammars: GrammarMatchers, sampled: SampledTokens, vocab_size: int) -> None:
         self._ops = ops
@@ -88,17 +99,41 @@ class Sampler:
         if len(answer) < params.min_tokens:
             _forbid_stopping(logits, params)
 
+    def as_sampled(self, logits: Tensor, seq: ScheduledSequence, tokens: list[int]) -> Tensor:
+        """The logits of the distributions that a step's tokens were drawn from. A greedy one is left unscaled."""
+        params = seq.params
+        assert params is not None
+        processed = logits.clone()
+        for index, (row, token) in enumerate(zip(processed, tokens, strict=True)):
+            if _needs_processing(seq, params):
+                self._process(row, seq, params, tokens[:index])
+            if params.temperature:
+                # The kernel sums in another order, so at the very edge of top-p it may have kept one token more.
+                row.masked_fill_(row < min(_lowest_kept(row, params), row[token].item()), -torch.inf)
+                row /= params.temperature
+        return processed
+
     def logprobs(self, logits: Tensor, tokens: list[int], num_alternatives: int) -> list[Logprob]:
-        """Of the model's own distribution: before temperature, penalties and grammars."""
         rows = zip(self._ops.log_softmax(logits), tokens, strict=True)
         return [Logprob(row[token].item(), _top_logprobs(row, num_alternatives)) for row, token in rows]
 
+    def prompt_logprobs(self, logits: Tensor, tokens: list[int], num_alternatives: int) -> list[Logprob]:
+        rows = zip(self._ops.log_softmax(logits), tokens, strict=True)
+        return [
+            Logprob(row[token].item(), _top_logprobs(row, num_alternatives), _rank(row, token)) for row, token in rows
+        ]
+
+
+def _rank(row: Tensor, token: int) -> int:
+    """Ties go to the lower id."""
+    return 1 + int((row[:token] >= row[token]).sum() + (row[token:] > row[token]).sum())
+
 
 def _top_logprobs(row: Tensor, count: int) -> list[tuple[int, float]]:
-    """Ties go to the lower id, which `topk` alone does not promise."""
+    """Ties go to the lower id, which `topk` alone does not promise. Tokens that cannot be sampled are left out."""
     if not count:
         return []
     threshold = row.topk(min(count, len(row))).values[-1]
-    candidates = (row >= threshold).nonzero()[:, 0]
+    candidates = ((row >= threshold) & (row > -torch.inf)).nonzero()[:, 0]
     best = candidates[row[candidates].sort(descending=True, stable=True).indices[:count]]
     return list(zip(best.tolist(), row[best].tolist(), strict=True))

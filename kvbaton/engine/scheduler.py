@@ -24,7 +24,6 @@ class SchedulerConfig:
     page_size: int
     chunk_size: int  # prompt tokens in a step
     max_running: int  # sequences that hold pages
-    root_key: bytes  # the fingerprint's digest
     fixed_draft_depth: int | None = 0  # None: tuned while serving
     prefix_caching: bool = True
 
@@ -94,12 +93,16 @@ class Scheduler:
         tokens: list[int],
         prompt_length: int,
         params: SamplingParams | None,
+        root_key: bytes = b"",
         salt: str = "",
         private: bool = False,
     ) -> Sequence:
         shares_pages = self.config.prefix_caching and not private
-        start = chain_start(self.config.root_key, salt, private_to=None if shares_pages else id)
-        return Sequence(id, tokens, prompt_length, params, self.config.page_size, start, shares_pages)
+        start = chain_start(root_key, salt, private_to=None if shares_pages else id)
+        seq = Sequence(id, tokens, prompt_length, params, self.config.page_size, root_key, start, shares_pages)
+        if params:
+            seq.num_scored = params.first_scored - 1
+        return seq
 
     def add(self, seq: Sequence) -> None:
         self._num_arrivals += 1
@@ -308,6 +311,7 @@ class Scheduler:
             params=seq.params,
             score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
             copy_from=None if first_page == seq.pages[index] else first_page,  # the step takes over the hold on it
+            root_key=seq.root_key,
         )
         plan.sequences.append(self.in_flight[seq])
 

@@ -25,12 +25,16 @@ class SamplingParams:
     stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless the request ignores them
     grammar: str | None = None  # in llguidance's format
     logprobs: int | None = None  # how many alternatives to report with each token
-    prompt_logprobs: bool = False
+    processed_logprobs: bool = False  # of the distribution that was sampled, and not of the model's own
+    prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
+    first_scored: int = 1  # the position of the first prompt token that gets one
+    routed_experts: bool = False
 
 
 class Logprob(NamedTuple):
     value: float
     top: list[tuple[int, float]]
+    rank: int = 0  # of a prompt's token, from 1
 
 
 @dataclass
@@ -86,6 +90,7 @@ class Sequence:
     prompt_length: int
     params: SamplingParams | None  # None on a prefill worker, which never samples
     page_size: int
+    root_key: bytes  # its fingerprint's digest, which says whose weights it runs on
     chain_start: bytes  # of its pages' keys
     shares_pages: bool = True  # False if no other sequence has that start
     status: SequenceStatus = SequenceStatus.NEW
@@ -95,7 +100,7 @@ class Sequence:
     min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0
-    num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported
+    num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported, or are not wanted
     recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
     _full_page_keys: list[bytes] = field(default_factory=list)
@@ -120,7 +125,8 @@ class Sequence:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        return self.params is not None and self.params.prompt_logprobs and self.num_scored < self.prompt_length - 1
+        wants_them = self.params is not None and self.params.prompt_logprobs is not None
+        return wants_them and self.num_scored < self.prompt_length - 1
 
     @property
     def num_reusable(self) -> int:

@@ -22,6 +22,7 @@ class ScheduledSequence(NamedTuple):
     params: SamplingParams | None = None
     score_from: int | None = None  # report the logprob of each prompt token after this position
     copy_from: int | None = None  # first copy this shared page to the one that `start` is in
+    root_key: bytes = b""  # which weights; by default, the newest
 
 
 @dataclass
@@ -32,6 +33,7 @@ class StepResult:
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, then the model's own next token
     logprobs: list[Logprob] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
     error: str | None = None
+    routed_experts: bytes = b""  # of the rows that were committed; with the first token, of the prompt too
     hidden: Any = None  # the final hidden states of the rows that were committed
 
     @property

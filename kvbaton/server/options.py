@@ -13,7 +13,7 @@ class ServerOptions(EngineOptions):
         None, "network", "default: 30000 for HTTP, 8998 for bootstrap, any for a worker", low=0, high=65535
     )
     cluster_secret: str | None = flag(None, "network", "encrypts the control channels; or set KVBATON_CLUSTER_SECRET")
-    drain_timeout: float = flag(30.0, "network", "seconds that SIGTERM waits for running requests", low=0)
+    drain_timeout: float = flag(30.0, "network", "seconds that SIGTERM or an update waits for running requests", low=0)
     peer_timeout: float = flag(
         PEER_TIMEOUT_S, "network", "silence after which another process is given up on", low=0, metavar="SECONDS"
     )
@@ -47,6 +47,13 @@ class ServerOptions(EngineOptions):
         metavar="SECONDS",
     )
     served_model_name: str | None = flag(None, "model", "the name in replies (default: --model-path)")
+    weight_version: str | None = flag(
+        None, "weights", "names these weights; a name that is new to the deployment makes them current", metavar="NAME"
+    )
+    weight_copy_dir: str | None = flag(
+        None, "weights", "keep a copy of each update here, for workers that restart", metavar="FOLDER"
+    )
+    update_weights_in_place: bool = flag(False, "weights", "drain before loading an update, even if two copies fit")
     disaggregation_transfer_backend: str = flag(
         "ucx", "transfer", "how pages travel", choices=("ucx", "tcp"), aliases={"nixl": "ucx"}
     )
@@ -60,6 +67,8 @@ class ServerOptions(EngineOptions):
     hicache_storage_size: float = flag(10.0, "memory", "the size limit of a folder store", low=1e-6, metavar="GB")
 
     api_key: str | None = flag(None, "api", "require this bearer token; or set KVBATON_API_KEY")
+    admin_api_key: str | None = flag(None, "api", "the bearer token of the admin routes; or set KVBATON_ADMIN_API_KEY")
+    open_admin_routes: bool = flag(False, "api", "the admin routes need no key of their own; for a trusted network")
     allowed_origins: tuple[str, ...] = flag(
         (), "api", "web origins whose pages may call the API (CORS), or * for any", metavar="ORIGIN"
     )

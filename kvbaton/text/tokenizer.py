@@ -52,12 +52,14 @@ class ModelTokenizer:
         chat_template: str | None = None,
         tool_format: str = "auto",
         sampling_defaults: dict[str, float] | None = None,
+        experts_shape: tuple[int, int] | None = None,
     ) -> None:
         files = with_tokenizer_json(files)
         self.model_name = model_name
         self.vocab_size = vocab_size
         self.eos_token_ids = eos_token_ids
         self.sampling_defaults = sampling_defaults or {}  # for the fields that a request leaves out
+        self.experts_shape = experts_shape  # of the routed experts that are kept for each token, if any are
         self.definition = files.get("tokenizer.json", b"").decode()
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}

@@ -23,7 +23,7 @@ STYLES = [
     replace(GREEDY, frequency_penalty=0.8, temperature=0.5),
     replace(GREEDY, presence_penalty=-1.5, logit_bias=((7, 4.0),)),
     replace(GREEDY, min_tokens=9, stop_token_ids=tuple(range(0, 256, 4))),
-    replace(GREEDY, prompt_logprobs=True),
+    replace(GREEDY, prompt_logprobs=GREEDY.logprobs),
 ]
 PROMPTS = [tiny.prompt(n) for n in (1, 2, 9, 41)] + [[5, 6, 7] * 16, [*tiny.prompt(41)[:32], 1, 2, 3]]
 REQUESTS = [(prompt, params) for prompt in PROMPTS for params in STYLES]

@@ -13,7 +13,7 @@ CHUNK, PAGE = 256, 16
 
 class Loop:
     def __init__(self, num_pages=4096, max_running=64):
-        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running, root_key=b""))
+        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running))
         self.ids, self.num_computed = itertools.count(), 0
 
     def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False):

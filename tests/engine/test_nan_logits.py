@@ -32,7 +32,7 @@ def visible(answer):
 
 def always_draft(engine, guess):
     """`guess` gives the drafts that follow an answer of some length."""
-    engine.runner.drafter.draft = lambda sequences: [
+    engine.runner.newest.drafter.draft = lambda sequences: [
         guess(len(seq.tokens) - seq.prompt_length)[: seq.num_drafts] for seq in sequences
     ]
 
@@ -54,7 +54,7 @@ def test_a_bad_embedding_fails_only_the_requests_that_meet_it(checkpoints, tmp_p
     doomed = [
         ([*tiny.prompt(20), BAD], GREEDY),
         ([1, BAD, 2, 3], replace(GREEDY, temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2, min_tokens=3)),
-        ([1, 2, BAD, 3], SamplingParams(max_tokens=0, prompt_logprobs=True)),
+        ([1, 2, BAD, 3], SamplingParams(max_tokens=0, prompt_logprobs=0)),
     ]
     answers = engine.generate(chain(*zip(doomed, HEALTHY, strict=True)), keep_going=True)
     assert [visible(answer) for answer in answers[::2]] == [([], [], "error", NAN_LOGITS_ERROR)] * 3
@@ -91,7 +91,7 @@ def test_an_accepted_draft_of_the_bad_token_leaves_the_same_tokens_and_carry(che
         def watched(sequences, runner=engine.runner, step=step):
             (seq,) = sequences
             if len(seq.tokens) == 11:  # the bad token is pending, and a retraction now would publish this page
-                carries.append(runner.model.mtp.carry[seq.pages[1]].clone())
+                carries.append(runner.newest.model.mtp.carry[seq.pages[1]].clone())
             return step(sequences)
 
         engine.runner.step = watched

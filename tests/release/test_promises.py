@@ -18,7 +18,8 @@ def test_its_config_checkpoint_and_store_give_a_full_hit_and_the_same_answer(rel
         reply = server.complete(recorded["request"])
         assert server.metric("prefill_tokens_total") == server.metric("store_rejected_total") == 0
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == len(recorded["request"]["prompt"]) - 1
-    assert (reply["model"], reply["choices"]) == ("tiny", recorded["choices"])
+    (choice,), (recorded_choice,) = reply["choices"], recorded["choices"]
+    assert reply["model"] == "tiny" and choice.items() >= recorded_choice.items()  # a reply may gain fields
     assert all(reply["stats"][key] == recorded["stats"][key] for key in ("drafted_tokens", "accepted_tokens"))
 
 

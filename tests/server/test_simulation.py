@@ -15,6 +15,7 @@ def test_every_seed_ends_exact_and_clean():
     for seed in range(600):
         world = simulate(seed)
         seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
+        seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls)
         for router in world.routers:
             seen += router.dispatcher.counters
         for worker in world.workers():
@@ -23,6 +24,7 @@ def test_every_seed_ends_exact_and_clean():
     paths += " recomputed_tokens host_hits store_hits"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
+    assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10
 
 
 def without(page, field):

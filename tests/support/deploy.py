@@ -76,7 +76,7 @@ def body(prompt, max_tokens=12, **more):
 def join(events):
     """A stream's events as the whole reply."""
     choices = [choice for event in events for choice in event["choices"]]
-    whole = choices[-1] | {"text": "".join(choice["text"] for choice in choices)}
+    whole = choices[0] | choices[-1] | {"text": "".join(choice["text"] for choice in choices)}
     whole["token_ids"] = [token for choice in choices for token in choice["token_ids"]]
     whole["logprobs"] = {key: [x for choice in choices for x in choice["logprobs"][key]] for key in whole["logprobs"]}
     return events[-1] | {"choices": [whole]}
@@ -122,6 +122,9 @@ class Api:
         samples = [sample for family in families for sample in family.samples if sample.name == f"kvbaton:{name}"]
         assert samples, f"no metric is named {name}"
         return sum(sample.value for sample in samples if role in (None, sample.labels["role"]))
+
+    def update(self, path, version=""):
+        return self.complete({"model_path": str(path), "weight_version": version}, "/update_weights_from_disk")
 
     def traces(self):
         """Only a `Cluster` watches its workers' steps."""

@@ -199,6 +199,7 @@ def run(folder, arguments, network=None):
         hold(module, "page_checksums", rules, "hold_checksums")
     for module in (leader, follower):
         hold(module, "broadcast_page", rules, "hold_broadcasts")
+    hold(leader.RankGroup, "load_weights", rules, "hold_loads")
     os.environ |= rules["environment"] or {}
     dispatcher.NO_WORKER_TIMEOUT_S = rules["no_worker_timeout_s"] or dispatcher.NO_WORKER_TIMEOUT_S
     sys.argv = ["kvbaton", *arguments]

@@ -1,5 +1,7 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
+The weights change too, by updates and by rolling replacements, and a state is right only for its request's.
+
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
 all the same.
@@ -13,16 +15,19 @@ import logging
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import StepResult
 from kvbaton.rounding import cdiv
+from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol import messages
-from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
+from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR, Dispatcher
-from kvbaton.server.router.sequence import RoutedSequence
+from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
+from kvbaton.server.router.update import Refusal, WeightUpdate
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.state import WorkerState
@@ -30,20 +35,26 @@ from kvbaton.server.worker.state import WorkerState
 FIELDS = ("latent", "index", "mtp_index", "draft")
 STOP = 0
 POISON = 99  # a prompt that starts with this kills its worker
+BAD_WEIGHTS = 13
 FAULTS_END = 4.0
 NEVER = 1e9
 DEADLINE = 200.0  # for everything to end
 DRAIN_TIMEOUT = 30.0
 
 
-def states(tokens):
-    """What each position's state must be: a pure function of the tokens up to it."""
-    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=1))[1:]
+def generation(weights, version=""):
+    """Weights are a number."""
+    return WeightGeneration(version, {"protocol": "", "weights": str(weights)}, b"%d" % weights, origin=version)
 
 
-def decode_step(tokens, depth, params):
+def states(tokens, root_key):
+    """What each position's state must be: a pure function of the weights and the tokens up to it."""
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=int(root_key)))[1:]
+
+
+def decode_step(tokens, depth, params, root_key):
     """A model that accepts about two drafts in three."""
-    state, drafts, sampled, agreeing = states(tokens)[-1], [], [], True
+    state, drafts, sampled, agreeing = states(tokens, root_key)[-1], [], [], True
     for n in range(depth + 1):
         token = hash((state, params.seed)) % 23
         guess = token if hash((state, 1)) % 3 else token + 1
@@ -54,10 +65,13 @@ def decode_step(tokens, depth, params):
     return StepResult(drafts, sampled)
 
 
-def expected_answer(prompt, params, depth):
+@lru_cache(64)
+def expected_answer(prompt, params, depth, root_key):
     tokens, accepted = list(prompt), 0
-    while (left := len(prompt) + params.max_tokens - len(tokens)) and (tokens == prompt or tokens[-1] != STOP):
-        result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params)
+    while (left := len(prompt) + params.max_tokens - len(tokens)) and (
+        len(tokens) == len(prompt) or tokens[-1] != STOP
+    ):
+        result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params, root_key)
         tokens += result.tokens
         accepted += result.num_accepted
     return tokens, accepted
@@ -104,7 +118,6 @@ class Worker(Process):
             page_size=size,
             chunk_size=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([1, 3, 16]),
-            root_key=b"root",
             fixed_draft_depth=world.depth,
             prefix_caching=rng.random() < 0.8,
         )
@@ -113,12 +126,17 @@ class Worker(Process):
             page_bytes=rng.choice([1, 8 << 20]),
             context_length=count * size,
             descriptor=self.id.encode(),
+            started_with=world.started_with,
             tiers=tiers,
+            drain_timeout_s=world.drain_timeout,
             local_prefill_threshold=rng.choice([0, 0, 0, 3]),
         )
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
-        self.info = messages.WorkerInfo(self.id, role, "here:1", 0, {"model": "a"}, count * size, count * size, 16, "")
-        self.exit_by = None
+        self.info = messages.WorkerInfo(
+            self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
+        )
+        self.exit_by, self.joined, self.is_replaced = None, False, False
+        self.weights, self.fits_twice = {world.started_with.root_key}, rng.random() < 0.6
         self.executors = {
             commands.Send: self.send,
             commands.RunStep: self.step,
@@ -127,7 +145,26 @@ class Worker(Process):
             commands.LoadPages: self.load,
             commands.EndLoad: self.end_load,
             commands.SavePages: self.save,
+            commands.CheckWeights: self.check_weights,
+            commands.LoadWeights: self.load_weights,
+            commands.DropWeights: lambda command: self.weights.remove(command.root_key),
+            commands.RemoveOldCopies: lambda command: None,
         }
+
+    def check_weights(self, command):
+        """A path is the number of its weights. The bad ones are missing from some hosts."""
+        is_missing = int(command.source.path) == BAD_WEIGHTS and self.role == "decode"
+        event = (
+            events.WeightsFailed("missing") if is_missing else events.WeightsChecked(command.source, self.fits_twice)
+        )
+        self.later(self.world.delay(0.05), partial(self.handle, event))
+
+    def load_weights(self, command):
+        key = command.source.path.encode()
+        if not command.only_read:
+            self.weights.add(key)
+            assert len(self.weights) <= 1 + self.fits_twice, "more weights than fit"
+        self.later(self.world.delay(0.3), partial(self.handle, events.WeightsLoaded(command.source.path, key)))
 
     def checksums(self, pages, labels):
         return [hash((frozenset(self.memory[page].items()), label)) for page, label in zip(pages, labels, strict=True)]
@@ -147,9 +184,13 @@ class Worker(Process):
         )
 
     def receive(self, sender, message):
+        if isinstance(message, messages.Refused):
+            return self.joined or self.die()
+        self.joined |= isinstance(message, messages.Members)
         self.handle(events.MessageReceived(sender, message))
 
     def tick(self):
+        self.world.heartbeat(self, messages.Heartbeat(self.info, self.joined, self.core.weights.ledger))
         self.handle(events.Tick())
         if self.core.needs_restart and not self.core.draining:
             self.core.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
@@ -160,7 +201,8 @@ class Worker(Process):
 
     def die(self):
         self.dead = True
-        self.world.replace(self)
+        if not self.is_replaced:
+            self.world.replace(self)
 
     def clean(self):
         """Nothing is held, but for a small quarantine that a lost host keeps for ever."""
@@ -175,6 +217,7 @@ class Worker(Process):
             and (len(lost), len(stuck)) == (len(transfers), len(writes))
             and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
             and pages.issuperset(self.writers)
+            and (self.is_replaced or self.weights == {self.world.current.root_key})
         )
 
     def handle(self, event):
@@ -196,6 +239,7 @@ class Worker(Process):
             assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
             if any(seq.tokens[0] == POISON for seq in command.sequences):
                 return self.die()
+            assert all(seq.root_key in self.weights for seq in command.sequences), "its weights were dropped"
             results = [self.compute(seq) for seq in command.sequences]
             self.unclaim(command)
             self.handle(events.StepDone(results, 0.01))
@@ -203,7 +247,7 @@ class Worker(Process):
         self.later(self.world.delay(0.05), finish)
 
     def compute(self, seq):
-        size, known = self.world.page_size, states(seq.tokens)
+        size, known = self.world.page_size, states(seq.tokens, seq.root_key)
         if seq.copy_from is not None:
             self.memory[seq.pages[seq.start // size]] = dict(self.memory[seq.copy_from])
             self.world.page_copies += 1
@@ -213,9 +257,9 @@ class Worker(Process):
                 assert page.get((field, position % size)) == known[position], f"{self.id}: read a wrong {field}"
         if seq.start:
             assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
-        result = decode_step(seq.tokens, seq.num_drafts, seq.params) if seq.samples else StepResult()
+        result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.root_key) if seq.samples else StepResult()
         written, committed = (
-            states(seq.tokens[: seq.stop] + result.drafts),
+            states(seq.tokens[: seq.stop] + result.drafts, seq.root_key),
             seq.stop + max(len(result.tokens) - 1, 0),
         )
         for position in range(seq.start, len(written)):
@@ -327,12 +371,44 @@ class Router(Process):
     def __init__(self, world):
         super().__init__(world, "router")
         self.dispatcher = Dispatcher(self.id, partial(world.post, self), self.clock)
-        self.receive, self.dispatcher.fingerprint = self.dispatcher.receive, {"model": "a"}
+        self.receive = self.dispatcher.receive
 
     def tick(self):
-        listed = [w.info for w in self.world.workers() if self.world.now >= w.thaws]
-        self.receive("bootstrap", messages.Members([] if self.world.unlucky(0.1) else listed))
+        self.world.heartbeat(self, messages.Heartbeat(ledger=self.dispatcher.ledger))
         self.dispatcher.tick()
+        self.later(POLL_INTERVAL_S, self.tick)
+
+    def update(self, weights):
+        if self.dispatcher.update or not self.dispatcher.ledger:
+            return self.later(0.1, partial(self.update, weights))
+        self.see_through(WeightUpdate(self.dispatcher, str(next(self.world.order)), str(weights), ""), weights)
+
+    def see_through(self, update, weights):
+        if (outcome := update.outcome()) is None:
+            if update.proposal:
+                self.world.heartbeat(self, messages.Heartbeat(ledger=update.proposal))
+            self.dispatcher.poll()
+            return self.later(0.1, partial(self.see_through, update, weights))
+        update.close()
+        self.world.unfinished -= 1
+        if isinstance(outcome, Refusal):
+            assert weights == BAD_WEIGHTS or not self.world.calm or len(self.world.routers) > 1, outcome
+        else:
+            assert weights != BAD_WEIGHTS or not self.world.calm, "a bad checkpoint was taken"
+            self.world.updates += 1
+
+
+class Bootstrap(Process):
+    def __init__(self, world, age):
+        super().__init__(world, "bootstrap")
+        self.slept = world.now - age
+        self.registry = WorkerRegistry(partial(world.post, self), PEER_TIMEOUT_S)
+
+    def receive(self, sender, message):
+        self.registry.receive(sender, message, self.clock())
+
+    def tick(self):
+        self.registry.expire(self.clock())
         self.later(POLL_INTERVAL_S, self.tick)
 
 
@@ -345,7 +421,9 @@ class World:
         self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
         self.crashes, self.restarts, self.culprits, self.unfinished = 0, 0, 0, 0
-        self.page_copies = 0
+        self.page_copies, self.updates, self.aborted = 0, 0, 0
+        self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
+        self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
         self.store = {} if rng.random() < 0.4 else None
         self.store_slowness = rng.choice([0, 0, 0.6, NEVER]) if self.faulty else 0
@@ -356,6 +434,14 @@ class World:
         if self.faulty and rng.random() < 0.2:
             Worker(self, "decode", small=True)
         stem, spread = [rng.randint(1, 3) for _ in range(14)], rng.choice([0.05, 1.5])
+        self.changes_weights = rng.random() < 0.3
+        for _ in range(rng.randint(1, 3) * self.changes_weights):
+            self.unfinished += 1
+            router, weights = rng.choice(self.routers), rng.choice([1, 2, 3, 4, BAD_WEIGHTS])
+            router.later(rng.uniform(0.6, 1.0 + spread), partial(router.update, weights))
+        if self.changes_weights and rng.random() < 0.3:
+            self.rolls, self.unfinished = True, self.unfinished + 1
+            self.at(rng.uniform(0.6, 1.0 + spread), self.roll)
         for _ in range(rng.randint(1, 7)):
             prompt = stem[: rng.randint(0, 12)] + [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
             self.request(prompt, spread, n=rng.choice([1, 1, 1, 3]))
@@ -398,12 +484,38 @@ class World:
                 arrival = self.last_arrival[link] = max(arrival, self.last_arrival.get(link, 0) + 1e-9)
             target.later(arrival - self.now, partial(target.receive, sender.id, message))
 
+    def heartbeat(self, sender, message):
+        self.post(sender, messages.Peer(self.bootstrap.id), message)
+
+    @property
+    def current(self):
+        ledger = self.bootstrap.registry.ledger
+        return ledger.current if ledger else self.started_with
+
+    def roll(self):
+        """New workers start, and the old ones are drained once those are current."""
+        old, self.started_with = self.workers(), generation(5, "rolled")
+        for worker in old:
+            worker.is_replaced = True
+            Worker(self, worker.role)
+
+        def drain_old():
+            if self.current.origin != "rolled":
+                return self.at(self.now + 0.2, drain_old)
+            self.unfinished -= 1
+            for worker in old:
+                worker.core.draining, worker.exit_by = True, self.now + DRAIN_TIMEOUT
+
+        drain_old()
+
     def replace(self, worker):
         self.at(self.now + self.rng.uniform(0, 2), partial(Worker, self, worker.role))
 
     def strike(self):
-        victim, chance = self.rng.choice([*self.routers, *self.workers()]), self.rng.random()
-        if victim in self.routers or chance < 0.4:
+        victim, chance = self.rng.choice([self.bootstrap, *self.routers, *self.workers()]), self.rng.random()
+        if victim is self.bootstrap:
+            victim.dead, self.bootstrap = True, Bootstrap(self, age=0)
+        elif victim in self.routers or chance < 0.4:
             victim.freeze(self.rng.choice([0.5, 5, 10]))
         elif chance < 0.65:  # it loses power or stays frozen, so it is never proved dead
             victim.thaws, victim.takes_packets = NEVER, chance < 0.55
@@ -416,10 +528,11 @@ class World:
         rng = self.rng
         router, start, group = rng.choice(self.routers), rng.uniform(0.6, 0.6 + spread), str(next(self.order))
         salt, max_tokens = rng.choice(["", "", "other"]), rng.randint(1, self.longest - len(prompt))
+        pin = WeightsPin()
         for _ in range(n):
             params = SamplingParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,))
-            routed = RoutedSequence(list(prompt), params, salt, None, group)
-            routed.deliver = partial(self.check_output, routed, expected_answer(prompt, params, self.depth), [])
+            routed = RoutedSequence(list(prompt), params, salt, None, group, pin)
+            routed.deliver = partial(self.check_output, routed, [])
             self.unfinished += 1
             router.later(start, partial(router.dispatcher.submit, routed))
             if rng.random() < 0.2:
@@ -430,9 +543,10 @@ class World:
             router.dispatcher.abort(routed)
             self.unfinished -= 1
 
-    def check_output(self, routed, expected, outputs, output):
+    def check_output(self, routed, outputs, output):
         outputs.append(output)
-        (tokens, accepted), prompt = expected, routed.tokens[: routed.prompt_length]
+        prompt, weights = routed.tokens[: routed.prompt_length], routed.pin.generation or self.started_with
+        tokens, accepted = expected_answer(tuple(prompt), routed.params, self.depth, weights.root_key)
         received = prompt + [token for output in outputs for token in output.tokens]
         assert received == tokens[: len(received)], "a token was lost, repeated or changed"
         if output.error == WORKER_DEATHS_ERROR:
@@ -443,14 +557,21 @@ class World:
         elif output.error:
             capacities = [w.core.scheduler.capacity for w in self.workers() if w.role == "decode"]
             assert max(capacities) < routed.room_needed, f"a worker had room, and yet: {output.error}"
+        elif output.finish_reason == "abort":
+            self.aborted += 1
+            assert self.changes_weights and (self.drain_timeout < 1 or not self.calm), "aborted with time to finish"
         elif output.finish_reason:
             assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
             assert not (self.healthy and any(output.counts.recomputed_tokens for output in outputs)), "recomputed"
         self.unfinished -= bool(output.finish_reason)
 
     @property
+    def calm(self):
+        return not (self.faulty or self.poisoned or self.rolls)
+
+    @property
     def healthy(self):
-        return not (self.faulty or self.poisoned)
+        return self.calm and not (self.changes_weights and self.drain_timeout < 1)
 
     def pages_held(self):
         return [worker.allocator.num_held for worker in self.workers()]

@@ -144,6 +144,12 @@ def write_checkpoint(folder, variant, seed=0, shards=1, **changes):
     return str(folder)
 
 
+def save_as_a_trainer(folder, seed, variant="deepseek"):
+    """As transformers saves: the config still promises an MTP layer, and no file has it."""
+    write_checkpoint(folder, variant, seed, **NO_MTP)
+    return edit_config(folder, num_nextn_predict_layers=1, num_mtp_layers=1)
+
+
 def edit_config(folder, file="config.json", **changes):
     path = Path(folder, file)
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))

@@ -58,6 +58,11 @@ class PageAllocator:
             self.ref_counts[page] = 1
         return evicted
 
+    def flush(self) -> None:
+        """Free every cached page."""
+        while self._cached:
+            self._free.append(self._evict()[0])
+
     def _evict(self) -> tuple[int, bytes]:
         page, key = self._cached.evict()
         self.unpublish(page)

@@ -106,6 +106,9 @@ class ModelFields:
         self._fields = fields
         self._owner = owner
 
+    def __contains__(self, name: str) -> bool:
+        return f"{self._owner}.{name}" in self._fields
+
     def __getitem__(self, name: str) -> Tensor:
         return self._fields[f"{self._owner}.{name}"]
 

@@ -29,6 +29,7 @@ TEXT_FILES = (
     "encoding/encoding_dsv32.py",
     "encoding/encoding_dsv4.py",
 )
+WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
 _FLOATS = ("F32", "BF16", "F16")
 _FP8 = "F8_E4M3"
 _FP4_PAIRS = ("I8", "U8")
@@ -46,7 +47,7 @@ class TensorHeader(NamedTuple):
 class Checkpoint:
     folder: Path
     config: ModelConfig
-    headers: dict[str, TensorHeader] | None  # None: seeded random weights
+    headers: dict[str, TensorHeader] | None  # a tensor that has none is seeded and random
     eos_token_ids: tuple[int, ...]
     fp8_weights: frozenset[str]  # those that are e4m3, each with its scales beside it
     fp4_weights: frozenset[str]  # those that are MXFP4, likewise
@@ -101,8 +102,10 @@ def _read_file_headers(file: Path) -> dict[str, TensorHeader]:
 def read_headers(folder: Path) -> dict[str, TensorHeader]:
     """Of the files in the index, or of all if there is none."""
     index = folder / "model.safetensors.index.json"
-    indexed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
-    files = [folder / name for name in indexed] or folder.glob("*.safetensors")
+    weight_map = read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ValueError(f"{index} does not map tensors to files")
+    files = [folder / name for name in set(weight_map.values())] or folder.glob("*.safetensors")
     tensors: dict[str, TensorHeader] = {}
     for file in sorted(files):
         tensors |= _read_file_headers(file)
@@ -133,6 +136,14 @@ def _read_unindexed(
     return tensors, notices
 
 
+def find_tensors(model: str, config: ModelConfig) -> tuple[dict[str, TensorHeader], list[str]]:
+    """With notices."""
+    folder = fetch(model, *WEIGHT_FILES)
+    indexed = read_headers(folder)
+    unindexed, notices = _read_unindexed(folder, indexed, config)
+    return unindexed | indexed, notices
+
+
 def scale_name(weight: str, headers: dict[str, TensorHeader] | None) -> str:
     """The tensor with a quantized weight's block scales, as DeepSeek-V3, compressed-tensors or DeepSeek-V4 names it."""
     names = [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
@@ -143,7 +154,7 @@ def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(cdiv(size, FP8_BLOCK) for size in shape)
 
 
-def _check_headers(
+def check_headers(
     model: str, config: ModelConfig, headers: dict[str, TensorHeader]
 ) -> tuple[frozenset[str], frozenset[str]]:
     """Returns the FP8 and the FP4 weights. Each tensor's own type says so: configs' skip lists are unreliable."""
@@ -194,10 +205,7 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
         is_fp4 = is_fp8 and (raw | raw["quantization_config"]).get("expert_dtype") == "fp4"
         fp4_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp4 and tensor.may_be_fp4)
         return Checkpoint(folder, config, None, eos_token_ids, fp8_weights - fp4_weights, fp4_weights)
-    weights_folder = fetch(model, "*.safetensors", "*.safetensors.index.json")
-    indexed = read_headers(weights_folder)
-    unindexed, notices = _read_unindexed(weights_folder, indexed, config)
-    headers = unindexed | indexed
+    headers, notices = find_tensors(model, config)
     config = parse_config(raw, headers.keys())
     config = replace(config, notices=(*config.notices, *notices))
-    return Checkpoint(folder, config, headers, eos_token_ids, *_check_headers(model, config, headers))
+    return Checkpoint(folder, config, headers, eos_token_ids, *check_headers(model, config, headers))

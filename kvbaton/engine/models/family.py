@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.columns import Column
     from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
+    from kvbaton.engine.models.routed_experts import RoutedExperts
     from kvbaton.kernels.ops import Ops
 
 
@@ -62,6 +63,10 @@ class ModelConfig(ABC):
     @abstractmethod
     def dense_context(self) -> int:
         """The longest context in which attention still reads every token, or 0 if no length changes how it attends."""
+
+    @property
+    @abstractmethod
+    def routed_experts(self) -> RoutedExperts: ...
 
     @abstractmethod
     def sharded_sizes(self) -> list[int]:

@@ -45,6 +45,11 @@ def dummy_stored_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
     return (tensor / _DUMMY_FP8_SCALE).to(FP8) if name in checkpoint.fp8_weights else tensor
 
 
+def weights_digest(read_digests: list[int]) -> str:
+    """Of all that any rank has read, so it is the same for any number of ranks."""
+    return digest(repr(sorted(set(read_digests))).encode(), size=8).hex()
+
+
 class WeightLoader:
     """A family calls `linear`, `experts` and `float32` for what it needs, by the checkpoint's names.
 
@@ -64,12 +69,7 @@ class WeightLoader:
         self._shapes = checkpoint.config.tensor_shapes
         self._fp8_weights = checkpoint.fp8_weights
         self._fp4_weights = checkpoint.fp4_weights
-        self._read_digests: list[int] = []
-
-    def digest(self) -> str:
-        """Of all that any rank has read, so it is the same for any number of ranks."""
-        reads = sorted(set(self.group.all_gather_ints(self._read_digests)))
-        return digest(repr(reads).encode(), size=8).hex()
+        self.read_digests: list[int] = []
 
     def linear(self, *modules: str, outputs: Shard = WHOLE, inputs: Shard = WHOLE) -> Matrix:
         """One matrix for modules that take the same input; their outputs come side by side."""
@@ -125,7 +125,7 @@ class WeightLoader:
 
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """As the checkpoint has it."""
-        if self._headers is None:
+        if self._headers is None or name not in self._headers:
             tensor = self._dummy(name)[region].contiguous()
         else:
             with safe_open(self._headers[name].file, "pt") as file:
@@ -133,7 +133,7 @@ class WeightLoader:
         bounds = [(part.start, part.stop) for part in region]
         checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)
-        self._read_digests.append(int.from_bytes(read_digest, "little", signed=True))
+        self.read_digests.append(int.from_bytes(read_digest, "little", signed=True))
         return tensor
 
     def _dummy(self, name: str) -> Tensor:

@@ -10,6 +10,7 @@ from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.models import hub_config
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.mla_model import EMBEDDING, MlaBuilder, MlaModel
+from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.kernels.ops import Routing
 
 if TYPE_CHECKING:
@@ -168,6 +169,11 @@ class MlaConfig(ModelConfig):
             normalize=self.norm_topk_prob,
             scale=self.routed_scaling_factor,
         )
+
+    @property
+    def routed_experts(self) -> RoutedExperts:
+        layers = tuple(layer for layer in range(self.num_hidden_layers) if self.has_experts[layer])
+        return RoutedExperts(self.num_hidden_layers, layers, self.num_experts_per_tok)
 
     @property
     def softmax_scale(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.family import Activations
@@ -41,7 +42,7 @@ class MlaBuilder:
 
     def decoder_layer(self, layer: int) -> DecoderLayer:
         prefix = f"model.layers.{layer}"
-        make_mlp = self._moe if self.config.has_experts[layer] else self._mlp
+        make_mlp = partial(self._moe, layer) if self.config.has_experts[layer] else self._mlp
         return DecoderLayer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
             attention=self._attention(f"{prefix}.self_attn", layer),
@@ -115,7 +116,7 @@ class MlaBuilder:
             down=self.weights.linear(f"{prefix}.down_proj", inputs=shard),
         )
 
-    def _moe(self, prefix: str, shard: Shard) -> Moe:
+    def _moe(self, layer: int, prefix: str, shard: Shard) -> Moe:
         config, weights = self.config, self.weights
         experts = shard.part_of(config.n_routed_experts)
         return Moe(
@@ -123,6 +124,7 @@ class MlaBuilder:
             routing=config.routing,
             router=weights.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
             router_bias=weights.float32(f"{prefix}.gate.e_score_correction_bias") if config.ROUTER_HAS_BIAS else None,
+            kept_experts=config.routed_experts.columns_of(layer, self.fields),
             first_expert=experts.start,
             gate_up=weights.experts(f"{prefix}.experts", experts, "gate_proj", "up_proj"),
             down=weights.experts(f"{prefix}.experts", experts, "down_proj"),

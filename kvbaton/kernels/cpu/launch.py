@@ -7,6 +7,7 @@ cannot change a result.
 
 import math
 import struct
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -105,6 +106,7 @@ class Launcher:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         self._compiler = Compiler()
         self._recording: list[tuple[Variant, list[int]]] | None = None
+        self._recording_thread = 0  # another may be loading weights meanwhile
         self._blocks: dict[int, Tensor] = {}  # every recording's activations, by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
         self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
@@ -116,7 +118,7 @@ class Launcher:
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         if len(shape) > 1:
             strides[0] = (cdiv(strides[0], LANES) | 1) * LANES
-        if self._recording is None:
+        if self._recording is None or threading.get_ident() != self._recording_thread:
             return torch.empty_strided(shape, strides, dtype=dtype)
         # Recordings share their blocks: one runs at a time, and its result is copied out.
         size = 1 << (shape[0] * strides[0] - 1).bit_length()
@@ -171,7 +173,7 @@ class Launcher:
         self._run(program, counters)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._recording = []
+        self._recording_thread, self._recording = threading.get_ident(), []
         try:
             result = function()
             program, commands = self._link(self._recording), len(self._recording)

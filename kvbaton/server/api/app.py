@@ -23,15 +23,18 @@ from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
 from kvbaton.server.api.openai import routes as openai
 from kvbaton.server.api.responses import routes as responses
+from kvbaton.server.api.sglang import admin
+from kvbaton.server.api.sglang import routes as sglang
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.router.admin import Admin
 from kvbaton.server.router.process import Router
 
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 75
-_DIALECTS = (openai, responses, anthropic)
-_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+_DIALECTS = (openai, responses, anthropic, sglang, admin)
+_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate")
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
@@ -62,6 +65,7 @@ def make_app(router: Router) -> FastAPI:
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
     app.state.router = router
     app.state.started = int(time.time())
+    app.state.admin = Admin(router)
     app.state.intake = Intake()
     app.state.grammar_checker = GrammarChecker()
     for dialect in _DIALECTS:
@@ -70,7 +74,8 @@ def make_app(router: Router) -> FastAPI:
     app.add_exception_handler(ApiError, _on_api_error)
     app.add_exception_handler(HTTPException, _on_http_error)
     if router.options.api_key:
-        app.add_middleware(AuthMiddleware, api_key=router.options.api_key)
+        own_key_paths = admin.PATHS if router.options.admin_api_key else ()
+        app.add_middleware(AuthMiddleware, api_key=router.options.api_key, own_key_paths=own_key_paths)
     if router.options.allowed_origins:  # before the key is checked, since a browser's preflight has none
         app.add_middleware(
             CORSMiddleware,

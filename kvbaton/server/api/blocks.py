@@ -86,6 +86,6 @@ class Blocks:
         if block.kind == "call":
             is_whole = finish_reason in (None, "tool_calls") and json_object(block.text) is not None
         else:
-            is_whole = finish_reason != "length"
+            is_whole = finish_reason not in ("length", "abort")
         block.status = "completed" if is_whole else "incomplete"
         yield Change("closed", block)

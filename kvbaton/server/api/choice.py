@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kvbaton.engine.sequence import Counts, Logprob
 from kvbaton.server.api.logprobs import LogprobTable
 from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.routed_experts import bytes_per_token
 from kvbaton.server.protocol.messages import Output
 from kvbaton.text.chat_parser import ChatParser, Part
 from kvbaton.text.detokenizer import Detokenizer
@@ -23,6 +24,8 @@ class Delta:
     logprobs: LogprobTable = field(default_factory=LogprobTable)
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     draft_marks: list[bool] = field(default_factory=list)  # for each token, whether it was an accepted draft
+    prompt_logprobs: LogprobTable | None = None  # from the token before the first that is scored, which has none
+    routed_experts: bytearray = field(default_factory=bytearray)  # of the tokens that led to these
     finish_reason: str | None = None
     stop_string: str | None = None  # the one that ended it
 
@@ -32,6 +35,8 @@ class Delta:
         self.logprobs.extend(other.logprobs)
         self.tokens += other.tokens
         self.draft_marks += other.draft_marks
+        self.prompt_logprobs = self.prompt_logprobs or other.prompt_logprobs
+        self.routed_experts += other.routed_experts
         self.finish_reason = other.finish_reason
         self.stop_string = other.stop_string
 
@@ -64,7 +69,8 @@ class Choice:
         self._chat_parser = ChatParser(request.chat) if request.chat else None
         self._prompt_logprobs = LogprobTable()
         self._num_echoed_chars = len(self._echo.text) if self._echo else 0
-        if self.params.prompt_logprobs:
+        self._expert_bytes = bytes_per_token(request.tokenizer.experts_shape)
+        if self.params.prompt_logprobs is not None:
             self._add_prompt_logprob(None)
 
     def take(self, output: Output) -> Iterator[Delta]:
@@ -76,38 +82,45 @@ class Choice:
         prompt_is_done = output.tokens or output.finish_reason
         if prompt_is_done and not self.num_generated:
             self.num_cached = min(self.counts.cached_tokens, len(self.prompt) - 1)
-            if self._echo:
+            if self._echo or self._prompt_logprobs:
                 logprobs, self._prompt_logprobs = self._prompt_logprobs, LogprobTable()
-                yield Delta(parts=[Part("content", self._echo.text)], logprobs=logprobs)
-        if output.finish_reason and not output.tokens:
-            self.finish_reason = output.finish_reason
-            yield Delta(finish_reason=output.finish_reason)
-        num_accepted = output.counts.accepted_tokens
+                parts = [Part("content", self._echo.text)] if self._echo else []
+                yield Delta(parts=parts, prompt_logprobs=logprobs or None)
+        if output.finish_reason and not output.tokens:  # an abort may leave text that was held back
+            yield self._with_text(Delta(), None, output.finish_reason)
+        num_accepted, experts_start = output.counts.accepted_tokens, 0
         for index, token in enumerate(output.tokens):
-            is_last = index == len(output.tokens) - 1
-            yield self._add_token(
+            num_later = len(output.tokens) - index - 1
+            delta = self._add_token(
                 token,
                 logprob=output.logprobs[index] if output.logprobs else None,
                 was_draft=index < num_accepted,
-                finish_reason=output.finish_reason if is_last else None,
+                finish_reason=None if num_later else output.finish_reason,
             )
+            if output.routed_experts:
+                experts_end = len(output.routed_experts) - num_later * self._expert_bytes
+                delta.routed_experts += output.routed_experts[experts_start:experts_end]
+                experts_start = experts_end
+            yield delta
             if self.finish_reason:
                 self.counts.accepted_tokens -= max(0, num_accepted - index - 1)
                 return
 
     def _add_prompt_logprob(self, logprob: Logprob | None) -> None:
-        assert self._echo is not None
-        position = len(self._prompt_logprobs)
-        self._prompt_logprobs.append(self.prompt[position], logprob, self._echo.offsets[position])
+        position = self.params.first_scored - 1 + len(self._prompt_logprobs)
+        self._prompt_logprobs.append(self.prompt[position], logprob, self._echo.offsets[position] if self._echo else 0)
 
     def _add_token(self, token: int, logprob: Logprob | None, was_draft: bool, finish_reason: str | None) -> Delta:
         self.num_generated += 1
         delta = Delta(tokens=array("I", [token]), draft_marks=[was_draft])
         if logprob:
             delta.logprobs.append(token, logprob, self._num_echoed_chars + self._detokenizer.num_chars)
-        last = finish_reason is not None
         is_left_out = finish_reason == "stop" and not self._include_stop
-        text = self._detokenizer.add(None if is_left_out else token, last)
+        return self._with_text(delta, None if is_left_out else token, finish_reason)
+
+    def _with_text(self, delta: Delta, token: int | None, finish_reason: str | None) -> Delta:
+        last = finish_reason is not None
+        text = self._detokenizer.add(token, last)
         delta.parts = [part for part in self._until_stop(self._split(text, last), last) if part.text]
         if self._stops.matched is not None:
             finish_reason, delta.stop_string = "stop", self._stops.matched
@@ -123,7 +136,7 @@ class Choice:
         was_reasoning = parser.in_reasoning
         parts = parser.feed(text, last)
         if was_reasoning or parser.in_reasoning:
-            self.num_reasoning += 1
+            self.num_reasoning = min(self.num_reasoning + 1, self.num_generated)  # an abort adds no token
         return parts
 
     def _until_stop(self, parts: list[Part], last: bool) -> Iterator[Part]:

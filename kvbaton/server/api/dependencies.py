@@ -5,8 +5,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from kvbaton.server.api.errors import ApiError
-from kvbaton.server.router.process import Router
-from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.server.router.process import Router, ServedModel
 
 
 async def _router(request: Request) -> Router:
@@ -17,11 +16,11 @@ async def _router(request: Request) -> Router:
 RouterDependency = Annotated[Router, Depends(_router)]
 
 
-def ready_tokenizer(router: Router) -> ModelTokenizer:
+async def ready_model(router: Router) -> ServedModel:
     """Raises a 503 unless a request could be served now."""
-    if not router.healthy or router.tokenizer is None:
+    if (model := await router.current_model()) is None:
         raise ApiError(503, "no decode worker is ready")
-    return router.tokenizer
+    return model
 
 
 def check_room(router: Router, num_sequences: int) -> None:

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 from fastapi import Request
 
 from kvbaton.server.api.body import Body
-from kvbaton.server.api.dependencies import check_room, ready_tokenizer
+from kvbaton.server.api.dependencies import check_room, ready_model
 from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.grammar_checker import GrammarChecker
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.reply import Formatter, Reply
 from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.router.process import Router
+from kvbaton.server.router.process import Router, ServedModel
+from kvbaton.server.router.sequence import WeightsPin
 from kvbaton.text.tokenizer import ModelTokenizer
 
 B = TypeVar("B", bound=Body)
@@ -31,13 +32,13 @@ def openapi_body(kind: type[Body]) -> dict[str, Any]:
 
 @asynccontextmanager
 async def parsed(
-    request: Request, router: Router, kind: type[B], handle: Callable[[B, ModelTokenizer, int], T]
+    request: Request, router: Router, kind: type[B], handle: Callable[[B, ServedModel, int], T]
 ) -> AsyncIterator[T]:
-    """`handle` runs on a thread. It gets the body, the tokenizer and the context length."""
+    """`handle` runs on a thread. It gets the body, the model and the context length."""
     intake: Intake = request.app.state.intake
     async with intake.body_of(request) as content:
-        tokenizer, context_length = ready_tokenizer(router), router.context_length
-        yield await intake.parse(content, kind, lambda body: handle(body, tokenizer, context_length))
+        model, context_length = await ready_model(router), router.context_length
+        yield await intake.parse(content, kind, lambda body: handle(body, model, context_length))
 
 
 async def generate(
@@ -48,14 +49,14 @@ async def generate(
     make_formatter: Callable[[Generation, B], Formatter],
     id_prefix: str,
 ) -> Reply:
-    def handle(body: B, tokenizer: ModelTokenizer, context_length: int) -> tuple[B, GenerationRequest]:
-        return body, prepare(body, tokenizer, context_length)
+    def handle(body: B, model: ServedModel, context_length: int) -> tuple[B, GenerationRequest, WeightsPin]:
+        return body, prepare(body, model.tokenizer, context_length), WeightsPin(model.generation)
 
     arrived = time.monotonic()
     check_room(router, 1)  # before any work is spent on it
-    async with parsed(request, router, kind, handle) as (body, prepared):
+    async with parsed(request, router, kind, handle) as (body, prepared, pin):
         if prepared.grammar:
             checker: GrammarChecker = request.app.state.grammar_checker
             await checker.check(prepared.tokenizer, prepared.grammar, prepared.grammar_field)
-    generation = Generation(router, prepared, request.scope["request_id"], arrived, id_prefix)
+    generation = Generation(router, prepared, pin, request.scope["request_id"], arrived, id_prefix)
     return Reply(generation, make_formatter(generation, body))

@@ -15,10 +15,11 @@ from kvbaton.server.api.dependencies import check_room
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.api.timeline import Phases, Timeline
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.process import Router
-from kvbaton.server.router.sequence import RoutedSequence
+from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +41,18 @@ class Generation:
     """`begin` takes the request's place in the router's queue, and `end` must follow, whatever happens between."""
 
     def __init__(
-        self, router: Router, request: GenerationRequest, request_id: str, arrived: float, id_prefix: str
+        self,
+        router: Router,
+        request: GenerationRequest,
+        pin: WeightsPin,
+        request_id: str,
+        arrived: float,
+        id_prefix: str,
     ) -> None:
         self.id = id_prefix + uuid.uuid4().hex  # the reply's
         self.request = request
         self._router = router
+        self._pin = pin
         self._request_id = request_id
         self._timeline = Timeline(arrived)
         self._choices = [Choice(request, index) for index in range(len(request.choices))]
@@ -58,6 +66,12 @@ class Generation:
     def finished(self) -> bool:
         return self._num_unfinished == 0
 
+    @property
+    def weights(self) -> WeightGeneration:
+        """Settled by the first delta."""
+        assert self._pin.generation is not None
+        return self._pin.generation
+
     def begin(self) -> None:
         check_room(self._router, len(self._choices))
         self._router.num_sequences += len(self._choices)
@@ -68,7 +82,9 @@ class Generation:
         self._timeline.submitted = time.monotonic()
         for choice in self._choices:
             deliver = partial(self._on_output, choice)
-            seq = RoutedSequence(list(choice.prompt), choice.params, self.request.cache_salt, deliver, group=self.id)
+            names = (self.id, self._request_id, self.prompt_id(choice.index))
+            salt = self.request.cache_salt
+            seq = RoutedSequence(list(choice.prompt), choice.params, salt, deliver, self.id, self._pin, names)
             self._sequences.append(seq)
             dispatcher.submit(seq)
             await asyncio.sleep(0)
@@ -101,6 +117,17 @@ class Generation:
             metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
         log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
 
+    def prompt_id(self, index: int) -> str:
+        """Of that choice's prompt."""
+        ids = self.request.prompt_ids
+        return ids[index // self.request.choices_per_prompt] if ids else self.id
+
+    def choice(self, index: int) -> Choice:
+        return self._choices[index]
+
+    def abort_reason(self, index: int) -> str | None:
+        return self._sequences[index].abort_reason
+
     def usage(self) -> Usage:
         """A prompt counts once, and as cached only so far as none of its choices had to compute it."""
         size = self.request.choices_per_prompt
@@ -126,6 +153,7 @@ class Generation:
             "migrations": sum(seq.num_migrations for seq in self._sequences),
             "prefill_worker": next((seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id), None),
             "decode_worker": last.last_decode_id if last else None,
+            "weight_version": self.weights.name,
             "ignored_fields": list(self.request.ignored_fields),
         }
 
@@ -152,4 +180,5 @@ class Generation:
             f"on {', '.join(sorted(workers, reverse=True)) or 'no worker'}",
         ]
         parts += [f"{name} {stats[name]}" for name in ("recomputed_tokens", "retractions", "migrations") if stats[name]]
+        parts += {f"aborted: {seq.abort_reason}" for seq in self._sequences if seq.abort_reason}
         return "; ".join(parts)

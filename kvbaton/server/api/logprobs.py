@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Logprob
 from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.request import ChoiceRequest
+from kvbaton.text.tokenizer import ModelTokenizer
 
 MAX_KEPT_LOGPROBS = 1 << 24
 
@@ -39,6 +41,7 @@ class LogprobTable:
         self._tokens = array("I")
         self._text_offsets = array("Q")
         self._sizes = array("B")
+        self._ranks = array("I")
         self._ids = array("I")
         self._values = array("d")
 
@@ -51,10 +54,12 @@ class LogprobTable:
 
     def __iter__(self) -> Iterator[TokenLogprob]:
         start = 0
-        for token, text_offset, size in zip(self._tokens, self._text_offsets, self._sizes, strict=True):
+        for token, text_offset, size, rank in zip(
+            self._tokens, self._text_offsets, self._sizes, self._ranks, strict=True
+        ):
             end = start + size
             top = list(zip(self._ids[start + 1 : end], self._values[start + 1 : end], strict=True))
-            yield TokenLogprob(token, Logprob(self._values[start], top) if size else None, text_offset)
+            yield TokenLogprob(token, Logprob(self._values[start], top, rank) if size else None, text_offset)
             start = end
 
     def append(self, token: int, logprob: Logprob | None, text_offset: int) -> None:
@@ -62,6 +67,7 @@ class LogprobTable:
         self._tokens.append(token)
         self._text_offsets.append(text_offset)
         self._sizes.append(len(row))
+        self._ranks.append(logprob.rank if logprob else 0)
         self._ids.extend(id for id, _ in row)
         self._values.extend(value for _, value in row)
 
@@ -69,5 +75,26 @@ class LogprobTable:
         self._tokens += other._tokens
         self._text_offsets += other._text_offsets
         self._sizes += other._sizes
+        self._ranks += other._ranks
         self._ids += other._ids
         self._values += other._values
+
+
+def whole_prompt(choice: ChoiceRequest, scored: LogprobTable | None) -> Iterator[TokenLogprob]:
+    """An entry for each of the prompt's tokens, if there is a table. Those before it have no logprob."""
+    if scored is not None:
+        for position in range(choice.params.first_scored - 1):
+            yield TokenLogprob(choice.prompt[position], None, choice.echo.offsets[position] if choice.echo else 0)
+        yield from scored
+
+
+def by_token_id(entry: TokenLogprob, count: int, tokenizer: ModelTokenizer) -> dict[int, dict[str, Any]] | None:
+    """vLLM's form: the token itself, and then that many of the likeliest."""
+    if entry.logprob is None:
+        return None
+    ranked = [(entry.token, entry.logprob.value, entry.logprob.rank)]
+    ranked += [(token, value, rank) for rank, (token, value) in enumerate(entry.logprob.top[:count], 1)]
+    return {
+        token: {"logprob": value, "rank": rank, "decoded_token": tokenizer.token_label(token)}
+        for token, value, rank in ranked
+    }

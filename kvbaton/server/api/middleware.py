@@ -67,21 +67,25 @@ class LingerMiddleware:
         await self._app(scope, receive_and_note, send_and_linger)
 
 
+def has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    given = (bearer, headers.get("x-api-key", ""))  # Anthropic's clients send the second, or both
+    return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
+
+
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
+    """`own_key_paths` check another key themselves."""
+
+    def __init__(self, app: ASGIApp, api_key: str, own_key_paths: tuple[str, ...]) -> None:
         self._app = app
-        self._api_key = api_key.encode()
+        self._api_key = api_key
+        self._passed_paths = _OPEN_PATHS + own_key_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"] in _OPEN_PATHS or scope["path"].startswith("/page/")  # its scripts and styles
-        if is_open or self._has_key(Headers(scope=scope)):
+        is_open = scope["path"] in self._passed_paths or scope["path"].startswith("/page/")  # its scripts and styles
+        if is_open or has_key(Headers(scope=scope), self._api_key):
             await self._app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
             await refusal.response(scope["path"])(scope, receive, send)
-
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        bearer = token if scheme.lower() == "bearer" else ""
-        given = (bearer, headers.get("x-api-key", ""))  # Anthropic's clients send the second, or both
-        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._api_key) for key in given)

@@ -30,6 +30,7 @@ class GenerationRequest:
     include_stop: bool  # what stopped the answer stays in its text
     skip_special_tokens: bool
     ignored_fields: Sequence[str] = ()
+    prompt_ids: Sequence[str] = ()  # the client's own name for each prompt, if it gave any
     grammar_field: str = "response_format"  # the one to blame for a bad grammar
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text
 

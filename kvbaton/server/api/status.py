@@ -1,15 +1,15 @@
 """The routes that show the deployment: health, workers, metrics, and the page."""
 
 from importlib.resources import files
-from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter, HTTPException
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
+from kvbaton.server.api.dependencies import RouterDependency, ready_model
 from kvbaton.server.protocol.addresses import split_address
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.placement import RemoteWorker
 
@@ -35,11 +35,11 @@ routes = APIRouter()
 @routes.get("/health")
 @routes.head("/health", include_in_schema=False)
 async def health(router: RouterDependency) -> Response:
-    ready_tokenizer(router)
+    await ready_model(router)
     return JSONResponse({"status": "ok"})
 
 
-def _describe(worker: RemoteWorker) -> dict[str, Any]:
+def _describe(worker: RemoteWorker, current: WeightGeneration) -> dict[str, Any]:
     host, port = split_address(worker.info.address)
     return {
         "id": worker.info.id,
@@ -49,14 +49,16 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
         "running": len(worker.loads),
         "host": host,
         "port": port,
-        **{name: worker.metrics.get(name, 0) for name in _WORKER_METRICS},
+        **{name: worker.report.metrics.get(name, 0) for name in _WORKER_METRICS},
         "speculation": worker.info.speculation,
+        "has_current_weights": worker.runs(current),
+        "load_error": failure.reason if (failure := worker.report.load_failure) else None,
     }
 
 
 def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
     """Where a reply in progress runs; if it has several choices, one of them."""
-    for seq in chain(dispatcher.assigned.values(), dispatcher.unassigned):
+    for seq in dispatcher.sequences:
         if seq.group == reply_id:
             return {"decode_worker": seq.decode.info.id if seq.decode else None, "migrations": seq.num_migrations}
     return None
@@ -65,9 +67,11 @@ def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
 @routes.get("/workers")
 async def workers(router: RouterDependency, reply: str = "") -> Response:
     dispatcher = router.dispatcher
+    current = dispatcher.ledger.current if dispatcher.ledger else WeightGeneration()
     content: dict[str, Any] = {
-        "workers": [_describe(worker) for worker in dispatcher.workers.values()],
-        "fingerprint": dispatcher.fingerprint,
+        "workers": [_describe(worker, current) for worker in dispatcher.workers.values()],
+        "fingerprint": current.fingerprint,
+        "weight_version": current.name,
         "num_migrations_total": dispatcher.counters["num_migrations_total"],
     }
     if reply:
@@ -78,7 +82,7 @@ async def workers(router: RouterDependency, reply: str = "") -> Response:
 @routes.get("/metrics")
 @routes.head("/metrics", include_in_schema=False)
 async def metrics(router: RouterDependency) -> Response:
-    await router.refresh_metrics()
+    await router.refresh_reports()
     return Response(router.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

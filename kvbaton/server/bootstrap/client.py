@@ -3,6 +3,7 @@
 import logging
 
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
+from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, WorkerInfo
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S
 
@@ -16,9 +17,9 @@ class BootstrapClient:
         self._num_unanswered = 0
         self.joined = False
 
-    def heartbeat(self, info: WorkerInfo | None = None) -> None:
+    def heartbeat(self, ledger: Ledger | None, info: WorkerInfo | None = None) -> None:
         """Call it once in each poll interval."""
-        self._channel.send(self._service, Heartbeat(info, self.joined))
+        self._channel.send(self._service, Heartbeat(info, self.joined, ledger))
         self._num_unanswered += 1
         if self._num_unanswered == int(PEER_TIMEOUT_S / POLL_INTERVAL_S):
             address = self._service.address

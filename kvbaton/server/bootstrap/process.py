@@ -7,21 +7,20 @@ from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.addresses import join_address
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
 from kvbaton.server.protocol.clock import AwakeClock
-from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.protocol.messages import Message
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 
 log = logging.getLogger(__name__)
 
 
 async def run_bootstrap(host: str, port: int, secret: str | None, peer_timeout_s: float) -> None:
-    registry = WorkerRegistry(peer_timeout_s)
     clock = AwakeClock()
 
     def receive(sender: str, message: Message) -> None:
-        if (reply := registry.answer(sender, message, clock())) is not None:
-            channel.send(Peer(sender), reply)
+        registry.receive(sender, message, clock())
 
     channel = Channel(BOOTSTRAP_ID, secret, receive)
+    registry = WorkerRegistry(channel.send, peer_timeout_s)
     try:
         port = channel.listen(host, port)
         log.info("listening on %s", join_address(host, port))

@@ -1,19 +1,23 @@
-"""The list of workers that are sending heartbeats and agree with each other. No I/O.
+"""The workers that are sending heartbeats, and the ledger of the weights that they may have. No I/O.
 
 It only introduces processes. They judge each other's health for themselves, so it can restart at any time.
 """
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
-from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Refused, WorkerInfo
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, WorkerInfo
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 
 log = logging.getLogger(__name__)
 
+_NEW_VERSION_HINT = "a new --weight-version would make them the deployment's"
+
 
 class _Entry(NamedTuple):
-    info: WorkerInfo
+    info: WorkerInfo | None  # None for a router
     last_heard: float
 
 
@@ -25,38 +29,84 @@ def _first_difference(theirs: dict[str, str], ours: dict[str, str]) -> str | Non
     return None
 
 
+def _may_replace(started: WeightGeneration, current: WeightGeneration) -> bool:
+    """Once every worker has gone, any model may come. Only a version's name must go on meaning the same weights."""
+    has_same_weights = started.fingerprint["weights"] == current.fingerprint["weights"]
+    return not started.version or (started.version == current.version and has_same_weights)
+
+
 class WorkerRegistry:
     """`now` counts from the service's start."""
 
-    def __init__(self, peer_timeout_s: float) -> None:
+    def __init__(self, send: Callable[[Peer, Message], None], peer_timeout_s: float) -> None:
+        self._send = send
         self._peer_timeout_s = peer_timeout_s
-        self._workers: dict[str, _Entry] = {}
+        self._members: dict[str, _Entry] = {}
+        self.ledger: Ledger | None = None
+
+    @property
+    def _workers(self) -> list[WorkerInfo]:
+        return [entry.info for entry in self._members.values() if entry.info]
 
     def expire(self, now: float) -> None:
-        for id, entry in list(self._workers.items()):
+        for id, entry in list(self._members.items()):
             if now - entry.last_heard > self._peer_timeout_s:
-                log.warning("%s has gone silent", id)
-                del self._workers[id]
+                if entry.info:
+                    log.warning("%s has gone silent", id)
+                del self._members[id]
 
-    def answer(self, sender: str, message: Message, now: float) -> Message | None:
+    def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
-            case Leave() if sender in self._workers:
-                del self._workers[sender]
+            case Leave() if sender in self._members:
+                del self._members[sender]
                 log.info("%s has left", sender)
-            case Heartbeat(member=None):
-                return Members([entry.info for entry in self._workers.values()])
-            case Heartbeat(member=WorkerInfo() as info, joined=joined):
-                return self._register(sender, info, joined, now)
+            case Heartbeat():
+                self._on_heartbeat(sender, message, now)
+
+    def _on_heartbeat(self, sender: str, heartbeat: Heartbeat, now: float) -> None:
+        before, theirs, info = self.ledger, heartbeat.ledger, heartbeat.member
+        if theirs and (before is None or (theirs.deployment == before.deployment and theirs.serial > before.serial)):
+            self.ledger = theirs
+        if info and sender not in self._members:
+            if now < BOOTSTRAP_GRACE_S and not heartbeat.joined:
+                return
+            if reason := self._admit(info, heartbeat.joined):
+                log.warning("refused %s: %s", sender, reason)
+                return self._send(Peer(sender), Refused(reason))
+            log.info("%s has joined, at %s", sender, info.address)
+        self._members[sender] = _Entry(info, now)
+        has_news = self.ledger is not before
+        if has_news and self.ledger:
+            current = self.ledger.current
+            log.info("the current weights are %r (%s)", current.name, current.system_fingerprint)
+        for id in list(self._members) if has_news else [sender]:
+            self._send(Peer(id), Members([] if self._members[id].info else self._workers, self.ledger))
+
+    def _admit(self, info: WorkerInfo, joined_before: bool) -> str | None:
+        """Returns why not. A worker may bring a new generation, or found the deployment."""
+        started, ledger = info.started_with, self.ledger
+        if ledger and ledger.is_new(started.version):
+            return self._admit_new_generation(info, ledger)
+        if ledger and ledger.has_use_for(started):
+            return None
+        if ledger and ledger.has_superseded(started.root_key) and started.root_key != ledger.current.root_key:
+            if joined_before:  # it may still have requests to finish
+                return None
+            return f"its weights were superseded by {ledger.current.name!r}; {_NEW_VERSION_HINT}"
+        if ledger and (self._workers or not _may_replace(started, ledger.current)):
+            reason = _first_difference(started.fingerprint, ledger.current.fingerprint)
+            has_other_weights = started.differs_only_in_weights(ledger.current)
+            return f"{reason}; {_NEW_VERSION_HINT}" if has_other_weights else reason
+        self.ledger = Ledger(deployment=info.id, serial=0, current=started)
         return None
 
-    def _register(self, sender: str, info: WorkerInfo, joined_before: bool, now: float) -> Message | None:
-        if sender not in self._workers:
-            if now < BOOTSTRAP_GRACE_S and not joined_before:
-                return None
-            other = next(iter(self._workers.values()), None)
-            if other and (reason := _first_difference(info.fingerprint, other.info.fingerprint)):
-                log.warning("refused %s: %s", sender, reason)
-                return Refused(reason)
-            log.info("%s has joined, at %s", sender, info.address)
-        self._workers[sender] = _Entry(info, now)
-        return Members([])
+    def _admit_new_generation(self, info: WorkerInfo, ledger: Ledger) -> str | None:
+        """It becomes current with its first decode worker, which has loaded its weights before it joins."""
+        started = info.started_with
+        namesakes = (other.started_with for other in self._workers if other.started_with.version == started.version)
+        agreed = next(namesakes, started).fingerprint | {"protocol": ledger.current.fingerprint["protocol"]}
+        if reason := _first_difference(started.fingerprint, agreed):
+            return reason
+        if info.role == "decode":
+            self.ledger = ledger.followed_by(started)
+        return None

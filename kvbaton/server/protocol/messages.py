@@ -8,22 +8,11 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 
-PROTOCOL = "1"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
-# The names that this protocol spells differently on the wire.
-_WIRE_NAMES = {
-    "GrantPoll": "Ask",
-    "GrantsInProgress": "Working",
-    "PagesWritten": "Written",
-    "GrantClosed": "Closed",
-    "grant_id": "number",
-    "grant_ids": "numbers",
-    "first_page_index": "first",
-    "num_scored": "scored",
-    "context_length": "context",
-    "rank_addresses": "witnesses",
-}
+PROTOCOL = "2"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
 
 Role = Literal["prefill", "decode"]
 
@@ -34,12 +23,12 @@ class Peer(NamedTuple):
     rank_addresses: tuple[str, ...] = ()  # each of its other ranks holds a port open, to show that it is alive
 
 
-class WorkerInfo(Struct, frozen=True, rename=_WIRE_NAMES):
+class WorkerInfo(Struct, frozen=True):
     id: str
     role: Role
     address: str
     pid: int
-    fingerprint: dict[str, str]
+    started_with: WeightGeneration
     context_length: int  # the longest sequence that it can hold
     pool_tokens: int
     max_running: int
@@ -51,7 +40,7 @@ class WorkerInfo(Struct, frozen=True, rename=_WIRE_NAMES):
         return Peer(self.id, self.address, self.rank_addresses)
 
 
-class _Message(Struct, tag=lambda name: _WIRE_NAMES.get(name, name), rename=_WIRE_NAMES):
+class _Message(Struct, tag=True):
     pass
 
 
@@ -65,6 +54,7 @@ class Gone(_Message):
 class Heartbeat(_Message):
     member: WorkerInfo | None = None  # None from a router
     joined: bool = False  # it has been answered before
+    ledger: Ledger | None = None  # the latest that it has heard of; or from a router, the next, which it proposes
 
 
 class Leave(_Message):
@@ -72,9 +62,10 @@ class Leave(_Message):
 
 
 class Members(_Message):
-    """The answer to a heartbeat. Only a router is told who they are."""
+    """The answer to a heartbeat, also sent unasked when the ledger changes. Only a router is told who they are."""
 
     members: list[WorkerInfo]
+    ledger: Ledger | None = None
 
 
 class Refused(_Message):
@@ -96,6 +87,7 @@ class Description(_Message):
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     files: dict[str, bytes]  # the tokenizer's and the chat format's, by their paths in the checkpoint
+    experts_shape: tuple[int, int] | None = None  # layers, and experts in each, if pages keep a token's
 
 
 class Submit(_Message):
@@ -111,6 +103,7 @@ class Submit(_Message):
     group: str = ""  # the same for all the choices of a request
     urgent: bool = False  # it goes before the sequences that are waiting
     recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
+    root_key: bytes = b""  # of the weights to run it on
 
 
 class Abort(_Message):
@@ -118,9 +111,10 @@ class Abort(_Message):
 
 
 class Returned(Struct):
-    """Why a worker gives a sequence back: its prefill worker has died, or else the sequence does not fit."""
+    """Why a worker gives a sequence back: one of these, or else the sequence does not fit."""
 
     dead_prefill_id: str | None = None
+    lacks_weights: bool = False
 
 
 class Output(_Message):
@@ -135,12 +129,38 @@ class Output(_Message):
     error: str | None = None
     prefill_id: str | None = None  # the worker whose pages have arrived since the last output
     returned: Returned | None = None  # the worker has dropped the sequence, for the router to place again
+    routed_experts: bytes = b""
+
+
+class Update(Struct, frozen=True):
+    """Check these weights, and load them beside the current ones if they fit. Nothing runs on them yet."""
+
+    id: str
+    serial: int  # of the ledger that would make them current
+    source: WeightSource
+
+
+class Prepared(Struct, frozen=True):
+    """A worker's verdict on an update."""
+
+    update_id: str
+    generation: WeightGeneration | None = None  # with its fingerprint, root key and source
+    error: str = ""
+    is_busy: bool = False  # with another router's update
+
+
+class LoadFailure(NamedTuple):
+    root_key: bytes
+    reason: str
 
 
 class Poll(_Message):
-    """Router to worker: these are all my sequences on you, so drop any others."""
+    """Router to worker: all that I want of you. Drop any other sequence of mine, and any other update."""
 
     wanted: list[str]
+    root_keys: list[bytes] = field(default_factory=list)  # the weights that I have requests on, or give new ones
+    update: Update | None = None
+    flush_id: str = ""  # forget the cached pages, once for each id
 
 
 class Report(_Message):
@@ -152,6 +172,11 @@ class Report(_Message):
     capacity: int | None = None  # the longest sequence that it can hold now, in tokens
     num_other_sequences: int = 0  # that other routers have submitted
     num_prefill_tokens: int = 0  # that its grants still need
+    root_keys: list[bytes] = field(default_factory=list)  # the weights that it runs sequences on
+    is_loading: bool = False  # the current weights, or it is making room for them
+    load_failure: LoadFailure | None = None
+    prepared: Prepared | None = None
+    flush_id: str = ""  # that poll's, since it has been done
 
 
 # Decode and prefill: the hand-off
@@ -166,6 +191,7 @@ class Grant(_Message):
     first_page_index: int  # decode has the sequence's pages before this one
     pages: list[int]  # where that page and those after it go
     descriptor: bytes  # how to write to that pool
+    root_key: bytes = b""
 
 
 class GrantPoll(_Message):

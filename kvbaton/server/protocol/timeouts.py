@@ -27,6 +27,10 @@ TIER_TIMEOUT_S = 1.0
 BOOTSTRAP_GRACE_S = 3 * POLL_INTERVAL_S
 # A draining worker stays at least this long, so that every router hears of it.
 DRAIN_NOTICE_S = 2 * POLL_INTERVAL_S
+# A worker exits when reading or loading an update takes this long, so that a dead file system holds up no update.
+LOAD_TIMEOUT_S = 3600.0
+# A worker that could not load the current weights tries again after this.
+LOAD_RETRY_S = 30.0
 # A request waits this long for a decode worker, which is enough for one to restart.
 NO_WORKER_TIMEOUT_S = 120.0
 

@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Peer, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.router.placement import RemoteWorker, best_first, prefix_keys
@@ -16,6 +18,7 @@ _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes 
 _TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
 _MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
 WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
+_OUTLIVED_WEIGHTS = "no worker has this request's weights any more"
 
 
 class Dispatcher:
@@ -27,6 +30,9 @@ class Dispatcher:
     Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Suspects go on trial one at
     a time on each worker. A few steps clear one, which takes it past the step that was fatal. If its worker dies
     first, it is the culprit, and fails.
+
+    A request runs on one generation of weights. It waits for a worker with the current one, but an older one will not
+    come back, so a request that has lost its last such worker is aborted.
     """
 
     def __init__(
@@ -41,7 +47,11 @@ class Dispatcher:
         self._send = send
         self._clock = clock
         self.workers: dict[str, RemoteWorker] = {}
-        self.fingerprint: dict[str, str] = {}
+        self.ledger: Ledger | None = None
+        self.is_paused = False
+        # What every poll asks of the workers, while an administrator waits for it.
+        self.update: messages.Update | None = None
+        self.flush_id = ""
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
@@ -50,15 +60,36 @@ class Dispatcher:
         self._num_attempts = 0
         self._has_seen_prefill = False
 
-    def ready_workers(self, role: messages.Role) -> list[RemoteWorker]:
-        return [worker for worker in self.workers.values() if worker.info.role == role and worker.state == "ready"]
+    @property
+    def sequences(self) -> list[RoutedSequence]:
+        return [*self.assigned.values(), *self.unassigned]
+
+    def ready_workers(self, role: messages.Role | None = None) -> list[RemoteWorker]:
+        """Those that take new requests, or will once they have loaded the current weights."""
+        if (ledger := self.ledger) is None:
+            return []
+        return [
+            worker
+            for worker in self.workers.values()
+            if worker.state == "ready"
+            and role in (None, worker.info.role)
+            and (
+                worker.runs(ledger.current) or (ledger.current.source and ledger.has_use_for(worker.info.started_with))
+            )
+        ]
 
     def submit(self, seq: RoutedSequence) -> None:
-        decodes = self._fitting("decode", seq.room_needed)
-        prefills = self._fitting("prefill", len(seq.tokens) - 1)
-        if not decodes:
-            self.unassigned.setdefault(seq, self._clock())
+        if self.ledger:
+            seq.pin.follow(self.ledger.current)
+        if self.is_paused:
+            self.unassigned[seq] = self._clock()
             return
+        generation = seq.pin.generation or WeightGeneration()
+        decodes = self._fitting("decode", generation, seq.room_needed)
+        prefills = self._fitting("prefill", generation, len(seq.tokens) - 1)
+        if not decodes:
+            return self._wait_for_worker(seq, generation)
+        seq.root_key = generation.root_key
         if seq.is_suspect:
             on_trial = {worker for other in self._on_trial if other.is_suspect for worker in other.workers}
             if on_trial.issuperset(decodes) or (prefills and on_trial.issuperset(prefills)):
@@ -71,6 +102,9 @@ class Dispatcher:
         if self._has_seen_prefill and not prefills:
             self.counters["prefill_unavailable_total"] += 1
         keys = prefix_keys(seq.tokens, seq.salt)
+        scorers = [worker for worker in prefills if worker.capacity >= len(seq.tokens)]
+        if seq.needs_prompt_logprobs and scorers and not seq.is_suspect:  # on decode it would hold up the streams
+            return self._assign(seq, best_first(scorers, keys)[0], [], keys)
         num_choices = 1 if seq.is_suspect else _MAX_PREFILL_CHOICES
         self._assign(seq, best_first(decodes, keys)[0], best_first(prefills, keys)[:num_choices], keys)
 
@@ -79,9 +113,28 @@ class Dispatcher:
             self._send(seq.decode.info.peer, messages.Abort(seq.id))
         self._detach(seq)
 
+    def end_as_aborted(self, seq: RoutedSequence, reason: str) -> None:
+        """Its client gets the tokens that it has so far."""
+        self.abort(seq)
+        seq.abort_reason = reason
+        seq.pin.is_fixed = True
+        self.counters["num_aborted_total"] += 1
+        seq.deliver(Output(seq.id, serial=0, finish_reason="abort"))
+
+    def pause(self) -> None:
+        """Takes every sequence back from its worker, and holds new ones."""
+        self.is_paused = True
+        for seq in list(self.assigned.values()):
+            self.abort(seq)
+            self.submit(seq)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._submit_unassigned()
+
     def receive(self, sender: str, message: Message) -> None:
         if isinstance(message, messages.Members):
-            return self._on_members(message.members)
+            return self._on_members(message)
         if (worker := self.workers.get(sender)) is None:
             return
         worker.last_heard = self._clock()
@@ -94,9 +147,7 @@ class Dispatcher:
                 self._on_gone(worker)
 
     def poll(self) -> None:
-        for worker in self.workers.values():
-            wanted = list(worker.loads) if worker.info.role == "decode" else []
-            self._send(worker.info.peer, messages.Poll(wanted))
+        self._poll(list(self.workers.values()))
 
     def tick(self) -> None:
         now = self._clock()
@@ -106,13 +157,34 @@ class Dispatcher:
                     self._lose(worker, "silent", crashed=False)
                 if not worker.listed:
                     del self.workers[id]
+        is_loading = any(worker.report.is_loading for worker in self.ready_workers("decode"))
         for seq, since in list(self.unassigned.items()):
-            if now - since > NO_WORKER_TIMEOUT_S:
+            if self.is_paused or is_loading:  # which may take longer than any restart
+                self.unassigned[seq] = now
+            elif now - since > NO_WORKER_TIMEOUT_S:
                 self._fail(seq, "no decode worker with room for this request is available")
         self.poll()
 
-    def _fitting(self, role: messages.Role, num_tokens: int) -> list[RemoteWorker]:
-        return [worker for worker in self.ready_workers(role) if worker.capacity >= num_tokens]
+    def _poll(self, workers: list[RemoteWorker]) -> None:
+        generations = [seq.pin.generation for seq in self.unassigned if seq.pin.is_fixed]
+        generations.append(self.ledger.current if self.ledger else None)
+        root_keys = {seq.root_key for seq in self.assigned.values()} | {each.root_key for each in generations if each}
+        updated = self.ready_workers() if self.update else []
+        for worker in workers:
+            wanted = [id for id in worker.loads if self.assigned[id].decode is worker]
+            update = self.update if worker in updated else None
+            self._send(worker.info.peer, messages.Poll(wanted, sorted(root_keys), update, self.flush_id))
+
+    def _fitting(self, role: messages.Role, generation: WeightGeneration, num_tokens: int) -> list[RemoteWorker]:
+        ready = (worker for worker in self.workers.values() if worker.info.role == role and worker.state == "ready")
+        return [worker for worker in ready if worker.capacity >= num_tokens and worker.runs(generation)]
+
+    def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
+        is_superseded = self.ledger and generation.root_key != self.ledger.current.root_key
+        if is_superseded and not self._fitting("decode", generation, num_tokens=0):
+            self.end_as_aborted(seq, _OUTLIVED_WEIGHTS)
+        else:
+            self.unassigned.setdefault(seq, self._clock())
 
     def _submit_unassigned(self) -> None:
         for seq in list(self.unassigned):
@@ -126,7 +198,11 @@ class Dispatcher:
         seq.next_serial = 0
         seq.decode = decode
         seq.prefill = prefills[0] if prefills else None
-        seq.last_decode_id = decode.info.id
+        only_scores = decode.info.role == "prefill"
+        if only_scores:
+            seq.last_prefill_id = decode.info.id
+        else:
+            seq.last_decode_id = decode.info.id
         for worker in seq.workers:
             worker.assign(seq.id, keys, turn=self._num_attempts)
         self.assigned[seq.id] = seq
@@ -134,13 +210,14 @@ class Dispatcher:
             id=seq.id,
             tokens=list(seq.tokens),
             prompt_length=seq.prompt_length,
-            params=seq.params,
+            params=replace(seq.params, max_tokens=0, grammar=None) if only_scores else seq.params,
             salt=seq.salt,
             prefills=[worker.info.peer for worker in prefills],
             num_scored=seq.num_scored,
             group=seq.group,
             urgent=seq.is_suspect,  # other suspects are waiting for it
             recompute_below=seq.recompute_below,
+            root_key=seq.root_key,
         )
         self._send(decode.info.peer, submit)
 
@@ -162,8 +239,9 @@ class Dispatcher:
         self.counters["num_migrations_total"] += 1
         self.submit(seq)
 
-    def _on_members(self, members: list[WorkerInfo]) -> None:
+    def _on_members(self, message: messages.Members) -> None:
         """Being left off the list is not death: the bootstrap service may just have restarted."""
+        members = message.members
         listed_ids = {info.id for info in members}
         self._dead_ids &= listed_ids
         for id, worker in self.workers.items():
@@ -171,23 +249,26 @@ class Dispatcher:
         for info in members:
             if info.id not in self.workers and info.id not in self._dead_ids:
                 self._add_worker(info)
+        if message.ledger and message.ledger.is_news_to(self.ledger):
+            self.ledger = message.ledger
+            self._submit_unassigned()
 
     def _add_worker(self, info: WorkerInfo) -> None:
-        if info.fingerprint != self.fingerprint:
-            if self.workers:  # another model can be served only once this one's workers have all gone
-                return
-            for seq in list(self.unassigned):
-                self._fail(seq, "the deployment changed its model")
-            self.fingerprint = info.fingerprint
         self.workers[info.id] = RemoteWorker(info, last_heard=self._clock(), capacity=info.context_length)
         self._has_seen_prefill |= info.role == "prefill"
-        self._send(info.peer, messages.Poll([]))
+        self._poll([self.workers[info.id]])
 
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
         if output.serial != seq.next_serial:  # one was lost
             return self._migrate(seq)
+        if seq.pin.generation and seq.root_key != seq.pin.generation.root_key:  # another choice has moved the pin on
+            self.abort(seq)
+            return self.submit(seq)
         was_suspect = seq.is_suspect
         seq.take(output)
+        is_on_prefill = seq.decode is not None and seq.decode.info.role == "prefill"
+        if is_on_prefill and output.finish_reason == "length" and seq.params.max_tokens:
+            return self._generate_after_scoring(seq, output)
         if seq.prefill and (output.tokens or output.logprobs):
             del seq.prefill.loads[seq.id]
             seq.prefill = None
@@ -200,7 +281,17 @@ class Dispatcher:
         if was_suspect and (output.finish_reason or not seq.is_suspect):
             self._submit_unassigned()  # the next suspect's turn
 
+    def _generate_after_scoring(self, seq: RoutedSequence, last_scores: Output) -> None:
+        last_scores.finish_reason = None
+        seq.deliver(last_scores)
+        seq.was_scored_on_prefill = True
+        self._detach(seq)
+        self.submit(seq)
+
     def _on_returned(self, seq: RoutedSequence, decode: RemoteWorker, returned: messages.Returned) -> None:
+        if returned.lacks_weights:
+            decode.report.root_keys = [key for key in decode.report.root_keys if key != seq.root_key]
+            return self._migrate(seq)
         if returned.dead_prefill_id is None:
             decode.capacity = min(decode.capacity, seq.room_needed - 1)  # until its next report says how much
             return self._migrate(seq)

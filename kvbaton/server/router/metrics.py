@@ -15,9 +15,10 @@ WORKER_GAUGES = {
     "kv_pages": "Pages in the pool.",
     "kv_pages_held": "Pages held by a sequence, a step or a copy; not those merely cached.",
     "kv_pages_quarantined": "Held pages that wait on a silent peer.",
+    "num_weight_sets": "Sets of weights in memory; two while an update takes over.",
 }
 WORKER_COUNTERS = {
-    "prompt_tokens_total": "Prompt tokens of the requests that a decode worker took.",
+    "prompt_tokens_total": "Prompt tokens of the requests that a decode worker took, or a prefill worker scored.",
     "generation_tokens_total": "Tokens generated.",
     "prefill_tokens_total": "Prompt tokens computed on this worker.",
     "prefix_cache_queries_total": "Prompt tokens looked for in caches.",
@@ -31,6 +32,9 @@ WORKER_COUNTERS = {
     "recomputed_tokens_total": "Tokens that decode computed because a copy failed or was lost.",
     "num_retractions_total": "Sequences retracted, to make room for an earlier one.",
     "nan_logits_total": "Sequences that failed because their logits were NaN or infinite.",
+    "weight_loads_total": "Updates loaded.",
+    "weight_load_failures_total": "Times that the current weights could not be loaded.",
+    "cache_flushes_total": "Flushes of the pool's cached pages and the host tier.",
     "host_hits_total": "Pages loaded from the host tier.",
     "host_misses_total": "Loads from the host tier that ended at a missing page.",
     "host_writes_total": "Pages saved to the host tier.",
@@ -44,6 +48,7 @@ WORKER_COUNTERS = {
 }
 ROUTER_COUNTERS = {
     "num_migrations_total": "Requests moved to another worker.",
+    "num_aborted_total": "Sequences that an administrator aborted, or that outlived their weights.",
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
 }
 _LABELS = ["worker", "role"]
@@ -79,12 +84,14 @@ class Metrics:
             for name, text in texts.items():
                 family = kind(f"kvbaton:{name}", text, labels=_LABELS)
                 for worker in workers:
-                    family.add_metric([worker.info.id, worker.info.role], worker.metrics.get(name, 0))
+                    family.add_metric([worker.info.id, worker.info.role], worker.report.metrics.get(name, 0))
                 yield family
         steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
         for worker in workers:
-            buckets = list(step_times.cumulative_buckets(worker.metrics))
-            steps.add_metric([worker.info.id, worker.info.role], buckets, step_times.total_seconds(worker.metrics))
+            buckets = list(step_times.cumulative_buckets(worker.report.metrics))
+            steps.add_metric(
+                [worker.info.id, worker.info.role], buckets, step_times.total_seconds(worker.report.metrics)
+            )
         yield steps
         ready = GaugeMetricFamily("kvbaton:num_workers_ready", "Workers that take new requests.", labels=_LABELS)
         for role in ("prefill", "decode"):

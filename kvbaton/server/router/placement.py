@@ -5,6 +5,7 @@ from typing import Literal
 
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.lru import LRU
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Report, WorkerInfo
 
 _BLOCK_TOKENS = 16  # prefixes are remembered in blocks of this size, whatever the workers' page size
@@ -28,27 +29,31 @@ class RemoteWorker:
     last_report: float = 0.0
     state: Literal["starting", "ready", "draining", "lost"] = "starting"
     listed: bool = True  # in the bootstrap service's last answer
-    metrics: dict[str, float] = field(default_factory=dict)
+    report: Report = field(default_factory=lambda: Report(draining=False, missing=[], metrics={}))  # its latest
     loads: dict[str, int] = field(default_factory=dict)  # of each of this router's sequences on it, in tokens
-    num_other_sequences: int = 0  # of other routers, as of its last report
-    other_load: int = 0
+    other_load: int = 0  # of other routers, as of its last report
     last_chosen: int = 0
     _prefixes: LRU[bytes, None] = field(default_factory=LRU)  # a guess at its cache: what it was sent lately
 
     @property
     def num_sequences(self) -> int:
-        return len(self.loads) + self.num_other_sequences
+        return len(self.loads) + self.report.num_other_sequences
 
     @property
     def load(self) -> int:
         return sum(self.loads.values()) + self.other_load
 
+    def runs(self, generation: WeightGeneration) -> bool:
+        has_weights = generation.root_key in self.report.root_keys
+        return has_weights and self.info.started_with.differs_only_in_weights(generation)
+
     def take_report(self, report: Report) -> None:
         self.state = "draining" if report.draining else "ready"
-        self.metrics = report.metrics
+        if report.flush_id or report.root_keys[-1:] != self.report.root_keys[-1:]:
+            self._prefixes.clear()
+        self.report = report
         self.last_report = self.last_heard
         self.capacity = self.info.context_length if report.capacity is None else report.capacity
-        self.num_other_sequences = report.num_other_sequences
         if self.info.role == "decode":
             self.other_load = report.num_other_sequences * _DECODE_LOAD
         else:  # it does not know whose its grants are

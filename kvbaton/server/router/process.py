@@ -1,8 +1,8 @@
 """The router's side of the cluster: runs the dispatcher over a channel, and gets the tokenizer from a worker."""
 
 import asyncio
-import itertools
 import logging
+import random
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
+from kvbaton.server.router.placement import RemoteWorker
 from kvbaton.text.formats.jinja import read_template
 from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tokenizer import ModelTokenizer
@@ -21,11 +23,15 @@ from kvbaton.text.tokenizer import ModelTokenizer
 log = logging.getLogger(__name__)
 
 _REFRESH_WAIT_S = 0.2
+_TAKE_OVER_WAIT_S = 30.0
 
 
-class _Described(NamedTuple):
-    fingerprint: dict[str, str]
+class ServedModel(NamedTuple):
+    """It lasts across updates, which change only the weights."""
+
+    generation: WeightGeneration  # that it was described for
     description: messages.Description
+    tokenizer: ModelTokenizer
 
 
 class Router:
@@ -36,40 +42,57 @@ class Router:
         self._chat_template = read_template(options.chat_template)
         self._clock = AwakeClock()
         self._channel = Channel("router", options.cluster_secret, self._on_message)
-        self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
+        self.bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
         self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
         self.metrics = Metrics(self.dispatcher)
         self.num_sequences = 0  # accepted, and not yet sent in full
-        self._tokenizer: ModelTokenizer | None = None
-        self._tokenizer_fingerprint: dict[str, str] | None = None
-        self._described: _Described | None = None  # while a tokenizer is being made from it
-        self._description_arrived = asyncio.Event()
+        self.model: ServedModel | None = None
+        self._to_load: asyncio.Queue[tuple[WeightGeneration, messages.Description]] = asyncio.Queue()
+        self._asked: dict[str, WeightGeneration] = {}  # each of these workers, for a description of that generation
+        self._is_loading_model = False
+        self._model_loaded = asyncio.Event()
         self._report_arrived = asyncio.Event()
         self._had_min_workers = False
 
     @property
-    def tokenizer(self) -> ModelTokenizer | None:
-        """None until it is loaded for the model that is being served."""
-        return self._tokenizer if self._tokenizer_fingerprint == self.dispatcher.fingerprint else None
+    def healthy(self) -> bool:
+        if len(self.dispatcher.ready_workers()) >= self.options.min_workers:
+            self._had_min_workers = True
+        return bool(self._had_min_workers and self.model and self._decode_workers())
 
     @property
-    def healthy(self) -> bool:
-        decodes = self.dispatcher.ready_workers("decode")
-        if len(decodes) + len(self.dispatcher.ready_workers("prefill")) >= self.options.min_workers:
-            self._had_min_workers = True
-        return bool(self._had_min_workers and decodes and self.tokenizer)
+    def _model_is_current(self) -> bool:
+        ledger = self.dispatcher.ledger
+        return bool(ledger and self.model and self.model.generation.origin == ledger.current.origin)
+
+    async def current_model(self) -> ServedModel | None:
+        """None unless a request could be served now. While new workers take over, it waits for their tokenizer."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TAKE_OVER_WAIT_S):
+                while self.healthy and not self._model_is_current:
+                    self._model_loaded.clear()
+                    await self._model_loaded.wait()
+        return self.model if self.healthy and self._model_is_current else None
+
+    def _decode_workers(self) -> list[RemoteWorker]:
+        """A new generation is current a moment before its first worker has answered a poll."""
+        ready = self.dispatcher.ready_workers("decode")
+        if ready or self._model_is_current:
+            return ready
+        workers = self.dispatcher.workers.values()
+        return [worker for worker in workers if worker.state == "starting" and worker.info.role == "decode"]
 
     @property
     def context_length(self) -> int:
-        return max((worker.info.context_length for worker in self.dispatcher.ready_workers("decode")), default=0)
+        return max((worker.info.context_length for worker in self._decode_workers()), default=0)
 
     def has_room(self, num_sequences: int) -> bool:
         """An idle router takes any request, even one with more choices than the queue holds."""
-        max_running = sum(worker.info.max_running for worker in self.dispatcher.ready_workers("decode"))
+        max_running = sum(worker.info.max_running for worker in self._decode_workers())
         capacity = max_running + self.options.max_queued_requests
         return self.num_sequences == 0 or self.num_sequences + num_sequences <= capacity
 
-    async def refresh_metrics(self) -> None:
+    async def refresh_reports(self) -> None:
         """Ask the workers for their figures now. One that is slow to answer keeps its last report."""
         self.dispatcher.poll()
         asked = self._clock()
@@ -81,15 +104,13 @@ class Router:
                     await self._report_arrived.wait()
 
     async def run(self) -> None:
-        loading = asyncio.create_task(self._load_tokenizers())
+        loading = asyncio.create_task(self._load_models())
         try:
-            for turn in itertools.count():
-                self._bootstrap.heartbeat()
+            while True:
+                self.bootstrap.heartbeat(self.dispatcher.ledger)
                 self._channel.tick()
                 self.dispatcher.tick()
-                workers = list(self.dispatcher.workers.values())
-                if workers and not self.tokenizer and not self._described:
-                    self._channel.send(workers[turn % len(workers)].info.peer, messages.Describe())
+                self._ask_for_description()
                 await asyncio.wait([loading], timeout=POLL_INTERVAL_S)
                 if loading.done():
                     return loading.result()
@@ -101,31 +122,42 @@ class Router:
         self.dispatcher.receive(sender, message)
         match message:
             case messages.Members():
-                self._bootstrap.on_answer()
+                self.bootstrap.on_answer()
             case messages.Report():
                 self._report_arrived.set()
-            case messages.Description() if sender in self.dispatcher.workers:
-                self._described = _Described(self.dispatcher.workers[sender].info.fingerprint, message)
-                self._description_arrived.set()
+                if not self._asked:
+                    self._ask_for_description()
+            case messages.Description() if sender in self._asked:
+                self._to_load.put_nowait((self._asked[sender], message))
+                self._asked.clear()
+                self._is_loading_model = True
 
-    async def _load_tokenizers(self) -> None:
+    def _ask_for_description(self) -> None:
+        ledger, workers = self.dispatcher.ledger, self.dispatcher.ready_workers()
+        if ledger and workers and not self._model_is_current and not self._is_loading_model:
+            founders = [worker for worker in workers if worker.info.started_with.origin == ledger.current.origin]
+            info = random.choice(founders or workers).info
+            self._asked[info.id] = ledger.current
+            self._channel.send(info.peer, messages.Describe())
+
+    async def _load_models(self) -> None:
         while True:
-            await self._description_arrived.wait()
-            if self._described and not self.tokenizer:
-                fingerprint, description = self._described
-                self._tokenizer = await asyncio.to_thread(self._make_tokenizer, description)
-                self._tokenizer_fingerprint = fingerprint
-            self._described = None
-            self._description_arrived.clear()
+            generation, description = await self._to_load.get()
+            tokenizer = await asyncio.to_thread(make_tokenizer, description, self.options, self._chat_template)
+            self.model = ServedModel(generation, description, tokenizer)
+            self._is_loading_model = False
+            self._model_loaded.set()
 
-    def _make_tokenizer(self, description: messages.Description) -> ModelTokenizer:
-        return ModelTokenizer(
-            description.files,
-            model_name=description.name,
-            model_type=description.model_type,
-            vocab_size=description.vocab_size,
-            eos_token_ids=description.eos_token_ids,
-            chat_template=self._chat_template,
-            tool_format=self.options.tool_call_parser,
-            sampling_defaults=read_sampling_defaults(description.files, self.options.sampling_defaults),
-        )
+
+def make_tokenizer(description: messages.Description, options: ServerOptions, template: str | None) -> ModelTokenizer:
+    return ModelTokenizer(
+        description.files,
+        model_name=description.name,
+        model_type=description.model_type,
+        vocab_size=description.vocab_size,
+        eos_token_ids=description.eos_token_ids,
+        chat_template=template,
+        tool_format=options.tool_call_parser,
+        sampling_defaults=read_sampling_defaults(description.files, options.sampling_defaults),
+        experts_shape=description.experts_shape,
+    )

@@ -5,8 +5,21 @@ from dataclasses import dataclass, field
 
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 from kvbaton.engine.sequence import SamplingParams
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.placement import RemoteWorker
+
+
+@dataclass(eq=False)
+class WeightsPin:
+    """A request's generation, which its sequences share. Until any of them has a result, it follows the current one."""
+
+    generation: WeightGeneration | None = None
+    is_fixed: bool = False
+
+    def follow(self, current: WeightGeneration) -> None:
+        if not self.is_fixed and (self.generation is None or self.generation.reads_the_same_tokens(current)):
+            self.generation = current
 
 
 @dataclass(eq=False)
@@ -18,8 +31,12 @@ class RoutedSequence:
     salt: str
     deliver: Callable[[Output], None]  # gets every step's output once, in order
     group: str = ""  # the same for all the choices of a request
+    pin: WeightsPin = field(default_factory=WeightsPin)
+    names: tuple[str, ...] = ()  # by which an administrator may abort it
     prompt_length: int = field(init=False)
-    num_scored: int = 0
+    num_scored: int = field(init=False)
+    was_scored_on_prefill: bool = False
+    abort_reason: str | None = None
     recompute_below: int = 0
     num_migrations: int = 0
     num_worker_deaths: int = 0
@@ -29,11 +46,17 @@ class RoutedSequence:
     # Of the present attempt. Each has a new id, so that an earlier worker's late outputs are ignored.
     id: str = ""
     next_serial: int = 0
-    decode: RemoteWorker | None = None
+    root_key: bytes = b""
+    decode: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
     prefill: RemoteWorker | None = None  # until the first token
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.num_scored = self.params.first_scored - 1
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
 
     @property
     def workers(self) -> list[RemoteWorker]:
@@ -51,6 +74,9 @@ class RoutedSequence:
     def take(self, output: Output) -> None:
         self.next_serial += 1
         self.tokens += output.tokens
+        self.pin.is_fixed |= bool(output.tokens or output.logprobs or output.finish_reason)
+        if self.was_scored_on_prefill:
+            output.counts.cached_tokens = 0  # finding the pages that scoring made is no cache hit
         self.last_prefill_id = output.prefill_id or self.last_prefill_id
         if output.tokens:
             self.trial_steps_left = max(0, self.trial_steps_left - 1)

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
+from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.step import ScheduledSequence
-from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.protocol.generations import Ledger
+from kvbaton.server.protocol.messages import Message, Peer, Update
 
 
 class Send(NamedTuple):
@@ -66,4 +68,36 @@ class CompileGrammar(NamedTuple):
     grammar: str
 
 
-Command = Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | SavePages | CompileGrammar
+class FlushHostTier(NamedTuple):
+    """Later loads find nothing that was saved before it."""
+
+
+# These run one at a time, in order.
+
+
+class CheckWeights(NamedTuple):
+    """From the headers. Ends with `WeightsChecked` or `WeightsFailed`."""
+
+    source: WeightSource
+    update: Update | None  # for a copy of the files, if the worker keeps those
+
+
+class LoadWeights(NamedTuple):
+    """Ends with `WeightsLoaded` or `WeightsFailed`."""
+
+    source: WeightSource
+    only_read: bool  # for their fingerprint
+
+
+class DropWeights(NamedTuple):
+    root_key: bytes
+
+
+class RemoveOldCopies(NamedTuple):
+    ledger: Ledger
+
+
+Command = (
+    Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | SavePages | CompileGrammar | FlushHostTier
+    | CheckWeights | LoadWeights | DropWeights | RemoveOldCopies
+)  # fmt: skip

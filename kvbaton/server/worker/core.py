@@ -1,6 +1,7 @@
 """All of a worker's decisions, for either role. It takes events and returns commands, and does no I/O."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +14,15 @@ from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.commands import Command, CompileGrammar, RunStep, SavePages
+from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep, SavePages
 from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
 from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
+from kvbaton.server.worker.weights.keeper import WeightKeeper
 
 _MAX_QUARANTINED_SHARE = 0.25  # of the pool
+_MAX_FLUSHES_AT_ONCE = 64  # one for each router
 
 
 @dataclass
@@ -55,10 +58,12 @@ class WorkerCore:
         self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
         self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
         self.sender = PageSender(state, remove_sequence=self._remove)
+        self.weights = WeightKeeper(state, self._root_keys_in_use)
         self.streams: dict[str, OutputStream] = {}
         self.draining = False
         self._saves: dict[int, _PendingSave] = {}
         self._save_ids = itertools.count(1)
+        self._flush_ids: deque[str] = deque(maxlen=_MAX_FLUSHES_AT_ONCE)  # the latest that were done
 
     @property
     def idle(self) -> bool:
@@ -97,6 +102,8 @@ class WorkerCore:
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
+            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed():
+                self.weights.on_event(event)
         self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
         self._start_step()
@@ -115,17 +122,20 @@ class WorkerCore:
             "kv_pages": allocator.num_pages,
             "kv_pages_held": allocator.num_held,
             "kv_pages_quarantined": self._num_quarantined(),
+            "num_weight_sets": len(self.state.root_keys),
         }
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
         match message:
+            case messages.Members():
+                self.weights.on_ledger(message.ledger)
             # From a router.
             case messages.Submit() if message.id not in self.streams:
                 self._on_submit(sender, message)
             case messages.Abort(id) if id in self.streams:
                 self._remove(self.streams[id].seq)
-            case messages.Poll(wanted):
-                self._on_poll(sender, wanted)
+            case messages.Poll():
+                self._on_poll(sender, message)
             # From a decode worker.
             case messages.Grant():
                 self.sender.on_grant(sender, message)
@@ -139,6 +149,11 @@ class WorkerCore:
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
 
+    def _root_keys_in_use(self) -> set[bytes]:
+        sent = (transfer.seq for transfer in self.sender.transfers.values() if transfer.seq)
+        streamed = (stream.seq for stream in self.streams.values())
+        return {seq.root_key for seq in itertools.chain(sent, streamed, self.scheduler.in_flight)}
+
     def _num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         return self.receiver.num_quarantined(for_at_least_s) + self.sender.num_quarantined(for_at_least_s)
 
@@ -150,6 +165,7 @@ class WorkerCore:
         return self._capacity(self._num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
 
     def _tick(self) -> None:
+        self.weights.tick()
         self.tier_loader.tick()
         self.receiver.tick()
         capacity = self._lasting_capacity()
@@ -158,12 +174,14 @@ class WorkerCore:
             seq = stream.seq
             if self.state.now - stream.last_polled > ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s:
                 self._remove(seq)
+            elif seq.root_key not in self.state.root_keys:
+                self._output(stream, StepResult(), messages.Returned(lacks_weights=True))
             elif seq.status is SequenceStatus.WAITING and seq.room_needed > capacity:
                 self._output(stream, StepResult(), messages.Returned())
 
     def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
         state, params = self.state, submit.params
-        seq = state.new_sequence(submit.id, submit.tokens, submit.prompt_length, params, submit.salt)
+        seq = state.new_sequence(submit.id, submit.tokens, submit.prompt_length, params, submit.root_key, submit.salt)
         seq.num_scored = submit.num_scored
         seq.recompute_below = submit.recompute_below
         if submit.urgent:
@@ -172,8 +190,9 @@ class WorkerCore:
             seq.group = submit.group
         stream = OutputStream(seq, router_id, last_polled=state.now)
         self.streams[seq.id] = stream
-        self._output(stream, StepResult())
-        if seq.status is SequenceStatus.REMOVED:  # it asked for nothing that needs computing
+        lacks_weights = seq.root_key not in state.root_keys
+        self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
+        if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
             return
         state.counters["prompt_tokens_total"] += submit.prompt_length
         self.receiver.choices[seq] = PrefillChoices(submit.salt, submit.prefills)
@@ -182,20 +201,31 @@ class WorkerCore:
         else:
             self.scheduler.add(seq)
 
-    def _on_poll(self, router_id: str, wanted: list[str]) -> None:
-        wanted_ids = set(wanted)
+    def _on_poll(self, router_id: str, poll: messages.Poll) -> None:
+        wanted_ids = set(poll.wanted)
         for id, stream in list(self.streams.items()):
             if id in wanted_ids:
                 stream.last_polled = self.state.now
             elif stream.router_id == router_id:  # its abort was lost
                 self._remove(stream.seq)
+        if poll.flush_id and poll.flush_id not in self._flush_ids:
+            self._flush_ids.append(poll.flush_id)
+            self.scheduler.allocator.flush()
+            self.state.commands.append(FlushHostTier())
+            self.state.counters["cache_flushes_total"] += 1
+        prepared = self.weights.on_poll(router_id, poll)
         report = messages.Report(
             draining=self.draining,
-            missing=[id for id in wanted if id not in self.streams],
+            missing=[id for id in poll.wanted if id not in self.streams],
             metrics=self.metrics(),
             capacity=self._lasting_capacity(),
             num_other_sequences=sum(stream.router_id != router_id for stream in self.streams.values()),
             num_prefill_tokens=self.sender.num_tokens_to_compute,
+            root_keys=list(self.state.root_keys),
+            is_loading=self.weights.is_loading,
+            load_failure=self.weights.failure,
+            prepared=prepared,
+            flush_id=poll.flush_id,
         )
         self.state.send(Peer(router_id), report)
 
@@ -230,10 +260,11 @@ class WorkerCore:
             tokens=result.tokens,
             logprobs=result.logprobs,
             counts=counts,
-            finish_reason="error" if result.error else seq.finish_reason,
+            finish_reason="error" if result.error else None if returned else seq.finish_reason,
             error=result.error,
             prefill_id=self.receiver.sources.pop(seq, None),
             returned=returned,
+            routed_experts=result.routed_experts,
         )
         stream.next_serial += 1
         self.state.send(Peer(stream.router_id), output)

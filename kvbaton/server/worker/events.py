@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.step import StepResult
 from kvbaton.server.protocol.messages import Message
 
@@ -51,7 +52,22 @@ class GrammarCompiled(NamedTuple):
     compiled: object  # while something refers to this, the grammar stays compiled
 
 
+class WeightsChecked(NamedTuple):
+    source: WeightSource  # to load from: the copy, if one was made
+    fits_beside: bool  # one other set of weights
+
+
+class WeightsLoaded(NamedTuple):
+    digest: str  # the fingerprint's `weights`
+    root_key: bytes
+
+
+class WeightsFailed(NamedTuple):
+    reason: str
+
+
+WeightEvent = WeightsChecked | WeightsLoaded | WeightsFailed
 Event = (
     MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | LoadEnded | PagesSaved
-    | GrammarCompiled
+    | GrammarCompiled | WeightEvent
 )  # fmt: skip

@@ -14,10 +14,11 @@ from kvbaton.engine.step import ScheduledSequence
 from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import GrantsInProgress, Report
-from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.ranks.leader import RankGroup
 from kvbaton.server.worker.watchdog import Watchdog
+from kvbaton.server.worker.weights.loader import UpdateLoader
 from kvbaton.transport.base import Range, page_checksums
 from kvbaton.transport.storage.stores import Store
 from kvbaton.transport.storage.tiers import HostTier, LoadHandle, StoreTier, Tier
@@ -36,6 +37,7 @@ class CommandExecutor:
         ranks: RankGroup,
         channel: Channel,
         watchdog: Watchdog,
+        updates: UpdateLoader,
         *,
         host_tier_bytes: int,
         store: Store | None,
@@ -50,15 +52,18 @@ class CommandExecutor:
         self._on_crash = on_crash
         self._loop = asyncio.get_running_loop()
         self._watchdog = watchdog
+        self._updates = updates
         self.tiers: dict[str, Tier] = {}
-        if host_tier_bytes:
-            self.tiers["host"] = HostTier(self._pool, host_tier_bytes)
+        self._host_tier = HostTier(self._pool, host_tier_bytes) if host_tier_bytes else None
+        if self._host_tier:
+            self.tiers["host"] = self._host_tier
         if store:
             pages_per_step = cdiv(runner.config.options.chunked_prefill_size, runner.page_size)
             self.tiers["store"] = StoreTier(self._pool, store, pages_per_step)
         self._loads: dict[int, LoadHandle] = {}
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
+        self._weights_thread = ThreadPoolExecutor(1, "weights")
 
     def execute(self, command: commands.Command) -> None:
         match command:
@@ -92,6 +97,16 @@ class CommandExecutor:
                 self._when_done(saved, lambda _: events.PagesSaved(save_id))
             case commands.CompileGrammar(sequence_id, grammar):
                 self._when_done(self._runner.grammars.submit(grammar), partial(events.GrammarCompiled, sequence_id))
+            case commands.FlushHostTier() if self._host_tier:
+                self._host_tier.clear()
+            case commands.CheckWeights() | commands.LoadWeights():
+                prepared = self._weights_thread.submit(self._updates.prepare, command)
+                self._watchdog.watch("loading weights", prepared, at_least_s=LOAD_TIMEOUT_S)
+                self._when_done(prepared, lambda event: event)
+            case commands.DropWeights(root_key):
+                self._when_done(self._weights_thread.submit(self._ranks.drop_weights, root_key), None)
+            case commands.RemoveOldCopies(ledger):
+                self._when_done(self._weights_thread.submit(self._updates.remove_old_copies, ledger), None)
 
     def flush_store(self) -> None:
         if isinstance(tier := self.tiers.get("store"), StoreTier):

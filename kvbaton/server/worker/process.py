@@ -6,7 +6,8 @@ import os
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE, read_text_files
+from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.options import ServerOptions
@@ -14,6 +15,8 @@ from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.addresses import join_address
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
+from kvbaton.server.protocol.description import describe_model
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import DRAIN_NOTICE_S, POLL_INTERVAL_S
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
@@ -43,6 +46,7 @@ class WorkerProcess:
         log.info("loading the model; a first start also compiles the kernels")
         from kvbaton.server.worker.executor import CommandExecutor
         from kvbaton.server.worker.ranks.leader import RankGroup
+        from kvbaton.server.worker.weights.loader import UpdateLoader
 
         self._runner = runner = startup.load_runner(options, config, rank=0)
         self._transport = startup.open_transport(options, runner)
@@ -53,36 +57,29 @@ class WorkerProcess:
             self._ranks,
             self._channel,
             Watchdog(options.watchdog_timeout, self._clock),
+            UpdateLoader(runner, self._ranks, options),
             host_tier_bytes=int(options.hicache_size * 1e9),
             store=store,
             on_event=self._on_event,
             on_crash=self._on_crash,
         )
+        self._description = describe_model(config, options.served_model_name)
+        self._info = self._describe_worker(config, address)
         state = WorkerState(
             scheduler=Scheduler(runner.scheduler_config),
             page_bytes=config.layout.page_bytes,
             context_length=runner.context_length,
             descriptor=self._ranks.descriptor,
+            started_with=self._info.started_with,
             tiers=tuple(self._executor.tiers),
             local_prefill_threshold=options.local_prefill_threshold,
             peer_timeout_s=options.peer_timeout,
+            drain_timeout_s=options.drain_timeout,
         )
         self._core = WorkerCore(state)
-        self._description = self._describe_model(config)
-        self._info = self._describe_worker(config, address)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain_began = 0.0
         self._refusal: str | None = None
-
-    def _describe_model(self, config: EngineConfig) -> messages.Description:
-        checkpoint = config.checkpoints["target"]
-        return messages.Description(
-            name=self._options.served_model_name or str(self._options.model_path),
-            model_type=config.model.model_type,
-            vocab_size=config.model.vocab_size,
-            eos_token_ids=checkpoint.eos_token_ids,
-            files=read_text_files(checkpoint.folder),
-        )
 
     def _describe_worker(self, config: EngineConfig, address: str) -> messages.WorkerInfo:
         options, runner = self._options, self._runner
@@ -91,17 +88,20 @@ class WorkerProcess:
         # Three more things that workers must agree on, though no page depends on them.
         fingerprint = {
             "protocol": messages.PROTOCOL,
-            **runner.fingerprint,
+            **runner.first_fingerprint,
             "transfer_backend": options.disaggregation_transfer_backend,
             "tokenizer": digest(vocabulary).hex()[:16],
         }
+        version, key = options.weight_version or "", root_key(runner.first_fingerprint)
         depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
         return messages.WorkerInfo(
             id=self._channel.id,
             role=self._role,
             address=address,
             pid=os.getpid(),
-            fingerprint=fingerprint,
+            started_with=WeightGeneration(
+                version, fingerprint, key, origin=f"{version} {key.hex()} {fingerprint['tokenizer']}"
+            ),
             context_length=runner.context_length,
             pool_tokens=runner.num_pages * runner.page_size,
             max_running=options.max_running_requests,
@@ -126,7 +126,7 @@ class WorkerProcess:
             while not self._failure.done() and not self._drained():
                 if self._refusal:
                     raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
-                self._bootstrap.heartbeat(info)
+                self._bootstrap.heartbeat(self._core.weights.ledger, info)
                 self._channel.tick()
                 self._executor.tick()
                 self._on_event(events.Tick())
@@ -162,6 +162,7 @@ class WorkerProcess:
         match message:
             case messages.Members():
                 self._bootstrap.on_answer()
+                self._on_event(events.MessageReceived(sender, message))
             case messages.Refused(reason) if not self._bootstrap.joined:
                 self._refusal = reason
             case messages.Describe():

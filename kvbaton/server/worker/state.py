@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import SamplingParams, Sequence
+from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Message, Peer
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker.commands import Command, Send
@@ -16,22 +17,28 @@ class WorkerState:
     page_bytes: int
     context_length: int
     descriptor: bytes  # how peers write to this pool
+    started_with: WeightGeneration = field(default_factory=WeightGeneration)
     tiers: tuple[str, ...] = ()  # of "host" and "store", in the order that they are tried
     local_prefill_threshold: int = 0
     peer_timeout_s: float = PEER_TIMEOUT_S
+    drain_timeout_s: float = 30.0
 
+    root_keys: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
     now: float = 0.0  # the time of the event being handled
     commands: list[Command] = field(default_factory=list)  # that the event has led to so far
     counters: Counter[str] = field(default_factory=Counter)  # by their names as metrics
     queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
 
+    def __post_init__(self) -> None:
+        self.root_keys = [self.started_with.root_key]
+
     def send(self, to: Peer, message: Message) -> None:
         self.commands.append(Send(to, message))
 
     def new_sequence(
-        self, id: str, tokens: list[int], prompt_length: int, params: SamplingParams | None, salt: str
+        self, id: str, tokens: list[int], prompt_length: int, params: SamplingParams | None, root_key: bytes, salt: str
     ) -> Sequence:
-        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, salt)
+        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, root_key, salt)
         self.queued_since[seq] = self.now
         self.counters["prefix_cache_queries_total"] += seq.num_cacheable
         return seq

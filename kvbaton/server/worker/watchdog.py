@@ -18,17 +18,17 @@ class Watchdog:
     def __init__(self, timeout_s: float, clock: Callable[[], float]) -> None:
         self._timeout_s = timeout_s
         self._clock = clock
-        self._tasks: dict[Future[Any], tuple[str, float]] = {}  # with each one's name and start
+        self._tasks: dict[Future[Any], tuple[str, float, float]] = {}  # with each one's name, start and timeout
 
-    def watch(self, name: str, task: "Future[Any]") -> None:
-        self._tasks[task] = name, self._clock()
+    def watch(self, name: str, task: "Future[Any]", at_least_s: float = 0.0) -> None:
+        self._tasks[task] = name, self._clock(), max(self._timeout_s, at_least_s)
 
     def tick(self) -> None:
         now = self._clock()
-        for task, (name, began) in list(self._tasks.items()):
+        for task, (name, began, timeout_s) in list(self._tasks.items()):
             if task.done():
                 del self._tasks[task]
-            elif now - began > self._timeout_s:
+            elif now - began > timeout_s:
                 log.error("%s has been stuck for %.0f s (--watchdog-timeout), so this worker exits", name, now - began)
                 faulthandler.dump_traceback()
                 os._exit(1)

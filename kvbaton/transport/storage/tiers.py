@@ -140,6 +140,15 @@ class HostTier(Tier):
         self._saved: LRU[bytes, _Saved] = LRU()
         self._lock = threading.Lock()
 
+    def clear(self) -> None:
+        """After the saves that have been asked for, and before any later load."""
+
+        def run() -> None:
+            with self._lock:
+                self._saved.clear()
+
+        self._last_save = self._saver.submit(run)
+
     def _save(self, page: int, key: bytes) -> None:
         if not len(self._slots):  # the limit is less than a page
             self.counts["dropped_writes"] += 1

@@ -20,7 +20,7 @@ MTP = "model.layers.3."
 
 
 def scored(path):
-    (answer,) = tiny.engine(path).generate([(TOKENS, SamplingParams(0, prompt_logprobs=True))])
+    (answer,) = tiny.engine(path).generate([(TOKENS, SamplingParams(0, prompt_logprobs=0))])
     return [logprob.value for logprob in answer.logprobs]
 
 

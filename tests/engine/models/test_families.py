@@ -23,7 +23,7 @@ def test_a_new_family_needs_only_its_module_and_a_line_in_the_registry(tmp_path,
     monkeypatch.setitem(registry.FAMILIES, "youtu", DenseConfig)
     changes = tiny.NO_MTP | {"model_type": "youtu", "first_k_dense_replace": 3}
     path, tokens = tiny.write_checkpoint(tmp_path, "v3", **changes), tiny.prompt(40)
-    (answer,) = tiny.engine(path).generate([(tokens, SamplingParams(0, prompt_logprobs=True))])
+    (answer,) = tiny.engine(path).generate([(tokens, SamplingParams(0, prompt_logprobs=0))])
     expected = token_logprobs(oracle(path), tokens)
     assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
 
@@ -32,7 +32,7 @@ def test_a_new_family_needs_only_its_module_and_a_line_in_the_registry(tmp_path,
 def test_ranges_of_layers_give_the_whole_passes_bits_and_write_only_their_own_fields(checkpoints, variant):
     """GLM's layer 1 has no indexer, so the cut before it must carry the selection across."""
     runner = tiny.engine(checkpoints[variant]).runner
-    model, rows = runner.model, [SequenceRows(tiny.prompt(32), start=0, pages=[0, 1, 2, 3])]
+    model, rows = runner.newest.model, [SequenceRows(tiny.prompt(32), start=0, pages=[0, 1, 2, 3])]
 
     def run(*ranges):
         def forward(batch):
@@ -42,7 +42,7 @@ def test_ranges_of_layers_give_the_whole_passes_bits_and_write_only_their_own_fi
             return activations.hidden
 
         tiny.poison(runner.pool)
-        hidden = runner.batch_runner.run(forward, rows)
+        hidden = runner.newest.batch_runner.run(forward, rows)
         written = {name.split(".")[1] for name, field in runner.pool.fields.items() if not field[:4].isnan().all()}
         return hidden.tolist(), written
 

@@ -16,7 +16,7 @@ from tests.support.deploy import body
 
 # Wide enough for several blocks, with partial ones at every edge and in the middle of every joined matrix.
 WIDE = {"hidden_size": 150, "q_lora_rank": 140, "kv_lora_rank": 135, "v_head_dim": 40, "moe_intermediate_size": 130}
-SCORED = SamplingParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs=True)
+SCORED = SamplingParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs=1)
 
 
 def in_blocks(weight):
@@ -60,10 +60,10 @@ def scored(engine):
 def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
     narrow, wide = (tiny.engine(path, kernel_backend=backend, speculative_num_steps="1") for path in twins)
     assert scored(narrow) == scored(wide)
-    layer = narrow.runner.model.layers[1]
+    layer = narrow.runner.newest.model.layers[1]
     (moe,) = layer.mlp.shards
     assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
-    assert narrow.runner.fingerprint["weights"] != wide.runner.fingerprint["weights"]
+    assert narrow.runner.newest.fingerprint["weights"] != wide.runner.newest.fingerprint["weights"]
 
 
 def test_each_tensor_goes_by_its_own_type(tmp_path):
@@ -123,12 +123,12 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
     raw = tiny.BASE | tiny.VARIANTS["deepseek"] | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(raw))
     engine = tiny.engine(str(tmp_path), load_format="dummy")
-    assert engine.runner.model.layers[1].mlp.shards[0].down.data.dtype == FP8
+    assert engine.runner.newest.model.layers[1].mlp.shards[0].down.data.dtype == FP8
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 
 def test_the_fp8_cache_stays_close(twins):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=True))]
+    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
     (narrow,), (wide,) = (tiny.engine(twins[1], kv_cache_dtype=kind).generate(request) for kind in ("fp8_e4m3", "auto"))
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])
     assert 0 < errors.median() < 0.1

@@ -24,7 +24,7 @@ def oracle_drafts(model, mtp, tokens, depth):
 @pytest.mark.parametrize("variant", ["deepseek", "glm", "plain", *tiny.PLAIN_MLA])
 def test_logprobs_match_transformers(checkpoints, variant, backend):
     prompt = tiny.prompt(70)
-    params = SamplingParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=True)
+    params = SamplingParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=5)
     engine = tiny.engine(checkpoints[variant], kernel_backend=backend, chunked_prefill_size=33)
     (answer,) = engine.generate([(prompt, params)])
     tokens = torch.tensor(prompt + answer.tokens)
@@ -63,7 +63,7 @@ def test_a_checkpoint_saved_by_transformers_runs_without_its_mtp_layer(checkpoin
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "bfloat16"}, {"quantization": "int8"}])
 def test_narrow_storage_stays_close(checkpoints, options):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=True))]
+    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
     (narrow,), (wide,) = (tiny.engine(checkpoints["glm"], **flags).generate(request) for flags in (options, {}))
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])
     assert 0 < errors.median() < 0.1

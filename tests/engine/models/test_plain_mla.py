@@ -68,7 +68,7 @@ def test_two_ranks_give_transformers_logprobs_and_pass_verify(deploy, checkpoint
 def test_slices_agree_with_transformers(checkpoints, variant):
     tokens = tiny.prompt(40)
     (answer,) = tiny.engine(checkpoints[variant], tp_slices=2).generate(
-        [(tokens, SamplingParams(0, prompt_logprobs=True))]
+        [(tokens, SamplingParams(0, prompt_logprobs=0))]
     )
     expected = token_logprobs(oracle(checkpoints[variant]), tokens)
     assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)

@@ -58,7 +58,7 @@ def test_a_stream_adds_up_to_the_whole_reply_and_its_text_to_the_tokenizers(pair
     assert set(whole["stats"]) == {
         *("seed", "drafted_tokens", "accepted_tokens", "transferred_tokens", "recomputed_tokens"),
         *("retractions", "migrations", "queue_ms", "prefill_ms", "transfer_ms"),
-        *("decode_ms", "prefill_worker", "decode_worker", "ignored_fields"),
+        *("decode_ms", "prefill_worker", "decode_worker", "weight_version", "ignored_fields"),
     }
     Completion.model_validate(whole)
 

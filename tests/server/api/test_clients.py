@@ -16,7 +16,7 @@ def test_schemathesis_finds_no_server_error(deploy, reference, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     answered = set(re.findall(r"\(([a-z]+)[-_][0-9a-f]+\) ok:", cluster.router.log()))
-    assert answered == {"cmpl", "chatcmpl", "resp", "msg"}  # it got past each route's checks
+    assert answered == {"cmpl", "chatcmpl", "resp", "msg", "gen"}  # it got past each route's checks
     cluster.decode.set()
     reference.check(cluster, [body(30)])
     assert len(cluster.workers()) == 2

@@ -73,7 +73,7 @@ def test_a_conversation_behind_an_api_key_keeps_its_history_and_its_text_as_text
     # Only the last message is rendered, so that an answer that fills the context leaves room for the next.
     template = "{{ messages | length }}{{ messages[-1].content }}{% if enable_thinking %}<think>{% endif %}"
     monkeypatch.setattr(tiny, "TEMPLATE", template)
-    markup, model = "<img src=x>", tiny.write_checkpoint(tmp_path, "deepseek")
+    markup, model = "<img src=#>", tiny.write_checkpoint(tmp_path, "deepseek")
     cluster = deploy(
         model_path=model, served_model_name=markup, context_length=100, router={"api_key": "clé", "min_workers": 2}
     )

@@ -7,13 +7,17 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
 from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from tests.support.edits import EDITS, edited
 
-INFO = messages.WorkerInfo("id", "decode", "here:1", 1, {"a": "b"}, 2, 3, 4, "mtp 3", ("there:2",))
+WEIGHTS = WeightGeneration("v1", {"a": "b"}, b"key", "origin", WeightSource("path"), "update")
+INFO = messages.WorkerInfo("id", "decode", "here:1", 1, WEIGHTS, 2, 3, 4, "mtp 3", ("there:2",))
 EXAMPLES = [
-    messages.Members([INFO]),
+    messages.Members([INFO], Ledger("id", 0, WEIGHTS).followed_by(WEIGHTS)),
+    messages.Poll(["id"], [b"key"], messages.Update("update", 1, WeightSource("path", "draft")), "flush"),
     messages.Submit("id", [1, 2], 2, SamplingParams(logit_bias=((1, 2.0),)), "salt", [INFO.peer]),
     messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id")),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),

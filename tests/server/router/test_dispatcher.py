@@ -2,13 +2,18 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from kvbaton.engine.sequence import SamplingParams
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Members, Report, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.sequence import RoutedSequence
 
 PREFIX = list(range(8192))
+WEIGHTS = WeightGeneration()
+REPORT = Report(False, [], {}, root_keys=[WEIGHTS.root_key])
 
 
 def dispatcher_with(contexts, role="decode", clock=lambda: 0.0):
@@ -18,10 +23,12 @@ def dispatcher_with(contexts, role="decode", clock=lambda: 0.0):
 
 
 def add_workers(dispatcher, contexts, role):
-    infos = [WorkerInfo(f"{role}{n}", role, "here:1", 0, {}, size, size, 64, "") for n, size in enumerate(contexts)]
-    dispatcher.receive("bootstrap", Members(infos))
+    infos = [
+        WorkerInfo(f"{role}{n}", role, "here:1", 0, WEIGHTS, size, size, 64, "") for n, size in enumerate(contexts)
+    ]
+    dispatcher.receive("bootstrap", Members(infos, Ledger("", 0, WEIGHTS)))
     for info in infos:
-        dispatcher.receive(info.id, Report(False, [], {}))
+        dispatcher.receive(info.id, REPORT)
 
 
 def submit(dispatcher, tokens, max_tokens=16, deliver=None):
@@ -47,7 +54,7 @@ def test_other_routers_load_counts_for_both_roles():
     assert again.workers == warm
     dispatcher.abort(again)
     for worker in warm:
-        dispatcher.receive(worker.info.id, Report(False, [], {}, num_other_sequences=8, num_prefill_tokens=20_000))
+        dispatcher.receive(worker.info.id, replace(REPORT, num_other_sequences=8, num_prefill_tokens=20_000))
     assert not set(submit(dispatcher, PREFIX).workers) & set(warm)
 
 

@@ -10,7 +10,7 @@ from kvbaton.server.worker.state import WorkerState
 
 
 def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
-    scheduler = Scheduler(SchedulerConfig(200, page_size=2, chunk_size=8, max_running=8, root_key=b""))
+    scheduler = Scheduler(SchedulerConfig(200, page_size=2, chunk_size=8, max_running=8))
     for page in scheduler.allocator.allocate(200).pages:
         scheduler.allocator.publish(page, b"old %d" % page)
         scheduler.allocator.release(page)

@@ -74,7 +74,7 @@ def test_slices_agree_with_the_whole_model(checkpoints, tmp_path, variant):
     config = tiny.BASE | tiny.VARIANTS["deepseek"] | {"intermediate_size": 512, "moe_intermediate_size": 150}
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
     path, options = (checkpoints["plain"], {}) if variant == "plain" else (str(tmp_path), {"load_format": "dummy"})
-    request = [(tiny.prompt(30), SamplingParams(0, prompt_logprobs=True))]
+    request = [(tiny.prompt(30), SamplingParams(0, prompt_logprobs=0))]
     with pytest.MonkeyPatch.context() as patch:
         from kvbaton.engine.models.loader import WeightLoader
 

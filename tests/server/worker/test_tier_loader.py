@@ -8,11 +8,11 @@ from kvbaton.server.worker.tier_loader import TierLoader
 
 
 def test_a_load_that_is_queued_behind_a_moving_one_is_not_late_but_a_stuck_one_is():
-    scheduler = Scheduler(SchedulerConfig(64, page_size=1, chunk_size=8, max_running=8, root_key=b""))
+    scheduler = Scheduler(SchedulerConfig(64, page_size=1, chunk_size=8, max_running=8))
     state = WorkerState(scheduler, page_bytes=1, context_length=64, descriptor=b"", tiers=("store",))
     loader = TierLoader(state, on_done=scheduler.start)
     for name in range(3):
-        scheduler.add(state.new_sequence(str(name), [name] * 11, 11, None, ""))
+        scheduler.add(state.new_sequence(str(name), [name] * 11, 11, None, b"", ""))
     for seq, _ in scheduler.admit():
         loader.begin(seq)
     stuck, moving, queued = loader.loads

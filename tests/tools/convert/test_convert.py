@@ -26,7 +26,7 @@ def logprobs(path, tokens):
 
 
 def scored(path, tokens, **options):
-    (answer,) = tiny.engine(str(path), **options).generate([(tokens, SamplingParams(0, prompt_logprobs=True))])
+    (answer,) = tiny.engine(str(path), **options).generate([(tokens, SamplingParams(0, prompt_logprobs=0))])
     return torch.tensor([logprob.value for logprob in answer.logprobs])
 
 

@@ -12,6 +12,7 @@ from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.models import hub_config
 from kvbaton.engine.models.deepseek_v4.model import DeepseekV4Model
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
+from kvbaton.engine.models.routed_experts import RoutedExperts
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -154,6 +155,10 @@ class DeepseekV4Config(ModelConfig):
     def dense_context(self) -> int:
         """Up to here, the indexers keep every entry."""
         return self.index_topk * max((layer.ratio for layer in self.layers if layer.has_indexer), default=1)
+
+    @property
+    def routed_experts(self) -> RoutedExperts:
+        return RoutedExperts(self.num_hidden_layers, tuple(range(self.num_hidden_layers)), self.num_experts_per_tok)
 
     def sharded_sizes(self) -> list[int]:
         return [self.o_groups, self.n_routed_experts, self.moe_intermediate_size]

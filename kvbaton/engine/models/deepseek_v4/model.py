@@ -171,6 +171,7 @@ class _Builder:
             router=self.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
             router_bias=None if layer.hash_routed else weights.float32(f"{prefix}.gate.bias"),
             experts_by_token=weights.ids(f"{prefix}.gate.tid2eid").sort().values if layer.hash_routed else None,
+            kept_experts=config.routed_experts.columns_of(config.layers.index(layer), self.fields),
             first_expert=experts.start,
             gate_up=weights.experts(f"{prefix}.experts", experts, "w1", "w3"),
             down=weights.experts(f"{prefix}.experts", experts, "w2"),

@@ -29,7 +29,7 @@ class DecoderLayer:
         x = activations.hidden
         x, selected = self.attention(self.attention_norm(x), x, batch, activations.selected)
         normed = self.mlp_norm(x)
-        x = self.mlp.sum(lambda mlp, residual: mlp(normed, residual), residual=x)
+        x = self.mlp.sum(lambda mlp, residual: mlp(normed, residual, batch), residual=x)
         return Activations(x, selected)
 
 

@@ -67,7 +67,7 @@ class HyperDecoderLayer:
 
     def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
         def experts(x: Tensor) -> Tensor:
-            return self.moe.sum(lambda moe, _: moe(x, None, batch.tokens), residual=None)
+            return self.moe.sum(lambda moe, _: moe(x, None, batch), residual=None)
 
         streams = self.attention_connection(streams, lambda x: self.attention(x, batch))
         return self.moe_connection(streams, experts)

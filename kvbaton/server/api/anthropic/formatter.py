@@ -13,7 +13,7 @@ from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.translation import Json
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block that has none
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
 _DELTAS = {  # for each kind of block, its deltas' type and field
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
@@ -52,7 +52,7 @@ class MessagesFormatter:
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         (total,) = totals
         content = [_content_block(block) for block in Blocks.of(total)]
-        yield encode(self._message() | {"content": content, **_stop_fields(total), "stats": self._generation.stats()})
+        yield encode(self._message() | {"content": content, **_stop_fields(total), **self._own_fields()})
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         yield from self._start()
@@ -66,8 +66,7 @@ class MessagesFormatter:
                     yield _delta_event(block, "signature_delta", "signature", _SIGNATURE)
                 yield named_event("content_block_stop", index=block.index)
         if delta.finish_reason:
-            stats = self._generation.stats()
-            yield named_event("message_delta", delta=_stop_fields(delta), usage=self._usage(), stats=stats)
+            yield named_event("message_delta", delta=_stop_fields(delta), usage=self._usage(), **self._own_fields())
             yield named_event("message_stop")
 
     def keep_alive(self) -> bytes:
@@ -93,6 +92,9 @@ class MessagesFormatter:
             "stop_sequence": None,
             "usage": self._usage(),
         }
+
+    def _own_fields(self) -> Json:
+        return {"system_fingerprint": self._generation.weights.system_fingerprint, "stats": self._generation.stats()}
 
     def _usage(self) -> Json:
         """Here the prompt's length is the sum of the first three."""

@@ -8,7 +8,7 @@ from kvbaton.server.api.anthropic.schema import CountTokensRequest, MessagesRequ
 from kvbaton.server.api.anthropic.translate import prepare_message, translate
 from kvbaton.server.api.dependencies import RouterDependency
 from kvbaton.server.api.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
-from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.server.router.process import ServedModel
 
 BODIES = (MessagesRequest, CountTokensRequest)
 routes = APIRouter()
@@ -21,8 +21,8 @@ async def messages(request: Request, router: RouterDependency) -> Response:
 
 @routes.post("/v1/messages/count_tokens", openapi_extra=openapi_body(CountTokensRequest))
 async def count_tokens(request: Request, router: RouterDependency) -> Response:
-    def handle(body: CountTokensRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
-        count = translate(body).count_tokens(tokenizer, max(context_length, MAX_TOKENIZED))
+    def handle(body: CountTokensRequest, model: ServedModel, context_length: int) -> Response:
+        count = translate(body).count_tokens(model.tokenizer, max(context_length, MAX_TOKENIZED))
         return JSONResponse({"input_tokens": count})
 
     async with parsed(request, router, CountTokensRequest, handle) as response:

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from msgspec.json import encode
@@ -10,20 +11,16 @@ from msgspec.json import encode
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.lazy_json import encode_lazily
-from kvbaton.server.api.logprobs import LogprobTable, TokenLogprob
+from kvbaton.server.api.lazy_json import data_event, encode_lazily
+from kvbaton.server.api.logprobs import TokenLogprob, by_token_id, whole_prompt
 from kvbaton.server.api.openai.schema import ChatRequest, GenerationBody
+from kvbaton.server.api.routed_experts import encode_experts
 from kvbaton.text.chat_parser import Part
 
 Json = dict[str, Any]
 
-_END_OF_STREAM = b"data: [DONE]\n\n"
-
-
-def _event(content: Json) -> Iterator[bytes]:
-    yield b"data: "
-    yield from encode_lazily(content)
-    yield b"\n\n"
+END_OF_STREAM = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class OpenAIFormatter:
@@ -32,17 +29,24 @@ class OpenAIFormatter:
         self._request = generation.request
         self._tokenizer = generation.request.tokenizer
         self._stream_options = body.stream_options
-        self._return_token_ids = body.return_token_ids
-        self._return_draft_marks = body.return_draft_marks
+        self._body = body
+        self._begun: set[int] = set()  # the choices whose prompt's fields have been written
         self._uses_functions = isinstance(body, ChatRequest) and body.uses_functions
         self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._header = {
+        self._fixed_header = {
             "id": generation.id,
             "object": chat_object if self._request.chat else "text_completion",
             "created": int(time.time()),
             "model": self._tokenizer.model_name,
         }
+
+    def _header(self) -> Json:
+        return self._fixed_header | {"system_fingerprint": self._generation.weights.system_fingerprint}
+
+    def _chat_prompt_fields(self, first: Delta) -> Json:
+        """A chat has one prompt, so they stand once, beside the choices."""
+        return self._prompt_fields(0, first) if self._request.chat else {}
 
     def _choice(self, index: int, total: Delta) -> Json:
         request = self._request
@@ -54,47 +58,52 @@ class OpenAIFormatter:
         choice["logprobs"] = None
         if request.choices[index].params.logprobs is not None:
             format_logprobs = self._chat_logprobs if request.chat else self._completion_logprobs
-            choice["logprobs"] = format_logprobs(total.logprobs)
+            choice["logprobs"] = format_logprobs(index, total)
         called_function = self._uses_functions and total.finish_reason == "tool_calls"
         choice["finish_reason"] = "function_call" if called_function else total.finish_reason
-        if self._return_token_ids:
+        if self._body.return_token_ids:
             choice["token_ids"] = total.tokens.tolist()
-        if self._return_draft_marks:
+        if self._body.return_draft_marks:
             choice["draft_marks"] = total.draft_marks
-        return choice
+        if self._body.return_routed_experts:
+            choice["routed_experts"] = encode_experts(total.routed_experts)
+        return choice if request.chat else choice | self._prompt_fields(index, total)
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         """The choices are encoded one by one, between the header's fields and the figures."""
-        yield encode(self._header).removesuffix(b"}") + b',"choices":['
+        yield encode(self._header()).removesuffix(b"}") + b',"choices":['
         for index, total in enumerate(totals):
             if index:
                 yield b","
             yield from encode_lazily(self._choice(index, total))
-        yield b"]," + encode({"usage": self._usage(), "stats": self._generation.stats()}).removeprefix(b"{")
+        figures = {"usage": self._usage(), "stats": self._generation.stats()}
+        rest = encode_lazily(self._chat_prompt_fields(totals[0]) | figures)
+        yield b"]," + next(rest).removeprefix(b"{")
+        yield from rest
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         options = self._stream_options
-        chunk: Json = self._header | {"choices": [self._choice(index, delta)]}
+        chunk: Json = self._header() | {"choices": [self._choice(index, delta)]} | self._chat_prompt_fields(delta)
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         elif options.include_usage:
             chunk["usage"] = None
         if not self._generation.finished:
-            yield from _event(chunk)
+            yield from data_event(chunk)
             return
         chunks = [chunk]
         if options.include_usage:
-            chunks.append(self._header | {"choices": [], "usage": self._usage()})
+            chunks.append(self._header() | {"choices": [], "usage": self._usage()})
         chunks[-1]["stats"] = self._generation.stats()
         for chunk in chunks:
-            yield from _event(chunk)
-        yield _END_OF_STREAM
+            yield from data_event(chunk)
+        yield END_OF_STREAM
 
     def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+        return KEEP_ALIVE
 
     def error_events(self, error: ApiError) -> bytes:
-        return b"".join(_event(error.openai_body())) + _END_OF_STREAM
+        return b"".join(data_event(error.openai_body())) + END_OF_STREAM
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
@@ -146,35 +155,49 @@ class OpenAIFormatter:
                 calls[-1]["index"] = self._num_calls[index] - 1
         return calls
 
-    def _chat_logprobs(self, logprobs: LogprobTable) -> Json:
-        tokenizer = self._tokenizer
+    def _label(self, token: int) -> str:
+        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._tokenizer.token_label(token)
 
+    def _chat_logprobs(self, index: int, total: Delta) -> Json:
         def entry(token: int, value: float) -> Json:
-            return {
-                "token": tokenizer.token_label(token),
-                "logprob": value,
-                "bytes": list(tokenizer.token_bytes(token)),
-            }
+            return {"token": self._label(token), "logprob": value, "bytes": list(self._tokenizer.token_bytes(token))}
 
         content = (
             entry(token, logprob.value) | {"top_logprobs": [entry(*pair) for pair in logprob.top]}
-            for token, logprob, _ in logprobs
+            for token, logprob, _ in total.logprobs
             if logprob
         )
         return {"content": content, "refusal": None}
 
-    def _completion_logprobs(self, logprobs: LogprobTable) -> Json:
-        label = self._tokenizer.token_label
+    def _completion_logprobs(self, index: int, total: Delta) -> Json:
+        choice, label = self._request.choices[index], self._label
+
+        def entries() -> Iterator[TokenLogprob]:
+            return chain(whole_prompt(choice, total.prompt_logprobs) if choice.echo else (), total.logprobs)
 
         def top(entry: TokenLogprob) -> dict[str, float] | None:
             """The token itself is always among them."""
             if entry.logprob is None:
                 return None
-            return {label(token): value for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]}
+            alternatives = entry.logprob.top[: choice.params.logprobs]
+            return {label(token): value for token, value in [*alternatives, (entry.token, entry.logprob.value)]}
 
         return {
-            "tokens": (label(entry.token) for entry in logprobs),
-            "token_logprobs": (entry.logprob.value if entry.logprob else None for entry in logprobs),
-            "top_logprobs": (top(entry) for entry in logprobs),
-            "text_offset": (entry.text_offset for entry in logprobs),
+            "tokens": (label(entry.token) for entry in entries()),
+            "token_logprobs": (entry.logprob.value if entry.logprob else None for entry in entries()),
+            "top_logprobs": (top(entry) for entry in entries()),
+            "text_offset": (entry.text_offset for entry in entries()),
         }
+
+    def _prompt_fields(self, index: int, total: Delta) -> Json:
+        """vLLM's, which a stream has in a choice's first event."""
+        choice, fields = self._request.choices[index], Json()
+        if index in self._begun:
+            return fields
+        self._begun.add(index)
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = iter(choice.prompt)
+        if (count := self._body.prompt_logprobs) is not None:
+            entries = whole_prompt(choice, total.prompt_logprobs)
+            fields["prompt_logprobs"] = (by_token_id(entry, count, self._tokenizer) for entry in entries)
+        return fields

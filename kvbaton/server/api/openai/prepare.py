@@ -14,6 +14,7 @@ from kvbaton.server.api.openai.constraints import answer_rules, content_constrai
 from kvbaton.server.api.openai.conversation import to_conversation
 from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Conversation, GenerationBody
 from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
+from kvbaton.server.api.routed_experts import check_experts_fit
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
 from kvbaton.text.formats.chat_format import AnswerRules, Prompt
 from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError
@@ -27,7 +28,12 @@ class _Prompt(NamedTuple):
     echo: PromptText | None = None
 
 
-def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+def prepare_completion(
+    body: CompletionRequest,
+    tokenizer: ModelTokenizer,
+    context_length: int,
+    default_max_tokens: int = _DEFAULT_COMPLETION_TOKENS,
+) -> GenerationRequest:
     if body.suffix:
         raise ApiError(400, "is not supported", "suffix")
     if body.best_of not in (None, body.n):
@@ -44,13 +50,14 @@ def prepare_completion(body: CompletionRequest, tokenizer: ModelTokenizer, conte
             )
         check_token_ids(tokenizer, tokens, "prompt")
         room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt")
-        max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room) if body.max_tokens is None else body.max_tokens
+        max_tokens = min(default_max_tokens, room) if body.max_tokens is None else body.max_tokens
         prompts.append(_Prompt(tokens, max_tokens))
     grammar_field, content_rule = content_constraint(body)
     with bad_request_on_error(grammar_field):
         grammar = tokenizer.chat_format.grammar(AnswerRules(content_rule=content_rule)) if content_rule else None
     params = _sampling_params(body, tokenizer, grammar, body.logprobs)
-    params = replace(params, prompt_logprobs=body.echo and body.logprobs is not None)
+    if body.echo and body.logprobs is not None:
+        params = replace(params, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
     _check_logprobs_fit(body, prompts, params)
     if body.echo:
         prompts = [prompt._replace(echo=detokenize_prompt(tokenizer, prompt.tokens)) for prompt in prompts]
@@ -71,8 +78,8 @@ def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: i
     with bad_request_on_error(grammar_field):
         grammar = tokenizer.chat_format.grammar(rules)
     params = _sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    if max_tokens:  # few answers come near the rest of the context, so those are counted as they grow
-        _check_logprobs_fit(body, prompts, params)
+    # Few answers come near the rest of the context, so without a limit their logprobs are counted as they grow.
+    _check_logprobs_fit(body, prompts if max_tokens else [_Prompt(tokens, 0)], params)
     request = _generation_request(body, tokenizer, prompts, params)
     return replace(request, chat=tokenizer.chat_format.parser_config(rules), grammar_field=grammar_field)
 
@@ -91,15 +98,26 @@ def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) ->
 
 
 def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams) -> None:
-    """A stream keeps none of its answer's, but an echoed prompt's are all in one event."""
-    if params.logprobs is None:
-        return
-    num_tokens = 0
-    if params.prompt_logprobs:
-        num_tokens += sum(len(prompt.tokens) for prompt in prompts)
-    if not body.stream:
-        num_tokens += sum(prompt.max_tokens for prompt in prompts)
-    check_kept_logprobs(body.n * num_tokens * (1 + params.logprobs))
+    """A stream keeps none of its answer's, but a prompt's are all in one event."""
+    count = 0
+    if params.prompt_logprobs is not None:
+        count += sum(len(prompt.tokens) for prompt in prompts) * (1 + params.prompt_logprobs)
+    if params.logprobs is not None and not body.stream:
+        count += sum(prompt.max_tokens for prompt in prompts) * (1 + params.logprobs)
+    check_kept_logprobs(body.n * count)
+
+
+def _first_scored(body: GenerationBody, prompts: list[_Prompt]) -> list[int]:
+    """For each prompt."""
+    given = body.logprob_start_len
+    starts = given if isinstance(given, list) else [given] * len(prompts)
+    if len(starts) != len(prompts):
+        raise ApiError(400, f"has {len(starts)} positions for {len(prompts)} prompts", "logprob_start_len")
+    lengths = [len(prompt.tokens) for prompt in prompts]
+    for start, length in zip(starts, lengths, strict=True):
+        if start > length:
+            raise ApiError(400, f"{start} is past the prompt's {length} tokens", "logprob_start_len")
+    return [length if start < 0 else min(start + 1, length) for start, length in zip(starts, lengths, strict=True)]
 
 
 def _check_fits(prompt: list[int], max_tokens: int | None, context_length: int, prompt_field: str) -> int:
@@ -143,6 +161,9 @@ def _sampling_params(
         stop_token_ids=(*eos_token_ids, *body.stop_token_ids),
         grammar=grammar,
         logprobs=logprobs,
+        processed_logprobs=body.logprobs_mode == "processed_logprobs",
+        prompt_logprobs=body.prompt_logprobs,
+        routed_experts=body.return_routed_experts,
     )
 
 
@@ -151,14 +172,21 @@ def _generation_request(
 ) -> GenerationRequest:
     if any(body.min_tokens > prompt.max_tokens for prompt in prompts):
         raise ApiError(400, "is more than max_tokens", "min_tokens")
+    if body.return_routed_experts:
+        if any(prompt.max_tokens == 0 for prompt in prompts):
+            raise ApiError(400, "needs at least one new token", "return_routed_experts")
+        num_tokens = body.n * sum(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
+        check_experts_fit(tokenizer.experts_shape, num_tokens)
     first_seed = secrets.randbits(48) if body.seed is None else body.seed
     seeds = [_wrap_int64(first_seed + index) for index in range(body.n)]  # so that each choice can be asked for alone
     stop_strings = [body.stop] if isinstance(body.stop, str) else body.stop
     return GenerationRequest(
         tokenizer=tokenizer,
         choices=[
-            ChoiceRequest(prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed), prompt.echo)
-            for prompt in prompts
+            ChoiceRequest(
+                prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed, first_scored=first), prompt.echo
+            )
+            for prompt, first in zip(prompts, _first_scored(body, prompts), strict=True)
             for seed in seeds
         ],
         choices_per_prompt=body.n,

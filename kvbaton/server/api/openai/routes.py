@@ -5,13 +5,12 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.dependencies import RouterDependency, ready_tokenizer
+from kvbaton.server.api.dependencies import RouterDependency, ready_model
 from kvbaton.server.api.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai import prepare, schema
 from kvbaton.server.api.openai.formatter import OpenAIFormatter
-from kvbaton.server.router.process import Router
-from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.server.router.process import Router, ServedModel
 
 BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)
 routes = APIRouter()
@@ -31,13 +30,13 @@ async def chat_completions(request: Request, router: RouterDependency) -> Respon
 
 @routes.post("/tokenize", openapi_extra=openapi_body(schema.TokenizeRequest))
 async def tokenize(request: Request, router: RouterDependency) -> Response:
-    def handle(body: schema.TokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+    def handle(body: schema.TokenizeRequest, model: ServedModel, context_length: int) -> Response:
         max_tokens = max(context_length, MAX_TOKENIZED)
         if body.prompt is not None:
             with bad_request_on_error("prompt"):
-                tokens = tokenizer.encode(body.prompt, max_tokens, body.add_special_tokens)
+                tokens = model.tokenizer.encode(body.prompt, max_tokens, body.add_special_tokens)
         elif body.messages:
-            _, tokens = prepare.render_chat(body, tokenizer, max_tokens)
+            _, tokens = prepare.render_chat(body, model.tokenizer, max_tokens)
         else:
             raise ApiError(400, "is required, unless messages are given", "prompt")
         return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context_length})
@@ -48,20 +47,20 @@ async def tokenize(request: Request, router: RouterDependency) -> Response:
 
 @routes.post("/detokenize", openapi_extra=openapi_body(schema.DetokenizeRequest))
 async def detokenize(request: Request, router: RouterDependency) -> Response:
-    def handle(body: schema.DetokenizeRequest, tokenizer: ModelTokenizer, context_length: int) -> Response:
+    def handle(body: schema.DetokenizeRequest, model: ServedModel, context_length: int) -> Response:
         max_tokens = max(context_length, MAX_TOKENIZED)
         if len(body.tokens) > max_tokens:
             raise ApiError(400, f"may have at most {max_tokens} ids", "tokens")
-        prepare.check_token_ids(tokenizer, body.tokens, "tokens")
-        return JSONResponse({"prompt": tokenizer.decode(body.tokens)})
+        prepare.check_token_ids(model.tokenizer, body.tokens, "tokens")
+        return JSONResponse({"prompt": model.tokenizer.decode(body.tokens)})
 
     async with parsed(request, router, schema.DetokenizeRequest, handle) as response:
         return response
 
 
-def _model_card(request: Request, router: Router) -> dict[str, Any]:
+async def _model_card(request: Request, router: Router) -> dict[str, Any]:
     return {
-        "id": ready_tokenizer(router).model_name,
+        "id": (await ready_model(router)).tokenizer.model_name,
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "kvbaton",
@@ -71,12 +70,12 @@ def _model_card(request: Request, router: Router) -> dict[str, Any]:
 
 @routes.get("/v1/models")
 async def models(request: Request, router: RouterDependency) -> Response:
-    return JSONResponse({"object": "list", "data": [_model_card(request, router)]})
+    return JSONResponse({"object": "list", "data": [await _model_card(request, router)]})
 
 
 @routes.get("/v1/models/{name:path}")
 async def model_card(name: str, request: Request, router: RouterDependency) -> Response:
-    card = _model_card(request, router)
+    card = await _model_card(request, router)
     if name != card["id"]:
         raise ApiError(404, f"only {card['id']} is served", "model", "model_not_found")
     return JSONResponse(card)

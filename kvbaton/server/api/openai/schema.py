@@ -14,6 +14,7 @@ List = Annotated[list[T], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, strict=True)]
 Stop = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=_INT64)]
+Position = Annotated[int, Field(ge=-1, lt=_INT64)]  # -1 is the last
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -77,7 +78,12 @@ class GenerationBody(SamplingBody):
     skip_special_tokens: bool = True
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_draft_marks: bool = False
+    return_routed_experts: bool = False
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    prompt_logprobs: Alternatives | None = None
+    logprob_start_len: Position | List[Position] = 0  # the tokens after it are scored. A list is by prompt
     # At most one of these constrains the answer. After OpenAI's come vLLM's, and then SGLang's.
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None

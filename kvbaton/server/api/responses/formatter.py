@@ -101,10 +101,10 @@ class ResponsesFormatter:
         return self._header | {"status": status, "output": [], **unset}
 
     def _finished_response(self, blocks: list[Block], finish_reason: str | None) -> Json:
-        is_cut, usage = finish_reason == "length", self._generation.usage()
+        is_cut, usage = finish_reason in ("length", "abort"), self._generation.usage()
         return self._response("incomplete" if is_cut else "completed") | {
             "output": [self._item(block) for block in blocks],
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if finish_reason == "length" else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -112,6 +112,7 @@ class ResponsesFormatter:
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
+            "system_fingerprint": self._generation.weights.system_fingerprint,
             "stats": self._generation.stats(),
         }
 

@@ -143,7 +143,8 @@ class PageReceiver:
         for page in pages:
             self._scheduler.allocator.hold(page)
         self.transfers[grant_id] = InboundTransfer(grant_id, peer, seq, deque(pages), state.now, counts_cache_hits)
-        state.send(peer, Grant(grant_id, list(seq.tokens), salt, seq.next_page_index, pages, state.descriptor))
+        grant = Grant(grant_id, list(seq.tokens), salt, seq.next_page_index, pages, state.descriptor, seq.root_key)
+        state.send(peer, grant)
         state.end_queue_time(seq)
 
     def _read_inbox(self, transfer: InboundTransfer) -> None:
@@ -173,7 +174,7 @@ class PageReceiver:
         seq.counts.add(written.counts)
         transfer.verifying = written
         pages = list(itertools.islice(transfer.pages, count))
-        labels = checksum_labels(self._scheduler.config.root_key, transfer.grant_id, range(first, first + count))
+        labels = checksum_labels(seq.root_key, transfer.grant_id, range(first, first + count))
         self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels))
 
     def _take_pages(

@@ -74,11 +74,11 @@ class PageSender:
         if (peer_id, grant.grant_id) in self.transfers:
             return
         is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
-        if is_stale or len(grant.tokens) - 1 > state.context_length:
+        if is_stale or len(grant.tokens) - 1 > state.context_length or grant.root_key not in state.root_keys:
             return self._send_closed(peer_id, grant.grant_id)
         self._highest_grant_id[peer_id] = grant.grant_id
         id = f"{peer_id}/{grant.grant_id}"
-        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), params=None, salt=grant.salt)
+        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.root_key, grant.salt)
         transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, last_polled=state.now)
         self.transfers[peer_id, grant.grant_id] = transfer
         self._scheduler.add(seq)
@@ -133,14 +133,15 @@ class PageSender:
             self._end(transfer)
 
     def tick(self, capacity: int) -> None:
-        """A grant that needs more than `capacity` tokens of room is closed, so that decode turns elsewhere."""
+        """A grant that needs more than `capacity` tokens, or weights that are going, is closed. Decode moves on."""
         now = self._state.now
         for transfer in list(self.transfers.values()):
             peer_is_silent = now - transfer.last_polled > self._state.peer_timeout_s
             write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
             seq = transfer.seq
             cannot_fit = seq and seq.status is SequenceStatus.WAITING and seq.room_needed > capacity
-            if peer_is_silent or write_is_stuck or cannot_fit:
+            lacks_weights = transfer.grant.root_key not in self._state.root_keys
+            if peer_is_silent or write_is_stuck or cannot_fit or lacks_weights:
                 self._end(transfer)
 
     def _write(self, transfer: OutboundTransfer, seq: Sequence, indices: range) -> None:
@@ -156,7 +157,7 @@ class PageSender:
             descriptor=grant.descriptor,
             sources=transfer.pages_in_flight,
             targets=[grant.pages[index - grant.first_page_index] for index in indices],
-            labels=checksum_labels(self._scheduler.config.root_key, grant.grant_id, indices),
+            labels=checksum_labels(seq.root_key, grant.grant_id, indices),
         )
         state.commands.append(write)
 

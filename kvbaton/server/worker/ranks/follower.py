@@ -9,8 +9,11 @@ import msgspec
 import numpy as np
 
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.models.source import WeightSource
+from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder
+from kvbaton.engine.weights import LoadedModel, return_freed_memory
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen
 from kvbaton.server.worker.ranks import startup
@@ -35,6 +38,8 @@ class Follower:
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
         self._page_thread = ThreadPoolExecutor(1, "page")
         self._page_group = page_group
+        self._weights_thread = ThreadPoolExecutor(1, "weights")
+        self._loaded: LoadedModel | None = None
 
     def describe(self) -> tuple[bytes, str]:
         return self._transport.descriptor, self._address
@@ -56,6 +61,27 @@ class Follower:
 
     def receive_page(self, page: int) -> "Future[None]":
         return self._page_thread.submit(self._receive_page, page)
+
+    def load_weights(self, source: list[Any], only_read: bool) -> "Future[list[int]]":
+        return self._weights_thread.submit(self._load_weights, WeightSource(*source), only_read)
+
+    def keep_loaded_weights(self, digest: str | None) -> "Future[None]":
+        """Without a digest, they are thrown away."""
+        return self._weights_thread.submit(self._keep_loaded_weights, digest)
+
+    def drop_weights(self, root_key: bytes) -> "Future[None]":
+        return self._weights_thread.submit(self._runner.drop_weights, root_key)
+
+    def _load_weights(self, source: WeightSource, only_read: bool) -> list[int]:
+        checkpoint, _ = open_update(self._runner.config.checkpoints["target"], source)
+        self._loaded = self._runner.load(checkpoint, only_read=only_read)
+        return self._loaded.read_digests
+
+    def _keep_loaded_weights(self, digest: str | None) -> None:
+        if self._loaded and digest:
+            self._runner.add_weights(self._loaded.model, digest)
+        self._loaded = None
+        return_freed_memory()
 
     def _receive_page(self, page: int) -> None:
         pool = self._runner.pool.memory

@@ -9,9 +9,13 @@ from typing import Any
 
 import msgspec
 
+from kvbaton.engine.models.loader import weights_digest
+from kvbaton.engine.models.source import WeightSource
+from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.engine.step_deltas import StepEncoder
+from kvbaton.engine.weights import return_freed_memory
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
 from kvbaton.server.worker.ranks.link import RankLink, abort_worker, broadcast_page, new_group
 from kvbaton.transport.base import Range, Transport, page_checksums
@@ -73,6 +77,28 @@ class RankGroup:
         results = self._runner.step(sequences)
         _results(calls, timeout=None)
         return results
+
+    def load_weights(self, source: WeightSource, only_read: bool) -> str:
+        """Returns their digest. Steps may run meanwhile, so the ranks use no collective."""
+        calls = self._call_all("load_weights", source, only_read)
+        try:
+            checkpoint, _ = open_update(self._runner.config.checkpoints["target"], source)
+            loaded = self._runner.load(checkpoint, only_read=only_read)
+            digest = weights_digest(list(itertools.chain(loaded.read_digests, *_results(calls, timeout=None))))
+        except BaseException:
+            _results(self._call_all("keep_loaded_weights", None), timeout=None)
+            raise
+        _results(self._call_all("keep_loaded_weights", None if only_read else digest), timeout=None)
+        if not only_read:
+            self._runner.add_weights(loaded.model, digest)
+        del loaded
+        return_freed_memory()
+        return digest
+
+    def drop_weights(self, root_key: bytes) -> None:
+        calls = self._call_all("drop_weights", root_key)
+        self._runner.drop_weights(root_key)
+        _results(calls, timeout=None)
 
     def write(self, descriptor: bytes, ranges: list[Range]) -> "Future[None]":
         """Every rank of the peer gets every page, and our ranks take turns at the sending.

@@ -1,6 +1,5 @@
 """What every rank sets up: the model with its pool, and a transport into that pool."""
 
-import ctypes
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.config import EngineConfig
@@ -28,13 +27,13 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     import torch
 
     from kvbaton.engine.runner import ModelRunner
+    from kvbaton.engine.weights import return_freed_memory
 
     rendezvous.join(rank, options)
     runner = ModelRunner(config, rank, with_tokenizer_json)
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     runner.warm_up()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what loading has freed
-        trim(0)
+    return_freed_memory()
     return runner
 
 

@@ -19,7 +19,7 @@ from kvbaton.engine.sequence import SamplingParams
 from kvbaton.kernels.quantization import FP8
 from tests.support import ROOT, tiny, tiny_v4
 
-SCORED = SamplingParams(max_tokens=4, temperature=1, logprobs=1, prompt_logprobs=True)
+SCORED = SamplingParams(max_tokens=4, temperature=1, logprobs=1, prompt_logprobs=1)
 # Several blocks, with partial ones of FP8. A group's rows of `wo_a` end inside a block.
 WIDE = tiny_v4.SHORT | {"hidden_size": 160, "moe_intermediate_size": 64, "q_lora_rank": 140, "o_lora_rank": 70}
 WIDE |= {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}
@@ -54,7 +54,7 @@ def test_fp8_and_fp4_stay_narrow_and_give_the_bits_of_their_float32_twin(tmp_pat
     paths = (tiny_v4.write_checkpoint(tmp_path / str(n), lambda t, n=n: quantized(t)[n], **WIDE) for n in (0, 1))
     narrow, wide = (tiny.engine(path, page_size=16, speculative_num_steps="1", **options) for path in paths)
     assert scored(narrow) == scored(wide)
-    for layer in narrow.runner.model.layers[0], narrow.runner.model.mtp.layer:
+    for layer in narrow.runner.newest.model.layers[0], narrow.runner.newest.model.mtp.layer:
         assert layer.attention.down[0].dtype == layer.attention.heads.shards[0].out_down[0].dtype == FP8
         assert sum(moe.gate_up[0].nbytes for moe in layer.moe.shards) <= 8 * 2 * 64 * 160 * (1 / 2 + 1 / 32)
 
@@ -72,7 +72,7 @@ def test_an_expert_that_is_wider_than_the_others_widens_its_stack(tmp_path):
 def test_dummy_weights_follow_the_config(tmp_path):
     raw = tiny_v4.HUB | WIDE | {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
     engine = tiny.engine(write_config(raw, tmp_path), load_format="dummy", page_size=16)
-    assert engine.runner.model.layers[0].moe.shards[0].down.data.dtype == torch.int32
+    assert engine.runner.newest.model.layers[0].moe.shards[0].down.data.dtype == torch.int32
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 

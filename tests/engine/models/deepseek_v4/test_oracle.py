@@ -13,7 +13,7 @@ from kvbaton.engine.sequence import SamplingParams
 from tests.support import tiny, tiny_v4
 from tests.support.oracle import oracle
 
-SCORED = SamplingParams(max_tokens=12, temperature=1, logprobs=5, prompt_logprobs=True)
+SCORED = SamplingParams(max_tokens=12, temperature=1, logprobs=5, prompt_logprobs=5)
 
 
 def assert_matches(path, length, **options):
@@ -57,7 +57,7 @@ def test_both_spellings_of_a_config_give_one_fingerprint_and_answer(checkpoints,
     del saved["qk_rope_head_dim"], saved["compress_rope_theta"]
     (tmp_path / "config.json").write_text(json.dumps(saved))
     hub, theirs = (tiny.engine(path, page_size=32) for path in (checkpoints["v4 short"], str(tmp_path)))
-    assert hub.runner.fingerprint == theirs.runner.fingerprint
+    assert hub.runner.newest.fingerprint == theirs.runner.newest.fingerprint
     (first,), (second,) = (engine.generate([(tiny.prompt(40), SCORED)]) for engine in (hub, theirs))
     assert (first.tokens, first.logprobs, first.drafts) == (second.tokens, second.logprobs, second.drafts)
 
@@ -103,14 +103,14 @@ def test_drafts_and_their_logits_match_the_assembled_mtp(
 ):
     mtp, tokens = AssembledMtp(checkpoints[variant], tmp_path), tiny.prompt(length)
     engine, drafted = tiny.engine(checkpoints[variant], page_size=page_size), []
-    run = engine.runner.batch_runner.run
+    run = engine.runner.newest.batch_runner.run
 
     def watched(forward, rows):
         result = run(forward, rows)
-        drafted.extend(result if forward != engine.runner.model.forward else [])
+        drafted.extend(result if forward != engine.runner.newest.model.forward else [])
         return result
 
-    monkeypatch.setattr(engine.runner.batch_runner, "run", watched)
+    monkeypatch.setattr(engine.runner.newest.batch_runner, "run", watched)
     (answer,) = engine.generate([(tokens, SamplingParams(max_tokens=20))])
     assert 0 < answer.counts.accepted_tokens < answer.counts.drafted_tokens
     done = 0
@@ -129,7 +129,7 @@ def test_drafts_and_their_logits_match_the_assembled_mtp(
     ids=str,
 )
 def test_narrow_storage_stays_close(checkpoints, options):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=True))]
+    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
     engines = (tiny.engine(checkpoints["v4 short"], page_size=32, **flags) for flags in (options, {}))
     (narrow,), (wide,) = (engine.generate(request) for engine in engines)
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])

@@ -16,7 +16,7 @@ PAGES = 300  # of a mebibyte
     ("pages_per_second", "sizes"), [(10, [16] * 18 + [12]), (1010, [16] + [50] * 5 + [34]), (1e5, [16, 128, 128, 28])]
 )
 def test_writes_grow_with_the_links_speed(pages_per_second, sizes):
-    scheduler = Scheduler(SchedulerConfig(PAGES, page_size=1, chunk_size=8, max_running=1, root_key=b""))
+    scheduler = Scheduler(SchedulerConfig(PAGES, page_size=1, chunk_size=8, max_running=1))
     state = WorkerState(scheduler, page_bytes=1 << 20, context_length=PAGES, descriptor=b"")
     sender, writes = PageSender(state, scheduler.remove), []
     sender.on_grant("decode", Grant(1, [0] * (PAGES + 1), "", 0, list(range(PAGES)), b""))

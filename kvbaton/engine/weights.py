@@ -1,0 +1,46 @@
+"""One set of weights in memory. A runner has two while an update takes over."""
+
+import ctypes
+import gc
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvbaton.engine.batch import BatchRunner
+from kvbaton.engine.fingerprint import Fingerprint
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.speculative.drafters import Drafter
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    rope_digest: str
+    read_digests: list[int]  # this rank's
+
+
+class Weights(NamedTuple):
+    """With all that refers to them, such as recorded passes, so that dropping this frees them."""
+
+    fingerprint: Fingerprint
+    model: Model
+    batch_runner: BatchRunner
+    drafter: Drafter
+
+
+class KeepNothing:
+    """The ops that building a model calls. With these, a checkpoint is read and digested where it would not fit."""
+
+    device = torch.device("cpu")
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> None:
+        return None
+
+
+def return_freed_memory() -> None:
+    gc.collect()  # a recorded pass and its runner refer to each other
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep it
+        trim(0)

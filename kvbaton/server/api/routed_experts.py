@@ -1,0 +1,33 @@
+"""Routed experts in a reply: how many it may hold, and SGLang's encoding of them."""
+
+import base64
+import math
+
+import numpy as np
+
+from kvbaton.engine.models.routed_experts import ID_TYPE
+from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.lazy_json import LazyString
+
+MAX_EXPERT_IDS = 1 << 26
+_IDS_PER_PIECE = 3 << 12  # a multiple of three, so that the pieces' base64 joins up
+
+
+def check_experts_fit(shape: tuple[int, int] | None, num_tokens: int) -> None:
+    if shape is None:
+        raise ApiError(400, "needs workers with --enable-return-routed-experts", "return_routed_experts")
+    if num_tokens * math.prod(shape) > MAX_EXPERT_IDS:
+        limit = MAX_EXPERT_IDS // math.prod(shape)
+        message = f"a reply may hold those of at most {limit} tokens, counting each choice's prompt and max_tokens"
+        raise ApiError(400, message, "return_routed_experts")
+
+
+def bytes_per_token(shape: tuple[int, int] | None) -> int:
+    return math.prod(shape) * ID_TYPE.itemsize if shape else 0
+
+
+def encode_experts(experts: bytearray) -> LazyString:
+    """As little-endian int32, in base64."""
+    size = _IDS_PER_PIECE * ID_TYPE.itemsize
+    pieces = (np.frombuffer(experts[start : start + size], ID_TYPE) for start in range(0, len(experts), size))
+    return LazyString(base64.b64encode(ids.astype("<i4").tobytes()) for ids in pieces)

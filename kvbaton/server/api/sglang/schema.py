@@ -1,0 +1,46 @@
+"""SGLang's request bodies."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from kvbaton.server.api.body import Body
+from kvbaton.server.api.openai.schema import Alternatives, List, Position, Token
+from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
+
+Rid = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class GenerateRequest(Body):
+    text: str | List[str] | None = None
+    input_ids: List[Token] | List[List[Token]] | None = None
+    sampling_params: dict[str, Any] = Field({})  # checked as a completion's fields, once they have those names
+    rid: Rid | List[Rid] | None = None
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: Position | List[Position] = -1
+    top_logprobs_num: Alternatives = 0
+    return_text_in_logprobs: bool = False
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    return_routed_experts: bool = False
+    routed_experts_start_len: Literal[0] = 0
+    cache_salt: str = Field("", max_length=1024)
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+
+
+class UpdateRequest(Body):
+    model_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
+    weight_version: Annotated[str, Field(max_length=MAX_VERSION_CHARS)] | Annotated[int, Field(ge=0, lt=2**63)] = ""
+    abort_all_requests: bool = False
+
+
+class PauseRequest(Body):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class AbortRequest(Body):
+    rid: str = Field("", max_length=256)
+    abort_all: bool = False

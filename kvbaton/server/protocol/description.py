@@ -1,0 +1,17 @@
+"""What a worker tells a router of its model."""
+
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.models.checkpoint import read_text_files
+from kvbaton.server.protocol.messages import Description
+
+
+def describe_model(config: EngineConfig, served_name: str | None) -> Description:
+    checkpoint = config.checkpoints["target"]
+    return Description(
+        name=served_name or str(config.options.model_path),
+        model_type=config.model.model_type,
+        vocab_size=config.model.vocab_size,
+        eos_token_ids=checkpoint.eos_token_ids,
+        files=read_text_files(checkpoint.folder),
+        experts_shape=config.model.routed_experts.shape if config.options.enable_return_routed_experts else None,
+    )

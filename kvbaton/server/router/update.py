@@ -1,0 +1,81 @@
+"""One update of the weights, as its router sees it through. No I/O."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvbaton.engine.models.source import WeightSource
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.messages import Prepared, Update
+from kvbaton.server.router.dispatcher import Dispatcher
+
+
+class Refusal(NamedTuple):
+    status: int  # HTTP's
+    reason: str
+
+
+class WeightUpdate:
+    """Two phases, so that a checkpoint which any worker refuses changes nothing on the others.
+
+    1. Each poll asks the workers to prepare it. One that dies meanwhile is not waited for.
+    2. When all have found the same fingerprint, the router's heartbeats carry `proposal`. Once the bootstrap service
+       has taken that as the ledger, the update has happened, and whoever lacks the weights catches up.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, id: str, path: str, version: str) -> None:
+        assert dispatcher.ledger is not None and dispatcher.update is None
+        self._dispatcher = dispatcher
+        self._before = before = dispatcher.ledger
+        self._version = version or f"update-{before.serial + 1}"
+        draft_path = before.current.source.draft_path if before.current.source else None
+        self._update = dispatcher.update = Update(id, before.serial + 1, WeightSource(path, draft_path))
+        self.proposal: Ledger | None = None
+
+    def close(self) -> None:
+        self._dispatcher.update = None
+
+    def outcome(self) -> WeightGeneration | Refusal | None:
+        """None while it goes on."""
+        ledger = self._dispatcher.ledger
+        assert ledger is not None
+        if ledger.current.update_id == self._update.id:
+            return self._once_loaded(ledger.current)
+        if ledger is not self._before:
+            return Refusal(409, f"other weights, {ledger.current.name!r}, became current meanwhile")
+        return None if self.proposal else self._propose_once_prepared()
+
+    def _propose_once_prepared(self) -> Refusal | None:
+        workers = self._dispatcher.ready_workers()
+        if not workers:
+            return Refusal(503, "no worker is ready")
+        verdicts: dict[str, Prepared] = {
+            worker.info.id: prepared
+            for worker in workers
+            if (prepared := worker.report.prepared) and prepared.update_id == self._update.id
+        }
+        for id, prepared in verdicts.items():
+            if prepared.is_busy:
+                return Refusal(409, "another router's update is in progress")
+            if prepared.error:
+                return Refusal(400, f"{prepared.error} (on {id})")
+        if len(verdicts) < len(workers):
+            return None
+        first, *others = (prepared.generation for prepared in verdicts.values() if prepared.generation)
+        if any(other.root_key != first.root_key for other in others):
+            return Refusal(400, f"the workers found different weights in {self._update.source.path}")
+        origin = self._before.current.origin
+        generation = replace(first, version=self._version, origin=origin, update_id=self._update.id)
+        self.proposal = self._before.followed_by(generation)
+        return None
+
+    def _once_loaded(self, generation: WeightGeneration) -> WeightGeneration | Refusal | None:
+        """The caller may overwrite the files as soon as it has its answer, so every worker must be done with them."""
+        workers = self._dispatcher.ready_workers()
+        lacking = [worker.report.load_failure for worker in workers if not worker.runs(generation)]
+        reasons = [failure.reason for failure in lacking if failure and failure.root_key == generation.root_key]
+        if len(reasons) < len(lacking):
+            return None
+        if reasons:
+            return Refusal(500, f"these weights are now current, but a worker could not load them: {reasons[0]}")
+        return generation

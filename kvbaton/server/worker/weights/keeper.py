@@ -1,0 +1,176 @@
+"""Which weights a worker loads and drops, and when. No I/O."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvbaton.engine.models.source import WeightSource
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.messages import LoadFailure, Poll, Prepared, Update
+from kvbaton.server.protocol.timeouts import LOAD_RETRY_S
+from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.state import WorkerState
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Load:
+    source: WeightSource
+    update: Update | None = None  # None: these weights are current already
+    router_id: str = ""
+    fits_beside: bool | None = None  # None until they have been checked
+    checked_at: float = 0.0
+    prepared: Prepared | None = None
+
+    @property
+    def only_reads(self) -> bool:
+        """Nothing is given up for an update before every worker has found it good."""
+        return self.update is not None and not self.fits_beside
+
+
+class _RouterNeeds(NamedTuple):
+    root_keys: list[bytes]
+    last_polled: float
+
+
+class WeightKeeper:
+    """A worker has at most two sets of weights. It loads for two reasons, in the same way: check, make room, load.
+
+    - A router is **preparing** an update. If two sets do not fit, the new one is only read, for its fingerprint.
+    - The ledger's current weights are not here, so the worker is **catching up**: it has just restarted, or had no
+      room to prepare. Now it makes room even if that takes its last weights.
+
+    Old weights stay while any router has a request on them, since that may yet move here. When their room is needed,
+    they stay for at most the drain timeout.
+    """
+
+    def __init__(self, state: WorkerState, root_keys_in_use: Callable[[], set[bytes]]) -> None:
+        self._state = state
+        self._root_keys_in_use = root_keys_in_use
+        self.ledger: Ledger | None = None
+        self.failure: LoadFailure | None = None
+        self._failed_at = 0.0
+        self._routers: dict[str, _RouterNeeds] = {}
+        self._preparing: _Load | None = None
+        self._catching_up: _Load | None = None
+        self._running: _Load | None = None  # whose command has not ended; it may have been given up meanwhile
+        self._leaving: list[bytes] = []  # they take no sequences, and are dropped when the last has gone
+
+    @property
+    def is_loading(self) -> bool:
+        return self._catching_up is not None
+
+    def on_ledger(self, ledger: Ledger | None) -> None:
+        if ledger and ledger.is_news_to(self.ledger):
+            self.ledger = ledger
+            self.failure = self._catching_up = None
+            self._state.commands.append(commands.RemoveOldCopies(ledger))
+            self._advance()
+
+    def on_poll(self, router_id: str, poll: Poll) -> Prepared | None:
+        self._routers[router_id] = _RouterNeeds(poll.root_keys, self._state.now)
+        if self._preparing and self._preparing.router_id == router_id and self._preparing.update != poll.update:
+            self._preparing = None
+        if poll.update and not self._preparing:
+            self._preparing = _Load(poll.update.source, poll.update, router_id)
+        self._advance()
+        if poll.update is None or self._preparing is None:
+            return None
+        return (
+            self._preparing.prepared
+            if self._preparing.router_id == router_id
+            else Prepared(poll.update.id, is_busy=True)
+        )
+
+    def tick(self) -> None:
+        now = self._state.now
+        for id, needs in list(self._routers.items()):
+            if now - needs.last_polled > self._state.peer_timeout_s:
+                del self._routers[id]
+        if self._preparing and self._preparing.router_id not in self._routers:
+            self._preparing = None
+        self._advance()
+
+    def on_event(self, event: events.WeightEvent) -> None:
+        load, self._running = self._running, None
+        assert load is not None
+        match event:
+            case events.WeightsChecked():
+                load.source, load.fits_beside, load.checked_at = event.source, event.fits_beside, self._state.now
+            case events.WeightsLoaded():
+                self._on_loaded(load, event)
+            case events.WeightsFailed(reason):
+                self._on_failed(load, reason)
+        self._advance()
+
+    def _on_loaded(self, load: _Load, event: events.WeightsLoaded) -> None:
+        state = self._state
+        if not load.only_reads and event.root_key not in state.root_keys:
+            state.root_keys.append(event.root_key)
+            state.counters["weight_loads_total"] += 1
+        if load.update:
+            fingerprint = state.started_with.fingerprint | {"weights": event.digest}
+            generation = WeightGeneration(fingerprint=fingerprint, root_key=event.root_key, source=load.source)
+            load.prepared = Prepared(load.update.id, generation)
+        elif self.ledger and event.root_key != self.ledger.current.root_key:
+            self._on_failed(load, f"{load.source.path} has changed since the update (see --weight-copy-dir)")
+
+    def _on_failed(self, load: _Load, reason: str) -> None:
+        if load.update:
+            load.prepared = Prepared(load.update.id, error=reason)
+        elif load is self._catching_up and self.ledger:
+            log.error(
+                "cannot load the current weights, so this worker is idle until it can, or others come: %s", reason
+            )
+            self._state.counters["weight_load_failures_total"] += 1
+            self._catching_up = None
+            self.failure, self._failed_at = LoadFailure(self.ledger.current.root_key, reason), self._state.now
+
+    def _advance(self) -> None:
+        if self._running:
+            return
+        self._catch_up_if_behind()
+        load = self._catching_up or self._preparing
+        if load is None or load.prepared:
+            self._drop_down_to(1)
+        elif load.fits_beside is None:
+            self._start(load, commands.CheckWeights(load.source, load.update))
+        elif load.only_reads or self._make_room(load):
+            self._start(load, commands.LoadWeights(load.source, load.only_reads))
+
+    def _start(self, load: _Load, command: commands.Command) -> None:
+        self._running = load
+        self._state.commands.append(command)
+
+    def _catch_up_if_behind(self) -> None:
+        state, ledger = self._state, self.ledger
+        has_just_failed = self.failure and state.now - self._failed_at < LOAD_RETRY_S
+        if ledger is None or ledger.current.root_key in state.root_keys:
+            self._catching_up = self.failure = None
+        elif ledger.current.source and ledger.has_use_for(state.started_with) and not has_just_failed:
+            self._catching_up = self._catching_up or _Load(ledger.current.source)
+
+    def _make_room(self, load: _Load) -> bool:
+        num_kept = 1 if load.fits_beside else 0
+        self._drop_down_to(num_kept, force=self._state.now - load.checked_at > self._state.drain_timeout_s)
+        return len(self._state.root_keys) <= num_kept and not self._leaving
+
+    def _drop_down_to(self, num_kept: int, force: bool = False) -> None:
+        state = self._state
+        if len(state.root_keys) <= num_kept and not self._leaving:
+            return
+        in_use = self._root_keys_in_use()
+        kept = {self.ledger.current.root_key} if self.ledger else set(state.root_keys)
+        if self._preparing and self._preparing.prepared and self._preparing.prepared.generation and not self.is_loading:
+            kept.add(self._preparing.prepared.generation.root_key)
+        if not force:
+            kept |= in_use | {key for needs in self._routers.values() for key in needs.root_keys}
+        for key in list(state.root_keys):
+            if key not in kept and len(state.root_keys) > num_kept:
+                state.root_keys.remove(key)
+                self._leaving.append(key)
+        for key in [key for key in self._leaving if key not in in_use]:
+            self._leaving.remove(key)
+            state.commands.append(commands.DropWeights(key))
