@@ -12,7 +12,7 @@ FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engin
 	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py \
 	tests/engine/test_fairness.py tests/server/router/test_dispatcher.py
 
-.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check bench bench-scale agents clients
+.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
@@ -69,8 +69,25 @@ install-check: $(VENV)/.installed-test
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-scale: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.scale
+bench-scale: $(VENV)/.installed $(VENV)-release/.installed
+	$(BIN)/python -m benchmarks.scale --release $(VENV)-release/bin/kvbaton $(ARGS)
+
+# The release that the router is compared with, as its users have it: with its own dependencies only.
+$(VENV)-release/.installed:
+	$(PYTHON) -m venv $(@D)
+	git archive --output $(@D)/source.tar.gz e9b7f7f
+	$(@D)/bin/pip install --no-compile --constraint constraints.txt $(TORCH_INDEX) torch
+	$(@D)/bin/pip install --no-compile --constraint constraints.txt $(@D)/source.tar.gz
+	touch $@
+
+$(VENV)-kubernetes/.installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		kubernetes-helm kubernetes-server kubernetes-client etcd
+	touch $@
+
+# Starts etcd and kube-apiserver on loopback, and installs the chart there.
+helm-check: $(VENV)/.installed-test $(VENV)-kubernetes/.installed
+	PATH=$(abspath $(VENV))-kubernetes/bin:$$PATH $(BIN)/pytest --quiet tests/install/helm/api_server.py
 
 # These have requirements of their own.
 $(VENV)-clients/.installed:

@@ -26,10 +26,10 @@ _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", re.ASCII)  # any o
 _ENGINE = ("model", "weights", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
 # The groups of flags that each command takes.
 GROUPS = {
-    "serve": ("network", "workers", *_ENGINE, "api"),
-    "worker": ("role", "cluster", "network", *_ENGINE, "hosts", "sizing"),
-    "router": ("cluster", "network", "api", "start"),
-    "bootstrap": ("network",),
+    "serve": ("network", "workers", *_ENGINE, "api", "tracing"),
+    "worker": ("role", "cluster", "network", *_ENGINE, "hosts", "sizing", "probes", "tracing"),
+    "router": ("cluster", "network", "api", "start", "tracing"),
+    "bootstrap": ("network", "probes"),
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 _FIELDS = {field.name: field for field in fields(ServerOptions)}
@@ -228,6 +228,8 @@ class OptionReader:
         for origin in values.get("allowed_origins", ()):
             if not _ORIGIN.fullmatch(origin):
                 self._problems.append(f"--allowed-origins takes * or the likes of https://example.com, not {origin!r}")
+        if not re.match(r"https?://[^/]", values.get("otlp_traces_endpoint", "http://unset")):
+            self._problems.append("--otlp-traces-endpoint takes the likes of http://collector:4318; gRPC is not spoken")
         has_watchdog = "watchdog_timeout" in self._ours
         watchdog_timeout = values.get("watchdog_timeout", WATCHDOG_TIMEOUT_S) if has_watchdog else math.inf
         try:

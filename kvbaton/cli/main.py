@@ -57,9 +57,8 @@ def _bootstrap(options: ServerOptions) -> int:
     from kvbaton.server.bootstrap.process import run_bootstrap
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # it has nothing to drain
-    asyncio.run(
-        run_bootstrap(options.host, _port(options, BOOTSTRAP_PORT), options.cluster_secret, options.peer_timeout)
-    )
+    port = _port(options, BOOTSTRAP_PORT)
+    asyncio.run(run_bootstrap(options.host, port, options.cluster_secret, options.peer_timeout, options.health_port))
     return 0
 
 
@@ -90,12 +89,12 @@ def _worker(options: ServerOptions) -> int:
 
 
 def _router(options: ServerOptions) -> int:
-    import asyncio
+    import uvloop
 
     with listen(options.host, _port(options, HTTP_PORT)) as listener:
         from kvbaton.server.api.app import run_router
 
-        asyncio.run(run_router(options, listener))
+        uvloop.run(run_router(options, listener))
     return 0
 
 

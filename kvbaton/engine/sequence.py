@@ -37,7 +37,7 @@ class Logprob(NamedTuple):
     rank: int = 0  # of a prompt's token, from 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Counts:
     """What has been done for a sequence. These add up to a reply's `stats`."""
 
@@ -52,8 +52,16 @@ class Counts:
     transfer_ms: float = 0.0
 
     def add(self, other: "Counts") -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+        """Spelled out, since the router does this for every token."""
+        self.cached_tokens += other.cached_tokens
+        self.drafted_tokens += other.drafted_tokens
+        self.accepted_tokens += other.accepted_tokens
+        self.transferred_tokens += other.transferred_tokens
+        self.recomputed_tokens += other.recomputed_tokens
+        self.retractions += other.retractions
+        self.queue_ms += other.queue_ms
+        self.prefill_ms += other.prefill_ms
+        self.transfer_ms += other.transfer_ms
 
 
 class SequenceStatus(Enum):

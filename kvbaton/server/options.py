@@ -20,6 +20,8 @@ class ServerOptions(EngineOptions):
     log_level: str = flag(
         "info", "network", "the least that is logged", choices=("debug", "info", "warning", "error", "critical")
     )
+    health_port: int | None = flag(None, "probes", "answer GET /health here, with 200 once ready", low=1, high=65535)
+    otlp_traces_endpoint: str | None = flag(None, "tracing", "an OpenTelemetry collector's HTTP address", metavar="URL")
     bootstrap: str | None = flag(None, "cluster", "the bootstrap service", metavar="HOST:PORT")
 
     prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
@@ -84,5 +86,6 @@ class ServerOptions(EngineOptions):
     sampling_defaults: str = flag(
         "openai", "api", "model fills in a request from generation_config.json", choices=("model", "openai")
     )
+    auto_roles: bool = flag(False, "api", "switch workers between prefill and decode as the load changes")
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)
     min_workers: int = flag(1, "start", "report healthy only once this many workers have joined", low=1)

@@ -168,7 +168,7 @@ def test_no_hint_leads_to_a_flag_that_does_something_else():
     """Flags of theirs that we do not know, and opposites of ours. Each looks like one that we have."""
     lookalikes = """cp-size dcp-size attn-cp-size moe-dp-size moe-dense-tp-size prefill-pp-size decode-dp-size
         enable-radix-cache disable-chunked-prefix-cache max-num-partial-prefills max-total-num-tokens mamba-ssm-dtype
-        mamba-block-size soft-watchdog-timeout admin-api-key nccl-port data-parallel-rank completion-template
+        mamba-block-size soft-watchdog-timeout admin-key nccl-port data-parallel-rank completion-template
         hf-chat-template-name speculative-draft-load-format quantization-param-path tool-parser-plugin model-impl
         decode-context-parallel-size prefill-max-requests allowed-methods disable-metrics code-revision max-workers"""
     for name in lookalikes.split():

@@ -1,5 +1,6 @@
 """The cluster's logic under seeded faults, and proof that the simulator would notice a bug."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -21,7 +22,7 @@ def test_every_seed_ends_exact_and_clean():
         for worker in world.workers():
             seen.update(worker.core.metrics())
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
-    paths += " recomputed_tokens host_hits store_hits"
+    paths += " recomputed_tokens host_hits store_hits role_switches"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10
@@ -66,15 +67,15 @@ def first_failure(world=World):
 @pytest.mark.parametrize(
     ("world", "symptom"),
     [
-        (TransferOmitsMtpIndex, "recomputed"),
+        (TransferOmitsMtpIndex, "recomputed|a healthy transfer failed"),
         (RetractionOmitsIndex, "read a wrong index"),
-        (DestinationsShift, "recomputed"),
+        (DestinationsShift, "recomputed|a healthy transfer failed"),
         (PrefillSkipsDraftModel, "read a wrong draft"),
         (StoreOmitsMtpLayer, "read a wrong mtp_index"),
     ],
 )
 def test_a_planted_bug_is_caught(world, symptom):
-    assert symptom in first_failure(world)
+    assert re.search(symptom, first_failure(world))
 
 
 def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):

@@ -22,7 +22,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import faults, forced, tiny
+from tests.support import ROOT, faults, forced, tiny
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
 FORKS = multiprocessing.get_context("forkserver")
@@ -36,7 +36,7 @@ seeds = itertools.count(1)  # each test starts it afresh, so its requests do not
 
 def need(program):
     """CI installs these, so there a missing one is a failure."""
-    if not (path := shutil.which(program)):
+    if not (path := shutil.which(program) or shutil.which(program, path=ROOT / ".venv-helm" / "bin")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
     return path
 
@@ -87,9 +87,12 @@ class Api:
         self.url, self.http = url, httpx.Client(base_url=url, timeout=120, limits=httpx.Limits(max_connections=None))
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
-    def healthy(self):
+    def http_status(self, path):
         with suppress(httpx.TransportError):
-            return self.http.get("/health").status_code == 200
+            return self.http.get(path).status_code
+
+    def healthy(self):
+        return self.http_status("/health") == 200
 
     def workers(self, role=None):
         with suppress(httpx.TransportError):

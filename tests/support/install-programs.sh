@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # The programs that some tests start. As root on Debian or Ubuntu they are installed; elsewhere those tests are skipped.
 set -euo pipefail
+if ! command -v helm >/dev/null && [ ! -x .venv-helm/bin/helm ] && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix ./.venv-helm --channel conda-forge kubernetes-helm # Debian has none
+fi
 missing=()
 command -v valkey-server >/dev/null || command -v redis-server >/dev/null || missing+=(redis-server)
 command -v ip >/dev/null || missing+=(iproute2)

@@ -1,6 +1,7 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
-The weights change too, by updates and by rolling replacements, and a state is right only for its request's.
+The weights change too, by updates and by rolling replacements, and a state is right only for its request's. Workers
+switch roles.
 
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
@@ -26,6 +27,7 @@ from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR, Dispatcher
+from kvbaton.server.router.roles import propose_switch
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
 from kvbaton.server.router.update import Refusal, WeightUpdate
 from kvbaton.server.worker import commands, events
@@ -130,6 +132,7 @@ class Worker(Process):
             tiers=tiers,
             drain_timeout_s=world.drain_timeout,
             local_prefill_threshold=rng.choice([0, 0, 0, 3]),
+            role=role,
         )
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(
@@ -152,8 +155,9 @@ class Worker(Process):
         }
 
     def check_weights(self, command):
-        """A path is the number of its weights. The bad ones are missing from some hosts."""
-        is_missing = int(command.source.path) == BAD_WEIGHTS and self.role == "decode"
+        """A path is the number of its weights. The bad ones are missing from some hosts, until they are current."""
+        is_needed = command.source.path.encode() == self.world.current.root_key and self.world.now > FAULTS_END
+        is_missing = int(command.source.path) == BAD_WEIGHTS and self.role == "decode" and not is_needed
         event = (
             events.WeightsFailed("missing") if is_missing else events.WeightsChecked(command.source, self.fits_twice)
         )
@@ -190,7 +194,8 @@ class Worker(Process):
         self.handle(events.MessageReceived(sender, message))
 
     def tick(self):
-        self.world.heartbeat(self, messages.Heartbeat(self.info, self.joined, self.core.weights.ledger))
+        info = self.core.state.with_role(self.info)
+        self.world.heartbeat(self, messages.Heartbeat(info, self.joined, self.core.weights.ledger))
         self.handle(events.Tick())
         if self.core.needs_restart and not self.core.draining:
             self.core.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
@@ -378,8 +383,15 @@ class Router(Process):
         self.dispatcher.tick()
         self.later(POLL_INTERVAL_S, self.tick)
 
+    def switch_a_role(self):
+        if workers := list(self.dispatcher.workers.values()):
+            switch = propose_switch(self.dispatcher, self.world.rng.choice(workers))
+            if not isinstance(switch, Refusal):
+                self.world.heartbeat(self, switch)
+                self.later(self.world.rng.random() / 10, self.dispatcher.poll)
+
     def update(self, weights):
-        if self.dispatcher.update or not self.dispatcher.ledger:
+        if self.dispatcher.update or not self.dispatcher.ready_workers("decode"):
             return self.later(0.1, partial(self.update, weights))
         self.see_through(WeightUpdate(self.dispatcher, str(next(self.world.order)), str(weights), ""), weights)
 
@@ -408,7 +420,7 @@ class Bootstrap(Process):
         self.registry.receive(sender, message, self.clock())
 
     def tick(self):
-        self.registry.expire(self.clock())
+        self.registry.tick(self.clock())
         self.later(POLL_INTERVAL_S, self.tick)
 
 
@@ -442,6 +454,10 @@ class World:
         if self.changes_weights and rng.random() < 0.3:
             self.rolls, self.unfinished = True, self.unfinished + 1
             self.at(rng.uniform(0.6, 1.0 + spread), self.roll)
+        self.switches_roles = rng.random() < 0.3
+        for _ in range(rng.randint(1, 12) * self.switches_roles):
+            router = rng.choice(self.routers)
+            router.later(rng.uniform(0.6, 1.5 + spread), router.switch_a_role)
         for _ in range(rng.randint(1, 7)):
             prompt = stem[: rng.randint(0, 12)] + [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
             self.request(prompt, spread, n=rng.choice([1, 1, 1, 3]))
@@ -555,14 +571,15 @@ class World:
             unlucky = self.crashes >= 2 or (self.poisoned and (self.faulty or len(self.routers) > 1))
             assert prompt[0] == POISON or unlucky, "an innocent request was blamed"
         elif output.error:
-            capacities = [w.core.scheduler.capacity for w in self.workers() if w.role == "decode"]
+            capacities = [w.core.scheduler.capacity for w in self.workers() if w.core.state.role == "decode"]
             assert max(capacities) < routed.room_needed, f"a worker had room, and yet: {output.error}"
         elif output.finish_reason == "abort":
             self.aborted += 1
             assert self.changes_weights and (self.drain_timeout < 1 or not self.calm), "aborted with time to finish"
         elif output.finish_reason:
             assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
-            assert not (self.healthy and any(output.counts.recomputed_tokens for output in outputs)), "recomputed"
+            may_recompute = self.switches_roles or not self.healthy
+            assert may_recompute or not any(output.counts.recomputed_tokens for output in outputs), "recomputed"
         self.unfinished -= bool(output.finish_reason)
 
     @property
@@ -581,6 +598,7 @@ class World:
             assert self.now < DEADLINE, f"stuck: {self.unfinished} requests, {self.pages_held()} pages held"
             self.now, _, action = heapq.heappop(self.queue)
             action()
+            assert not self.calm or any(each.core.state.role == "decode" for each in self.workers()), "no decode worker"
         for worker in self.workers():
             core = worker.core
             assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)

@@ -1,6 +1,7 @@
 """`kvbaton router`: the HTTP app, served beside the router on one event loop."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -100,6 +101,7 @@ async def run_router(options: ServerOptions, listener: socket.socket) -> None:
     app = make_app(router)
     config = uvicorn.Config(
         app,
+        http="httptools",
         lifespan="off",
         ws="none",
         log_config=None,
@@ -107,6 +109,9 @@ async def run_router(options: ServerOptions, listener: socket.socket) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(options.drain_timeout),
     )
+    # Tokens make many short-lived objects and no cycles, and a full collection walks every stream's tokens.
+    gc.freeze()
+    gc.set_threshold(50_000)
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn drains, then raises the signal again
     log.info("listening on http://%s", join_address(*listener.getsockname()[:2]))
     tasks = [asyncio.create_task(router.run()), asyncio.create_task(uvicorn.Server(config).serve([listener]))]

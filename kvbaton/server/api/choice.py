@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from kvbaton.engine.sequence import Counts, Logprob
 from kvbaton.server.api.logprobs import LogprobTable
@@ -14,14 +15,14 @@ from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop_strings import StopStrings
 
 _MERGED_PART_CHARS = 4096  # each merge copies the part, so it must stay short
+_NO_LOGPROBS = LogprobTable()  # shared, and never added to: most deltas have none, and a table is six arrays
 
 
-@dataclass
-class Delta:
+class Delta(Struct, gc=False):
     """What a choice gains. A whole reply is the sum of its deltas."""
 
     parts: list[Part] = field(default_factory=list)
-    logprobs: LogprobTable = field(default_factory=LogprobTable)
+    logprobs: LogprobTable = _NO_LOGPROBS
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     draft_marks: list[bool] = field(default_factory=list)  # for each token, whether it was an accepted draft
     prompt_logprobs: LogprobTable | None = None  # from the token before the first that is scored, which has none
@@ -32,7 +33,9 @@ class Delta:
     def extend(self, other: "Delta") -> None:
         for part in other.parts:
             self._add_part(part)
-        self.logprobs.extend(other.logprobs)
+        if other.logprobs:
+            self.logprobs = self.logprobs or LogprobTable()
+            self.logprobs.extend(other.logprobs)
         self.tokens += other.tokens
         self.draft_marks += other.draft_marks
         self.prompt_logprobs = self.prompt_logprobs or other.prompt_logprobs
@@ -65,7 +68,7 @@ class Choice:
             markup=request.chat.markup if request.chat else None,
         )
         self._include_stop = request.include_stop
-        self._stops = StopStrings(request.stop_strings, request.include_stop)
+        self._stops = StopStrings(request.stop_strings, request.include_stop) if request.stop_strings else None
         self._chat_parser = ChatParser(request.chat) if request.chat else None
         self._prompt_logprobs = LogprobTable()
         self._num_echoed_chars = len(self._echo.text) if self._echo else 0
@@ -114,6 +117,7 @@ class Choice:
         self.num_generated += 1
         delta = Delta(tokens=array("I", [token]), draft_marks=[was_draft])
         if logprob:
+            delta.logprobs = LogprobTable()
             delta.logprobs.append(token, logprob, self._num_echoed_chars + self._detokenizer.num_chars)
         is_left_out = finish_reason == "stop" and not self._include_stop
         return self._with_text(delta, None if is_left_out else token, finish_reason)
@@ -121,8 +125,11 @@ class Choice:
     def _with_text(self, delta: Delta, token: int | None, finish_reason: str | None) -> Delta:
         last = finish_reason is not None
         text = self._detokenizer.add(token, last)
-        delta.parts = [part for part in self._until_stop(self._split(text, last), last) if part.text]
-        if self._stops.matched is not None:
+        parts = self._split(text, last)
+        for part in self._until_stop(self._stops, parts, last) if self._stops else parts:
+            if part.text:
+                delta.parts.append(part)
+        if self._stops and self._stops.matched is not None:
             finish_reason, delta.stop_string = "stop", self._stops.matched
         elif finish_reason == "stop" and self._chat_parser and self._chat_parser.has_only_whole_calls:
             finish_reason = "tool_calls"
@@ -139,15 +146,15 @@ class Choice:
             self.num_reasoning = min(self.num_reasoning + 1, self.num_generated)  # an abort adds no token
         return parts
 
-    def _until_stop(self, parts: list[Part], last: bool) -> Iterator[Part]:
+    def _until_stop(self, stops: StopStrings, parts: list[Part], last: bool) -> Iterator[Part]:
         """Stop strings apply to the content alone: one must not lose the answer in the reasoning, or cut a call."""
         for part in parts:
             if part.kind != "content":
-                yield Part("content", self._stops.flush())
+                yield Part("content", stops.flush())
                 yield part
                 continue
-            yield Part("content", self._stops.add(part.text, may_stop=self.num_generated > self.params.min_tokens))
-            if self._stops.matched is not None:
+            yield Part("content", stops.add(part.text, may_stop=self.num_generated > self.params.min_tokens))
+            if stops.matched is not None:
                 return
         if last:
-            yield Part("content", self._stops.flush())
+            yield Part("content", stops.flush())

@@ -24,10 +24,10 @@ T = TypeVar("T")
 MAX_TOKENIZED = 1 << 19  # clients count tokens to learn whether a text fits, so those routes go past the context
 
 
-def openapi_body(kind: type[Body]) -> dict[str, Any]:
+def openapi_body(kind: type[Body], **example: Any) -> dict[str, Any]:
     """Routes parse their own bodies, off the event loop, so the OpenAPI document has to be told."""
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
-    return {"requestBody": {"required": True, "content": content}}
+    content = {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}} | ({"example": example} if example else {})
+    return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
 @asynccontextmanager
@@ -58,5 +58,5 @@ async def generate(
         if prepared.grammar:
             checker: GrammarChecker = request.app.state.grammar_checker
             await checker.check(prepared.tokenizer, prepared.grammar, prepared.grammar_field)
-    generation = Generation(router, prepared, pin, request.scope["request_id"], arrived, id_prefix)
+    generation = Generation(router, prepared, pin, request.scope["request_id"], request.headers, arrived, id_prefix)
     return Reply(generation, make_formatter(generation, body))

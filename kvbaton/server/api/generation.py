@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import Awaitable, Iterator, Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,8 +22,12 @@ from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.process import Router
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
+from kvbaton.server.tracing import end_span
 
 log = logging.getLogger(__name__)
+
+_OUTPUTS_PER_TURN = 64  # a backlog must not keep the loop from other streams
+_MAX_UNREAD_OUTPUTS = 1024  # and a few for each choice; past that, a request waits for its client
 
 
 class Usage(NamedTuple):
@@ -46,6 +52,7 @@ class Generation:
         request: GenerationRequest,
         pin: WeightsPin,
         request_id: str,
+        headers: Mapping[str, str],
         arrived: float,
         id_prefix: str,
     ) -> None:
@@ -55,10 +62,17 @@ class Generation:
         self._pin = pin
         self._request_id = request_id
         self._timeline = Timeline(arrived)
+        tracer = router.tracer
+        self._span = tracer and tracer.start("llm_request", headers, time.monotonic() - arrived, is_server=True)
+        self._traceparent = tracer.traceparent(self._span) if tracer and self._span else ""
         self._choices = [Choice(request, index) for index in range(len(request.choices))]
         self._num_unfinished = len(self._choices)
         self._sequences: list[RoutedSequence] = []
-        self._outputs: asyncio.Queue[tuple[Choice, Output]] = asyncio.Queue()
+        self._outputs: deque[tuple[Choice, Output]] = deque()
+        self._max_unread = _MAX_UNREAD_OUTPUTS + 4 * len(self._choices)
+        self._held: list[RoutedSequence] = []
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
         self._last_token_at: dict[Choice, float] = {}
         self._last_choice = 0
 
@@ -76,20 +90,37 @@ class Generation:
         check_room(self._router, len(self._choices))
         self._router.num_sequences += len(self._choices)
 
-    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """With their choices' indices. `finished` is already true when the last one is yielded."""
-        dispatcher = self._router.dispatcher
+    async def submit(self) -> None:
         self._timeline.submitted = time.monotonic()
         for choice in self._choices:
             deliver = partial(self._on_output, choice)
             names = (self.id, self._request_id, self.prompt_id(choice.index))
             salt = self.request.cache_salt
             seq = RoutedSequence(list(choice.prompt), choice.params, salt, deliver, self.id, self._pin, names)
+            seq.traceparent = self._traceparent
             self._sequences.append(seq)
-            dispatcher.submit(seq)
+            self._router.dispatcher.submit(seq)
             await asyncio.sleep(0)
-        while not self.finished:
-            choice, output = await self._outputs.get()
+
+    def wait(self) -> Awaitable[None]:
+        """Until there are outputs, or `wake` is called. Other requests get a turn even if there are some already."""
+        if self._outputs:
+            return asyncio.sleep(0)
+        while self._held:
+            self._router.dispatcher.release(self._held.pop(0))
+        self._waiter = self._loop.create_future()
+        if self._outputs:  # a sequence may end on being released
+            self.wake()
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def take_deltas(self) -> Iterator[tuple[int, Delta]]:
+        """Those that have come, with their choices' indices. `finished` is already true when the last is yielded."""
+        for _ in range(min(len(self._outputs), _OUTPUTS_PER_TURN)):
+            choice, output = self._outputs.popleft()
             if choice.finish_reason:
                 continue
             if output.error:
@@ -97,10 +128,8 @@ class Generation:
             for delta in choice.take(output):
                 if delta.finish_reason:
                     self._num_unfinished -= 1
-                    dispatcher.abort(self._sequences[choice.index])  # a worker does not see stop strings
+                    self._router.dispatcher.abort(self._sequences[choice.index])  # a worker does not see stop strings
                 yield choice.index, delta
-            if not self._outputs.empty():  # a backlog must not keep the loop from other streams
-                await asyncio.sleep(0)
 
     def end(self, outcome: str) -> None:
         router, metrics = self._router, self._router.metrics
@@ -116,6 +145,8 @@ class Generation:
             metrics.decode_time.observe(phases.decode)
             metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
         log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
+        if self._span:
+            end_span(self._span, self._span_attributes(outcome, phases), failed=outcome == "error")
 
     def prompt_id(self, index: int) -> str:
         """Of that choice's prompt."""
@@ -144,7 +175,7 @@ class Generation:
         total = Counts()
         for choice in self._choices:
             total.add(choice.counts)
-        figures = {name: round(value, 2) for name, value in vars(total).items() if name != "cached_tokens"}
+        figures = {name: round(value, 2) for name, value in asdict(total).items() if name != "cached_tokens"}
         last = self._sequences[self._last_choice] if self._sequences else None
         return {
             "seed": self.request.seed,
@@ -160,6 +191,8 @@ class Generation:
     def _on_output(self, choice: Choice, output: Output) -> None:
         now, metrics = time.monotonic(), self._router.metrics
         self._timeline.on_output(output, now)
+        if self._span and output.serial == 0 and (worker := self._sequences[choice.index].decode):
+            self._span.add_event("placed", {"kvbaton.choice": choice.index, "kvbaton.worker": worker.info.id})
         if output.tokens:
             if choice in self._last_token_at:
                 metrics.inter_token_latency.observe(now - self._last_token_at[choice])
@@ -167,7 +200,27 @@ class Generation:
                 metrics.time_to_first_token.observe(now - self._timeline.arrived)
             self._last_token_at[choice] = now
             self._last_choice = choice.index
-        self._outputs.put_nowait((choice, output))
+            if len(self._outputs) >= self._max_unread and not output.finish_reason:
+                self._held.append(self._sequences[choice.index])
+                self._router.dispatcher.hold(self._held[-1])
+        self._outputs.append((choice, output))
+        self.wake()
+
+    def _span_attributes(self, outcome: str, phases: Phases) -> dict[str, Any]:
+        """Under OpenTelemetry's names, or else vLLM's, where those have one."""
+        usage, stats = self.usage(), self.stats()
+        return {
+            "gen_ai.request.model": self.request.tokenizer.model_name,
+            "gen_ai.request.id": self._request_id,
+            "gen_ai.response.id": self.id,
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.output_tokens": usage.completion_tokens,
+            "gen_ai.latency.time_in_queue": phases.queue,
+            "gen_ai.latency.time_to_first_token": phases.prepare + phases.queue + phases.prefill,
+            "kvbaton.outcome": outcome,
+            "kvbaton.cached_tokens": usage.cached_tokens,
+            **{f"kvbaton.{name}": stats[name] for name in ("migrations", "recomputed_tokens", "weight_version")},
+        }
 
     def _summary(self, phases: Phases) -> str:
         usage, stats = self.usage(), self.stats()

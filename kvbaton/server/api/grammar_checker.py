@@ -65,7 +65,7 @@ class GrammarChecker:
                 return self._verdicts[key]
             async with asyncio.timeout(_SILENCE_TIMEOUT_S):
                 return await self._ask_probe(key[0], grammar)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second is uvloop's, for a pipe that has closed
             log.warning("the grammar probe failed: %r", error)
             raise ApiError(503, "the schema could not be checked") from None
         finally:
@@ -97,7 +97,7 @@ class GrammarChecker:
             stdin=PIPE,
             stdout=PIPE,
             env=os.environ | {"MALLOC_ARENA_MAX": "1"},  # a thread's own arena would count against the memory limit
-            process_group=0,  # so that the terminal's Ctrl-C goes to the router alone
+            start_new_session=True,  # so that the terminal's Ctrl-C goes to the router alone
         )
         assert self._probe.stdin
         arguments = (tokenizer.definition, tokenizer.vocab_size, tokenizer.eos_token_ids or None)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.server.api.errors import ApiError
 
-_OPEN_PATHS = ("/", "/health", "/metrics")
+_OPEN_PATHS = re.compile(r"/(health|metrics|page/.*)?")
 _SAFE_ID = re.compile(r"[!-~]{1,128}")  # it goes into a header and the log
 _LINGER_TIMEOUT_S = 30.0
 
@@ -77,13 +77,13 @@ def has_key(headers: Headers, key: str) -> bool:
 class AuthMiddleware:
     """`own_key_paths` check another key themselves."""
 
-    def __init__(self, app: ASGIApp, api_key: str, own_key_paths: tuple[str, ...]) -> None:
+    def __init__(self, app: ASGIApp, api_key: str, own_key_paths: tuple[re.Pattern[str], ...]) -> None:
         self._app = app
         self._api_key = api_key
-        self._passed_paths = _OPEN_PATHS + own_key_paths
+        self._passed_paths = (_OPEN_PATHS, *own_key_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"] in self._passed_paths or scope["path"].startswith("/page/")  # its scripts and styles
+        is_open = any(pattern.fullmatch(scope["path"]) for pattern in self._passed_paths)
         if is_open or has_key(Headers(scope=scope), self._api_key):
             await self._app(scope, receive, send)
         else:

@@ -3,12 +3,11 @@
 import asyncio
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain
 from typing import Protocol
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
@@ -28,7 +27,7 @@ class Formatter(Protocol):
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         """A whole reply, from each choice's total."""
 
-    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
+    def events(self, index: int, delta: Delta) -> Iterable[bytes]:
         """Server-sent events for one delta. Once the generation is finished, they end the stream."""
 
     def keep_alive(self) -> bytes:
@@ -47,98 +46,111 @@ def _take_chunk(pieces: Iterator[bytes]) -> bytes:
     return bytes(chunk)
 
 
-async def _write(send: Send, pieces: Iterable[bytes], last: bool) -> None:
-    """A chunk is made only when the client has room for it, and other requests get a turn after each."""
-    remaining = iter(pieces)
-    while True:
-        chunk = _take_chunk(remaining)
-        has_more = len(chunk) >= _CHUNK_BYTES
-        async with asyncio.timeout(_UNREAD_TIMEOUT_S):
-            await send({"type": "http.response.body", "body": chunk, "more_body": has_more or not last})
-        if not has_more:
-            return
-        await asyncio.sleep(0)
-
-
-class _EventStream:
-    """The body of a streamed reply, which the answer and the keep-alives take turns to write to."""
+class _Body:
+    """Makes a chunk only when the client has room for it, and gives other requests a turn after each."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._turn = asyncio.Lock()  # one event may take several chunks
-        self._last_written = time.monotonic()
+        self._last_active = time.monotonic()
+        self._is_sending = False
 
-    async def write(self, pieces: Iterable[bytes], last: bool = False) -> None:
-        async with self._turn:
-            await _write(self._send_and_note, pieces, last)
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._last_active
 
-    async def keep_alive(self, formatter: Formatter) -> None:
-        """Runs until it is cancelled, or the client has stopped reading. The answer's next write finds that out too."""
-        with suppress(TimeoutError):
-            while True:
-                await asyncio.sleep(self._last_written + KEEP_ALIVE_S - time.monotonic())
-                async with self._turn:
-                    if time.monotonic() >= self._last_written + KEEP_ALIVE_S:
-                        await _write(self._send_and_note, [formatter.keep_alive()], last=False)
+    @property
+    def is_unread(self) -> bool:
+        return self._is_sending and self.silent_s >= _UNREAD_TIMEOUT_S
 
-    async def _send_and_note(self, message: Message) -> None:
-        await self._send(message)
-        if message["body"]:  # a token that the parser holds back makes no event
-            self._last_written = time.monotonic()
+    async def write(self, pieces: Iterator[bytes]) -> None:
+        while chunk := _take_chunk(pieces):  # a token that the parser holds back makes no event
+            self._last_active, self._is_sending = time.monotonic(), True
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._is_sending = False
+            if len(chunk) < _CHUNK_BYTES:
+                return
+            await asyncio.sleep(0)
+
+    async def end(self) -> None:
+        """Nothing may be awaited after it, since the end of the response looks like a disconnect."""
+        self._is_sending = True
+        await self._send({"type": "http.response.body"})
 
 
 class Reply(Response):
+    """One task writes. Another watches for silence and for a lost client, so that a token costs no timer."""
+
     def __init__(self, generation: Generation, formatter: Formatter) -> None:
         super().__init__()
         self._generation = generation
         self._formatter = formatter
+        self._has_failed = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._generation.begin()
-        write = self._write_stream if self._generation.request.stream else self._write_whole
-        writing = asyncio.create_task(write(scope, receive, send))
+        body = _Body(send)
+        is_stream = self._generation.request.stream
+        writing = asyncio.create_task(
+            self._write_stream(body, send) if is_stream else self._write_whole(body, scope, receive, send)
+        )
         disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
         outcome = "disconnected"
         try:
-            await asyncio.wait([writing, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if writing.done() and not isinstance(writing.exception(), TimeoutError):
-                outcome = "error" if writing.exception() else writing.result()
+            while not (writing.done() or disconnect.done() or body.is_unread):
+                until_keep_alive = KEEP_ALIVE_S - body.silent_s % KEEP_ALIVE_S
+                await asyncio.wait([writing, disconnect], timeout=until_keep_alive, return_when=asyncio.FIRST_COMPLETED)
+                self._generation.wake()
+            if writing.done():
+                outcome = "error" if writing.exception() or self._has_failed else "ok"
                 writing.result()  # raises a fault of ours, for the server to log
         finally:
             writing.cancel()
             disconnect.cancel()
             self._generation.end(outcome)
 
-    async def _write_whole(self, scope: Scope, receive: Receive, send: Send) -> str:
-        totals = [Delta() for _ in self._generation.request.choices]
-        num_logprobs = 0
+    async def _write_whole(self, body: _Body, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async for index, delta in self._generation.deltas():
-                num_logprobs += delta.logprobs.num_logprobs
-                check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
-                totals[index].extend(delta)
+            totals = await self._gather()
         except ApiError as error:
-            await error.response(scope["path"])(scope, receive, send)
-            return "error"
+            self._has_failed = True
+            return await error.response(scope["path"])(scope, receive, send)
         pieces = self._formatter.whole(totals)
         first = _take_chunk(pieces)
         length = [(b"content-length", b"%d" % len(first))] if len(first) < _CHUNK_BYTES else []
         await send({"type": "http.response.start", "status": 200, "headers": length + _WHOLE_HEADERS})
-        await _write(send, chain([first], pieces), last=True)
-        return "ok"
+        await body.write(chain([first], pieces))
+        await body.end()
 
-    async def _write_stream(self, scope: Scope, receive: Receive, send: Send) -> str:
+    async def _gather(self) -> list[Delta]:
+        """Each choice's total."""
+        generation = self._generation
+        totals = [Delta() for _ in generation.request.choices]
+        num_logprobs = 0
+        await generation.submit()
+        while not generation.finished:
+            await generation.wait()
+            for index, delta in generation.take_deltas():
+                num_logprobs += delta.logprobs.num_logprobs
+                check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
+                totals[index].extend(delta)
+        return totals
+
+    async def _write_stream(self, body: _Body, send: Send) -> None:
+        generation = self._generation
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        stream = _EventStream(send)
-        keeping_alive = asyncio.create_task(stream.keep_alive(self._formatter))
+        await generation.submit()
+        while not (generation.finished or self._has_failed):
+            await generation.wait()
+            await body.write(self._events(body))
+        await body.end()
+
+    def _events(self, body: _Body) -> Iterator[bytes]:
+        """For all that has come. A stream that has fallen behind catches up in one write."""
+        if body.silent_s >= KEEP_ALIVE_S:
+            yield self._formatter.keep_alive()
         try:
-            async for index, delta in self._generation.deltas():
-                await stream.write(self._formatter.events(index, delta), last=self._generation.finished)
-                if self._generation.finished:
-                    break  # without another await, at which the end of the response would look like a disconnect
+            for index, delta in self._generation.take_deltas():
+                yield from self._formatter.events(index, delta)
         except ApiError as error:
-            await stream.write([self._formatter.error_events(error)], last=True)
-            return "error"
-        finally:
-            keeping_alive.cancel()
-        return "ok"
+            self._has_failed = True
+            yield self._formatter.error_events(error)

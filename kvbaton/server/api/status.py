@@ -41,6 +41,7 @@ async def health(router: RouterDependency) -> Response:
 
 def _describe(worker: RemoteWorker, current: WeightGeneration) -> dict[str, Any]:
     host, port = split_address(worker.info.address)
+    failure = worker.report.load_failure
     return {
         "id": worker.info.id,
         "role": worker.info.role,
@@ -52,7 +53,7 @@ def _describe(worker: RemoteWorker, current: WeightGeneration) -> dict[str, Any]
         **{name: worker.report.metrics.get(name, 0) for name in _WORKER_METRICS},
         "speculation": worker.info.speculation,
         "has_current_weights": worker.runs(current),
-        "load_error": failure.reason if (failure := worker.report.load_failure) else None,
+        "load_error": failure.reason if failure and failure.root_key == current.root_key else None,
     }
 
 

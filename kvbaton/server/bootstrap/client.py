@@ -4,7 +4,7 @@ import logging
 
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
 from kvbaton.server.protocol.generations import Ledger
-from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, WorkerInfo
+from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, Switch, WorkerInfo
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ class BootstrapClient:
         if self._num_unanswered == int(PEER_TIMEOUT_S / POLL_INTERVAL_S):
             address = self._service.address
             log.warning("waiting for the bootstrap service at %s (is it up, with this cluster secret?)", address)
+
+    def propose(self, switch: Switch) -> None:
+        self._channel.send(self._service, switch)
 
     def on_answer(self) -> None:
         self.joined = True

@@ -4,16 +4,19 @@ import asyncio
 import logging
 
 from kvbaton.server.bootstrap.registry import WorkerRegistry
-from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.health import serve_health
+from kvbaton.server.protocol.addresses import join_address, listen
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.messages import Message
-from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
+from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, POLL_INTERVAL_S
 
 log = logging.getLogger(__name__)
 
 
-async def run_bootstrap(host: str, port: int, secret: str | None, peer_timeout_s: float) -> None:
+async def run_bootstrap(
+    host: str, port: int, secret: str | None, peer_timeout_s: float, health_port: int | None
+) -> None:
     clock = AwakeClock()
 
     def receive(sender: str, message: Message) -> None:
@@ -24,8 +27,10 @@ async def run_bootstrap(host: str, port: int, secret: str | None, peer_timeout_s
     try:
         port = channel.listen(host, port)
         log.info("listening on %s", join_address(host, port))
+        if health_port:
+            await serve_health(listen(host, health_port), lambda: clock() >= BOOTSTRAP_GRACE_S)
         while True:
             await asyncio.sleep(POLL_INTERVAL_S)
-            registry.expire(clock())
+            registry.tick(clock())
     finally:
         channel.close()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, WorkerInfo
+from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, Switch, WorkerInfo
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,14 @@ class WorkerRegistry:
     def _workers(self) -> list[WorkerInfo]:
         return [entry.info for entry in self._members.values() if entry.info]
 
-    def expire(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         for id, entry in list(self._members.items()):
             if now - entry.last_heard > self._peer_timeout_s:
                 if entry.info:
                     log.warning("%s has gone silent", id)
                 del self._members[id]
+        if now >= BOOTSTRAP_GRACE_S:
+            self._keep_a_decode_worker()
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
@@ -62,6 +64,32 @@ class WorkerRegistry:
                 log.info("%s has left", sender)
             case Heartbeat():
                 self._on_heartbeat(sender, message, now)
+            case Switch() if now >= BOOTSTRAP_GRACE_S:
+                self._on_switch(message)
+
+    def _on_switch(self, switch: Switch) -> None:
+        """The router has checked that a decode worker remains. That holds if no role has changed since it looked."""
+        workers = {info.id: info for info in self._workers}
+        is_up_to_date = all(workers[id].num_switches == count for id, count in switch.seen.items() if id in workers)
+        if is_up_to_date and switch.worker_id in workers:
+            self._switch(workers[switch.worker_id])
+
+    def _keep_a_decode_worker(self) -> None:
+        """A worker restarts in its first role. So if the last decode worker was a switched one, none may come back."""
+        useful = [info for info in self._workers if self.ledger and self.ledger.has_use_for(info.started_with)]
+        switched = [info for info in useful if info.is_switched]
+        if switched and all(info.role == "prefill" for info in useful):
+            self._switch(switched[0])
+
+    def _switch(self, before: WorkerInfo) -> None:
+        info = before.switched()
+        log.info("%s becomes a %s worker", info.id, info.role)
+        self._members[info.id] = self._members[info.id]._replace(info=info)
+        self._inform(info.id)
+
+    def _inform(self, id: str) -> None:
+        info = self._members[id].info
+        self._send(Peer(id), Members([info] if info else self._workers, self.ledger))
 
     def _on_heartbeat(self, sender: str, heartbeat: Heartbeat, now: float) -> None:
         before, theirs, info = self.ledger, heartbeat.ledger, heartbeat.member
@@ -74,13 +102,16 @@ class WorkerRegistry:
                 log.warning("refused %s: %s", sender, reason)
                 return self._send(Peer(sender), Refused(reason))
             log.info("%s has joined, at %s", sender, info.address)
+        known = self._members[sender].info if sender in self._members else None
+        if info and known and known.num_switches > info.num_switches:  # it has not heard of its switch yet
+            info = known
         self._members[sender] = _Entry(info, now)
         has_news = self.ledger is not before
         if has_news and self.ledger:
             current = self.ledger.current
             log.info("the current weights are %r (%s)", current.name, current.system_fingerprint)
         for id in list(self._members) if has_news else [sender]:
-            self._send(Peer(id), Members([] if self._members[id].info else self._workers, self.ledger))
+            self._inform(id)
 
     def _admit(self, info: WorkerInfo, joined_before: bool) -> str | None:
         """Returns why not. A worker may bring a new generation, or found the deployment."""

@@ -4,9 +4,10 @@ Any message may be lost. So whoever waits for something keeps polling for it, an
 wants. If the message that started the work never came, the answer to the poll says that there is no such work.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
@@ -34,10 +35,20 @@ class WorkerInfo(Struct, frozen=True):
     max_running: int
     speculation: str  # the drafter and its depth
     rank_addresses: tuple[str, ...] = ()
+    num_switches: int = 0  # of role
 
     @property
     def peer(self) -> Peer:
         return Peer(self.id, self.address, self.rank_addresses)
+
+    @property
+    def is_switched(self) -> bool:
+        """It started in the other role."""
+        return self.num_switches % 2 == 1
+
+    def switched(self) -> Self:
+        role = "prefill" if self.role == "decode" else "decode"
+        return replace(self, role=role, num_switches=self.num_switches + 1)
 
 
 class _Message(Struct, tag=True):
@@ -62,10 +73,17 @@ class Leave(_Message):
 
 
 class Members(_Message):
-    """The answer to a heartbeat, also sent unasked when the ledger changes. Only a router is told who they are."""
+    """The answer to a heartbeat, also sent unasked when there is news. A worker is told only of itself."""
 
     members: list[WorkerInfo]
     ledger: Ledger | None = None
+
+
+class Switch(_Message):
+    """Router to bootstrap: give this worker the other role, unless any role has changed since I looked."""
+
+    worker_id: str
+    seen: dict[str, int]  # each ready worker's `num_switches`
 
 
 class Refused(_Message):
@@ -104,6 +122,7 @@ class Submit(_Message):
     urgent: bool = False  # it goes before the sequences that are waiting
     recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
     root_key: bytes = b""  # of the weights to run it on
+    traceparent: str = ""  # if the request is traced
 
 
 class Abort(_Message):
@@ -117,8 +136,8 @@ class Returned(Struct):
     lacks_weights: bool = False
 
 
-class Output(_Message):
-    """Decode to router: a step's result. The first one is empty, and says that the sequence has arrived."""
+class Output(Struct, array_like=True, gc=False):
+    """A step's result for one sequence. The first one is empty, and says that the sequence has arrived."""
 
     id: str
     serial: int  # counts from 0, so that a lost output is noticed
@@ -130,6 +149,12 @@ class Output(_Message):
     prefill_id: str | None = None  # the worker whose pages have arrived since the last output
     returned: Returned | None = None  # the worker has dropped the sequence, for the router to place again
     routed_experts: bytes = b""
+
+
+class Outputs(_Message):
+    """Decode to router: those of all its sequences in a step, since a message costs more than a token does."""
+
+    outputs: list[Output]
 
 
 class Update(Struct, frozen=True):
@@ -177,6 +202,10 @@ class Report(_Message):
     load_failure: LoadFailure | None = None
     prepared: Prepared | None = None
     flush_id: str = ""  # that poll's, since it has been done
+    role: Role = "decode"  # which is news only with more switches than the router knows of
+    num_switches: int = 0
+    num_grants: int = 0
+    occupancy: float = 0.0  # the share of its batch or its pool, whichever is greater, that running sequences fill
 
 
 # Decode and prefill: the hand-off
@@ -192,6 +221,7 @@ class Grant(_Message):
     pages: list[int]  # where that page and those after it go
     descriptor: bytes  # how to write to that pool
     root_key: bytes = b""
+    traceparent: str = ""
 
 
 class GrantPoll(_Message):
@@ -222,8 +252,8 @@ class GrantClosed(_Message):
 
 
 Message = (
-    Gone | Heartbeat | Leave | Members | Refused | Describe | Description | Submit | Abort | Output | Poll | Report
-    | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed
+    Gone | Heartbeat | Leave | Members | Switch | Refused | Describe | Description | Submit | Abort | Outputs | Poll
+    | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed
 )  # fmt: skip
 
 

@@ -2,9 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
-from typing import Any
 
 BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 
@@ -14,10 +13,14 @@ def observe(counters: Counter[str], seconds: float) -> None:
     counters["step_microseconds"] += round(seconds * 1e6)
 
 
-def cumulative_buckets(counters: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+def cumulative(counts: Iterable[float]) -> list[tuple[str, float]]:
+    """Prometheus's form of the count in each bucket."""
     bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
-    counts = (counters.get(f"steps_in_bucket_{index}", 0) for index in range(len(bounds)))
-    return zip(bounds, accumulate(counts), strict=True)
+    return list(zip(bounds, accumulate(counts), strict=True))
+
+
+def cumulative_buckets(counters: Mapping[str, float]) -> list[tuple[str, float]]:
+    return cumulative(counters.get(f"steps_in_bucket_{index}", 0) for index in range(len(BUCKETS_S) + 1))
 
 
 def total_seconds(counters: Mapping[str, float]) -> float:

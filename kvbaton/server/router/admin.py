@@ -2,16 +2,20 @@
 
 import asyncio
 import logging
+import time
 import uuid
 
 from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.protocol.messages import Role
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
 from kvbaton.server.router.process import Router
+from kvbaton.server.router.roles import propose_switch
 from kvbaton.server.router.update import Refusal, WeightUpdate
 
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 0.05  # someone is waiting, so the workers are asked more often than usual
+_SWITCH_TIMEOUT_S = 10.0
 
 
 class Admin:
@@ -48,6 +52,21 @@ class Admin:
             self._dispatcher.poll()
             await asyncio.sleep(_POLL_INTERVAL_S)
         return outcome
+
+    async def switch_role(self, id: str, role: Role) -> Refusal | None:
+        """Returns once the worker has reported its new role."""
+        deadline = time.monotonic() + _SWITCH_TIMEOUT_S
+        while time.monotonic() < deadline:
+            if (worker := self._dispatcher.workers.get(id)) is None:
+                return Refusal(404, "there is no such worker")
+            if worker.info.role == role:
+                return None
+            if isinstance(switch := propose_switch(self._dispatcher, worker), Refusal):
+                return switch
+            self._router.bootstrap.propose(switch)
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            await self._router.refresh_reports()
+        return Refusal(503, "the bootstrap service or the worker does not answer, so the switch may or may not happen")
 
     async def flush_cache(self) -> None:
         """Returns once every worker has flushed, or has been given up on."""

@@ -55,6 +55,7 @@ class Dispatcher:
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
+        self._held: set[RoutedSequence] = set()  # off the workers, until their clients have read what they have
         self._on_trial: set[RoutedSequence] = set()  # those that were assigned as suspects
         self._dead_ids: set[str] = set()  # which the bootstrap service may list for a while yet
         self._num_attempts = 0
@@ -62,7 +63,7 @@ class Dispatcher:
 
     @property
     def sequences(self) -> list[RoutedSequence]:
-        return [*self.assigned.values(), *self.unassigned]
+        return [*self.assigned.values(), *self.unassigned, *self._held]
 
     def ready_workers(self, role: messages.Role | None = None) -> list[RemoteWorker]:
         """Those that take new requests, or will once they have loaded the current weights."""
@@ -113,6 +114,17 @@ class Dispatcher:
             self._send(seq.decode.info.peer, messages.Abort(seq.id))
         self._detach(seq)
 
+    def hold(self, seq: RoutedSequence) -> None:
+        """Takes it back from its worker until `release`, which is a move like any other."""
+        self.abort(seq)
+        self._held.add(seq)
+        self.counters["num_held_for_reader_total"] += 1
+
+    def release(self, seq: RoutedSequence) -> None:
+        if seq in self._held:
+            self._held.remove(seq)
+            self.submit(seq)
+
     def end_as_aborted(self, seq: RoutedSequence, reason: str) -> None:
         """Its client gets the tokens that it has so far."""
         self.abort(seq)
@@ -139,8 +151,10 @@ class Dispatcher:
             return
         worker.last_heard = self._clock()
         match message:
-            case Output() if message.id in self.assigned:
-                self._on_output(self.assigned[message.id], message)
+            case messages.Outputs(outputs):
+                for output in outputs:
+                    if seq := self.assigned.get(output.id):
+                        self._on_output(seq, output)
             case messages.Report():
                 self._on_report(worker, message)
             case messages.Gone():
@@ -157,7 +171,8 @@ class Dispatcher:
                     self._lose(worker, "silent", crashed=False)
                 if not worker.listed:
                     del self.workers[id]
-        is_loading = any(worker.report.is_loading for worker in self.ready_workers("decode"))
+        reports = (worker.report for worker in self.ready_workers("decode"))
+        is_loading = any(report.is_loading and not report.load_failure for report in reports)  # retries never end
         for seq, since in list(self.unassigned.items()):
             if self.is_paused or is_loading:  # which may take longer than any restart
                 self.unassigned[seq] = now
@@ -181,7 +196,8 @@ class Dispatcher:
 
     def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
         is_superseded = self.ledger and generation.root_key != self.ledger.current.root_key
-        if is_superseded and not self._fitting("decode", generation, num_tokens=0):
+        holders = self._fitting("decode", generation, num_tokens=0)
+        if is_superseded and all(worker.info.context_length < seq.room_needed for worker in holders):
             self.end_as_aborted(seq, _OUTLIVED_WEIGHTS)
         else:
             self.unassigned.setdefault(seq, self._clock())
@@ -198,8 +214,8 @@ class Dispatcher:
         seq.next_serial = 0
         seq.decode = decode
         seq.prefill = prefills[0] if prefills else None
-        only_scores = decode.info.role == "prefill"
-        if only_scores:
+        seq.only_scores = decode.info.role == "prefill"
+        if seq.only_scores:
             seq.last_prefill_id = decode.info.id
         else:
             seq.last_decode_id = decode.info.id
@@ -210,7 +226,7 @@ class Dispatcher:
             id=seq.id,
             tokens=list(seq.tokens),
             prompt_length=seq.prompt_length,
-            params=replace(seq.params, max_tokens=0, grammar=None) if only_scores else seq.params,
+            params=replace(seq.params, max_tokens=0, grammar=None) if seq.only_scores else seq.params,
             salt=seq.salt,
             prefills=[worker.info.peer for worker in prefills],
             num_scored=seq.num_scored,
@@ -218,6 +234,7 @@ class Dispatcher:
             urgent=seq.is_suspect,  # other suspects are waiting for it
             recompute_below=seq.recompute_below,
             root_key=seq.root_key,
+            traceparent=seq.traceparent,
         )
         self._send(decode.info.peer, submit)
 
@@ -226,6 +243,7 @@ class Dispatcher:
             worker.loads.pop(seq.id, None)
         seq.decode = seq.prefill = None
         self._on_trial.discard(seq)
+        self._held.discard(seq)
         self.assigned.pop(seq.id, None)
         self.unassigned.pop(seq, None)
 
@@ -266,8 +284,7 @@ class Dispatcher:
             return self.submit(seq)
         was_suspect = seq.is_suspect
         seq.take(output)
-        is_on_prefill = seq.decode is not None and seq.decode.info.role == "prefill"
-        if is_on_prefill and output.finish_reason == "length" and seq.params.max_tokens:
+        if seq.only_scores and output.finish_reason == "length" and seq.params.max_tokens:
             return self._generate_after_scoring(seq, output)
         if seq.prefill and (output.tokens or output.logprobs):
             del seq.prefill.loads[seq.id]
@@ -303,7 +320,7 @@ class Dispatcher:
             self.submit(seq)
 
     def _on_report(self, worker: RemoteWorker, report: messages.Report) -> None:
-        before = worker.state
+        before, role_before = worker.state, worker.info.role
         worker.take_report(report)
         if worker.state != before:
             log.info("%s is %s", worker.info.id, worker.state)
@@ -312,6 +329,23 @@ class Dispatcher:
                 self._migrate(self.assigned[id])
         if worker.info.role == "decode":
             self._submit_unassigned()
+        elif role_before == "decode":
+            self._move_streams_off(worker)
+
+    def _move_streams_off(self, worker: RemoteWorker) -> None:
+        """It has their pages, so it is the first choice of prefill worker, and little is computed again.
+
+        A sequence finishes where it is if no other worker could take it, and so does a suspect on trial.
+        """
+        self._has_seen_prefill = True
+        for seq in [seq for seq in self.assigned.values() if seq.decode is worker and not seq.only_scores]:
+            if (
+                self._fitting("decode", seq.pin.generation or WeightGeneration(), seq.room_needed)
+                and not seq.is_suspect
+            ):
+                worker.remember(prefix_keys(seq.tokens, seq.salt))
+                self.abort(seq)
+                self._migrate(seq)
 
     def _on_gone(self, worker: RemoteWorker) -> None:
         del self.workers[worker.info.id]

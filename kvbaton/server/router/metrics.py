@@ -1,8 +1,9 @@
 """The deployment's Prometheus metrics: each worker's last report, and what the router measures itself."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvbaton.server.protocol import step_times
@@ -34,6 +35,7 @@ WORKER_COUNTERS = {
     "nan_logits_total": "Sequences that failed because their logits were NaN or infinite.",
     "weight_loads_total": "Updates loaded.",
     "weight_load_failures_total": "Times that the current weights could not be loaded.",
+    "role_switches_total": "Changes of role.",
     "cache_flushes_total": "Flushes of the pool's cached pages and the host tier.",
     "host_hits_total": "Pages loaded from the host tier.",
     "host_misses_total": "Loads from the host tier that ended at a missing page.",
@@ -49,11 +51,30 @@ WORKER_COUNTERS = {
 ROUTER_COUNTERS = {
     "num_migrations_total": "Requests moved to another worker.",
     "num_aborted_total": "Sequences that an administrator aborted, or that outlived their weights.",
+    "num_held_for_reader_total": "Times that a sequence was stopped until its client had read what it had.",
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
 }
 _LABELS = ["worker", "role"]
 _ROUTER = ["router", "router"]  # their values for the router's own series
 OUTCOMES = ("ok", "disconnected", "rejected", "unavailable", "error")
+
+
+class Histogram:
+    """prometheus_client's own takes two locks for each observation, and we make one for each token."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = name, text
+        self._counts = [0] * (len(step_times.BUCKETS_S) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(step_times.BUCKETS_S, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(f"kvbaton:{self._name}", self._text, labels=_LABELS)
+        family.add_metric(_ROUTER, step_times.cumulative(self._counts), self._sum)
+        yield family
 
 
 class Metrics:
@@ -74,9 +95,9 @@ class Metrics:
         self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(
-            f"kvbaton:{name}", text, _LABELS, buckets=step_times.BUCKETS_S, registry=self._registry
-        ).labels(*_ROUTER)
+        histogram = Histogram(name, text)
+        self._registry.register(histogram)
+        return histogram
 
     def collect(self) -> Iterator[Metric]:
         workers = [worker for worker in self._dispatcher.workers.values() if worker.state != "lost"]
@@ -88,7 +109,7 @@ class Metrics:
                 yield family
         steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
         for worker in workers:
-            buckets = list(step_times.cumulative_buckets(worker.report.metrics))
+            buckets = step_times.cumulative_buckets(worker.report.metrics)
             steps.add_metric(
                 [worker.info.id, worker.info.role], buckets, step_times.total_seconds(worker.report.metrics)
             )

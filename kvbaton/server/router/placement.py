@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.lru import LRU
 from kvbaton.server.protocol.generations import WeightGeneration
@@ -51,6 +53,8 @@ class RemoteWorker:
         self.state = "draining" if report.draining else "ready"
         if report.flush_id or report.root_keys[-1:] != self.report.root_keys[-1:]:
             self._prefixes.clear()
+        if report.num_switches > self.info.num_switches:
+            self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.report = report
         self.last_report = self.last_heard
         self.capacity = self.info.context_length if report.capacity is None else report.capacity

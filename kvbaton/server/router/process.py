@@ -16,6 +16,8 @@ from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
 from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.router.roles import RolePolicy
+from kvbaton.server.tracing import Tracer
 from kvbaton.text.formats.jinja import read_template
 from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tokenizer import ModelTokenizer
@@ -42,8 +44,11 @@ class Router:
         self._chat_template = read_template(options.chat_template)
         self._clock = AwakeClock()
         self._channel = Channel("router", options.cluster_secret, self._on_message)
+        endpoint = options.otlp_traces_endpoint
+        self.tracer = Tracer(endpoint, "router", self._channel.id) if endpoint else None
         self.bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
         self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
+        self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
         self.metrics = Metrics(self.dispatcher)
         self.num_sequences = 0  # accepted, and not yet sent in full
         self.model: ServedModel | None = None
@@ -110,6 +115,8 @@ class Router:
                 self.bootstrap.heartbeat(self.dispatcher.ledger)
                 self._channel.tick()
                 self.dispatcher.tick()
+                if self._role_policy and (switch := self._role_policy.tick(self._clock())):
+                    self.bootstrap.propose(switch)
                 self._ask_for_description()
                 await asyncio.wait([loading], timeout=POLL_INTERVAL_S)
                 if loading.done():
@@ -117,6 +124,8 @@ class Router:
         finally:
             loading.cancel()
             self._channel.close()
+            if self.tracer:
+                self.tracer.close()
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
         self.dispatcher.receive(sender, message)

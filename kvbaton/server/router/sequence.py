@@ -33,6 +33,7 @@ class RoutedSequence:
     group: str = ""  # the same for all the choices of a request
     pin: WeightsPin = field(default_factory=WeightsPin)
     names: tuple[str, ...] = ()  # by which an administrator may abort it
+    traceparent: str = ""
     prompt_length: int = field(init=False)
     num_scored: int = field(init=False)
     was_scored_on_prefill: bool = False
@@ -48,6 +49,7 @@ class RoutedSequence:
     next_serial: int = 0
     root_key: bytes = b""
     decode: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
+    only_scores: bool = False
     prefill: RemoteWorker | None = None  # until the first token
 
     def __post_init__(self) -> None:

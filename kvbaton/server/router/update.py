@@ -47,8 +47,8 @@ class WeightUpdate:
 
     def _propose_once_prepared(self) -> Refusal | None:
         workers = self._dispatcher.ready_workers()
-        if not workers:
-            return Refusal(503, "no worker is ready")
+        if not self._dispatcher.ready_workers("decode"):
+            return Refusal(503, "no decode worker is ready")
         verdicts: dict[str, Prepared] = {
             worker.info.id: prepared
             for worker in workers

@@ -72,6 +72,15 @@ class FlushHostTier(NamedTuple):
     """Later loads find nothing that was saved before it."""
 
 
+class RecordSpan(NamedTuple):
+    """One that has just ended."""
+
+    name: str
+    traceparent: str
+    seconds: float
+    attributes: dict[str, str | int]
+
+
 # These run one at a time, in order.
 
 
@@ -99,5 +108,5 @@ class RemoveOldCopies(NamedTuple):
 
 Command = (
     Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | SavePages | CompileGrammar | FlushHostTier
-    | CheckWeights | LoadWeights | DropWeights | RemoveOldCopies
+    | RecordSpan | CheckWeights | LoadWeights | DropWeights | RemoveOldCopies
 )  # fmt: skip

@@ -31,6 +31,8 @@ class OutputStream:
 
     seq: Sequence
     router_id: str
+    traceparent: str
+    began: float
     last_polled: float
     next_serial: int = 0
     compiled_grammar: object = None
@@ -108,8 +110,7 @@ class WorkerCore:
         self._admit()
         self._start_step()
         self.sender.write_ready_pages()
-        commands, self.state.commands = self.state.commands, []
-        return commands
+        return self.state.take_commands()
 
     def metrics(self) -> dict[str, float]:
         scheduler, allocator = self.scheduler, self.scheduler.allocator
@@ -129,6 +130,8 @@ class WorkerCore:
         match message:
             case messages.Members():
                 self.weights.on_ledger(message.ledger)
+                for info in message.members:
+                    self._take_role(info)
             # From a router.
             case messages.Submit() if message.id not in self.streams:
                 self._on_submit(sender, message)
@@ -148,6 +151,18 @@ class WorkerCore:
                 self.receiver.on_grant_message(sender, message)
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
+
+    def _take_role(self, info: messages.WorkerInfo) -> None:
+        if info.num_switches > self.state.num_switches:
+            self.state.role, self.state.num_switches = info.role, info.num_switches
+            self.state.counters["role_switches_total"] += 1
+            if info.role == "prefill":
+                self.receiver.abandon_all()
+
+    def _occupancy(self) -> float:
+        running, config = self.scheduler.running, self.scheduler.config
+        num_pages = len({page for seq in running for page in seq.pages})
+        return max(len(running) / config.max_running, num_pages / config.num_pages)
 
     def _root_keys_in_use(self) -> set[bytes]:
         sent = (transfer.seq for transfer in self.sender.transfers.values() if transfer.seq)
@@ -188,14 +203,14 @@ class WorkerCore:
             seq.priority = Priority.URGENT
         else:
             seq.group = submit.group
-        stream = OutputStream(seq, router_id, last_polled=state.now)
+        stream = OutputStream(seq, router_id, submit.traceparent, began=state.now, last_polled=state.now)
         self.streams[seq.id] = stream
         lacks_weights = seq.root_key not in state.root_keys
         self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
         if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
             return
         state.counters["prompt_tokens_total"] += submit.prompt_length
-        self.receiver.choices[seq] = PrefillChoices(submit.salt, submit.prefills)
+        self.receiver.choices[seq] = PrefillChoices(submit.salt, submit.prefills, submit.traceparent)
         if params.grammar:
             state.commands.append(CompileGrammar(seq.id, params.grammar))
         else:
@@ -226,6 +241,10 @@ class WorkerCore:
             load_failure=self.weights.failure,
             prepared=prepared,
             flush_id=poll.flush_id,
+            role=self.state.role,
+            num_switches=self.state.num_switches,
+            num_grants=len(self.sender.transfers),
+            occupancy=self._occupancy(),
         )
         self.state.send(Peer(router_id), report)
 
@@ -267,12 +286,14 @@ class WorkerCore:
             routed_experts=result.routed_experts,
         )
         stream.next_serial += 1
-        self.state.send(Peer(stream.router_id), output)
+        self.state.send_output(stream.router_id, output)
         if output.finish_reason or returned:
             self._remove(seq)
 
     def _remove(self, seq: Sequence) -> None:
-        self.streams.pop(seq.id, None)
+        if stream := self.streams.pop(seq.id, None):
+            ended = seq.finish_reason or "unfinished"
+            self.state.record_span("decode", stream.traceparent, stream.began, tokens=len(seq.tokens), ended=ended)
         self.state.queued_since.pop(seq, None)
         self.tier_loader.drop(seq)
         self.receiver.drop(seq)

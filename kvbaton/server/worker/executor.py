@@ -15,6 +15,7 @@ from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import GrantsInProgress, Report
 from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
+from kvbaton.server.tracing import Tracer, end_span
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.ranks.leader import RankGroup
 from kvbaton.server.worker.watchdog import Watchdog
@@ -41,6 +42,7 @@ class CommandExecutor:
         *,
         host_tier_bytes: int,
         store: Store | None,
+        tracer: Tracer | None,
         on_event: Callable[[events.Event], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
@@ -53,6 +55,7 @@ class CommandExecutor:
         self._loop = asyncio.get_running_loop()
         self._watchdog = watchdog
         self._updates = updates
+        self._tracer = tracer
         self.tiers: dict[str, Tier] = {}
         self._host_tier = HostTier(self._pool, host_tier_bytes) if host_tier_bytes else None
         if self._host_tier:
@@ -99,6 +102,9 @@ class CommandExecutor:
                 self._when_done(self._runner.grammars.submit(grammar), partial(events.GrammarCompiled, sequence_id))
             case commands.FlushHostTier() if self._host_tier:
                 self._host_tier.clear()
+            case commands.RecordSpan(name, traceparent, seconds, attributes) if self._tracer:
+                span = self._tracer.start(name, {"traceparent": traceparent}, seconds_ago=seconds)
+                end_span(span, {f"kvbaton.{key}": value for key, value in attributes.items()})
             case commands.CheckWeights() | commands.LoadWeights():
                 prepared = self._weights_thread.submit(self._updates.prepare, command)
                 self._watchdog.watch("loading weights", prepared, at_least_s=LOAD_TIMEOUT_S)

@@ -10,14 +10,16 @@ from kvbaton.engine.fingerprint import root_key
 from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
+from kvbaton.server.health import serve_health
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol import messages
-from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.protocol.addresses import join_address, listen
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import DRAIN_NOTICE_S, POLL_INTERVAL_S
+from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.ranks import rendezvous, startup
@@ -38,6 +40,9 @@ class WorkerProcess:
         self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
         port = self._channel.listen(options.host, options.port or 0)
         address = join_address(startup.advertised_host(options), port)
+        self._health_listener = listen(options.host, options.health_port) if options.health_port else None
+        endpoint = options.otlp_traces_endpoint
+        self._tracer = Tracer(endpoint, "worker", self._channel.id) if endpoint else None
         config = EngineConfig(options)
         store = None
         if options.hicache_storage:
@@ -60,6 +65,7 @@ class WorkerProcess:
             UpdateLoader(runner, self._ranks, options),
             host_tier_bytes=int(options.hicache_size * 1e9),
             store=store,
+            tracer=self._tracer,
             on_event=self._on_event,
             on_crash=self._on_crash,
         )
@@ -75,6 +81,7 @@ class WorkerProcess:
             local_prefill_threshold=options.local_prefill_threshold,
             peer_timeout_s=options.peer_timeout,
             drain_timeout_s=options.drain_timeout,
+            role=self._role,
         )
         self._core = WorkerCore(state)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -121,12 +128,14 @@ class WorkerProcess:
             self._runner.pool.memory.nbytes / 1e9,
             self._runner.ops.numerics,
         )
+        if self._health_listener:
+            await serve_health(self._health_listener, lambda: self._bootstrap.joined and not self._core.draining)
         status = 0
         try:
             while not self._failure.done() and not self._drained():
                 if self._refusal:
                     raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
-                self._bootstrap.heartbeat(self._core.weights.ledger, info)
+                self._bootstrap.heartbeat(self._core.weights.ledger, self._core.state.with_role(info))
                 self._channel.tick()
                 self._executor.tick()
                 self._on_event(events.Tick())
@@ -144,6 +153,8 @@ class WorkerProcess:
             self._bootstrap.leave()
             self._transport.close()
             self._channel.close()
+            if self._tracer:
+                self._tracer.close()
 
     def drain(self) -> None:
         """Take no new requests, finish the present ones, and exit."""

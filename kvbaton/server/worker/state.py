@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import SamplingParams, Sequence
 from kvbaton.server.protocol.generations import WeightGeneration
-from kvbaton.server.protocol.messages import Message, Peer
+from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Role, WorkerInfo
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
-from kvbaton.server.worker.commands import Command, Send
+from kvbaton.server.worker.commands import Command, RecordSpan, Send
 
 
 @dataclass
@@ -22,18 +24,39 @@ class WorkerState:
     local_prefill_threshold: int = 0
     peer_timeout_s: float = PEER_TIMEOUT_S
     drain_timeout_s: float = 30.0
+    role: Role = "decode"
+    num_switches: int = 0
 
     root_keys: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
     now: float = 0.0  # the time of the event being handled
     commands: list[Command] = field(default_factory=list)  # that the event has led to so far
+    _outputs: dict[str, Outputs] = field(default_factory=dict)  # among those commands, by router
     counters: Counter[str] = field(default_factory=Counter)  # by their names as metrics
     queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
 
     def __post_init__(self) -> None:
         self.root_keys = [self.started_with.root_key]
 
+    def with_role(self, info: WorkerInfo) -> WorkerInfo:
+        return replace(info, role=self.role, num_switches=self.num_switches)
+
     def send(self, to: Peer, message: Message) -> None:
         self.commands.append(Send(to, message))
+
+    def send_output(self, router_id: str, output: Output) -> None:
+        """An event's outputs for one router travel together."""
+        if router_id not in self._outputs:
+            self._outputs[router_id] = Outputs([])
+            self.send(Peer(router_id), self._outputs[router_id])
+        self._outputs[router_id].outputs.append(output)
+
+    def record_span(self, name: str, traceparent: str, began: float, **attributes: str | int) -> None:
+        if traceparent:
+            self.commands.append(RecordSpan(name, traceparent, self.now - began, attributes))
+
+    def take_commands(self) -> list[Command]:
+        commands, self.commands, self._outputs = self.commands, [], {}
+        return commands
 
     def new_sequence(
         self, id: str, tokens: list[int], prompt_length: int, params: SamplingParams | None, root_key: bytes, salt: str

@@ -29,8 +29,7 @@ def test_each_route_needs_the_admin_key_and_no_other(pair, shared):
     shared.start("router", {"port": port, "bootstrap": shared.address, **keys})
     keyed = Api(f"http://127.0.0.1:{port}")
     until(keyed.healthy)
-    assert set(admin.PATHS) == {route.path for route in admin.routes.routes}
-    for path in admin.PATHS:
+    for path in {route.path for route in admin.routes.routes}:
         assert pair.http.post(path).status_code == 403
         assert shared.http.post(path, headers={"origin": "https://example.com"}).status_code == 403
         for headers in {}, {"authorization": "Bearer user"}:

@@ -347,7 +347,9 @@ def test_metrics_start_at_zero_follow_requests_and_are_documented(deploy):
     families = list(text_string_to_metric_families(cluster.http.get("/metrics").text))
     samples = [sample for family in families for sample in family.samples]
     assert all({"worker", "role"} <= set(sample.labels) for sample in samples)
-    assert {sample.name for sample in samples if sample.value} == {"kvbaton:kv_pages", "kvbaton:num_workers_ready"}
+    assert {sample.name for sample in samples if sample.value} == {
+        f"kvbaton:{name}" for name in ("kv_pages", "num_workers_ready", "num_weight_sets")
+    }
     manual = (ROOT / "docs" / "metrics.md").read_text()
     assert not [family.name for family in families if f"`{family.name.removeprefix('kvbaton:')}" not in manual]
     stats = cluster.complete(body(30, 20))["stats"]

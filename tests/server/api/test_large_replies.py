@@ -4,6 +4,7 @@ import asyncio
 import json
 import tracemalloc
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from hypothesis import given, settings
@@ -18,12 +19,12 @@ from kvbaton.server.api.reply import Reply
 from kvbaton.text.chat_parser import Part
 from tests.server.api.test_api import CHAT, HELLO
 from tests.support import tiny
-from tests.support.deploy import body, join
+from tests.support.deploy import body, join, until
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 ids = st.integers(0, 1 << 20)
 floats = st.floats(allow_nan=False)
-rows = st.builds(TokenLogprob, ids, st.none() | st.builds(Logprob, floats, st.lists(st.tuples(ids, floats))), ids)
+rows = st.builds(TokenLogprob, ids, st.none() | st.builds(Logprob, floats, st.lists(st.tuples(ids, floats)), ids), ids)
 
 
 def table_of(rows):
@@ -80,18 +81,23 @@ def test_too_many_logprobs_are_refused_before_any_is_computed(pair, request_):
 def test_a_chat_without_max_tokens_is_counted_as_it_grows(monkeypatch):
     """The real limit takes minutes to reach, so this one is lower and the tokens are made up."""
 
-    async def endless():
-        while True:
+    class Endless:
+        request, finished = SimpleNamespace(stream=False, choices=[None]), False
+        begin = wake = Mock()
+        submit = wait = AsyncMock()
+
+        def take_deltas(self):
             yield 0, Delta(logprobs=table_of([(1, Logprob(-1.0, [(2, -2.0)] * 20), 0)]))
+
+        def end(self, outcome):
+            outcomes.append(outcome)
 
     async def send(message):
         sent.append(message)
 
     monkeypatch.setattr(logprobs, "MAX_KEPT_LOGPROBS", 1000)
     sent, outcomes = [], []
-    request = SimpleNamespace(stream=False, choices=[None])
-    generation = SimpleNamespace(request=request, begin=lambda: None, deltas=endless, end=outcomes.append)
-    asyncio.run(Reply(generation, None)({"type": "http", "path": CHAT}, asyncio.Event().wait, send))
+    asyncio.run(Reply(Endless(), None)({"type": "http", "path": CHAT}, asyncio.Event().wait, send))
     assert (sent[0]["status"], outcomes) == (400, ["error"])
     assert b"at most 1000 logprobs" in sent[1]["body"]
 
@@ -111,3 +117,20 @@ def test_a_reply_of_many_chunks_is_its_choices_asked_for_alone(pair):
             assert join(list(events))["choices"] == [choice | {"index": 0}]
     small = pair.http.post("/v1/completions", json=body(5, 2))
     assert int(small.headers["content-length"]) == len(small.content)
+
+
+def test_a_slow_reader_stops_its_own_request_and_no_other(deploy, reference):
+    cluster = deploy(max_total_tokens=16384)
+    cluster.decode.set(untraced=True)
+    request = body(20, 400, n=32, logprobs=20)  # far more than the sockets hold
+    with cluster.stream(request) as events:
+        until(lambda: cluster.metric("num_held_for_reader_total") == 32 and not cluster.metric("kv_pages_held"))
+        assert cluster.metric("generation_tokens_total") < 32 * 400
+        reference.check(cluster, [body(20)], drafts=False)
+        events = list(events)
+    for index in 0, 31:
+        own = join([event for event in events if event["choices"][0]["index"] == index])["choices"][0]
+        assert (
+            own | {"index": 0} == reference.complete(request | {"n": 1, "seed": request["seed"] + index})["choices"][0]
+        )
+    cluster.wait_clean()

@@ -19,7 +19,7 @@ EXAMPLES = [
     messages.Members([INFO], Ledger("id", 0, WEIGHTS).followed_by(WEIGHTS)),
     messages.Poll(["id"], [b"key"], messages.Update("update", 1, WeightSource("path", "draft")), "flush"),
     messages.Submit("id", [1, 2], 2, SamplingParams(logit_bias=((1, 2.0),)), "salt", [INFO.peer]),
-    messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id")),
+    messages.Outputs([messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
     messages.PagesWritten(1, 0, [2**64 - 1], Counts(1)),

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.messages import Members, Report, WorkerInfo
+from kvbaton.server.protocol.messages import LoadFailure, Members, Report, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.sequence import RoutedSequence
@@ -72,3 +72,14 @@ def test_a_request_waits_for_a_worker_and_then_fails():
         dispatcher.tick()
         assert len(outputs) == count
     assert "no decode worker" in outputs[0].error
+
+
+def test_a_request_outwaits_a_long_load_but_not_the_retries_of_a_failed_one():
+    now, outputs = [0.0], []
+    dispatcher = dispatcher_with([8], clock=lambda: now[0])
+    submit(dispatcher, [1] * 9, deliver=outputs.append)
+    for failure, count in (None, 0), (LoadFailure(b"", "missing"), 1):
+        now[0] += NO_WORKER_TIMEOUT_S + 1
+        dispatcher.receive("decode0", replace(REPORT, is_loading=True, load_failure=failure))
+        dispatcher.tick()
+        assert len(outputs) == count

@@ -14,7 +14,10 @@ BODIES = (MessagesRequest, CountTokensRequest)
 routes = APIRouter()
 
 
-@routes.post("/v1/messages", openapi_extra=openapi_body(MessagesRequest))
+@routes.post(
+    "/v1/messages",
+    openapi_extra=openapi_body(MessagesRequest, messages=[{"role": "user", "content": "Hi"}], max_tokens=8),
+)
 async def messages(request: Request, router: RouterDependency) -> Response:
     return await generate(request, router, MessagesRequest, prepare_message, MessagesFormatter, id_prefix="msg_")
 

@@ -2,9 +2,10 @@
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.json import encode
 
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
+_TEXT_MARK = "\0"
 
 
 class OpenAIFormatter:
@@ -31,8 +33,17 @@ class OpenAIFormatter:
         self._stream_options = body.stream_options
         self._body = body
         self._begun: set[int] = set()  # the choices whose prompt's fields have been written
+        self._streaming: set[int] = set()  # those that have had their first event
         self._uses_functions = isinstance(body, ChatRequest) and body.uses_functions
         self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
+        self._templates: dict[tuple[int, str], list[bytes]] = {}  # an event's bytes around its text, by choice and kind
+        self._has_only_text = not (
+            body.return_token_ids
+            or body.return_draft_marks
+            or body.return_routed_experts
+            or body.stream_options.continuous_usage_stats
+            or any(choice.params.logprobs is not None for choice in self._request.choices)
+        )
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._fixed_header = {
             "id": generation.id,
@@ -41,7 +52,9 @@ class OpenAIFormatter:
             "model": self._tokenizer.model_name,
         }
 
+    @cached_property
     def _header(self) -> Json:
+        """The weights are known only from the first delta on."""
         return self._fixed_header | {"system_fingerprint": self._generation.weights.system_fingerprint}
 
     def _chat_prompt_fields(self, first: Delta) -> Json:
@@ -71,7 +84,7 @@ class OpenAIFormatter:
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         """The choices are encoded one by one, between the header's fields and the figures."""
-        yield encode(self._header()).removesuffix(b"}") + b',"choices":['
+        yield encode(self._header).removesuffix(b"}") + b',"choices":['
         for index, total in enumerate(totals):
             if index:
                 yield b","
@@ -81,19 +94,36 @@ class OpenAIFormatter:
         yield b"]," + next(rest).removeprefix(b"{")
         yield from rest
 
-    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
-        options = self._stream_options
-        chunk: Json = self._header() | {"choices": [self._choice(index, delta)]} | self._chat_prompt_fields(delta)
-        if options.continuous_usage_stats:
+    def events(self, index: int, delta: Delta) -> Iterable[bytes]:
+        """Most events differ from the last only in their text, so they are made from a template."""
+        if self._has_only_text and index in self._streaming and len(delta.parts) == 1 and not delta.finish_reason:
+            kind, text = delta.parts[0]
+            if kind in ("content", "reasoning"):
+                return [encode(text).join(self._templates.get((index, kind)) or self._make_template(index, kind))]
+        return self._any_events(index, delta)
+
+    def _make_template(self, index: int, kind: Literal["content", "reasoning"]) -> list[bytes]:
+        event = b"".join(data_event(self._chunk(index, Delta([Part(kind, _TEXT_MARK)]))))
+        self._templates[index, kind] = event.split(encode(_TEXT_MARK))
+        return self._templates[index, kind]
+
+    def _chunk(self, index: int, delta: Delta) -> Json:
+        chunk: Json = self._header | {"choices": [self._choice(index, delta)]} | self._chat_prompt_fields(delta)
+        if self._stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        elif options.include_usage:
+        elif self._stream_options.include_usage:
             chunk["usage"] = None
+        return chunk
+
+    def _any_events(self, index: int, delta: Delta) -> Iterator[bytes]:
+        chunk = self._chunk(index, delta)
+        self._streaming.add(index)
         if not self._generation.finished:
             yield from data_event(chunk)
             return
         chunks = [chunk]
-        if options.include_usage:
-            chunks.append(self._header() | {"choices": [], "usage": self._usage()})
+        if self._stream_options.include_usage:
+            chunks.append(self._header | {"choices": [], "usage": self._usage()})
         chunks[-1]["stats"] = self._generation.stats()
         for chunk in chunks:
             yield from data_event(chunk)

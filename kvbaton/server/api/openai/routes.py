@@ -16,14 +16,17 @@ BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, 
 routes = APIRouter()
 
 
-@routes.post("/v1/completions", openapi_extra=openapi_body(schema.CompletionRequest))
+@routes.post("/v1/completions", openapi_extra=openapi_body(schema.CompletionRequest, prompt="Once upon", max_tokens=8))
 async def completions(request: Request, router: RouterDependency) -> Response:
     return await generate(
         request, router, schema.CompletionRequest, prepare.prepare_completion, OpenAIFormatter, "cmpl-"
     )
 
 
-@routes.post("/v1/chat/completions", openapi_extra=openapi_body(schema.ChatRequest))
+@routes.post(
+    "/v1/chat/completions",
+    openapi_extra=openapi_body(schema.ChatRequest, messages=[{"role": "user", "content": "Hi"}], max_tokens=8),
+)
 async def chat_completions(request: Request, router: RouterDependency) -> Response:
     return await generate(request, router, schema.ChatRequest, prepare.prepare_chat, OpenAIFormatter, "chatcmpl-")
 

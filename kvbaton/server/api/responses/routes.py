@@ -13,6 +13,6 @@ BODIES = (ResponsesRequest,)
 routes = APIRouter()
 
 
-@routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesRequest))
+@routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesRequest, input="Hi", max_output_tokens=16))
 async def responses(request: Request, router: RouterDependency) -> Response:
     return await generate(request, router, ResponsesRequest, prepare_response, ResponsesFormatter, id_prefix="resp_")

@@ -3,6 +3,7 @@
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Request
+from fastapi.routing import APIRoute
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.server.api.body import Body
@@ -11,7 +12,7 @@ from kvbaton.server.api.endpoints import openapi_body
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import has_key
-from kvbaton.server.api.sglang.schema import AbortRequest, PauseRequest, UpdateRequest
+from kvbaton.server.api.sglang.schema import AbortRequest, PauseRequest, RoleRequest, UpdateRequest
 from kvbaton.server.router.admin import Admin
 from kvbaton.server.router.update import Refusal
 
@@ -33,7 +34,7 @@ async def _authorized(request: Request, router: RouterDependency) -> Admin:
 
 AdminDependency = Annotated[Admin, Depends(_authorized)]
 
-BODIES = (UpdateRequest, PauseRequest, AbortRequest)
+BODIES = (UpdateRequest, PauseRequest, AbortRequest, RoleRequest)
 routes = APIRouter()
 
 
@@ -87,4 +88,12 @@ async def abort_request(request: Request, admin: AdminDependency) -> Response:
     return JSONResponse({"status": "ok", "num_aborted": count})
 
 
-PATHS = ("/update_weights_from_disk", "/pause_generation", "/continue_generation", "/flush_cache", "/abort_request")
+@routes.post("/workers/{id}/role", openapi_extra=openapi_body(RoleRequest))
+async def switch_role(id: str, request: Request, admin: AdminDependency) -> Response:
+    role = (await _body(request, RoleRequest)).role
+    if refusal := await admin.switch_role(id, role):
+        raise ApiError(refusal.status, refusal.reason)
+    return JSONResponse({"id": id, "role": role})
+
+
+PATHS = tuple(route.path_regex for route in routes.routes if isinstance(route, APIRoute))

@@ -24,7 +24,9 @@ BODIES = (GenerateRequest,)
 routes = APIRouter()
 
 
-@routes.post("/generate", openapi_extra=openapi_body(GenerateRequest))
+@routes.post(
+    "/generate", openapi_extra=openapi_body(GenerateRequest, text="Once upon", sampling_params={"max_new_tokens": 8})
+)
 async def generate_tokens(request: Request, router: RouterDependency) -> Response:
     return await generate(request, router, GenerateRequest, prepare_generate, GenerateFormatter, id_prefix="gen-")
 

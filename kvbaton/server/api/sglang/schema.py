@@ -44,3 +44,7 @@ class PauseRequest(Body):
 class AbortRequest(Body):
     rid: str = Field("", max_length=256)
     abort_all: bool = False
+
+
+class RoleRequest(Body):
+    role: Literal["prefill", "decode"]

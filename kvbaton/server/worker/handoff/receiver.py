@@ -26,6 +26,7 @@ from kvbaton.server.worker.state import WorkerState
 class PrefillChoices(NamedTuple):
     salt: str
     peers: list[Peer]  # in order of preference; one that fails the sequence is taken off
+    traceparent: str
 
 
 @dataclass
@@ -74,7 +75,8 @@ class PageReceiver:
         """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
         choices = self.choices.get(seq)
         worth_sending = seq.num_reusable - seq.num_computed > self._state.local_prefill_threshold
-        if not (choices and choices.peers and worth_sending) or seq.needs_prompt_logprobs:
+        may_wait = self._state.role == "decode"  # two workers that waited for each other's pages would never end
+        if not (choices and choices.peers and worth_sending and may_wait) or seq.needs_prompt_logprobs:
             return self._scheduler.start(seq)
         is_first_transfer = seq.recompute_below == 0
         seq.recompute_below = seq.num_cacheable  # from here on, any prompt token that we compute is a fallback
@@ -82,7 +84,7 @@ class PageReceiver:
         peer = next((peer for peer in choices.peers if peer not in failing), None)
         if peer is None:
             return self._scheduler.start(seq)
-        self._grant(seq, peer, choices.salt, is_first_transfer)
+        self._grant(seq, peer, choices, is_first_transfer)
 
     def drop(self, seq: Sequence) -> None:
         self.choices.pop(seq, None)
@@ -90,6 +92,13 @@ class PageReceiver:
         for transfer in list(self.transfers.values()):
             if transfer.seq is seq:
                 self._abandon(transfer)
+
+    def abandon_all(self) -> None:
+        """Their sequences compute the rest here, unless their routers move them first."""
+        for transfer in list(self.transfers.values()):
+            if seq := transfer.seq:
+                self._abandon(transfer)
+                self._scheduler.requeue(seq)
 
     def on_progress(self, sender: str, message: GrantsInProgress) -> None:
         for grant_id in message.grant_ids:
@@ -136,14 +145,23 @@ class PageReceiver:
         transfer = self.transfers.get(grant_id)
         return transfer if transfer and transfer.peer.id == sender else None
 
-    def _grant(self, seq: Sequence, peer: Peer, salt: str, counts_cache_hits: bool) -> None:
+    def _grant(self, seq: Sequence, peer: Peer, choices: PrefillChoices, counts_cache_hits: bool) -> None:
         state = self._state
         grant_id = next(self._grant_ids)
         pages = seq.pages[seq.next_page_index : seq.num_pages_for(seq.num_reusable)]
         for page in pages:
             self._scheduler.allocator.hold(page)
         self.transfers[grant_id] = InboundTransfer(grant_id, peer, seq, deque(pages), state.now, counts_cache_hits)
-        grant = Grant(grant_id, list(seq.tokens), salt, seq.next_page_index, pages, state.descriptor, seq.root_key)
+        grant = Grant(
+            grant_id=grant_id,
+            tokens=list(seq.tokens),
+            salt=choices.salt,
+            first_page_index=seq.next_page_index,
+            pages=pages,
+            descriptor=state.descriptor,
+            root_key=seq.root_key,
+            traceparent=choices.traceparent,
+        )
         state.send(peer, grant)
         state.end_queue_time(seq)
 

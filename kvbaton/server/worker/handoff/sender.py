@@ -35,9 +35,11 @@ class OutboundTransfer:
     grant: Grant
     seq: Sequence | None  # None once ended, while a write is still in flight
     next_page_index: int  # the first that is not yet written
+    began: float
     last_polled: float
     pages_in_flight: list[int] = field(default_factory=list)  # held until their write is over
     write_bytes: int = MIN_WRITE_BYTES
+    first_write_began: float | None = None
     write_began: float = 0.0
     last_progress: float = 0.0  # when that write began, or any write to this peer last finished
     ended_at: float = 0.0
@@ -79,7 +81,7 @@ class PageSender:
         self._highest_grant_id[peer_id] = grant.grant_id
         id = f"{peer_id}/{grant.grant_id}"
         seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.root_key, grant.salt)
-        transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, last_polled=state.now)
+        transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, began=state.now, last_polled=state.now)
         self.transfers[peer_id, grant.grant_id] = transfer
         self._scheduler.add(seq)
         state.send(Peer(peer_id), GrantsInProgress([grant.grant_id]))
@@ -149,6 +151,7 @@ class PageSender:
         state.end_queue_time(seq)
         transfer.pages_in_flight = [seq.pages[index] for index in indices]
         transfer.write_began = transfer.last_progress = state.now
+        transfer.first_write_began = transfer.first_write_began or state.now
         for page in transfer.pages_in_flight:
             self._scheduler.allocator.hold(page)
         write = WritePages(
@@ -173,12 +176,22 @@ class PageSender:
     def _end(self, transfer: OutboundTransfer) -> None:
         """Finished or given up. With a write in flight, `on_write_done` comes back here to close the grant."""
         if transfer.seq:
+            self._record_spans(transfer)
             self._remove_sequence(transfer.seq)
             transfer.seq = None
             transfer.ended_at = self._state.now
         if not transfer.pages_in_flight:
             del self.transfers[transfer.peer_id, transfer.grant.grant_id]
             self._send_closed(transfer.peer_id, transfer.grant.grant_id)
+
+    def _record_spans(self, transfer: OutboundTransfer) -> None:
+        state, grant = self._state, transfer.grant
+        num_written = transfer.next_page_index - grant.first_page_index
+        ended = "done" if num_written == len(grant.pages) else "unfinished"
+        state.record_span("prefill", grant.traceparent, transfer.began, tokens=len(grant.tokens), ended=ended)
+        if (began := transfer.first_write_began) is not None:
+            size = num_written * state.page_bytes
+            state.record_span("transfer", grant.traceparent, began, bytes=size, to=transfer.peer_id, ended=ended)
 
     def _send_closed(self, peer_id: str, grant_id: int) -> None:
         self._highest_grant_id[peer_id] = max(grant_id, self._highest_grant_id.get(peer_id, 0))

@@ -1,15 +1,20 @@
 """How the ranks of one worker find each other. Whoever starts them names the place in an environment variable."""
 
+import logging
 import os
 import shutil
 import tempfile
+import time
 from datetime import timedelta
 
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import route_to
 from kvbaton.server.protocol.timeouts import RANK_JOIN_TIMEOUT_S
 
+log = logging.getLogger(__name__)
+
 URL_VARIABLE = "KVBATON_RENDEZVOUS"
+_NAME_WAIT_S = 120
 
 
 def new_url(options: ServerOptions) -> str:
@@ -19,6 +24,18 @@ def new_url(options: ServerOptions) -> str:
     return f"file://{tempfile.mkdtemp(prefix='kvbaton-')}/store"
 
 
+def _route_to_host_0(options: ServerOptions) -> str:
+    """Under Kubernetes, its name appears some seconds after its pod, and the others start at the same time."""
+    for attempt in range(_NAME_WAIT_S if options.node_rank else 0):
+        try:
+            return route_to(options.dist_init_addr or "")
+        except OSError as error:
+            if attempt == 0:
+                log.warning("%s; trying for %d s", error, _NAME_WAIT_S)
+            time.sleep(1)
+    return route_to(options.dist_init_addr or "")
+
+
 def join(rank: int, options: ServerOptions) -> None:
     if options.tp_size == 1:
         return
@@ -26,7 +43,7 @@ def join(rank: int, options: ServerOptions) -> None:
     import torch.distributed as dist
 
     # Left alone, gloo goes by the host's name, which is often a loopback address.
-    our_address = route_to(options.dist_init_addr or "") if options.nnodes > 1 else "127.0.0.1"
+    our_address = _route_to_host_0(options) if options.nnodes > 1 else "127.0.0.1"
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == our_address for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -1,0 +1,23 @@
+import argparse
+from collections.abc import Callable
+
+from benchmarks.scale import ranks, roles, router
+from benchmarks.servers import show_machine
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], None]] = {
+        "router": lambda: router.cost_of_a_token(args.release),
+        "roles": roles.goodput_of_switching,
+        "ranks": ranks.ranks,
+    }
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--release", metavar="KVBATON", help="the command of release e9b7f7f, installed elsewhere")
+    args = parser.parse_args()
+    show_machine()
+    for name in args.only:
+        parts[name]()
+
+
+main()

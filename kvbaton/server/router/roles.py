@@ -1,0 +1,81 @@
+"""When a worker may change its role, and with `--auto-roles`, when one should. No I/O."""
+
+from collections import deque
+from statistics import fmean
+from typing import NamedTuple
+
+from kvbaton.server.protocol.messages import Role, Switch
+from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.router.update import Refusal
+
+_WINDOW_TICKS = 10  # five seconds of evidence for each switch
+_REVERSAL_WAIT_S = 30.0  # before a switch the other way
+_LONG_QUEUE = 1.5  # prompts for each prefill worker, counting the one that it computes
+_FULL = 0.85  # of a decode worker's batch or pool
+_SPARE = 0.7  # a role gives up a worker only if the rest would be less busy than this
+
+
+def propose_switch(dispatcher: Dispatcher, worker: RemoteWorker) -> Switch | Refusal:
+    ready = dispatcher.ready_workers()
+    if worker not in ready:
+        return Refusal(409, f"{worker.info.id} takes no new requests, so its role cannot change")
+    if dispatcher.ready_workers("decode") == [worker]:
+        return Refusal(409, f"{worker.info.id} is the only decode worker")
+    return Switch(worker.info.id, seen={each.info.id: each.info.num_switches for each in ready})
+
+
+class _Sample(NamedTuple):
+    """Each is a sum over that role's workers."""
+
+    prompts: float
+    busy_prefills: float
+    decode_occupancy: float
+
+
+class RolePolicy:
+    """Moves a worker to the role that is short of them, from one that can spare it.
+
+    It does not flap, because the role that gives a worker up stays well below the load at which it would ask for one.
+    Every router may run it: they read the same reports, and the bootstrap service takes one switch at a time.
+    """
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._samples: deque[_Sample] = deque(maxlen=_WINDOW_TICKS)
+        self._roles: dict[str, Role] = {}  # while those samples were taken
+        self._last_gained: dict[Role, float] = {}  # when a switch last gave each role a worker
+
+    def tick(self, now: float) -> Switch | None:
+        """Call it once in each poll interval."""
+        self._notice_switches(now)
+        prefills, decodes = self._dispatcher.ready_workers("prefill"), self._dispatcher.ready_workers("decode")
+        if not (prefills and decodes):
+            return None
+        grants = [worker.report.num_grants for worker in prefills]
+        occupancy = sum(worker.report.occupancy for worker in decodes)
+        self._samples.append(_Sample(sum(grants), sum(map(bool, grants)), occupancy))
+        if len(self._samples) < _WINDOW_TICKS:
+            return None
+        mean = _Sample(*map(fmean, zip(*self._samples, strict=True)))
+        if mean.prompts > _LONG_QUEUE * len(prefills) and mean.decode_occupancy < _SPARE * (len(decodes) - 1):
+            return self._take_one_of(decodes, now)
+        if mean.decode_occupancy > _FULL * len(decodes) and mean.busy_prefills < _SPARE * (len(prefills) - 1):
+            return self._take_one_of(prefills, now)
+        return None
+
+    def _notice_switches(self, now: float) -> None:
+        """Whoever made them. Samples from before a change of the workers say nothing about now."""
+        roles = {worker.info.id: worker.info.role for worker in self._dispatcher.ready_workers()}
+        if roles != self._roles:
+            self._last_gained |= {role: now for id, role in roles.items() if self._roles.get(id, role) != role}
+            self._roles = roles
+            self._samples.clear()
+
+    def _take_one_of(self, workers: list[RemoteWorker], now: float) -> Switch | None:
+        if now < self._last_gained.get(workers[0].info.role, -_REVERSAL_WAIT_S) + _REVERSAL_WAIT_S:
+            return None
+        # A worker was sized for the role that it started in, so those that are away from it go first.
+        worker = min(workers, key=lambda each: (not each.info.is_switched, each.load))
+        switch = propose_switch(self._dispatcher, worker)
+        return switch if isinstance(switch, Switch) else None
