@@ -14,7 +14,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt \
     --extra-index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" torch
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[otel]' && rm -rf /src
 
 RUN useradd --uid 10001 --create-home kvbaton && install --directory --owner kvbaton /cache
 USER 10001

@@ -4,17 +4,15 @@
 
 x-kvbaton: &kvbaton
   image: kvbaton:${TORCH_BUILD:-cpu}
-  build:
-    context: ..
-    dockerfile: docker/Dockerfile
-    args:
-      TORCH_BUILD: ${TORCH_BUILD:-cpu}
+  pull_policy: never # the bootstrap service builds it, once for all four
   init: true
   restart: unless-stopped
   stop_grace_period: 40s
   environment: &environment
     KVBATON_CLUSTER_SECRET: ${KVBATON_CLUSTER_SECRET:?set it to 16 or more random characters}
     KVBATON_API_KEY: ${KVBATON_API_KEY:-}
+    KVBATON_ADMIN_API_KEY: ${KVBATON_ADMIN_API_KEY:-}
+    HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/cache
     - ${KVBATON_CONFIG:-../configs/default.yaml}:/etc/kvbaton.yaml:ro
@@ -27,10 +25,16 @@ x-health: &health
 services:
   bootstrap:
     <<: *kvbaton
-    command: [bootstrap, --host=0.0.0.0, --port=8998]
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        TORCH_BUILD: ${TORCH_BUILD:-cpu}
+    command: [bootstrap, --host=0.0.0.0, --port=8998, --health-port=8999]
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 8998), 3)"]
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8999/health', timeout=3)"]
 
   prefill:
     <<: *kvbaton
@@ -41,13 +45,14 @@ services:
       - --bootstrap=${BOOTSTRAP_HOST:-bootstrap}:8998
       - --host=0.0.0.0
       - --port=8100
+      - --health-port=8101
       - --advertise-host=${PREFILL_HOST:-prefill}
     environment:
       <<: *environment
       UCX_TLS: ${UCX_TLS:-tcp} # containers share neither memory nor process ids
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 8100), 3)"]
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8101/health', timeout=3)"]
 
   decode:
     <<: *kvbaton
@@ -58,13 +63,14 @@ services:
       - --bootstrap=${BOOTSTRAP_HOST:-bootstrap}:8998
       - --host=0.0.0.0
       - --port=8200
+      - --health-port=8201
       - --advertise-host=${DECODE_HOST:-decode}
     environment:
       <<: *environment
       UCX_TLS: ${UCX_TLS:-tcp}
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 8200), 3)"]
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8201/health', timeout=3)"]
 
   router:
     <<: *kvbaton

@@ -30,9 +30,15 @@ def compose(*overrides, **env):
     return yaml.safe_load(done.stdout)["services"]
 
 
-@pytest.mark.parametrize("overrides", [(), ("gpu",), ("two-hosts",), ("gpu", "two-hosts")], ids=str)
+@pytest.mark.parametrize("overrides", [(), ("gpu",), ("two-hosts",), ("gpu", "rdma", "two-hosts")], ids=str)
 def test_compose_accepts_the_files_and_what_they_mount_exists(overrides):
-    services = compose(*(f"compose.{name}.yaml" for name in overrides))
+    services = compose(*(f"compose.{name}.yaml" for name in overrides), HF_TOKEN="token")
+    assert [name for name, service in services.items() if "build" in service] == ["bootstrap"]
+    for worker in services["prefill"], services["decode"]:
+        transports = worker["environment"]["UCX_TLS"].split(",")
+        assert ("devices" in worker) == ("rc" in transports) == ("rdma" in overrides)
+        assert ("cuda_ipc" in transports) == ("gpu" in overrides)
+        assert worker["environment"]["HF_TOKEN"] == "token"
     assert set(services) == {"bootstrap", "router", "prefill", "decode", "prometheus", "grafana"}
     mounts = [mount for service in services.values() for mount in service["volumes"]]
     sources = [mount.split(":")[0] if isinstance(mount, str) else mount["source"] for mount in mounts]
@@ -53,14 +59,21 @@ def test_the_compose_commands_on_two_hosts_survive_a_partition(tmp_path, checkpo
     with two_hosts(tmp_path) as (near, far):
         services = compose(BOOTSTRAP_HOST=near.address, DECODE_HOST=near.address, PREFILL_HOST=far.address)
         placed = {"prefill": far, "decode": near, "router": near, "bootstrap": near}  # any order will do
+
+        def is_healthy(name):
+            return placed[name].run([sys.executable, *services[name]["healthcheck"]["test"][2:]]).wait() == 0
+
         for name, host in placed.items():
+            if name == "bootstrap":  # their ports are open, but they have joined nothing
+                with near.inside():
+                    until(lambda: Api("http://127.0.0.1:8201").http_status("/health") == 503, 200)
+                assert not any(map(is_healthy, ("prefill", "decode", "router")))
             arguments = [argument.replace("/etc/kvbaton.yaml", str(config)) for argument in services[name]["command"]]
             host.run([*KVBATON, *arguments], **services[name]["environment"])
         with near.inside():
             api = Api("http://127.0.0.1:30000")
             until(api.healthy, 200)
-            for name, host in placed.items():
-                assert host.run([sys.executable, *services[name]["healthcheck"]["test"][2:]]).wait() == 0
+            assert all(map(is_healthy, placed))
             assert {worker["host"] for worker in api.workers()} == {near.address, far.address}
             replies, moved = [api.complete(requests[0])], api.metric("kv_transfer_bytes_total")
             with api.stream(requests[1]) as events:
