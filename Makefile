@@ -93,7 +93,7 @@ helm-check: $(VENV)/.installed-test $(VENV)-kubernetes/.installed
 $(VENV)-clients/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --constraint constraints.txt $(TORCH_INDEX) torch
-	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers 'trl==1.20.*' ipython $(shell grep ^torch== constraints.txt)
+	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers 'trl==1.20.*' ipython pybase64 $(shell grep ^torch== constraints.txt)
 	$(@D)/bin/pip install --no-deps sglang==1.0.1  # for one script, which needs none of its GPU libraries
 	touch $@
 

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from benchmarks.neighbours import metric
 from benchmarks.servers import serve, show
+from kvbaton.engine.models.checkpoint import read_text_files, write_text_files
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert import default_model
 
@@ -90,20 +91,31 @@ def trl() -> None:
     )
 
 
+def _run_sglang_mode(client: Client, mode: str) -> None:
+    arguments, num_flushes = SGLANG_MODES[mode]
+    port, num_workers = client.url.rpartition(":")[2], len(client.call("/workers")["workers"])
+    before = metric(client, "cache_flushes_total")
+    with tempfile.NamedTemporaryFile("w") as log:
+        flags = f"--host 127.0.0.1 --port {port} --test-mode {mode} --max-new-tokens 24 {arguments}"
+        output = _output_of(_start(log, "-c", SGLANG, *flags.split()), log)
+    verdicts = json.loads(output.splitlines()[-1])
+    flushes = (metric(client, "cache_flushes_total") - before) / num_workers
+    if set(verdicts) != {1} or "✗" in output or flushes != num_flushes:
+        raise SystemExit(f"SGLang's {mode}, with {flushes:g} flushes:\n{output[-3000:]}")
+    show(f"SGLang's test_deterministic: {mode}", f"{len(verdicts)} verdicts passed, {flushes:g} flushes")
+
+
 def sglang() -> None:
     with serve("--open-admin-routes") as server:
-        client = server.client
-        port, num_workers = client.url.rpartition(":")[2], len(client.call("/workers")["workers"])
-        for mode, (arguments, num_flushes) in SGLANG_MODES.items():
-            before = metric(client, "cache_flushes_total")
-            with tempfile.NamedTemporaryFile("w") as log:
-                flags = f"--host 127.0.0.1 --port {port} --test-mode {mode} --max-new-tokens 24 {arguments}"
-                output = _output_of(_start(log, "-c", SGLANG, *flags.split()), log)
-            verdicts = json.loads(output.splitlines()[-1])
-            flushes = (metric(client, "cache_flushes_total") - before) / num_workers
-            if set(verdicts) != {1} or "✗" in output or flushes != num_flushes:
-                raise SystemExit(f"SGLang's {mode}, with {flushes:g} flushes:\n{output[-3000:]}")
-            show(f"SGLang's test_deterministic: {mode}", f"{len(verdicts)} verdicts passed, {flushes:g} flushes")
+        for mode in "single", "prefix", "p_vs_d":
+            _run_sglang_mode(server.client, mode)
+    # The last mode sends ids up to 50,000, past the default model's. So it gets a wider one, with random weights.
+    with tempfile.TemporaryDirectory() as folder:
+        write_text_files(Path(folder), read_text_files(default_model.folder()))
+        config = json.loads((default_model.folder() / "config.json").read_text()) | {"vocab_size": 50_176}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        with serve(f"--model-path={folder}", "--load-format=dummy", "--open-admin-routes") as server:
+            _run_sglang_mode(server.client, "radix_cache")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes 
 _TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
 _MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
 WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
-_OUTLIVED_WEIGHTS = "no worker has this request's weights any more"
+_OUTLIVED_WEIGHTS = "no worker with room for this request has its weights any more"
 
 
 class Dispatcher:
@@ -195,9 +195,7 @@ class Dispatcher:
         return [worker for worker in ready if worker.capacity >= num_tokens and worker.runs(generation)]
 
     def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
-        is_superseded = self.ledger and generation.root_key != self.ledger.current.root_key
-        holders = self._fitting("decode", generation, num_tokens=0)
-        if is_superseded and all(worker.info.context_length < seq.room_needed for worker in holders):
+        if self.ledger and generation.root_key != self.ledger.current.root_key:
             self.end_as_aborted(seq, _OUTLIVED_WEIGHTS)
         else:
             self.unassigned.setdefault(seq, self._clock())
