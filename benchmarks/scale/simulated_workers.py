@@ -49,7 +49,7 @@ class SimulatedWorker:
                 case {"type": "Describe"}:
                     self._send(_description())
                 case {"type": "Poll"}:
-                    self._send(messages.Report(False, [], {}, root_keys=[_WEIGHTS.root_key]))
+                    self._send(messages.Report(False, [], {}, root_keys=[_WEIGHTS.root_key], role=self._role))
                 case {"type": "Submit", "id": id}:
                     self.next_serials[id] = 0
 

@@ -201,6 +201,8 @@ class Worker(Process):
             self.core.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
         elif self.core.draining and (self.core.idle or self.world.now > self.exit_by):
             self.world.restarts += 1
+            views = (router.dispatcher.workers.get(self.id) for router in self.world.routers)
+            self.world.crashes += any(view and view.state != "draining" for view in views)  # as far as they can tell
             self.die()
         self.later(POLL_INTERVAL_S, self.tick)
 
@@ -568,7 +570,9 @@ class World:
         if output.error == WORKER_DEATHS_ERROR:
             self.culprits += prompt[0] == POISON
             # Two routers may each have a suspect on one worker. Another fault may also end a worker during a trial.
-            unlucky = self.crashes >= 2 or (self.poisoned and (self.faulty or len(self.routers) > 1))
+            # So may a culprit that a switch moved away just before its first worker died.
+            has_accomplice = self.faulty or len(self.routers) > 1 or self.switches_roles
+            unlucky = self.crashes >= 2 or (self.poisoned and has_accomplice)
             assert prompt[0] == POISON or unlucky, "an innocent request was blamed"
         elif output.error:
             capacities = [w.core.scheduler.capacity for w in self.workers() if w.core.state.role == "decode"]

@@ -50,11 +50,12 @@ class RemoteWorker:
         return has_weights and self.info.started_with.differs_only_in_weights(generation)
 
     def take_report(self, report: Report) -> None:
+        # The bootstrap service may have listed it with a switch that never reached it.
+        if self.state == "starting" or report.num_switches > self.info.num_switches:
+            self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.state = "draining" if report.draining else "ready"
         if report.flush_id or report.root_keys[-1:] != self.report.root_keys[-1:]:
             self._prefixes.clear()
-        if report.num_switches > self.info.num_switches:
-            self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.report = report
         self.last_report = self.last_heard
         self.capacity = self.info.context_length if report.capacity is None else report.capacity

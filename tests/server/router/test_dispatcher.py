@@ -28,7 +28,7 @@ def add_workers(dispatcher, contexts, role):
     ]
     dispatcher.receive("bootstrap", Members(infos, Ledger("", 0, WEIGHTS)))
     for info in infos:
-        dispatcher.receive(info.id, REPORT)
+        dispatcher.receive(info.id, replace(REPORT, role=role))
 
 
 def submit(dispatcher, tokens, max_tokens=16, deliver=None):
