@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import IO
 
 from kvbaton.cli.flags import command_line
 from kvbaton.server.options import ServerOptions
@@ -37,6 +38,7 @@ class ChildProcess:
     command: str
     options: ServerOptions
     environment: dict[str, str] = field(default_factory=dict)
+    inherited_file: IO[bytes] | None = None
     process: "subprocess.Popen[bytes] | None" = None
     started_at: float = 0.0
     restart_at: float = 0.0
@@ -48,6 +50,7 @@ class ChildProcess:
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,
             env=os.environ | secrets | self.environment | {_EXIT_WITH_STDIN: "1"},
+            pass_fds=[self.inherited_file.fileno()] if self.inherited_file else [],
             process_group=0,  # so that the terminal's Ctrl-C goes to the parent alone
         )
         self.started_at = time.monotonic()

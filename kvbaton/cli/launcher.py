@@ -20,6 +20,7 @@ from kvbaton.engine.hardware import free_host_memory, gpu_memory, num_cores
 from kvbaton.engine.models.updates import copy_checkpoint
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
+from kvbaton.server.worker import shared_cores
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,21 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
         )
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         workers.append(ChildProcess(f"{role} worker", "worker", own_options, environment))
+    has_kernel_threads = all(config.backend == "cpu" for config in configs.values())
+    if has_kernel_threads and not options.threads and 1 < len(workers) == sum(tp_sizes) <= num_cores():
+        _lend_idle_cores(workers)
     return workers
+
+
+def _lend_idle_cores(workers: list[ChildProcess]) -> None:
+    """Each gets a thread for every core, and owns as many cores as it had threads."""
+    board, start = shared_cores.new_board(num_cores()), 0
+    for worker in workers:
+        own_cores = range(start, start + (worker.options.threads or 1))
+        worker.environment |= shared_cores.environment_for(board, own_cores)
+        worker.inherited_file = board
+        worker.options = replace(worker.options, threads=num_cores())
+        start = own_cores.stop
 
 
 def _plan_processes(options: ServerOptions, http_port: int) -> list[ChildProcess]:

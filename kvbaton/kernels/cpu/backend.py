@@ -48,6 +48,7 @@ class CpuOps:
     def __init__(self, threads: int) -> None:
         self._launcher = Launcher(threads)
         self._launch, self.working_bytes = self._launcher.launch, self._launcher.working_bytes
+        self.share_cores = self._launcher.share_cores
         # An array with no rows stands for an argument that is absent.
         self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
 

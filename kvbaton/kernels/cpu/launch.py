@@ -2,7 +2,7 @@
 
 A kernel is `kernel(args, task, scratch)`.
 Each thread has a run of tasks, and then helps with the others'. Tasks write disjoint outputs, so who runs which
-cannot change a result.
+cannot change a result. So a thread on a borrowed core can leave after any task.
 """
 
 import math
@@ -62,7 +62,7 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @helper
-def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int) -> None:
+def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int, recall: int) -> None:
     """A thread waits for a command's tasks, not for the other threads, so one that is late holds up nobody."""
     function, tasks = command[1], command[2]
     args, scratch = np.int64(command.ctypes.data) + 8 * _HEADER, command[3] + thread * command[4]
@@ -70,7 +70,7 @@ def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads:
         owner, ran = (thread + turn) % threads, 0
         first, end = cdiv(owner * tasks, threads), cdiv((owner + 1) * tasks, threads)
         taken = done + (1 + owner) * spacing
-        while first + _look(taken) < end:
+        while first + _look(taken) < end and not _look(recall):
             task = first + _fetch_add(taken, 1)
             if task < end:
                 _invoke(function, args, task, scratch)
@@ -78,27 +78,32 @@ def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads:
         if (_fetch_add(done, ran) + ran if ran else _look(done)) == tasks:
             return
     spins = 0
-    while _look(done) < tasks:
+    while _look(done) < tasks and not _look(recall):
         spins += 1
         if spins > _SPINS:
             _yield()
 
 
 @helper
-def _work(program: np.ndarray, counters: np.ndarray, thread: int) -> None:
+def _work(program: np.ndarray, counters: np.ndarray, thread: int, recall: int) -> None:
     start, done = 0, np.int64(counters.ctypes.data)
     while start < len(program):
-        _command(program[start:], done, counters.strides[0], thread, len(counters) - 1)
+        _command(program[start:], done, counters.strides[0], thread, len(counters) - 1, recall)
+        if _look(done) < program[start + 2]:  # it was recalled, and the next command may not start before this ends
+            return
         start, done = start + program[start], done + 4
 
 
-def _run(program: np.ndarray, counters: np.ndarray) -> None:
-    """`counters` is zeros. A command's column counts its tasks done, then those taken from each thread's run."""
+def _run(program: np.ndarray, counters: np.ndarray, recalls: np.ndarray) -> None:
+    """`counters` is zeros. A command's column counts its tasks done, then those taken from each thread's run.
+
+    `recalls` has the address of a flag for each thread, which is set when its core's owner wants it back.
+    """
     if len(counters) == 2:
-        _work(program, counters, np.int64(0))
+        _work(program, counters, np.int64(0), recalls[0])
     else:
         for thread in numba.prange(len(counters) - 1):
-            _work(program, counters, np.int64(thread))
+            _work(program, counters, np.int64(thread), recalls[thread])
 
 
 class Launcher:
@@ -111,7 +116,24 @@ class Launcher:
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
         self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
         self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
-        self._run = self._compiler.parallel_function(_run, "void(int64[::1], int32[:, ::1])")
+        self._run = self._compiler.parallel_function(_run, "void(int64[::1], int32[:, ::1], int64[::1])")
+        self._never = np.zeros(1, np.int32)
+        self._own_recalls = np.full(self.threads, self._never.ctypes.data)
+        self._is_busy: np.ndarray | None = None
+
+    def share_cores(self, is_busy: np.ndarray, own: range) -> None:
+        """From now on, it uses a core that is not its own only while that core's int32 in `is_busy` is zero."""
+        self._is_busy = is_busy
+        self._recalls_by_core = is_busy.ctypes.data + is_busy.itemsize * np.arange(len(is_busy))
+        self._is_own = np.isin(np.arange(len(is_busy)), own)
+        self._own_recalls = self._own_recalls[: len(own)]
+
+    def _recalls(self) -> np.ndarray:
+        """One for each thread that may run now."""
+        if self._is_busy is None:
+            return self._own_recalls
+        borrowed = self._recalls_by_core[(self._is_busy == 0) & ~self._is_own]
+        return np.concatenate([self._own_recalls, borrowed])[: self.threads]
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """At most four bytes an element. Such rows are an odd number of cache lines apart, to spread over its sets."""
@@ -154,7 +176,9 @@ class Launcher:
         where = self._scratch[size].data_ptr(), 4 * size
         command = [_HEADER + len(values), 0, tasks, *where, *values]
         if self._recording is None:
-            self._execute(self._link([((kernel, *kinds), command)]), 1, self.threads if tasks > 1 else 1)
+            self._execute(
+                self._link([((kernel, *kinds), command)]), 1, self._recalls() if tasks > 1 else self._own_recalls[:1]
+            )
         else:
             self._recording.append(((kernel, *kinds), command))
 
@@ -165,12 +189,13 @@ class Launcher:
             program += command
         return np.array(program, np.int64)
 
-    def _execute(self, program: np.ndarray, commands: int, threads: int) -> None:
+    def _execute(self, program: np.ndarray, commands: int, recalls: np.ndarray) -> None:
+        threads = len(recalls)
         if threads > 1 and numba.get_num_threads() != threads:
             numba.set_num_threads(threads)  # a setting of the calling thread
         counters = self._counters(commands, threads)
         counters.fill(0)
-        self._run(program, counters)
+        self._run(program, counters, recalls)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording_thread, self._recording = threading.get_ident(), []
@@ -183,7 +208,7 @@ class Launcher:
             result = block.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())
 
         def replay() -> Tensor:
-            self._execute(program, commands, self.threads)
+            self._execute(program, commands, self._recalls())
             return result.clone()
 
         return replay

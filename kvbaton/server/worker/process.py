@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from typing import TYPE_CHECKING, cast
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.config import EngineConfig
@@ -23,9 +24,13 @@ from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.ranks import rendezvous, startup
+from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.watchdog import Watchdog
 from kvbaton.transport.storage.stores import open_store
+
+if TYPE_CHECKING:
+    from kvbaton.kernels.cpu.backend import CpuOps
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +59,9 @@ class WorkerProcess:
         from kvbaton.server.worker.weights.loader import UpdateLoader
 
         self._runner = runner = startup.load_runner(options, config, rank=0)
+        self._cores = SharedCores.inherited()
+        if self._cores:
+            cast("CpuOps", runner.ops).share_cores(self._cores.is_busy, self._cores.own)
         self._transport = startup.open_transport(options, runner)
         self._ranks = RankGroup(runner, self._transport)
         rendezvous.clean_up()
@@ -186,6 +194,8 @@ class WorkerProcess:
             return
         try:
             commands = self._core.handle(event, self._clock())
+            if self._cores:
+                self._cores.set_busy(bool(self._core.scheduler.in_flight))
             self._ranks.expect_writes(self._core.expects_writes)
             for command in commands:
                 self._executor.execute(command)
