@@ -91,7 +91,7 @@ def _past_each_limit() -> dict[str, tuple[str, Json]]:
         "context, in prose": (_COMPLETE, {"prompt": _SENTENCE * (CONTEXT // 10 + 1)}),
         "context, in a chat": (_CHAT, {"messages": [{"role": "user", "content": _SENTENCE * (CONTEXT // 10)}]}),
         "context, 8 MB of prose": (_COMPLETE, {"prompt": _SENTENCE * 180_000}),
-        "context, 8 MB of spaces": (_COMPLETE, {"prompt": " " * 8_000_000}),
+        "context, 8 MB of spaces": (_COMPLETE, {"prompt": " " * 8_000_000 + _SENTENCE * 3500}),
         "/tokenize": ("/tokenize", {"prompt": _SENTENCE * 53_000}),
         "/detokenize": ("/detokenize", {"tokens": [1] * 524_289}),
         "schema, bytes": (_CHAT, _with_schema({"description": "x" * (256 << 10)})),

@@ -131,7 +131,7 @@ class EngineConfig:
         for name, tensor in checkpoint.config.tensors.items():
             stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
             size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
-            total += size / num_ranks if tensor.sharded else size
+            total += tensor.copies * (size / num_ranks if tensor.sharded else size)
         return int(total)
 
     def _bytes_per_weight(self, fp8: bool, fp4: bool) -> float:

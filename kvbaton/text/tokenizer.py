@@ -108,11 +108,13 @@ class ModelTokenizer:
         """A long text is counted in pieces, to stop at the limit. Their tokens are not the text's, so none is kept."""
         if len(text) > max_tokens * self._max_token_chars:
             return True
-        if len(text.encode(errors="surrogatepass")) <= _LONG_TEXT_BYTES:
-            return False
-        at_least = 0
+        at_least, bytes_left = 0, len(text.encode(errors="surrogatepass"))
         for start in range(0, len(text), _PIECE_CHARS):
+            seems_to_fit = at_least * len(text) <= max_tokens * start
+            if seems_to_fit and bytes_left <= _LONG_TEXT_BYTES:  # the rest cannot add much, whatever it is
+                return False
             piece = text[start : start + _PIECE_CHARS]
+            bytes_left -= len(piece.encode(errors="surrogatepass"))
             at_least += len(self._ids(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
             if at_least > max_tokens:
                 return True

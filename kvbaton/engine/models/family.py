@@ -30,6 +30,7 @@ class TensorSpec(NamedTuple):
     widened: bool = False  # kept in `--dtype`, even if the checkpoint has it in FP8
     may_be_fp4: bool = False  # MXFP4, which stays four bits in memory
     ids_below: int = 0  # if set, it holds integers from 0 up to this
+    copies: float = 1  # in memory
 
 
 @dataclass(frozen=True)

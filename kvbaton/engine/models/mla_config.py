@@ -242,7 +242,9 @@ class MlaConfig(ModelConfig):
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         vector = TensorSpec((self.hidden_size,))
         vocabulary = TensorSpec((self.vocab_size, self.hidden_size), sharded=True)
-        yield EMBEDDING, vocabulary
+        # A tied head is packed apart from the embedding, and a draft head is some of its rows again, in int8.
+        draft_head = self.draft_vocab_size / self.vocab_size / 2 if self.draft_vocab_size < self.vocab_size else 0
+        yield EMBEDDING, vocabulary._replace(copies=1 + self.tie_word_embeddings + draft_head)
         yield "model.norm.weight", vector
         if not self.tie_word_embeddings:
             yield "lm_head.weight", vocabulary
