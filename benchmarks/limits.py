@@ -11,9 +11,11 @@ from benchmarks.servers import Peers, show
 from kvbaton.engine.hardware import num_cores
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.launch import Launcher
+from kvbaton.kernels.cpu.panels import HAS_AVX512
 from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, load, prefetch, splat
 
-_STEPS, _CHAINS = 20_000_000, 12
+_STEPS = 20_000_000
+_CHAINS = 12 if HAS_AVX512 else 6  # as many as the registers hold
 
 
 def _read(args: Pointer, task: int, scratch: Pointer) -> None:
@@ -33,7 +35,8 @@ def _multiply(args: Pointer, task: int, scratch: Pointer) -> None:
     g, h, i, j, k, m = x - 1, x - 2, x - 3, x - 4, x - 5, x - 6
     for _ in range(_STEPS):
         a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
+        if _CHAINS > 6:
+            g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
     out[task] = lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
 
 

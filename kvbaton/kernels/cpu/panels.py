@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
@@ -14,6 +15,7 @@ from kvbaton.kernels.quantization import FP4_VALUES
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
+_HAS_AVX2 = "+avx2" in _FEATURES
 PANEL = 2 * LANES if HAS_AVX512 else LANES
 # Weights are dealt out to this many planes, input by input. Several streams draw more from memory than one does.
 PLANES = 4
@@ -56,10 +58,22 @@ def _from_fp8(builder: ir.IRBuilder, line: ir.Value) -> list[ir.Value]:
     return [builder.fpext(builder.bitcast(part, halves), FLOATS) for part in _split(builder, bits)]
 
 
+def _from_fp4_by_halves(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+    """AVX2 looks up the eight sizes. A code shifted to the top has its sign in place; the table undoes the rest."""
+    half = ir.VectorType(I32, LANES // 2)
+    sizes = np.array(FP4_VALUES[:8], np.float32).view(np.int32) ^ (np.arange(8) << 28)
+    parts = (simd.shuffle(builder, codes, codes, list(range(i, i + half.count))) for i in (0, half.count))
+    low, high = (simd.call(builder, "llvm.x86.avx2.permd", half, ir.Constant(half, sizes.tolist()), x) for x in parts)
+    found = simd.shuffle(builder, low, high, list(range(LANES)))
+    return builder.bitcast(builder.xor(found, builder.shl(codes, words(28))), FLOATS)
+
+
 def _from_fp4(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
     """The low four bits of each word."""
     if HAS_AVX512:  # one instruction looks up all 16 values
         return simd.call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, ir.Constant(FLOATS, FP4_VALUES), codes)
+    if _HAS_AVX2:
+        return _from_fp4_by_halves(builder, codes)
     size, sign = builder.and_(codes, words(7)), builder.shl(builder.and_(codes, words(8)), words(28))
     normal = builder.add(builder.shl(size, words(22)), words(126 << 23))
     half_or_zero = builder.and_(builder.neg(size), words(126 << 23))
