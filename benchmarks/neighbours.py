@@ -20,6 +20,7 @@ from benchmarks.slice_model import CHUNK, SLICE
 from kvbaton.tools.clients.client import Client, Json
 
 _SLICE = (f"--model-path={SLICE}", "--load-format=dummy", "--speculative-algorithm=none")
+_COPY_WINDOW_S = 0.3
 
 
 def _body(length: int, seed: int, max_tokens: int = 1) -> Json:
@@ -73,8 +74,8 @@ def spread(peers: Peers) -> None:
     show("That prefix was computed, and sent", f"{computed / 8192:g} and {sent / 8192:g} times")
 
 
-def _added_pause(client: Client, event: Callable[[], object]) -> float:
-    """How much longer than usual a running stream's longest pause is during the event, in steps."""
+def _longest_pause(client: Client, event: Callable[[], object]) -> float:
+    """Of a running stream, in its usual steps, over the event's last moments. The page is copied in those."""
     arrivals = []
     with ThreadPoolExecutor(1) as thread:
         happening = None
@@ -86,22 +87,31 @@ def _added_pause(client: Client, event: Callable[[], object]) -> float:
                 happening.result()
                 break
     gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-    return max(gaps[19:]) / median(gaps) - 1
+    last = [gap for gap, ended in zip(gaps[19:], arrivals[20:], strict=True) if ended > arrivals[-1] - _COPY_WINDOW_S]
+    return max(last) / median(gaps)
 
 
 def large_pages(peers: Peers) -> None:
-    """The slice model with 4,096 tokens a page, which is 23 MB. Each prompt is one page."""
+    """The slice model with 4,096 tokens a page, which is 23 MB. Each prompt is one page.
+
+    The newcomer's own first step is long, since it attends to all that. So each is sent again, to find its page in the
+    pool, and the copy is charged with the difference.
+    """
     bodies = [_body(4097, seed) for seed in range(6)]
     with tempfile.TemporaryDirectory() as store:
         flags = (*_SLICE, "--page-size=4096", "--threads=1", f"--hicache-storage={store}")
         for name, more, figure in ("hand-off", (), "transferred"), ("store hit", ("--prefill-workers=0",), "cached"):
             with serve(*flags, *more) as server:
 
-                def send(body: Json, client: Client = server.client, figure: str = figure) -> None:
+                def send(body: Json, client: Client = server.client, figure: str = "cached") -> None:
                     reply = client.call("/v1/completions", body)
                     if (reply["stats"] | reply["usage"]["prompt_tokens_details"])[f"{figure}_tokens"] != 4096:
                         raise SystemExit(f"the page was not {figure}")
 
-                _, *pauses = [_added_pause(server.client, partial(send, body)) for body in bodies]  # the first records
-            figures = f"{median(pauses):.2f} steps ({min(pauses):.2f} to {max(pauses):.2f})"
+                pause = partial(_longest_pause, server.client)
+                rounds = [(pause(partial(send, body, figure=figure)), pause(partial(send, body))) for body in bodies]
+            del rounds[0]  # which records the passes
+            added = [copied - found for copied, found in rounds]
+            figures = f"{median(added):.2f} steps ({min(added):.2f} to {max(added):.2f})"
             show(f"23 MB pages: added to a stream's longest pause by a {name}", figures)
+            show("That pause with the page in the pool", f"{median(found for _, found in rounds):.2f} steps")
