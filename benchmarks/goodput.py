@@ -16,7 +16,7 @@ QUICK = replace(STEADY, ttft_target=2.5, tpot_target=0.2)
 
 def goodput(peers: Peers) -> None:
     """Both servers get the same arrivals, and each run is judged by both pairs of targets."""
-    with serve("--prefill-workers=0") as colocated, serve() as split:
+    with serve("--prefill-workers=0") as colocated, serve("--threads=1") as split:
         clients = {"colocated": colocated.client, "disaggregated": split.client}
         in_turn(partial(drive, workload=replace(STEADY, requests=4), load=4, poisson=False), clients, 1)
         runs = [in_turn(partial(drive, workload=STEADY, load=rate, poisson=True), clients, 1) for rate in RATES]
