@@ -76,7 +76,8 @@ def test_soak(deploy, reference, tmp_path):
             return Counter(under_two_kills=1)
         reply, wanted = join(events), expected[index]
         assert reply["choices"] == wanted["choices"], f"request {number}"
-        assert all(reply["stats"][key] == wanted["stats"][key] for key in ("drafted_tokens", "accepted_tokens"))
+        for key in "drafted_tokens", "accepted_tokens":
+            assert reply["stats"][key] == wanted["stats"][key], f"{requests[index]} {reply['stats']} {wanted['stats']}"
         return Counter(
             {key: reply["stats"][key] for key in ("retractions", "migrations", "recomputed_tokens")}, exact=1
         )

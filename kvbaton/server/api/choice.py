@@ -104,10 +104,11 @@ class Choice:
                 experts_end = len(output.routed_experts) - num_later * self._expert_bytes
                 delta.routed_experts += output.routed_experts[experts_start:experts_end]
                 experts_start = experts_end
-            yield delta
             if self.finish_reason:
-                self.counts.accepted_tokens -= max(0, num_accepted - index - 1)
+                self.counts.accepted_tokens -= max(0, num_accepted - index - 1)  # now, since the last event has it
+                yield delta
                 return
+            yield delta
 
     def _add_prompt_logprob(self, logprob: Logprob | None) -> None:
         position = self.params.first_scored - 1 + len(self._prompt_logprobs)

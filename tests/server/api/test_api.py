@@ -145,6 +145,9 @@ def test_every_kind_of_stop_at_each_offset_of_a_draft_run(pair, ascii_only):
         ends({"stop_token_ids": [tokens[n]]}, tokens.index(tokens[n]) + 1, tokens.index(tokens[n]), "stop")
         stop = text[n : n + 3]
         ends({"stop": ["never there", stop]}, text.index(stop) + 3, text.index(stop), "stop")
+        with pair.stream(request | {"stop": stop}) as events:
+            accepted = list(events)[-1]["stats"]["accepted_tokens"]
+        assert accepted == sum(full["draft_marks"][: text.index(stop) + 3])
     with pair.stream(request | {"stop": text[9:14]}) as events:
         assert join(list(events))["choices"][0]["text"] == text[: text.index(text[9:14])]
     pair.wait_clean()
