@@ -1,6 +1,7 @@
 """A worker's kernels on cores that another worker lends, and takes back."""
 
 import threading
+from functools import partial
 
 import psutil
 import torch
@@ -22,7 +23,9 @@ def busy_threads(work):
     return sum(each > 0.1 for each in spent)
 
 
-def test_a_core_is_used_only_while_its_owner_is_idle_and_no_bit_changes():
+def test_a_core_is_used_only_while_its_owner_is_idle_and_no_bit_changes(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as in a worker; torch's own threads would spin after each copy of a result
     ops, generator = CpuOps(2), torch.Generator().manual_seed(0)
     x, weight = (torch.randn(512, 512, generator=generator) / 20 for _ in range(2))
     matrix = ops.pack(weight)

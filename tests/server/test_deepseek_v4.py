@@ -74,11 +74,13 @@ def test_retraction_the_host_tier_the_store_and_a_death(deploy, references, tmp_
     reference = references("v4", **options)
     cluster = deploy("v4", **options | {"max_total_tokens": 3 * 256, "hicache_storage": tmp_path})
     cluster.decode.set(hold_steps=True)  # until two are running, which cannot both grow to a second page
-    with ThreadPoolExecutor(1) as thread:
-        checking = thread.submit(reference.check, cluster, [body(220 + n, 60, temperature=1) for n in range(3)])
-        until(lambda: cluster.metric("num_requests_running", "decode") == 2)
+    requests, answers = [body(225, 60, temperature=1), body(254, 200, temperature=1)], []  # the later grows first
+    with ThreadPoolExecutor(2) as threads:
+        for request in requests:
+            answers.append(threads.submit(cluster.complete, request))
+            until(lambda: cluster.metric("num_requests_running", "decode") == len(answers))
         cluster.decode.set(step_delay=0.02)
-        replies = checking.result()
+    replies = reference.check(cluster, requests, [answer.result() for answer in answers])
     assert sum(reply["stats"]["retractions"] for reply in replies) > 0
     assert cluster.metric("host_hits_total", "decode") > 0
 

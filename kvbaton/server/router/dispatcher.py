@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
 _TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
 _MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
+_SHOWN_AS_LOST_S = 4.0  # at least, so that whoever watches `/workers` can tell silence from death
 WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
 _OUTLIVED_WEIGHTS = "no worker with room for this request has its weights any more"
 
@@ -169,7 +170,7 @@ class Dispatcher:
             if now - worker.last_heard > self._peer_timeout_s:
                 if worker.state != "lost":
                     self._lose(worker, "silent", crashed=False)
-                if not worker.listed:
+                if not worker.listed and now - worker.last_heard > _SHOWN_AS_LOST_S + self._peer_timeout_s:
                     del self.workers[id]
         reports = (worker.report for worker in self.ready_workers("decode"))
         is_loading = any(report.is_loading and not report.load_failure for report in reports)  # retries never end
