@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     default_model,
+    degrees,
     goodput,
     limits,
     neighbours,
@@ -32,6 +33,7 @@ PARTS = {
     "drafts": default_model.drafts,
     "loads": default_model.loads,
     "growth": slice_model.growth,
+    "degrees": degrees.degrees,
     "penalties": penalties.penalties,
     "goodput": goodput.goodput,
     "short": neighbours.short_behind_long,

@@ -1,4 +1,4 @@
-"""Integer division and rounding, upwards."""
+"""Integer division and rounding."""
 
 
 def cdiv(count: int, size: int) -> int:
@@ -8,3 +8,7 @@ def cdiv(count: int, size: int) -> int:
 
 def round_up(count: int, size: int) -> int:
     return count + -count % size
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -18,14 +18,22 @@ def dry_run(options: ServerOptions) -> str:
         memory = free_host_memory() // config.num_local_ranks
     pool_tokens = config.num_pool_pages(memory) * config.page_size
     token_bytes = config.layout.page_bytes / config.page_size
-    link_gbits = options.prompt_rate * token_bytes * 8 / 1e9
+    degrees, ranks = config.degrees, config.degrees.num_ranks
+    rank_bytes = max(len(config.layout.bytes_of(stage)) for stage in config.stages) / config.page_size
+    handed_bytes = degrees.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
+    gbits_per_byte = options.prompt_rate * 8 / 1e9
+    shape = f"{ranks} (--tp-size {degrees.tp}, --dp-size {degrees.dp}, --pp-size {degrees.pp})"
     lines = {
-        "ranks": f"{options.tp_size}, with {memory / 1e9:.1f} GB each",
-        "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB",
-        "bytes per token": f"{token_bytes:,.0f}, on every rank",
-        "pool capacity": f"{pool_tokens:,} tokens ({pool_tokens * token_bytes / 1e9:.2f} GB), "
-        f"or {pool_tokens / config.context_length:.1f} full contexts",
-        "link speed": f"{link_gbits:.2f} Gbit/s into each decode rank, at {options.prompt_rate:,.0f} "
-        f"prompt tokens a second; {options.tp_size * link_gbits:.2f} for {options.tp_size}",
+        "ranks": f"{shape}, with {memory / 1e9:.1f} GB each",
+        "layers per stage": ", ".join(str(len(stage.layers)) for stage in config.stages),
+        "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB at most",
+        "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
+        "pool capacity": f"{degrees.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
+        f"({pool_tokens * rank_bytes / 1e9:.2f} GB a rank), or {pool_tokens / config.context_length:.1f} full contexts",
+        "hand-off": f"{handed_bytes:,.0f} bytes a token into this worker, which is {degrees.tp} x its state",
+        "link speed": f"{gbits_per_byte * rank_bytes / degrees.dp:.2f} Gbit/s into each decode rank, at "
+        f"{options.prompt_rate:,.0f} prompt tokens a second; {gbits_per_byte * handed_bytes:.2f} in all",
     }
+    if degrees.pp == 1:
+        del lines["layers per stage"]
     return "\n".join(f"{name:18}{value}" for name, value in lines.items())

@@ -11,6 +11,8 @@ from kvbaton.cli.settings import Setting, normal_name
 _RENAMED = {
     "model_path": "model",
     "tp_size": "tp tensor_parallel_size",
+    "dp_size": "dp data_parallel_size",
+    "pp_size": "pp pipeline_parallel_size",
     "context_length": "max_model_len",
     "max_running_requests": "max_num_seqs",
     "chunked_prefill_size": "max_num_batched_tokens",
@@ -35,7 +37,7 @@ TRANSLATED = {
 _IGNORED_SWITCHES = """
     trust_remote_code enable_metrics enable_cache_report enable_prompt_tokens_details enable_request_id_headers
     enable_auto_tool_choice enable_reasoning enable_chunked_prefill enable_mixed_chunk enable_hierarchical_cache
-    enable_deterministic_inference enable_expert_parallel enable_eplb
+    enable_deterministic_inference enable_expert_parallel enable_eplb enable_dp_lm_head
     enforce_eager disable_cuda_graph enable_torch_compile async_scheduling disable_overlap_schedule skip_server_warmup
     disable_custom_all_reduce enable_p2p_check enable_flashinfer_allreduce_fusion disable_shared_experts_fusion
     sleep_on_idle log_requests enable_log_requests disable_log_requests disable_log_stats disable_uvicorn_access_log
@@ -55,12 +57,7 @@ _IGNORED_WITH_VALUES = """
 _SWITCHES = {f"{negation}{name}" for name in _IGNORED_SWITCHES.split() for negation in ("", "no_")}
 IGNORED = _SWITCHES | set(_IGNORED_WITH_VALUES.split())
 
-_DEGREES = {  # refused, unless they are 1
-    "dp dp_size data_parallel_size": "for replicas, use --decode-workers and --prefill-workers",
-    "pp pp_size pipeline_parallel_size": "to span hosts, use --tp-size with --nnodes on `kvbaton worker`",
-}
 _ALTERNATIVES = {
-    "enable_dp_attention enable_dp_lm_head": "leave it out: attention heads are divided among --tp-size ranks",
     "tokenizer tokenizer_path": "put the tokenizer's files in the model's folder",
     "skip_tokenizer_init": "leave it out: a prompt may always be token ids",
     "revision": "download that revision, and give its folder as the model",
@@ -80,7 +77,7 @@ _ALTERNATIVES = {
     "base_gpu_id gpu_id_step": "set CUDA_VISIBLE_DEVICES",
     "ssl_keyfile ssl_certfile root_path": "put a reverse proxy in front",
 }
-REFUSED = {name: advice for names, advice in (_DEGREES | _ALTERNATIVES).items() for name in names.split()}
+REFUSED = {name: advice for names, advice in _ALTERNATIVES.items() for name in names.split()}
 _REFUSED_VALUES = {
     ("quantization", "fp8"): "leave it out: an FP8 checkpoint is served as FP8",
     ("chunked_prefill_size", "-1"): "prompts are always chunked, which changes no answer; give a size",
@@ -96,8 +93,6 @@ def is_ignored(setting: Setting) -> bool:
     name, values, _ = setting
     if name == "max_model_len":
         return values in (["-1"], ["auto"])  # as much as fits
-    if any(name in names.split() for names in _DEGREES):
-        return values == ["1"]
     return name in IGNORED or name.partition(".")[0] in IGNORED
 
 

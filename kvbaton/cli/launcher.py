@@ -45,44 +45,47 @@ def share_devices(device: str, num_ranks: int) -> list[RankShare]:
 
 def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     """Divides this host's cores, memory and GPUs among the workers. Decode workers get the cores that are left over."""
-    roles = [("decode", options.decode_tp_size or options.tp_size)] * options.decode_workers
-    roles += [("prefill", options.prefill_tp_size or options.tp_size)] * options.prefill_workers
-    tp_sizes = [tp_size for _, tp_size in roles]
-    options = replace(options, tp_slices=options.tp_slices or math.lcm(*tp_sizes))
-    shares = share_devices(options.device, sum(tp_sizes))
+    roles = ["decode"] * options.decode_workers + ["prefill"] * options.prefill_workers
+    degrees = {role: options.for_role(role).degrees for role in roles}
+    options = replace(options, tp_slices=options.tp_slices or math.lcm(*(each.tp for each in degrees.values())))
+    all_ranks = sum(degrees[role].num_ranks for role in roles)
+    shares = share_devices(options.device, all_ranks)
     memory = min(share.memory for share in shares)
-    configs = {size: EngineConfig(replace(options, tp_size=size)) for size in sorted(set(tp_sizes), reverse=True)}
-    pool_tokens = {size: config.num_pool_pages(memory) * config.page_size for size, config in configs.items()}
+    configs = {role: EngineConfig(options.for_role(role)) for role in degrees}
+    num_pages = {role: config.num_pool_pages(memory) for role, config in configs.items()}
     # Workers load an update at the same moment, so none can tell alone whether the memory that it sees is its own.
     fits_twice = all(
-        2 * config.weight_bytes + config.num_pool_pages(memory) * config.layout.page_bytes < _TWO_COPIES_SHARE * memory
-        for config in configs.values()
+        2 * config.stage_weight_bytes(stage) + num_pages[role] * len(config.layout.bytes_of(stage))
+        < _TWO_COPIES_SHARE * memory
+        for role, config in configs.items()
+        for stage in config.stages
     )
-    cores_per_rank, spare_cores = divmod(num_cores(), sum(tp_sizes))
+    cores_per_rank, spare_cores = divmod(num_cores(), all_ranks)
     workers = []
-    for role, tp_size in roles:
-        own_shares, shares = shares[:tp_size], shares[tp_size:]
+    for role in roles:
+        num_ranks = degrees[role].num_ranks
+        own_shares, shares = shares[:num_ranks], shares[num_ranks:]
         gpus = [share.gpu for share in own_shares if share.gpu]
         if len(set(gpus)) < len(gpus):
-            raise ValueError(f"a worker of {tp_size} ranks needs {tp_size} GPUs, and this host has {len(set(gpus))}")
-        spare_cores -= tp_size
+            raise ValueError(
+                f"a worker of {num_ranks} ranks needs {num_ranks} GPUs, and this host has {len(set(gpus))}"
+            )
+        spare_cores -= num_ranks
         cores = cores_per_rank + 1 if spare_cores >= 0 else cores_per_rank
         own_options = replace(
-            options,
+            options.for_role(role),
             host=_LOOPBACK,
             port=None,
             bootstrap=bootstrap,
-            disaggregation_mode=role,
-            tp_size=tp_size,
             threads=options.threads or max(1, cores),
-            max_total_tokens=pool_tokens[tp_size],
+            max_total_tokens=num_pages[role] * configs[role].page_size,
             mem_fraction_static=None,
             update_weights_in_place=options.update_weights_in_place or not fits_twice,
         )
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         workers.append(ChildProcess(f"{role} worker", "worker", own_options, environment))
     has_kernel_threads = all(config.backend == "cpu" for config in configs.values())
-    if has_kernel_threads and not options.threads and 1 < len(workers) == sum(tp_sizes) <= num_cores():
+    if has_kernel_threads and not options.threads and 1 < len(workers) == all_ranks <= num_cores():
         _lend_idle_cores(workers)
     return workers
 
@@ -104,7 +107,8 @@ def _plan_processes(options: ServerOptions, http_port: int) -> list[ChildProcess
         bootstrap_port = unused.getsockname()[1]
     bootstrap = join_address(_LOOPBACK, bootstrap_port)
     workers = _plan_workers(options, bootstrap)
-    router_options = replace(options, port=http_port, bootstrap=bootstrap, min_workers=len(workers))
+    num_groups = sum(worker.options.dp_size for worker in workers)
+    router_options = replace(options, port=http_port, bootstrap=bootstrap, min_workers=num_groups)
     return [
         ChildProcess("router", "router", router_options),
         ChildProcess("bootstrap service", "bootstrap", replace(options, host=_LOOPBACK, port=bootstrap_port)),
@@ -140,7 +144,7 @@ def _with_weight_copies(options: ServerOptions, stack: ExitStack) -> ServerOptio
     """Trainers overwrite their folder, which may be --model-path too. A worker that restarts needs what it held."""
     if not (options.admin_api_key or options.open_admin_routes):
         return options
-    config = EngineConfig(replace(options, tp_size=1))
+    config = EngineConfig(replace(options, tp_size=1, dp_size=1, pp_size=1))
     if config.weight_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
         log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
         return options

@@ -73,19 +73,19 @@ def _worker(options: ServerOptions) -> int:
         print(dry_run(options))
         return 0
     rank, options = start_ranks(options)
-    if rank > 0:
+    loop = asyncio.new_event_loop()  # not asyncio.run, which would put Ctrl-C off until the model had loaded
+    if not options.degrees.is_leader(rank):
         from kvbaton.server.worker.ranks.follower import run_follower
 
-        run_follower(options, rank)
+        loop.run_until_complete(run_follower(options, rank))
     from kvbaton.server.worker.process import WorkerProcess
 
     async def run(options: ServerOptions) -> int:
-        worker = WorkerProcess(options)
+        worker = WorkerProcess(options, rank)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
         return await worker.run()
 
-    # Not asyncio.run, which would put Ctrl-C off until the model had loaded.
-    return asyncio.new_event_loop().run_until_complete(run(options))
+    return loop.run_until_complete(run(options))
 
 
 def _router(options: ServerOptions) -> int:

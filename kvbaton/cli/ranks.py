@@ -8,12 +8,14 @@ from dataclasses import replace
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
+from kvbaton.rounding import divisors
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.worker.ranks import rendezvous
 
 log = logging.getLogger(__name__)
 
 _RANK_VARIABLE = "KVBATON_RANK"  # set in a rank that another process has started
+_DEGREES = "--tp-size, --dp-size and --pp-size"
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
@@ -23,13 +25,15 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
     if _RANK_VARIABLE in env or not _TORCHRUN_VARIABLES.issubset(env):
         return options
     world_size = int(env["WORLD_SIZE"])
-    if options.tp_size not in (1, world_size):
-        raise ValueError(f"--tp-size is {options.tp_size}, but WORLD_SIZE is {world_size}")
+    if options.tp_size == 1:  # it takes up the ranks that the other degrees leave
+        num_groups = 1 if options.enable_dp_attention else options.dp_size
+        options = replace(options, tp_size=max(1, world_size // (num_groups * options.pp_size)))
+    if options.degrees.num_ranks != world_size:
+        raise ValueError(f"{_DEGREES} make {options.degrees.num_ranks} ranks, but WORLD_SIZE is {world_size}")
     env[_RANK_VARIABLE] = env["RANK"]
     env[rendezvous.URL_VARIABLE] = "env://"
     return replace(
         options,
-        tp_size=world_size,
         nnodes=world_size // int(env.get("LOCAL_WORLD_SIZE", 1)),
         dist_init_addr=f"{env['MASTER_ADDR']}:{env['MASTER_PORT']}",
     )
@@ -37,12 +41,16 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
 
 def start_ranks(options: ServerOptions) -> tuple[int, ServerOptions]:
     """Returns this process's rank, and its options. The first rank on each host starts the others there."""
-    ranks_per_host, uneven = divmod(options.tp_size, options.nnodes)
-    if uneven or options.node_rank >= options.nnodes:
-        raise ValueError("--nnodes must divide --tp-size, and --node-rank be below --nnodes")
+    num_ranks = options.degrees.num_ranks
+    ranks_per_host, uneven = divmod(num_ranks, options.nnodes)
+    if uneven:
+        valid = ", ".join(map(str, divisors(num_ranks)))
+        raise ValueError(f"--nnodes must divide the {num_ranks} ranks that {_DEGREES} make; these do: {valid}")
+    if options.node_rank >= options.nnodes:
+        raise ValueError("--node-rank must be below --nnodes")
     if options.nnodes > 1 and not options.dist_init_addr:
         raise ValueError("--nnodes needs --dist-init-addr, where node 0 listens for the others")
-    if options.tp_size == 1:
+    if num_ranks == 1:
         return 0, options
     options = replace(options, threads=options.threads or max(1, num_cores() // ranks_per_host))
     if _RANK_VARIABLE in os.environ:

@@ -34,6 +34,7 @@ class Batch(NamedTuple):
     carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; otherwise -1
     rows: Rows
     columns: Mapping[Column, Tensor]  # those that the models asked for
+    experts_to_pass_on: list[Tensor] | None = None  # a stage before the last gathers its routers' choices here
 
 
 ForwardPass = Callable[[Batch], Tensor]
@@ -74,16 +75,21 @@ class BatchRunner:
     def run(self, forward: ForwardPass, sequences: list[SequenceRows]) -> Tensor:
         num_rows = sum(len(seq.tokens) for seq in sequences)
         num_recorded_rows = self._ops.recorded_rows(num_rows) if self.recording else 0
-        self._fill(sequences, num_padding=max(0, num_recorded_rows - num_rows))
-        context = self._context_bucket(max(seq.start + len(seq.tokens) for seq in sequences))
         if not num_recorded_rows:
-            return forward(self._batch(num_rows, context))
-        replay = self._recorded(forward, num_recorded_rows, context)
+            return forward(self.lay_out(sequences))
+        self._fill(sequences, num_padding=num_recorded_rows - num_rows)
+        replay = self._recorded(forward, num_recorded_rows, self._context_bucket(sequences))
         result = replay()
         return result[:num_rows] if num_recorded_rows > num_rows else result
 
-    def _context_bucket(self, longest: int) -> int:
+    def lay_out(self, sequences: list[SequenceRows]) -> Batch:
+        """For a pass that is not recorded. The batch is good until the next one."""
+        self._fill(sequences, num_padding=0)
+        return self._batch(sum(len(seq.tokens) for seq in sequences), self._context_bucket(sequences))
+
+    def _context_bucket(self, sequences: list[SequenceRows]) -> int:
         """Buckets double, so there are few of them and few recordings."""
+        longest = max(seq.start + len(seq.tokens) for seq in sequences)
         doublings = ((longest - 1) // self._smallest_context).bit_length()
         return self._smallest_context << doublings
 

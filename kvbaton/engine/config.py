@@ -2,15 +2,18 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
+from kvbaton.engine.distributed.degrees import Stage, split_layers
 from kvbaton.engine.hardware import gpu_memory
 from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import cdiv, divisors
 
 _DEFAULT_POOL_TOKENS = 32768
 _DEFAULT_MEMORY_SHARE = 0.8
@@ -36,8 +39,11 @@ class EngineConfig:
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
         self.context_length = self._choose_context_length()
+        self.degrees = options.degrees
         self.num_shards = self._choose_num_shards()
-        self.num_local_ranks = max(1, options.tp_size // options.nnodes)
+        self._check_num_groups()
+        self.stages = self._choose_stages()
+        self.num_local_ranks = max(1, self.degrees.num_ranks // options.nnodes)
         models = [checkpoint.config for checkpoint in self.checkpoints.values()]
         self.page_size = options.page_size or max(model.DEFAULT_PAGE_SIZE for model in models)
         self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
@@ -50,6 +56,8 @@ class EngineConfig:
             if not self.model.routed_experts.layers:
                 raise ValueError(f"--enable-return-routed-experts is set, but {options.model_path} has no experts")
             page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
+        if "draft" in page_fields:  # the last stage has all of a draft model
+            page_fields["draft"] = [field._replace(layer=None) for field in page_fields["draft"]]
         self.layout = PageLayout(page_fields, self.page_size)
 
     def _open(self, path: str) -> Checkpoint:
@@ -101,16 +109,34 @@ class EngineConfig:
         return length
 
     def _choose_num_shards(self) -> int:
-        tp_size = self.options.tp_size
+        tp_size = self.degrees.tp
         num_shards = self.options.tp_slices or tp_size
-        most = math.gcd(*self.model.sharded_sizes())
-        valid = [degree for degree in range(1, most + 1) if most % degree == 0]
+        valid = divisors(math.gcd(*self.model.sharded_sizes()))
         for flag, value in (("--tp-size", tp_size), ("--tp-slices", num_shards)):
             if value not in valid:
                 raise ValueError(f"{flag} {value} does not divide this model; these do: {', '.join(map(str, valid))}")
         if num_shards % tp_size:
             raise ValueError(f"--tp-slices {num_shards} is not a multiple of --tp-size {tp_size}")
         return num_shards
+
+    def _check_num_groups(self) -> None:
+        """Each rank gets at least one expert. They need not divide evenly."""
+        tp_size, dp_size, _ = self.degrees
+        if dp_size == 1:
+            return
+        if not self.model.routed_experts.layers:
+            raise ValueError("--dp-size must be 1 for a model without experts; use --decode-workers for replicas")
+        most = self.model.n_routed_experts // tp_size
+        if dp_size > most:
+            raise ValueError(f"--dp-size {dp_size} leaves a rank without experts; at this --tp-size, 1 to {most} work")
+        if self.backend == "reference":
+            raise ValueError("--dp-size must be 1 with --kernel-backend reference, which rounds no expert's output")
+
+    def _choose_stages(self) -> list[Stage]:
+        num_layers = self.model.num_hidden_layers
+        if self.degrees.pp > num_layers:
+            raise ValueError(f"--pp-size {self.degrees.pp} leaves a stage without layers; 1 to {num_layers} work")
+        return split_layers(num_layers, self.degrees.pp)
 
     @property
     def fixed_draft_depth(self) -> int | None:
@@ -122,16 +148,33 @@ class EngineConfig:
 
     @property
     def weight_bytes(self) -> int:
-        """On each rank. A draft model is small, so every rank has all of it."""
-        return sum(self.bytes_of(checkpoint, owner) for owner, checkpoint in self.checkpoints.items())
+        """On the rank that has most."""
+        return max(map(self.stage_weight_bytes, self.stages))
 
-    def bytes_of(self, checkpoint: Checkpoint, owner: str = "target") -> int:
-        num_ranks = self.options.tp_size if owner == "target" else 1
+    def stage_weight_bytes(self, stage: Stage) -> int:
+        """On each of its ranks. A draft model is small, so every rank of the last stage has all of it."""
+        total = self.bytes_of(self.checkpoints["target"], stage)
+        if stage.is_last and (draft := self.checkpoints.get("draft")):
+            total += self._count_bytes(draft, lambda tensor: tensor.copies)
+        return total
+
+    def bytes_of(self, checkpoint: Checkpoint, stage: Stage) -> int:
+        """Of the served model, or an update of it, on each rank of that stage."""
+
+        def share(tensor: TensorSpec) -> float:
+            copies = tensor.copies * stage.has(tensor.layer)
+            if tensor.is_embedding:  # its other copies are heads
+                copies = self.model.embeds_on(stage) + (tensor.copies - 1) * stage.is_last
+            return copies / (self.degrees.tp if tensor.sharded else 1) / (self.degrees.dp if tensor.is_expert else 1)
+
+        return self._count_bytes(checkpoint, share)
+
+    def _count_bytes(self, checkpoint: Checkpoint, share: Callable[[TensorSpec], float]) -> int:
         total = 0.0
         for name, tensor in checkpoint.config.tensors.items():
             stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
             size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
-            total += tensor.copies * (size / num_ranks if tensor.sharded else size)
+            total += share(tensor) * size
         return int(total)
 
     def _bytes_per_weight(self, fp8: bool, fp4: bool) -> float:
@@ -144,22 +187,25 @@ class EngineConfig:
         return ITEM_BYTES[self.dtype]
 
     def num_pool_pages(self, free_bytes: int) -> int:
-        """How many pages to allocate. `free_bytes` is measured before the weights are loaded."""
+        """How many pages to allocate. `free_bytes` is a rank's, measured before the weights are loaded."""
+        return min(self._num_pages_on(stage, free_bytes) for stage in self.stages)
+
+    def _num_pages_on(self, stage: Stage, free_bytes: int) -> int:
         options = self.options
-        page_bytes = self.layout.page_bytes
+        page_bytes = len(self.layout.bytes_of(stage))
         if options.max_total_tokens:
             budget = free_bytes * (options.mem_fraction_static or 1.0)
             required = cdiv(options.max_total_tokens, self.page_size)
         else:
             budget = free_bytes * (options.mem_fraction_static or _DEFAULT_MEMORY_SHARE)
             required = _MIN_POOL_PAGES
-        weight_bytes = self.weight_bytes
+        weight_bytes = self.stage_weight_bytes(stage)
         fitting = int(budget - weight_bytes) // page_bytes
         if fitting < required:
             raise ValueError(
                 f"the pool does not fit: {required * self.page_size} tokens take "
                 f"{required * page_bytes / 1e9:.3g} GB and the weights {weight_bytes / 1e9:.3g} GB, "
-                f"of {budget / 1e9:.3g} GB for a worker (see --max-total-tokens and --mem-fraction-static)"
+                f"of {budget / 1e9:.3g} GB for a rank (see --max-total-tokens and --mem-fraction-static)"
             )
         if options.max_total_tokens:
             return required

@@ -15,24 +15,25 @@ def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, i
     share of its own, so a long one still finishes. A page that several sequences lack is computed by one of them,
     and the others then find it in the cache.
     """
+    keys_taken = {seq.shareable_key(seq.next_page_index) for seq in prefilling if seq.num_in_flight} - {None}
+    prefilling = [seq for seq in prefilling if seq.num_unscheduled]
     if not prefilling:
         return {}
     oldest = prefilling[0]
-    reserved = min(oldest.num_missing, max(1, chunk_size // _OLDEST_SHARE))
+    reserved = min(oldest.num_unscheduled, max(1, chunk_size // _OLDEST_SHARE))
     budget = chunk_size - reserved
     shares: dict[Sequence, int] = {}
-    keys_taken: set[bytes] = set()
-    for seq in sorted(prefilling, key=lambda seq: seq.num_missing):
+    for seq in sorted(prefilling, key=lambda seq: seq.num_unscheduled):
         if seq is oldest:
             budget += reserved
         if not budget:
             continue
         key = seq.shareable_key(seq.next_page_index)
-        if key in keys_taken:
+        if key in keys_taken and not seq.num_in_flight:
             continue
         if key:
             keys_taken.add(key)
-        shares[seq] = min(budget, seq.num_missing)
+        shares[seq] = min(budget, seq.num_unscheduled)
         budget -= shares[seq]
     return shares
 

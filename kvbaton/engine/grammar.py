@@ -119,10 +119,9 @@ class GrammarMatchers:
         while sum(compiled.num_bytes for compiled in cached.values()) > MAX_CACHE_BYTES:
             del cached[max(cached, key=lambda grammar: cached[grammar].num_bytes)]
 
-    def begin_step(self, sequence_ids: Collection[str]) -> None:
-        """Forget the sequences that are not in it."""
+    def keep_only(self, sequence_ids: Collection[str]) -> None:
         self._progress = {id: progress for id, progress in self._progress.items() if id in sequence_ids}
-        self.errors = {}
+        self.errors = {id: error for id, error in self.errors.items() if id in sequence_ids}
 
     def allowed_tokens(self, id: str, grammar: str, answer: list[int], num_drafts: int) -> Tensor:
         """The mask after `answer`, whose last `num_drafts` tokens may yet be rejected."""

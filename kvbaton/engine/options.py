@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.rounding import divisors
+
 MAX_DRAFT_DEPTH = 16
 
 
@@ -33,9 +36,12 @@ class EngineOptions:
     )
     threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
 
-    tp_size: int = flag(1, "parallel", "ranks in a worker", low=1, high=1024)
+    tp_size: int = flag(1, "parallel", "ranks that divide each layer's heads among them", low=1, high=1024)
+    dp_size: int = flag(1, "parallel", "groups of --tp-size ranks, each with its own requests", low=1, high=1024)
+    pp_size: int = flag(1, "parallel", "pipeline stages, each of --dp-size groups", low=1, high=1024)
+    enable_dp_attention: bool = flag(False, "parallel", "--tp-size counts the ranks of all the groups, as in SGLang")
     tp_slices: int | None = flag(
-        None, "parallel", "the same on every worker, and a multiple of each one's ranks (default: --tp-size)", low=1
+        None, "parallel", "the same on every worker, and a multiple of each --tp-size (default: --tp-size)", low=1
     )
     nnodes: int = flag(1, "hosts", "hosts that this worker's ranks are divided among", low=1)
 
@@ -74,3 +80,11 @@ class EngineOptions:
         choices=("auto", *map(str, range(MAX_DRAFT_DEPTH + 1))),
         metavar="N|auto",
     )
+
+    @property
+    def degrees(self) -> Degrees:
+        tp_size, uneven = divmod(self.tp_size, self.dp_size if self.enable_dp_attention else 1)
+        if uneven:
+            valid = ", ".join(map(str, divisors(self.tp_size)))
+            raise ValueError(f"with --enable-dp-attention, --dp-size must divide --tp-size; these do: {valid}")
+        return Degrees(tp_size, self.dp_size, self.pp_size)

@@ -3,21 +3,8 @@
 import torch
 
 from kvbaton.engine.device import InputBuffer
+from kvbaton.engine.step_deltas import catch_up
 from kvbaton.lru import LRU
-
-
-def catch_up(copy: list[int], pages: list[int]) -> int:
-    """Make `copy` equal to `pages`. Returns how many of its entries were kept: all, or none if any was replaced.
-
-    Prefix reuse and retraction replace a sequence's pages, and a stale one would be another request's. So the lists
-    are compared, which takes about a nanosecond a page.
-    """
-    num_kept = len(copy)
-    copy += pages[num_kept:]
-    if copy == pages:
-        return num_kept
-    copy[:] = pages
-    return 0
 
 
 class PageTables:

@@ -60,8 +60,7 @@ class Sampler:
         self._sampled = sampled
         self._histories = SummaryCache(lambda seq: TokenHistory(seq, vocab_size, ops.device))
 
-    def begin_step(self, sequences: list[ScheduledSequence]) -> None:
-        """Forget the sequences that are not in it."""
+    def keep_only(self, sequences: list[ScheduledSequence]) -> None:
         self._histories.keep_only(sequences)
 
     def sample(self, logits: Tensor, rows: list[SampleRow]) -> list[int]:

@@ -1,6 +1,7 @@
 """Decides which sequences hold pages, and what each step runs. The same for every role; integers only."""
 
 from bisect import insort
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -13,6 +14,7 @@ from kvbaton.engine.fairness import pages_freed, share_chunk, should_wait_for_pr
 from kvbaton.engine.sequence import Priority, SamplingParams, Sequence, SequenceStatus
 from kvbaton.engine.speculative.tuner import DraftDepthTuner
 from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.rounding import cdiv
 
 _REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
 _SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
@@ -26,6 +28,7 @@ class SchedulerConfig:
     max_running: int  # sequences that hold pages
     fixed_draft_depth: int | None = 0  # None: tuned while serving
     prefix_caching: bool = True
+    num_stages: int = 1  # of the pipeline, which is how many steps can be in flight
 
 
 class Admission(NamedTuple):
@@ -46,6 +49,13 @@ class StepOutcome:
     num_prefill_tokens: int = 0
 
 
+@dataclass
+class _StepInFlight:
+    tuner: DraftDepthTuner  # a tuner must see each step end before it chooses for the next, so each place has one
+    sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)  # whose pages it holds
+    seconds: float = 0.0
+
+
 class Scheduler:
     """There is no prefill or decode phase, only each sequence's computed count catching up with its tokens.
 
@@ -64,12 +74,14 @@ class Scheduler:
 
     A page that has a key is never written. The choices of a request share even their prompt's partial last page: the
     first to have it publishes it, and each then goes on in a copy, which its next step makes.
+
+    With pipeline stages, each `update` ends the oldest of several steps. A prompt's chunks follow one another through
+    them. A sequence that samples is in one at a time, so those are spread evenly over the steps.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.allocator = PageAllocator(config.num_pages)
-        self._tuner = DraftDepthTuner(config.fixed_draft_depth)
         # Each in that order.
         self.waiting: list[Sequence] = []
         self.filling: list[Sequence] = []
@@ -79,13 +91,19 @@ class Scheduler:
             SequenceStatus.FILLING: self.filling,
             SequenceStatus.RUNNING: self.running,
         }
-        self.in_flight: dict[Sequence, ScheduledSequence] = {}  # the running step, which holds these sequences' pages
+        # Oldest first. `schedule` fills the last, and `update` empties the first and makes it the last.
+        self._steps = deque(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)) for _ in range(config.num_stages))
+        self._about_to_yield: list[Sequence] = []  # they get no new step, so that all can be retracted together
         self.capacity = config.num_pages * config.page_size  # for one sequence, in tokens. The caller may lower it
         self.num_retractions = 0
         self._groups: dict[str, list[Sequence]] = {}  # each in order of arrival
         self._group_share = max(1, config.max_running // _REQUEST_SHARE)
         self._num_arrivals = 0
         self._out_of_pages = False  # a running sequence could not grow in the last step
+
+    @property
+    def in_flight(self) -> list[Sequence]:
+        return [seq for step in self._steps for seq in step.sequences]
 
     def new_sequence(
         self,
@@ -136,8 +154,11 @@ class Scheduler:
                     return
                 only_short = True
                 continue
-            if not all(map(self._can_retract, victims)):
+            if not all(map(_can_retract, victims)):
                 return  # they soon can be, or will have finished; until then nothing else may take the room
+            if any(victim.num_in_flight for victim in victims):
+                self._about_to_yield = victims
+                return
             for victim in victims:
                 self._retract(victim)
             if victims and self._victims_for(seq, num_slots) != []:
@@ -190,10 +211,10 @@ class Scheduler:
         self._move(seq, SequenceStatus.WAITING)
 
     def remove(self, seq: Sequence) -> None:
-        """If the running step holds its pages, `update` releases them."""
+        """If a step holds its pages, `update` releases them."""
         self._move(seq, SequenceStatus.REMOVED)
         self._leave_group(seq)
-        if seq in self.in_flight:
+        if seq.num_in_flight:
             return
         if not seq.shares_pages:
             for page in seq.pages:
@@ -201,30 +222,42 @@ class Scheduler:
         self._release_pages(seq)
 
     def schedule(self) -> StepPlan:
-        """The next step: a chunk of prompt tokens, and every pending token with its drafts."""
-        assert not self.in_flight, "one step at a time"
+        """The next step: a chunk of prompt tokens, and the pending tokens with their drafts."""
+        step = self._steps[-1]
+        assert not step.sequences, "one new step for each update"
         plan = StepPlan()
-        depth = self._tuner.choose(len(self.running))
         self._out_of_pages = False
         for seq in self.running:
-            if seq.num_missing:
+            if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
-        shares = share_chunk([seq for seq in self.running if seq.num_missing], self.config.chunk_size)
-        for seq in list(self.running):
+        candidates = [seq for seq in self.running if seq not in self._about_to_yield]
+        shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
+        decoding = [seq for seq in candidates if seq.params and not seq.num_missing]
+        batch_size = cdiv(len(decoding), self.config.num_stages)
+        batch = set([seq for seq in decoding if not seq.num_in_flight][:batch_size])
+        depth = step.tuner.choose(len(shares) + len(batch))
+        for seq in candidates:
             if seq.status is not SequenceStatus.RUNNING:
                 continue  # it has just been retracted
+            if seq.num_in_flight and self._out_of_pages:
+                continue  # so that it can be retracted, once its chunks are through
             if seq in shares:
                 self._schedule(seq, shares[seq], num_drafts=0, plan=plan)
-            elif seq.params and not seq.num_missing:
+            elif seq.params and seq in batch:
                 self._schedule(seq, 1, _num_drafts(seq, seq.params, depth), plan)
         return plan
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
-        """Take in the running step's results. The caller removes the sequences that have finished."""
-        step, self.in_flight = self.in_flight, {}
-        self._tuner.observe(list(step.values()), results, seconds)
+        """Take in the oldest step's results. The caller removes the sequences that have finished."""
+        self._about_to_yield = []  # `admit` will say again
+        for step in self._steps:
+            step.seconds += seconds
+        oldest = self._steps.popleft()
+        self._steps.append(_StepInFlight(oldest.tuner))
+        oldest.tuner.observe(list(oldest.sequences.values()), results, oldest.seconds)
         outcome = StepOutcome()
-        for (seq, scheduled), result in zip(step.items(), results, strict=True):
+        for (seq, scheduled), result in zip(oldest.sequences.items(), results, strict=True):
+            seq.num_in_flight -= scheduled.stop - scheduled.start
             if scheduled.copy_from is not None:
                 self.allocator.release(scheduled.copy_from)
             if not scheduled.samples:
@@ -279,10 +312,6 @@ class Scheduler:
                 return later[:num_victims]
         return None
 
-    def _can_retract(self, seq: Sequence) -> bool:
-        """A prefill worker's sequences are left to finish, since they end with their prompts."""
-        return seq.status is SequenceStatus.RUNNING and seq not in self.in_flight and seq.params is not None
-
     def _retract(self, seq: Sequence) -> None:
         seq.counts.retractions += 1
         self.num_retractions += 1
@@ -290,20 +319,24 @@ class Scheduler:
 
     def _schedule(self, seq: Sequence, num_tokens: int, num_drafts: int, plan: StepPlan) -> None:
         """A lack of pages never shortens a draft run, so a request's drafts are the same on every path."""
-        stop = seq.num_computed + num_tokens
+        start = seq.num_computed + seq.num_in_flight
+        stop = start + num_tokens
         if seq.params and stop + num_drafts > self.capacity:
-            seq.min_length = stop + num_drafts
-            return self._retract(seq)  # so that it holds up nobody
+            if not seq.num_in_flight:
+                seq.min_length = stop + num_drafts
+                self._retract(seq)  # so that it holds up nobody
+            return
         index = seq.next_page_index
         first_page = seq.pages[index] if seq.ends_in_partial_page else None
         if not (self._grow(seq, stop + num_drafts, plan) and self._make_writable(seq, plan)):
             self._out_of_pages = True
             return
-        self.in_flight[seq] = ScheduledSequence(
+        seq.num_in_flight += num_tokens
+        scheduled = self._steps[-1].sequences[seq] = ScheduledSequence(
             id=seq.id,
             tokens=seq.tokens,
             pages=seq.pages,
-            start=seq.num_computed,
+            start=start,
             stop=stop,
             samples=stop > seq.num_cacheable,
             num_drafts=num_drafts,
@@ -313,7 +346,15 @@ class Scheduler:
             copy_from=None if first_page == seq.pages[index] else first_page,  # the step takes over the hold on it
             root_key=seq.root_key,
         )
-        plan.sequences.append(self.in_flight[seq])
+        plan.sequences.append(scheduled)
+
+    def _retract_last(self, for_seq: Sequence) -> bool:
+        """Returns whether there was one after `for_seq`, and no step had it."""
+        last = self.running[-1]
+        if last is for_seq or last.num_in_flight:
+            return False
+        self._retract(last)
+        return True
 
     def _grow(self, seq: Sequence, num_tokens: int, plan: StepPlan) -> bool:
         """Get pages for that many tokens, from later sequences if need be."""
@@ -321,9 +362,8 @@ class Scheduler:
         if num_needed <= 0:
             return True
         while num_needed > self.allocator.num_available:
-            if self.running[-1] is seq:
+            if not self._retract_last(seq):
                 return False
-            self._retract(self.running[-1])
         allocation = self.allocator.allocate(num_needed)
         seq.pages += allocation.pages
         plan.evicted += allocation.evicted
@@ -336,9 +376,8 @@ class Scheduler:
         if (key := allocator.key_of(page)) is None:
             return True
         while allocator.ref_counts[page] > 1 and not allocator.num_available:
-            if self.running[-1] is seq:
+            if not self._retract_last(seq):
                 return False
-            self._retract(self.running[-1])
         is_wanted = self._is_wanted_by_another_choice(seq)
         if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
             allocation = allocator.allocate(1)
@@ -371,6 +410,11 @@ class Scheduler:
             self.allocator.release(page)
         seq.pages = []
         seq.num_computed = 0
+
+
+def _can_retract(seq: Sequence) -> bool:
+    """A prefill worker's sequences are left to finish, since they end with their prompts."""
+    return seq.status is SequenceStatus.RUNNING and seq.params is not None
 
 
 def _num_drafts(seq: Sequence, params: SamplingParams, depth: int) -> int:

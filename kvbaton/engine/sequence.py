@@ -108,6 +108,7 @@ class Sequence:
     min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0
+    num_in_flight: int = 0  # tokens after those, in steps that have not finished; drafts do not count
     num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported, or are not wanted
     recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
@@ -126,6 +127,11 @@ class Sequence:
     @property
     def num_missing(self) -> int:
         return self.num_cacheable - self.num_computed
+
+    @property
+    def num_unscheduled(self) -> int:
+        """Of the missing tokens."""
+        return max(0, self.num_missing - self.num_in_flight)
 
     @property
     def num_cacheable(self) -> int:

@@ -1,13 +1,27 @@
 """A step as its changes since the step before, so that what goes to the other ranks does not grow with the context."""
 
+from collections import ChainMap, deque
 from typing import NamedTuple
 
-from kvbaton.engine.page_tables import catch_up
 from kvbaton.engine.step import ScheduledSequence
 
 
+def catch_up(copy: list[int], pages: list[int]) -> int:
+    """Make `copy` equal to `pages`. Returns how many of its entries were kept: all, or none if any was replaced.
+
+    Prefix reuse and retraction replace a sequence's pages, and a stale one would be another request's. So the lists
+    are compared, which takes about a nanosecond a page.
+    """
+    num_kept = len(copy)
+    copy += pages[num_kept:]
+    if copy == pages:
+        return num_kept
+    copy[:] = pages
+    return 0
+
+
 class SequenceDelta(NamedTuple):
-    """A sequence that was not in the step before keeps nothing, and so is sent whole."""
+    """A sequence that was in none of the last steps keeps nothing, and so is sent whole."""
 
     num_tokens_kept: int
     num_pages_kept: int
@@ -21,13 +35,17 @@ class _Sent(NamedTuple):
 
 
 class StepEncoder:
-    """Each step that it encodes must be decoded, in order, by every decoder."""
+    """Each step that it encodes must be decoded, in order, by every decoder.
 
-    def __init__(self) -> None:
-        self._sent: dict[str, _Sent] = {}  # the last step's sequences
+    Both remember a step for each pipeline stage, since a sequence that decodes is in only one of so many.
+    """
+
+    def __init__(self, num_stages: int = 1) -> None:
+        self._sent: deque[dict[str, _Sent]] = deque(maxlen=num_stages)  # the latest first
 
     def encode(self, sequences: list[ScheduledSequence]) -> list[SequenceDelta]:
-        before, self._sent = self._sent, {}
+        before = ChainMap(*self._sent)
+        self._sent.appendleft({})
         deltas = []
         for seq in sequences:
             sent = before.get(seq.id)
@@ -36,24 +54,24 @@ class StepEncoder:
             num_pages_kept = catch_up(sent.pages, seq.pages)
             rest = seq._replace(tokens=seq.tokens[sent.num_tokens :], pages=seq.pages[num_pages_kept:])
             deltas.append(SequenceDelta(sent.num_tokens, num_pages_kept, rest))
-            self._sent[seq.id] = _Sent(seq.tokens, len(seq.tokens), sent.pages)
+            self._sent[0][seq.id] = _Sent(seq.tokens, len(seq.tokens), sent.pages)
         return deltas
 
 
 class StepDecoder:
     """It extends a sequence's lists in place, as the scheduler does, because the runner's caches know it by them."""
 
-    def __init__(self) -> None:
-        self._received: dict[str, ScheduledSequence] = {}  # the last step's sequences
+    def __init__(self, num_stages: int = 1) -> None:
+        self._received: deque[dict[str, ScheduledSequence]] = deque(maxlen=num_stages)  # the latest first
 
     def decode(self, deltas: list[SequenceDelta]) -> list[ScheduledSequence]:
-        sequences = []
+        before, sequences = ChainMap(*self._received), []
         for num_tokens_kept, num_pages_kept, seq in deltas:
-            tokens = self._received[seq.id].tokens if num_tokens_kept else []
-            pages = self._received[seq.id].pages if num_pages_kept else []
+            tokens = before[seq.id].tokens if num_tokens_kept else []
+            pages = before[seq.id].pages if num_pages_kept else []
             assert (len(tokens), len(pages)) == (num_tokens_kept, num_pages_kept), "a step was missed"
             tokens += seq.tokens
             pages += seq.pages
             sequences.append(seq._replace(tokens=tokens, pages=pages))
-        self._received = {seq.id: seq for seq in sequences}
+        self._received.appendleft({seq.id: seq for seq in sequences})
         return sequences

@@ -53,6 +53,9 @@ class Rows(NamedTuple):
     tables: Tensor  # int32 [sequences, pages]
     context: int  # every position is below this
 
+    def only(self, part: slice) -> Rows:
+        return self._replace(positions=self.positions[part], sequences=self.sequences[part])
+
 
 class Window(NamedTuple):
     """The latest `size` keys of each row. Keys are (latent, RoPE) pairs of fields, all of the same types."""
@@ -151,6 +154,9 @@ class Ops(Protocol):
         limit: float = math.inf,
     ) -> Tensor:
         """Add each row's chosen experts to the residual, in order. A choice outside the stack is another rank's."""
+
+    def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        """The sum that `experts` ends with. `places` says which row of `outputs` each choice has; -1 is none."""
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None

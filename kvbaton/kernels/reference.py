@@ -174,6 +174,12 @@ class ReferenceOps:
                 out[row] += weight * (down.widened(expert) @ hidden.double())
         return out.float()
 
+    def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        out = residual.double()
+        for row, choice in (places >= 0).nonzero().tolist():
+            out[row] += weights[row, choice] * outputs[places[row, choice]].double()
+        return out.float()
+
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:

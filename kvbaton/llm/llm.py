@@ -47,8 +47,8 @@ def _read_options(flags: dict[str, Any]) -> ServerOptions:
     for field in fields(options):
         if field.name not in _FLAGS and getattr(options, field.name) != getattr(ambient, field.name):
             raise ValueError(f"{field.name} is for `kvbaton serve`, and LLM runs in this process alone")
-    if options.tp_size > 1:
-        raise ValueError(f"LLM has one rank; tp_slices={options.tp_size} gives the bits of {options.tp_size}")
+    if (degrees := options.degrees).num_ranks > 1:
+        raise ValueError(f"LLM has one rank; tp_slices={degrees.tp} gives the bits of {degrees.num_ranks}")
     if options.model_path is None:
         default_model.prepare()
         return replace(options, model_path=str(default_model.folder()))

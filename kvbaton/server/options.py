@@ -1,6 +1,7 @@
 """The servers' flags, on top of the engine's. Each field is one, and its group says which commands take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from kvbaton.engine.options import EngineOptions, flag
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S
@@ -27,8 +28,12 @@ class ServerOptions(EngineOptions):
     prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
     decode_workers: int = flag(1, "workers", "decode processes", low=1, high=256)
 
-    prefill_tp_size: int | None = flag(None, "workers", "ranks in a prefill worker (default: --tp-size)", low=1)
-    decode_tp_size: int | None = flag(None, "workers", "ranks in a decode worker (default: --tp-size)", low=1)
+    prefill_tp_size: int | None = flag(None, "workers", "--tp-size for prefill workers", low=1, high=1024)
+    decode_tp_size: int | None = flag(None, "workers", "--tp-size for decode workers", low=1, high=1024)
+    prefill_dp_size: int | None = flag(None, "workers", "--dp-size for prefill workers", low=1, high=1024)
+    decode_dp_size: int | None = flag(None, "workers", "--dp-size for decode workers", low=1, high=1024)
+    prefill_pp_size: int | None = flag(None, "workers", "--pp-size for prefill workers", low=1, high=1024)
+    decode_pp_size: int | None = flag(None, "workers", "--pp-size for decode workers", low=1, high=1024)
 
     node_rank: int = flag(0, "hosts", "which of those hosts this is", low=0)
     dist_init_addr: str | None = flag(None, "hosts", "where host 0 listens for the others", metavar="HOST:PORT")
@@ -88,4 +93,11 @@ class ServerOptions(EngineOptions):
     )
     auto_roles: bool = flag(False, "api", "switch workers between prefill and decode as the load changes")
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)
-    min_workers: int = flag(1, "start", "report healthy only once this many workers have joined", low=1)
+    min_workers: int = flag(
+        1, "start", "report healthy only once this many workers, or data-parallel groups, have joined", low=1
+    )
+
+    def for_role(self, role: str) -> Self:
+        """With the degrees that `serve` gives a worker of that role."""
+        sizes = {name: getattr(self, f"{role}_{name}") for name in ("tp_size", "dp_size", "pp_size")}
+        return replace(self, disaggregation_mode=role, **{name: size for name, size in sizes.items() if size})

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+_WHOLE_PAGE = slice(None)
+
 
 class Range(NamedTuple):
     source: int  # byte offsets into the two regions
@@ -13,28 +15,37 @@ class Range(NamedTuple):
     size: int
 
 
-class DeviceRegion(Protocol):
-    """Bytes that the host reaches only by copies. Indexing copies, and is over when it returns."""
+class CopiedPages(Protocol):
+    """Pages that the host reaches only by copies, such as a GPU's. Indexing copies, and is over when it returns."""
 
-    shape: tuple[int, ...]
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, page: int, /) -> np.ndarray: ...
+
+    def __setitem__(self, page: int, content: np.ndarray, /) -> None: ...
+
+    def copy_out(self, page: int, out: np.ndarray, /) -> None: ...
+
+    def checksums(self, pages: list[int], part: slice) -> list[int]: ...
+
+    def pinned(self, pages: int) -> np.ndarray: ...
+
+
+class DeviceRegion(CopiedPages, Protocol):
     nbytes: int
     address: int
     gpu: int | None
 
     def reshape(self, size: int, /) -> "DeviceRegion": ...
 
-    def __getitem__(self, index: int | slice) -> np.ndarray: ...
+    def __getitem__(self, index: int | slice, /) -> np.ndarray: ...
 
-    def __setitem__(self, index: int | slice, content: np.ndarray) -> None: ...
-
-    def copy_out(self, index: int | slice, out: np.ndarray) -> None: ...
-
-    def checksums(self, pages: list[int]) -> list[int]: ...
-
-    def pinned(self, pages: int) -> np.ndarray: ...
+    def __setitem__(self, index: int | slice, content: np.ndarray, /) -> None: ...
 
 
-Region = np.ndarray | DeviceRegion
+Pages = np.ndarray | CopiedPages  # what a tier needs
+Region = np.ndarray | DeviceRegion  # what a transport needs
 
 
 class Transport(Protocol):
@@ -59,9 +70,9 @@ def checksum(page: np.ndarray | bytes | memoryview, label: bytes) -> int:
     return xxhash.xxh3_64_intdigest(page, xxhash.xxh3_64_intdigest(label))  # type: ignore[arg-type]
 
 
-def page_checksums(pool: Region, pages: list[int], labels: list[bytes]) -> list[int]:
+def page_checksums(pool: Pages, pages: list[int], labels: list[bytes], part: slice = _WHOLE_PAGE) -> list[int]:
     """A device sums its own pages. Both ends of a copy do the same, since the fingerprint names the backend."""
     if isinstance(pool, np.ndarray):
-        return [checksum(pool[page], label) for page, label in zip(pages, labels, strict=True)]
-    sums = (total.to_bytes(8, "little", signed=True) for total in pool.checksums(pages))
+        return [checksum(pool[page, part], label) for page, label in zip(pages, labels, strict=True)]
+    sums = (b"%d" % total for total in pool.checksums(pages, part))
     return [checksum(total, label) for total, label in zip(sums, labels, strict=True)]

@@ -47,7 +47,7 @@ def test_a_vllm_command_line():
         tool_call_parser="glm",
         sampling_defaults="model",
     )
-    expected = "--trust-remote-code --pp --reasoning-parser --enable-auto-tool-choice --compilation-config.mode"
+    expected = "--trust-remote-code --reasoning-parser --enable-auto-tool-choice --compilation-config.mode"
     assert ignored == expected.split()
 
 
@@ -58,7 +58,7 @@ def test_an_sglang_command_line():
     )
     speculation = {"speculative_algorithm": "mtp", "speculative_num_steps": "3"}
     assert options == ServerOptions("a/b", tp_size=8, mem_fraction_static=0.8, kv_cache_dtype="bfloat16", **speculation)
-    assert len(ignored) == 5
+    assert len(ignored) == 4
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,6 @@ def test_the_model_may_stand_alone_anywhere(line):
     [
         ("a/b --served-model-name x y", "'y' follows no flag that takes it"),
         ("--model a/b c/d", "'c/d' follows no flag that takes it"),
-        ("--dp 8", "--dp is not supported; for replicas, use --decode-workers"),
         ("--lora-modules a=b c=d", "--lora-modules is not supported; merge the adapter"),
         ("-q fp8", "-q fp8 is not supported; leave it out"),
         ("--dtype half", "--dtype takes one of auto, float32, bfloat16, not 'half'"),
@@ -137,7 +136,7 @@ def test_ignored_flags_get_one_log_line():
     done = run_kvbaton("worker", model, "--dry-run", "--tp", "2", "--trust-remote-code", "--reasoning-parser", "glm45")
     (line,) = done.stderr.splitlines()
     assert line.endswith("ignoring flags that kvbaton does not need: --trust-remote-code, --reasoning-parser")
-    assert re.match(r"ranks +2,", done.stdout)
+    assert re.match(r"ranks +2 ", done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +165,7 @@ def test_origins_are_a_list_in_either_spelling_and_must_have_a_scheme():
 
 def test_no_hint_leads_to_a_flag_that_does_something_else():
     """Flags of theirs that we do not know, and opposites of ours. Each looks like one that we have."""
-    lookalikes = """cp-size dcp-size attn-cp-size moe-dp-size moe-dense-tp-size prefill-pp-size decode-dp-size
+    lookalikes = """cp-size dcp-size attn-cp-size moe-dp-size moe-dense-tp-size prefill-cp-size
         enable-radix-cache disable-chunked-prefix-cache max-num-partial-prefills max-total-num-tokens mamba-ssm-dtype
         mamba-block-size soft-watchdog-timeout admin-key nccl-port data-parallel-rank completion-template
         hf-chat-template-name speculative-draft-load-format quantization-param-path tool-parser-plugin model-impl

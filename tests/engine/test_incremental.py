@@ -92,6 +92,7 @@ def test_page_tables_equal_the_lists():
 def test_ngram_drafts_are_those_of_a_new_drafter():
     drafter = NgramDrafter()
     for step in random_steps():
+        drafter.keep_only(step)
         assert drafter.draft(step) == NgramDrafter().draft(step)
 
 
@@ -99,16 +100,20 @@ def over_the_wire(deltas):
     return msgspec.convert(msgspec.msgpack.decode(msgspec.msgpack.encode(deltas)), list[SequenceDelta])
 
 
-def test_a_follower_gets_the_leaders_steps():
-    encoder, decoder = StepEncoder(), StepDecoder()
+@pytest.mark.parametrize("num_stages", [1, 3])
+def test_a_follower_gets_the_leaders_steps(num_stages):
+    encoder, decoder = StepEncoder(num_stages), StepDecoder(num_stages)
     for step in random_steps():
         assert decoder.decode(over_the_wire(encoder.encode(step))) == step
 
 
-def test_a_follower_is_sent_only_what_is_new_and_keeps_its_lists():
-    encoder, decoder = StepEncoder(), StepDecoder()
+@pytest.mark.parametrize("num_stages", [1, 3])
+def test_a_follower_is_sent_only_what_is_new_and_keeps_its_lists(num_stages):
+    encoder, decoder = StepEncoder(num_stages), StepDecoder(num_stages)
     seq = ScheduledSequence("a", [1] * 1000, list(range(125)), start=999, stop=1000)
     (first,) = decoder.decode(over_the_wire(encoder.encode([seq])))
+    for _ in range(num_stages - 1):
+        decoder.decode(encoder.encode([]))
     seq.tokens.append(2)
     seq.pages.append(7)
     (delta,) = encoder.encode([seq])

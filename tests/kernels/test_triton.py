@@ -113,7 +113,7 @@ def test_the_full_size_models_build_on_the_meta_device(name, billions):
     assert own == {f"{module}.weight" for module in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
     model, weights, _ = build(REAL[name], "fp8_e4m3", CompilingOps())
     assert not weights.unread
-    assert model.mtp.layer.mlp.shards[0].gate_up.weight.dtype == torch.float8_e4m3fn
+    assert model.mtp.layer.mlp.shards.shards[0].stack.gate_up.weight.dtype == torch.float8_e4m3fn
     size = {field.name: field.num_bytes for field in config.page_fields("fp8_e4m3", 1)}
     assert size["0.latent"] + size["0.latent_scale"] + size["0.rope"] == 656
     assert size["0.index"] + size["0.index_scale"] == 132

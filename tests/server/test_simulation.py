@@ -16,7 +16,7 @@ def test_every_seed_ends_exact_and_clean():
     for seed in range(600):
         world = simulate(seed)
         seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
-        seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls)
+        seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls, full_pipelines=world.deepest == 3)
         for router in world.routers:
             seen += router.dispatcher.counters
         for worker in world.workers():
@@ -25,7 +25,7 @@ def test_every_seed_ends_exact_and_clean():
     paths += " recomputed_tokens host_hits store_hits role_switches"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
-    assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10
+    assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
 
 
 def without(page, field):

@@ -22,6 +22,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvbaton.engine.distributed.degrees import Degrees
 from tests.support import ROOT, faults, forced, tiny
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
@@ -129,7 +130,7 @@ class Api:
     def update(self, path, version=""):
         return self.complete({"model_path": str(path), "weight_version": version}, "/update_weights_from_disk")
 
-    def traces(self):
+    def traces(self, pages=True):
         """Only a `Cluster` watches its workers' steps."""
 
     def wait_clean(self):
@@ -171,6 +172,22 @@ class Role:
         return (self.folder / "log").read_text() if (self.folder / "log").exists() else ""
 
 
+class Ranks(list):
+    """A worker's processes, rank 0 first."""
+
+    def __init__(self, roles, degrees):
+        super().__init__(roles)
+        self.leaders = [role for rank, role in enumerate(roles) if degrees.is_leader(rank)]
+
+    def set(self, **rules):
+        for role in self:
+            role.set(**rules)
+
+    def kill(self):
+        for role in self:
+            role.kill()
+
+
 class Cluster(Api):
     """`prefill` and `decode` list each worker's own flags."""
 
@@ -184,7 +201,7 @@ class Cluster(Api):
         self.router = self.start("router", {"port": port, "bootstrap": self.address, **dict(router)})
         self.prefills = [self.add("prefill", **own) for own in prefill]
         self.decodes = [self.add("decode", **own) for own in decode]
-        self.prefill, self.decode = self.prefills[0] if prefill else None, self.decodes[0]
+        self.prefill, self.decode = next(iter(self.prefills), None), next(iter(self.decodes), None)
 
     def start(self, command, options):
         self.roles.append(Role(self.folder / f"{len(self.roles)}-{command}", command, options))
@@ -192,6 +209,12 @@ class Cluster(Api):
 
     def add(self, role, **own):
         return self.start("worker", self.options | {"disaggregation_mode": role} | own)
+
+    def add_ranks(self, role, **own):
+        """A worker with each rank started as a host of its own. So all start quickly, and are watched and steered."""
+        degrees = Degrees(*(own.get(name, 1) for name in ("tp_size", "dp_size", "pp_size")))
+        own |= {"nnodes": degrees.num_ranks, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+        return Ranks([self.add(role, **own, node_rank=rank) for rank in range(degrees.num_ranks)], degrees)
 
     def wait_for(self, *workers):
         def ready():
@@ -205,17 +228,18 @@ class Cluster(Api):
         (pid,) = until(lambda: [worker["pid"] for worker in self.workers(role) if worker["running"]])
         return next(worker for worker in self.roles if worker.pid == pid)
 
-    def traces(self):
+    def traces(self, pages=True):
         """By seed: the drafts and page digests of every step, wherever it ran and however often."""
         steps = {}
         for path in self.folder.glob("*/trace.jsonl"):
             for line in path.read_text().split("\n")[:-1]:
-                steps.setdefault(int(line[1 : line.index(",")]), set()).add(line)
+                steps.setdefault(int(line[1 : line.index(",")]), set()).add(line if pages else line.rpartition("[")[0])
         return steps
 
     def __enter__(self):
         try:
-            self.wait_for(*self.prefills, *self.decodes)
+            if self.decodes:
+                self.wait_for(*self.prefills, *self.decodes)
         except BaseException:
             self.__exit__()
             raise
@@ -234,9 +258,10 @@ class Reference(Cluster):
     def __init__(self, folder, model, **options):
         super().__init__(folder, model, prefill=(), disable_radix_cache=True, **options)
 
-    def differences(self, cluster, requests, replies, drafts=True):
+    def differences(self, cluster, requests, replies, drafts=True, pages=True):
+        """No one process has a whole page under pipeline parallelism, so such tests leave `pages` out."""
         expected, found = [self.complete(request) for request in requests], set()
-        ours, theirs = self.traces(), cluster.traces()
+        ours, theirs = self.traces(pages), cluster.traces(pages)
         for request, wanted, reply in zip(requests, expected, replies, strict=True):
             found |= {key for key, value in wanted["choices"][0].items() if reply["choices"][0][key] != value}
             if drafts:
@@ -247,10 +272,10 @@ class Reference(Cluster):
                     found.add("drafts or pages")
         return found
 
-    def check(self, cluster, requests, replies=None, drafts=True, recomputed=False):
+    def check(self, cluster, requests, replies=None, drafts=True, recomputed=False, pages=True):
         """Same and clean. `recomputed` may be None, for either."""
         replies = replies or cluster.together(requests)
-        found = self.differences(cluster, requests, replies, drafts)
+        found = self.differences(cluster, requests, replies, drafts, pages)
         assert not found, found
         assert recomputed in (None, any(reply["stats"]["recomputed_tokens"] for reply in replies))
         cluster.wait_clean()

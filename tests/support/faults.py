@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -22,7 +23,7 @@ from kvbaton.cli import main as cli
 from kvbaton.rounding import cdiv
 from kvbaton.server.router import dispatcher
 from kvbaton.server.worker import core, executor, process
-from kvbaton.server.worker.ranks import follower, leader, startup
+from kvbaton.server.worker.ranks import group, local, startup
 from kvbaton.transport.base import Range
 from kvbaton.transport.storage.stores import decode_object, encode_object
 from kvbaton.transport.storage.tiers import HostTier
@@ -68,6 +69,8 @@ def watch(runner, rules):
     tiny.poison(runner.pool)
     runner.sampler.sample = forced.ForcedSampler(runner, forced.Script(rules.folder.parent))
 
+    pipeline = deque([] for _ in runner.config.stages[1:])
+
     def watched(sequences):
         time.sleep(rules["step_delay"] or 0)
         rules.wait_while("hold_steps")
@@ -75,7 +78,9 @@ def watch(runner, rules):
             os.kill(os.getpid(), signal.SIGKILL)
         core.QUARANTINE_RESTART_S = rules["quarantine_restart_s"] or core.QUARANTINE_RESTART_S
         results = step(sequences)
-        for seq, result in zip(sequences, results, strict=True):
+        pipeline.append(sequences)
+        finished = pipeline.popleft()
+        for seq, result in zip(finished if runner.stage.is_last else [], results, strict=True):
             if name := rules["damage"]:
                 runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
             if seq.samples and not rules["untraced"]:
@@ -124,6 +129,8 @@ class FaultyTransport:
             pieces = [(r, at, size) for r in ranges for at, size in ((0, start), (stop, r.size - stop)) if size]
             ranges = [Range(r.source + at, r.target + at, size) for r, at, size in pieces]
         self.inner.write(peer, ranges).result()
+        with (rules.folder / "bytes_written").open("a") as file:
+            print(sum(each.size for each in ranges), file=file)
         if rules.due("flip_write"):
             source, target, size = ranges[-1]
             page = self.runner.pool.data.flatten()[source : source + size]
@@ -195,11 +202,9 @@ def run(folder, arguments, network=None):
     startup.open_transport = lambda options, runner: FaultyTransport(open_transport(options, runner), runner, rules)
     process.open_store = lambda *args: FaultyStore(open_store(*args), rules)
     executor.HostTier = partial(FaultyHostTier, rules)
-    for module in (executor, leader, follower):
-        hold(module, "page_checksums", rules, "hold_checksums")
-    for module in (leader, follower):
-        hold(module, "broadcast_page", rules, "hold_broadcasts")
-    hold(leader.RankGroup, "load_weights", rules, "hold_loads")
+    hold(local, "page_checksums", rules, "hold_checksums")
+    hold(local.LocalRank, "_move_bytes", rules, "hold_broadcasts")
+    hold(group.RankGroup, "load_weights", rules, "hold_loads")
     os.environ |= rules["environment"] or {}
     dispatcher.NO_WORKER_TIMEOUT_S = rules["no_worker_timeout_s"] or dispatcher.NO_WORKER_TIMEOUT_S
     sys.argv = ["kvbaton", *arguments]

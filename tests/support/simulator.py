@@ -15,6 +15,7 @@ import itertools
 import logging
 import random
 import sys
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 
@@ -122,6 +123,7 @@ class Worker(Process):
             max_running=rng.choice([1, 3, 16]),
             fixed_draft_depth=world.depth,
             prefix_caching=rng.random() < 0.8,
+            num_stages=rng.choice([1, 1, 2, 3]),
         )
         state = WorkerState(
             Scheduler(config),
@@ -134,6 +136,7 @@ class Worker(Process):
             local_prefill_threshold=rng.choice([0, 0, 0, 3]),
             role=role,
         )
+        self.pipeline = deque([] for _ in range(config.num_stages - 1))
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(
             self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
@@ -197,9 +200,9 @@ class Worker(Process):
         info = self.core.state.with_role(self.info)
         self.world.heartbeat(self, messages.Heartbeat(info, self.joined, self.core.weights.ledger))
         self.handle(events.Tick())
-        if self.core.needs_restart and not self.core.draining:
-            self.core.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
-        elif self.core.draining and (self.core.idle or self.world.now > self.exit_by):
+        if self.core.needs_restart and not self.core.state.draining:
+            self.core.state.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
+        elif self.core.state.draining and (self.core.idle or self.world.now > self.exit_by):
             self.world.restarts += 1
             views = (router.dispatcher.workers.get(self.id) for router in self.world.routers)
             self.world.crashes += any(view and view.state != "draining" for view in views)  # as far as they can tell
@@ -236,22 +239,34 @@ class Worker(Process):
         self.world.post(self, *command)
 
     def step(self, command):
-        size = self.world.page_size
-        for seq in command.sequences:
-            self.claim(seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1], command)
+        """A step's pages may be written at any time until it has left the pipeline. Its chunks are written in order."""
+        self.unclaim(self.pipeline)
+        self.pipeline.append(command.sequences)
+        self.claim_for_steps()
+        self.world.deepest = max(self.world.deepest, sum(map(bool, self.pipeline)))
+        self.run_step()
 
-        sources = {seq.copy_from for seq in command.sequences} - {None}
+    def run_step(self):
+        self.later(self.world.delay(0.05), self.finish_step)
 
-        def finish():
-            assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
-            if any(seq.tokens[0] == POISON for seq in command.sequences):
-                return self.die()
-            assert all(seq.root_key in self.weights for seq in command.sequences), "its weights were dropped"
-            results = [self.compute(seq) for seq in command.sequences]
-            self.unclaim(command)
-            self.handle(events.StepDone(results, 0.01))
+    def claim_for_steps(self):
+        size, pages = self.world.page_size, {}
+        for seq in itertools.chain(*self.pipeline):
+            written = seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1]
+            pages.setdefault(id(seq.tokens), set()).update(written)
+        self.claim(itertools.chain(*pages.values()), self.pipeline)
 
-        self.later(self.world.delay(0.05), finish)
+    def finish_step(self, groups_are_busy=False):
+        sequences = self.pipeline.popleft()
+        sources = {seq.copy_from for seq in sequences} - {None}
+        assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
+        if any(seq.tokens[0] == POISON for seq in sequences):
+            return self.die()
+        assert all(seq.root_key in self.weights for seq in sequences), "its weights were dropped"
+        results = [self.compute(seq) for seq in sequences]
+        self.unclaim(self.pipeline)
+        self.claim_for_steps()
+        self.handle(events.StepDone(results, 0.01, groups_are_busy))
 
     def compute(self, seq):
         size, known = self.world.page_size, states(seq.tokens, seq.root_key)
@@ -435,7 +450,7 @@ class World:
         self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
         self.crashes, self.restarts, self.culprits, self.unfinished = 0, 0, 0, 0
-        self.page_copies, self.updates, self.aborted = 0, 0, 0
+        self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
         self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
@@ -522,7 +537,7 @@ class World:
                 return self.at(self.now + 0.2, drain_old)
             self.unfinished -= 1
             for worker in old:
-                worker.core.draining, worker.exit_by = True, self.now + DRAIN_TIMEOUT
+                worker.core.state.draining, worker.exit_by = True, self.now + DRAIN_TIMEOUT
 
         drain_old()
 

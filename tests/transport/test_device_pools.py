@@ -21,7 +21,7 @@ def device_pool(seed):
 
 def loaded(tier, entries):
     reports = queue.SimpleQueue()
-    tier.load(entries, on_written=lambda page: None, report=reports.put)
+    tier.load(entries, report=reports.put)
     return [reports.get(timeout=5) for _ in entries]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from kvbaton.engine.distributed.degrees import Stage
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
@@ -17,6 +18,7 @@ class PageField(NamedTuple):
     dtype: str  # as torch spells it
     slots: int  # the page size for a value per token, or 1 for a value per page
     width: int
+    layer: int | None = None  # that writes it. A page has its fields in this order, and those with none last
 
     @property
     def num_bytes(self) -> int:
@@ -43,3 +45,9 @@ class PageLayout:
             for field in fields:
                 self.offsets[field._replace(name=f"{owner}.{field.name}")] = self.page_bytes
                 self.page_bytes += round_up(field.num_bytes, ALIGNMENT)
+
+    def bytes_of(self, stage: Stage) -> range:
+        """The part of each page that a pipeline stage holds. The stages' parts follow one another, and leave no gap."""
+        start = min(offset for field, offset in self.offsets.items() if stage.has(field.layer))
+        later = (offset for field, offset in self.offsets.items() if offset > start and not stage.has(field.layer))
+        return range(start, min(later, default=self.page_bytes))

@@ -51,9 +51,9 @@ class DeviceMemory:
         with self._copying():
             self._data[index].copy_(torch.from_numpy(content if content.flags.writeable else content.copy()))
 
-    def checksums(self, pages: list[int]) -> list[int]:
+    def checksums(self, pages: list[int], part: slice = slice(None)) -> list[int]:
         with self._copying():
-            return self._ops.checksums(self._data, upload(pages, self._data.device)).tolist()
+            return self._ops.checksums(self._data[:, part], upload(pages, self._data.device)).tolist()
 
     def pinned(self, pages: int) -> np.ndarray:
         """Host memory that the device copies to and from directly. It must live until the process exits."""
@@ -77,22 +77,24 @@ class PagePool:
     """One block of memory, seen in two ways.
 
     `memory` is plain bytes, for transports and tiers. `fields` has a `[pages, slots, width]` view for each field of
-    the layout, for the models.
+    the layout, for the models. A pipeline stage's pool has only the bytes `held` of each page.
     """
 
-    def __init__(self, layout: PageLayout, num_pages: int, ops: Ops) -> None:
+    def __init__(self, layout: PageLayout, num_pages: int, ops: Ops, held: range | None = None) -> None:
+        self.held = held = held or range(layout.page_bytes)
         self.memory: np.ndarray | DeviceMemory
         if isinstance(ops, DeviceOps):
-            self.data = torch.zeros(num_pages, layout.page_bytes, dtype=torch.uint8, device=ops.device)
+            self.data = torch.zeros(num_pages, len(held), dtype=torch.uint8, device=ops.device)
             self.memory = DeviceMemory(self.data, ops)
         else:
-            self.memory = _aligned_zeros(num_pages, layout.page_bytes)
+            self.memory = _aligned_zeros(num_pages, len(held))
             self.data = torch.from_numpy(self.memory)
         self._page_size = layout.page_size
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
-            typed = self.data[:, offset : offset + field.num_bytes].view(getattr(torch, field.dtype))
-            self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))
+            if offset in held:
+                typed = self.data.narrow(1, offset - held.start, field.num_bytes).view(getattr(torch, field.dtype))
+                self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))
 
     def fields_of(self, owner: str) -> "ModelFields":
         return ModelFields(self.fields, owner, self._page_size)

@@ -27,6 +27,7 @@ class _Builder(MlaBuilder):
         norm_weight, norm_bias = (weights.float32(f"{prefix}.k_norm.{name}") for name in ("weight", "bias"))
         return Indexer(
             ops=weights.ops,
+            group=weights.group,
             num_heads=config.index_n_heads,
             head_dim=config.index_head_dim,
             topk=config.index_topk,

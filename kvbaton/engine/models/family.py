@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.cache.layout import PageField
     from kvbaton.engine.cache.pool import ModelFields
     from kvbaton.engine.columns import Column
+    from kvbaton.engine.distributed.degrees import Stage
     from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
     from kvbaton.engine.models.routed_experts import RoutedExperts
@@ -31,6 +32,9 @@ class TensorSpec(NamedTuple):
     may_be_fp4: bool = False  # MXFP4, which stays four bits in memory
     ids_below: int = 0  # if set, it holds integers from 0 up to this
     copies: float = 1  # in memory
+    layer: int | None = None  # which says on which pipeline stage it is; without one, on the last
+    is_embedding: bool = False  # see `ModelConfig.embeds_on`
+    is_expert: bool = False  # a routed one, which only one data-parallel group has
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class ModelConfig(ABC):
     model_type: str
     vocab_size: int
     num_hidden_layers: int  # without the MTP layer
+    n_routed_experts: int
     max_position_embeddings: int
     dtype: str
     # What the checkpoint has and the model leaves unused, or the other way round. A worker logs these as it starts.
@@ -92,6 +97,10 @@ class ModelConfig(ABC):
     @abstractmethod
     def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> Model: ...
 
+    def embeds_on(self, stage: Stage) -> bool:
+        """The MTP layer takes embeddings too."""
+        return stage.is_first or (stage.is_last and self.has_mtp)
+
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
         return dict(self.list_tensors())
@@ -106,6 +115,7 @@ class Activations(NamedTuple):
 
     hidden: Tensor
     selected: Tensor | None = None  # the positions that the last indexer chose, for layers that have none
+    experts: Tensor | None = None  # between stages: those of the layers so far, if pages keep them
 
 
 class MtpLayer(Protocol):
@@ -114,9 +124,15 @@ class MtpLayer(Protocol):
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         """The hidden state that predicts the next token, from each token and the hidden state before it."""
 
+    def serve_other_groups(self) -> None:
+        """In place of `forward`, when only other data-parallel groups have rows."""
+
 
 class Model(Protocol):
-    """A loaded model. With one shard, its passes may only call ops and take views, so that they can be recorded."""
+    """One pipeline stage of a loaded model, which is usually all of it. Only the last has `mtp`, and gives logits.
+
+    With one rank and one shard, its passes may only call ops and take views, so that they can be recorded.
+    """
 
     ops: Ops
 
@@ -125,11 +141,14 @@ class Model(Protocol):
 
     def embed(self, batch: Batch) -> Tensor: ...
 
-    def forward_layers(self, activations: Activations, batch: Batch, layers: range) -> Activations:
-        """Writes those layers' page fields, and no others."""
+    def forward_layers(self, activations: Activations, batch: Batch) -> Activations:
+        """This stage's. Writes their page fields, and no others."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        """From tokens to final hidden states. Writes every per-token field of the rows' slots, drafting or not."""
+    def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
+        """To final hidden states, from the tokens or the stage before. Writes the MTP rows too, drafting or not."""
+
+    def serve_other_groups(self) -> None:
+        """In place of a pass, when only other data-parallel groups have rows: runs this rank's experts for them."""
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
         """Whole on every rank, so each samples the same tokens for itself. A draft's may cover only the first ids."""

@@ -2,14 +2,19 @@
 
 import math
 import zlib
+from collections.abc import Callable
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from kvbaton.engine.cache.keys import digest
+from kvbaton.engine.distributed.degrees import Stage
+from kvbaton.engine.distributed.experts import DealtExperts
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
+from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
+from kvbaton.engine.models.layers.mlp import ExpertStack
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Matrix, Ops
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
@@ -58,10 +63,20 @@ class WeightLoader:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, ops: Ops, dtype: str, quantization: str | None, group: TensorParallelGroup
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        dtype: str,
+        quantization: str | None,
+        group: TensorParallelGroup,
+        stage: Stage | None = None,
+        data_parallel: Axis | None = None,
     ) -> None:
+        """Without the last two, it loads every layer and deals out no experts."""
         self.ops = ops
         self.group = group
+        self.stage = stage or Stage(range(checkpoint.config.num_hidden_layers), is_last=True)
+        self._data_parallel = data_parallel or Axis()
         self.dtype: torch.dtype = getattr(torch, dtype)
         self._int8 = quantization == "int8"
         self._checkpoint = checkpoint
@@ -89,11 +104,21 @@ class WeightLoader:
         numbers = range(experts.start, experts.stop)
         stack = [tuple(f"{prefix}.{number}.{module}" for module in modules) for number in numbers]
         names = [f"{module}.weight" for joined in stack for module in joined]
+        if self._data_parallel.size > 1:
+            self._check_stored_alike(prefix, modules)
         if not self._fp4_weights.issuperset(names):
             return self._pack_stack(stack, None, WHOLE, WHOLE)
         parts = zip(*map(self._read_fp4, names), strict=True)
         pairs, scales = (torch.cat(tensors).unflatten(0, (len(numbers), -1)) for tensors in parts)
         return self.ops.pack(pairs, None, scales)
+
+    def deal_experts(self, load: Callable[[slice], ExpertStack], width: int) -> DealtExperts | None:
+        """One layer's. None if there are no other groups to deal them to."""
+        if self._data_parallel.size == 1:
+            return None
+        ranks = self.group.ranks
+        experts = Shard(ranks.rank, ranks.size).part_of(self._checkpoint.config.n_routed_experts)
+        return DealtExperts(self.ops, self._data_parallel, experts, width, load)
 
     def ids(self, name: str) -> Tensor:
         """As int32. Kernels index by them unchecked, so they are checked here."""
@@ -135,6 +160,14 @@ class WeightLoader:
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)
         self.read_digests.append(int.from_bytes(read_digest, "little", signed=True))
         return tensor
+
+    def _check_stored_alike(self, prefix: str, modules: tuple[str, ...]) -> None:
+        """A stack of mixed types is widened, so such experts' bits would depend on how they are dealt."""
+        numbers = range(self._checkpoint.config.n_routed_experts)
+        for module in modules:
+            names = (f"{prefix}.{number}.{module}.weight" for number in numbers)
+            if len({(name in self._fp8_weights, name in self._fp4_weights) for name in names}) > 1:
+                raise ValueError(f"--dp-size must be 1, since only some of {prefix}.*.{module} are quantized")
 
     def _dummy(self, name: str) -> Tensor:
         return dummy_stored_tensor(self._checkpoint, name)

@@ -40,7 +40,6 @@ class MlaConfig(ModelConfig):
     v_head_dim: int
     intermediate_size: int
     moe_intermediate_size: int
-    n_routed_experts: int
     n_shared_experts: int
     num_experts_per_tok: int
     n_group: int
@@ -192,7 +191,7 @@ class MlaConfig(ModelConfig):
 
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         for layer in range(len(self.has_experts)):
-            yield from self.layer_fields(layer, cache_dtype, page_size)
+            yield from (field._replace(layer=layer) for field in self.layer_fields(layer, cache_dtype, page_size))
         if self.has_mtp:
             yield PageField("carry", "float32", slots=1, width=self.hidden_size)
 
@@ -244,7 +243,7 @@ class MlaConfig(ModelConfig):
         vocabulary = TensorSpec((self.vocab_size, self.hidden_size), sharded=True)
         # A tied head is packed apart from the embedding, and a draft head is some of its rows again, in int8.
         draft_head = self.draft_vocab_size / self.vocab_size / 2 if self.draft_vocab_size < self.vocab_size else 0
-        yield EMBEDDING, vocabulary._replace(copies=1 + self.tie_word_embeddings + draft_head)
+        yield EMBEDDING, vocabulary._replace(copies=1 + self.tie_word_embeddings + draft_head, is_embedding=True)
         yield "model.norm.weight", vector
         if not self.tie_word_embeddings:
             yield "lm_head.weight", vocabulary
@@ -257,7 +256,7 @@ class MlaConfig(ModelConfig):
             if layer == self.num_hidden_layers:
                 tensors |= {f"{norm}.weight": vector for norm in ("enorm", "hnorm", "shared_head.norm")}
                 tensors["eh_proj.weight"] = TensorSpec((self.hidden_size, 2 * self.hidden_size))
-            yield from ((f"model.layers.{layer}.{name}", spec) for name, spec in tensors.items())
+            yield from ((f"model.layers.{layer}.{name}", spec._replace(layer=layer)) for name, spec in tensors.items())
 
     def attention_tensors(self, layer: int) -> Tensors:
         hidden, heads = self.hidden_size, self.num_attention_heads
@@ -293,7 +292,8 @@ class MlaConfig(ModelConfig):
         if self.ROUTER_HAS_BIAS:
             tensors["mlp.gate.e_score_correction_bias"] = TensorSpec((self.n_routed_experts,))
         for expert in range(self.n_routed_experts):
-            tensors |= self._mlp_tensors(f"mlp.experts.{expert}", self.moe_intermediate_size)
+            own = self._mlp_tensors(f"mlp.experts.{expert}", self.moe_intermediate_size)
+            tensors |= {name: spec._replace(is_expert=True) for name, spec in own.items()}
         if self.n_shared_experts:
             tensors |= self._mlp_tensors("mlp.shared_experts", self.moe_intermediate_size * self.n_shared_experts)
         return tensors

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from kvbaton.engine.models.family import Activations
 from kvbaton.engine.models.layers.decoder import DecoderLayer, MtpDecoderLayer
 from kvbaton.engine.models.layers.mla import Indexer, MlaAttention, MlaHeads
-from kvbaton.engine.models.layers.mlp import Mlp, Moe
+from kvbaton.engine.models.layers.mlp import DenseMlp, ExpertStack, Mlp, Moe, Router
 from kvbaton.engine.models.layers.norm import RMSNorm
-from kvbaton.engine.models.layers.vocabulary import Vocabulary
+from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.kernels.ops import Norming
 
 if TYPE_CHECKING:
@@ -42,12 +42,12 @@ class MlaBuilder:
 
     def decoder_layer(self, layer: int) -> DecoderLayer:
         prefix = f"model.layers.{layer}"
-        make_mlp = partial(self._moe, layer) if self.config.has_experts[layer] else self._mlp
+        make_mlp = partial(self._moe, layer) if self.config.has_experts[layer] else self._dense_mlp
         return DecoderLayer(
             attention_norm=self.norm(f"{prefix}.input_layernorm"),
             attention=self._attention(f"{prefix}.self_attn", layer),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            mlp=self.weights.group.shard(lambda shard: make_mlp(f"{prefix}.mlp", shard)),
+            mlp=make_mlp(f"{prefix}.mlp"),
         )
 
     def mtp_layer(self) -> MtpDecoderLayer:
@@ -116,52 +116,63 @@ class MlaBuilder:
             down=self.weights.linear(f"{prefix}.down_proj", inputs=shard),
         )
 
-    def _moe(self, layer: int, prefix: str, shard: Shard) -> Moe:
+    def _dense_mlp(self, prefix: str) -> DenseMlp:
+        return DenseMlp(self.weights.group.shard(partial(self._mlp, prefix)))
+
+    def _moe(self, layer: int, prefix: str) -> Moe:
         config, weights = self.config, self.weights
-        experts = shard.part_of(config.n_routed_experts)
-        return Moe(
+        router = Router(
             ops=weights.ops,
             routing=config.routing,
-            router=weights.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
-            router_bias=weights.float32(f"{prefix}.gate.e_score_correction_bias") if config.ROUTER_HAS_BIAS else None,
+            gate=weights.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
+            bias=weights.float32(f"{prefix}.gate.e_score_correction_bias") if config.ROUTER_HAS_BIAS else None,
             kept_experts=config.routed_experts.columns_of(layer, self.fields),
-            first_expert=experts.start,
-            gate_up=weights.experts(f"{prefix}.experts", experts, "gate_proj", "up_proj"),
-            down=weights.experts(f"{prefix}.experts", experts, "down_proj"),
-            shared=self._mlp(f"{prefix}.shared_experts", shard) if config.n_shared_experts else None,
+        )
+        return Moe(
+            weights,
+            router,
+            num_experts=config.n_routed_experts,
+            width=config.hidden_size,
+            load_stack=lambda experts: ExpertStack(
+                ops=weights.ops,
+                gate_up=weights.experts(f"{prefix}.experts", experts, "gate_proj", "up_proj"),
+                down=weights.experts(f"{prefix}.experts", experts, "down_proj"),
+            ),
+            load_shared=lambda shard: self._mlp(f"{prefix}.shared_experts", shard) if config.n_shared_experts else None,
         )
 
 
 class MlaModel:
     def __init__(self, builder: MlaBuilder) -> None:
-        config = builder.config
-        self.ops = builder.weights.ops
-        self.vocabulary = Vocabulary(
-            builder.weights,
-            embedding=EMBEDDING,
-            head=EMBEDDING if config.tie_word_embeddings else "lm_head.weight",
-            size=config.vocab_size,
-            draft_size=config.draft_vocab_size,
-        )
-        self.layers = [builder.decoder_layer(layer) for layer in range(config.num_hidden_layers)]
-        self.norm = builder.norm("model.norm")
-        self.mtp = builder.mtp_layer() if config.has_mtp else None
+        config, weights, stage = builder.config, builder.weights, builder.weights.stage
+        self.ops = weights.ops
+        if config.embeds_on(stage):
+            self.embedding = Embedding(weights, EMBEDDING, config.vocab_size)
+        self.layers = {layer: builder.decoder_layer(layer) for layer in stage.layers}
+        if stage.is_last:
+            head = EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
+            self.norm = builder.norm("model.norm")
+            self.output_head = OutputHead(weights, head, config.vocab_size, config.draft_vocab_size)
+        self.mtp = builder.mtp_layer() if config.has_mtp and stage.is_last else None
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.vocabulary.embed(batch.tokens)
+        return self.embedding(batch.tokens)
 
-    def forward_layers(self, activations: Activations, batch: Batch, layers: range) -> Activations:
-        for layer in layers:
-            activations = self.layers[layer](activations, batch)
+    def forward_layers(self, activations: Activations, batch: Batch) -> Activations:
+        for layer in self.layers.values():
+            activations = layer(activations, batch)
         return activations
 
-    def forward(self, batch: Batch) -> Tensor:
-        embedded = self.embed(batch)
-        activations = self.forward_layers(Activations(embedded), batch, range(len(self.layers)))
-        hidden = self.norm(activations.hidden)
+    def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
+        inputs = received or Activations(self.embed(batch))
+        hidden = self.norm(self.forward_layers(inputs, batch).hidden)
         if self.mtp:
-            self.mtp.store(embedded, hidden, batch)
+            self.mtp.store(self.embed(batch) if received else inputs.hidden, hidden, batch)
         return hidden
 
+    def serve_other_groups(self) -> None:
+        for layer in self.layers.values():
+            layer.mlp.serve_other_groups()
+
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
-        return self.vocabulary.logits(hidden, draft)
+        return self.output_head(hidden, draft)

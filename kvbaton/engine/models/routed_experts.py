@@ -41,6 +41,10 @@ class RoutedExperts(NamedTuple):
         first = self.layers.index(layer) * self.per_token
         return fields[_FIELD][:, :, first : first + self.per_token]
 
+    def first_columns(self, fields: ModelFields, width: int) -> Tensor:
+        """Those of the earlier pipeline stages' layers. The last stage has the field, and writes them too."""
+        return fields[_FIELD][:, :, :width]
+
     def read(self, fields: ModelFields, pages: list[int], start: int, stop: int) -> bytes:
         """`[stop - start, num_layers, per_token]` for those positions of a sequence. A dense layer has zeros."""
         first_page, offset = divmod(start, fields.page_size)

@@ -31,8 +31,10 @@ class NgramDrafter:
         # Turning a list into an array takes far longer than searching it.
         self._arrays = SummaryCache(lambda _: array("i"))
 
-    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
+    def keep_only(self, sequences: list[ScheduledSequence]) -> None:
         self._arrays.keep_only(sequences)
+
+    def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
         return [self._lookup(np.frombuffer(self._arrays.get(seq), np.intc), seq.num_drafts) for seq in sequences]
 
     def _lookup(self, tokens: np.ndarray, num_drafts: int) -> list[int]:

@@ -123,8 +123,11 @@ class CpuOps:
         split = (None, experts, min(experts, pairs), starts)
         hidden = self._multiply(matmul.expert_linear, self.read(x[:, None], sources), gate_up, *split)
         results = self._multiply(matmul.expert_linear, self.swiglu(hidden, limit), down, *split)
-        out = self.empty(*x.shape)
-        self._launch(matmul.combine, x.shape[0], out, results, places, weights, residual)
+        return self.add_experts(results, places, weights, residual)
+
+    def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        out = self.empty(*residual.shape)
+        self._launch(matmul.combine, len(out), out, outputs, places, weights, residual)
         return out
 
     def norm(

@@ -201,9 +201,17 @@ class TritonOps:
         order, counts = (self.empty(size, dtype=torch.int32) for size in (chosen.numel(), len(down.weight)))
         self._launch(matmul.sort_by_expert, (len(counts),), order, counts, chosen.flatten(), len(order), CHUNK=1024)
         hidden = self.swiglu(self._expert_linear(x, gate_up, order, counts), limit)
-        results, out = self._expert_linear(hidden, down, order, counts), self.empty(*x.shape)
-        grid, tile = _streaming(len(x), x.shape[1])
-        sizes = (*x.shape, len(counts), chosen.shape[1])
+        return self._combine(self._expert_linear(hidden, down, order, counts), chosen, len(counts), weights, residual)
+
+    def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        if not len(outputs):
+            outputs = residual  # there must be rows to gather, though none is used
+        return self._combine(outputs[places.flatten().clamp(min=0)], places, len(outputs), weights, residual)
+
+    def _combine(self, results: Tensor, chosen: Tensor, limit: int, weights: Tensor, residual: Tensor) -> Tensor:
+        """`results` has a row for each choice. Those that are not from 0 up to `limit` are left out."""
+        out, (grid, tile) = self.empty(*residual.shape), _streaming(*residual.shape)
+        sizes = (*residual.shape, limit, chosen.shape[1])
         self._launch(matmul.combine, grid, out, results, chosen, weights, residual, *sizes, **tile)
         return out
 

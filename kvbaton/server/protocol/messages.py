@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
 PROTOCOL = "2"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
 
@@ -36,6 +37,7 @@ class WorkerInfo(Struct, frozen=True):
     speculation: str  # the drafter and its depth
     rank_addresses: tuple[str, ...] = ()
     num_switches: int = 0  # of role
+    first_group_id: str = ""  # set if this is one of a worker's data-parallel groups, which live and die together
 
     @property
     def peer(self) -> Peer:
@@ -242,6 +244,7 @@ class PagesWritten(_Message):
     first_page_index: int
     checksums: list[int]
     counts: Counts
+    cuts: list[int] = field(default_factory=list)  # where either worker's stages divide a page, in bytes
 
 
 class GrantClosed(_Message):
@@ -251,9 +254,30 @@ class GrantClosed(_Message):
     clean: bool
 
 
+# The data-parallel groups of one worker
+
+
+class WeightsStatus(Struct):
+    serial: int = 0  # rises when `root_keys` changes
+    root_keys: list[bytes] = field(default_factory=list)
+    is_loading: bool = False
+    failure: LoadFailure | None = None
+    prepared: Prepared | None = None
+
+
+class GroupStatus(_Message):
+    serial: int = 0
+    num_steps: int = 0  # that it has begun
+    weights: WeightsStatus = field(default_factory=WeightsStatus)  # group 0's; from another, the latest that it knows
+    root_keys_in_use: list[bytes] = field(default_factory=list)
+    is_draining: bool = False
+    has_drained: bool = False
+
+
 Message = (
     Gone | Heartbeat | Leave | Members | Switch | Refused | Describe | Description | Submit | Abort | Outputs | Poll
-    | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed
+    | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed | GroupStatus | RankRequest
+    | RankReply
 )  # fmt: skip
 
 

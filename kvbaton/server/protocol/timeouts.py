@@ -40,11 +40,11 @@ CONNECTION_PING_S = 2.0
 DEAD_CONNECTION_S = 6.0
 IDLE_CONNECTION_S = 30.0
 
-# A worker stops telling its peers that it is well while one of its ranks has not taken a call for this long.
-RANK_STALL_S = 2 * POLL_INTERVAL_S
-# A worker exits when one of its ranks has not taken or answered a call for this long.
+# A worker stops telling its peers that it is well while one of its ranks has been silent for this long.
+RANK_STALL_S = 3 * POLL_INTERVAL_S
+# A worker exits when one of its ranks has been silent for this long.
 RANK_TIMEOUT_S = 15.0
-# For the ranks to find each other. It limits each collective too, and the first waits for the slowest rank to load.
+# For the ranks to find each other. It also limits the wait for the slowest of them to load.
 RANK_JOIN_TIMEOUT_S = 3600.0
 
 assert TRANSPORT_TIMEOUT_S < LATE_WRITE_WINDOW_S, "a page would be freed while a broken write could still land in it"

@@ -93,7 +93,7 @@ class Dispatcher:
             return self._wait_for_worker(seq, generation)
         seq.root_key = generation.root_key
         if seq.is_suspect:
-            on_trial = {worker for other in self._on_trial if other.is_suspect for worker in other.workers}
+            on_trial = self._workers_with_trials()
             if on_trial.issuperset(decodes) or (prefills and on_trial.issuperset(prefills)):
                 self.unassigned[seq] = self._clock()  # waiting for a turn is not waiting for a worker
                 return
@@ -194,6 +194,12 @@ class Dispatcher:
     def _fitting(self, role: messages.Role, generation: WeightGeneration, num_tokens: int) -> list[RemoteWorker]:
         ready = (worker for worker in self.workers.values() if worker.info.role == role and worker.state == "ready")
         return [worker for worker in ready if worker.capacity >= num_tokens and worker.runs(generation)]
+
+    def _workers_with_trials(self) -> set[RemoteWorker]:
+        """The data-parallel groups of a worker die together, so a trial on one takes them all."""
+        busy = {worker for seq in self._on_trial if seq.is_suspect for worker in seq.workers}
+        first_groups = {worker.info.first_group_id for worker in busy} - {""}
+        return busy | {worker for worker in self.workers.values() if worker.info.first_group_id in first_groups}
 
     def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
         if self.ledger and generation.root_key != self.ledger.current.root_key:

@@ -20,6 +20,8 @@ def propose_switch(dispatcher: Dispatcher, worker: RemoteWorker) -> Switch | Ref
     ready = dispatcher.ready_workers()
     if worker not in ready:
         return Refusal(409, f"{worker.info.id} takes no new requests, so its role cannot change")
+    if worker.info.first_group_id:
+        return Refusal(409, f"{worker.info.id} is a data-parallel group, and steps with others that keep their role")
     if dispatcher.ready_workers("decode") == [worker]:
         return Refusal(409, f"{worker.info.id} is the only decode worker")
     return Switch(worker.info.id, seen={each.info.id: each.info.num_switches for each in ready})
@@ -76,6 +78,6 @@ class RolePolicy:
         if now < self._last_gained.get(workers[0].info.role, -_REVERSAL_WAIT_S) + _REVERSAL_WAIT_S:
             return None
         # A worker was sized for the role that it started in, so those that are away from it go first.
-        worker = min(workers, key=lambda each: (not each.info.is_switched, each.load))
+        worker = min(workers, key=lambda each: (bool(each.info.first_group_id), not each.info.is_switched, each.load))
         switch = propose_switch(self._dispatcher, worker)
         return switch if isinstance(switch, Switch) else None

@@ -15,7 +15,7 @@ class Send(NamedTuple):
 
 
 class RunStep(NamedTuple):
-    """Ends with `StepDone`."""
+    """Ends with `StepDone`. It may be empty, to move a pipeline on or to serve other groups."""
 
     sequences: list[ScheduledSequence]
 
@@ -37,6 +37,7 @@ class TakeChecksums(NamedTuple):
     grant_id: int
     pages: list[int]
     labels: list[bytes]
+    cuts: list[int]
 
 
 class LoadPages(NamedTuple):

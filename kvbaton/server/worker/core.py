@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
+from kvbaton.engine.scheduler import StepPlan
 from kvbaton.engine.sequence import Priority, Sequence, SequenceStatus
 from kvbaton.engine.step import NAN_LOGITS_ERROR, StepResult
 from kvbaton.server.protocol import messages, step_times
@@ -15,11 +16,13 @@ from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
 from kvbaton.server.worker import events
 from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep, SavePages
+from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
 from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
 from kvbaton.server.worker.weights.keeper import WeightKeeper
+from kvbaton.server.worker.weights.mirror import WeightMirror
 
 _MAX_QUARANTINED_SHARE = 0.25  # of the pool
 _MAX_FLUSHES_AT_ONCE = 64  # one for each router
@@ -60,9 +63,11 @@ class WorkerCore:
         self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
         self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
         self.sender = PageSender(state, remove_sequence=self._remove)
-        self.weights = WeightKeeper(state, self._root_keys_in_use)
+        self.groups = OtherGroups(state, self._root_keys_in_use)
+        self._keeper = WeightKeeper(state, self.groups) if state.group == 0 else None
+        self.weights = self._keeper or WeightMirror(self.groups)
         self.streams: dict[str, OutputStream] = {}
-        self.draining = False
+        self.is_stepping = False
         self._saves: dict[int, _PendingSave] = {}
         self._save_ids = itertools.count(1)
         self._flush_ids: deque[str] = deque(maxlen=_MAX_FLUSHES_AT_ONCE)  # the latest that were done
@@ -104,8 +109,8 @@ class WorkerCore:
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
-            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed():
-                self.weights.on_event(event)
+            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed() if self._keeper:
+                self._keeper.on_event(event)
         self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
         self._start_step()
@@ -151,6 +156,9 @@ class WorkerCore:
                 self.receiver.on_grant_message(sender, message)
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
+            # From another group of this worker.
+            case messages.GroupStatus():
+                self.groups.on_status(sender, message)
 
     def _take_role(self, info: messages.WorkerInfo) -> None:
         if info.num_switches > self.state.num_switches:
@@ -180,7 +188,9 @@ class WorkerCore:
         return self._capacity(self._num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
 
     def _tick(self) -> None:
-        self.weights.tick()
+        if self._keeper:
+            self._keeper.tick()
+        self.groups.send_status()
         self.tier_loader.tick()
         self.receiver.tick()
         capacity = self._lasting_capacity()
@@ -230,7 +240,7 @@ class WorkerCore:
             self.state.counters["cache_flushes_total"] += 1
         prepared = self.weights.on_poll(router_id, poll)
         report = messages.Report(
-            draining=self.draining,
+            draining=self.state.draining,
             missing=[id for id in poll.wanted if id not in self.streams],
             metrics=self.metrics(),
             capacity=self._lasting_capacity(),
@@ -254,9 +264,12 @@ class WorkerCore:
 
     def _on_step_done(self, event: events.StepDone) -> None:
         state = self.state
+        self.is_stepping = False
+        self.groups.on_step_done(event.groups_are_busy)
         outcome = self.scheduler.update(event.results, event.seconds)
         state.counters["prefill_tokens_total"] += outcome.num_prefill_tokens
-        step_times.observe(state.counters, event.seconds)
+        if event.results:
+            step_times.observe(state.counters, event.seconds)
         if outcome.published and "store" in state.tiers and self.scheduler.config.prefix_caching:
             self._save("store", outcome.published)
         for seq, result in outcome.advanced:
@@ -309,14 +322,18 @@ class WorkerCore:
             self.tier_loader.begin(seq)
 
     def _start_step(self) -> None:
-        if self.scheduler.in_flight or not self.scheduler.running:
+        if self.is_stepping:
             return
-        plan = self.scheduler.schedule()
-        for seq in self.scheduler.in_flight:
+        plan = self.scheduler.schedule() if self.scheduler.running else StepPlan()
+        in_flight = self.scheduler.in_flight
+        if not (in_flight or self.groups.await_a_step):
+            return
+        self.is_stepping = True
+        self.groups.on_step_begun()
+        for seq in in_flight:
             self.state.end_queue_time(seq)
-        if plan.sequences:
-            self._after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
-            self._offload_ahead()
+        self._after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
+        self._offload_ahead()
 
     def _offload_ahead(self) -> None:
         """While a step runs, free a page for each sequence to grow into, so that no later step waits for a copy."""

@@ -17,14 +17,16 @@ class Tick(NamedTuple):
 
 
 class StepDone(NamedTuple):
-    results: list[StepResult]
+    results: list[StepResult]  # of the oldest step in the pipeline
     seconds: float
+    groups_are_busy: bool = False
 
 
 class WriteDone(NamedTuple):
     peer_id: str
     grant_id: int
     checksums: list[int] | None  # None: the write failed
+    cuts: tuple[int, ...] = ()
 
 
 class ChecksumsDone(NamedTuple):

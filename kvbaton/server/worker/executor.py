@@ -17,10 +17,11 @@ from kvbaton.server.protocol.messages import GrantsInProgress, Report
 from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.tracing import Tracer, end_span
 from kvbaton.server.worker import commands, events
-from kvbaton.server.worker.ranks.leader import RankGroup
+from kvbaton.server.worker.ranks.group import RankGroup
+from kvbaton.server.worker.ranks.pages import GroupPages
 from kvbaton.server.worker.watchdog import Watchdog
 from kvbaton.server.worker.weights.loader import UpdateLoader
-from kvbaton.transport.base import Range, page_checksums
+from kvbaton.transport.base import Pages
 from kvbaton.transport.storage.stores import Store
 from kvbaton.transport.storage.tiers import HostTier, LoadHandle, StoreTier, Tier
 
@@ -47,7 +48,6 @@ class CommandExecutor:
         on_crash: Callable[[BaseException], None],
     ) -> None:
         self._runner = runner
-        self._pool = runner.pool.memory
         self._ranks = ranks
         self._channel = channel
         self._on_event = on_event
@@ -57,12 +57,13 @@ class CommandExecutor:
         self._updates = updates
         self._tracer = tracer
         self.tiers: dict[str, Tier] = {}
-        self._host_tier = HostTier(self._pool, host_tier_bytes) if host_tier_bytes else None
+        pages: Pages = GroupPages(ranks) if ranks.followers else runner.pool.memory
+        self._host_tier = HostTier(pages, host_tier_bytes) if host_tier_bytes else None
         if self._host_tier:
             self.tiers["host"] = self._host_tier
         if store:
             pages_per_step = cdiv(runner.config.options.chunked_prefill_size, runner.page_size)
-            self.tiers["store"] = StoreTier(self._pool, store, pages_per_step)
+            self.tiers["store"] = StoreTier(pages, store, pages_per_step)
         self._loads: dict[int, LoadHandle] = {}
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
@@ -70,27 +71,26 @@ class CommandExecutor:
 
     def execute(self, command: commands.Command) -> None:
         match command:
-            case commands.Send(_, Report() | GrantsInProgress()) if self._ranks.is_stalled:
+            case commands.Send(_, Report() | GrantsInProgress()) if self._ranks.links.is_stalled:
                 pass  # no step can run, so peers should take this worker for silent, and move their requests
             case commands.Send(to, message):
                 if isinstance(message, Report):
                     message.metrics |= self._tier_metrics()
                 self._channel.send(to, message)
             case commands.RunStep(sequences):
+                self._ranks.announce_step(sequences)
                 step = self._step_thread.submit(self._step, sequences)
                 self._watchdog.watch("a step", step)
                 self._when_done(step, lambda step_done: step_done)
             case commands.WritePages():
                 self._write(command)
-            case commands.TakeChecksums(grant_id, pages, labels):
-                checksums = self._checksum_thread.submit(self._ranks.checksums, pages, labels)
+            case commands.TakeChecksums(grant_id, pages, labels, cuts):
+                checksums = self._checksum_thread.submit(self._ranks.agreed_checksums, pages, labels, cuts)
                 self._watchdog.watch("a checksum", checksums)
                 self._when_done(checksums, partial(events.ChecksumsDone, grant_id))
             case commands.LoadPages(load_id, tier, pages):
                 self._loads[load_id] = self.tiers[tier].load(
-                    pages,
-                    on_written=self._ranks.replicate,  # only rank 0 has tiers
-                    report=lambda found: self._on_loop(self._on_event, events.PageLoaded(load_id, found)),
+                    pages, report=lambda found: self._on_loop(self._on_event, events.PageLoaded(load_id, found))
                 )
             case commands.EndLoad(load_id):
                 self._when_done(self._loads.pop(load_id).cancel(), lambda _: events.LoadEnded(load_id))
@@ -120,6 +120,7 @@ class CommandExecutor:
 
     def tick(self) -> None:
         """A write may wait on a frozen peer for ever, so it is the transport's threads that are watched."""
+        self._ranks.links.tick()
         ping = self._ranks.ping_transports()
         self._watchdog.watch("a transfer thread", ping)
         self._when_done(ping, None)
@@ -134,25 +135,22 @@ class CommandExecutor:
 
     def _step(self, sequences: list[ScheduledSequence]) -> events.StepDone:
         began = time.perf_counter()
-        results = self._ranks.step(sequences)
-        return events.StepDone(results, time.perf_counter() - began)
+        results = self._runner.step(sequences)
+        return events.StepDone(results, time.perf_counter() - began, self._runner.groups_are_busy)
 
     def _write(self, write: commands.WritePages) -> None:
         """The checksums are taken while the bytes travel."""
-        size = self._pool.shape[1]
-        pairs = zip(write.sources, write.targets, strict=True)
-        ranges = [Range(source * size, target * size, size) for source, target in pairs]
-        checksums = self._checksum_thread.submit(page_checksums, self._pool, write.sources, write.labels)
+        cuts = self._ranks.cuts_for(write.descriptor)
+        checksums = self._checksum_thread.submit(self._ranks.checksums, write.sources, write.labels, cuts)
         self._watchdog.watch("a checksum", checksums)
 
         def on_written(written: "Future[None]") -> None:
             if error := written.exception():
                 log.warning("a write to %s failed: %s", write.peer_id, error)
-            self._when_done(
-                checksums, lambda sums: events.WriteDone(write.peer_id, write.grant_id, None if error else sums)
-            )
+            done = partial(events.WriteDone, write.peer_id, write.grant_id, cuts=tuple(cuts))
+            self._when_done(checksums, lambda sums: done(None if error else sums))
 
-        self._ranks.write(write.descriptor, ranges).add_done_callback(on_written)
+        self._ranks.write(write.descriptor, write.sources, write.targets).add_done_callback(on_written)
 
     def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event] | None) -> None:
         def on_done(done: "Future[T]") -> None:  # using `future` here would keep its result alive in a cycle

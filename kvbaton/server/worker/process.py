@@ -1,8 +1,9 @@
-"""`kvbaton worker`, on rank 0: joins the deployment, and passes events and commands between the core and the world."""
+"""`kvbaton worker`, on a group's leader: joins the deployment, and connects the core's events and commands."""
 
 import asyncio
 import logging
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from kvbaton.engine.cache.keys import digest
@@ -23,7 +24,7 @@ from kvbaton.server.protocol.timeouts import DRAIN_NOTICE_S, POLL_INTERVAL_S
 from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
-from kvbaton.server.worker.ranks import rendezvous, startup
+from kvbaton.server.worker.ranks import startup
 from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.watchdog import Watchdog
@@ -36,13 +37,15 @@ log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, rank: int) -> None:
         """Takes its port first and imports torch last, so that a mistake shows at once."""
         self._options = options
         self._clock = AwakeClock()
         self._role: messages.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
         self._channel = Channel(self._role, options.cluster_secret, self._on_message)
         self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
+        if rank > 0:  # the ports that flags name are the first group's
+            options = replace(options, port=None, health_port=None)
         port = self._channel.listen(options.host, options.port or 0)
         address = join_address(startup.advertised_host(options), port)
         self._health_listener = listen(options.host, options.health_port) if options.health_port else None
@@ -55,16 +58,16 @@ class WorkerProcess:
 
         log.info("loading the model; a first start also compiles the kernels")
         from kvbaton.server.worker.executor import CommandExecutor
-        from kvbaton.server.worker.ranks.leader import RankGroup
+        from kvbaton.server.worker.ranks.group import RankGroup
         from kvbaton.server.worker.weights.loader import UpdateLoader
 
-        self._runner = runner = startup.load_runner(options, config, rank=0)
+        local, links = startup.start_rank(options, config, rank, self._channel, address)
+        self._runner = runner = local.runner
         self._cores = SharedCores.inherited()
         if self._cores:
             cast("CpuOps", runner.ops).share_cores(self._cores.is_busy, self._cores.own)
-        self._transport = startup.open_transport(options, runner)
-        self._ranks = RankGroup(runner, self._transport)
-        rendezvous.clean_up()
+        self._ranks = RankGroup(local, links)
+        leaders = [links.ranks[config.degrees.leader_of(group)].peer for group in range(config.degrees.dp)]
         self._executor = CommandExecutor(
             runner,
             self._ranks,
@@ -78,7 +81,7 @@ class WorkerProcess:
             on_crash=self._on_crash,
         )
         self._description = describe_model(config, options.served_model_name)
-        self._info = self._describe_worker(config, address)
+        self._info = self._describe_worker(config, address, first_group_id=leaders[0].id if leaders[1:] else "")
         state = WorkerState(
             scheduler=Scheduler(runner.scheduler_config),
             page_bytes=config.layout.page_bytes,
@@ -90,13 +93,16 @@ class WorkerProcess:
             peer_timeout_s=options.peer_timeout,
             drain_timeout_s=options.drain_timeout,
             role=self._role,
+            group=self._ranks.number,
+            other_groups=tuple(leaders[:1] if rank > 0 else leaders[1:]),
         )
+        self._state = state
         self._core = WorkerCore(state)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain_began = 0.0
         self._refusal: str | None = None
 
-    def _describe_worker(self, config: EngineConfig, address: str) -> messages.WorkerInfo:
+    def _describe_worker(self, config: EngineConfig, address: str, first_group_id: str) -> messages.WorkerInfo:
         options, runner = self._options, self._runner
         files = self._description.files
         vocabulary = files.get("tokenizer.json") or files.get(TIKTOKEN_FILE, b"")
@@ -122,6 +128,7 @@ class WorkerProcess:
             max_running=options.max_running_requests,
             speculation=f"{config.speculative_algorithm} {depth}",
             rank_addresses=self._ranks.addresses,
+            first_group_id=first_group_id,
         )
 
     async def run(self) -> int:
@@ -133,51 +140,59 @@ class WorkerProcess:
             info.address,
             self._options.disaggregation_transfer_backend,
             info.pool_tokens,
-            self._runner.pool.memory.nbytes / 1e9,
+            self._runner.num_pages * self._state.page_bytes / 1e9,
             self._runner.ops.numerics,
         )
         if self._health_listener:
-            await serve_health(self._health_listener, lambda: self._bootstrap.joined and not self._core.draining)
+            await serve_health(self._health_listener, lambda: self._bootstrap.joined and not self._state.draining)
         status = 0
         try:
-            while not self._failure.done() and not self._drained():
+            while not self._failure.done() and not self._may_exit():
                 if self._refusal:
                     raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
-                self._bootstrap.heartbeat(self._core.weights.ledger, self._core.state.with_role(info))
+                if not self._state.has_drained:
+                    self._bootstrap.heartbeat(self._core.weights.ledger, self._state.with_role(info))
                 self._channel.tick()
                 self._executor.tick()
                 self._on_event(events.Tick())
-                if self._core.needs_restart and not self._core.draining:
+                if self._core.needs_restart and not self._state.draining:
                     log.error("too much of the pool is in quarantine for a silent peer; restart this worker")
                     status = 1
+                    self.drain()
+                if self._core.groups.any_is_draining:
                     self.drain()
                 await asyncio.wait([self._failure], timeout=POLL_INTERVAL_S)
             if self._failure.done():
                 self._failure.result()
-            self._executor.flush_store()
             return status
         finally:
             self._failure.cancel()
             self._bootstrap.leave()
-            self._transport.close()
+            self._ranks.local.transport.close()
             self._channel.close()
             if self._tracer:
                 self._tracer.close()
 
     def drain(self) -> None:
         """Take no new requests, finish the present ones, and exit."""
-        if not self._core.draining:
+        if not self._state.draining:
             log.info("draining")
-            self._core.draining = True
+            self._state.draining = True
             self._drain_began = self._clock()
 
-    def _drained(self) -> bool:
-        if not self._core.draining:
-            return False
-        waited = self._clock() - self._drain_began
-        return waited > DRAIN_NOTICE_S and (self._core.idle or waited > self._options.drain_timeout)
+    def _may_exit(self) -> bool:
+        """A group that has drained goes on running its experts. The first group exits for all, once all have."""
+        state, waited = self._state, self._clock() - self._drain_began
+        is_over = waited > DRAIN_NOTICE_S and (self._core.idle or waited > self._options.drain_timeout)
+        if state.draining and is_over and not state.has_drained:
+            state.has_drained = True
+            self._executor.flush_store()
+            self._bootstrap.leave()
+        return state.has_drained and state.group == 0 and self._core.groups.all_have_drained
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
+        if self._ranks.links.receive(sender, message):
+            return
         match message:
             case messages.Members():
                 self._bootstrap.on_answer()
@@ -195,7 +210,7 @@ class WorkerProcess:
         try:
             commands = self._core.handle(event, self._clock())
             if self._cores:
-                self._cores.set_busy(bool(self._core.scheduler.in_flight))
+                self._cores.set_busy(self._core.is_stepping)
             self._ranks.expect_writes(self._core.expects_writes)
             for command in commands:
                 self._executor.execute(command)

@@ -26,8 +26,12 @@ class WorkerState:
     drain_timeout_s: float = 30.0
     role: Role = "decode"
     num_switches: int = 0
+    group: int = 0  # of the worker's data-parallel groups
+    other_groups: tuple[Peer, ...] = ()  # for group 0, the rest; for those, group 0
 
     root_keys: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
+    draining: bool = False
+    has_drained: bool = False  # and waits only for the other groups
     now: float = 0.0  # the time of the event being handled
     commands: list[Command] = field(default_factory=list)  # that the event has led to so far
     _outputs: dict[str, Outputs] = field(default_factory=dict)  # among those commands, by router

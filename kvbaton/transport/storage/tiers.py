@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvbaton.lru import LRU
-from kvbaton.transport.base import Region, page_checksums
+from kvbaton.transport.base import Pages, page_checksums
 from kvbaton.transport.storage.stores import Store, decode_object, encode_object
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Tier(ABC):
 
     name: str
 
-    def __init__(self, pool: Region) -> None:
+    def __init__(self, pool: Pages) -> None:
         self.counts: Counter[str] = Counter()
         self._pool = pool
         self._readers = ThreadPoolExecutor(4, f"{self.name}-read")
@@ -72,13 +72,8 @@ class Tier(ABC):
         self._last_save = self._saver.submit(run)
         return self._last_save
 
-    def load(
-        self, pages: list[tuple[int, bytes]], on_written: Callable[[int], None], report: Callable[[bool], None]
-    ) -> LoadHandle:
-        """Fill these pages in order, each from its key. Reports True for each, and False at the first miss.
-
-        `on_written` counts as part of writing a page, so a cancelled load has not ended until it returns.
-        """
+    def load(self, pages: list[tuple[int, bytes]], report: Callable[[bool], None]) -> LoadHandle:
+        """Fill these pages in order, each from its key. Reports True for each, and False at the first miss."""
         handle = LoadHandle()
         earlier_saves = [self._last_save] if self._last_save else []  # one thread runs them all, in order
 
@@ -86,7 +81,7 @@ class Tier(ABC):
             wait(earlier_saves)
             for page, key in pages:
                 try:
-                    found = self._load_page(page, key, handle, on_written)
+                    found = self._load_page(page, key, handle)
                 except Exception:
                     log.exception("%s: a load failed", self.name)
                     self.counts["errors"] += 1
@@ -100,16 +95,9 @@ class Tier(ABC):
         self._readers.submit(run)
         return handle
 
-    def _load_page(self, page: int, key: bytes, handle: LoadHandle, on_written: Callable[[int], None]) -> bool:
+    def _load_page(self, page: int, key: bytes, handle: LoadHandle) -> bool:
         write = None if handle.cancelled else self._fetch(key)
-
-        def write_everywhere() -> bool:
-            if write is None or not write(page):
-                return False
-            on_written(page)
-            return True
-
-        return handle.write_unless_cancelled(write_everywhere)
+        return write is not None and handle.write_unless_cancelled(partial(write, page))
 
     @abstractmethod
     def _save(self, page: int, key: bytes) -> None: ...
@@ -129,7 +117,7 @@ class HostTier(Tier):
 
     name = "host"
 
-    def __init__(self, pool: Region, max_bytes: int) -> None:
+    def __init__(self, pool: Pages, max_bytes: int) -> None:
         super().__init__(pool)
         page_bytes = pool.shape[1]
         num_slots = max_bytes // page_bytes
@@ -191,7 +179,7 @@ class StoreTier(Tier):
 
     name = "store"
 
-    def __init__(self, pool: Region, store: Store, pages_per_step: int) -> None:
+    def __init__(self, pool: Pages, store: Store, pages_per_step: int) -> None:
         super().__init__(pool)
         self._store = store
         self._writer = ThreadPoolExecutor(1, "store-write")

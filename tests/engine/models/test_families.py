@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 
 import pytest
 
-from kvbaton.engine.batch import SequenceRows
+from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models import registry
-from kvbaton.engine.models.family import Activations
 from kvbaton.engine.models.mla_config import MlaConfig
+from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sequence import SamplingParams
 from tests.support import ROOT, tiny
 from tests.support.oracle import oracle, token_logprobs
@@ -28,26 +28,18 @@ def test_a_new_family_needs_only_its_module_and_a_line_in_the_registry(tmp_path,
     assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "glm"])
-def test_ranges_of_layers_give_the_whole_passes_bits_and_write_only_their_own_fields(checkpoints, variant):
-    """GLM's layer 1 has no indexer, so the cut before it must carry the selection across."""
-    runner = tiny.engine(checkpoints[variant]).runner
-    model, rows = runner.newest.model, [SequenceRows(tiny.prompt(32), start=0, pages=[0, 1, 2, 3])]
-
-    def run(*ranges):
-        def forward(batch):
-            activations = Activations(model.embed(batch))
-            for layers in ranges:
-                activations = model.forward_layers(activations, batch, layers)
-            return activations.hidden
-
-        tiny.poison(runner.pool)
-        hidden = runner.newest.batch_runner.run(forward, rows)
-        written = {name.split(".")[1] for name, field in runner.pool.fields.items() if not field[:4].isnan().all()}
-        return hidden.tolist(), written
-
-    assert run(range(1), range(1, 3)) == run(range(3))
-    assert run(range(2))[1] == {"0", "1"}
+@pytest.mark.parametrize("variant", ["deepseek", "glm", "plain", "v4"])
+def test_the_stages_bytes_tile_a_page_and_each_field_is_on_its_layers_stage(checkpoints, variant):
+    more = {"speculative_draft_model_path": checkpoints["small"], "enable_return_routed_experts": True}
+    num_layers = EngineConfig(EngineOptions(checkpoints[variant])).model.num_hidden_layers
+    for num_stages in range(1, num_layers + 1):
+        config = EngineConfig(EngineOptions(checkpoints[variant], pp_size=num_stages, **more))
+        parts = [config.layout.bytes_of(stage) for stage in config.stages]
+        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), config.layout.page_bytes]
+        for field, offset in config.layout.offsets.items():
+            layer = re.match(r"target\.(?:layers\.)?(\d+)\.", field.name)
+            owners = [n for n, stage in enumerate(config.stages) if layer and int(layer[1]) in stage.layers]
+            assert offset in parts[owners[0] if owners else -1], field.name
 
 
 @pytest.mark.parametrize("variant", ["deepseek", "glm", *tiny.PLAIN_MLA])

@@ -61,7 +61,7 @@ def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
     narrow, wide = (tiny.engine(path, kernel_backend=backend, speculative_num_steps="1") for path in twins)
     assert scored(narrow) == scored(wide)
     layer = narrow.runner.newest.model.layers[1]
-    (moe,) = layer.mlp.shards
+    moe = layer.mlp.shards.shards[0].stack
     assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
     assert narrow.runner.newest.fingerprint["weights"] != wide.runner.newest.fingerprint["weights"]
 
@@ -123,7 +123,7 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
     raw = tiny.BASE | tiny.VARIANTS["deepseek"] | {"quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(raw))
     engine = tiny.engine(str(tmp_path), load_format="dummy")
-    assert engine.runner.newest.model.layers[1].mlp.shards[0].down.data.dtype == FP8
+    assert engine.runner.newest.model.layers[1].mlp.shards.shards[0].stack.down.data.dtype == FP8
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 
 from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.step_deltas import SequenceDelta
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.rank_messages import RankReply, RankRequest, Step
 from tests.support.edits import EDITS, edited
 
 WEIGHTS = WeightGeneration("v1", {"a": "b"}, b"key", "origin", WeightSource("path"), "update")
@@ -22,7 +25,10 @@ EXAMPLES = [
     messages.Outputs([messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
-    messages.PagesWritten(1, 0, [2**64 - 1], Counts(1)),
+    messages.PagesWritten(1, 0, [2**64 - 1], Counts(1), [64]),
+    messages.GroupStatus(1, 2, messages.WeightsStatus(1, [b"key"]), [b"key"]),
+    RankRequest(0, Step([SequenceDelta(1, 1, ScheduledSequence("id", [2], [3], 1, 2, params=SamplingParams()))])),
+    RankReply(0, 0, [2**64 - 1, -(2**63)]),
 ]
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tiny
-from tests.support.deploy import body, free_port, until
+from tests.support.deploy import body, until
 
 PAGE_SIZE = 128
 
@@ -24,9 +24,7 @@ def test_steps_go_on_while_any_rank_is_stuck_in_a_checksum_or_a_copy(deploy, tmp
     until(lambda: cluster.metric("store_writes_total") == len(stored))
     cluster.decode.kill()
 
-    # As two hosts, so that both ranks are started here and can be held.
-    two_ranks = {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
-    ranks = [cluster.add("decode", **two_ranks, node_rank=n) for n in range(2)]
+    ranks = cluster.add_ranks("decode", tp_size=2)
     prefill = cluster.add("prefill")
     for process in (*ranks, prefill):
         process.set(untraced=True)

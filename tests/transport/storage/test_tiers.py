@@ -28,7 +28,7 @@ def test_a_whole_chunk_waits_for_a_busy_store_and_no_byte_moves_on_the_callers_t
     pool[:] = 255  # the pages may be reused as soon as they are copied
     store.released.set()
     tier.flush(60)
-    tier.load(pages, on_written=lambda page: threads.add(threading.current_thread()), report=reports.put)
+    tier.load(pages, report=lambda found: (threads.add(threading.current_thread()), reports.put(found)))
     assert all(reports.get(timeout=60) for _ in pages)
     assert (pool == np.arange(PAGES_PER_STEP)[:, None]).all()
     assert threads and threading.current_thread() not in threads

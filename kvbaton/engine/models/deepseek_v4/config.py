@@ -97,7 +97,6 @@ class DeepseekV4Config(ModelConfig):
     index_head_dim: int
     index_topk: int
     moe_intermediate_size: int
-    n_routed_experts: int
     num_experts_per_tok: int
     routed_scaling_factor: float
     swiglu_limit: float
@@ -198,7 +197,7 @@ class DeepseekV4Config(ModelConfig):
         def snapshots(name: str, layer: LayerSpec, width: int) -> PageField:
             return PageField(f"{layer.prefix}.{name}", "float32", snapshot_slots, layer.overlap * 3 * width)
 
-        for layer in self.layers:
+        def layer_fields(layer: LayerSpec) -> Iterator[PageField]:
             yield from keys(f"{layer.prefix}.window", window_slots)
             if layer.ratio:
                 yield from keys(f"{layer.prefix}.entries", page_size // layer.ratio)
@@ -207,6 +206,9 @@ class DeepseekV4Config(ModelConfig):
                 num_entries = page_size // layer.ratio
                 yield from token_fields(f"{layer.prefix}.index", cache_dtype, num_entries, self.index_head_dim)
                 yield snapshots("index_snapshots", layer, self.index_head_dim)
+
+        for number, layer in enumerate(self.layers):
+            yield from (field._replace(layer=number) for field in layer_fields(layer))
         if self.has_mtp:
             yield PageField("carry", "float32", slots=1, width=self.hc_mult * self.hidden_size)
 
@@ -228,7 +230,8 @@ class DeepseekV4Config(ModelConfig):
         hidden, vector = self.hidden_size, TensorSpec((self.hidden_size,))
         vocabulary = TensorSpec((self.vocab_size, hidden), sharded=True)
         head = {"norm.weight": vector} | self._connection_tensors("hc_head", self.hc_mult, num_scales=1)
-        yield from ({"embed.weight": vocabulary, "head.weight": vocabulary} | head).items()
+        yield "embed.weight", vocabulary._replace(is_embedding=True)
+        yield from ({"head.weight": vocabulary} | head).items()
         for number, layer in enumerate(self.layers):
             tensors = self._attention_tensors(layer) | self._moe_tensors(layer)
             for block in ("attn", "ffn"):
@@ -237,7 +240,7 @@ class DeepseekV4Config(ModelConfig):
             if number == self.num_hidden_layers:
                 tensors |= head | {"enorm.weight": vector, "hnorm.weight": vector}
                 tensors["e_proj.weight"] = tensors["h_proj.weight"] = TensorSpec((hidden, hidden), usually_fp8=True)
-            yield from ((f"{layer.prefix}.{name}", spec) for name, spec in tensors.items())
+            yield from ((f"{layer.prefix}.{name}", spec._replace(layer=number)) for name, spec in tensors.items())
 
     def _connection_tensors(self, prefix: str, num_gates: int, num_scales: int) -> Tensors:
         return {
@@ -286,7 +289,7 @@ class DeepseekV4Config(ModelConfig):
             tensors["ffn.gate.bias"] = TensorSpec((num_experts,))
         for name, shape in ("w1", (inner, hidden)), ("w3", (inner, hidden)), ("w2", (hidden, inner)):
             shared = TensorSpec(shape, sharded=True, usually_fp8=True)
-            routed = shared._replace(may_be_fp4=True)
+            routed = shared._replace(may_be_fp4=True, is_expert=True)
             tensors[f"ffn.shared_experts.{name}.weight"] = shared
             tensors |= {f"ffn.experts.{expert}.{name}.weight": routed for expert in range(num_experts)}
         return tensors

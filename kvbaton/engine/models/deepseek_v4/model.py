@@ -12,9 +12,9 @@ from kvbaton.engine.models.layers.hyper_connections import (
     HyperMtpLayer,
     join_streams,
 )
-from kvbaton.engine.models.layers.mlp import Mlp, Moe
+from kvbaton.engine.models.layers.mlp import ExpertStack, Mlp, Moe, Router
 from kvbaton.engine.models.layers.norm import RMSNorm
-from kvbaton.engine.models.layers.vocabulary import Vocabulary
+from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.engine.models.layers.windowed_attention import (
     CompressedHistory,
     Compressor,
@@ -75,7 +75,7 @@ class _Builder:
             attention_connection=self.connection(f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
             attention=self._attention(layer, first_position),
             moe_connection=self.connection(f"{prefix}.hc_ffn", f"{prefix}.ffn_norm"),
-            moe=self.weights.group.shard(lambda shard: self._moe(layer, shard)),
+            moe=self._moe(layer),
         )
 
     def mtp_layer(self, layer: LayerSpec) -> HyperMtpLayer:
@@ -130,6 +130,7 @@ class _Builder:
             modules += ["indexer.compressor.wkv", "indexer.compressor.wgate", "indexer.weights_proj"]
             indexer = EntryIndexer(
                 ops=self.ops,
+                group=self.weights.group,
                 num_heads=self.config.index_n_heads,
                 topk=self.config.index_topk,
                 query=self.weights.linear(f"{prefix}.indexer.wq_b"),
@@ -155,10 +156,9 @@ class _Builder:
             snapshots=self.fields[f"{layer.prefix}.{snapshots}"],
         )
 
-    def _moe(self, layer: LayerSpec, shard: Shard) -> Moe:
-        config, weights, prefix = self.config, self.weights, f"{layer.prefix}.ffn"
-        experts, shared = shard.part_of(config.n_routed_experts), f"{prefix}.shared_experts"
-        return Moe(
+    def _router(self, layer: LayerSpec) -> Router:
+        config, weights, prefix = self.config, self.weights, f"{layer.prefix}.ffn.gate"
+        return Router(
             ops=self.ops,
             routing=Routing(
                 experts_per_token=config.num_experts_per_tok,
@@ -168,20 +168,32 @@ class _Builder:
                 scale=config.routed_scaling_factor,
                 scoring="sqrtsoftplus",
             ),
-            router=self.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
-            router_bias=None if layer.hash_routed else weights.float32(f"{prefix}.gate.bias"),
-            experts_by_token=weights.ids(f"{prefix}.gate.tid2eid").sort().values if layer.hash_routed else None,
+            gate=self.ops.pack(weights.float32(f"{prefix}.weight")),  # rounding it would change the experts
+            bias=None if layer.hash_routed else weights.float32(f"{prefix}.bias"),
+            experts_by_token=weights.ids(f"{prefix}.tid2eid").sort().values if layer.hash_routed else None,
             kept_experts=config.routed_experts.columns_of(config.layers.index(layer), self.fields),
-            first_expert=experts.start,
-            gate_up=weights.experts(f"{prefix}.experts", experts, "w1", "w3"),
-            down=weights.experts(f"{prefix}.experts", experts, "w2"),
-            shared=Mlp(
+        )
+
+    def _moe(self, layer: LayerSpec) -> Moe:
+        config, weights = self.config, self.weights
+        routed, shared = f"{layer.prefix}.ffn.experts", f"{layer.prefix}.ffn.shared_experts"
+        return Moe(
+            weights,
+            self._router(layer),
+            num_experts=config.n_routed_experts,
+            width=config.hidden_size,
+            load_stack=lambda experts: ExpertStack(
+                ops=self.ops,
+                gate_up=weights.experts(routed, experts, "w1", "w3"),
+                down=weights.experts(routed, experts, "w2"),
+                swiglu_limit=config.swiglu_limit,
+            ),
+            load_shared=lambda shard: Mlp(
                 ops=self.ops,
                 gate_up=weights.linear(f"{shared}.w1", f"{shared}.w3", outputs=shard),
                 down=weights.linear(f"{shared}.w2", inputs=shard),
                 swiglu_limit=config.swiglu_limit,
             ),
-            swiglu_limit=config.swiglu_limit,
         )
 
 
@@ -191,31 +203,39 @@ class DeepseekV4Model:
     def __init__(
         self, config: DeepseekV4Config, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables
     ) -> None:
-        builder, size = _Builder(config, weights, fields, rotary), config.vocab_size
+        builder, stage = _Builder(config, weights, fields, rotary), weights.stage
         self.ops = weights.ops
-        self.vocabulary = Vocabulary(weights, embedding="embed.weight", head="head.weight", size=size, draft_size=size)
-        self.layers = [builder.decoder_layer(layer) for layer in config.layers[: config.num_hidden_layers]]
-        self.head = builder.connection("hc_head", "norm")
-        self.mtp = builder.mtp_layer(config.layers[-1]) if config.has_mtp else None
+        self._num_streams = config.hc_mult
+        if config.embeds_on(stage):
+            self.embedding = Embedding(weights, "embed.weight", config.vocab_size)
+        self.layers = {number: builder.decoder_layer(config.layers[number]) for number in stage.layers}
+        if stage.is_last:
+            self.head = builder.connection("hc_head", "norm")
+            self.output_head = OutputHead(weights, "head.weight", config.vocab_size, draft_size=config.vocab_size)
+        self.mtp = builder.mtp_layer(config.layers[-1]) if config.has_mtp and stage.is_last else None
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.vocabulary.embed(batch.tokens)
+        return self.embedding(batch.tokens)
 
-    def forward_layers(self, activations: Activations, batch: Batch, layers: range) -> Activations:
+    def forward_layers(self, activations: Activations, batch: Batch) -> Activations:
         streams = activations.hidden
-        for layer in layers:
-            if layer == 0:  # every stream starts as the embedding
-                streams = join_streams(self.ops, [streams] * self.head.num_streams, batch)
-            streams = self.layers[layer](streams, batch)
+        for number, layer in self.layers.items():
+            if number == 0:  # every stream starts as the embedding
+                streams = join_streams(self.ops, [streams] * self._num_streams, batch)
+            streams = layer(streams, batch)
         return Activations(streams)
 
-    def forward(self, batch: Batch) -> Tensor:
-        embedded = self.embed(batch)
-        streams = self.forward_layers(Activations(embedded), batch, range(len(self.layers))).hidden
+    def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
+        inputs = received or Activations(self.embed(batch))
+        streams = self.forward_layers(inputs, batch).hidden
         if self.mtp:
-            self.mtp.store(embedded, streams, batch)
+            self.mtp.store(self.embed(batch) if received else inputs.hidden, streams, batch)
         return streams
+
+    def serve_other_groups(self) -> None:
+        for layer in self.layers.values():
+            layer.moe.serve_other_groups()
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
         head = self.mtp.head if draft and self.mtp else self.head
-        return self.vocabulary.logits(head.read(hidden), draft)
+        return self.output_head(head.read(hidden), draft)

@@ -11,9 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.batch import Batch
-    from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.layers.mla import MlaAttention
-    from kvbaton.engine.models.layers.mlp import Mlp, Moe
+    from kvbaton.engine.models.layers.mlp import DenseMlp, Moe
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.kernels.ops import Matrix, Ops
 
@@ -23,14 +22,12 @@ class DecoderLayer:
     attention_norm: RMSNorm
     attention: MlaAttention
     mlp_norm: RMSNorm
-    mlp: Sharded[Mlp | Moe]
+    mlp: DenseMlp | Moe
 
     def __call__(self, activations: Activations, batch: Batch) -> Activations:
         x = activations.hidden
         x, selected = self.attention(self.attention_norm(x), x, batch, activations.selected)
-        normed = self.mlp_norm(x)
-        x = self.mlp.sum(lambda mlp, residual: mlp(normed, residual, batch), residual=x)
-        return Activations(x, selected)
+        return Activations(self.mlp(self.mlp_norm(x), x, batch), selected)
 
 
 def previous_hidden_states(ops: Ops, hidden: Tensor, carry: Tensor, batch: Batch) -> Tensor:
@@ -53,6 +50,9 @@ class MtpDecoderLayer:
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         activations = Activations(self._combine(embedded, previous_hidden))
         return self.final_norm(self.layer(activations, batch).hidden)
+
+    def serve_other_groups(self) -> None:
+        self.layer.mlp.serve_other_groups()
 
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true hidden states. Slot 0 gets filler that nothing reads."""

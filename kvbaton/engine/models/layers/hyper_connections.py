@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.batch import Batch
-    from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.layers.mlp import Moe
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
@@ -63,14 +62,11 @@ class HyperDecoderLayer:
     attention_connection: HyperConnection
     attention: WindowedAttention
     moe_connection: HyperConnection
-    moe: Sharded[Moe]
+    moe: Moe
 
     def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
-        def experts(x: Tensor) -> Tensor:
-            return self.moe.sum(lambda moe, _: moe(x, None, batch), residual=None)
-
         streams = self.attention_connection(streams, lambda x: self.attention(x, batch))
-        return self.moe_connection(streams, experts)
+        return self.moe_connection(streams, lambda x: self.moe(x, None, batch))
 
 
 @dataclass(kw_only=True)
@@ -88,6 +84,9 @@ class HyperMtpLayer:
 
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         return self.layer(self._combine(embedded, previous_hidden, batch), batch)
+
+    def serve_other_groups(self) -> None:
+        self.layer.moe.serve_other_groups()
 
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true streams. Slot 0 gets filler that nothing reads."""

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.batch import Batch
-    from kvbaton.engine.distributed.group import Sharded
+    from kvbaton.engine.distributed.group import Sharded, TensorParallelGroup
     from kvbaton.engine.models.layers.norm import RMSNorm
 
 
@@ -20,6 +20,7 @@ class Indexer:
     """Picks the `topk` positions that a row attends to. Constant factors are left out, since they change no order."""
 
     ops: Ops
+    group: TensorParallelGroup
     num_heads: int
     head_dim: int
     topk: int
@@ -39,11 +40,15 @@ class Indexer:
         ops = self.ops
         if batch.rows.context <= self.topk:
             return None
-        query = ops.linear(q_lora, self.query).unflatten(1, (self.num_heads, self.head_dim))
-        rope_dim = self.rotations.shape[1]
-        ops.rope(query[..., :rope_dim], batch.rows.positions, self.rotations, self.interleaved)
-        head_weights = ops.linear(x, self.head_weights)
-        return ops.select(query, head_weights, self.key_cache, batch.rows, first_position, self.topk)
+
+        def select_for(part: slice) -> Tensor:
+            rows, rope_dim = batch.rows.only(part), self.rotations.shape[1]
+            query = ops.linear(q_lora[part], self.query).unflatten(1, (self.num_heads, self.head_dim))
+            ops.rope(query[..., :rope_dim], rows.positions, self.rotations, self.interleaved)
+            head_weights = ops.linear(x[part], self.head_weights)
+            return ops.select(query, head_weights, self.key_cache, rows, first_position, self.topk)
+
+        return self.group.deal_rows(len(x), select_for)
 
 
 @dataclass(kw_only=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvbaton.kernels.ops import ExpertTable
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.batch import Batch
+    from kvbaton.engine.distributed.group import Shard, Sharded
+    from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.kernels.ops import Matrix, Ops, Routing
 
 
@@ -24,36 +27,103 @@ class Mlp:
     down: Matrix
     swiglu_limit: float = math.inf
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         inner = self.ops.swiglu(self.ops.linear(x, self.gate_up), self.swiglu_limit)
         return self.ops.linear(inner, self.down, residual)
 
 
-@dataclass(kw_only=True)
-class Moe:
-    """One shard of the routed experts, and of the shared expert's width. Every shard routes every row."""
-
-    ops: Ops
-    routing: Routing
-    router: Matrix
-    router_bias: Tensor | None
-    first_expert: int
-    gate_up: Matrix  # a stack, from `first_expert` on
-    down: Matrix
-    shared: Mlp | None
-    swiglu_limit: float = math.inf
-    experts_by_token: Tensor | None = None  # with this, the router only weighs the experts
-    kept_experts: Tensor | None = None  # the page field that gets each row's experts
+@dataclass
+class DenseMlp:
+    shards: Sharded[Mlp]
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
+        return self.shards.sum(lambda mlp, residual: mlp(x, residual), residual)
+
+    def serve_other_groups(self) -> None:
+        """Every group has all of it."""
+
+
+@dataclass(kw_only=True)
+class Router:
+    ops: Ops
+    routing: Routing
+    gate: Matrix
+    bias: Tensor | None
+    experts_by_token: Tensor | None = None  # with this, it only weighs the experts
+    kept_experts: Tensor | None = None  # the page field that gets each row's experts
+
+    def __call__(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's experts, and their weights."""
         table = None if self.experts_by_token is None else ExpertTable(batch.tokens, self.experts_by_token)
-        chosen, weights = self.ops.route(self.ops.linear(x, self.router), self.router_bias, self.routing, table)
+        chosen, weights = self.ops.route(self.ops.linear(x, self.gate), self.bias, self.routing, table)
         if self.kept_experts is not None:
             self.ops.write(self.kept_experts, batch.slots, chosen.view(self.kept_experts.dtype))
-        if self.first_expert:
-            chosen = chosen - self.first_expert
-        if self.shared:
-            residual = self.shared(x, residual, batch)
-        elif residual is None:
-            residual = x.new_zeros(x.shape)
+        elif batch.experts_to_pass_on is not None:
+            batch.experts_to_pass_on.append(chosen)
+        return chosen, weights
+
+
+@dataclass(kw_only=True)
+class ExpertStack:
+    """A run of routed experts. `chosen` counts from the first of them."""
+
+    ops: Ops
+    gate_up: Matrix
+    down: Matrix
+    swiglu_limit: float = math.inf
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.swiglu_limit)
+
+
+class MoeShard(NamedTuple):
+    """It adds its experts' outputs to that of its share of the shared expert's width."""
+
+    experts: slice
+    stack: ExpertStack | None  # None: they are dealt among the data-parallel groups
+    shared: Mlp | None
+
+
+class Moe:
+    def __init__(
+        self,
+        weights: WeightLoader,
+        router: Router,
+        *,
+        num_experts: int,
+        width: int,
+        load_stack: Callable[[slice], ExpertStack],
+        load_shared: Callable[[Shard], Mlp | None],
+    ) -> None:
+        self._ops = weights.ops
+        self._router = router
+        self._dealt = weights.deal_experts(load_stack, width)
+
+        def load_shard(shard: Shard) -> MoeShard:
+            experts = shard.part_of(num_experts)
+            return MoeShard(experts, None if self._dealt else load_stack(experts), load_shared(shard))
+
+        self.shards = weights.group.shard(load_shard)
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
+        chosen, weights = self._router(x, batch)
+        dealt_outputs = self._dealt(x, chosen) if self._dealt else None
+
+        def run(shard: MoeShard, residual: Tensor | None) -> Tensor:
+            first, stop = shard.experts.start, shard.experts.stop
+            if shard.shared:
+                residual = shard.shared(x, residual)
+            elif residual is None:
+                residual = x.new_zeros(x.shape)
+            if shard.stack:
+                return shard.stack(x, chosen - first if first else chosen, weights, residual)
+            assert dealt_outputs is not None
+            outputs, places = dealt_outputs
+            own_places = places.masked_fill((chosen < first) | (chosen >= stop), -1)
+            return self._ops.add_experts(outputs, own_places, weights, residual)
+
+        return self.shards.sum(run, residual)
+
+    def serve_other_groups(self) -> None:
+        assert self._dealt is not None
+        self._dealt.serve_others()

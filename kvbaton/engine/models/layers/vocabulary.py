@@ -14,30 +14,34 @@ if TYPE_CHECKING:
     from kvbaton.kernels.ops import Matrix
 
 
-class Vocabulary:
-    """`embedding` and `head` name two tensors, or one twice. Drafts get a head of only `draft_size` ids."""
+class Embedding:
+    def __init__(self, weights: WeightLoader, name: str, size: int) -> None:
+        self._shards = weights.group.shard(lambda shard: _EmbeddingShard(weights, name, size, shard))
 
-    def __init__(self, weights: WeightLoader, *, embedding: str, head: str, size: int, draft_size: int) -> None:
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self._shards.sum(lambda shard, _: shard(tokens), residual=None)
+
+
+class OutputHead:
+    """Drafts get a head of only `draft_size` ids."""
+
+    def __init__(self, weights: WeightLoader, name: str, size: int, draft_size: int) -> None:
         self._ops = weights.ops
         self._size = size
         self._draft_size = draft_size
-        self._embedding = weights.group.shard(lambda shard: _Embedding(weights, embedding, size, shard))
-        self._head = weights.group.shard(lambda shard: _load_head(weights, head, size, shard, force_int8=False))
+        self._head = weights.group.shard(lambda shard: _load_head(weights, name, size, shard, force_int8=False))
         self._draft_head = self._head
         if draft_size < size:  # int8 makes drafting cheaper, and a draft changes no answer
             self._draft_head = weights.group.shard(
-                lambda shard: _load_head(weights, head, draft_size, shard, force_int8=True)
+                lambda shard: _load_head(weights, name, draft_size, shard, force_int8=True)
             )
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.sum(lambda embedding, _: embedding(tokens), residual=None)
-
-    def logits(self, hidden: Tensor, draft: bool) -> Tensor:
+    def __call__(self, hidden: Tensor, draft: bool) -> Tensor:
         head, size = (self._draft_head, self._draft_size) if draft else (self._head, self._size)
         return head.concat(lambda matrix: self._ops.linear(hidden, matrix), size)
 
 
-class _Embedding:
+class _EmbeddingShard:
     def __init__(self, weights: WeightLoader, name: str, size: int, shard: Shard) -> None:
         self._ops = weights.ops
         self._ids = shard.part_of(size)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.batch import Batch
-    from kvbaton.engine.distributed.group import Sharded
+    from kvbaton.engine.distributed.group import Sharded, TensorParallelGroup
     from kvbaton.engine.models.layers.norm import RMSNorm
 
 KeyCache = tuple[Cache, "Tensor"]  # a key's latent, and its RoPE part, which is never FP8
@@ -75,6 +75,7 @@ class EntryIndexer:
     """Picks the `topk` entries that a row attends to. Constant factors are left out, since they change no order."""
 
     ops: Ops
+    group: TensorParallelGroup
     num_heads: int
     topk: int
     query: Matrix
@@ -89,10 +90,15 @@ class EntryIndexer:
         most_entries = cdiv(batch.rows.context, ratio)
         if most_entries <= self.topk:
             return None
-        query = ops.linear(q_lora, self.query).unflatten(1, (self.num_heads, -1))
-        self.compressor.rope(query, batch.rows.positions)
         by_entry = batch.rows._replace(positions=batch.columns[columns.LastEntries(ratio)], context=most_entries)
-        return ops.select(query, inputs[:, -self.num_heads :], self.key_cache, by_entry, 0, self.topk)
+
+        def select_for(part: slice) -> Tensor:
+            query = ops.linear(q_lora[part], self.query).unflatten(1, (self.num_heads, -1))
+            self.compressor.rope(query, batch.rows.positions[part])
+            head_weights = inputs[part, -self.num_heads :]
+            return ops.select(query, head_weights, self.key_cache, by_entry.only(part), 0, self.topk)
+
+        return self.group.deal_rows(len(inputs), select_for)
 
 
 @dataclass(kw_only=True)

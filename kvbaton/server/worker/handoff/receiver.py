@@ -193,7 +193,7 @@ class PageReceiver:
         transfer.verifying = written
         pages = list(itertools.islice(transfer.pages, count))
         labels = checksum_labels(seq.root_key, transfer.grant_id, range(first, first + count))
-        self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels))
+        self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels, written.cuts))
 
     def _take_pages(
         self, transfer: InboundTransfer, seq: Sequence, found: list[int | None], expected: list[int]

@@ -128,7 +128,7 @@ class PageSender:
                 other.last_progress = state.now
         if transfer.seq is None:
             return self._end(transfer)
-        self._announce(transfer, transfer.seq, event.checksums)
+        self._announce(transfer, transfer.seq, event.checksums, list(event.cuts))
         transfer.next_page_index += len(pages)
         transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
         if transfer.next_page_index == transfer.grant.first_page_index + len(transfer.grant.pages):
@@ -164,14 +164,15 @@ class PageSender:
         )
         state.commands.append(write)
 
-    def _announce(self, transfer: OutboundTransfer, seq: Sequence, checksums: list[int]) -> None:
+    def _announce(self, transfer: OutboundTransfer, seq: Sequence, checksums: list[int], cuts: list[int]) -> None:
         state, grant = self._state, transfer.grant
         counts = seq.take_counts()
         state.counters["prefix_cache_hits_total"] += counts.cached_tokens
         if transfer.next_page_index == grant.first_page_index:  # decode has already counted the pages that it had
             counts.cached_tokens = max(0, counts.cached_tokens - grant.first_page_index * seq.page_size)
         counts.transfer_ms = 1000 * (state.now - transfer.write_began)
-        state.send(Peer(transfer.peer_id), PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts))
+        written = PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts, cuts)
+        state.send(Peer(transfer.peer_id), written)
 
     def _end(self, transfer: OutboundTransfer) -> None:
         """Finished or given up. With a write in flight, `on_write_done` comes back here to close the grant."""

@@ -37,7 +37,7 @@ def _route_to_host_0(options: ServerOptions) -> str:
 
 
 def join(rank: int, options: ServerOptions) -> None:
-    if options.tp_size == 1:
+    if options.degrees.num_ranks == 1:
         return
     import psutil
     import torch.distributed as dist
@@ -51,7 +51,7 @@ def join(rank: int, options: ServerOptions) -> None:
         backend="cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo",
         init_method=os.environ[URL_VARIABLE],
         timeout=timedelta(seconds=RANK_JOIN_TIMEOUT_S),
-        world_size=options.tp_size,
+        world_size=options.degrees.num_ranks,
         rank=rank,
     )
 

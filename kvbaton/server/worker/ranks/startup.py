@@ -1,12 +1,15 @@
-"""What every rank sets up: the model with its pool, and a transport into that pool."""
+"""What every rank sets up: the model with its pool, a transport into that pool, and links to the other ranks."""
 
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.config import EngineConfig
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import resolve, route_to
+from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import TRANSPORT_TIMEOUT_S
 from kvbaton.server.worker.ranks import rendezvous
+from kvbaton.server.worker.ranks.links import RankInfo, RankLinks
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.transport.base import Transport
 from kvbaton.transport.tcp import TcpTransport
@@ -14,6 +17,7 @@ from kvbaton.transport.ucx import UcxTransport
 
 if TYPE_CHECKING:
     from kvbaton.engine.runner import ModelRunner
+    from kvbaton.server.worker.ranks.local import LocalRank
 
 
 def advertised_host(options: ServerOptions) -> str:
@@ -30,7 +34,7 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     from kvbaton.engine.weights import return_freed_memory
 
     rendezvous.join(rank, options)
-    runner = ModelRunner(config, rank, with_tokenizer_json)
+    runner = ModelRunner(config, with_tokenizer_json)
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     runner.warm_up()
     return_freed_memory()
@@ -42,3 +46,17 @@ def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
     if options.disaggregation_transfer_backend == "tcp":
         return TcpTransport(pool, str(resolve(options.host)), advertised_host(options), TRANSPORT_TIMEOUT_S)
     return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)
+
+
+def start_rank(
+    options: ServerOptions, config: EngineConfig, rank: int, channel: Channel, address: str
+) -> tuple["LocalRank", RankLinks]:
+    """`channel` listens at `address`. Returns once every rank of the worker has got as far."""
+    from kvbaton.server.worker.ranks.local import LocalRank
+
+    runner = load_runner(options, config, rank)
+    local = LocalRank(runner, open_transport(options, runner))
+    ranks = runner.mesh.gather_from_all(RankInfo(Peer(channel.id, address), local.transport.descriptor))
+    if rank == 0:
+        rendezvous.clean_up()
+    return local, RankLinks(channel, ranks, rank, config.degrees, local.carry_out)

@@ -1,7 +1,6 @@
 """Which weights a worker loads and drops, and when. No I/O."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import LoadFailure, Poll, Prepared, Update
 from kvbaton.server.protocol.timeouts import LOAD_RETRY_S
 from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.state import WorkerState
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class WeightKeeper:
     they stay for at most the drain timeout.
     """
 
-    def __init__(self, state: WorkerState, root_keys_in_use: Callable[[], set[bytes]]) -> None:
+    def __init__(self, state: WorkerState, groups: OtherGroups) -> None:
         self._state = state
-        self._root_keys_in_use = root_keys_in_use
+        self._groups = groups
         self.ledger: Ledger | None = None
         self.failure: LoadFailure | None = None
         self._failed_at = 0.0
@@ -92,6 +92,8 @@ class WeightKeeper:
         if self._preparing and self._preparing.router_id not in self._routers:
             self._preparing = None
         self._advance()
+        prepared = self._preparing.prepared if self._preparing else None
+        self._groups.state_weights(list(self._state.root_keys), self.is_loading, self.failure, prepared)
 
     def on_event(self, event: events.WeightEvent) -> None:
         load, self._running = self._running, None
@@ -161,7 +163,7 @@ class WeightKeeper:
         state = self._state
         if len(state.root_keys) <= num_kept and not self._leaving:
             return
-        in_use = self._root_keys_in_use()
+        in_use = self._groups.root_keys_in_use
         kept = {self.ledger.current.root_key} if self.ledger else set(state.root_keys)
         if self._preparing and self._preparing.prepared and self._preparing.prepared.generation and not self.is_loading:
             kept.add(self._preparing.prepared.generation.root_key)
@@ -171,6 +173,6 @@ class WeightKeeper:
             if key not in kept and len(state.root_keys) > num_kept:
                 state.root_keys.remove(key)
                 self._leaving.append(key)
-        for key in [key for key in self._leaving if key not in in_use]:
+        for key in [key for key in self._leaving if key not in in_use and self._groups.know_the_weights()]:
             self._leaving.remove(key)
             state.commands.append(commands.DropWeights(key))

@@ -15,7 +15,7 @@ from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Update
 from kvbaton.server.worker import commands, events
-from kvbaton.server.worker.ranks.leader import RankGroup
+from kvbaton.server.worker.ranks.group import RankGroup
 
 log = logging.getLogger(__name__)
 

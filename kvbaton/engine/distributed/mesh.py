@@ -1,0 +1,70 @@
+"""A worker's ranks as a device mesh, and the collectives along one of its axes."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one in only one coordinate. All must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    process_group: Any = None
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's tensor, joined along the first dimension."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        dist.all_gather(list(out.chunk(self.size)), x.contiguous(), self.process_group)
+        return out
+
+    def all_gather_ints(self, values: list[int]) -> list[list[int]]:
+        return self.all_gather(torch.tensor([values], dtype=torch.int64, device="cpu")).tolist()
+
+    def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
+        """Each list has the number of rows for each rank, or from it."""
+        received = rows.new_empty(sum(num_received), *rows.shape[1:])
+        dist.all_to_all_single(received, rows.contiguous(), num_received, num_sent, self.process_group)
+        return received
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self.all_gather_ints([0])  # on the host, unlike `dist.barrier` with NCCL
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`pp` counts from the last stage, as ranks do."""
+
+    rank: int = 0
+    pp: Axis = field(default_factory=Axis)
+    dp: Axis = field(default_factory=Axis)
+    tp: Axis = field(default_factory=Axis)
+
+    def gather_from_all(self, value: T) -> list[T]:
+        """Every rank's, in order. For use at start: it waits for the slowest to load its weights."""
+        values = [value] * (self.pp.size * self.dp.size * self.tp.size)
+        if len(values) > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+def make_mesh(*, pp: int, dp: int, tp: int) -> Mesh:
+    """With more than one rank, `torch.distributed` must have been initialised."""
+    if pp * dp * tp == 1:
+        return Mesh()
+    from torch.distributed.device_mesh import init_device_mesh
+
+    names = ("pp", "dp", "tp")
+    # Its groups take the default group's backends, so GPU tensors still go by NCCL.
+    mesh = init_device_mesh("cpu", (pp, dp, tp), mesh_dim_names=names)
+    axes = (Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name)) for name in names)
+    return Mesh(dist.get_rank(), *axes)

@@ -1,0 +1,136 @@
+"""Requests between the ranks of a worker, and the watch that they keep on each other."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.clock import AwakeClock
+from kvbaton.server.protocol.messages import Gone, Message, Peer
+from kvbaton.server.protocol.rank_messages import Order, Ping, RankReply, RankRequest
+from kvbaton.server.protocol.timeouts import RANK_STALL_S, RANK_TIMEOUT_S
+
+log = logging.getLogger(__name__)
+
+
+class RankInfo(NamedTuple):
+    peer: Peer
+    descriptor: bytes  # of its transport
+
+
+def abort_worker(reason: str) -> NoReturn:
+    """Exit at once. Peers are told nothing, because another rank's writes may still be in flight."""
+    log.error("%s, so this worker goes down", reason)
+    os._exit(1)
+
+
+def _watched_by(rank: int, degrees: Degrees) -> list[int]:
+    """Rank 0 watches all, a leader its group and rank 0, and a follower its leader. So one exit brings all down."""
+    leader, *followers = degrees.ranks_of(degrees.place_of(rank).group)
+    if rank == 0:
+        return list(range(1, degrees.num_ranks))
+    return [0, *followers] if rank == leader else [leader]
+
+
+class RankLinks:
+    """`ask` may be called from any thread, and the rest from the event loop.
+
+    `carry_out` is given each order that arrives. It returns a future if the order has a reply.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        ranks: list[RankInfo],
+        rank: int,
+        degrees: Degrees,
+        carry_out: Callable[[Order], "Future[Any] | None"],
+    ) -> None:
+        self.ranks = ranks
+        self._channel = channel
+        self._rank = rank
+        self._watched = _watched_by(rank, degrees)
+        self._carry_out = carry_out
+        self._loop = asyncio.get_running_loop()
+        self._clock = AwakeClock()
+        self._rank_by_id = {info.peer.id: number for number, info in enumerate(ranks)}
+        self._num_sent: Counter[tuple[int, type]] = Counter()  # by rank and kind of message
+        self._num_received: Counter[tuple[int, type]] = Counter()
+        self._waiting: dict[tuple[int, int], Future[list[int]]] = {}  # by rank and request
+        self._last_heard: dict[int, float] = {}  # a rank that is still starting is not here, and has no timeout
+        self._rank_0_is_stalled = False
+
+    @property
+    def is_stalled(self) -> bool:
+        """Some rank is frozen or cut off, so no step can end."""
+        return self._rank_0_is_stalled or bool(self._silent_for(RANK_STALL_S))
+
+    def tell(self, rank: int, order: Order) -> int:
+        """For an order that has no reply. Returns its serial."""
+        serial = self._next_serial(rank, RankRequest)
+        self._channel.send(self.ranks[rank].peer, RankRequest(serial, order))
+        return serial
+
+    def ask(self, rank: int, order: Order) -> "Future[list[int]]":
+        """Orders arrive in the order of the calls. There is no timeout: a rank that stays silent ends the worker."""
+        reply: Future[list[int]] = Future()
+
+        def send() -> None:
+            self._waiting[rank, self.tell(rank, order)] = reply
+
+        self._loop.call_soon_threadsafe(send)
+        return reply
+
+    def tick(self) -> None:
+        for rank in self._silent_for(RANK_TIMEOUT_S):
+            abort_worker(f"rank {rank} does not answer")
+        for rank in self._watched:
+            self.ask(rank, Ping(self.is_stalled))
+
+    def receive(self, sender: str, message: Message) -> bool:
+        """Returns whether the message was for it."""
+        rank = self._rank_by_id.get(sender)
+        if rank is None or not isinstance(message, RankRequest | RankReply | Gone):
+            return False
+        if isinstance(message, Gone):
+            abort_worker(f"rank {rank} has gone")
+        if message.serial != self._num_received[rank, type(message)]:
+            abort_worker(f"a message from rank {rank} was lost")
+        self._num_received[rank, type(message)] += 1
+        self._last_heard[rank] = self._clock()
+        match message:
+            case RankRequest(serial, Ping(is_stalled)):
+                if rank == 0:
+                    self._rank_0_is_stalled = is_stalled
+                self._reply(rank, serial, [], None)
+            case RankRequest(serial, order):
+                if future := self._carry_out(order):
+                    future.add_done_callback(partial(self._reply_from_any_thread, rank, serial))
+            case RankReply(_, request, numbers, None):
+                self._waiting.pop((rank, request)).set_result(numbers)
+            case RankReply(_, request, _, error):
+                self._waiting.pop((rank, request)).set_exception(ConnectionError(error))
+        return True
+
+    def _silent_for(self, seconds: float) -> list[int]:
+        now = self._clock()
+        return [rank for rank in self._watched if now - self._last_heard.get(rank, now) > seconds]
+
+    def _next_serial(self, rank: int, kind: type) -> int:
+        self._num_sent[rank, kind] += 1
+        return self._num_sent[rank, kind] - 1
+
+    def _reply_from_any_thread(self, rank: int, request: int, done: "Future[Any]") -> None:
+        error = done.exception()
+        outcome = ([], str(error)) if error else (done.result() or [], None)
+        self._loop.call_soon_threadsafe(self._reply, rank, request, *outcome)
+
+    def _reply(self, rank: int, request: int, numbers: list[int], error: str | None) -> None:
+        reply = RankReply(self._next_serial(rank, RankReply), request, numbers, error)
+        self._channel.send(Peer(self.ranks[rank].peer.id), reply)  # on the asker's own connection

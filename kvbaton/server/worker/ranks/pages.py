@@ -1,0 +1,59 @@
+"""A group's pools as one, for the host tier and the store. Those have whole pages, so that any degrees can use them."""
+
+import threading
+
+import numpy as np
+
+from kvbaton.server.protocol.rank_messages import GivePage, TakePage
+from kvbaton.server.worker.ranks.group import RankGroup
+
+
+class GroupPages:
+    """Reading a page gathers each stage's bytes of it, and writing one gives every rank its own. Both wait."""
+
+    def __init__(self, group: RankGroup) -> None:
+        runner = group.local.runner
+        self.shape = (runner.num_pages, runner.config.layout.page_bytes)
+        self._group = group
+        self._own_pool = runner.pool.memory
+        self._lock = threading.Lock()  # a follower moves pages' bytes in the order of the requests
+
+    def copy_out(self, page: int, out: np.ndarray) -> None:
+        group = self._group
+        for held, (rank, *_) in group.stages:
+            part = out[held.start : held.stop]
+            if rank == group.leader:
+                part[:] = self._own_pool[page]
+            else:
+                with self._lock:
+                    group.links.ask(rank, GivePage(page))
+                    group.local.receive_bytes(part, rank)
+
+    def __getitem__(self, page: int) -> np.ndarray:
+        out = np.empty(self.shape[1], np.uint8)
+        self.copy_out(page, out)
+        return out
+
+    def __setitem__(self, page: int, content: np.ndarray) -> None:
+        group, replies = self._group, []
+        content = content if content.flags.writeable else content.copy()  # as torch wants it
+        for held, ranks in group.stages:
+            part = content[held.start : held.stop]
+            for rank in ranks:
+                if rank == group.leader:
+                    self._own_pool[page] = part
+                else:
+                    with self._lock:
+                        replies.append(group.links.ask(rank, TakePage(page)))
+                        group.local.send_bytes(part, rank)
+        for reply in replies:
+            reply.result()
+
+    def checksums(self, pages: list[int], part: slice) -> list[int]:
+        """Only of whole pages."""
+        assert part == slice(None)
+        return self._group.checksums(pages, [b""] * len(pages), cuts=[])
+
+    def pinned(self, pages: int) -> np.ndarray:
+        """Ordinary memory, since most of a page's bytes go on through gloo."""
+        return np.empty((pages, self.shape[1]), np.uint8)
