@@ -13,7 +13,7 @@ min-workers: 2
 sampling-defaults: model
 
 device: cuda
-tp-size: 8 # on 80 GB cards use 16, with nnodes: 2, --node-rank and --dist-init-addr
+tp-size: 8 # on 80 GB cards add pp-size: 2 and nnodes: 2, with --node-rank and --dist-init-addr
 device-memory: 141 # for --dry-run only
 mem-fraction-static: 0.85 # the rest is for activations and CUDA graphs
 kv-cache-dtype: fp8_e4m3

@@ -16,6 +16,7 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that none is left to run alone at the end."""
     longest = (
         "test_triton.py",
+        "test_degrees.py",
         "test_ranks.py",
         "test_failover.py",
         "test_convert.py",

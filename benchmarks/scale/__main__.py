@@ -1,7 +1,7 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks.scale import ranks, roles, router
+from benchmarks.scale import roles, router
 from benchmarks.servers import show_machine
 
 
@@ -9,7 +9,6 @@ def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "router": lambda: router.cost_of_a_token(args.release),
         "roles": roles.goodput_of_switching,
-        "ranks": ranks.ranks,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -170,9 +170,9 @@ class ModelRunner:
             page_size=self.page_size,
             extra_columns=self.config.batch_columns,
             smallest_context=min(filter(None, self._dense_contexts), default=self.context_length),
-            # Shards are added up by torch, which a CUDA graph records and the CPU's recorder does not. Neither
-            # can record an exchange between groups, whose size follows the routing.
-            recording=(self.sampled.on_device or self.config.num_shards == 1) and self.mesh.dp.size == 1,
+            # A CUDA graph records torch's sums of shards, but no exchange between groups, whose size follows the
+            # routing. For the CPU's recorder it is the other way round.
+            recording=(self.mesh.dp.size if self.sampled.on_device else self.config.num_shards) == 1,
         )
         fingerprint = self.fingerprint_with(weights_digest)
         weights = Weights(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner))

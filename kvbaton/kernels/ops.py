@@ -119,6 +119,9 @@ class Ops(Protocol):
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A fast way to call `function` again. It may only call ops and take views, on tensors that stay put."""
 
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """For work that is no op, and writes its results into those tensors. A `DeviceOps` cannot capture it."""
+
     def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
         """float32, unless `dtype` is given."""
 

@@ -121,6 +121,9 @@ class ReferenceOps:
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return function
 
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        function(*tensors)
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 

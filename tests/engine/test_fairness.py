@@ -12,8 +12,9 @@ CHUNK, PAGE = 256, 16
 
 
 class Loop:
-    def __init__(self, num_pages=4096, max_running=64):
-        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running))
+    def __init__(self, num_pages=4096, max_running=64, num_stages=1, depth=0):
+        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running, depth, num_stages=num_stages))
+        self.pipeline = [[] for _ in range(num_stages - 1)]
         self.ids, self.num_computed = itertools.count(), 0
 
     def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False):
@@ -27,8 +28,11 @@ class Loop:
     def step(self):
         for seq, _ in self.scheduler.admit():
             self.scheduler.start(seq)
-        sequences = self.scheduler.schedule().sequences
-        outcome = self.scheduler.update([StepResult(tokens=[0] * seq.samples) for seq in sequences], 0.0)
+        self.pipeline.append(self.scheduler.schedule().sequences)
+        results = [
+            StepResult([0] * seq.num_drafts, [0] * (seq.num_drafts + seq.samples)) for seq in self.pipeline.pop(0)
+        ]
+        outcome = self.scheduler.update(results, 0.01)
         assert outcome.num_prefill_tokens <= CHUNK
         self.num_computed += outcome.num_prefill_tokens
         for seq in list(self.scheduler.running):
@@ -123,3 +127,31 @@ def test_twins_that_are_both_retracted_each_get_their_partial_page_back():
         loop.scheduler.requeue(seq)
     loop.steps_to_finish(*twins)
     assert [seq.counts.recomputed_tokens for seq in twins] == [0, 0]
+
+
+def test_a_prompts_chunks_keep_every_stage_busy_and_its_twin_computes_nothing():
+    loop = Loop(num_stages=3)
+    twins = [loop.add(1, prefix=[7] * 10 * CHUNK, prefill_only=True) for _ in range(2)]
+    assert loop.steps_to_finish(twins[0]) == 10 + 2
+    loop.steps_to_finish(*twins)
+    assert loop.num_computed == 10 * CHUNK
+
+
+def test_streams_are_spread_over_the_stages_and_their_depth_is_tuned():
+    loop = Loop(num_stages=3, depth=None)
+    for _ in range(9):
+        loop.add(2, max_tokens=2000)
+    for _ in range(200):
+        loop.step()
+    assert [len(step) for step in loop.pipeline] == [3, 3]
+    assert all(seq.num_drafts >= 3 for step in loop.pipeline for seq in step)  # here they cost nothing
+
+
+def test_sequences_in_different_stages_all_yield_to_an_earlier_one():
+    loop = Loop(num_pages=100, num_stages=3)
+    first, large = loop.add(60 * PAGE, max_tokens=20), loop.add(95 * PAGE)
+    later = [loop.add(5 * PAGE, max_tokens=300) for _ in range(3)]
+    loop.steps_to_finish(first)
+    assert all(seq.status.name == "RUNNING" for seq in later)
+    assert loop.steps_to_finish(large) < 20
+    assert all(seq.counts.retractions for seq in later)

@@ -49,6 +49,18 @@ def test_a_disaggregated_server_agrees_with_transformers(tmp_path, family):
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected.values, atol=1e-4, rtol=0)
 
 
+def test_stages_and_groups_keep_one_ranks_bits_on_a_devices_pool(tmp_path):
+    few = {"n_routed_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
+    model = tiny.write_checkpoint(tmp_path / "model", "glm", index_topk=6, **few)
+    options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
+    request, replies = body(10, 3), []
+    for degrees in {"prefill_workers": 0}, {"prefill_pp_size": 2, "decode_dp_size": 2}:
+        with Served(tmp_path, *flags(options | degrees), env=INTERPRET) as server:
+            replies.append(server.complete(request))
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert (replies[1]["stats"]["transferred_tokens"], replies[1]["stats"]["recomputed_tokens"]) == (9, 0)
+
+
 @pytest.mark.slow
 def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies():
     absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]

@@ -7,7 +7,9 @@ import pytest
 
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
+from tests.support.simulated_groups import GroupsWorld
 from tests.support.simulator import FIELDS, NEVER, World, simulate
 
 
@@ -26,6 +28,11 @@ def test_every_seed_ends_exact_and_clean():
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
+
+
+def test_so_does_every_seed_with_data_parallel_groups():
+    worlds = [simulate(seed, GroupsWorld) for seed in range(200)]
+    assert all(sum(getattr(world, name) for world in worlds) > 10 for name in ("empty_steps", "updates", "culprits"))
 
 
 def without(page, field):
@@ -102,6 +109,16 @@ def test_trying_all_the_suspects_together_is_caught(monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "submit", submit_at_once)
     assert "an innocent request was blamed" in first_failure()
+
+
+def test_taking_a_workers_groups_to_die_apart_is_caught(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_dying_with", lambda self, worker: [worker])
+    assert "an innocent request was blamed" in first_failure(GroupsWorld)
+
+
+def test_dropping_weights_that_another_group_runs_on_is_caught(monkeypatch):
+    monkeypatch.setattr(OtherGroups, "root_keys_in_use", property(lambda self: self._own_root_keys_in_use()))
+    assert "its weights were dropped" in first_failure(GroupsWorld)
 
 
 def test_keeping_a_sequence_that_no_longer_fits_is_caught(monkeypatch):

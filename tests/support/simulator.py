@@ -1,7 +1,7 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
 The weights change too, by updates and by rolling replacements, and a state is right only for its request's. Workers
-switch roles.
+switch roles, and some have pipeline stages, with several steps in flight.
 
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
@@ -105,7 +105,7 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, world, role, small=False):
+    def __init__(self, world, role, num_stages, small):
         """Some sequences outgrow a small one."""
         super().__init__(world, role)
         rng, size = world.rng, world.page_size
@@ -123,7 +123,7 @@ class Worker(Process):
             max_running=rng.choice([1, 3, 16]),
             fixed_draft_depth=world.depth,
             prefix_caching=rng.random() < 0.8,
-            num_stages=rng.choice([1, 1, 2, 3]),
+            num_stages=num_stages,
         )
         state = WorkerState(
             Scheduler(config),
@@ -141,6 +141,7 @@ class Worker(Process):
         self.info = messages.WorkerInfo(
             self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
         )
+        self.siblings = [self]  # the data-parallel groups of its worker
         self.exit_by, self.joined, self.is_replaced = None, False, False
         self.weights, self.fits_twice = {world.started_with.root_key}, rng.random() < 0.6
         self.executors = {
@@ -200,11 +201,14 @@ class Worker(Process):
         info = self.core.state.with_role(self.info)
         self.world.heartbeat(self, messages.Heartbeat(info, self.joined, self.core.weights.ledger))
         self.handle(events.Tick())
-        if self.core.needs_restart and not self.core.state.draining:
-            self.core.state.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
-        elif self.core.state.draining and (self.core.idle or self.world.now > self.exit_by):
+        state = self.core.state
+        if (self.core.needs_restart or self.core.groups.any_is_draining) and not state.draining:
+            state.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
+        elif state.draining and (self.core.idle or self.world.now > self.exit_by):
+            state.has_drained = True
+        if state.has_drained and state.group == 0 and self.core.groups.all_have_drained:
             self.world.restarts += 1
-            views = (router.dispatcher.workers.get(self.id) for router in self.world.routers)
+            views = (each.dispatcher.workers.get(group.id) for each in self.world.routers for group in self.siblings)
             self.world.crashes += any(view and view.state != "draining" for view in views)  # as far as they can tell
             self.die()
         self.later(POLL_INTERVAL_S, self.tick)
@@ -459,9 +463,9 @@ class World:
         self.routers = [Router(self) for _ in range(rng.choice([1, 1, 2]))]
         for role, count in (("prefill", rng.randint(0, 2)), ("decode", rng.randint(1, 2))):
             for _ in range(count):
-                Worker(self, role)
+                self.start_worker(role)
         if self.faulty and rng.random() < 0.2:
-            Worker(self, "decode", small=True)
+            self.start_worker("decode", small=True)
         stem, spread = [rng.randint(1, 3) for _ in range(14)], rng.choice([0.05, 1.5])
         self.changes_weights = rng.random() < 0.3
         for _ in range(rng.randint(1, 3) * self.changes_weights):
@@ -482,6 +486,9 @@ class World:
             self.request([POISON, *stem[: rng.randint(0, 12)]], spread, n=1)
         for _ in range(rng.randint(0, 3) * self.faulty):
             self.at(rng.uniform(0.6, 1.0 + spread), self.strike)
+
+    def start_worker(self, role, small=False):
+        Worker(self, role, self.rng.choice([1, 1, 2, 3]), small)
 
     def fields_written(self, worker):
         return FIELDS
@@ -530,7 +537,8 @@ class World:
         old, self.started_with = self.workers(), generation(5, "rolled")
         for worker in old:
             worker.is_replaced = True
-            Worker(self, worker.role)
+            if worker.core.state.group == 0:
+                self.start_worker(worker.role)
 
         def drain_old():
             if self.current.origin != "rolled":
@@ -542,17 +550,19 @@ class World:
         drain_old()
 
     def replace(self, worker):
-        self.at(self.now + self.rng.uniform(0, 2), partial(Worker, self, worker.role))
+        if worker.core.state.group == 0:
+            self.at(self.now + self.rng.uniform(0, 2), partial(self.start_worker, worker.role))
 
     def strike(self):
         victim, chance = self.rng.choice([self.bootstrap, *self.routers, *self.workers()]), self.rng.random()
         if victim is self.bootstrap:
             victim.dead, self.bootstrap = True, Bootstrap(self, age=0)
         elif victim in self.routers or chance < 0.4:
-            victim.freeze(self.rng.choice([0.5, 5, 10]))
+            victim.freeze(self.rng.choice([0.5, 5, 10]))  # one group of several holds up the rest
         elif chance < 0.65:  # it loses power or stays frozen, so it is never proved dead
-            victim.thaws, victim.takes_packets = NEVER, chance < 0.55
-            self.replace(victim)
+            for group in victim.siblings:
+                group.thaws, group.takes_packets = NEVER, chance < 0.55
+                self.replace(group)
         else:
             self.crashes += 1
             victim.die()
@@ -634,15 +644,20 @@ def simulate(seed, world=World):
         raise AssertionError(f"seed {seed}: {error!r}") from error
 
 
-def simulate_many(seeds):
+def simulate_many(world, seeds):
     logging.disable()
     for seed in seeds:
-        simulate(seed)
+        simulate(seed, world)
     return seeds
 
 
-if __name__ == "__main__":
+def main(world):
     first, last = map(int, sys.argv[1:3])
+    batches = [range(start, min(start + 2500, last)) for start in range(first, last, 2500)]
     with ProcessPoolExecutor() as pool:
-        for done in pool.map(simulate_many, [range(s, min(s + 2500, last)) for s in range(first, last, 2500)]):
+        for done in pool.map(partial(simulate_many, world), batches):
             print(f"seeds {first} to {done.stop - 1} passed")
+
+
+if __name__ == "__main__":
+    main(World)

@@ -19,10 +19,12 @@ without one a rolling update would stall. The revision makes a return to earlier
 {{- end }}
 {{- end }}
 
-{{/* Takes a role's values as `role`, and `root`. A rank for each GPU, unless the flags say otherwise. */}}
+{{/* Takes a role's values as `role`, and `root`. With the other degrees it makes a rank for each GPU, by default. */}}
 {{- define "kvbaton.tpSize" -}}
 {{- $flags := merge dict .role.flags .root.Values.workers.flags }}
-{{- index $flags "tp-size" | default (mul .role.hosts (max .role.gpus 1)) | int }}
+{{- $others := mul (index $flags "dp-size" | default 1) (index $flags "pp-size" | default 1) }}
+{{- if index $flags "enable-dp-attention" }}{{ fail "leave enable-dp-attention out: dp-size alone divides the GPUs" }}{{ end }}
+{{- index $flags "tp-size" | default (max 1 (div (mul .role.hosts (max .role.gpus 1)) $others)) | int }}
 {{- end }}
 
 {{/* Takes the root. The least common multiple of the roles' degrees, so that both have the same bits. */}}

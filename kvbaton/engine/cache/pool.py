@@ -55,10 +55,10 @@ class DeviceMemory:
         with self._copying():
             return self._ops.checksums(self._data[:, part], upload(pages, self._data.device)).tolist()
 
-    def pinned(self, pages: int) -> np.ndarray:
+    def pinned(self, shape: tuple[int, int]) -> np.ndarray:
         """Host memory that the device copies to and from directly. It must live until the process exits."""
-        memory = np.empty((pages, self.shape[1]), np.uint8)
-        if self._data.is_cuda and pages:  # torch's own pinned allocator would round the size up to a power of two
+        memory = np.empty(shape, np.uint8)
+        if self._data.is_cuda and memory.size:  # torch's own pinned allocator would round the size up to a power of two
             error = int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
             if error:
                 raise ValueError(f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})")

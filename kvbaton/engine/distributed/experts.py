@@ -39,18 +39,24 @@ class DealtExperts:
 
     def __call__(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs of the rows' experts, and for each choice which output is its, or -1 if it is another rank's."""
-        experts = chosen.cpu().numpy().ravel() - self._first
-        choices = np.flatnonzero((experts >= 0) & (experts < self._count))
-        choices = choices[experts[choices].argsort(kind="stable")]
-        rows = x[upload(choices // chosen.shape[1], x.device)]
-        outputs = self._exchange(rows, np.bincount(experts[choices], minlength=self._count))
-        places = np.full(len(experts), -1)
-        places[choices] = np.arange(len(choices))
-        return outputs, upload(places.reshape(chosen.shape), x.device)
+        outputs = self._ops.empty(chosen.numel(), self._width)
+        places = self._ops.empty(*chosen.shape, dtype=torch.int32)
+        self._ops.call(self._fetch_outputs, x, chosen, outputs, places)
+        return outputs, places
 
     def serve_others(self) -> None:
         """In a pass for which this group has no rows."""
         self._exchange(torch.empty(0, self._width, device=self._ops.device), np.zeros(self._count, np.int64))
+
+    def _fetch_outputs(self, x: Tensor, chosen: Tensor, outputs: Tensor, places: Tensor) -> None:
+        experts = chosen.cpu().numpy().ravel() - self._first
+        choices = np.flatnonzero((experts >= 0) & (experts < self._count))
+        choices = choices[experts[choices].argsort(kind="stable")]
+        rows = x[upload(choices // chosen.shape[1], x.device)]
+        outputs[: len(rows)] = self._exchange(rows, np.bincount(experts[choices], minlength=self._count))
+        by_choice = np.full(len(experts), -1)
+        by_choice[choices] = np.arange(len(choices))
+        places.copy_(upload(by_choice.reshape(chosen.shape), x.device))
 
     def _exchange(self, rows: Tensor, rows_per_expert: np.ndarray) -> Tensor:
         """`rows` are sorted by expert, and so are their outputs."""

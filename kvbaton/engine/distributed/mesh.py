@@ -1,5 +1,7 @@
 """A worker's ranks as a device mesh, and the collectives along one of its axes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,6 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+class RankUnreachableError(Exception):
+    """Another rank has ended or is cut off, so the cause is in that rank's log."""
+
+
+@contextmanager
+def reaching_ranks() -> Iterator[None]:
+    """Around calls of `torch.distributed`, whose errors have no type of their own."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankUnreachableError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -23,7 +38,8 @@ class Axis:
         if self.size == 1:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather(list(out.chunk(self.size)), x.contiguous(), self.process_group)
+        with reaching_ranks():
+            dist.all_gather(list(out.chunk(self.size)), x.contiguous(), self.process_group)
         return out
 
     def all_gather_ints(self, values: list[int]) -> list[list[int]]:
@@ -32,7 +48,8 @@ class Axis:
     def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
         """Each list has the number of rows for each rank, or from it."""
         received = rows.new_empty(sum(num_received), *rows.shape[1:])
-        dist.all_to_all_single(received, rows.contiguous(), num_received, num_sent, self.process_group)
+        with reaching_ranks():
+            dist.all_to_all_single(received, rows.contiguous(), num_received, num_sent, self.process_group)
         return received
 
     def barrier(self) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvbaton.engine.distributed.mesh import Axis
+from kvbaton.engine.distributed.mesh import Axis, reaching_ranks
 from kvbaton.engine.models.family import Activations
 from kvbaton.engine.step import ScheduledSequence
 
@@ -38,7 +38,8 @@ class StageRing:
     def begin_step(self) -> None:
         """Waits until the next stage has taken the step before, which bounds the memory of what is on its way."""
         for work, _ in self._sending:
-            work.wait()
+            with reaching_ranks():
+                work.wait()
         self._sending = []
 
     def send(self, sequences: list[ScheduledSequence], handed: Handed) -> None:
@@ -48,8 +49,7 @@ class StageRing:
             header += drafts + [_NO_DRAFT] * (seq.num_drafts - len(drafts))  # n-grams may find none
         for tensor in (torch.tensor(header, device="cpu"), *tensors):
             if tensor is not None:
-                tensor = tensor.contiguous()
-                self._sending.append((dist.isend(tensor, group=self._group, group_dst=self._next), tensor))
+                self._send(tensor.contiguous())
 
     def receive(self, sequences: list[ScheduledSequence]) -> Handed:
         size = len(_DTYPES) + sum(seq.num_drafts for seq in sequences)
@@ -63,6 +63,11 @@ class StageRing:
         )
         return Handed(drafts, None if hidden is None else Activations(hidden, selected, experts))
 
+    @reaching_ranks()
+    def _send(self, tensor: Tensor) -> None:
+        self._sending.append((dist.isend(tensor, group=self._group, group_dst=self._next), tensor))
+
+    @reaching_ranks()
     def _receive(self, tensor: Tensor) -> Tensor:
         dist.recv(tensor, group=self._group, group_src=self._previous)
         return tensor

@@ -131,7 +131,7 @@ class MtpLayer(Protocol):
 class Model(Protocol):
     """One pipeline stage of a loaded model, which is usually all of it. Only the last has `mtp`, and gives logits.
 
-    With one rank and one shard, its passes may only call ops and take views, so that they can be recorded.
+    With one shard, its passes may only call ops and take views, so that they can be recorded.
     """
 
     ops: Ops

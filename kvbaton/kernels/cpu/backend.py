@@ -58,6 +58,9 @@ class CpuOps:
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._launcher.capture(function)
 
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        self._launcher.call(function, *tensors)
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._launcher.empty(*shape, dtype=dtype)
 

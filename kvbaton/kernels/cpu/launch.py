@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -30,6 +30,8 @@ from kvbaton.rounding import cdiv
 _HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
 _PADDING = 16  # counters in a cache line
 _SPINS = 2000  # looks at a counter before a waiting thread starts to offer its core
+
+_Launch = tuple[Variant, list[int]]  # with its command
 
 
 @intrinsic
@@ -110,7 +112,8 @@ class Launcher:
     def __init__(self, threads: int) -> None:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         self._compiler = Compiler()
-        self._recording: list[tuple[Variant, list[int]]] | None = None
+        self._recording: list[_Launch] | None = None  # since the last `call`
+        self._recorded_parts: list[Callable[[], None]] = []  # up to it
         self._recording_thread = 0  # another may be loading weights meanwhile
         self._blocks: dict[int, Tensor] = {}  # every recording's activations, by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
@@ -182,7 +185,7 @@ class Launcher:
         else:
             self._recording.append(((kernel, *kinds), command))
 
-    def _link(self, launches: list[tuple[Variant, list[int]]]) -> np.ndarray:
+    def _link(self, launches: list[_Launch]) -> np.ndarray:
         program: list[int] = []
         for (_, command), address in zip(launches, self._compiler.addresses([v for v, _ in launches]), strict=True):
             command[1] = address
@@ -197,18 +200,35 @@ class Launcher:
         counters.fill(0)
         self._run(program, counters, recalls)
 
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recording is None:
+            function(*tensors)
+        else:
+            self._recorded_parts.append(self._replayer(self._recording))
+            self._recorded_parts.append(partial(function, *map(self._without_lease, tensors)))
+            self._recording = []
+
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recording_thread, self._recording = threading.get_ident(), []
         try:
-            result = function()
-            program, commands = self._link(self._recording), len(self._recording)
+            result = self._without_lease(function())
+            parts = [*self._recorded_parts, self._replayer(self._recording)]
         finally:
-            self._recording = None
-        if (block := self._blocks.get(result.untyped_storage().data_ptr())) is not None:  # which ends the lease
-            result = block.view(result.dtype).as_strided(result.shape, result.stride(), result.storage_offset())
+            self._recording, self._recorded_parts = None, []
 
         def replay() -> Tensor:
-            self._execute(program, commands, self._recalls())
+            for part in parts:
+                part()
             return result.clone()
 
         return replay
+
+    def _replayer(self, launches: list[_Launch]) -> Callable[[], None]:
+        program, commands = self._link(launches), len(launches)
+        return lambda: self._execute(program, commands, self._recalls())
+
+    def _without_lease(self, tensor: Tensor) -> Tensor:
+        """The same memory, in a form that a recording can keep while others use the block too."""
+        if (block := self._blocks.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        return block.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -128,6 +128,9 @@ class TritonOps:
 
         return replay
 
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        function(*tensors)
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -204,8 +207,6 @@ class TritonOps:
         return self._combine(self._expert_linear(hidden, down, order, counts), chosen, len(counts), weights, residual)
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        if not len(outputs):
-            outputs = residual  # there must be rows to gather, though none is used
         return self._combine(outputs[places.flatten().clamp(min=0)], places, len(outputs), weights, residual)
 
     def _combine(self, results: Tensor, chosen: Tensor, limit: int, weights: Tensor, residual: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the ranks of one worker ask of each other. These go over the same channel as every other message."""
+"""What the ranks of one worker ask of each other. These go over a `Channel`, as every other message does."""
 
 from typing import NamedTuple
 

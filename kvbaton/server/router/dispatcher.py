@@ -196,10 +196,14 @@ class Dispatcher:
         return [worker for worker in ready if worker.capacity >= num_tokens and worker.runs(generation)]
 
     def _workers_with_trials(self) -> set[RemoteWorker]:
-        """The data-parallel groups of a worker die together, so a trial on one takes them all."""
         busy = {worker for seq in self._on_trial if seq.is_suspect for worker in seq.workers}
-        first_groups = {worker.info.first_group_id for worker in busy} - {""}
-        return busy | {worker for worker in self.workers.values() if worker.info.first_group_id in first_groups}
+        return {group for worker in busy for group in self._dying_with(worker)}
+
+    def _dying_with(self, worker: RemoteWorker) -> list[RemoteWorker]:
+        """Itself, and any other data-parallel groups of the same ranks."""
+        first_id = worker.info.first_group_id
+        others = (each for each in self.workers.values() if first_id and each.info.first_group_id == first_id)
+        return [worker, *(each for each in others if each is not worker)]
 
     def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
         if self.ledger and generation.root_key != self.ledger.current.root_key:
@@ -353,9 +357,13 @@ class Dispatcher:
                 self._migrate(seq)
 
     def _on_gone(self, worker: RemoteWorker) -> None:
-        del self.workers[worker.info.id]
-        self._dead_ids.add(worker.info.id)
-        self._lose(worker, "gone", crashed=worker.state != "draining")
+        """Its other groups may last a moment longer. A suspect that went to one would be blamed for its end."""
+        groups = self._dying_with(worker)
+        for group in groups:
+            del self.workers[group.info.id]
+            self._dead_ids.add(group.info.id)
+        for group in groups:
+            self._lose(group, "gone", crashed=group.state != "draining")
 
     def _lose(self, worker: RemoteWorker, why: str, crashed: bool) -> None:
         sequences = [seq for seq in self.assigned.values() if seq.decode is worker]

@@ -135,7 +135,7 @@ class CommandExecutor:
 
     def _step(self, sequences: list[ScheduledSequence]) -> events.StepDone:
         began = time.perf_counter()
-        results = self._runner.step(sequences)
+        results = self._ranks.local.step(sequences)
         return events.StepDone(results, time.perf_counter() - began, self._runner.groups_are_busy)
 
     def _write(self, write: commands.WritePages) -> None:

@@ -61,7 +61,7 @@ class WorkerProcess:
         from kvbaton.server.worker.ranks.group import RankGroup
         from kvbaton.server.worker.weights.loader import UpdateLoader
 
-        local, links = startup.start_rank(options, config, rank, self._channel, address)
+        local, links = startup.start_rank(options, config, rank, messages.Peer(self._channel.id, address))
         self._runner = runner = local.runner
         self._cores = SharedCores.inherited()
         if self._cores:
@@ -94,7 +94,8 @@ class WorkerProcess:
             drain_timeout_s=options.drain_timeout,
             role=self._role,
             group=self._ranks.number,
-            other_groups=tuple(leaders[:1] if rank > 0 else leaders[1:]),
+            # The others call the first group, which answers on their connections.
+            other_groups=(leaders[0],) if rank > 0 else tuple(messages.Peer(leader.id) for leader in leaders[1:]),
         )
         self._state = state
         self._core = WorkerCore(state)
@@ -191,8 +192,6 @@ class WorkerProcess:
         return state.has_drained and state.group == 0 and self._core.groups.all_have_drained
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
-        if self._ranks.links.receive(sender, message):
-            return
         match message:
             case messages.Members():
                 self._bootstrap.on_answer()

@@ -124,7 +124,7 @@ class HostTier(Tier):
         if isinstance(pool, np.ndarray):
             self._slots = np.empty((num_slots, page_bytes), np.uint8)  # which takes memory only as it fills
         else:
-            self._slots = pool.pinned(num_slots)
+            self._slots = pool.pinned((num_slots, page_bytes))
         self._saved: LRU[bytes, _Saved] = LRU()
         self._lock = threading.Lock()
 

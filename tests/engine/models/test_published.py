@@ -1,14 +1,12 @@
 """The published plain-MLA models at full size, with no weights."""
 
 import json
-import re
 
 import pytest
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from kvbaton.cli.dry_run import dry_run
 from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.cache.pool import ModelFields
 from kvbaton.engine.config import EngineConfig
@@ -19,6 +17,7 @@ from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions
 from kvbaton.kernels.reference import ReferenceOps
 from tests.support import ROOT, tiny
+from tests.support.sizing import sizes
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
 YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -108,12 +107,8 @@ def test_it_builds_on_the_meta_device_from_every_tensor(folder):
 
 
 def test_its_shipped_deployment_fits(name, theirs, folder):
-    args = ["--dry-run", f"--config={ROOT}/configs/{name}.yaml", f"--model-path={folder}"]
-    options = OptionReader("worker").read(args)
-    report = dry_run(options)
-    figures = {
-        line[:18].strip(): float(re.search(r"[\d,.]+", line[18:])[0].replace(",", "")) for line in report.splitlines()
-    }
+    flags = [f"--config={ROOT}/configs/{name}.yaml", f"--model-path={folder}"]
+    options, figures = OptionReader("worker").read(["--dry-run", *flags]), sizes(*flags)
     keys, billions = PUBLISHED[name][2:]
     least = billions * (1 if "quantization_config" in keys else 2) / options.tp_size
     assert least < figures["weights per rank"] < 1.1 * least

@@ -61,6 +61,13 @@ def test_values_reach_the_commands_as_they_were_written(pair):
         assert {pair.metric(name, role) for name in re.findall(r"kvbaton:(\w+)", query)} == {0}
 
 
+def test_stages_and_groups_take_their_share_of_the_gpus():
+    degrees = {"prefill": {"gpus": 8, "flags": {"pp-size": 4}}, "decode": {"gpus": 8, "flags": {"dp-size": 8}}}
+    objects = render(degrees)
+    prefill, decode = (options_of(each) for role in degrees for each in pod_templates(objects, role))
+    assert (prefill.degrees, decode.degrees, prefill.tp_slices, decode.tp_slices) == ((2, 1, 4), (1, 8, 1), 2, 2)
+
+
 class Kubelet:
     """Gives each pod an address of its own on one host, and the Service's name the bootstrap pod's."""
 

@@ -1,12 +1,19 @@
 """Pipeline stages and data-parallel groups, as real processes, against one rank."""
 
+import itertools
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
+from kvbaton.cli.ranks import start_ranks
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
+from kvbaton.server.options import ServerOptions
 from tests.support import tiny
-from tests.support.deploy import body, until
+from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, join, until
+from tests.support.hosts import two_hosts
 
 SMALL = {"max_total_tokens": 192, "chunked_prefill_size": 16}
 V4 = {"page_size": 16}
@@ -72,7 +79,7 @@ def test_any_degrees_give_one_ranks_bits(deploy, references, checkpoints, varian
 
 
 def test_a_store_has_the_same_objects_at_any_degree_and_each_finds_the_others(deploy, references, tmp_path):
-    """With a draft model and the routed experts, which the last stage holds for all the layers."""
+    """With the routed experts, which the last stage holds for all the layers."""
     options = {"enable_return_routed_experts": True}
     request = body(41, return_routed_experts=True)
     replies = {}
@@ -90,3 +97,140 @@ def test_a_store_has_the_same_objects_at_any_degree_and_each_finds_the_others(de
     assert hit["choices"] == replies["two"]["choices"] == replies["one"]["choices"]
     assert hit["choices"][0]["routed_experts"]
     assert hit["stats"]["accepted_tokens"] == replies["one"]["stats"]["accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize("algorithm", ["ngram", "standalone"])
+def test_the_other_drafters_work_across_stages_and_groups(deploy, references, checkpoints, algorithm):
+    options = {"speculative_algorithm": algorithm}
+    if algorithm == "standalone":
+        options["speculative_draft_model_path"] = checkpoints["small"]
+    cluster = deploy(prefill=(), decode=(), **options)
+    cluster.wait_for(*cluster.add_ranks("decode", pp_size=2, dp_size=2).leaders)
+    requests = [body(tiny.prompt(length) * 2, 30, temperature=0) for length in range(5, 10)]
+    replies = references(**options).check(cluster, requests, pages=False)
+    assert sum(reply["stats"]["drafted_tokens"] for reply in replies) > 0
+
+
+def test_stages_of_two_ranks_hand_off_to_groups_on_another_host(tmp_path, checkpoints, references):
+    env, requests = {"KVBATON_CLUSTER_SECRET": "a secret for this test", "UCX_TLS": "tcp"}, [body(50), body(900)]
+    with two_hosts(tmp_path) as (near, far):
+        common = WORKER | {"model_path": checkpoints["deepseek"], "tp_slices": 2, "chunked_prefill_size": 32}
+        common |= {"host": "0.0.0.0", "bootstrap": f"{near.address}:8998"}
+        prefill = {"disaggregation_mode": "prefill", "pp_size": 2, "tp_size": 2}
+        far.run([*KVBATON, "worker", *flags(common | prefill)], **env)
+        near.run([*KVBATON, "worker", *flags(common | {"disaggregation_mode": "decode", "dp_size": 2})], **env)
+        near.run([*KVBATON, "bootstrap", "--host=0.0.0.0"], **env)
+        near.run([*KVBATON, "router", f"--bootstrap={near.address}:8998", "--min-workers=3"], **env)
+        with near.inside():
+            api = Api("http://127.0.0.1:30000")
+            until(api.healthy, 200)
+            replies = api.together(requests)
+            api.wait_clean()
+    assert not references(tp_slices=2).differences(api, requests, replies)
+    counts = [(reply["stats"]["transferred_tokens"], reply["stats"]["recomputed_tokens"]) for reply in replies]
+    assert counts == [(49, 0), (899, 0)]
+    assert replies[0]["stats"]["decode_worker"] != replies[1]["stats"]["decode_worker"]
+
+
+def faults():
+    """Each rank is killed, and frozen. The quick suite has a follower and a leader of each role."""
+    quick = [("prefill", 1, "SIGKILL"), ("prefill", 0, "SIGSTOP"), ("decode", 1, "SIGKILL"), ("decode", 2, "SIGSTOP")]
+    for role, num_ranks in ("prefill", 2), ("decode", 4):
+        for case in itertools.product([role], range(num_ranks), ["SIGKILL", "SIGSTOP"]):
+            yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("role", "rank", "name"), list(faults()))
+def test_a_rank_that_dies_or_freezes_in_mid_transfer_loses_no_request_and_leaks_no_page(
+    deploy, reference, role, rank, name
+):
+    cluster, requests = deploy(prefill=(), decode=(), chunked_prefill_size=16), [body(200), body(201)]
+    prefill, decode = start(cluster, {"pp_size": 2}, {"pp_size": 2, "dp_size": 2})
+    worker = prefill if role == "prefill" else decode
+    prefill.set(write_delay=0.2, step_delay=0.2)
+    with ThreadPoolExecutor(1) as thread:
+        answering = thread.submit(cluster.together, requests)
+        until(lambda: cluster.metric("kv_transfer_bytes_total"))
+        worker[rank].signal(getattr(signal, name))
+        prefill.set()
+        if role == "decode":
+            cluster.add("decode")
+        replies = answering.result()
+    if name == "SIGSTOP":  # it comes back, with whatever it was writing, while its pages are in quarantine
+        worker[rank].signal(signal.SIGCONT)
+    else:
+        until(lambda: not any(each.process.is_alive() for each in worker), 20)
+    reference.check(cluster, requests, replies, recomputed=None, pages=False)
+    assert sum(reply["stats"]["migrations"] + reply["stats"]["recomputed_tokens"] for reply in replies) > 0
+    reference.check(cluster, [body(200)], recomputed=None, pages=False)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_update_reaches_every_group_and_stage(deploy, references, reference, tmp_path, in_place):
+    """Beside the old weights, one group runs those while the other runs the new."""
+    options = {"update_weights_in_place": True} if in_place else {}
+    cluster = deploy(prefill=(), decode=(), router={"open_admin_routes": True}, **options)
+    worker = cluster.add_ranks("decode", pp_size=2, dp_size=2)
+    cluster.wait_for(*worker.leaders)
+    worker.set(step_delay=0.03)
+    old, new, trained = body(30, 300), [body(30), body(31)], tiny.write_checkpoint(tmp_path, "deepseek", 1)
+    with cluster.stream(old) as events:
+        first = next(events)
+        cluster.update(trained, "v1")
+        replies = cluster.together(new)
+        assert cluster.metric("num_weight_sets") == (2 if in_place else 4)
+        worker.set()
+        reply = join([first, *events])
+    assert reply["choices"] == reference.complete(old)["choices"]
+    fresh = references(model_path=trained)
+    fresh.check(cluster, new, replies, pages=False)
+    assert replies[0]["system_fingerprint"] == fresh.complete(new[0])["system_fingerprint"]
+    until(lambda: cluster.metric("num_weight_sets") == 2)
+
+
+def test_groups_keep_their_role_and_drain_together(deploy, reference):
+    cluster, requests = deploy(prefill=(), decode=(), router={"open_admin_routes": True}), [body(9, 9), body(9, 200)]
+    worker = cluster.add_ranks("decode", dp_size=2)
+    cluster.wait_for(*worker.leaders)
+    refusal = cluster.http.post(f"/workers/{cluster.workers()[0]['id']}/role", json={"role": "prefill"})
+    assert refusal.status_code == 409 and "data-parallel" in refusal.text
+    worker.set(step_delay=0.05)
+    with cluster.stream(requests[0]) as short, cluster.stream(requests[1]) as long:
+        starts = [list(islice(events, 1)) for events in (short, long)]
+        worker[0].signal(signal.SIGTERM)
+        replies = [join([*first, *rest]) for first, rest in zip(starts, (short, long), strict=True)]
+    assert not reference.differences(cluster, requests, replies)
+    assert replies[0]["stats"]["decode_worker"] != replies[1]["stats"]["decode_worker"]
+    until(lambda: not any(rank.process.is_alive() for rank in worker), 20)
+    assert worker[0].process.exitcode == 0
+
+
+def test_serve_with_sglangs_flags(tmp_path, checkpoints, reference):
+    degrees = {"prefill_pp_size": 2, "decode_tp_size": 2, "decode_dp_size": 2, "enable_dp_attention": True}
+    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]} | degrees)) as served:
+        assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
+        reference.check(served, [body(30), body(31)])
+        children = served.children()
+    assert len(children) == 6
+    until(lambda: ended(children), 10)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"pp_size": 4}, "--pp-size 4 leaves a stage without layers; 1 to 3 work"),
+        ({"dp_size": 7, "tp_size": 2}, "--dp-size 7 leaves a rank without experts; at this --tp-size, 1 to 6 work"),
+        ({"dp_size": 3, "tp_size": 4, "enable_dp_attention": True}, "must divide --tp-size; these do: 1, 2, 4"),
+        ({"dp_size": 2, "kernel_backend": "reference"}, "--dp-size must be 1 with --kernel-backend reference"),
+        ({"dp_size": 2, "pp_size": 3, "nnodes": 4}, "--nnodes must divide the 6 ranks .*; these do: 1, 2, 3, 6"),
+    ],
+)
+def test_degrees_that_cannot_work_are_refused(checkpoints, options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        (start_ranks if "nnodes" in options else EngineConfig)(ServerOptions(checkpoints["deepseek"], **options))
+
+
+def test_a_model_without_experts_is_not_dealt_out(tmp_path):
+    path = tiny.write_checkpoint(tmp_path, "v3", first_k_dense_replace=3, **tiny.NO_MTP)
+    with pytest.raises(ValueError, match="without experts; use --decode-workers"):
+        EngineConfig(EngineOptions(path, dp_size=2))

@@ -10,12 +10,11 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
-from transformers import DeepseekV32Config, GlmMoeDsaConfig
 
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sequence import SamplingParams
-from tests.support import ROOT, tiny
+from tests.support import tiny
 from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
 from tests.support.oracle import oracle
@@ -191,29 +190,3 @@ def test_a_worker_on_two_hosts_loses_a_rank_in_the_middle_of_a_transfer(tmp_path
     assert not reference.differences(api, requests, replies)
     assert replies[0]["stats"]["transferred_tokens"] == 49
     assert 0 < replies[1]["stats"]["transferred_tokens"] < 899
-
-
-@pytest.mark.parametrize(
-    ("name", "config", "total"), [("deepseek-v3.2", DeepseekV32Config, 685), ("glm-5", GlmMoeDsaConfig, 754)]
-)
-def test_the_shipped_deployments_fit(tmp_path, name, config, total):
-    """`total` is the published number of parameters, in billions, with the MTP layer."""
-    raw = config().to_dict() | {
-        "num_nextn_predict_layers": 1,
-        "quantization_config": {"quant_method": "fp8"},
-        "dtype": "bfloat16",
-    }
-    (tmp_path / "config.json").write_text(json.dumps(raw))
-    command = [*KVBATON, "worker", "--dry-run", f"--config={ROOT}/configs/{name}-8p8d.yaml", f"--model-path={tmp_path}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr
-    figures = {
-        line[:18].strip(): float(re.search(r"[\d,.]+", line[18:])[0].replace(",", ""))
-        for line in done.stdout.splitlines()
-    }
-    layers = raw["num_hidden_layers"] + 1
-    assert total / 8 < figures["weights per rank"] < 1.1 * total / 8
-    assert figures["bytes per token"] == layers * (656 + 132) + 4 * raw["hidden_size"] / 64
-    assert figures["link speed"] == pytest.approx(figures["bytes per token"] * 8e4 / 1e9, abs=0.01)
-    assert figures["pool capacity"] > raw["max_position_embeddings"]

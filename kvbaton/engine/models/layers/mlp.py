@@ -119,8 +119,9 @@ class Moe:
                 return shard.stack(x, chosen - first if first else chosen, weights, residual)
             assert dealt_outputs is not None
             outputs, places = dealt_outputs
-            own_places = places.masked_fill((chosen < first) | (chosen >= stop), -1)
-            return self._ops.add_experts(outputs, own_places, weights, residual)
+            if len(self.shards.shards) > 1:
+                places = places.masked_fill((chosen < first) | (chosen >= stop), -1)
+            return self._ops.add_experts(outputs, places, weights, residual)
 
         return self.shards.sum(run, residual)
 

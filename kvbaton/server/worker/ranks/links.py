@@ -3,24 +3,29 @@
 import asyncio
 import logging
 import os
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.server.protocol.addresses import join_address, resolve
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.messages import Gone, Message, Peer
 from kvbaton.server.protocol.rank_messages import Order, Ping, RankReply, RankRequest
 from kvbaton.server.protocol.timeouts import RANK_STALL_S, RANK_TIMEOUT_S
 
+if TYPE_CHECKING:
+    from kvbaton.engine.distributed.mesh import Mesh
+
 log = logging.getLogger(__name__)
 
 
 class RankInfo(NamedTuple):
-    peer: Peer
+    peer: Peer  # as other workers know it. A follower has only an address
     descriptor: bytes  # of its transport
 
 
@@ -46,20 +51,25 @@ class RankLinks:
 
     def __init__(
         self,
-        channel: Channel,
-        ranks: list[RankInfo],
-        rank: int,
+        mesh: "Mesh",
         degrees: Degrees,
+        host: str,
+        own: RankInfo,
         carry_out: Callable[[Order], "Future[Any] | None"],
     ) -> None:
-        self.ranks = ranks
-        self._channel = channel
+        """All the ranks must make theirs at the same time. `host` is where the others reach this one."""
+        rank = mesh.rank
+        secret = mesh.gather_from_all(secrets.token_hex())[0]
+        self._channel = Channel("rank", None if resolve(host).is_loopback else secret, self._receive)
+        port = self._channel.listen(host, 0) if degrees.num_ranks > 1 else 0
+        self._peers = mesh.gather_from_all(Peer(self._channel.id, join_address(host, port)))
+        self.ranks = mesh.gather_from_all(own)
         self._rank = rank
         self._watched = _watched_by(rank, degrees)
         self._carry_out = carry_out
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock()
-        self._rank_by_id = {info.peer.id: number for number, info in enumerate(ranks)}
+        self._rank_by_id = {peer.id: number for number, peer in enumerate(self._peers)}
         self._num_sent: Counter[tuple[int, type]] = Counter()  # by rank and kind of message
         self._num_received: Counter[tuple[int, type]] = Counter()
         self._waiting: dict[tuple[int, int], Future[list[int]]] = {}  # by rank and request
@@ -74,7 +84,7 @@ class RankLinks:
     def tell(self, rank: int, order: Order) -> int:
         """For an order that has no reply. Returns its serial."""
         serial = self._next_serial(rank, RankRequest)
-        self._channel.send(self.ranks[rank].peer, RankRequest(serial, order))
+        self._channel.send(self._peers[rank], RankRequest(serial, order))
         return serial
 
     def ask(self, rank: int, order: Order) -> "Future[list[int]]":
@@ -92,12 +102,12 @@ class RankLinks:
             abort_worker(f"rank {rank} does not answer")
         for rank in self._watched:
             self.ask(rank, Ping(self.is_stalled))
+        self._channel.tick()
 
-    def receive(self, sender: str, message: Message) -> bool:
-        """Returns whether the message was for it."""
+    def _receive(self, sender: str, message: Message) -> None:
         rank = self._rank_by_id.get(sender)
         if rank is None or not isinstance(message, RankRequest | RankReply | Gone):
-            return False
+            return
         if isinstance(message, Gone):
             abort_worker(f"rank {rank} has gone")
         if message.serial != self._num_received[rank, type(message)]:
@@ -116,7 +126,6 @@ class RankLinks:
                 self._waiting.pop((rank, request)).set_result(numbers)
             case RankReply(_, request, _, error):
                 self._waiting.pop((rank, request)).set_exception(ConnectionError(error))
-        return True
 
     def _silent_for(self, seconds: float) -> list[int]:
         now = self._clock()
@@ -133,4 +142,4 @@ class RankLinks:
 
     def _reply(self, rank: int, request: int, numbers: list[int], error: str | None) -> None:
         reply = RankReply(self._next_serial(rank, RankReply), request, numbers, error)
-        self._channel.send(Peer(self.ranks[rank].peer.id), reply)  # on the asker's own connection
+        self._channel.send(Peer(self._peers[rank].id), reply)  # on the asker's own connection

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from kvbaton.engine.distributed.mesh import RankUnreachableError
 from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder
 from kvbaton.engine.weights import LoadedModel, return_freed_memory
 from kvbaton.server.protocol import rank_messages as orders
@@ -45,7 +47,7 @@ class LocalRank:
     def carry_out(self, order: orders.Order) -> "Future[Any] | None":
         match order:
             case orders.Step(deltas):
-                self._step_thread.submit(self._step, deltas)
+                self._step_thread.submit(self._follow_step, deltas)
             case orders.ExpectWrites(expected):
                 self.transport.expect_writes(expected)
             case orders.Write(peer, ranges):
@@ -65,6 +67,12 @@ class LocalRank:
             case orders.DropWeights(root_key):
                 return self._weights_thread.submit(self.runner.drop_weights, root_key)
         return None
+
+    def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
+        try:
+            return self.runner.step(sequences)
+        except RankUnreachableError as error:
+            abort_worker(f"a step could not reach another rank ({error})")
 
     def checksums(self, pages: list[int], labels: list[bytes], cuts: list[int]) -> list[int]:
         """A page's checksum is the XOR of its pieces'. So two workers that cut it at the same places get the same."""
@@ -106,9 +114,9 @@ class LocalRank:
         self.receive_bytes(content, self._leader)
         self._pool[page] = content
 
-    def _step(self, deltas: list[SequenceDelta]) -> None:
+    def _follow_step(self, deltas: list[SequenceDelta]) -> None:
         try:
-            self.runner.step(self._step_decoder.decode(deltas))
+            self.step(self._step_decoder.decode(deltas))
         except Exception:
             log.exception("a step failed")
             abort_worker("this rank is out of step")

@@ -54,6 +54,5 @@ class GroupPages:
         assert part == slice(None)
         return self._group.checksums(pages, [b""] * len(pages), cuts=[])
 
-    def pinned(self, pages: int) -> np.ndarray:
-        """Ordinary memory, since most of a page's bytes go on through gloo."""
-        return np.empty((pages, self.shape[1]), np.uint8)
+    def pinned(self, shape: tuple[int, int]) -> np.ndarray:
+        return np.empty(shape, np.uint8) if isinstance(self._own_pool, np.ndarray) else self._own_pool.pinned(shape)

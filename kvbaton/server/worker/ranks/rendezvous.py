@@ -5,7 +5,9 @@ import os
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import route_to
@@ -36,6 +38,11 @@ def _route_to_host_0(options: ServerOptions) -> str:
     return route_to(options.dist_init_addr or "")
 
 
+def own_address(options: ServerOptions) -> str:
+    """Where the other ranks reach this one, whatever `--host` is."""
+    return _route_to_host_0(options) if options.nnodes > 1 else "127.0.0.1"
+
+
 def join(rank: int, options: ServerOptions) -> None:
     if options.degrees.num_ranks == 1:
         return
@@ -43,7 +50,7 @@ def join(rank: int, options: ServerOptions) -> None:
     import torch.distributed as dist
 
     # Left alone, gloo goes by the host's name, which is often a loopback address.
-    our_address = _route_to_host_0(options) if options.nnodes > 1 else "127.0.0.1"
+    our_address = own_address(options)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == our_address for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -61,3 +68,14 @@ def clean_up() -> None:
     url = os.environ.get(URL_VARIABLE, "")
     if url.startswith("file://"):
         shutil.rmtree(os.path.dirname(url.removeprefix("file://")), ignore_errors=True)
+
+
+def calm_gloo_threads() -> None:
+    """Keeps them from interrupting the thread that woke them.
+
+    gloo's socket thread spins while another holds its lock. On a busy core it would do so for a whole time slice.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # that thread has ended, or a sandbox forbids this; it only costs time
+            if "gloo" in name.read_text():
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))

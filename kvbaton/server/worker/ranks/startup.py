@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from kvbaton.engine.config import EngineConfig
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import resolve, route_to
-from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import TRANSPORT_TIMEOUT_S
 from kvbaton.server.worker.ranks import rendezvous
@@ -48,15 +47,15 @@ def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
     return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)
 
 
-def start_rank(
-    options: ServerOptions, config: EngineConfig, rank: int, channel: Channel, address: str
-) -> tuple["LocalRank", RankLinks]:
-    """`channel` listens at `address`. Returns once every rank of the worker has got as far."""
+def start_rank(options: ServerOptions, config: EngineConfig, rank: int, own: Peer) -> tuple["LocalRank", RankLinks]:
+    """Returns once every rank of the worker has got as far."""
     from kvbaton.server.worker.ranks.local import LocalRank
 
     runner = load_runner(options, config, rank)
     local = LocalRank(runner, open_transport(options, runner))
-    ranks = runner.mesh.gather_from_all(RankInfo(Peer(channel.id, address), local.transport.descriptor))
+    info = RankInfo(own, local.transport.descriptor)
+    links = RankLinks(runner.mesh, config.degrees, rendezvous.own_address(options), info, local.carry_out)
+    rendezvous.calm_gloo_threads()
     if rank == 0:
         rendezvous.clean_up()
-    return local, RankLinks(channel, ranks, rank, config.degrees, local.carry_out)
+    return local, links

@@ -10,14 +10,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.gpu.geometries import V4, write_config
-from kvbaton.cli.dry_run import dry_run
-from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.kernels.quantization import FP8
 from tests.support import ROOT, tiny, tiny_v4
+from tests.support.sizing import sizes
 
 SCORED = SamplingParams(max_tokens=4, temperature=1, logprobs=1, prompt_logprobs=1)
 # Several blocks, with partial ones of FP8. A group's rows of `wo_a` end inside a block.
@@ -178,12 +177,7 @@ def test_the_published_models_have_the_tensors_that_transformers_saves(name, bil
 
 
 def dry_run_figures(folder, name, *flags):
-    args = ["--dry-run", f"--model-path={write_config(V4[name], folder)}", *flags]
-    report = dry_run(OptionReader("worker").read(args))
-    print(report)
-    return {
-        line[:18].strip(): float(re.search(r"[\d,.]+", line[18:])[0].replace(",", "")) for line in report.split("\n")
-    }
+    return sizes(f"--model-path={write_config(V4[name], folder)}", *flags)
 
 
 def test_flash_takes_what_its_design_says(tmp_path):
