@@ -198,7 +198,7 @@ class ModelRunner:
         options = self.config.options
         drafting = [self.config.speculative_algorithm, self.max_drafts]
         limits = [self.context_length, options.chunked_prefill_size, options.max_running_requests]
-        summary = json_digest([self.first_fingerprint, drafting, limits, self.config.degrees])
+        summary = json_digest([self.first_fingerprint, drafting, limits])
         if len(set(self.mesh.gather_from_all(summary))) > 1:
             raise ValueError("the ranks of this worker were started with different models or flags")
 

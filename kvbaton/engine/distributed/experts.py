@@ -60,7 +60,7 @@ class DealtExperts:
 
     def _exchange(self, rows: Tensor, rows_per_expert: np.ndarray) -> Tensor:
         """`rows` are sorted by expert, and so are their outputs."""
-        counts = np.array(self._groups.all_gather_ints(rows_per_expert.tolist()))  # [groups, experts]
+        counts = self._groups.all_gather(upload(rows_per_expert[None], rows.device)).cpu().numpy()  # [groups, experts]
         own_counts = counts[:, self._own_run]
         num_sent = [int(rows_per_expert[run].sum()) for run in self._runs]
         num_received = own_counts.sum(1).tolist()

@@ -12,7 +12,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.server.options import ServerOptions
 from tests.support import tiny
-from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, join, until
+from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
 
 SMALL = {"max_total_tokens": 192, "chunked_prefill_size": 16}
@@ -228,6 +228,13 @@ def test_serve_with_sglangs_flags(tmp_path, checkpoints, reference):
 def test_degrees_that_cannot_work_are_refused(checkpoints, options, complaint):
     with pytest.raises(ValueError, match=complaint):
         (start_ranks if "nnodes" in options else EngineConfig)(ServerOptions(checkpoints["deepseek"], **options))
+
+
+def test_hosts_that_disagree_on_the_degrees_are_refused(deploy):
+    cluster, hosts = deploy(prefill=(), decode=()), {"nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+    ranks = [cluster.add("decode", node_rank=n, **hosts, **{name: 2}) for n, name in enumerate(["pp_size", "dp_size"])]
+    until(lambda: all(rank.process.exitcode == 2 for rank in ranks))
+    assert "started with different --tp-size, --dp-size or --pp-size" in ranks[0].log()
 
 
 def test_a_model_without_experts_is_not_dealt_out(tmp_path):
