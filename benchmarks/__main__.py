@@ -44,6 +44,7 @@ PARTS = {
     "refusals": refusals.refusals,
     "updates": rollouts.updates,
     "scoring": rollouts.scoring,
+    "start": release.start,
     "release": release.against_release,
     "transformers": default_model.against_transformers,
 }

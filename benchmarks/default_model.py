@@ -95,7 +95,6 @@ def throughput(peers: Peers) -> None:
 
 def pauses(peers: Peers) -> None:
     with serve(COLOCATED) as colocated, serve() as split:
-        show("Disaggregated: warm start", f"{split.start_seconds:.1f} s")
         clients = {"disaggregated": split.client, "peer": peers.f16, "peer -ub 32": peers.ub32}
         prompts = Prompts(7000)
         figures = in_turn(lambda c: longest_pause(c, prompts.next(c)), clients | {"colocated": colocated.client}, 3)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 EXIT_REFUSED = 2  # the status of a process that has printed why it cannot run
 _EXIT_WITH_STDIN = "KVBATON_EXIT_WITH_STDIN"
+_DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # numpy's threads spin when it is imported, and are never used
 _MIN_BACK_OFF_S = 0.25
 _MAX_BACK_OFF_S = 30.0
 _HEALTHY_AFTER_S = 10.0
@@ -49,7 +50,7 @@ class ChildProcess:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,
-            env=os.environ | secrets | self.environment | {_EXIT_WITH_STDIN: "1"},
+            env=_DEFAULT_ENVIRONMENT | dict(os.environ) | secrets | self.environment | {_EXIT_WITH_STDIN: "1"},
             pass_fds=[self.inherited_file.fileno()] if self.inherited_file else [],
             process_group=0,  # so that the terminal's Ctrl-C goes to the parent alone
         )

@@ -1,6 +1,7 @@
 """The command line. Heavy modules are imported only by the command that needs them, so `--help` is quick."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -127,6 +128,7 @@ def _start_logging(name: str, level: str) -> None:
 
 def _run_server(command: str, words: list[str]) -> int:
     exit_with_parent()
+    gc.set_threshold(50_000)  # imports and tokens make many objects, and next to no cycles
     reader = flags.OptionReader(command)
     options = reader.read(words)
     _start_logging(options.disaggregation_mode or command, options.log_level)

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from safetensors import safe_open
@@ -21,6 +22,7 @@ from kvbaton.rounding import cdiv
 
 Region = tuple[slice, ...]  # rows, then columns; a dimension that is left out is whole
 _DUMMY_FP8_SCALE = 2.0**-8
+_REOPEN_BYTES = 16 << 20  # opening a file parses its whole header, but what is read stays resident until it is closed
 
 
 def dummy_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
@@ -84,6 +86,8 @@ class WeightLoader:
         self._shapes = checkpoint.config.tensor_shapes
         self._fp8_weights = checkpoint.fp8_weights
         self._fp4_weights = checkpoint.fp4_weights
+        self._open = lru_cache(1)(lambda file: safe_open(file, "pt"))
+        self._bytes_since_open = 0
         self.read_digests: list[int] = []
 
     def linear(self, *modules: str, outputs: Shard = WHOLE, inputs: Shard = WHOLE) -> Matrix:
@@ -150,11 +154,14 @@ class WeightLoader:
 
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """As the checkpoint has it."""
+        if self._bytes_since_open > _REOPEN_BYTES:
+            self._open.cache_clear()
+            self._bytes_since_open = 0
         if self._headers is None or name not in self._headers:
             tensor = self._dummy(name)[region].contiguous()
         else:
-            with safe_open(self._headers[name].file, "pt") as file:
-                tensor = file.get_slice(name)[region or slice(None)].contiguous()
+            tensor = self._open(self._headers[name].file).get_slice(name)[region or slice(None)].contiguous()
+            self._bytes_since_open += tensor.nbytes
         bounds = [(part.start, part.stop) for part in region]
         checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)

@@ -109,9 +109,7 @@ async def run_router(options: ServerOptions, listener: socket.socket) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(options.drain_timeout),
     )
-    # Tokens make many short-lived objects and no cycles, and a full collection walks every stream's tokens.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    gc.freeze()  # so that a full collection does not walk all that was imported
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn drains, then raises the signal again
     log.info("listening on http://%s", join_address(*listener.getsockname()[:2]))
     tasks = [asyncio.create_task(router.run()), asyncio.create_task(uvicorn.Server(config).serve([listener]))]

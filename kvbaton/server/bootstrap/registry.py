@@ -110,8 +110,10 @@ class WorkerRegistry:
         if has_news and self.ledger:
             current = self.ledger.current
             log.info("the current weights are %r (%s)", current.name, current.system_fingerprint)
-        for id in list(self._members) if has_news else [sender]:
-            self._inform(id)
+        has_joined = info is not None and known is None
+        for id, entry in list(self._members.items()):
+            if id == sender or has_news or (has_joined and entry.info is None):
+                self._inform(id)
 
     def _admit(self, info: WorkerInfo, joined_before: bool) -> str | None:
         """Returns why not. A worker may bring a new generation, or found the deployment."""

@@ -66,6 +66,7 @@ class WorkerProcess:
         self._cores = SharedCores.inherited()
         if self._cores:
             cast("CpuOps", runner.ops).share_cores(self._cores.is_busy, self._cores.own)
+            log.info("it owns %d of the cores, and borrows the others while they are idle", len(self._cores.own))
         self._ranks = RankGroup(local, links)
         leaders = [links.ranks[config.degrees.leader_of(group)].peer for group in range(config.degrees.dp)]
         self._executor = CommandExecutor(

@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+from functools import cache
 from typing import IO, Self
 
 import numpy as np
@@ -31,6 +32,7 @@ class SharedCores:
         self.set_busy(False)  # an earlier process may have died in a step
 
     @classmethod
+    @cache
     def inherited(cls) -> Self | None:
         given = os.environ.pop(_VARIABLE, None)
         return cls(*map(int, given.split())) if given else None

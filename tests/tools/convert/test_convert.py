@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.models.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.tools.convert import default_model
@@ -150,6 +151,7 @@ def test_the_default_model_answers_over_ucx(first_start):
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert (chunks[-1].stats["transferred_tokens"], chunks[-1].stats["recomputed_tokens"]) == (36, 0)
     assert first_start.log().count("transport ucx") == 2
+    assert first_start.log().count("borrows the others") == 2 * (num_cores() > 1)
     assert default_model.FITTED.stat().st_size < 15e6
 
 

@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.hardware import num_cores
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import resolve, route_to
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import TRANSPORT_TIMEOUT_S
 from kvbaton.server.worker.ranks import rendezvous
 from kvbaton.server.worker.ranks.links import RankInfo, RankLinks
+from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.transport.base import Transport
 from kvbaton.transport.tcp import TcpTransport
@@ -32,9 +34,12 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     from kvbaton.engine.runner import ModelRunner
     from kvbaton.engine.weights import return_freed_memory
 
+    # torch's idle threads spin, so it gets only the cores that are this rank's own, and after loading only one.
+    cores = SharedCores.inherited()
+    torch.set_num_threads(len(cores.own) if cores else options.threads or num_cores())
     rendezvous.join(rank, options)
     runner = ModelRunner(config, with_tokenizer_json)
-    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+    torch.set_num_threads(1)
     runner.warm_up()
     return_freed_memory()
     return runner
