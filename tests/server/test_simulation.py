@@ -10,7 +10,8 @@ from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
 from tests.support.simulated_groups import GroupsWorld
-from tests.support.simulator import FIELDS, NEVER, World, simulate
+from tests.support.simulated_processes import FIELDS, NEVER
+from tests.support.simulator import World, simulate
 
 
 def test_every_seed_ends_exact_and_clean():

@@ -10,7 +10,8 @@ import msgspec
 
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.worker.core import WorkerCore
-from tests.support.simulator import Worker, World, main
+from tests.support.simulated_processes import Worker
+from tests.support.simulator import World, main
 
 
 class Group(Worker):

@@ -1,0 +1,427 @@
+"""The simulator's processes: the real decisions, around a model whose states are hashes."""
+
+import itertools
+from collections import deque
+from functools import lru_cache, partial
+
+from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.step import StepResult
+from kvbaton.rounding import cdiv
+from kvbaton.server.bootstrap.registry import WorkerRegistry
+from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
+from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.roles import propose_switch
+from kvbaton.server.router.update import Refusal, WeightUpdate
+from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.state import WorkerState
+
+FIELDS = ("latent", "index", "mtp_index", "draft")
+STOP = 0
+POISON = 99  # a prompt that starts with this kills its worker
+BAD_WEIGHTS = 13
+FAULTS_END = 4.0
+NEVER = 1e9
+DRAIN_TIMEOUT = 30.0
+
+
+def generation(weights, version=""):
+    """Weights are a number."""
+    return WeightGeneration(version, {"protocol": "", "weights": str(weights)}, b"%d" % weights, origin=version)
+
+
+def states(tokens, root_key):
+    """What each position's state must be: a pure function of the weights and the tokens up to it."""
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=int(root_key)))[1:]
+
+
+def decode_step(tokens, depth, params, root_key):
+    """A model that accepts about two drafts in three."""
+    state, drafts, sampled, agreeing = states(tokens, root_key)[-1], [], [], True
+    for n in range(depth + 1):
+        token = hash((state, params.seed)) % 23
+        guess = token if hash((state, 1)) % 3 else token + 1
+        drafts += [guess] * (n < depth)
+        sampled += [token] * agreeing
+        agreeing &= guess == token and token != STOP
+        state = hash((state, guess))
+    return StepResult(drafts, sampled)
+
+
+@lru_cache(64)
+def expected_answer(prompt, params, depth, root_key):
+    tokens, accepted = list(prompt), 0
+    while (left := len(prompt) + params.max_tokens - len(tokens)) and (
+        len(tokens) == len(prompt) or tokens[-1] != STOP
+    ):
+        result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params, root_key)
+        tokens += result.tokens
+        accepted += result.num_accepted
+    return tokens, accepted
+
+
+class Process:
+    def __init__(self, world, role):
+        self.world, self.role, self.id = world, role, f"{role}-{next(world.order)}"
+        self.dead, self.thaws, self.slept = False, 0.0, 0.0
+        world.processes[self.id] = self
+        self.later(world.rng.random() / 2, self.tick)
+
+    def clock(self):
+        return self.world.now - self.slept
+
+    def later(self, delay, action):
+        def run():
+            if self.world.now < self.thaws:
+                self.world.at(self.thaws, run)
+            elif not self.dead:
+                action()
+
+        self.world.at(self.world.now + delay, run)
+
+    def freeze(self, seconds):
+        if self.world.now >= self.thaws:
+            self.thaws, self.slept = self.world.now + seconds, self.slept + seconds
+
+
+class Worker(Process):
+    def __init__(self, world, role, num_stages, small):
+        """Some sequences outgrow a small one."""
+        super().__init__(world, role)
+        rng, size = world.rng, world.page_size
+        count = cdiv(world.longest, size) + rng.choice([0, 1, 4, 30])
+        if small:
+            count = cdiv(world.longest * 2 // 3, size)
+        self.memory = [{"poison": page} for page in range(count)]
+        self.writers, self.loads, self.saving = {}, {}, 0
+        self.host, self.host_limit = {}, rng.choice([0, 3, 999]) if world.faulty else 999
+        tiers = ("host",) * bool(self.host_limit) + ("store",) * (world.store is not None)
+        config = SchedulerConfig(
+            num_pages=count,
+            page_size=size,
+            chunk_size=rng.choice([1, 3, 8, 64]),
+            max_running=rng.choice([1, 3, 16]),
+            fixed_draft_depth=world.depth,
+            prefix_caching=rng.random() < 0.8,
+            num_stages=num_stages,
+        )
+        state = WorkerState(
+            Scheduler(config),
+            page_bytes=rng.choice([1, 8 << 20]),
+            context_length=count * size,
+            descriptor=self.id.encode(),
+            started_with=world.started_with,
+            tiers=tiers,
+            drain_timeout_s=world.drain_timeout,
+            local_prefill_threshold=rng.choice([0, 0, 0, 3]),
+            role=role,
+        )
+        self.pipeline = deque([] for _ in range(config.num_stages - 1))
+        self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
+        self.info = messages.WorkerInfo(
+            self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
+        )
+        self.siblings = [self]  # the data-parallel groups of its worker
+        self.exit_by, self.joined, self.is_replaced = None, False, False
+        self.weights, self.fits_twice = {world.started_with.root_key}, rng.random() < 0.6
+        self.executors = {
+            commands.Send: self.send,
+            commands.RunStep: self.step,
+            commands.WritePages: self.write,
+            commands.TakeChecksums: self.take_checksums,
+            commands.LoadPages: self.load,
+            commands.EndLoad: self.end_load,
+            commands.SavePages: self.save,
+            commands.CheckWeights: self.check_weights,
+            commands.LoadWeights: self.load_weights,
+            commands.DropWeights: lambda command: self.weights.remove(command.root_key),
+            commands.RemoveOldCopies: lambda command: None,
+        }
+
+    def check_weights(self, command):
+        """A path is the number of its weights. The bad ones are missing from some hosts, until they are current."""
+        is_needed = command.source.path.encode() == self.world.current.root_key and self.world.now > FAULTS_END
+        is_missing = int(command.source.path) == BAD_WEIGHTS and self.role == "decode" and not is_needed
+        event = (
+            events.WeightsFailed("missing") if is_missing else events.WeightsChecked(command.source, self.fits_twice)
+        )
+        self.later(self.world.delay(0.05), partial(self.handle, event))
+
+    def load_weights(self, command):
+        key = command.source.path.encode()
+        if not command.only_read:
+            self.weights.add(key)
+            assert len(self.weights) <= 1 + self.fits_twice, "more weights than fit"
+        self.later(self.world.delay(0.3), partial(self.handle, events.WeightsLoaded(command.source.path, key)))
+
+    def checksums(self, pages, labels):
+        return [hash((frozenset(self.memory[page].items()), label)) for page, label in zip(pages, labels, strict=True)]
+
+    def claim(self, pages, writer):
+        for page in pages:
+            assert page not in self.writers, f"{self.id}: page {page} has two writers"
+            assert self.allocator.key_of(page) is None, f"{self.id}: page {page} has a key, and a writer"
+            self.writers[page] = writer
+
+    def unclaim(self, writer):
+        self.writers = {page: other for page, other in self.writers.items() if other is not writer}
+
+    def check_holds(self):
+        assert all(self.allocator.ref_counts[page] for page in self.writers), (
+            f"{self.id}: a page is free, and has a writer"
+        )
+
+    def receive(self, sender, message):
+        if isinstance(message, messages.Refused):
+            return self.joined or self.die()
+        self.joined |= isinstance(message, messages.Members)
+        self.handle(events.MessageReceived(sender, message))
+
+    def tick(self):
+        info = self.core.state.with_role(self.info)
+        self.world.heartbeat(self, messages.Heartbeat(info, self.joined, self.core.weights.ledger))
+        self.handle(events.Tick())
+        state = self.core.state
+        if (self.core.needs_restart or self.core.groups.any_is_draining) and not state.draining:
+            state.draining, self.exit_by = True, self.world.now + DRAIN_TIMEOUT
+        elif state.draining and (self.core.idle or self.world.now > self.exit_by):
+            state.has_drained = True
+        if state.has_drained and state.group == 0 and self.core.groups.all_have_drained:
+            self.world.restarts += 1
+            views = (each.dispatcher.workers.get(group.id) for each in self.world.routers for group in self.siblings)
+            self.world.crashes += any(view and view.state != "draining" for view in views)  # as far as they can tell
+            self.die()
+        self.later(POLL_INTERVAL_S, self.tick)
+
+    def die(self):
+        self.dead = True
+        if not self.is_replaced:
+            self.world.replace(self)
+
+    def clean(self):
+        """Nothing is held, but for a small quarantine that a lost host keeps for ever."""
+        transfers = self.core.receiver.transfers.values()
+        lost = [each for each in transfers if self.world.processes[each.peer.id].thaws == NEVER and not each.seq]
+        writes = self.core.sender.transfers.values()
+        stuck = [each for each in writes if self.world.processes[each.peer_id].thaws == NEVER and not each.seq]
+        pages = {page for transfer in lost for page in transfer.pages}
+        pages |= {page for transfer in stuck for page in transfer.pages_in_flight}
+        return (
+            not (self.core.streams or self.core.tier_loader.loads)
+            and (len(lost), len(stuck)) == (len(transfers), len(writes))
+            and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
+            and pages.issuperset(self.writers)
+            and (self.is_replaced or self.weights == {self.world.current.root_key})
+        )
+
+    def handle(self, event):
+        for command in self.core.handle(event, self.clock()):
+            self.executors[type(command)](command)
+        self.check_holds()
+
+    def send(self, command):
+        self.world.post(self, *command)
+
+    def step(self, command):
+        """A step's pages may be written at any time until it has left the pipeline. Its chunks are written in order."""
+        self.unclaim(self.pipeline)
+        self.pipeline.append(command.sequences)
+        self.claim_for_steps()
+        self.world.deepest = max(self.world.deepest, sum(map(bool, self.pipeline)))
+        self.run_step()
+
+    def run_step(self):
+        self.later(self.world.delay(0.05), self.finish_step)
+
+    def claim_for_steps(self):
+        size, pages = self.world.page_size, {}
+        for seq in itertools.chain(*self.pipeline):
+            written = seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1]
+            pages.setdefault(id(seq.tokens), set()).update(written)
+        self.claim(itertools.chain(*pages.values()), self.pipeline)
+
+    def finish_step(self, groups_are_busy=False):
+        sequences = self.pipeline.popleft()
+        sources = {seq.copy_from for seq in sequences} - {None}
+        assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
+        if any(seq.tokens[0] == POISON for seq in sequences):
+            return self.die()
+        assert all(seq.root_key in self.weights for seq in sequences), "its weights were dropped"
+        results = [self.compute(seq) for seq in sequences]
+        self.unclaim(self.pipeline)
+        self.claim_for_steps()
+        self.handle(events.StepDone(results, 0.01, groups_are_busy))
+
+    def compute(self, seq):
+        size, known = self.world.page_size, states(seq.tokens, seq.root_key)
+        if seq.copy_from is not None:
+            self.memory[seq.pages[seq.start // size]] = dict(self.memory[seq.copy_from])
+            self.world.page_copies += 1
+        for position in range(seq.start):
+            page = self.memory[seq.pages[position // size]]
+            for field in FIELDS:
+                assert page.get((field, position % size)) == known[position], f"{self.id}: read a wrong {field}"
+        if seq.start:
+            assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
+        result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.root_key) if seq.samples else StepResult()
+        written, committed = (
+            states(seq.tokens[: seq.stop] + result.drafts, seq.root_key),
+            seq.stop + max(len(result.tokens) - 1, 0),
+        )
+        for position in range(seq.start, len(written)):
+            page = self.memory[seq.pages[position // size]]
+            page.update({(field, position % size): written[position] for field in self.world.fields_written(self)})
+            if position < committed:
+                page["carry"] = written[position]
+        return result
+
+    def write(self, command):
+        world, target = self.world, self.world.processes[command.descriptor.decode()]
+        sums, targets = self.checksums(command.sources, command.labels), world.targets(command)
+        broken = world.unlucky(world.write_failures)
+        if not target.dead:
+            target.claim(targets, command)
+            target.check_holds()
+
+        def report(checksums):
+            self.later(
+                world.delay(0.002), partial(self.handle, events.WriteDone(command.peer_id, command.grant_id, checksums))
+            )
+
+        def land(pages):
+            for page, content in zip(targets, pages, strict=True):
+                target.memory[page] = content | {"flipped": 1} if world.unlucky(world.write_failures / 4) else content
+            target.unclaim(command)
+
+        def read():
+            """The bytes leave while the writer is awake, and land while the target is."""
+            if self.thaws == NEVER:
+                return None
+            if world.now < self.thaws and not self.dead:
+                return world.at(min(self.thaws, world.now + 0.1), read)
+            if not self.dead:
+                assert sums == self.checksums(command.sources, command.labels), "a page changed while being sent"
+            pages = [world.transferred(self.memory[page]) for page in command.sources]
+            if broken or self.dead or target.dead:
+                report(None)
+                target.later(world.rng.uniform(0, TRANSPORT_TIMEOUT_S), partial(land, pages))
+            elif target.thaws == NEVER:
+                if not target.takes_packets:  # or else the transport sees nothing wrong, and waits for ever
+                    self.later(TRANSPORT_TIMEOUT_S, partial(report, None))
+            elif world.now < target.thaws:
+                world.at(target.thaws, read)
+            else:
+                land(pages)
+                report(sums)
+
+        world.at(world.now + world.rng.uniform(0, 0.05), read)
+
+    def take_checksums(self, command):
+        def finish():
+            assert all(self.allocator.ref_counts[page] for page in command.pages), "a page was freed while being read"
+            self.handle(events.ChecksumsDone(command.grant_id, self.checksums(command.pages, command.labels)))
+
+        self.later(self.world.delay(0.01), finish)
+
+    def save(self, command):
+        before = [dict(self.memory[page]) for page, _ in command.pages]
+        self.saving += 1
+
+        def finish():
+            assert before == [self.memory[page] for page, _ in command.pages], "a page changed before it was saved"
+            if command.tier == "host":
+                self.host |= {key: self.world.offloaded(self.memory[page]) for page, key in command.pages}
+                self.host = dict(list(self.host.items())[-self.host_limit :])
+            else:
+                self.world.store |= {key: self.world.stored(self.memory[page]) for page, key in command.pages}
+            self.saving -= 1
+            self.handle(events.PagesSaved(command.save_id))
+
+        self.later(self.world.delay(0.01), finish)
+
+    def load(self, command):
+        self.loads[command.load_id] = command
+        self.claim([page for page, _ in command.pages], command)
+        source, entries = self.host if command.tier == "host" else self.world.store, list(command.pages)
+
+        slowness = self.world.store_slowness if command.tier == "store" else 0
+
+        def next_page():
+            nonlocal source
+            if command.tier == "host":
+                if self.saving:
+                    return self.later(0.005, next_page)
+                source = self.host
+            if command.load_id in self.loads:
+                page, key = entries.pop(0)
+                if key in source:
+                    self.memory[page] = dict(source[key])
+                    del self.writers[page]
+                    if entries:
+                        self.later(slowness + self.world.delay(0.005), next_page)
+                self.handle(events.PageLoaded(command.load_id, key in source))
+
+        self.later(slowness + self.world.delay(0.005), next_page)
+
+    def end_load(self, command):
+        load = self.loads.pop(command.load_id)
+
+        def finish():
+            self.unclaim(load)
+            self.handle(events.LoadEnded(command.load_id))
+
+        self.later(self.world.delay(0.002), finish)
+
+
+class Router(Process):
+    def __init__(self, world):
+        super().__init__(world, "router")
+        self.dispatcher = Dispatcher(self.id, partial(world.post, self), self.clock)
+        self.receive = self.dispatcher.receive
+
+    def tick(self):
+        self.world.heartbeat(self, messages.Heartbeat(ledger=self.dispatcher.ledger))
+        self.dispatcher.tick()
+        self.later(POLL_INTERVAL_S, self.tick)
+
+    def switch_a_role(self):
+        if workers := list(self.dispatcher.workers.values()):
+            switch = propose_switch(self.dispatcher, self.world.rng.choice(workers))
+            if not isinstance(switch, Refusal):
+                self.world.heartbeat(self, switch)
+                self.later(self.world.rng.random() / 10, self.dispatcher.poll)
+
+    def update(self, weights):
+        if self.dispatcher.update or not self.dispatcher.ready_workers("decode"):
+            return self.later(0.1, partial(self.update, weights))
+        self.see_through(WeightUpdate(self.dispatcher, str(next(self.world.order)), str(weights), ""), weights)
+
+    def see_through(self, update, weights):
+        if (outcome := update.outcome()) is None:
+            if update.proposal:
+                self.world.heartbeat(self, messages.Heartbeat(ledger=update.proposal))
+            self.dispatcher.poll()
+            return self.later(0.1, partial(self.see_through, update, weights))
+        update.close()
+        self.world.unfinished -= 1
+        if isinstance(outcome, Refusal):
+            assert weights == BAD_WEIGHTS or not self.world.calm or len(self.world.routers) > 1, outcome
+        else:
+            assert weights != BAD_WEIGHTS or not self.world.calm, "a bad checkpoint was taken"
+            self.world.updates += 1
+
+
+class Bootstrap(Process):
+    def __init__(self, world, age):
+        super().__init__(world, "bootstrap")
+        self.slept = world.now - age
+        self.registry = WorkerRegistry(partial(world.post, self), PEER_TIMEOUT_S)
+
+    def receive(self, sender, message):
+        self.registry.receive(sender, message, self.clock())
+
+    def tick(self):
+        self.registry.tick(self.clock())
+        self.later(POLL_INTERVAL_S, self.tick)
