@@ -33,6 +33,7 @@ def test_every_seed_ends_exact_and_clean():
 
 def test_so_does_every_seed_with_data_parallel_groups():
     worlds = [simulate(seed, GroupsWorld) for seed in range(200)]
+    simulate(13852, GroupsWorld)  # a router first hears of a group after another of that worker has died
     assert all(sum(getattr(world, name) for world in worlds) > 10 for name in ("empty_steps", "updates", "culprits"))
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.worker.core import WorkerCore
-from tests.support.simulated_processes import Worker
+from tests.support.simulated_processes import NEVER, Worker
 from tests.support.simulator import World, main
 
 
@@ -35,8 +35,8 @@ class Group(Worker):
                 group.later(self.world.delay(0.05), partial(group.finish_step, are_busy))
 
     def die(self):
-        """The others take a moment to notice."""
-        if not self.dead:
+        """The others take a moment to notice. One that has lost power meanwhile is never seen to die."""
+        if not self.dead and self.thaws != NEVER:
             super().die()
             for group in self.siblings:
                 self.world.at(self.world.now + self.world.rng.random() * self.world.faulty, group.die)

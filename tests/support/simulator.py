@@ -156,7 +156,7 @@ class World:
         elif victim in self.routers or chance < 0.4:
             victim.freeze(self.rng.choice([0.5, 5, 10]))  # one group of several holds up the rest
         elif chance < 0.65:  # it loses power or stays frozen, so it is never proved dead
-            for group in victim.siblings:
+            for group in [group for group in victim.siblings if not group.dead]:
                 group.thaws, group.takes_packets = NEVER, chance < 0.55
                 self.replace(group)
         else:

@@ -44,6 +44,11 @@ class WorkerInfo(Struct, frozen=True):
         return Peer(self.id, self.address, self.rank_addresses)
 
     @property
+    def whole_id(self) -> str:
+        """The same for all the groups of a worker."""
+        return self.first_group_id or self.id
+
+    @property
     def is_switched(self) -> bool:
         """It started in the other role."""
         return self.num_switches % 2 == 1

@@ -201,9 +201,7 @@ class Dispatcher:
 
     def _dying_with(self, worker: RemoteWorker) -> list[RemoteWorker]:
         """Itself, and any other data-parallel groups of the same ranks."""
-        first_id = worker.info.first_group_id
-        others = (each for each in self.workers.values() if first_id and each.info.first_group_id == first_id)
-        return [worker, *(each for each in others if each is not worker)]
+        return [each for each in self.workers.values() if each.info.whole_id == worker.info.whole_id]
 
     def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
         if self.ledger and generation.root_key != self.ledger.current.root_key:
@@ -270,11 +268,11 @@ class Dispatcher:
         """Being left off the list is not death: the bootstrap service may just have restarted."""
         members = message.members
         listed_ids = {info.id for info in members}
-        self._dead_ids &= listed_ids
+        self._dead_ids &= {info.whole_id for info in members}
         for id, worker in self.workers.items():
             worker.listed = id in listed_ids
         for info in members:
-            if info.id not in self.workers and info.id not in self._dead_ids:
+            if info.id not in self.workers and info.whole_id not in self._dead_ids:
                 self._add_worker(info)
         if message.ledger and message.ledger.is_news_to(self.ledger):
             self.ledger = message.ledger
@@ -359,9 +357,9 @@ class Dispatcher:
     def _on_gone(self, worker: RemoteWorker) -> None:
         """Its other groups may last a moment longer. A suspect that went to one would be blamed for its end."""
         groups = self._dying_with(worker)
+        self._dead_ids.add(worker.info.whole_id)
         for group in groups:
             del self.workers[group.info.id]
-            self._dead_ids.add(group.info.id)
         for group in groups:
             self._lose(group, "gone", crashed=group.state != "draining")
 
