@@ -117,7 +117,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
-        parser.error(f"{args.command} does not take {word}{hint(normal_name(word), vars(args))}")
+        name = normal_name(word)  # if it is known, it is that of a positional argument
+        parser.error(f"{args.command} does not take {word}{hint(name, vars(args).keys() - {name})}")
     return args
 
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from kvbaton.cli.main import parse
+
 # Each stands in for `listen`, the first thing that the router calls, and ends in a ValueError.
 CAUSES = {
     "our check": ("lambda *_: addresses.split_address('nowhere')", 2),
@@ -20,3 +22,8 @@ def test_a_value_error_is_the_users_mistake_only_if_we_raised_it(cause, status):
     done = subprocess.run([sys.executable, "-c", script, "router", "--bootstrap=a:1"], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (status, status == 1), done.stderr
     assert "ValueError" in done.stderr or done.stderr == "kvbaton: 'nowhere' is not HOST:PORT\n"
+
+
+def test_a_flag_that_does_not_exist_is_not_its_own_hint():
+    with pytest.raises(ValueError, match=r"verify does not take --url \(see"):
+        parse(["verify", "--url=http://127.0.0.1:1"])
