@@ -42,9 +42,17 @@ def need(program):
     return path
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def own_ports():
+    """Below those that the kernel hands out, so nothing takes one before its server has started."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 10_000 + worker % 8 * 2_000
+    return itertools.cycle(range(first, first + 2_000))
+
+
+def free_port(ports=own_ports()):  # noqa: B008  (one sequence for the process, so that no two calls give the same)
+    for port in ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def until(condition, seconds=60):
