@@ -146,13 +146,13 @@ class MlaModel:
     def __init__(self, builder: MlaBuilder) -> None:
         config, weights, stage = builder.config, builder.weights, builder.weights.stage
         self.ops = weights.ops
-        if config.embeds_on(stage):
-            self.embedding = Embedding(weights, EMBEDDING, config.vocab_size)
-        self.layers = {layer: builder.decoder_layer(layer) for layer in stage.layers}
-        if stage.is_last:
+        if stage.is_last:  # the head takes the most room to pack, so it is loaded before anything else is held
             head = EMBEDDING if config.tie_word_embeddings else "lm_head.weight"
             self.norm = builder.norm("model.norm")
             self.output_head = OutputHead(weights, head, config.vocab_size, config.draft_vocab_size)
+        if config.embeds_on(stage):
+            self.embedding = Embedding(weights, EMBEDDING, config.vocab_size)
+        self.layers = {layer: builder.decoder_layer(layer) for layer in stage.layers}
         self.mtp = builder.mtp_layer() if config.has_mtp and stage.is_last else None
 
     def embed(self, batch: Batch) -> Tensor:

@@ -206,12 +206,12 @@ class DeepseekV4Model:
         builder, stage = _Builder(config, weights, fields, rotary), weights.stage
         self.ops = weights.ops
         self._num_streams = config.hc_mult
+        if stage.is_last:  # first, as in `MlaModel`
+            self.head = builder.connection("hc_head", "norm")
+            self.output_head = OutputHead(weights, "head.weight", config.vocab_size, draft_size=config.vocab_size)
         if config.embeds_on(stage):
             self.embedding = Embedding(weights, "embed.weight", config.vocab_size)
         self.layers = {number: builder.decoder_layer(config.layers[number]) for number in stage.layers}
-        if stage.is_last:
-            self.head = builder.connection("hc_head", "norm")
-            self.output_head = OutputHead(weights, "head.weight", config.vocab_size, draft_size=config.vocab_size)
         self.mtp = builder.mtp_layer(config.layers[-1]) if config.has_mtp and stage.is_last else None
 
     def embed(self, batch: Batch) -> Tensor:
