@@ -2,12 +2,14 @@
 
 import argparse
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from benchmarks import (
     default_model,
     degrees,
     goodput,
+    host,
     limits,
     neighbours,
     penalties,
@@ -27,6 +29,8 @@ PARTS = {
     "limits": limits.limits,
     **{name: partial(slice_model.depths, name) for name in SLICES},
     "throughput": default_model.throughput,
+    "perplexity": default_model.perplexities,
+    "host": host.host,
     "int8": default_model.int8,
     "pauses": default_model.pauses,
     "handoff": default_model.handoff,
@@ -54,11 +58,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
     peer = {"type": Client, "metavar": "URL"}
-    parser.add_argument("--peer", **peer, help="has SmolLM2-135M-Instruct in 16 bits, and takes eight streams")
+    several = peer | {"nargs": "+", "default": []}  # each row is against the fastest of them
+    parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
     parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
     for name in SLICES:
-        parser.add_argument(f"--peer-{name}", **peer, dest=name, help=f"has the checkpoint that --write-{name} makes")
+        parser.add_argument(
+            f"--peer-{name}", **several, dest=name, help=f"have the checkpoint that --write-{name} makes"
+        )
         parser.add_argument(
             f"--write-{name}", type=Path, dest=f"write {name}", metavar="FOLDER", help="write that checkpoint, and stop"
         )
@@ -70,7 +77,7 @@ def main() -> None:
     slices = {name: getattr(args, name) for name in SLICES}
     peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.release)
     try:
-        for client in filter(None, (peers.f16, peers.q8, peers.ub32, *slices.values())):
+        for client in filter(None, (*peers.default_model, peers.q8, peers.ub32, *chain(*slices.values()))):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:
         parser.error(str(error))

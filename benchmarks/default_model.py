@@ -8,12 +8,28 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, islice, pairwise, product, tee
+from statistics import median
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.limits import Work, measure_limits, show_limits
 from benchmarks.questions import QUESTIONS
-from benchmarks.servers import Peers, cpu_seconds, in_turn, report, serve, show, show_memory, side_by_side
+from benchmarks.servers import (
+    Peers,
+    against_fastest,
+    by_url,
+    cpu_seconds,
+    in_turn,
+    report,
+    serve,
+    show,
+    show_memory,
+    side_by_side,
+)
+from benchmarks.slices import mla_work
+from kvbaton.engine.models.checkpoint import open_checkpoint
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
 from kvbaton.tools.clients.client import Client, Json
 from kvbaton.tools.convert import default_model
@@ -21,7 +37,8 @@ from kvbaton.tools.convert.llama import Llama
 from kvbaton.tools.sample_text import sample_text
 
 COLOCATED, PLAIN = "--prefill-workers=0", "--speculative-algorithm=none"
-NEW_TOKENS = 128
+BFLOAT16, INT8 = "--cpu-products=bfloat16", "--quantization=int8"
+NEW_TOKENS, _EIGHT_TOKENS = 128, 96
 
 
 class Prompts:
@@ -40,7 +57,7 @@ def one_stream(clients: dict[str, Client | None], rounds: int = 9) -> dict[str, 
 
 
 def eight_streams(client: Client) -> float:
-    return run_load(client, Workload(8, 500, 96, 1, 1), 8, poisson=False)["output_tokens_per_s"]
+    return run_load(client, Workload(8, 500, _EIGHT_TOKENS, 1, 1), 8, poisson=False)["output_tokens_per_s"]
 
 
 def prefill_rate(client: Client, prompt: str) -> float:
@@ -81,21 +98,46 @@ def perplexity(client: Client, passages: list[list[int]]) -> float:
     return math.exp(-sum(values) / len(values))
 
 
+def _work(prompt: str, new_tokens: int) -> Work:
+    """Halfway through the answer, or through the prompt if there is none. Weights of zero are not counted."""
+    folder = default_model.folder()
+    weights = (load_file(file) for file in folder.glob("*.safetensors"))
+    sizes = {name: int(tensor.count_nonzero()) for file in weights for name, tensor in file.items()}
+    length = len(AutoTokenizer.from_pretrained(folder)(prompt).input_ids)
+    context = length + new_tokens // 2 if new_tokens else length // 2
+    return mla_work(open_checkpoint(str(folder)).config, context, sizes)
+
+
 def throughput(peers: Peers) -> None:
-    with serve(COLOCATED) as colocated, serve(COLOCATED, PLAIN) as plain, serve() as split:
-        clients = {"colocated": colocated.client, "peer": peers.f16, "no drafts": plain.client}
-        clients["disaggregated"] = split.client
-        pairs = ("colocated", "peer"), ("colocated", "no drafts"), ("no drafts", "peer")
-        report("One stream", "tokens/s", one_stream(clients), *pairs)
-        report("Eight streams", "tokens/s", in_turn(eight_streams, clients, 5), *pairs)
+    with serve() as default, serve(PLAIN) as plain, serve(COLOCATED) as colocated, serve(BFLOAT16) as rounded:
+        clients = {"default": default.client, "no drafts": plain.client, "colocated": colocated.client}
+        clients |= {"bfloat16": rounded.client} | by_url(peers.default_model)
+        one, eight, prompts = one_stream(clients), in_turn(eight_streams, clients, 7), Prompts(7000)
         del clients["no drafts"]
-        prompts = Prompts(7000)
-        report("Prefill", "tokens/s", in_turn(lambda c: prefill_rate(c, prompts.next(c)), clients, 3), pairs[0])
+        prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 5)
+    limits, short = measure_limits(), Prompts(500).next(None)
+    show_limits(limits)
+    against_fastest("One stream", one)
+    limits.show_share("One stream, no drafts", _work(short, NEW_TOKENS), median(one["no drafts"]), "float32", True)
+    against_fastest("Eight streams", eight)
+    length = len(AutoTokenizer.from_pretrained(default_model.folder())(short).input_ids)
+    rows = median(eight["no drafts"]) * (length + _EIGHT_TOKENS) / _EIGHT_TOKENS  # the prompts are in that time too
+    limits.show_share("Eight streams, no drafts", _work(short, _EIGHT_TOKENS), rows, "float32", False)
+    against_fastest("Prefill", prefill)
+    limits.show_share("Prefill, default", _work(prompts.next(None), 0), median(prefill["default"]), "float32", False)
+
+
+def perplexities(peers: Peers) -> None:
+    passages, values = Llama(default_model.SOURCE).passages(sample_text(), 4).tolist(), []
+    for flags in (), (BFLOAT16,), (INT8,):
+        with serve(COLOCATED, *flags) as server:
+            values.append(perplexity(server.client, passages))
+        show(f"Perplexity: {' '.join(flags) or 'default'}", f"{values[-1]:.3f} ({values[-1] / values[0] - 1:+.2%})")
 
 
 def pauses(peers: Peers) -> None:
     with serve(COLOCATED) as colocated, serve() as split:
-        clients = {"disaggregated": split.client, "peer": peers.f16, "peer -ub 32": peers.ub32}
+        clients = {"disaggregated": split.client, "peer -ub 32": peers.ub32} | by_url(peers.default_model)
         prompts = Prompts(7000)
         figures = in_turn(lambda c: longest_pause(c, prompts.next(c)), clients | {"colocated": colocated.client}, 3)
         report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
@@ -119,12 +161,8 @@ def handoff(peers: Peers) -> None:
 
 
 def int8(peers: Peers) -> None:
-    passages = Llama(default_model.SOURCE).passages(sample_text(), 4).tolist()
-    with serve(COLOCATED, "--quantization=int8") as rounded, serve(COLOCATED) as whole:
-        figures = one_stream({"int8": rounded.client, "peer q8_0": peers.q8})
-        report("One stream", "tokens/s", figures, ("int8", "peer q8_0"))
-        after, before = (perplexity(server.client, passages) for server in (rounded, whole))
-        show("Perplexity: int8 / bfloat16", f"{after:.3f} / {before:.3f} = {after / before - 1:+.2%}")
+    with serve(INT8) as server:
+        against_fastest("One stream", one_stream({"int8": server.client, "peer q8_0": peers.q8}))
 
 
 def drafts(peers: Peers) -> None:

@@ -1,50 +1,82 @@
-"""What this machine can do at best, on all its cores: read memory, and multiply and add float32."""
+"""What this machine can do at best, on all its cores: read memory, and multiply and add each type."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from benchmarks.servers import Peers, show
 from kvbaton.engine.hardware import num_cores
+from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.launch import Launcher
-from kvbaton.kernels.cpu.panels import HAS_AVX512
-from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, lane_sum, load, prefetch, splat
+from kvbaton.kernels.cpu.panels import PLANES, PREFETCH_BYTES
+from kvbaton.kernels.cpu.simd import LANES, Pointer, lane_sum, lanes_at, load, prefetch, splat
+from kvbaton.kernels.cpu.words import HAS_AVX512, HAS_INT16_PAIRS, multiply_add, sums_of
 
-_STEPS = 20_000_000
-_CHAINS = 12 if HAS_AVX512 else 6  # as many as the registers hold
+PRODUCTS = ("float32", "bfloat16")
+_INDEX_PRODUCTS = "int16" if HAS_INT16_PAIRS else "float32"
+_STEPS = 10_000_000
+_CHAINS = 16 if HAS_AVX512 else 6  # enough to hide their latency
+
+
+class Work(NamedTuple):
+    """For one token."""
+
+    flops: float
+    index_flops: float  # apart from those, since they may be done in another type
+    bytes: float  # read from memory
 
 
 def _read(args: Pointer, task: int, scratch: Pointer) -> None:
+    """As the weights are read."""
     out, x = args[0]
     total = splat(0.0)
     for i in range(0, x.width, LANES):
-        for stream in range(x.groups):
-            prefetch(at(x, task, stream) + i + 256, 1)
-            total = total + load(at(x, task, stream) + i, LANES, 0.0)
+        for plane in range(x.groups):
+            prefetch(at(x, task, plane) + i + PREFETCH_BYTES // 4, 1)
+            total = total + load(at(x, task, plane) + i, LANES, 0.0)
     out[task] = lane_sum(total)
 
 
+@intrinsic
+def _run_chains(typing: Any, memory: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        vectors = lanes_at(builder, args[0], sums_of(memory.dtype).element)
+        places = [builder.gep(vectors, [cgutils.intp_t(i)]) for i in range(_CHAINS)]
+        sums = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
+        with cgutils.for_range(builder, cgutils.intp_t(_STEPS)):
+            for total in sums:
+                value = builder.load(total)  # is a factor too, so that no product can be taken out of the loop
+                builder.store(multiply_add(builder, memory.dtype, value, value, value), total)
+        for total, place in zip(sums, places, strict=True):
+            builder.store(builder.load(total), place, align=4)
+
+    return types.void(memory), emit
+
+
 def _multiply(args: Pointer, task: int, scratch: Pointer) -> None:
-    (out,) = args[0]
-    x = splat(out[task])
-    a, b, c, d, e, f = x + 1, x + 2, x + 3, x + 4, x + 5, x + 6
-    g, h, i, j, k, m = x - 1, x - 2, x - 3, x - 4, x - 5, x - 6
-    for _ in range(_STEPS):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        if _CHAINS > 6:
-            g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
-    out[task] = lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
+    _run_chains(at(args[0][0], task))
 
 
 class Limits(NamedTuple):
     """Each trial's rate, a second."""
 
     bytes: list[float]
-    flops: list[float]
+    flops: dict[str, list[float]]
+
+    def show_share(self, title: str, work: Work, tokens_per_s: float, products: str, of_memory: bool) -> None:
+        seconds = work.flops / median(self.flops[products]) + work.index_flops / median(self.flops[_INDEX_PRODUCTS])
+        limit, seconds = ("memory", work.bytes / median(self.bytes)) if of_memory else ("arithmetic", seconds)
+        show(f"{title}: share of the {limit} limit", f"{seconds * tokens_per_s:.0%}")
 
 
 def _rates(amount: float, run: Callable[[], None]) -> list[float]:
@@ -58,16 +90,19 @@ def _rates(amount: float, run: Callable[[], None]) -> list[float]:
 
 def measure_limits() -> Limits:
     threads = num_cores()
-    launcher, memory = Launcher(threads), torch.ones(threads, 4, 2**25 // threads + 256)
-    operations = 2 * LANES * _CHAINS * _STEPS * threads
-    return Limits(
-        bytes=_rates(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory)),
-        flops=_rates(operations, lambda: launcher.launch(_multiply, threads, torch.ones(threads))),
-    )
+    shape = (threads, PLANES, 2**27 // (threads * PLANES) + 256)
+    launcher, memory = Launcher(threads), torch.from_numpy(Arena().zeros(shape, np.dtype(np.float32))).fill_(1)
+    flops = {}
+    for name in dict.fromkeys((*PRODUCTS, _INDEX_PRODUCTS)):
+        sums = torch.zeros(threads, _CHAINS * LANES).view(getattr(torch, name))
+        operations = 2 * sums.numel() * _STEPS
+        flops[name] = _rates(operations, partial(launcher.launch, _multiply, threads, sums))
+    return Limits(_rates(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory)), flops)
 
 
 def show_limits(limits: Limits) -> None:
-    for title, rates in ("memory read, GB/s", limits.bytes), ("float32, GFLOP/s", limits.flops):
+    titled = {"memory read, GB/s": limits.bytes} | {f"{name}, GFLOP/s": rates for name, rates in limits.flops.items()}
+    for title, rates in titled.items():
         show(f"Limit: {title}", f"{median(rates) / 1e9:.1f} (best {max(rates) / 1e9:.1f})")
 
 

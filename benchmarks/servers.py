@@ -27,10 +27,10 @@ _TURN = 0.4  # seconds
 
 
 class Peers(NamedTuple):
-    f16: Client | None
+    default_model: list[Client]
     q8: Client | None
     ub32: Client | None
-    slices: dict[str, Client | None]
+    slices: dict[str, list[Client]]
     release: str | None  # the `kvbaton` command of an earlier one
 
 
@@ -61,7 +61,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def show(name: str, value: str) -> None:
-    print(f"{name:64}{value}", flush=True)
+    print(f"{name:80}{value}", flush=True)
 
 
 def in_turn(measure: Callable[[T], R], contestants: dict[str, T | None], rounds: int) -> dict[str, list[R]]:
@@ -112,6 +112,17 @@ def report(title: str, unit: str, figures: dict[str, list[float]], *pairs: tuple
         if theirs in figures:
             ratios = [a / b for a, b in zip(figures[ours], figures[theirs], strict=True)]
             show(f"{title}: {ours} / {theirs}", f"{median(ratios):.3g}x ({min(ratios):.3g} to {max(ratios):.3g})")
+
+
+def by_url(peers: list[Client]) -> dict[str, Client | None]:
+    return {f"peer {client.url}": client for client in peers}
+
+
+def against_fastest(title: str, rates: dict[str, list[float]]) -> None:
+    """Each of our servers against the peer whose median is best in this row."""
+    peers = [name for name in rates if name.startswith("peer")]
+    fastest = max(peers, key=lambda name: median(rates[name]), default="")
+    report(title, "tokens/s", rates, *((name, fastest) for name in rates if name not in peers))
 
 
 def show_memory(title: str, server: Server, model: Path) -> None:

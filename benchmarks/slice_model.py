@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -12,8 +13,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.limits import Limits, measure_limits, show_limits
-from benchmarks.servers import Peers, in_turn, report, serve, show, show_memory
+from benchmarks.limits import PRODUCTS, measure_limits, show_limits
+from benchmarks.servers import Peers, against_fastest, by_url, in_turn, report, serve, show, show_memory
 from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
@@ -32,31 +33,32 @@ def _tokens(count: int) -> list[int]:
     return random.choices(_VOCABULARY, k=count)
 
 
-def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: int, limits: Limits) -> None:
+def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: int) -> None:
     """Each round adds new tokens to a cached prefix, and then decodes."""
-    prefix, pair = random.Random(0).choices(_VOCABULARY, k=depth), ("colocated", "peer")
+    prefix, model = random.Random(0).choices(_VOCABULARY, k=depth), SLICES[name]
     in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), 2), clients, 1)
     timings = in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), _DECODED), clients, rounds)
     prefill = {server: [_PREFILLED / t.ttft for t in timings[server]] for server in timings}
     decode = {server: [1 / t.tpot for t in timings[server]] for server in timings}
-    title, model = f"{name} at {depth}", SLICES[name]
-    flops = model.work(model.config, depth + _PREFILLED // 2).flops * median(prefill["colocated"])
-    read = model.work(model.config, depth + _PREFILLED + _DECODED // 2).bytes * median(decode["colocated"])
-    report(f"{title}, prefill", "tokens/s", prefill, pair)
-    show(f"{title}, prefill: share of the arithmetic limit", f"{flops / median(limits.flops):.0%}")
-    report(f"{title}, decode", "tokens/s", decode, pair)
-    show(f"{title}, decode: share of the memory limit", f"{read / median(limits.bytes):.0%}")
+    limits = measure_limits()
+    show_limits(limits)
+    for phase, rates, context in ("prefill", prefill, _PREFILLED // 2), ("decode", decode, _PREFILLED + _DECODED // 2):
+        title, work = f"{name} at {depth}, {phase}", model.work(model.config, depth + context)
+        against_fastest(title, rates)
+        for products in PRODUCTS:
+            limits.show_share(f"{title}, {products}", work, median(rates[products]), products, phase == "decode")
 
 
 def depths(name: str, peers: Peers) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         SLICES[name].write(Path(folder))
-        with serve(f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none") as server:
-            limits = measure_limits()
-            show_limits(limits)
-            for depth, rounds in (8192, 5), (0, 9):
-                _at_depth(name, {"colocated": server.client, "peer": peers.slices[name]}, depth, rounds, limits)
-            show_memory(name, server, Path(folder))
+        flags = (f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none")
+        servers = {products: stack.enter_context(serve(*flags, f"--cpu-products={products}")) for products in PRODUCTS}
+        clients = {products: server.client for products, server in servers.items()}
+        for depth in SLICES[name].depths:
+            _at_depth(name, clients | by_url(peers.slices[name]), depth, rounds=7 if depth else 15)
+        for products, server in servers.items():
+            show_memory(f"{name}, {products}", server, Path(folder))
 
 
 def growth(peers: Peers) -> None:

@@ -10,46 +10,45 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 
 from benchmarks import v4_slice
+from benchmarks.limits import Work
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
+from kvbaton.kernels.cpu.index import screens
 from kvbaton.tools.convert.default_model import REVISION, SOURCE
 
 _ITEM_BYTES = 2  # weights and pages are bfloat16
 
 
-class Work(NamedTuple):
-    """For one token."""
-
-    flops: float
-    bytes: float  # read from memory
-
-
-def _mla_work(config: Any, context: int) -> Work:
-    """Attention is counted in the absorbed form, which the kernels run."""
+def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> Work:
+    """Attention is counted in the absorbed form, which the kernels run. `sizes` counts each tensor's weights."""
+    sizes = sizes or {name: math.prod(shape) for name, shape in config.tensor_shapes.items()}
     keys = min(context, config.dense_context or context)
     key_width = config.kv_lora_rank + config.qk_rope_head_dim
-    products = keys * config.num_attention_heads * (key_width + config.kv_lora_rank)
-    cached = keys * key_width
+    scored_width = key_width if config.qk_nope_head_dim else config.qk_rope_head_dim
+    products = keys * config.num_attention_heads * (scored_width + config.kv_lora_rank)
+    index_products, cached = 0, keys * key_width
     if keys < context:
-        products += context * config.index_n_heads * config.index_head_dim
+        scoring = context * config.index_n_heads * config.index_head_dim
+        index_products = scoring if screens(config.index_n_heads) else 0
+        products += scoring - index_products
         cached += context * config.index_head_dim
-    layers, weights = config.num_hidden_layers, _mla_layer_weights(config, selects=keys < context)
+    layers, weights = config.num_hidden_layers, _mla_layer_weights(config, sizes, selects=keys < context)
     head = config.vocab_size * config.hidden_size  # only decoding needs it, and that is bound by memory
-    return Work(2 * (products * layers + weights), _ITEM_BYTES * (cached * layers + weights + head))
+    num_bytes = _ITEM_BYTES * (cached * layers + weights + head)
+    return Work(2 * (products * layers + weights), 2 * index_products * layers, num_bytes)
 
 
-def _mla_layer_weights(config: Any, selects: bool) -> float:
+def _mla_layer_weights(config: Any, sizes: dict[str, int], selects: bool) -> float:
     """How many a token meets. Without drafts, the MTP layer only stores its keys."""
     mtp_prefix = f"model.layers.{config.num_hidden_layers}."
     total = 0.0
-    for name, shape in config.tensor_shapes.items():
+    for name, size in sizes.items():
         module = name.split(".")[-2]
         only_drafts = name.startswith(mtp_prefix) and module not in ("eh_proj", "q_a_proj", "kv_a_proj_with_mqa", "wk")
         only_selects = module in ("wq_b", "weights_proj")
         if name.startswith("model.layers.") and not only_drafts and (selects or not only_selects):
-            share = config.num_experts_per_tok / config.n_routed_experts if ".experts." in name else 1
-            total += math.prod(shape) * share
+            total += size * (config.num_experts_per_tok / config.n_routed_experts if ".experts." in name else 1)
     return total
 
 
@@ -62,6 +61,7 @@ class Slice(NamedTuple):
     folder: Path  # has its config.json
     work: Callable[[Any, int], Work]  # from its config, at a length of context
     write_weights: Callable[[Any, Path], None] = _write_weights
+    depths: tuple[int, ...] = (0, 8192)
 
     @property
     def config(self) -> Any:
@@ -77,7 +77,7 @@ class Slice(NamedTuple):
 
 # By the name of the part that measures it. Each has a `--peer-NAME` and a `--write-NAME`.
 SLICES = {
-    "slice": Slice(Path(__file__).with_name("v32-slice"), _mla_work),
-    "mla-slice": Slice(Path(__file__).with_name("mla-slice"), _mla_work),
-    "v4-slice": Slice(v4_slice.FOLDER, lambda *at: Work(*v4_slice.flops_and_bytes(*at)), v4_slice.write_weights),
+    "slice": Slice(Path(__file__).with_name("v32-slice"), mla_work, depths=(0, 8192, 24576)),
+    "mla-slice": Slice(Path(__file__).with_name("mla-slice"), mla_work),
+    "v4-slice": Slice(v4_slice.FOLDER, v4_slice.work, v4_slice.write_weights),
 }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.limits import Work
 from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, open_checkpoint
 from kvbaton.engine.models.loader import dummy_stored_tensor
 from kvbaton.kernels.ops import FP4_BLOCK
@@ -15,9 +16,9 @@ FOLDER = Path(__file__).with_name("v4-slice")
 _BFLOAT16_BYTES = 2  # of pages, and of the weights that are not quantized
 
 
-def flops_and_bytes(config: Any, context: int) -> tuple[float, float]:
-    """For one token. Only decoding needs the output head, and that is bound by memory."""
-    products, num_bytes = 0.0, _BFLOAT16_BYTES * config.vocab_size * config.hidden_size
+def work(config: Any, context: int) -> Work:
+    """Only decoding needs the output head, and that is bound by memory."""
+    products, index_products, num_bytes = 0.0, 0, _BFLOAT16_BYTES * config.vocab_size * config.hidden_size
     selects = context > config.dense_context
     for name, tensor in config.tensors.items():
         only_selects = name.endswith("indexer.wq_b.weight")
@@ -29,13 +30,13 @@ def flops_and_bytes(config: Any, context: int) -> tuple[float, float]:
     for layer in config.layers:
         entries = context // layer.ratio if layer.ratio else 0
         if layer.has_indexer and selects:
-            products += entries * config.index_n_heads * config.index_head_dim
+            index_products += entries * config.index_n_heads * config.index_head_dim
             num_bytes += entries * config.index_head_dim * _BFLOAT16_BYTES
             entries = config.index_topk
         keys = min(context, config.sliding_window) + entries
         products += 2 * keys * config.num_attention_heads * config.head_dim
         num_bytes += keys * config.head_dim * _BFLOAT16_BYTES
-    return 2 * products, num_bytes
+    return Work(2 * products, 2 * index_products, num_bytes)
 
 
 def write_weights(config: Any, folder: Path) -> None:

@@ -38,6 +38,7 @@ class EngineConfig:
             self.checkpoints["draft"] = self._open_draft_model(options.speculative_draft_model_path)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+        self.product_dtype = self._choose_product_dtype()
         self.context_length = self._choose_context_length()
         self.degrees = options.degrees
         self.num_shards = self._choose_num_shards()
@@ -82,6 +83,12 @@ class EngineConfig:
             raise ValueError("TRITON_INTERPRET=1 runs only on --device cpu")
         gpu_memory()  # refuses a host without a GPU
         return "triton"
+
+    def _choose_product_dtype(self) -> str:
+        """Tensor cores multiply in the weights' type."""
+        if self.options.cpu_products == "bfloat16" and self.backend != "cpu":
+            raise ValueError(f"--cpu-products bfloat16 needs the cpu backend, and this is {self.backend}")
+        return self.options.cpu_products if self.backend == "cpu" else self.dtype
 
     def _choose_speculative_algorithm(self) -> str:
         algorithm = self.options.speculative_algorithm

@@ -13,13 +13,6 @@ def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def finite_rows(logits: Tensor) -> Tensor:
-    """For each row, whether it is free of NaN and infinities. Never waits."""
-    if logits.is_cpu:  # numpy takes one pass over them, and torch several
-        return torch.from_numpy(np.isfinite(logits.numpy()).all(1))
-    return logits.isfinite().all(1)
-
-
 class InputBuffer:
     """Integers that the host writes and kernels read, at a fixed address. On a CPU, `host` and `tensor` are one."""
 

@@ -35,6 +35,13 @@ class EngineOptions:
         "auto", "compute", "auto follows the device", choices=("auto", "cpu", "triton", "reference")
     )
     threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
+    cpu_products: str = flag(
+        "float32",
+        "compute",
+        "bfloat16 is faster where the processor multiplies in it, and changes the bits",
+        choices=("float32", "bfloat16"),
+        aliases=_DTYPE_ALIASES,
+    )
 
     tp_size: int = flag(1, "parallel", "ranks that divide each layer's heads among them", low=1, high=1024)
     dp_size: int = flag(1, "parallel", "groups of --tp-size ranks, each with its own requests", low=1, high=1024)

@@ -71,7 +71,7 @@ class ModelRunner:
         self.config = config
         self.mesh = make_mesh(**config.degrees._asdict())
         self.stage = config.stages[config.degrees.place_of(self.mesh.rank).stage]
-        self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.dtype)
+        self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.product_dtype)
         self.page_size = config.page_size
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(self.free_memory())))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)

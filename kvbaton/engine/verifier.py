@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvbaton.engine.cache.pool import ModelFields
-from kvbaton.engine.device import SampledTokens, finite_rows, upload
+from kvbaton.engine.device import SampledTokens, upload
 from kvbaton.engine.grammar import GrammarMatchers
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.routed_experts import RoutedExperts
@@ -79,7 +79,8 @@ class Verifier:
         if len(rows) < len(hidden):  # the batch has prompt rows too
             hidden = model.ops.read(hidden[:, None], upload(row_indices, hidden.device))
         logits = model.logits(hidden)
-        return _Verified(logits, self._sampler.sample(logits, rows), self._sampled.add(finite_rows(logits)))
+        samples = self._sampler.sample(logits, rows)
+        return _Verified(logits, samples, self._sampled.add(model.ops.finite_rows(logits)))
 
     def _accept(self, model: Model, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> None:
         """Keep each sequence's samples up to and including the first that differs from its draft.
@@ -127,7 +128,7 @@ class Verifier:
         if first >= seq.stop:
             return
         logits = model.logits(result.hidden[first - seq.start :])
-        if finite_rows(logits).all():
+        if model.ops.finite_rows(logits).all():
             next_tokens = seq.tokens[first + 1 : seq.stop + 1]
             result.logprobs = self._sampler.prompt_logprobs(logits, next_tokens, seq.params.prompt_logprobs or 0)
         else:

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 
 
 def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "float32") -> Ops:
-    """`dtype` is what tensor cores multiply in. The backends that have none always use float32 or wider."""
+    """`dtype` is the type that it multiplies in. The reference always uses float64."""
     if name == "cpu":
         from kvbaton.kernels.cpu.backend import CpuOps
 
-        return CpuOps(threads)
+        return CpuOps(threads, dtype)
     if name == "triton":
         from kvbaton.kernels.triton.backend import TritonOps
 

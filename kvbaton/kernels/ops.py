@@ -233,6 +233,9 @@ class Ops(Protocol):
         A row with NaN or infinity still gets one of its tokens, since a draft is fed back before the host sees it.
         """
 
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        """An int32 for each row: 1 if it is free of NaN and infinities, or else 0."""
+
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 
 

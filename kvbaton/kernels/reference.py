@@ -309,5 +309,8 @@ class ReferenceOps:
             out.append(row.argmax())
         return torch.stack(out).int()
 
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        return logits.isfinite().all(1).int()
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         return torch.stack([row.double().log_softmax(0) for row in logits]).float()

@@ -17,7 +17,8 @@ import numpy as np
 from kvbaton.transport import ucx_log
 from kvbaton.transport.base import Range, Region
 
-_POLL_INTERVAL_S = 0.001  # between polls that found nothing to do
+# Between polls that found nothing to do. Each takes a core from a step, so they thin out as a wait goes on.
+_MIN_POLL_INTERVAL_S, _MAX_POLL_INTERVAL_S, _POLL_SHARE_OF_WAIT = 0.001, 0.005, 0.03
 _BUSY_POLL_S = 0.0001  # a poll that takes this long was moving data
 _FORGET_PEER_AFTER_S = 300.0
 
@@ -100,16 +101,19 @@ class UcxTransport:
         """UCX moves nothing unless both sides poll."""
         if self._own.gpu is not None:
             self._region[0]  # any copy gives this thread the CUDA context, which UCX expects to find
-        busy = False
+        busy, last_active = False, time.monotonic()
         while not self._closed:
-            must_poll = self._posted or self._expecting
+            must_poll, waited = self._posted or self._expecting, time.monotonic() - last_active
+            interval = min(max(waited * _POLL_SHARE_OF_WAIT, _MIN_POLL_INTERVAL_S), _MAX_POLL_INTERVAL_S)
             with suppress(queue.Empty):
-                if job := self._jobs.get(block=not busy, timeout=_POLL_INTERVAL_S if must_poll else None):
+                if job := self._jobs.get(block=not busy, timeout=interval if must_poll else None):
                     job()
             began = time.thread_time()
             self._agent.get_new_notifs()
             self._posted = [posted for posted in self._posted if not self._finished(posted)]
             busy = time.thread_time() - began > _BUSY_POLL_S
+            if busy or self._posted or not must_poll:
+                last_active = time.monotonic()
 
     def _pieces(self, side: _Descriptor, pieces: list[tuple[int, int]]) -> Any:
         places = [(side.address + offset, size, side.gpu or 0) for offset, size in pieces]

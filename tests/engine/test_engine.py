@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -106,22 +107,45 @@ def test_no_bit_depends_on_mkls_vector_maths(checkpoints):
     assert not called & {"sin", "cos", "tan", "asin", "acos", "atan", "tanh", "erf", "exp", "log", "log2", "sqrt"}
 
 
+@pytest.mark.parametrize("variant", ["glm", "v4 short"])
+def test_bfloat16_products_have_bits_of_their_own_on_every_path(checkpoints, variant):
+    engine = partial(tiny.engine, checkpoints[variant], dtype="bfloat16", page_size=16, cpu_products="bfloat16")
+    exact = engine(cpu_products="float32")
+    one_by_one = engine(max_running_requests=1, disable_radix_cache=True, speculative_algorithm="none")
+    requests = REQUESTS[::5]
+    expected = visible(one_by_one.generate(requests))
+    for options in {"threads": 2, "chunked_prefill_size": 100}, {"chunked_prefill_size": 3, "max_total_tokens": 160}:
+        assert visible(engine(**options).generate(requests)) == expected
+
+    ours, theirs = (each.runner.first_fingerprint for each in (one_by_one, exact))
+    assert [key for key in ours if ours[key] != theirs[key]] == ["kernel_backend"]
+    scoring = [(tiny.prompt(60), SamplingParams(0, prompt_logprobs=0))]
+    ours, theirs = ([p.value for p in each.generate(scoring)[0].logprobs] for each in (one_by_one, exact))
+    assert 0 < (torch.tensor(ours) - torch.tensor(theirs)).abs().median() < 0.05
+
+
 @pytest.mark.skipif(not binding.get_host_cpu_features().get("avx512f"), reason="this host has no second tile shape")
 @pytest.mark.slow
-def test_avx2_gives_the_same_bits_as_avx512(checkpoints):
+@pytest.mark.parametrize("products", ["float32", "bfloat16"])
+def test_other_instruction_sets_give_the_same_bits(tmp_path, products):
+    """They differ in their tiles, their planes, whether they screen index keys, and how they multiply pairs."""
+    path = tiny.write_checkpoint(tmp_path / "model", "deepseek", index_n_heads=16)
     script = f"""
 from tests.support import tiny
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.kernels.cpu.panels import PANEL
-engine = tiny.engine({checkpoints["deepseek"]!r}, dtype="bfloat16")
-print(PANEL, engine.generate([(tiny.prompt(70), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
+from kvbaton.kernels.cpu import index, panels
+engine = tiny.engine({path!r}, dtype="bfloat16", cpu_products={products!r})
+print(panels.PANEL, index.screens(16))
+print(engine.generate([(tiny.prompt(150), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
 """
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    native, avx2 = (
-        subprocess.check_output([sys.executable, "-c", script], env=env | more, text=True).split(" ", 1)
-        for more in ({}, {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"})
-    )
-    assert (native[0], avx2) == ("32", ["16", native[1]])
+
+    def run(**more):
+        env = os.environ | {"PYTHONPATH": str(ROOT)} | more
+        return subprocess.check_output([sys.executable, "-c", script], env=env, text=True).splitlines()
+
+    _, native = run()
+    assert run(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma") == ["16 True", native]
+    assert run(NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512bw") == ["32 False", native]
 
 
 def test_penalties_follow_their_definitions(checkpoints):

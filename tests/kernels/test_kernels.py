@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
+from kvbaton.kernels.cpu.panels import SQUEEZES
 from kvbaton.kernels.ops import SCORINGS, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.kernels.quantization import FP8, dequantize_fp4, quantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
@@ -94,6 +95,19 @@ def test_linear_by_head(backends, rows, heads, outputs, inputs):
     torch.manual_seed(rows)
     weight, x = torch.randn(heads, outputs, inputs), torch.randn(rows, heads, inputs + 5)[..., :inputs]
     check(backends, lambda ops, r: ops.linear(x[r], ops.pack(weight)), rows)
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_every_bfloat16_weight_is_kept_whether_or_not_its_panel_is_squeezed(backends, rows):
+    """The panels span from one size to twenty, with zeros of both signs, so some just fit and some just do not."""
+    torch.manual_seed(0)
+    ops, spans = backends[1], torch.arange(1, 21).repeat_interleave(32)[:, None]
+    sizes = torch.randint(1, 100, (20, 1)).repeat_interleave(32, 0) + torch.randint(1000, (640, 301)) % spans
+    bits = (sizes << 8 | torch.randint(256, sizes.shape)) * (torch.rand(sizes.shape) < 0.9)
+    weight = (bits - 0x8000 * torch.randint(2, sizes.shape)).short().view(torch.bfloat16)
+    packed, inputs = ops.pack(weight), torch.eye(301)
+    assert torch.equal(torch.cat([ops.linear(x, packed) for x in inputs.split(rows)]), weight.float().T)
+    assert (packed.data.nbytes < 0.9 * weight.nbytes) == SQUEEZES
 
 
 def test_packing_drops_zero_blocks(backends):
@@ -232,7 +246,7 @@ caches = (st.lists(st.integers(2, 700), min_size=1, max_size=3), st.sampled_from
 
 
 @seeded
-@given(*caches, st.integers(1, 14), st.integers(1, 37) | st.just(150), st.integers(1, 60))
+@given(*caches, st.integers(1, 32), st.integers(1, 37) | st.just(150), st.integers(1, 60))
 def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, first, heads, width, k):
     torch.manual_seed(k)
     (keys,), count, rows = paged(lengths, page_size, [width], dtype, first)
@@ -246,6 +260,28 @@ def test_selection_breaks_ties_by_position(backends, lengths, page_size, dtype, 
     check(backends, select, count)
 
 
+@seeded
+@given(
+    st.integers(16, 64),
+    st.sampled_from([3, 128, 193]),
+    st.sampled_from([1, 1e-3, 1e-5, 1e-7]),
+    st.sampled_from([1, 1e-25, 1e15]),
+    st.integers(1, 400),
+)
+def test_screening_selects_what_float32_scores_would(backends, heads, width, spread, size, k):
+    """The keys may be too alike for int16 to tell apart, or too small or large for their lengths to be squared."""
+    torch.manual_seed(k)
+    ops, count = backends[1], 600
+    keys = (torch.randn(width) + spread * torch.randn(count, width)) * size
+    keys[k] *= 3
+    query, weights = torch.randn(1, heads, width), torch.randn(1, heads)
+    dots = ops.linear(query[0], ops.pack(keys))  # the same chains of float32 as an exact score has
+    scores = ops.linear(weights, ops.pack(dots.relu().T.contiguous()))[0]
+    expected = scores.sort(descending=True, stable=True).indices[:k].sort().values
+    rows = Rows(ints([count - 1]), ints([0]), ints([[0]]), count)
+    assert ops.select(query, weights, keys[None], rows, 0, k)[0].tolist() == expected.tolist()
+
+
 def test_selection_in_groups_of_rows(backends):
     (keys,), count, rows = paged([90, 70, 300, 50], 16, [8], torch.bfloat16, 0)
     query, weights = torch.randint(-2, 3, (count, 3, 8)).float(), torch.ones(count, 3)
@@ -253,7 +289,7 @@ def test_selection_in_groups_of_rows(backends):
 
 
 @seeded
-@given(*caches, st.integers(1, 14), st.integers(1, 70) | st.just(270), st.integers(1, 40), st.booleans(), st.booleans())
+@given(*caches, st.integers(1, 40), st.integers(1, 70) | st.just(270), st.integers(1, 40), st.booleans(), st.booleans())
 def test_attention(backends, lengths, page_size, dtype, first, heads, latent, rope, absorbed, sparse):
     torch.manual_seed(latent)
     cache, count, rows = paged(lengths, page_size, [latent, rope], dtype, first)
@@ -264,6 +300,24 @@ def test_attention(backends, lengths, page_size, dtype, first, heads, latent, ro
         return ops.attend((q_latent[r], q_rope[r]), cache, rows(r), first, selected[r] if sparse else None, 0.1)
 
     check(backends, attend, count)
+
+
+@pytest.mark.parametrize("products", ["float32", "bfloat16"])
+def test_attention_is_the_same_however_it_is_shared_out_and_whatever_later_keys_hold(products):
+    torch.manual_seed(0)
+    ops, count, length = load_backend("cpu", 2, "cpu", products), 200, 333
+    cache = [torch.randn(1, length, width).bfloat16() for width in (193, 65)]
+    query = [torch.randn(count, 9, width) for width in (193, 65)]
+    rows = Rows(torch.arange(length - count, length).int(), torch.zeros(count).int(), ints([[0]]), length)
+    whole = ops.attend(query, cache, rows, 0, None, 0.1)
+    cache[0][0, 301:] = torch.nan
+    for threads in 64, 3, 2:
+        ops._launcher.threads = threads  # which decides the tasks. Two threads still run them
+        for part in slice(0, 200), slice(5, 6), slice(166, 171):
+            out = ops.attend([half[part] for half in query], cache, rows.only(part), 0, None, 0.1)
+            is_clean = rows.positions[part] < 301
+            assert torch.equal(out[is_clean], whole[part][is_clean])
+            assert out[~is_clean].isnan().all()
 
 
 @seeded
@@ -282,6 +336,12 @@ def test_sampling(backends, vocabulary, temperature, top_k, top_p, min_p, seed):
     filters = torch.tensor([[temperature, top_k, top_p, min_p]] * 30, dtype=torch.float32)
     counters = torch.tensor([[seed, position] for position in range(30)])
     check(backends, lambda ops, r: ops.sample(logits[r], Draws(filters[r], counters[r])), 30)
+
+
+def test_finite_rows(backends):
+    logits = torch.full((5, 37), 3e38)
+    logits[1, 36], logits[2, 0], logits[3, 20] = torch.nan, torch.inf, -torch.inf
+    assert backends[1].finite_rows(logits).tolist() == REFERENCE.finite_rows(logits).tolist() == [1, 0, 0, 0, 1]
 
 
 def test_samples_follow_the_softmax(backends):

@@ -33,7 +33,7 @@ def test_compression(pair, ratio, overlap, width, length):
 @seeded
 @given(
     stored,
-    st.integers(1, 14),
+    st.integers(1, 40),
     st.integers(1, 70) | st.just(448),
     st.integers(1, 64),
     st.sampled_from([None, "all", "selected"]),

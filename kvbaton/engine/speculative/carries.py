@@ -43,6 +43,9 @@ def carry_pages(
             last_in_page = position == last_position or (position + 1) % page_size == 0
             rows.append((sample, next_draft, first_row, last_in_page, seq.pages[position // page_size]))
 
+    if not any(drafts):  # then every row is committed, and the host has the answer
+        return torch.as_tensor(sampled.array([page if is_last else -1 for *_, is_last, page in rows]))
+
     # From here on the columns are tensors or numpy arrays, so only operators that both have are used.
     row_samples, next_drafts, first_rows, lasts_in_page, pages = sampled.array(list(zip(*rows, strict=True)))
     sampled.resolve(row_samples)

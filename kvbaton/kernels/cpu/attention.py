@@ -1,217 +1,181 @@
-"""Index scoring and sparse attention over the paged cache. Keys are vector lanes, and heads are a tile's rows."""
+"""Absorbed MLA over the paged cache, dense or sparse."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
+from kvbaton.kernels.cpu import blocks
+from kvbaton.kernels.cpu.blocks import KEYS, WORKSPACE, Coming, Keys, Queries, packed_floats
 from kvbaton.kernels.cpu.compiler import Array, at
-from kvbaton.kernels.cpu.panels import PANEL
-from kvbaton.kernels.cpu.simd import (
-    LANES,
-    Pointer,
-    as_int64,
-    exp,
-    exponentials,
-    fma,
-    helper,
-    is_fp8,
-    lane_max,
-    largest,
-    load,
-    maximum,
-    prefetch,
-    splat,
-    store,
-)
-from kvbaton.kernels.cpu.tiles import Coming, gather_panel, next_key, product
+from kvbaton.kernels.cpu.gather import locate
+from kvbaton.kernels.cpu.simd import LANES, Pointer, as_int64, helper, like
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
-INDEX_ROWS, INDEX_KEYS = 32, 128  # one task of index scoring
-KEYS = 64  # attention takes this many at a time, and rescales its sums in between
-COLUMNS = 64  # of a key, gathered at a time, so that the panel stays in the first-level cache. Divides FP8_BLOCK
-_PANEL_FLOATS = max(KEYS, COLUMNS + 1) * PANEL
+# With fewer queries than would keep the threads busy, one launch shares out the keys and a second the values' columns.
+WHOLE, ONLY_SCORES, ONLY_VALUES = range(3)
+_OFFSETS = 3 * KEYS  # a block's latents, their scales, and its RoPE keys
+
+
+class _Places(NamedTuple):
+    """Where the rows' keys are."""
+
+    latents: Array
+    scales: Array
+    ropes: Array
+    positions: Pointer
+    sequences: Pointer
+    tables: Array
+    selected: Array
+    first: int
 
 
 @helper
-def padded(count: int) -> int:
-    """Whole panels, and one vector more so that rows do not share cache sets."""
-    return round_up(count, PANEL) + LANES
+def _num_keys(places: _Places, row: int) -> int:
+    visible = places.positions[row] + 1 - places.first
+    return min(visible, places.selected.width) if places.selected.rows else visible
 
 
 @helper
-def _place(table: Pointer, position: int, page_size: int) -> tuple[int, Any]:
-    page, slot = divmod(np.uint32(position), np.uint32(page_size))  # a quicker division, in 32 bits
-    return table[page], np.int64(slot)
-
-
-@helper
-def _offset(field: Array, place: tuple[int, int]) -> int:
-    return place[0] * field.stride + place[1] * field.group_stride
-
-
-@helper
-def _scales_at(field: Array, scales: Array, offset: int) -> Pointer:
-    page, within = divmod(offset, field.stride)
-    return at(scales, page, within // field.group_stride)
-
-
-@helper
-def _gather(panel: Pointer, field: Array, scales: Array, offsets: Pointer, start: int) -> int:
-    """The next columns of PANEL keys; returns how many. An FP8 field's scales are lined up in one column more."""
-    count = min(COLUMNS, field.width - start)
-    gather_panel(panel, field.data + start, offsets, count)
-    if is_fp8(field.data):
-        line = panel + count * PANEL
-        for key in range(PANEL):
-            line[key] = _scales_at(field, scales, offsets[key])[start // FP8_BLOCK]
-        for i in range(0, count * PANEL, LANES):
-            store(panel + i, LANES, load(panel + i, LANES, 0.0) * load(line + i % PANEL, LANES, 0.0))
+def _locate_block(offsets: Pointer, places: _Places, row: int, start: int) -> int:
+    """Returns how many keys the row has from `start` on, up to a block."""
+    latents, scales, ropes = places.latents, places.scales, places.ropes
+    count, table = min(KEYS, _num_keys(places, row) - start), at(places.tables, places.sequences[row])
+    for i in range(count):
+        position = at(places.selected, row)[start + i] if places.selected.rows else places.first + start + i
+        page, slot = locate(table, position, latents.groups)
+        offsets[i] = page * latents.stride + slot * latents.group_stride
+        offsets[KEYS + i] = page * scales.stride + slot * scales.group_stride
+        offsets[2 * KEYS + i] = page * ropes.stride + slot * ropes.group_stride
     return count
 
 
-def index_scratch(heads: int, width: int) -> int:
-    return (2 + heads + width + 1) * PANEL
-
-
-def index_scores(args: Pointer, task: int, scratch: Pointer) -> None:
-    """`scores[row, i]` is for position `first + i`. Rows that see at most `k` keys need none."""
-    scores, query, weights, keys, scales, positions, sequences, tables, first, k = args[0]
-    heads, width = query.groups, query.width
-    offsets, panel = as_int64(scratch), scratch + 2 * PANEL
-    dots = panel + (width + 1) * PANEL
-    row_block, key_block = divmod(task, cdiv(scores.width, INDEX_KEYS))
-    start, end = row_block * INDEX_ROWS, min((row_block + 1) * INDEX_ROWS, query.rows)
-    base = key_block * INDEX_KEYS
-    while start < end:
-        stop = start + 1  # rows start..stop belong to one sequence, and share each gathered panel
-        while stop < end and sequences[stop] == sequences[start]:
-            stop += 1
-        visible = positions[stop - 1] + 1 - first
-        count = min(INDEX_KEYS, visible - base) if visible > k else 0
-        for key in range(0, count, PANEL):
-            for i in range(PANEL):  # the last key is repeated to fill a panel: no other slot is read
-                position = first + base + min(key + i, count - 1)
-                offsets[i] = _offset(keys, _place(at(tables, sequences[start]), position, keys.groups))
-            for column in range(0, width, COLUMNS):
-                _gather(panel + column * PANEL, keys, scales, offsets, column)
-            for row in range(start, stop):
-                if positions[row] + 1 - first <= max(k, base + key):
-                    continue
-                product(dots, PANEL, at(query, row), query.group_stride, panel, PANEL, width, heads, False)
-                for lane in range(0, PANEL, LANES):
-                    total = splat(0.0)
-                    for head in range(heads):
-                        dot = load(dots + head * PANEL + lane, LANES, 0.0)
-                        total = fma(maximum(dot, 0.0), at(weights, row)[head], total)
-                    store(at(scores, row) + base + key + lane, count - key - lane, total)
-        start = stop
-
-
-def attend_scratch(rows: int, heads: int, latent: int) -> int:
-    return 8 * KEYS + LANES + _PANEL_FLOATS + heads * (KEYS + rows * (padded.py_func(latent) + 2))
+@helper
+def _keys_at(offsets: Pointer, places: _Places, columns: tuple[int, int], rope_width: int) -> tuple[Keys, Keys]:
+    """`columns` are those of the latents that are wanted: the first, which starts an FP8 block, and the end."""
+    (first, end), scale_offsets = columns, offsets + KEYS
+    latents = Keys(
+        places.latents.data + first, offsets, places.scales.data + first // FP8_BLOCK, scale_offsets, end - first
+    )
+    return latents, Keys(places.ropes.data, offsets + 2 * KEYS, places.scales.data, scale_offsets, rope_width)
 
 
 @helper
-def _add_scores(
-    scores: Pointer,
-    query: Array,
-    which: tuple[int, ...],
-    cache: tuple[Array, Array],
-    offsets: Pointer,
-    panel: Pointer,
-    add: bool,
-    coming: Coming,
-) -> None:
-    row, head, heads, count = which
-    for key in range(0, count, PANEL):
-        for start in range(0, query.width, COLUMNS):
-            columns, q = _gather(panel, cache[0], cache[1], offsets + key, start), at(query, row, head) + start
-            product(scores + key, KEYS, q, query.group_stride, panel, PANEL, columns, heads, add or start > 0, coming)
+def _find_runs(starts: Pointer, places: _Places, top: int, end: int) -> int:
+    """A run is rows that share their keys: those of one sequence, unless each has selected its own."""
+    runs = 0
+    for row in range(top, end):
+        if row == top or places.selected.rows or places.sequences[row] != places.sequences[row - 1]:
+            starts[runs] = row
+            runs += 1
+    starts[runs] = end
+    return runs
+
+
+@register_jitable
+def _row_floats(heads: int, rope: int, latent: int) -> int:
+    return blocks.queries_floats(heads, latent) + packed_floats(heads, rope) + packed_floats(heads, latent)
+
+
+@register_jitable
+def _integer_floats(rows: int) -> int:
+    """Room for a counter, two blocks' offsets, and the starts of the runs."""
+    return round_up(2 * (1 + 2 * _OFFSETS + rows + 1), LANES)
+
+
+def scratch_floats(rows: int, heads: int, rope: int, latent: int) -> int:
+    states = rows * _row_floats(heads, rope, latent)
+    return WORKSPACE + _integer_floats(rows) + blocks.scores_floats(rows * heads) + states
+
+
+class _Runs(NamedTuple):
+    starts: Pointer  # each one's first row, and then the end of the last
+    states: Pointer
+    row_floats: int
+    heads: int
+    rope_width: int
+    width: int  # of the values that this task sums
 
 
 @helper
-def soften(scores: Pointer, count: int, sums: Pointer, width: int, state: Pointer, scale: float) -> None:
-    """One head's scores become weights. `state` is its highest score so far, and the total of its weights."""
-    top = max(state[0], largest(scores, count))
-    if top > state[0] > -np.inf:
-        shrink = exp(splat(state[0] - top) * scale)
-        state[1] *= lane_max(shrink)
-        for column in range(0, width, LANES):
-            store(sums + column, LANES, load(sums + column, LANES, 0.0) * shrink)
-    state[0] = top
-    state[1] += exponentials(scores, scores, count, top, scale)
+def _run_at(runs: _Runs, run: int) -> tuple[Queries, Pointer, Pointer]:
+    """Its queries, and their packed RoPE and latent parts."""
+    memory = runs.states + (runs.starts[run] - runs.starts[0]) * runs.row_floats
+    number = (runs.starts[run + 1] - runs.starts[run]) * runs.heads
+    packed = memory + blocks.queries_floats(number, runs.width)
+    return blocks.queries_at(memory, number, runs.width), packed, packed + packed_floats(number, runs.rope_width)
 
 
 @helper
-def _widen(panel: Pointer, field: Array, scales: Array, offsets: Pointer, count: int, start: int) -> None:
-    """`panel[key, column]`, for PANEL columns."""
-    for key in range(count):
-        source = field.data + offsets[key]
-        for lane in range(0, PANEL, LANES):
-            value = load(source + start + lane, field.width - start - lane, 0.0)
-            if is_fp8(source):
-                value = value * _scales_at(field, scales, offsets[key])[start // FP8_BLOCK]
-            store(panel + key * PANEL + lane, LANES, value)
-
-
-@helper
-def _block(offsets: Pointer, fields: tuple[Array, Array], rows: tuple[Any, ...], row: int, start: int) -> int:
-    """Locate a row's keys from `start` on: KEYS latents, then as many RoPE keys. Returns how many it really has."""
-    (positions, sequences, tables, selected, first), size = rows, fields[0].groups
-    count = min(KEYS, positions[row] + 1 - first - start, selected.width - start if selected.rows else KEYS)
-    for i in range(round_up(count, PANEL)):
-        key = start + min(i, count - 1)
-        place = _place(at(tables, sequences[row]), at(selected, row)[key] if selected.rows else first + key, size)
-        offsets[i], offsets[KEYS + i] = _offset(fields[0], place), _offset(fields[1], place)
-    return count
+def _share(count: int, part: int, parts: int) -> tuple[int, int]:
+    return part * count // parts, (part + 1) * count // parts
 
 
 def attend(args: Pointer, task: int, scratch: Pointer) -> None:
-    """A task is `group` rows and `span` of their heads. Each block of keys is fetched while the one before is in use.
+    """A task is `group` rows, `span` of their heads, and one of `parts` of the phase's work.
 
-    The rows take a block each in turn, so they cross the context together and find its addresses still in the TLB.
+    The runs take a block each in turn, so they cross the context together and find its keys still in the cache.
+    Each block is fetched while the one before is in use.
     """
-    out, q_latent, q_rope, latents, scales, ropes, positions, sequences, tables, selected, first = args[0][:11]
-    group, span, scale = args[0][11:]
-    number, part = divmod(task, cdiv(out.groups, span))
-    top, head, width = number * group, part * span, padded(out.width)
-    rows, heads = min(group, out.rows - top), min(span, out.groups - head)
-    offsets, later, asked = as_int64(scratch), as_int64(scratch) + 2 * KEYS, as_int64(scratch) + 4 * KEYS
-    panel = scratch + 8 * KEYS + LANES
-    scores = panel + _PANEL_FLOATS
-    all_sums = scores + heads * KEYS
-    all_states = all_sums + rows * heads * width
-    where, most = (positions, sequences, tables, selected, first), 0
-    for row in range(top, top + rows):
-        most = max(most, positions[row] + 1 - first)
-    if selected.rows:
-        most = min(most, selected.width)
-    for i in range(rows * heads):
-        all_states[2 * i], all_states[2 * i + 1] = -np.inf, 0
+    out, q_latent, q_rope, all_scores, operand = args[0][:5]
+    places = _Places(*args[0][5:13])
+    group, span, phase, parts, scale = args[0][13:]
+    unit, part = divmod(task, parts)
+    row_block, head_block = divmod(unit, cdiv(out.groups, span))
+    top, head = row_block * group, head_block * span
+    end, heads = min(top + group, out.rows), min(span, out.groups - head)
 
-    step = cdiv(out.width, KEYS)
-    share = cdiv(KEYS * PANEL, out.width)  # keys to prefetch with each panel of values
-    ahead = _block(later, (latents, ropes), where, top, np.int64(0))
-    for turn in range(rows * cdiv(most, KEYS)):
-        offsets, later, count, (block, mine) = later, offsets, ahead, divmod(turn, rows)
-        ahead = _block(later, (latents, ropes), where, top + (turn + 1) % rows, (turn + 1) // rows * KEYS)
+    piece, asked = like(operand, scratch), as_int64(scratch + WORKSPACE)
+    offsets, later, starts = asked + 1, asked + 1 + _OFFSETS, asked + 1 + 2 * _OFFSETS
+    weights = scratch + WORKSPACE + _integer_floats(group)
+    num_runs, num_blocks, num_pieces = _find_runs(starts, places, top, end), 0, cdiv(out.width, FP8_BLOCK)
+    for row in range(top, end):
+        num_blocks = max(num_blocks, cdiv(_num_keys(places, row), KEYS))
+    first_block, end_block = _share(num_blocks, part, parts) if phase == ONLY_SCORES else (0, num_blocks)
+    first_piece, end_piece = _share(num_pieces, part, parts) if phase == ONLY_VALUES else (0, num_pieces)
+    first_column, end_column = first_piece * FP8_BLOCK, min(end_piece * FP8_BLOCK, out.width)
+    states, row_floats = weights + blocks.scores_floats(group * heads), _row_floats(heads, q_rope.width, out.width)
+    runs = _Runs(starts, states, row_floats, heads, q_rope.width, end_column - first_column)
+
+    columns, rope_width = (first_column, end_column), 0 if phase == ONLY_VALUES else q_rope.width
+    scored_width, value_width = rope_width and rope_width + q_latent.width, 0 if phase == ONLY_SCORES else runs.width
+    per_tile = cdiv(KEYS, blocks.count_tiles(heads, scored_width, value_width))
+    ahead = _locate_block(later, places, starts[1] - 1, first_block * KEYS)  # a run's last row has the most keys
+    next_latents, next_ropes = _keys_at(later, places, columns, rope_width)
+    blocks.ask_for(next_ropes, 0, ahead)
+    blocks.ask_for(next_latents, 0, ahead)
+    for run in range(num_runs):
+        queries, packed_rope, packed_latent = _run_at(runs, run)
+        row, rows = starts[run], starts[run + 1] - starts[run]
+        for query in range(round_up(queries.number, LANES)):
+            queries.limits[query] = _num_keys(places, row + min(query // heads, rows - 1))
+        blocks.begin(queries)
+        if phase != ONLY_VALUES:
+            blocks.pack_queries(packed_rope, q_rope, (row, head, rows, heads), piece)
+            blocks.pack_queries(packed_latent, q_latent, (row, head, rows, heads), piece)
+
+    for turn in range(num_runs * first_block, num_runs * end_block):
+        offsets, later, count, (block, run) = later, offsets, ahead, divmod(turn, num_runs)
+        next_block, next_run = divmod(turn + 1, num_runs)
+        ahead = _locate_block(later, places, starts[next_run + 1] - 1, next_block * KEYS)
         if count <= 0:
             continue
-        which = (top + mine, head, heads, count)
-        coming = Coming(latents.data, later, step, ropes.data, later + KEYS, ropes.width, ahead, asked)
-        sums, states, asked[0], due = all_sums + mine * heads * width, all_states + 2 * mine * heads, 0, 0
-        _add_scores(scores, q_rope, which, (ropes, scales), offsets + KEYS, panel, False, coming)
-        _add_scores(scores, q_latent, which, (latents, scales), offsets, panel, True, coming)
-        for i in range(heads):
-            soften(scores + i * KEYS, count, sums + i * width, out.width, states + 2 * i, scale)
-        for column in range(0, out.width, PANEL):
-            _widen(panel, latents, scales, offsets, count, column)
-            product(sums + column, width, scores, KEYS, panel, PANEL, count, heads, block > 0, coming)
-            due += share
-            for _ in range(asked[0], min(due, ahead)):  # with few heads, there are fewer tiles than keys
-                prefetch(next_key(coming), latents.width)
-    for i in range(rows * heads):
-        for column in range(0, out.width, LANES):
-            value = load(all_sums + i * width + column, LANES, 0.0) / all_states[2 * i + 1]
-            store(at(out, top + i // heads, head + i % heads) + column, out.width - column, value)
+        queries, packed_rope, packed_latent = _run_at(runs, run)
+        next_latents, next_ropes = _keys_at(later, places, columns, rope_width)
+        asked[0], coming = 0, Coming(next_latents, next_ropes, ahead, per_tile, asked)
+        scores = weights if phase == WHOLE else at(all_scores, unit, block)
+        if phase != ONLY_VALUES:
+            latents, ropes = _keys_at(offsets, places, (first_column, q_latent.width), rope_width)
+            blocks.add_scores(scores, packed_rope, queries.number, ropes, count, False, piece, coming)
+            blocks.add_scores(scores, packed_latent, queries.number, latents, count, True, piece, coming)
+        if phase != ONLY_SCORES:
+            blocks.soften(weights, scores, queries, block * KEYS, count, scale, piece)
+            values = _keys_at(offsets, places, columns, rope_width)[0]
+            blocks.add_values(queries, weights, values, block * KEYS, np.int64(0), piece, coming)
+
+    for run in range(num_runs if phase != ONLY_SCORES else 0):
+        queries = _run_at(runs, run)[0]
+        for query in range(queries.number):
+            own = at(out, starts[run] + query // heads, head + query % heads)
+            blocks.finish(own + first_column, runs.width, queries, query, np.int64(0))

@@ -6,14 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu import attention, choose, compress, matmul, rowwise
+from kvbaton.kernels.cpu import attention, blocks, choose, compress, index, matmul, rowwise
 from kvbaton.kernels.cpu.compiler import Kernel
 from kvbaton.kernels.cpu.launch import Launcher
-from kvbaton.kernels.cpu.matmul import ROW_BLOCK, Packed
+from kvbaton.kernels.cpu.matmul import ROW_BLOCK
+from kvbaton.kernels.cpu.packing import PAIRS, Packed, Packer
 from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, route
+from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.cpu.streams import collapse_streams, mix_streams
 from kvbaton.kernels.cpu.window import attend_window, scratch_floats
+from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.kernels.ops import (
+    FP8_BLOCK,
     SCORINGS,
     Cache,
     Draws,
@@ -27,12 +31,11 @@ from kvbaton.kernels.ops import (
     Snapshots,
     Window,
 )
-from kvbaton.kernels.quantization import FP4_PAIR
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import cdiv, round_up
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
-_ATTENTION_TASKS = 16  # per thread, before rows are grouped
-_HEADS_AT_ONCE = 128  # over the rows of a task of attention, whose queries and sums stay in the second-level cache
+_ATTENTION_TASKS = 8  # per thread, before rows are grouped
+_QUERIES_AT_ONCE = 144  # in a task of attention, so that they and their sums stay in the second-level cache
 _SCORES = 1 << 20  # index scores held at once
 
 
@@ -42,10 +45,15 @@ def _norm_args(norming: Norming) -> tuple[Tensor, Tensor, bool, float]:
 
 
 class CpuOps:
-    numerics = "cpu-1"
     device = torch.device("cpu")
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, products: str = "float32") -> None:
+        in_pairs = products == "bfloat16"
+        self._operand = torch.empty(0, dtype=getattr(torch, products))  # tells a kernel which type to multiply in
+        self.numerics = "cpu-1"
+        if in_pairs:
+            self.numerics = "cpu-bfloat16-1" if HAS_BFLOAT16_PAIRS else "cpu-emulated-bfloat16-1"
+        self._packer = Packer(in_pairs)
         self._launcher = Launcher(threads)
         self._launch, self.working_bytes = self._launcher.launch, self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
@@ -71,16 +79,17 @@ class CpuOps:
         self._launch(kernel, x.shape[0], x, *args)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
-        if weight.dtype == FP4_PAIR:
-            assert scale is not None and bias is None
-            return matmul.pack_fp4(weight, scale)
-        return matmul.pack(weight, bias, scale)
+        return self._packer.pack(weight, bias, scale)
 
     def _multiply(
         self, kernel: Kernel, x: Tensor, matrix: Packed, residual: Tensor | None, parts: int, busy: int, *args: Tensor
     ) -> Tensor:
         """Cut the panels of each of `parts` products, `busy` of which have rows, so that every thread has work."""
         out = self.empty(*x.shape[:-1], matrix.outputs)
+        if matrix.data.dtype == PAIRS:
+            rounded = self.empty(*x.shape[:-1], round_up(x.shape[-1], LANES), dtype=torch.bfloat16)
+            self._rowwise(rowwise.round_rows, rounded, x)
+            x = rounded
         panels = matrix.spans.shape[1]
         per_task = cdiv(panels, cdiv(_TASKS_PER_THREAD * self._launcher.threads, busy))
         residual = self._no_floats if residual is None else residual
@@ -162,17 +171,26 @@ class CpuOps:
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
         """A few rows at a time, so that their scores stay in cache and a longer context takes no more memory."""
         count, heads, width = query.shape
-        group = min(count, max(attention.INDEX_ROWS, _SCORES // rows.context))
-        scores, selected = self.empty(group, rows.context), self._ints(count, k)
-        scratch = attention.index_scratch(heads, width)
+        group, key_blocks = min(count, max(index.ROWS, _SCORES // rows.context)), cdiv(rows.context, index.KEYS)
+        scores, selected, reach = self.empty(group, rows.context), self._ints(count, k), self.empty(group)
+        longest = self.empty(group, key_blocks) if index.screens(heads) else self._no_floats
+        scratch = index.scratch_floats(heads, width, rows.context)
         for start in range(0, count, group):
             part, size = slice(start, start + group), min(group, count - start)
-            tasks = cdiv(size, attention.INDEX_ROWS) * cdiv(rows.context, attention.INDEX_KEYS)
-            where = (rows.positions[part], rows.sequences[part], rows.tables)
-            inputs = (query[part], weights[part], *self._parts(keys), *where)
-            self._launch(attention.index_scores, tasks, scores, *inputs, first, k, scratch=scratch)
-            self._launch(choose.top_k, size, selected[part], scores, where[0], first)
+            exact = coarse = (query[part], weights[part])
+            if index.screens(heads):
+                rounded = self.empty(size, heads, round_up(width, 2 * LANES), dtype=torch.int16)
+                coarse = (rounded, self.empty(size, heads))
+                self._launch(index.round_queries, size, *coarse, reach, *exact)
+            where = (*self._parts(keys), rows.positions[part], rows.sequences[part], rows.tables, first)
+            tasks = cdiv(size, index.ROWS) * key_blocks
+            self._launch(index.index_scores, tasks, scores, longest, *coarse, *where, k, scratch=scratch)
+            self._launch(index.top_k, size, selected[part], scores, longest, reach, *exact, *where, scratch=scratch)
         return selected
+
+    def _heads_per_task(self, rows: int, heads: int) -> int:
+        """Whole vectors of them, and all if the rows alone keep the threads busy."""
+        return min(heads, round_up(cdiv(heads, cdiv(self._launcher.threads, rows)), LANES))
 
     def attend(
         self,
@@ -183,14 +201,20 @@ class CpuOps:
         selected: Tensor | None,
         scale: float,
     ) -> Tensor:
-        fields = (*self._parts(cache[0]), cache[1])
-        (count, heads, _), latent = query[1].shape, fields[0].shape[2]
-        out = self.empty(count, heads, latent)
-        span = cdiv(heads, cdiv(self._launcher.threads, count))
-        group = max(1, min(_HEADS_AT_ONCE // span, count // (_ATTENTION_TASKS * self._launcher.threads)))
-        tasks, scratch = cdiv(count, group) * cdiv(heads, span), attention.attend_scratch(group, span, latent)
-        where = (*rows[:3], self._no_ints if selected is None else selected, first)
-        self._launch(attention.attend, tasks, out, *query, *fields, *where, group, span, scale, scratch=scratch)
+        fields, threads = (*self._parts(cache[0]), cache[1]), self._launcher.threads
+        (count, heads, rope), latent = query[1].shape, fields[0].shape[2]
+        out, span = self.empty(count, heads, latent), self._heads_per_task(count, heads)
+        group = max(1, min(_QUERIES_AT_ONCE // span, count // (_ATTENTION_TASKS * threads)))
+        tasks, scratch = cdiv(count, group) * cdiv(heads, span), attention.scratch_floats(group, span, rope, latent)
+        scores, phases = self._no_floats, [(attention.WHOLE, 1)]
+        if (parts := threads // tasks) > 1:
+            num_keys = rows.context if selected is None else selected.shape[1]
+            scores = self.empty(tasks, cdiv(num_keys, blocks.KEYS), blocks.scores_floats(span))
+            phases = [(attention.ONLY_SCORES, parts), (attention.ONLY_VALUES, min(parts, cdiv(latent, FP8_BLOCK)))]
+        where = (*fields, *rows[:3], self._no_ints if selected is None else selected, first)
+        for phase, parts in phases:
+            inputs = (*query, scores, self._operand, *where, group, span, phase, parts, scale)
+            self._launch(attention.attend, tasks * parts, out, *inputs, scratch=scratch)
         return out
 
     def attend_window(
@@ -201,8 +225,8 @@ class CpuOps:
         fields = [field for latents, ropes in caches for field in (*self._parts(latents), ropes)]
         last = entries.last[None] if entries else self._no_ints
         selected = self._no_ints if entries is None or entries.selected is None else entries.selected
-        span = cdiv(heads, cdiv(self._launcher.threads, count))
-        tensors = (*fields, out, query, sinks, *rows[:3], window.starts, last, selected)
+        span = self._heads_per_task(count, heads)
+        tensors = (*fields, out, query, sinks, *rows[:3], window.starts, last, selected, self._operand)
         sizes = (window.size, window.first, window.page_size, span)
         tasks = count * cdiv(heads, span)
         self._launch(attend_window, tasks, *tensors, *sizes, scale, scratch=scratch_floats(span, width))
@@ -229,6 +253,11 @@ class CpuOps:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         out = self._ints(logits.shape[0])
         self._launch(choose.sample, logits.shape[0], out, logits, *draws, scratch=logits.shape[1])
+        return out
+
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        out = self._ints(logits.shape[0])
+        self._launch(choose.finite_rows, logits.shape[0], out, logits)
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:

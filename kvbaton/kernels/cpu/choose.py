@@ -1,14 +1,18 @@
-"""Top-k and sampling. Both find a cut-off value by bisection, so neither sorts."""
+"""Sampling. Top-k and top-p find a cut-off value by bisection, so neither sorts."""
 
 import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
+    broadcast,
     exponentials,
     helper,
     lane_sum,
@@ -22,11 +26,11 @@ from kvbaton.kernels.cpu.simd import (
 )
 
 _INFINITY = 0x7F800000  # as bits
-_COMMON_DRAW, _COMMON_NOISE = 0xFF000000, 5.55  # any draw below the first gives less Gumbel noise than the second
+_COMMON_DRAW, _COMMON_NOISE = 0xFF000000, 5.55  # a draw below the first gives a noise of at most 5.544
 
 
 @helper
-def _mass(values: Pointer, weights: Pointer, weighted: bool, count: int, cutoff: float) -> float:
+def mass(values: Pointer, weights: Pointer, weighted: bool, count: int, cutoff: float) -> float:
     """The number, or the weight, of the values at or above the cut-off."""
     total = splat(0.0)
     for i in range(0, count, LANES):
@@ -43,53 +47,48 @@ def _ordered(rank: int) -> Any:
 
 
 @helper
-def _cutoff(values: Pointer, weights: Pointer, weighted: bool, count: int, target: float) -> float:
+def cutoff_for(values: Pointer, weights: Pointer, weighted: bool, count: int, target: float) -> float:
     """A cut-off that keeps the fewest values whose mass reaches the target."""
     low, high = -_INFINITY, _INFINITY
     while low < high:
         middle = (low + high + 1) >> 1
-        mass = _mass(values, weights, weighted, count, _ordered(middle))
-        if mass == target and not weighted:
+        kept = mass(values, weights, weighted, count, _ordered(middle))
+        if kept == target and not weighted:
             return _ordered(middle)
-        if mass >= target:
+        if kept >= target:
             low = middle
         else:
             high = middle - 1
     return _ordered(low)
 
 
-def top_k(args: Pointer, row: int, scratch: Pointer) -> None:
-    selected, scores, positions, first = args[0]
-    out, values, k = at(selected, row), at(scores, row), selected.width
-    count = positions[row] + 1 - first
-    for i in range(k):  # the answer for a short row, and a safe one should the scores be NaN
-        out[i] = first + i
-    if count <= k:
-        return
-    cutoff = _cutoff(values, values, False, count, float(k))
-    ties = k - int(_mass(values, values, False, count, np.nextafter(cutoff, np.float32(np.inf))))
-    found = 0
-    for start in range(0, count, LANES):
-        lanes = lanes_at_least(load(values + start, count - start, np.nan), cutoff)
-        while lanes and found < k:
-            i, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
-            tie = values[i] == cutoff
-            out[found] = first + i
-            found += (not tie) | (ties > 0)
-            ties -= tie
+def _emit_mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """SplitMix64, of a number or of each in a vector."""
+    x = builder.add(x, x.type(0x9E3779B97F4A7C15))
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        x = builder.mul(builder.xor(x, builder.lshr(x, x.type(shift))), x.type(factor))
+    return builder.xor(x, builder.lshr(x, x.type(31)))
+
+
+_mix = intrinsic(lambda typing, x: (types.int64(types.int64), lambda _, builder, __, args: _emit_mix(builder, *args)))
 
 
 @helper
-def _mix(x: np.uint64) -> np.uint64:
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def _draw(stream: int, token: int) -> int:
+    return _mix(stream + token) >> 32 & 0xFFFFFFFF
 
 
-@helper
-def _draw(stream: np.uint64, token: int) -> int:
-    return int(np.int64(_mix(stream + np.uint64(token)) >> np.uint64(32)))
+@intrinsic
+def _rare_draws(typing: Any, first: Any) -> Any:
+    """Bit i is set if `_draw(first, i)` is not a common one."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        counters = broadcast(builder, args[0])
+        mixed = _emit_mix(builder, builder.add(counters, counters.type(list(range(LANES)))))
+        is_rare = builder.icmp_unsigned(">=", mixed, mixed.type(_COMMON_DRAW << 32))
+        return builder.zext(builder.bitcast(is_rare, ir.IntType(LANES)), args[0].type)
+
+    return types.int64(types.int64), emit
 
 
 @helper
@@ -106,6 +105,26 @@ def _find(values: Pointer, count: int, top: float) -> int:
     return count - 1  # all are NaN
 
 
+@helper
+def _race(logits: Pointer, count: int, best: int, cutoff: float, floor: float, temperature: float, stream: int) -> int:
+    """The token with the highest score plus noise. Most are ruled out a vector at a time, without a logarithm."""
+    top, record, coldness = logits[best], _gumbel(_draw(stream, best)), 1 / temperature
+    for start in range(0, count, LANES):
+        values = load(logits + start, count - start, np.nan)
+        lanes = lanes_at_least(values, cutoff)
+        if lanes:
+            hopeful = lanes_at_least((values - top) * min(coldness, 1e30), record - _COMMON_NOISE)  # within float32
+            lanes &= hopeful | _rare_draws(stream + start)
+        while lanes:
+            token, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
+            score = (np.float64(logits[token]) - top) * coldness
+            if score >= floor:
+                score += _gumbel(_draw(stream, token))
+                if score > record:
+                    record, best = score, token
+    return best
+
+
 def sample(args: Pointer, row: int, scratch: Pointer) -> None:
     out, all_logits, filters, counters = args[0]
     logits, count, settings = at(all_logits, row), all_logits.width, at(filters, row)
@@ -113,22 +132,23 @@ def sample(args: Pointer, row: int, scratch: Pointer) -> None:
     top = largest(logits, count)
     best = _find(logits, count, top)
     if temperature > 0:
-        cutoff = _cutoff(logits, logits, False, count, k) if 0 < k < count else np.float32(-np.inf)
+        cutoff = cutoff_for(logits, logits, False, count, k) if 0 < k < count else np.float32(-np.inf)
         if top_p < 1:
             exponentials(scratch, logits, count, top, 1 / temperature)
-            target = top_p * _mass(logits, scratch, True, count, cutoff)
-            cutoff = max(cutoff, _cutoff(logits, scratch, True, count, target))
+            target = top_p * mass(logits, scratch, True, count, cutoff)
+            cutoff = max(cutoff, cutoff_for(logits, scratch, True, count, target))
         floor = math.log(min_p) if min_p > 0 else -np.inf
-        stream = _mix(_mix(np.uint64(at(counters, row)[0])) + np.uint64(at(counters, row)[1]))
-        record, coldness = _gumbel(_draw(stream, best)), 1 / temperature
-        for token in range(count):
-            if logits[token] >= cutoff:
-                score, draw = (np.float64(logits[token]) - top) * coldness, _draw(stream, token)
-                if score >= floor and (draw >= _COMMON_DRAW or score + _COMMON_NOISE > record):
-                    score += _gumbel(draw)
-                    if score > record:
-                        record, best = score, token
+        stream = _mix(_mix(at(counters, row)[0]) + at(counters, row)[1])
+        best = _race(logits, count, best, cutoff, floor, temperature, stream)
     out[row] = best
+
+
+def finite_rows(args: Pointer, row: int, scratch: Pointer) -> None:
+    out, logits = args[0]
+    total = splat(0.0)
+    for i in range(0, logits.width, LANES):
+        total = total + load(at(logits, row) + i, logits.width - i, 0.0) * 0.0  # NaN, from NaN or an infinity
+    out[row] = lane_sum(total) == 0
 
 
 def log_softmax(args: Pointer, row: int, scratch: Pointer) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 import os
 import pickle
 import sys
@@ -28,6 +29,8 @@ from kvbaton.kernels.cpu.disk_cache import DiskCache
 from kvbaton.kernels.cpu.simd import Pointer, helper
 from kvbaton.paths import cache_folder
 
+log = logging.getLogger(__name__)
+
 Kernel = Callable[[Pointer, int, Pointer], None]
 Variant = tuple[Any, ...]  # a kernel, then for each argument its Python type, or its dtype and whether it has rows
 
@@ -36,7 +39,9 @@ _ELEMENTS = {
     torch.bfloat16: types.uint16,
     torch.float8_e4m3fn: types.uint8,
     torch.int8: types.int8,
+    torch.int16: types.int16,
     torch.int32: types.int32,
+    torch.uint32: types.uint32,
     torch.int64: types.int64,
 }
 
@@ -84,7 +89,8 @@ class _Code(NullCache):
 class _Job(NamedTuple):
     function: Callable[..., None]
     signature: Any
-    is_kernel: bool  # a C function; or else a parallel one, which Python calls
+    is_kernel: bool  # a C function; or else one that Python calls
+    parallel: bool = False
 
     def build(self, code: _Code) -> Any:
         if self.is_kernel:
@@ -92,7 +98,7 @@ class _Job(NamedTuple):
             kernel._cache = code
             kernel.compile()
             return kernel
-        dispatcher = numba.njit(parallel=True, nogil=True)(self.function)
+        dispatcher = numba.njit(parallel=self.parallel, nogil=True)(self.function)
         dispatcher._cache = code
         dispatcher.compile(self.signature)
         dispatcher.disable_compile()
@@ -146,6 +152,7 @@ def _compile_in_a_child(jobs: dict[str, _Job], cache: DiskCache) -> None:
     remaining = list(jobs)
     try:
         while remaining:
+            log.info("compiling %s (%d more in this pass)", remaining[0].partition("-")[0], len(remaining) - 1)
             cache.write(remaining[0], ours.recv_bytes())
             remaining.pop(0)
     except EOFError:
@@ -168,14 +175,16 @@ class Compiler:
         self._loaded: dict[Variant, Any] = {}
 
     def addresses(self, variants: list[Variant]) -> list[int]:
-        if new := [variant for variant in dict.fromkeys(variants) if variant not in self._loaded]:
-            kernels = self._load([_kernel_job(variant) for variant in new])
-            self._loaded.update(zip(new, kernels, strict=True))
-        return [self._loaded[variant].address for variant in variants]
+        try:
+            return [self._loaded[variant].address for variant in variants]
+        except KeyError:
+            new = [variant for variant in dict.fromkeys(variants) if variant not in self._loaded]
+        self._loaded.update(zip(new, self._load([_kernel_job(variant) for variant in new]), strict=True))
+        return self.addresses(variants)
 
-    def parallel_function(self, function: Callable[..., None], signature: str) -> Callable[..., None]:
-        """It may use `numba.prange`, and runs without the GIL."""
-        return self._load([_Job(function, signature, is_kernel=False)])[0]
+    def function(self, function: Callable[..., None], signature: str, parallel: bool = False) -> Callable[..., None]:
+        """It runs without the GIL. With `parallel`, it may use `numba.prange`."""
+        return self._load([_Job(function, signature, is_kernel=False, parallel=parallel)])[0]
 
     def _load(self, jobs: list[_Job]) -> list[Any]:
         names = [job.file_name() for job in jobs]

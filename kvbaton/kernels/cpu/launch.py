@@ -119,7 +119,7 @@ class Launcher:
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
         self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
         self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
-        self._run = self._compiler.parallel_function(_run, "void(int64[::1], int32[:, ::1], int64[::1])")
+        self._run = self._compiler.function(_run, "void(int64[::1], int32[:, ::1], int64[::1])", parallel=True)
         self._never = np.zeros(1, np.int32)
         self._own_recalls = np.full(self.threads, self._never.ctypes.data)
         self._is_busy: np.ndarray | None = None

@@ -1,125 +1,90 @@
-"""Packed weights, linear layers and experts."""
+"""Linear layers and experts."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from numba import types
 from numba.extending import overload
-from torch import Tensor
 
 from kvbaton.kernels.cpu.compiler import Array, at
-from kvbaton.kernels.cpu.panels import FP4_PER_WORD, PANEL, PLANES
+from kvbaton.kernels.cpu.panels import FP4_PER_WORD, PANEL, PLANES, SQUEEZED_LINE, SQUEEZES
 from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, helper, load, store
-from kvbaton.kernels.cpu.tiles import TILE_ROWS, product, widen_panel
+from kvbaton.kernels.cpu.squeeze import NOT_SQUEEZED
+from kvbaton.kernels.cpu.tiles import TILE_ROWS, Weights, product, widen_panel
+from kvbaton.kernels.cpu.words import per_word
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
-from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 
-ROW_BLOCK = 8 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
-SCRATCH = (ROW_BLOCK + FP8_BLOCK) * PANEL
-
-
-class Packed(NamedTuple):
-    """Panels of PANEL outputs, each stored `[inputs, PANEL]` without its leading and trailing all-zero inputs."""
-
-    data: Tensor  # [PLANES, elements]
-    spans: Tensor  # int64 [stack, panels, 3]: offset into each plane, first input, number of inputs
-    affine: Tensor  # float32 [stack, panels, n * PANEL]: scales, biases, then for FP8 the scales of each block
-    outputs: int
-
-
-def pack(weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Packed:
-    outputs, inputs = weight.shape[-2:]
-    padding = -outputs % PANEL
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[weight.element_size()]
-    padded = torch.nn.functional.pad(weight.view(bits), (0, 0, 0, padding)) if padding else weight.view(bits)
-    panels = padded.contiguous().numpy().reshape(-1, PANEL, inputs)
-    used = np.bitwise_or.reduce(panels, 1) != 0
-    firsts = used.argmax(1) // PLANES * PLANES if weight.dtype == FP8 else used.argmax(1)  # blocks start in plane 0
-    counts = np.where(used.any(1), inputs - used[:, ::-1].argmax(1) - firsts, 0)
-    sizes = np.array([cdiv(count, PLANES) * PANEL for count in counts.tolist()])
-    offsets = sizes.cumsum() - sizes
-    data = torch.zeros(PLANES, int(sizes.sum()), dtype=bits)
-    planes = data.numpy()
-    columns = np.arange(PANEL).reshape(2, -1).T.ravel() if weight.dtype == torch.bfloat16 else slice(None)
-    for panel, offset, first, count in zip(panels, offsets, firsts, counts, strict=True):
-        lines = panel[columns, first : first + count].T
-        for number, plane in enumerate(planes):
-            dealt = lines[number::PLANES]
-            plane[offset : offset + dealt.size].reshape(dealt.shape)[:] = dealt
-    stack = len(panels) * PANEL // (outputs + padding)
-    blocks = cdiv(inputs, FP8_BLOCK) if weight.dtype == FP8 else 0
-    affine = torch.zeros(2 + blocks, stack, outputs + padding)
-    affine[0, :, :outputs] = 1.0 if scale is None or blocks else scale
-    if scale is not None and blocks:
-        affine[2:, :, :outputs] = scale.reshape(stack, outputs, blocks).permute(2, 0, 1)
-    affine[1, :, :outputs] = 0.0 if bias is None else bias
-    return Packed(
-        data.view(weight.dtype),
-        torch.from_numpy(np.stack([offsets, firsts, counts], 1)).view(stack, -1, 3),
-        torch.cat(tuple(affine.view(len(affine), stack, -1, PANEL)), -1),
-        outputs,
-    )
-
-
-def pack_fp4(weight: Tensor, scale: Tensor) -> Packed:
-    """In one plane of int32. A panel is its lines of codes, and then a line of scale bytes for each block."""
-    outputs, inputs = weight.shape[-2], 2 * weight.shape[-1]
-
-    def by_panel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        padded = torch.nn.functional.pad(tensor, (0, 0, 0, -outputs % PANEL)).view(dtype)
-        return padded.reshape(-1, PANEL, padded.shape[-1]).mT.reshape(-1, PANEL * padded.shape[-1]).view(torch.int32)
-
-    data = torch.cat([by_panel(weight, torch.int32), by_panel(scale, torch.uint8)], 1)
-    spans = torch.tensor([0, 0, inputs]).repeat(len(data), 1)
-    spans[:, 0] = torch.arange(len(data)) * data.shape[1]
-    spans = spans.view(-1, cdiv(outputs, PANEL), 3)
-    affine = torch.cat([torch.ones(PANEL), torch.zeros(PANEL)]).expand(*spans.shape[:2], -1)
-    return Packed(data.view(1, -1), spans, affine, outputs)
+ROW_BLOCK = 11 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past
+_WIDE_LINES = FP8_BLOCK  # widened at a time, so that they stay in the first-level cache
+SCRATCH = (ROW_BLOCK + _WIDE_LINES) * PANEL
 
 
 def _plain_panel(
     sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int
 ) -> None:
-    product(sums, PANEL, x + span[1], stride, data.data + span[0], data.stride, span[2], rows, False, None, True)
+    start, depth = data.data + span[0], span[2]
+    following = (start + (cdiv(depth, PLANES) * PANEL if rows > TILE_ROWS else 0), data.stride)
+    product(
+        sums, x + span[1] * per_word(x), stride, Weights(start, data.stride, None, None), depth, rows, False, following
+    )
+
+
+def _squeezed_panel(
+    sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int
+) -> None:
+    wide, words, base = sums + ROW_BLOCK * PANEL, span[2], span[3]
+    start, x, length = data.data + span[0], x + span[1] * per_word(x), PANEL if base == NOT_SQUEEZED else SQUEEZED_LINE
+    if base != NOT_SQUEEZED and rows <= TILE_ROWS:
+        return product(sums, x, stride, Weights(start, data.stride, None, base), words, rows, False)
+    for first in range(0, max(1, words), _WIDE_LINES):
+        lines, depth = start + first // PLANES * length, min(_WIDE_LINES, words - first)
+        if base == NOT_SQUEEZED:
+            widen_panel(wide, Weights(lines, data.stride, None, None), depth)
+        else:
+            widen_panel(wide, Weights(lines, data.stride, None, base), depth)
+        following = (lines + cdiv(depth, PLANES) * length, data.stride)
+        product(sums, x + first * per_word(x), stride, wide, depth, rows, first > 0, following)
 
 
 def _fp8_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
     wide, first, end = sums + ROW_BLOCK * PANEL, span[1], span[1] + span[2]
     for block in range(first // FP8_BLOCK, max(first, end - 1) // FP8_BLOCK + 1):
         start, stop = max(first, block * FP8_BLOCK), min(end, block * FP8_BLOCK + FP8_BLOCK)
-        lines, scale = data.data + span[0] + (start - first) // PLANES * PANEL, scales + block * PANEL
-        depth, goes_on = stop - start, start > first
+        lines = data.data + span[0] + (start - first) // PLANES * PANEL
+        weights, depth, goes_on = Weights(lines, data.stride, scales + block * PANEL, None), stop - start, start > first
         if rows <= TILE_ROWS:
-            product(sums, PANEL, x + start, stride, lines, data.stride, depth, rows, goes_on, None, True, scale)
+            product(sums, x + start, stride, weights, depth, rows, goes_on)
         else:
-            widen_panel(wide, lines, data.stride, depth, scale)
-            product(sums, PANEL, x + start, stride, wide, PANEL, depth, rows, goes_on)
+            widen_panel(wide, weights, depth)
+            following = (lines + depth // PLANES * PANEL, data.stride)
+            product(sums, x + start, stride, wide, depth, rows, goes_on, following)
 
 
 def _fp4_panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
     wide, codes, inputs = sums + ROW_BLOCK * PANEL, data.data + span[0], span[2]
-    for start in range(0, inputs, FP8_BLOCK):  # as many as `wide` has room for
-        stop = min(inputs, start + FP8_BLOCK)
+    for start in range(0, inputs, _WIDE_LINES):
+        stop = min(inputs, start + _WIDE_LINES)
         for block in range(start, stop, FP4_BLOCK):
-            lines = codes + block // FP4_PER_WORD * PANEL
             scale = codes + inputs // FP4_PER_WORD * PANEL + block // FP4_BLOCK * PANEL // 4
+            weights = Weights(codes + block // FP4_PER_WORD * PANEL, 0, scale, None)
             if rows <= TILE_ROWS:
-                product(sums, PANEL, x + block, stride, lines, 0, FP4_BLOCK, rows, block > 0, None, True, scale)
+                product(sums, x + block, stride, weights, FP4_BLOCK, rows, block > 0)
             else:
-                widen_panel(wide + (block - start) * PANEL, lines, 0, FP4_BLOCK, scale)
+                widen_panel(wide + (block - start) * PANEL, weights, FP4_BLOCK)
         if rows > TILE_ROWS:
-            product(sums, PANEL, x + start, stride, wide, PANEL, stop - start, rows, start > 0)
+            product(sums, x + start, stride, wide, stop - start, rows, start > 0)
 
 
 def _panel(sums: Pointer, x: Pointer, stride: int, data: Array, span: Pointer, scales: Pointer, rows: int) -> None:
-    """`sums[rows, PANEL] = x @ panel`. Kernels get one of the three above, by the weights' type."""
+    """`sums[rows, PANEL] = x @ panel`. Kernels get one of those above, by the weights' type."""
     raise NotImplementedError
 
 
 @overload(_panel, jit_options={"error_model": "numpy"}, strict=False)
 def _choose_panel(sums: Any, x: Any, stride: Any, data: Any, span: Any, scales: Any, rows: Any) -> Any:
+    if SQUEEZES and data[0].dtype in (types.uint16, types.uint32):
+        return _squeezed_panel
     return {types.uint8: _fp8_panel, types.int32: _fp4_panel}.get(data[0].dtype, _plain_panel)
 
 

@@ -48,6 +48,14 @@ def norm(args: Pointer, row: int, scratch: Pointer) -> None:
         _norm(at(out, row, group), at(x, row, group), x.width, weight, bias, centre, eps)
 
 
+def round_rows(args: Pointer, row: int, scratch: Pointer) -> None:
+    """To the type of `out`, whose rows are whole vectors and are filled up with zeros."""
+    out, x = args[0]
+    for group in range(x.groups):
+        for i in range(0, x.width, LANES):
+            store(at(out, row, group) + i, LANES, load(at(x, row, group) + i, x.width - i, 0.0))
+
+
 def swiglu(args: Pointer, row: int, scratch: Pointer) -> None:
     out, x, limit = args[0]
     for i in range(0, out.width, LANES):

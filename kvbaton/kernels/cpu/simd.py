@@ -93,10 +93,10 @@ def widen(builder: ir.IRBuilder, raw: ir.Value, dtype: types.Type) -> ir.Value:
         return from_e4m3(builder, builder.zext(raw, WORDS))
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, WORDS), words(16)), FLOATS)
-    return builder.sitofp(raw, FLOATS) if dtype == types.int8 else raw
+    return builder.sitofp(raw, FLOATS) if dtype in (types.int8, types.int32) else raw
 
 
-def _narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     if dtype == types.float32:
         return value
     if dtype == types.uint8:
@@ -157,7 +157,7 @@ def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
     """Write the first `count` lanes (at most 16), rounded to the pointer's type."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        raw = _narrow(builder, args[2], pointer.dtype)
+        raw = narrow(builder, args[2], pointer.dtype)
         address = lanes_at(builder, args[0], raw.type.element)
         with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), likely=True) as (whole, part):
             with whole:
@@ -179,6 +179,7 @@ def _lanewise(result: types.Type, build: Callable[..., ir.Value], arity: int) ->
         lambda typing, a: (result(a), emit),
         lambda typing, a, b: (result(a, b), emit),
         lambda typing, a, b, c: (result(a, b, c), emit),
+        lambda typing, a, b, c, d: (result(a, b, c, d), emit),
     )
     return intrinsic(typers[arity - 1])
 
@@ -204,6 +205,10 @@ fma = _lanewise(vector, lambda builder, *abc: call(builder, "llvm.fma.v16f32", F
 where_at_least = _lanewise(  # c where a >= b, and 0 elsewhere
     vector, lambda builder, a, b, c: builder.select(builder.fcmp_ordered(">=", a, b), c, ir.Constant(FLOATS, None)), 3
 )
+choose_above = _lanewise(  # c where a > b, and d elsewhere
+    vector, lambda builder, a, b, c, d: builder.select(builder.fcmp_ordered(">", a, b), c, d), 4
+)
+square_root = _lanewise(vector, lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a), 1)
 lane_sum = _lanewise(types.float32, lambda builder, a: _fold(builder, a, ir.IRBuilder.fadd), 1)
 lane_max = _lanewise(types.float32, lambda builder, a: _fold(builder, a, _larger), 1)
 _round = _lanewise(vector, lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a), 1)
@@ -243,6 +248,11 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
 def _advance(typing: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
 
@@ -250,11 +260,26 @@ def _advance(typing: Any, pointer: Any, count: Any) -> Any:
 overload(operator.add)(lambda a, b: (lambda a, b: _advance(a, b)) if isinstance(a, types.CPointer) else None)
 
 
+def cast(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    return builder.bitcast(args[-1], context.get_value_type(signature.return_type))
+
+
+# The same memory, as another type.
+as_floats = intrinsic(lambda typing, pointer: (types.CPointer(types.float32)(pointer), cast))
+as_int32 = intrinsic(lambda typing, pointer: (types.CPointer(types.int32)(pointer), cast))
+as_int64 = intrinsic(lambda typing, pointer: (types.CPointer(types.int64)(pointer), cast))
+like = intrinsic(lambda typing, example, pointer: (example(example, pointer), cast))
+
+
 @intrinsic
-def as_int64(typing: Any, pointer: Any) -> Any:
-    """The same memory, as 64-bit integers."""
-    result = types.CPointer(types.int64)
-    return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+def distance(typing: Any, origin: Any, pointer: Any) -> Any:
+    """In elements."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        start, end = (builder.ptrtoint(arg, cgutils.intp_t) for arg in args)
+        return builder.sdiv(builder.sub(end, start), cgutils.intp_t(origin.dtype.bitwidth // 8))
+
+    return types.int64(origin, pointer), emit
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, ahead: int, locality: int) -> None:

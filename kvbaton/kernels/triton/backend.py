@@ -344,6 +344,9 @@ class TritonOps:
         self._launch(choose.sample, (len(out),), out, logits, *draws, logits.shape[1], CHUNK=2048, num_warps=16)
         return out
 
+    def finite_rows(self, logits: Tensor) -> Tensor:
+        return logits.isfinite().all(1).int()
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = self.empty(*logits.shape)
         self._launch(choose.log_softmax, (len(out),), out, logits, logits.shape[1], CHUNK=4096, num_warps=16)
