@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
     peer = {"type": Client, "metavar": "URL"}
-    several = peer | {"nargs": "+", "default": []}  # each row is against the fastest of them
+    several = peer | {"nargs": "+", "default": []}  # which is fastest differs from row to row
     parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
     parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")

@@ -18,7 +18,7 @@ from benchmarks.limits import Work, measure_limits, show_limits
 from benchmarks.questions import QUESTIONS
 from benchmarks.servers import (
     Peers,
-    against_fastest,
+    against_peers,
     by_url,
     cpu_seconds,
     in_turn,
@@ -117,13 +117,13 @@ def throughput(peers: Peers) -> None:
         prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 5)
     limits, short = measure_limits(), Prompts(500).next(None)
     show_limits(limits)
-    against_fastest("One stream", one)
+    against_peers("One stream", one)
     limits.show_share("One stream, no drafts", _work(short, NEW_TOKENS), median(one["no drafts"]), "float32", True)
-    against_fastest("Eight streams", eight)
+    against_peers("Eight streams", eight)
     length = len(AutoTokenizer.from_pretrained(default_model.folder())(short).input_ids)
     rows = median(eight["no drafts"]) * (length + _EIGHT_TOKENS) / _EIGHT_TOKENS  # the prompts are in that time too
     limits.show_share("Eight streams, no drafts", _work(short, _EIGHT_TOKENS), rows, "float32", False)
-    against_fastest("Prefill", prefill)
+    against_peers("Prefill", prefill)
     limits.show_share("Prefill, default", _work(prompts.next(None), 0), median(prefill["default"]), "float32", False)
 
 
@@ -162,7 +162,7 @@ def handoff(peers: Peers) -> None:
 
 def int8(peers: Peers) -> None:
     with serve(INT8) as server:
-        against_fastest("One stream", one_stream({"int8": server.client, "peer q8_0": peers.q8}))
+        against_peers("One stream", one_stream({"int8": server.client, "peer q8_0": peers.q8}))
 
 
 def drafts(peers: Peers) -> None:

@@ -43,6 +43,8 @@ def host(peers: Peers) -> None:
         for streams in 1, 64:
             steps.clear()
             prompts = (list(QUESTIONS[i % len(QUESTIONS)].encode()[:16]) for i in range(streams))
-            engine.generate((prompt, SamplingParams(_NEW_TOKENS, seed=i)) for i, prompt in enumerate(prompts))
+            engine.generate(
+                (prompt, SamplingParams(_NEW_TOKENS, temperature=1, seed=i)) for i, prompt in enumerate(prompts)
+            )
             whole, outside = (median(step[i] for step in steps if step[0] == streams) for i in (1, 2))
-            show(f"Host work, {streams} streams, {drafts} drafts", f"{1000 * outside:.2f} ms of {1000 * whole:.1f}")
+            show(f"Host work, {streams} at once, {drafts} drafts", f"{1000 * outside:.2f} ms of {1000 * whole:.1f}")

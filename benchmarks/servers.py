@@ -118,11 +118,10 @@ def by_url(peers: list[Client]) -> dict[str, Client | None]:
     return {f"peer {client.url}": client for client in peers}
 
 
-def against_fastest(title: str, rates: dict[str, list[float]]) -> None:
-    """Each of our servers against the peer whose median is best in this row."""
-    peers = [name for name in rates if name.startswith("peer")]
-    fastest = max(peers, key=lambda name: median(rates[name]), default="")
-    report(title, "tokens/s", rates, *((name, fastest) for name in rates if name not in peers))
+def against_peers(title: str, rates: dict[str, list[float]]) -> None:
+    """Each of our servers against each peer, starting with the fastest in this row."""
+    peers = sorted((name for name in rates if name.startswith("peer")), key=lambda name: -median(rates[name]))
+    report(title, "tokens/s", rates, *((name, peer) for peer in peers for name in rates if name not in peers))
 
 
 def show_memory(title: str, server: Server, model: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.limits import PRODUCTS, measure_limits, show_limits
-from benchmarks.servers import Peers, against_fastest, by_url, in_turn, report, serve, show, show_memory
+from benchmarks.servers import Peers, against_peers, by_url, in_turn, report, serve, show, show_memory
 from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
@@ -44,7 +44,7 @@ def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: 
     show_limits(limits)
     for phase, rates, context in ("prefill", prefill, _PREFILLED // 2), ("decode", decode, _PREFILLED + _DECODED // 2):
         title, work = f"{name} at {depth}, {phase}", model.work(model.config, depth + context)
-        against_fastest(title, rates)
+        against_peers(title, rates)
         for products in PRODUCTS:
             limits.show_share(f"{title}, {products}", work, median(rates[products]), products, phase == "decode")
 

@@ -55,10 +55,9 @@ def _locate_block(offsets: Pointer, places: _Places, row: int, start: int) -> in
 def _keys_at(offsets: Pointer, places: _Places, columns: tuple[int, int], rope_width: int) -> tuple[Keys, Keys]:
     """`columns` are those of the latents that are wanted: the first, which starts an FP8 block, and the end."""
     (first, end), scale_offsets = columns, offsets + KEYS
-    latents = Keys(
-        places.latents.data + first, offsets, places.scales.data + first // FP8_BLOCK, scale_offsets, end - first
-    )
-    return latents, Keys(places.ropes.data, offsets + 2 * KEYS, places.scales.data, scale_offsets, rope_width)
+    scales = places.scales.data + first // FP8_BLOCK
+    latents = Keys(places.latents.data + first, offsets, scales, scale_offsets, end - first)
+    return latents, Keys(places.ropes.data, offsets + 2 * KEYS, scales, scale_offsets, rope_width)
 
 
 @helper
@@ -129,18 +128,18 @@ def attend(args: Pointer, task: int, scratch: Pointer) -> None:
     piece, asked = like(operand, scratch), as_int64(scratch + WORKSPACE)
     offsets, later, starts = asked + 1, asked + 1 + _OFFSETS, asked + 1 + 2 * _OFFSETS
     weights = scratch + WORKSPACE + _integer_floats(group)
-    num_runs, num_blocks, num_pieces = _find_runs(starts, places, top, end), 0, cdiv(out.width, FP8_BLOCK)
+    num_runs, num_blocks, num_strips = _find_runs(starts, places, top, end), 0, cdiv(out.width, FP8_BLOCK)
     for row in range(top, end):
         num_blocks = max(num_blocks, cdiv(_num_keys(places, row), KEYS))
     first_block, end_block = _share(num_blocks, part, parts) if phase == ONLY_SCORES else (0, num_blocks)
-    first_piece, end_piece = _share(num_pieces, part, parts) if phase == ONLY_VALUES else (0, num_pieces)
-    first_column, end_column = first_piece * FP8_BLOCK, min(end_piece * FP8_BLOCK, out.width)
+    first_strip, end_strip = _share(num_strips, part, parts) if phase == ONLY_VALUES else (0, num_strips)
+    first_column, end_column = first_strip * FP8_BLOCK, min(end_strip * FP8_BLOCK, out.width)
     states, row_floats = weights + blocks.scores_floats(group * heads), _row_floats(heads, q_rope.width, out.width)
     runs = _Runs(starts, states, row_floats, heads, q_rope.width, end_column - first_column)
 
-    columns, rope_width = (first_column, end_column), 0 if phase == ONLY_VALUES else q_rope.width
-    scored_width, value_width = rope_width and rope_width + q_latent.width, 0 if phase == ONLY_SCORES else runs.width
-    per_tile = cdiv(KEYS, blocks.count_tiles(heads, scored_width, value_width))
+    columns = (first_column, end_column)
+    rope_width, scored_width = (0, 0) if phase == ONLY_VALUES else (q_rope.width, q_rope.width + q_latent.width)
+    per_tile = cdiv(KEYS, blocks.count_tiles(heads, scored_width, 0 if phase == ONLY_SCORES else runs.width))
     ahead = _locate_block(later, places, starts[1] - 1, first_block * KEYS)  # a run's last row has the most keys
     next_latents, next_ropes = _keys_at(later, places, columns, rope_width)
     blocks.ask_for(next_ropes, 0, ahead)

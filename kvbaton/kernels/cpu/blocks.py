@@ -140,9 +140,8 @@ def _tile_of(heights: range, width: int, shape: Callable[[ir.Value, int], tuple[
                 simd.emit_prefetch(builder, builder.gep(key, [builder.mul(word, key_step)]), 0, 2)
 
             panel = Panel(b, types.float32, line_stride, planar=False, scales=None, width=width)
-            emit_tile(
-                builder, Tile(c, c_stride, a, dtype, row_stride, word_stride, panel, depth, add, ask), rows, heights
-            )
+            tile = Tile(c, c_stride, a, dtype, row_stride, word_stride, panel, depth, add, ask)
+            emit_tile(builder, tile, rows, heights)
 
         return types.void(arguments), emit
 
@@ -313,10 +312,8 @@ def add_values(
                 rows, a = tile_rows(end - query, TILE_ROWS), words + query * pair
                 sums = queries.sums + query * queries.sums_stride + place + start
                 for i in range(0, columns, PANEL):
-                    key = _next_key(coming)
-                    _value_tile(
-                        (sums + i, queries.sums_stride, a, stride * pair, lines + i, depth, rows, True, key, step)
-                    )
+                    c, b, key = sums + i, lines + i, _next_key(coming)
+                    _value_tile((c, queries.sums_stride, a, stride * pair, b, depth, rows, True, key, step))
                 query += rows
 
 

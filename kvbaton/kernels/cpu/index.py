@@ -229,7 +229,7 @@ def top_k(args: Pointer, row: int, scratch: Pointer) -> None:
     if longest.rows:
         _, panel, pairs = _buffers(scratch, query.groups, query.width)
         exact = pairs + cdiv(query.width, 2) * PANEL
-        doubtful = as_int32(exact + round_up(count, PANEL))
+        doubtful, table = as_int32(exact + round_up(count, PANEL)), at(tables, sequences[row])
         bound = np.float64(reach[row]) * largest(at(longest, row), cdiv(count, KEYS))
         error = bound * (1.01 * np.sqrt(query.width) / _LENGTH + (3 * query.width + 2 * query.groups + 16) * 2.0**-23)
         if bound < np.inf:
@@ -241,7 +241,9 @@ def top_k(args: Pointer, row: int, scratch: Pointer) -> None:
         for start in range(0, found, PANEL):
             for i in range(PANEL):
                 as_int64(scratch)[i] = first + doubtful[min(start + i, found - 1)]
-            _gather(panel, keys, scales, at(tables, sequences[row]), scratch)
+            _gather(panel, keys, scales, table, scratch)
+            for i in range(start + PANEL, min(start + 2 * PANEL, found)):
+                prefetch(at(keys, *locate(table, first + doubtful[i], keys.groups)), keys.width)
             _score(exact + start, PANEL, query, weights, row, query.width, scratch)
         for i in range(found):
             values[doubtful[i]] = exact[i]

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numba
@@ -122,21 +122,20 @@ class Launcher:
         self._run = self._compiler.function(_run, "void(int64[::1], int32[:, ::1], int64[::1])", parallel=True)
         self._never = np.zeros(1, np.int32)
         self._own_recalls = np.full(self.threads, self._never.ctypes.data)
-        self._is_busy: np.ndarray | None = None
+        self._recalls = lambda: self._own_recalls  # one for each thread that may run now
+        self._caller = threading.local()
 
     def share_cores(self, is_busy: np.ndarray, own: range) -> None:
         """From now on, it uses a core that is not its own only while that core's int32 in `is_busy` is zero."""
-        self._is_busy = is_busy
-        self._recalls_by_core = is_busy.ctypes.data + is_busy.itemsize * np.arange(len(is_busy))
-        self._is_own = np.isin(np.arange(len(is_busy)), own)
-        self._own_recalls = self._own_recalls[: len(own)]
+        flags = is_busy.ctypes.data + is_busy.itemsize * np.arange(len(is_busy))
+        is_own, self._own_recalls = np.isin(np.arange(len(is_busy)), own), self._own_recalls[: len(own)]
 
-    def _recalls(self) -> np.ndarray:
-        """One for each thread that may run now."""
-        if self._is_busy is None:
-            return self._own_recalls
-        borrowed = self._recalls_by_core[(self._is_busy == 0) & ~self._is_own]
-        return np.concatenate([self._own_recalls, borrowed])[: self.threads]
+        @lru_cache
+        def recalls_for(board: bytes) -> np.ndarray:
+            borrowed = flags[(np.frombuffer(board, is_busy.dtype) == 0) & ~is_own]
+            return np.concatenate([self._own_recalls, borrowed])[: self.threads]
+
+        self._recalls = lambda: recalls_for(is_busy.tobytes())
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """At most four bytes an element. Such rows are an odd number of cache lines apart, to spread over its sets."""
@@ -194,8 +193,9 @@ class Launcher:
 
     def _execute(self, program: np.ndarray, commands: int, recalls: np.ndarray) -> None:
         threads = len(recalls)
-        if threads > 1 and numba.get_num_threads() != threads:
-            numba.set_num_threads(threads)  # a setting of the calling thread
+        if threads > 1 and getattr(self._caller, "threads", 0) != threads:
+            numba.set_num_threads(threads)  # a setting of the calling thread, and a slow one even to read
+            self._caller.threads = threads
         counters = self._counters(commands, threads)
         counters.fill(0)
         self._run(program, counters, recalls)

@@ -25,9 +25,8 @@ def _plain_panel(
 ) -> None:
     start, depth = data.data + span[0], span[2]
     following = (start + (cdiv(depth, PLANES) * PANEL if rows > TILE_ROWS else 0), data.stride)
-    product(
-        sums, x + span[1] * per_word(x), stride, Weights(start, data.stride, None, None), depth, rows, False, following
-    )
+    weights = Weights(start, data.stride, None, None)
+    product(sums, x + span[1] * per_word(x), stride, weights, depth, rows, False, following)
 
 
 def _squeezed_panel(

@@ -144,8 +144,7 @@ def widen_panel(typing: Any, out: Any, weights: Any, depth: Any) -> Any:
         with for_each_line(builder, _panel_of(builder, weights, args[1]), args[2]) as (number, columns):
             for column, value in enumerate(columns):
                 offset = builder.add(builder.mul(number, number.type(PANEL)), number.type(column * LANES))
-                builder.store(
-                    value, simd.lanes_at(builder, builder.gep(args[0], [offset]), value.type.element), align=4
-                )
+                place = simd.lanes_at(builder, builder.gep(args[0], [offset]), value.type.element)
+                builder.store(value, place, align=4)
 
     return types.void(out, weights, types.int64), emit
