@@ -15,15 +15,17 @@ from numba.extending import intrinsic
 
 from benchmarks.servers import Peers, show
 from kvbaton.engine.hardware import num_cores
+from kvbaton.kernels.cpu import squeeze
 from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.compiler import at
 from kvbaton.kernels.cpu.launch import Launcher
-from kvbaton.kernels.cpu.panels import PLANES, PREFETCH_BYTES
+from kvbaton.kernels.cpu.panels import PLANES, PREFETCH_BYTES, SQUEEZES
 from kvbaton.kernels.cpu.simd import LANES, Pointer, lane_sum, lanes_at, load, prefetch, splat
 from kvbaton.kernels.cpu.words import HAS_AVX512, HAS_INT16_PAIRS, multiply_add, sums_of
 
 PRODUCTS = ("float32", "bfloat16")
-_INDEX_PRODUCTS = "int16" if HAS_INT16_PAIRS else "float32"
+BFLOAT16_WEIGHT_BYTES = squeeze.BITS / 8 if SQUEEZES else 2
+_SCREENING = "int16" if HAS_INT16_PAIRS else "float32"
 _STEPS = 10_000_000
 _CHAINS = 16 if HAS_AVX512 else 6  # enough to hide their latency
 
@@ -32,7 +34,7 @@ class Work(NamedTuple):
     """For one token."""
 
     flops: float
-    index_flops: float  # apart from those, since they may be done in another type
+    screening_flops: float  # of index scores, which are counted apart because they are in int16
     bytes: float  # read from memory
 
 
@@ -74,7 +76,7 @@ class Limits(NamedTuple):
     flops: dict[str, list[float]]
 
     def show_share(self, title: str, work: Work, tokens_per_s: float, products: str, of_memory: bool) -> None:
-        seconds = work.flops / median(self.flops[products]) + work.index_flops / median(self.flops[_INDEX_PRODUCTS])
+        seconds = work.flops / median(self.flops[products]) + work.screening_flops / median(self.flops[_SCREENING])
         limit, seconds = ("memory", work.bytes / median(self.bytes)) if of_memory else ("arithmetic", seconds)
         show(f"{title}: share of the {limit} limit", f"{seconds * tokens_per_s:.0%}")
 
@@ -93,7 +95,7 @@ def measure_limits() -> Limits:
     shape = (threads, PLANES, 2**27 // (threads * PLANES) + 256)
     launcher, memory = Launcher(threads), torch.from_numpy(Arena().zeros(shape, np.dtype(np.float32))).fill_(1)
     flops = {}
-    for name in dict.fromkeys((*PRODUCTS, _INDEX_PRODUCTS)):
+    for name in dict.fromkeys((*PRODUCTS, _SCREENING)):
         sums = torch.zeros(threads, _CHAINS * LANES).view(getattr(torch, name))
         operations = 2 * sums.numel() * _STEPS
         flops[name] = _rates(operations, partial(launcher.launch, _multiply, threads, sums))

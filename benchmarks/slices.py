@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 
 from benchmarks import v4_slice
-from benchmarks.limits import Work
+from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
 from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.index import screens
 from kvbaton.tools.convert.default_model import REVISION, SOURCE
 
-_ITEM_BYTES = 2  # weights and pages are bfloat16
+_CACHE_ITEM_BYTES = 2
 
 
 def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> Work:
@@ -35,7 +35,7 @@ def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> 
         cached += context * config.index_head_dim
     layers, weights = config.num_hidden_layers, _mla_layer_weights(config, sizes, selects=keys < context)
     head = config.vocab_size * config.hidden_size  # only decoding needs it, and that is bound by memory
-    num_bytes = _ITEM_BYTES * (cached * layers + weights + head)
+    num_bytes = _CACHE_ITEM_BYTES * cached * layers + BFLOAT16_WEIGHT_BYTES * (weights + head)
     return Work(2 * (products * layers + weights), 2 * index_products * layers, num_bytes)
 
 

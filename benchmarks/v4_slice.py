@@ -7,35 +7,35 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.limits import Work
+from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
 from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, open_checkpoint
 from kvbaton.engine.models.loader import dummy_stored_tensor
 from kvbaton.kernels.ops import FP4_BLOCK
 
 FOLDER = Path(__file__).with_name("v4-slice")
-_BFLOAT16_BYTES = 2  # of pages, and of the weights that are not quantized
+_CACHE_ITEM_BYTES = 2
 
 
 def work(config: Any, context: int) -> Work:
     """Only decoding needs the output head, and that is bound by memory."""
-    products, index_products, num_bytes = 0.0, 0, _BFLOAT16_BYTES * config.vocab_size * config.hidden_size
+    products, index_products, num_bytes = 0.0, 0, BFLOAT16_WEIGHT_BYTES * config.vocab_size * config.hidden_size
     selects = context > config.dense_context
     for name, tensor in config.tensors.items():
         only_selects = name.endswith("indexer.wq_b.weight")
         if name.startswith("layers.") and name.endswith((".weight", "_fn")) and (selects or not only_selects):
             share = config.num_experts_per_tok / config.n_routed_experts if tensor.may_be_fp4 else 1
-            each = 1 / 2 + 1 / FP4_BLOCK if tensor.may_be_fp4 else 1 if tensor.usually_fp8 else _BFLOAT16_BYTES
+            each = 1 / 2 + 1 / FP4_BLOCK if tensor.may_be_fp4 else 1 if tensor.usually_fp8 else BFLOAT16_WEIGHT_BYTES
             products += math.prod(tensor.shape) * share
             num_bytes += math.prod(tensor.shape) * share * each
     for layer in config.layers:
         entries = context // layer.ratio if layer.ratio else 0
         if layer.has_indexer and selects:
             index_products += entries * config.index_n_heads * config.index_head_dim
-            num_bytes += entries * config.index_head_dim * _BFLOAT16_BYTES
+            num_bytes += entries * config.index_head_dim * _CACHE_ITEM_BYTES
             entries = config.index_topk
         keys = min(context, config.sliding_window) + entries
         products += 2 * keys * config.num_attention_heads * config.head_dim
-        num_bytes += keys * config.head_dim * _BFLOAT16_BYTES
+        num_bytes += keys * config.head_dim * _CACHE_ITEM_BYTES
     return Work(2 * products, 2 * index_products, num_bytes)
 
 
