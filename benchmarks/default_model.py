@@ -30,6 +30,7 @@ from benchmarks.servers import (
 )
 from benchmarks.slices import mla_work
 from kvbaton.engine.models.checkpoint import open_checkpoint
+from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
 from kvbaton.tools.clients.client import Client, Json
 from kvbaton.tools.convert import default_model
@@ -111,7 +112,7 @@ def _work(prompt: str, new_tokens: int) -> Work:
 def throughput(peers: Peers) -> None:
     with serve() as default, serve(PLAIN) as plain, serve(COLOCATED) as colocated, serve(BFLOAT16) as rounded:
         clients = {"default": default.client, "no drafts": plain.client, "colocated": colocated.client}
-        clients |= {"bfloat16": rounded.client} | by_url(peers.default_model)
+        clients |= ({"bfloat16": rounded.client} if HAS_BFLOAT16_PAIRS else {}) | by_url(peers.default_model)
         one, eight, prompts = one_stream(clients), in_turn(eight_streams, clients, 7), Prompts(7000)
         del clients["no drafts"]
         prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 5)

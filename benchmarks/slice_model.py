@@ -20,6 +20,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence
+from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client
 
@@ -45,7 +46,7 @@ def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: 
     for phase, rates, context in ("prefill", prefill, _PREFILLED // 2), ("decode", decode, _PREFILLED + _DECODED // 2):
         title, work = f"{name} at {depth}, {phase}", model.work(model.config, depth + context)
         against_peers(title, rates)
-        for products in PRODUCTS:
+        for products in filter(rates.__contains__, PRODUCTS):
             limits.show_share(f"{title}, {products}", work, median(rates[products]), products, phase == "decode")
 
 
@@ -54,8 +55,9 @@ def depths(name: str, peers: Peers) -> None:
         SLICES[name].write(Path(folder))
         flags = (f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none")
         servers = {products: stack.enter_context(serve(*flags, f"--cpu-products={products}")) for products in PRODUCTS}
-        clients = {products: server.client for products, server in servers.items()}
         for depth in SLICES[name].depths:
+            modes = PRODUCTS if HAS_BFLOAT16_PAIRS or not depth else PRODUCTS[:1]  # emulation is only slower
+            clients = {products: servers[products].client for products in modes}
             _at_depth(name, clients | by_url(peers.slices[name]), depth, rounds=7 if depth else 15)
         for products, server in servers.items():
             show_memory(f"{name}, {products}", server, Path(folder))
