@@ -142,7 +142,7 @@ def pauses(peers: Peers) -> None:
         prompts = Prompts(7000)
         figures = in_turn(lambda c: longest_pause(c, prompts.next(c)), clients | {"colocated": colocated.client}, 3)
         report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
-        show_memory("Default model", split, default_model.folder())
+        show_memory("Default model", split, default_model.folder(), num_tokens=3 * 1000)  # a prompt has more
         before = cpu_seconds(split.processes)
         time.sleep(10)
         show("Disaggregated: idle, all processes", f"{(cpu_seconds(split.processes) - before) / 10:.1%} of a core")

@@ -124,12 +124,12 @@ def against_peers(title: str, rates: dict[str, list[float]]) -> None:
     report(title, "tokens/s", rates, *((name, peer) for peer in peers for name in rates if name not in peers))
 
 
-def show_memory(title: str, server: Server, model: Path) -> None:
-    """A pool takes memory only as it fills, so only its resident part is left out. It is the largest mapping."""
-    weights = EngineConfig(EngineOptions(str(model))).weight_bytes
+def show_memory(title: str, server: Server, model: Path, num_tokens: int) -> None:
+    """A pool takes memory only as it fills, so only the pages of that many tokens, which it has held, are left out."""
+    config = EngineConfig(EngineOptions(str(model)))
+    explained = config.weight_bytes + num_tokens // config.page_size * config.layout.page_bytes
     for worker in server.client.call("/workers")["workers"]:
-        maps = psutil.Process(worker["pid"]).memory_maps(grouped=False)
-        rest = sum(part.rss for part in maps) - max(maps, key=lambda part: part.size).rss - weights
+        rest = psutil.Process(worker["pid"]).memory_info().rss - explained
         show(f"{title}, {worker['role']} worker: resident beyond weights and pool", f"{rest / 1e6:.0f} MB")
 
 

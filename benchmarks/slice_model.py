@@ -53,14 +53,16 @@ def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: 
 def depths(name: str, peers: Peers) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         SLICES[name].write(Path(folder))
-        flags = (f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none")
+        flags = [f"--model-path={folder}", "--prefill-workers=0", "--speculative-algorithm=none"]
+        pool_tokens = max(SLICES[name].depths) + 4096  # few enough that the rounds fill it
+        flags.append(f"--max-total-tokens={pool_tokens}")
         servers = {products: stack.enter_context(serve(*flags, f"--cpu-products={products}")) for products in PRODUCTS}
         for depth in SLICES[name].depths:
             modes = PRODUCTS if HAS_BFLOAT16_PAIRS or not depth else PRODUCTS[:1]  # emulation is only slower
             clients = {products: servers[products].client for products in modes}
             _at_depth(name, clients | by_url(peers.slices[name]), depth, rounds=7 if depth else 15)
-        for products, server in servers.items():
-            show_memory(f"{name}, {products}", server, Path(folder))
+        for products in modes:
+            show_memory(f"{name}, {products}", servers[products], Path(folder), pool_tokens)
 
 
 def growth(peers: Peers) -> None:
