@@ -1,10 +1,17 @@
-# Neither target installs or downloads anything. They use .venv if there is one, and otherwise $(PYTHON) as it is.
+# gpu-check installs and downloads nothing. It uses .venv if there is one, and otherwise $(PYTHON) as it is.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+OLDEST_TRITON := $(VENV)-triton
 
 .PHONY: gpu-check gpu-compile
 
 gpu-check:
-	$(GPU_PYTHON) -m benchmarks.gpu.check
+	$(GPU_PYTHON) -m benchmarks.gpu.check $(ARGS)
 
-gpu-compile:
-	$(GPU_PYTHON) -m benchmarks.gpu.sm90
+$(OLDEST_TRITON)/.installed: $(VENV)/.installed-test
+	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(@D) triton==3.6.0
+	touch $@
+
+gpu-compile: $(OLDEST_TRITON)/.installed
+	$(BIN)/python -m benchmarks.gpu.compile $(ARGS)
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m benchmarks.gpu.compile $(ARGS)
+	$(BIN)/python -m benchmarks.gpu.host

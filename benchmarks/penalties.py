@@ -4,6 +4,8 @@ import json
 import random
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -44,16 +46,15 @@ class _Case(NamedTuple):
 
 def penalties(peers: Peers) -> None:
     """The model's own pass grows with the context, so sampling, where penalties are applied, is timed by itself."""
-    runner, seconds = _runner(), []
+    runner, seconds = _runner(), list[float]()
     torch_threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a worker, and only now, because loading the kernels resets it
-    sample = runner.sampler.sample
 
-    def timed_sample(*args: Any) -> list[int]:
+    def timed(method: Callable[..., Any], *args: Any) -> Any:
         began = time.perf_counter()
-        tokens = sample(*args)
-        seconds.append(time.perf_counter() - began)
-        return tokens
+        result = method(*args)
+        seconds[-1] += time.perf_counter() - began
+        return result
 
     def microseconds(case: _Case) -> float:
         """Half of the context is the answer. The first step reads all of the tokens, and is left out."""
@@ -62,12 +63,14 @@ def penalties(peers: Peers) -> None:
         seq = ScheduledSequence("", tokens, pages, 0, 0, True, prompt_length=case.context // 2, params=case.params)
         seconds.clear()
         for _ in range(1 + _STEPS):
+            seconds.append(0.0)
             (result,) = runner.step([seq._replace(start=len(tokens) - 1, stop=len(tokens))])
             assert result.error is None, result.error
             tokens += result.tokens
         return 1e6 * median(seconds[1:])
 
-    runner.sampler.sample = timed_sample
+    for name in "process", "sample":
+        setattr(runner.sampler, name, partial(timed, getattr(runner.sampler, name)))
     cases = {f"{context}": _Case(context, _PENALTIES) for context in _CONTEXTS}
     cases |= {f"{context}, none": _Case(context, SamplingParams()) for context in _CONTEXTS}
     short, long = map(str, _CONTEXTS)

@@ -17,7 +17,7 @@ from benchmarks.limits import PRODUCTS, measure_limits, show_limits
 from benchmarks.servers import Peers, against_peers, by_url, in_turn, report, serve, show, show_memory
 from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
@@ -25,7 +25,7 @@ from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client
 
 SLICE = SLICES["slice"].folder
-CHUNK = EngineOptions.chunked_prefill_size
+CHUNK = DEFAULT_CHUNK_SIZES["cpu"]
 _VOCABULARY = range(100, 40000)
 _PREFILLED, _DECODED = 256, 64
 

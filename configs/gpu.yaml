@@ -2,4 +2,3 @@
 version: 1
 device: cuda
 mem-fraction-static: 0.8
-chunked-prefill-size: 4096

@@ -1,7 +1,6 @@
 """Each op at one model's shapes: its inputs, how close it must come to the reference, and the least work it takes."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
-from kvbaton.kernels.ops import Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import DeviceOps, Draws, Norming, Rotation, Routing, Rows, Scaled
 from kvbaton.kernels.quantization import quantize_fp8
 from kvbaton.rounding import cdiv
 
 _PAGE = 64
-_EXPERTS = 32  # as many as one of eight GPUs would hold
-_TOLERANCES = {"float32": 1e-5, "bfloat16": 0.01, "fp8": 0.05}  # the reference does not round activations
+_EXPERTS = 32  # as many as one of eight ranks holds
+_TOLERANCES = {"float32": 2**-14, "bfloat16": 0.01, "fp8": 0.05}  # products keep 16, 8 and 4 bits; the reference, 24
 
 
 class Weight(NamedTuple):
@@ -30,7 +29,7 @@ class Case(NamedTuple):
     run: Callable[..., Tensor]
     batch: tuple[Tensor, ...]
     shared: tuple[Any, ...]
-    tolerance: float | None  # on the relative error; None if the reference has no such step
+    tolerance: float  # on the relative error
     bytes: float
     flops: float = 0
     unit: str = "bfloat16"  # the ceiling for those
@@ -41,66 +40,85 @@ def _weight(kind: str, *shape: int) -> Weight:
     return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
 
 
-def _products(c: DeepseekV32Config, rows: int, chunk: int) -> Iterator[Case]:
+def _products(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tuple[str, ...]) -> Iterator[Case]:
     def linear(name: str, kind: str, count: int, *shape: int) -> Case:
         x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
         work = (weight.values.nbytes + x.nbytes * (1 + shape[-2] / shape[-1]), 2 * count * weight.values.numel())
         title, unit = f"{name}, {kind}, {count} rows", "fp8" if kind == "fp8" else "bfloat16"
         return Case(title, lambda ops, *args: ops.linear(*args), (x,), (weight,), _TOLERANCES[kind], *work, unit)
 
+    def mlp(ops: Any, *args: Any) -> Tensor:
+        return ops.mlp(*args, None)
+
     def experts(ops: Any, x: Tensor, chosen: Tensor, shares: Tensor, *matrices: Any) -> Tensor:
         return ops.experts(x, *matrices, chosen, shares, torch.zeros_like(x))
 
-    width, heads, inner, k = c.hidden_size, c.num_attention_heads, c.moe_intermediate_size, c.num_experts_per_tok
-    for kind in "bfloat16", "fp8":
-        for count in rows, chunk:
+    width, inner = c.hidden_size, c.moe_intermediate_size
+    heads, k = c.num_attention_heads // ranks, c.num_experts_per_tok
+    for kind in kinds:
+        for count in 1, rows, chunk:
+            yield linear("down projection", kind, count, c.q_lora_rank + c.kv_lora_rank + c.qk_rope_head_dim, width)
             yield linear("output projection", kind, count, width, heads * c.v_head_dim)
+        pair = _weight(kind, 2 * inner // ranks, width), _weight(kind, width, inner // ranks)
+        work = (sum(weight.values.nbytes for weight in pair), 6 * rows * inner // ranks * width)
+        tolerance = 2 * _TOLERANCES[kind]  # of two products
+        yield Case(f"shared expert, {kind}", mlp, (torch.randn(rows, width),), pair, tolerance, *work, kind)
         held = min(_EXPERTS, c.n_routed_experts)
         pair = _weight(kind, held, 2 * inner, width), _weight(kind, held, width, inner)
         chosen = torch.rand(rows, held).topk(k).indices.sort().values.int()
-        size, batch = (
-            sum(weight.values.nbytes for weight in pair),
-            (torch.randn(rows, width), chosen, torch.rand(rows, k)),
-        )
+        size = sum(weight.values.nbytes for weight in pair)
+        batch = (torch.randn(rows, width), chosen, torch.rand(rows, k))
         work = (size * len(chosen.unique()) / held, 6 * rows * k * inner * width)
-        yield Case(f"{held} experts, {kind}", experts, batch, pair, 2 * _TOLERANCES[kind], *work, kind)
+        yield Case(f"{held} experts, {kind}", experts, batch, pair, tolerance, *work, kind)
     yield linear("absorbed keys", "bfloat16", rows, heads, c.kv_lora_rank, c.qk_nope_head_dim)
-    yield linear("router", "float32", rows, c.n_routed_experts, width)
+    for count in 1, chunk:
+        yield linear("router", "float32", count, c.n_routed_experts, width)
 
 
-def _paged(c: DeepseekV32Config, rows: int, context: int, kind: str) -> Iterator[Case]:
+def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str, prefill: bool) -> Iterator[Case]:
     """Index keys and queries are small whole numbers, so that scores are exact, and tie."""
-    tables = torch.randperm(rows * cdiv(context, _PAGE)).int().view(rows, -1)
-    place = (context - 1 - torch.arange(rows).int() % 3, torch.arange(rows).int())
-    heads, latent, rope, k = c.num_attention_heads, c.kv_lora_rank, c.qk_rope_head_dim, c.index_topk
+    num_pages = (1 if prefill else rows) * cdiv(context, _PAGE)
+    tables = torch.randperm(num_pages).int().view(-1, cdiv(context, _PAGE)).expand(rows, -1).contiguous()
+    place = (context - 1 - torch.arange(rows).int() % 3, tables)
+    heads, latent, rope, k = c.num_attention_heads // ranks, c.kv_lora_rank, c.qk_rope_head_dim, c.index_topk
+    shape = f"{kind}, {rows} rows at {context}"
 
     def field(values: Tensor) -> tuple[Any, float]:
         parts = quantize_fp8(values) if kind == "fp8" else (values.bfloat16(),)
         return Scaled(*parts) if kind == "fp8" else parts[0], sum(part[0, 0].nbytes for part in parts)
 
-    def index(op: str, ops: Any, query: Tensor, shares: Tensor, at: Tensor, lines: Tensor, *shared: Any) -> Tensor:
-        return getattr(ops, op)(query, shares, shared[0], Rows(at, lines, shared[1], context), 0, k)[:, : context - 2]
+    def placed(positions: Tensor, tables: Tensor) -> Rows:
+        return Rows(positions, torch.arange(len(tables), dtype=torch.int32, device=tables.device), tables, context)
 
-    def attend(ops: Any, q: Tensor, picked: Tensor, at: Tensor, lines: Tensor, *shared: Any) -> Tensor:
-        return ops.attend(q.split([latent, rope], 2), shared[:2], Rows(at, lines, shared[2], context), 0, picked, 0.1)
+    def slots(positions: Tensor, tables: Tensor) -> Tensor:
+        return tables.gather(1, positions.long() // _PAGE) * _PAGE + positions % _PAGE
 
-    keys, size = field(torch.randint(-3, 4, (tables.numel(), _PAGE, c.index_head_dim)).float())
-    query = torch.randint(-2, 3, (rows, c.index_n_heads, c.index_head_dim)).float()
-    inputs = (query, query[..., 0].contiguous(), *place), (keys, tables)
-    work = (rows * context * (size + 4), 2 * context * query.numel())
-    yield Case(f"index scoring, {kind}", partial(index, "index_scores"), *inputs, None, *work)
-    yield Case(f"index scoring and top-k, {kind}", partial(index, "select"), *inputs, 0, *work)
-    latents, size = field(torch.randn(tables.numel(), _PAGE, latent))
-    query, shared = (
-        torch.randn(rows, heads, latent + rope),
-        (latents, torch.randn(tables.numel(), _PAGE, rope).bfloat16()),
-    )
+    def select(ops: Any, query: Tensor, shares: Tensor, at: Tensor, tables: Tensor, keys: Any) -> Tensor:
+        selected = ops.select(query, shares, keys, placed(at, tables), 0, k)
+        return selected if isinstance(ops, DeviceOps) else slots(selected, tables)
+
+    def attend(
+        ops: Any, q: Tensor, picked: Tensor, as_slots: Tensor, at: Tensor, tables: Tensor, *cache: Any
+    ) -> Tensor:
+        selected = as_slots if isinstance(ops, DeviceOps) else picked
+        return ops.attend(q.split([latent, rope], 2), cache, placed(at, tables), 0, selected, 0.1)
+
+    if not prefill:
+        keys, size = field(torch.randint(-3, 4, (num_pages, _PAGE, c.index_head_dim)).float())
+        query = torch.randint(-2, 3, (rows, c.index_n_heads, c.index_head_dim)).float()
+        work = (rows * context * (size + 4), 2 * context * query.numel(), kind)
+        yield Case(
+            f"index scoring and top-k, {shape}", select, (query, query[..., 0].contiguous(), *place), (keys,), 0, *work
+        )
+    latents, size = field(torch.randn(num_pages, _PAGE, latent))
+    query, cache = torch.randn(rows, heads, latent + rope), (latents, torch.randn(num_pages, _PAGE, rope).bfloat16())
     picked = torch.rand(rows, context - 2).topk(k).indices.sort().values.int()
-    work = (rows * k * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * k * (2 * latent + rope))
-    yield Case(f"sparse attention, {kind}", attend, (query, picked, *place), (*shared, tables), 0.02, *work)
+    num_read = context if prefill else rows * k
+    work = (num_read * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * k * (2 * latent + rope))
+    yield Case(f"sparse attention, {shape}", attend, (query, picked, slots(picked, tables), *place), cache, 0.02, *work)
 
 
-def _rowwise(c: DeepseekV32Config, rows: int) -> Iterator[Case]:
+def _rowwise(c: DeepseekV32Config, rows: int, has_fp8: bool) -> Iterator[Case]:
     routing = Routing(c.num_experts_per_tok, c.n_group, c.topk_group, c.norm_topk_prob, c.routed_scaling_factor)
     x, table, slots = torch.randn(rows, c.hidden_size), torch.randn(rows, c.qk_rope_head_dim), torch.arange(rows).int()
 
@@ -121,28 +139,46 @@ def _rowwise(c: DeepseekV32Config, rows: int) -> Iterator[Case]:
         return getattr(ops, "checksums", reference.checksums)(pool, pages)
 
     yield Case("norm", lambda ops, *args: ops.norm(*args, 1e-6), (x,), (x[0],), 1e-5, 2 * x.nbytes)
-    yield Case("SwiGLU", lambda ops, x: ops.swiglu(x), (x,), (), 1e-5, 1.5 * x.nbytes)
     x = torch.randn(rows, c.num_attention_heads, c.qk_rope_head_dim)
     yield Case("copy and RoPE", rope, (x, slots), (table,), 1e-5, 4 * x.nbytes)
     x = torch.randn(rows, c.index_head_dim)
     shared = (x[0], table, x[:, None].bfloat16())
     yield Case("norm, RoPE, write and read", store, (x, slots), shared, 1e-3, 3 * x.nbytes)
     x = torch.randn(rows, c.kv_lora_rank)
-    yield Case("FP8 write and read", store_fp8, (x, slots), (Scaled(*quantize_fp8(x[:, None] * 0)),), 0, 2.5 * x.nbytes)
+    if has_fp8:
+        yield Case(
+            "FP8 write and read", store_fp8, (x, slots), (Scaled(*quantize_fp8(x[:, None] * 0)),), 0, 2.5 * x.nbytes
+        )
     x = torch.randn(rows, c.n_routed_experts)
     yield Case("routing", lambda ops, *args: torch.cat(ops.route(*args, routing), 1), (x,), (x[0] / 9,), 1e-6, x.nbytes)
     x, counters = torch.randn(rows, c.vocab_size) * 3, torch.randint(2**40, (rows, 2))
     yield Case("log-softmax", lambda ops, x: ops.log_softmax(x), (x,), (), 1e-6, 2 * x.nbytes)
-    for name, filters in ("greedy", [0.0, 0, 1, 0]), ("filtered", [0.9, 50, 0.9, 0.01]):
+    ways = {
+        "greedy": [0.0, 0, 1, 0],
+        "filtered": [0.9, 50, 0.9, 0.01],
+        "top-p": [0.5, 0, 0.9, 0],
+        "flat": [3.0, 0, 0.9, 0],
+    }
+    for name, filters in ways.items():
         batch = (x, torch.tensor([filters] * rows), counters)
         yield Case(f"sampling, {name}", lambda ops, x, *draws: ops.sample(x, Draws(*draws)), batch, (), 0, x.nbytes)
     pool = torch.randint(256, (rows, _PAGE * c.num_hidden_layers * c.kv_lora_rank), dtype=torch.uint8)
     yield Case("page checksums", checksums, (slots,), (pool,), 0, pool.nbytes)
 
 
-def cases(c: DeepseekV32Config, rows: int, chunk: int, context: int) -> Iterator[Case]:
-    """Inputs are made on torch's default device, one case at a time."""
-    yield from _products(c, rows, chunk)
-    for kind in "bfloat16", "fp8":
-        yield from _paged(c, rows, context, kind)
-    yield from _rowwise(c, rows)
+class Sizes(NamedTuple):
+    rows: int  # in decode
+    chunk: int
+    contexts: tuple[int, ...]
+
+
+def cases(c: DeepseekV32Config, ranks: int, sizes: Sizes, has_fp8: bool) -> Iterator[Case]:
+    """For one of that many ranks. Inputs are made on torch's default device, one case at a time."""
+    kinds = ("fp8", "bfloat16") if has_fp8 else ("bfloat16",)
+    for kind in kinds:
+        for context in sizes.contexts:
+            for rows in 1, sizes.rows:
+                yield from _paged(c, ranks, rows, context, kind, prefill=False)
+        yield from _paged(c, ranks, sizes.chunk, sizes.contexts[0], kind, prefill=True)
+    yield from _products(c, ranks, sizes.rows, sizes.chunk, kinds)
+    yield from _rowwise(c, sizes.rows, has_fp8)

@@ -1,137 +1,159 @@
-"""Checks and times the GPU path, and prints one table. The exit status is 1 if a check fails; speed never fails one.
+"""Checks and times the GPU path, and writes JSON. The exit status is 1 if a check fails; speed never fails one.
 
-python -m benchmarks.gpu.check
+python -m benchmarks.gpu.check [--parts engines layers] [--output FILE]
 TRITON_INTERPRET=1 python -m benchmarks.gpu.check    # the same code at toy shapes, whose times mean nothing
+
+Each part has a process of its own, since one bad access spoils a CUDA context, and is stopped before ten minutes.
 """
 
+import argparse
+import json
+import os
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from benchmarks.gpu.cases import Case, Weight, cases
+from benchmarks.gpu import layers
+from benchmarks.gpu.cases import Sizes, cases
 from benchmarks.gpu.engines import Steps
-from benchmarks.gpu.geometries import FP8_WEIGHTS, REAL, SLICE, TINY
+from benchmarks.gpu.geometries import DEFAULT, FP8_WEIGHTS, REAL, SLICE, TINY, V4_SLICE, V4_TINY
+from benchmarks.gpu.kernels import check_kernel
+from benchmarks.gpu.timing import DEVICE, Figures, ceilings
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import Ops, Scaled
-from kvbaton.kernels.quantization import FP8
+from kvbaton.kernels.triton.backend import TritonOps, open_launcher
 from kvbaton.kernels.triton.common import INTERPRETED, triton
 
-_COMPARED_ROWS = 2  # the reference is slow
-_TARGETS = {"sparse attention": "250 TFLOP/s at 128 heads", "index scoring": "60%"}
+_PART_LIMIT_S = 570
+Checks = Iterator[tuple[str, Callable[[], Figures]]]
 
 
-def seconds(function: Callable[[], object]) -> float:
-    """On a GPU, the median replay of a graph, with the L2 cache flushed in between."""
-    began = time.perf_counter()
-    function()
-    if INTERPRETED:
-        return time.perf_counter() - began
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
-    return float(triton.testing.do_bench(graph.replay, return_mode="median")) / 1000
-
-
-def ceilings(device: str) -> dict[str, float]:
-    """Bytes a second of a copy, read and written; FLOP/s of torch's own products."""
-    side = 64 if INTERPRETED else 8192
-    source, target = torch.zeros(2, 4 * side, side, device=device)
-    x, one = torch.randn(side, side, device=device).bfloat16(), torch.ones((), device=device)
-    small = x.to(FP8)
-    return {
-        "copy": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
-        "bfloat16": 2 * side**3 / seconds(lambda: x @ x.T),
-        "fp8": 2 * side**3 / seconds(lambda: torch._scaled_mm(small, small.T, one, one, out_dtype=torch.bfloat16)),
-    }
-
-
-def _placed(value: Any, ops: Ops) -> Any:
-    if isinstance(value, Weight):
-        return ops.pack(_placed(value.values, ops), None, _placed(value.scales, ops))
-    if isinstance(value, Scaled):
-        return Scaled(*(_placed(part, ops) for part in value))
-    return value.to(ops.device, copy=True) if isinstance(value, Tensor) else value
-
-
-def _error(ours: Tensor, expected: Tensor) -> float:
-    if not ours.is_floating_point():
-        return (ours != expected).float().mean().item()
-    return ((ours - expected).norm() / expected.norm()).item()
-
-
-def check_kernel(case: Case, ops: Ops, limits: dict[str, float]) -> str:
-    def bound(ops: Ops, rows: slice) -> Callable[[], Tensor]:
-        return partial(
-            case.run, ops, *(_placed(value, ops) for value in (*(x[rows] for x in case.batch), *case.shared))
-        )
-
-    run, last = bound(ops, slice(None)), slice(-_COMPARED_ROWS, None)
-    whole, notes = run(), []
-    assert torch.equal(whole[-1:], bound(ops, slice(-1, None))()), "a row has other bits when it is alone"
-    if case.tolerance is not None:
-        error = _error(whole[last].cpu(), bound(load_backend("reference", 1), last)())
-        assert error <= case.tolerance, f"off by {error:.2g}, which is more than {case.tolerance}"
-        notes.append(f"off by {error:.1g}")
-    taken, least = seconds(run), max(case.bytes / limits["copy"], case.flops / limits[case.unit])
-    notes += [f"{taken * 1e6:.1f} us", f"{case.bytes / taken / 1e9:.0f} GB/s"]
-    notes += [f"{case.flops / taken / 1e12:.0f} TFLOP/s"] if case.flops else []
-    target = _TARGETS.get(case.name.split(",")[0])
-    return ", ".join([*notes, f"{least / taken:.0%} of its roofline"]) + (f" (target {target})" if target else "")
-
-
-def checks(ops: Ops, limits: dict[str, float], folder: Path) -> Iterator[tuple[str, str, Callable[[], str]]]:
-    device = ops.device.type
-    sizes = (2, 3, 16) if INTERPRETED else (64, 2048, 8192)  # rows in decode and in prefill, and the context
-    for model, config in ({"toy": TINY} if INTERPRETED else REAL).items():
-        made = cases(parse_config(config), *sizes)
-        while True:
-            with ops.device:
-                case = next(made, None)
-            if case is None:
-                break
-            yield model, case.name, partial(check_kernel, case, ops, limits)
-    model, config = ("toy", TINY) if INTERPRETED else ("slice", SLICE)
-    plain = Steps(config, folder / "plain", device, "bfloat16")
-    fp8 = Steps(config | FP8_WEIGHTS, folder / "fp8", device, "fp8_e4m3")
-    for kind, steps in {"fp8": fp8}.items() if INTERPRETED else {"bfloat16": plain, "fp8": fp8}.items():
-        yield model, f"batches, chunks and drafts, {kind}", steps.invariance
-        yield model, f"graph replay against eager, {kind}", steps.replay
-        yield model, f"hand-off, {kind}", steps.hand_off
+def _engines(ops: TritonOps, folder: Path) -> Checks:
+    config = TINY if INTERPRETED else SLICE
+    kinds = {"bfloat16": Steps(config, folder / "plain", DEVICE, "bfloat16")}
+    if ops.launch.card.has_fp8:
+        kinds["fp8"] = Steps(config | FP8_WEIGHTS, folder / "fp8", DEVICE, "fp8_e4m3")
+    for kind, steps in list(kinds.items())[-1 if INTERPRETED else 0 :]:
+        yield f"batches, chunks and drafts, {kind}", steps.invariance
+        yield f"graph replay against eager, {kind}", steps.replay
+        yield f"hand-off, {kind}", steps.hand_off
     if not INTERPRETED:
-        yield model, "waits in a step", fp8.waits
-    yield model, f"transformers, after {plain.length} tokens", plain.against_transformers
+        yield "waits in a step", steps.waits
+    yield "against transformers", kinds["bfloat16"].against_transformers
+    yield "the last pages of a large pool", steps.last_pages
+
+
+def _families(ops: TritonOps, folder: Path) -> Checks:
+    configs = {"V4": V4_TINY} if INTERPRETED else {"the default model's widths": DEFAULT, "V4": V4_SLICE}
+    for number, (name, config) in enumerate(configs.items()):
+        if ops.launch.card.has_fp8 or "quantization_config" not in config:
+            yield f"batches, chunks and drafts, {name}", Steps(config, folder / str(number), DEVICE, "auto").invariance
+
+
+def _kernels(model: str, ranks: int, ops: TritonOps, folder: Path) -> Checks:
+    sizes = Sizes(2, 3, (16,)) if INTERPRETED else Sizes(64, 4096, (32768, 8192, 131072)[: 3 if ranks > 1 else 1])
+    limits, has_fp8 = ceilings(ops.launch.card.has_fp8), ops.launch.card.has_fp8
+    yield "ceilings", lambda: dict(limits)
+    made = cases(
+        parse_config(TINY if INTERPRETED else REAL[model]), min(ranks, 2) if INTERPRETED else ranks, sizes, has_fp8
+    )
+    while True:
+        with ops.device:
+            case = next(made, None)
+        if case is None:
+            return
+        yield case.name, partial(check_kernel, case, ops, limits)
+
+
+def _layers(ops: TritonOps, folder: Path) -> Checks:
+    layer = layers.Layer(ops)
+    for shape in layers.TOY_SHAPES if INTERPRETED else layers.SHAPES:
+        yield "{} x {} rows at {}".format(*shape), partial(layer.time, shape)
+
+
+def _sweep(ops: TritonOps, folder: Path) -> Checks:
+    layer = layers.Layer(ops)
+    for changes, keeps_bits in islice(layers.other_tilings(ops.launch.tiling), 0, None, 4 if INTERPRETED else 1):
+        yield str(changes), partial(layer.try_tiling, changes, keeps_bits)
+
+
+def _collectives(ops: TritonOps, folder: Path) -> Checks:
+    yield "collectives in a graph", partial(layers.collectives_in_a_graph, str(folder))
+
+
+PARTS: dict[str, Callable[[TritonOps, Path], Checks]] = {
+    "engines": _engines,
+    "kernels": partial(_kernels, "V3.2", 8),
+    "layers": _layers,
+    "whole-kernels": partial(_kernels, "V3.2", 1),  # with all 128 heads, as a data-parallel rank has
+    "glm-kernels": partial(_kernels, "GLM-5", 8),
+    "families": _families,
+    "sweep": _sweep,
+    "collectives": _collectives,
+}
+
+
+def _run_part(part: str, log: Path) -> None:
+    """A line for each check, as soon as it ends."""
+    torch.manual_seed(0)
+    ops = TritonOps(open_launcher(DEVICE), "bfloat16")
+    for name, check in PARTS[part](ops, log.parent):
+        try:
+            line: dict[str, Any] = {"ok": True, "figures": check()}
+        except Exception as error:  # the other checks still have something to say
+            traceback.print_exc()
+            line = {"ok": False, "error": f"{error!r:.300}"}
+        with log.open("a") as file:
+            print(json.dumps({"check": name} | line), file=file)
+        numbers = {key: value for key, value in line.get("figures", {}).items() if isinstance(value, int | float)}
+        shown = line.get("error") or ", ".join(f"{key} {value:.3g}" for key, value in numbers.items())
+        print(f"| {part} | {name} | {'ok' if line['ok'] else 'FAILED'} | {shown} |", flush=True)
+    sys.stdout.flush()
+    os._exit(0)  # NCCL's teardown can wait for ever on a graph that still exists
+
+
+def _in_a_process(part: str) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        log, error = Path(folder) / "checks", None
+        log.touch()
+        try:
+            command = [sys.executable, "-m", __spec__.name, "--parts", part, "--log", str(log)]
+            subprocess.run(command, check=True, timeout=_PART_LIMIT_S)
+        except subprocess.SubprocessError as failure:
+            error = str(failure)
+            print(f"| {part} | the rest | FAILED | {error} |", flush=True)
+        lines = [json.loads(line) for line in log.read_text().splitlines()]
+    return [*lines, {"check": "the rest", "ok": False, "error": error}] if error else lines
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"), help="rewritten after each part")
+    parser.add_argument("--log", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
     if not (INTERPRETED or torch.cuda.is_available()):
         print("gpu-check: torch sees no GPU. TRITON_INTERPRET=1 runs toy shapes on the CPU.", file=sys.stderr)
         return 2
-    torch.manual_seed(0)
-    began, failures = time.monotonic(), 0
-    ops = load_backend("triton", 1, "cpu" if INTERPRETED else "cuda", "bfloat16")
-    limits = ceilings(ops.device.type)
-    print(f"{'No GPU' if INTERPRETED else torch.cuda.get_device_name()}, torch {torch.__version__}, {ops.numerics}")
-    rates = f"{limits['bfloat16'] / 1e12:.0f} TFLOP/s in bfloat16, {limits['fp8'] / 1e12:.0f} in FP8"
-    print(f"Ceilings: copy {limits['copy'] / 1e9:.0f} GB/s, {rates}\n")
-    print("| Model | Check | StepResult | Figures |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for model, name, check in checks(ops, limits, Path(folder)):
-            try:
-                result = f"ok | {check()}"
-            except Exception as error:  # the other checks still have something to say
-                traceback.print_exc()
-                result, failures = f"FAILED | {error!r:.150}", failures + 1
-            print(f"| {model} | {name} | {result} |", flush=True)
-    print(f"\n{failures} failed, in {time.monotonic() - began:.0f} s")
+    if args.log:
+        _run_part(args.parts[0], args.log)
+    card = "none: Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
+    report: dict[str, Any] = {"card": card, "torch": torch.__version__, "triton": triton.__version__, "parts": {}}
+    print(f"{report}\n\n| Part | Check | Result | Figures |\n|---|---|---|---|", flush=True)
+    for part in args.parts:
+        began = time.monotonic()
+        report["parts"][part] = {"checks": _in_a_process(part), "seconds": round(time.monotonic() - began)}
+        args.output.write_text(json.dumps(report, indent=1))
+    failures = sum(not line["ok"] for part in report["parts"].values() for line in part["checks"])
+    print(f"\n{failures} failed. The figures are in {args.output}")
     return int(failures > 0)
 
 

@@ -1,10 +1,13 @@
-"""Checks of whole steps. Each raises AssertionError if it fails, and returns what it saw."""
+"""Checks of whole steps. Each raises AssertionError if it fails, and returns its figures."""
 
 import gc
 import statistics
+import threading
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.geometries import Config, write_config
+from benchmarks.gpu.timing import Figures
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
@@ -26,9 +30,11 @@ class Steps:
         self.config, self.path, self.device = parse_config(config), write_config(config, folder), device
         self.cache_dtype, self.on_gpu = cache_dtype, device == "cuda"
         self.length, self.page, self.depth = (2 * self.config.dense_context, 64, 3) if self.on_gpu else (10, 4, 1)
+        if self.on_gpu:
+            self.page = max(self.page, self.config.DEFAULT_PAGE_SIZE)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
         self.pages = list(range(self.length // self.page + 2))
-        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, logprobs=2)
+        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
 
     def engine(self, **changes: Any) -> Engine:
         """Its pool starts as NaN, so that a read of anything unwritten shows."""
@@ -38,8 +44,9 @@ class Steps:
             "kernel_backend": "triton",
             "kv_cache_dtype": self.cache_dtype,
             "page_size": self.page,
-            "max_total_tokens": 8 * self.length,
+            "max_total_tokens": 16 * self.length,
             "chunked_prefill_size": self.length,
+            "max_running_requests": 8,
             "speculative_num_steps": str(self.depth),
         }
         gc.collect()  # an earlier engine's graphs must not be freed in the middle of a capture
@@ -52,29 +59,60 @@ class Steps:
         answers = engine.generate([(self.tokens[-length:], self.params) for length in lengths])
         return [(answer.tokens, answer.logprobs) for answer in answers]
 
-    def _prefill(self, engine: Engine) -> None:
-        engine.runner.step([ScheduledSequence("", self.tokens, self.pages, start=0, stop=self.length - 1)])
+    def _prefill(self, engine: Engine, pages: list[int] | None = None) -> None:
+        engine.runner.step([ScheduledSequence("", self.tokens, pages or self.pages, start=0, stop=self.length - 1)])
+        engine.runner.finish_steps()
 
     def _decode(self, engine: Engine, pages: list[int], depth: int, params: SamplingParams) -> StepResult:
         """Always the same step, so it may be repeated."""
-        seq = ScheduledSequence("", self.tokens, pages, start=self.length - 1, stop=self.length, samples=True)
-        return engine.runner.step([seq._replace(num_drafts=depth, prompt_length=self.length, params=params)])[0]
+        seq = ScheduledSequence("", list(self.tokens), pages, start=self.length - 1, stop=self.length, samples=True)
+        engine.runner.step([seq._replace(num_drafts=depth, prompt_length=self.length, params=params)])
+        return engine.runner.finish_steps()[0]
 
-    def invariance(self) -> str:
+    def invariance(self) -> Figures:
         alone = self._answers(self.engine(max_running_requests=1, speculative_algorithm="none"))
         assert self._answers(self.engine(chunked_prefill_size=self.length // 2 + 1)) == alone
-        return f"{sum(len(tokens) for tokens, _ in alone)} tokens and their logprobs"
+        return {"tokens": sum(len(tokens) for tokens, _ in alone)}
 
-    def replay(self) -> str:
-        replayed, eager = self.engine(), self.engine()
-        eager.runner.ops.recorded_rows = lambda rows: 0  # type: ignore[method-assign]
+    def replay(self) -> Figures:
+        """The graphs are captured at start, while another thread copies pages and takes their checksums."""
+        replayed, eager, stop = self.engine(), self.engine(), threading.Event()
+        eager.runner.newest.batch_runner.recording = False
+
+        def copy() -> None:
+            memory = replayed.runner.pool.memory
+            assert isinstance(memory, DeviceMemory)
+            while not stop.wait(0.001 if self.on_gpu else 1):
+                memory[2] = memory[1]
+                assert len(set(memory.checksums([1, 2]))) == 1
+
+        with ThreadPoolExecutor(1) as thread:
+            copying, began = thread.submit(copy), time.perf_counter()
+            try:
+                replayed.runner.warm_up()
+            finally:
+                stop.set()
+            copying.result()
+        seconds = time.perf_counter() - began
+        replayed.runner.pool.data.fill_(255)
         assert self._answers(replayed) == self._answers(eager)
         assert torch.equal(replayed.runner.pool.data, eager.runner.pool.data)
-        return "tokens, logprobs and the whole pool"
+        return {"warm-up, s": seconds}
 
-    def hand_off(self) -> str:
+    def last_pages(self) -> Figures:
+        """Of a pool that takes most of the card."""
+        engine = self.engine(max_total_tokens=None, mem_fraction_static=0.88) if self.on_gpu else self.engine()
+        results = []
+        for pages in self.pages, [engine.runner.num_pages - 1 - page for page in self.pages]:
+            self._prefill(engine, pages)
+            result = self._decode(engine, pages, self.depth, self.params)
+            results.append((result.drafts, result.tokens, result.logprobs))
+        assert results[0] == results[1]
+        return {"pool, GB": engine.runner.pool.data.nbytes / 1e9}
+
+    def hand_off(self) -> Figures:
         prefill, decode = self.engine(), self.engine()
-        source, target, moved = prefill.runner.pool.memory, decode.runner.pool.memory, [9 + p for p in self.pages[::-1]]
+        source, target, moved = prefill.runner.pool.memory, decode.runner.pool.memory, [1 + p for p in self.pages[::-1]]
         assert isinstance(source, DeviceMemory) and isinstance(target, DeviceMemory)
         self._prefill(prefill)
         for page, place in zip(self.pages, moved, strict=True):
@@ -83,10 +121,14 @@ class Steps:
         ours = self._decode(decode, moved, self.depth, self.params)
         theirs = self._decode(prefill, self.pages, self.depth, self.params)
         assert (ours.drafts, ours.tokens, ours.logprobs) == (theirs.drafts, theirs.tokens, theirs.logprobs)
-        return f"{len(moved)} pages, then the same drafts, tokens and logprobs"
+        return {"pages": len(moved)}
 
-    def waits(self) -> str:
-        engine, params = self.engine(), SamplingParams(temperature=1, top_p=0.9)
+    def waits(self) -> Figures:
+        """The step's one wait is for an event, which torch does not report. So it must report nothing."""
+        engine = self.engine()
+        params = replace(
+            self.params, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias=((1, 2.0),), min_tokens=9
+        )
         self._prefill(engine)
         self._decode(engine, self.pages, self.depth, params)
         with warnings.catch_warnings(record=True) as caught:
@@ -97,8 +139,8 @@ class Steps:
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
-        assert len(waits) == 1, waits
-        return "one"
+        assert not waits, waits
+        return {}
 
     def _milliseconds(self, step: Callable[[], object]) -> float:
         """Each step ends by reading its token, so the host's clock sees all of it."""
@@ -110,7 +152,7 @@ class Steps:
         return statistics.median(times)
 
     @torch.no_grad()
-    def against_transformers(self) -> str:
+    def against_transformers(self) -> Figures:
         from transformers import AutoModelForCausalLM, logging
 
         logging.set_verbosity_error()  # it would list the MTP layer, which it does not load
@@ -130,10 +172,7 @@ class Steps:
         self._prefill(engine)
 
         def ours(depth: int) -> float:
-            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SamplingParams()))
+            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SamplingParams(max_tokens=9)))
 
-        plain, drafting = ours(0), ours(self.depth)
-        return (
-            f"logprobs off by {error:.1g}; a step takes {plain:.3g} ms against {theirs:.3g}, {theirs / plain:.2g}x "
-            f"(target 5x); {drafting:.3g} ms with {self.depth} drafts"
-        )
+        steps = {"step, ms": ours(0), "with drafts, ms": ours(self.depth), "transformers' step, ms": theirs}
+        return {"logprob error": error, **steps}

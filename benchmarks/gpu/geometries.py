@@ -19,6 +19,7 @@ _SHARED: Config = {
     "n_group": 1,
     "topk_group": 1,
     "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 163840,
     "dtype": "bfloat16",
 }
 _DEEPSEEK = _SHARED | {"model_type": "deepseek_v32", "qk_nope_head_dim": 128, "v_head_dim": 128}
@@ -79,6 +80,7 @@ V4_FLASH: Config = {
     "n_routed_experts": 256,
     "moe_intermediate_size": 2048,
     "routed_scaling_factor": 1.5,
+    "max_position_embeddings": 1048576,
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
 }
 V4_PRO: Config = V4_FLASH | {
@@ -110,6 +112,24 @@ SLICE: Config = _DEEPSEEK | {
     "num_experts_per_tok": 4,
     "max_position_embeddings": 32768,
 }
+DEFAULT: Config = SLICE | {  # the default model's widths, most of which are odd
+    "hidden_size": 576,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 9,
+    "attention_bias": True,
+    "q_lora_rank": 577,
+    "kv_lora_rank": 193,
+    "qk_nope_head_dim": 0,
+    "qk_rope_head_dim": 192,
+    "v_head_dim": 64,
+    "index_n_heads": 10,
+    "index_head_dim": 193,
+    "index_topk": 256,
+    "first_k_dense_replace": 3,
+    "intermediate_size": 1536,
+    "draft_vocab_size": 16384,
+}
 TINY: Config = SLICE | {
     "vocab_size": 64,
     "hidden_size": 32,
@@ -124,6 +144,28 @@ TINY: Config = SLICE | {
     "moe_intermediate_size": 16,
     "n_routed_experts": 2,
     "num_experts_per_tok": 2,
+}
+V4_SLICE: Config = V4_FLASH | {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_hidden_layers": 2,
+    "compress_ratios": [128, 4, 0],
+    "num_hash_layers": 1,
+    "num_attention_heads": 16,
+    "o_groups": 2,
+    "n_routed_experts": 16,
+    "moe_intermediate_size": 512,
+    "max_position_embeddings": 32768,
+}
+V4_TINY: Config = V4_SLICE | {
+    **dict.fromkeys(("vocab_size", "hidden_size", "head_dim", "moe_intermediate_size"), 32),
+    **dict.fromkeys(("q_lora_rank", "o_lora_rank", "index_head_dim", "index_n_heads"), 16),
+    **dict.fromkeys(("num_attention_heads", "n_routed_experts", "num_experts_per_tok", "hc_sinkhorn_iters"), 2),
+    "num_hidden_layers": 1,
+    "compress_ratios": [4, 0],
+    "qk_rope_head_dim": 8,
+    "sliding_window": 3,
+    "index_topk": 1,
 }
 
 

@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.hardware import free_host_memory, gpu_memory
+from kvbaton.engine.hardware import find_gpus, free_host_memory
 from kvbaton.server.options import ServerOptions
 
 
 def dry_run(options: ServerOptions) -> str:
-    config = EngineConfig(replace(options, load_format="dummy", device="cpu", kernel_backend="auto"))
-    config.options = options  # the device sets the pool's default size, and need not be on this host
+    config = EngineConfig(replace(options, load_format="dummy", kernel_backend="auto"), check_gpus=False)
     if options.device_memory:
         memory = int(options.device_memory * 1e9)
     elif options.device == "cuda":
-        memory = min(gpu_memory().values())
+        memory = min(gpu.memory for gpu in find_gpus().values())
     else:
         memory = free_host_memory() // config.num_local_ranks
     pool_tokens = config.num_pool_pages(memory) * config.page_size

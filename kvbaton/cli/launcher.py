@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.hardware import free_host_memory, gpu_memory, num_cores
+from kvbaton.engine.hardware import find_gpus, free_host_memory, num_cores
 from kvbaton.engine.models.updates import copy_checkpoint
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
@@ -38,9 +38,9 @@ def share_devices(device: str, num_ranks: int) -> list[RankShare]:
     """GPUs are dealt out in turn, and shared if there are too few."""
     if device == "cpu":
         return [RankShare(None, free_host_memory() // num_ranks)] * num_ranks
-    memory = gpu_memory()
-    dealt = list(islice(cycle(memory), num_ranks))
-    return [RankShare(gpu, memory[gpu] // dealt.count(gpu)) for gpu in dealt]
+    gpus = find_gpus()
+    dealt = list(islice(cycle(gpus), num_ranks))
+    return [RankShare(gpu, gpus[gpu].memory // dealt.count(gpu)) for gpu in dealt]
 
 
 def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:

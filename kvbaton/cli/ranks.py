@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.hardware import num_cores
+from kvbaton.engine.hardware import find_gpus, num_cores
 from kvbaton.rounding import divisors
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.worker.ranks import rendezvous
@@ -59,12 +59,12 @@ def start_ranks(options: ServerOptions) -> tuple[int, ServerOptions]:
         rank = options.node_rank * ranks_per_host
         _start_others(options, range(rank + 1, rank + ranks_per_host))
     if options.device == "cuda":
-        _keep_one_gpu(rank % ranks_per_host, ranks_per_host)
+        _check_num_gpus(ranks_per_host)
     return rank, options
 
 
 def _start_others(options: ServerOptions, ranks: range) -> None:
-    EngineConfig(replace(options, device="cpu", kernel_backend="auto"))  # so that a mistake is reported only once
+    EngineConfig(options, check_gpus=False)  # so that a mistake is reported only once
     os.environ[rendezvous.URL_VARIABLE] = rendezvous.new_url(options)
     for rank in ranks:
         child = ChildProcess(f"rank {rank}", "worker", options, {_RANK_VARIABLE: str(rank)})
@@ -81,11 +81,8 @@ def _exit_with(child: ChildProcess) -> None:
     os._exit(1)
 
 
-def _keep_one_gpu(local_rank: int, ranks_per_host: int) -> None:
-    """With only its own GPU visible, every thread of a rank finds the right one."""
-    default = ",".join(map(str, range(ranks_per_host)))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", default).split(",")
-    if len(visible) < ranks_per_host:
-        needed = f"{ranks_per_host} ranks on this host need {ranks_per_host} GPUs"
-        raise ValueError(f"{needed}, and {len(visible)} are visible")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible[local_rank]
+def _check_num_gpus(ranks_per_host: int) -> None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(visible.split(",") if visible else find_gpus())
+    if count < ranks_per_host:
+        raise ValueError(f"{ranks_per_host} ranks on this host need {ranks_per_host} GPUs, and {count} are visible")

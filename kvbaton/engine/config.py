@@ -7,17 +7,19 @@ from dataclasses import replace
 
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.distributed.degrees import Stage, split_layers
-from kvbaton.engine.hardware import gpu_memory
+from kvbaton.engine.hardware import find_gpus
 from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.models.family import TensorSpec
-from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
+from kvbaton.kernels.cards import find_card
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv, divisors
 
 _DEFAULT_POOL_TOKENS = 32768
 _DEFAULT_MEMORY_SHARE = 0.8
 _MIN_POOL_PAGES = 2
+_LEAST_GPU_PAGE_SIZE = 64  # by default. A tile of keys then lies in one page
 
 
 class EngineConfig:
@@ -26,7 +28,8 @@ class EngineConfig:
     `checkpoints` has the served model as "target", and a standalone draft model, if there is one, as "draft".
     """
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, check_gpus: bool = True) -> None:
+        """Without `check_gpus`, this host need not have any."""
         if options.model_path is None:
             raise ValueError("--model-path is missing")
         self.options = options
@@ -46,7 +49,11 @@ class EngineConfig:
         self.stages = self._choose_stages()
         self.num_local_ranks = max(1, self.degrees.num_ranks // options.nnodes)
         models = [checkpoint.config for checkpoint in self.checkpoints.values()]
-        self.page_size = options.page_size or max(model.DEFAULT_PAGE_SIZE for model in models)
+        least_page_size = _LEAST_GPU_PAGE_SIZE if options.device == "cuda" else 1
+        self.page_size = options.page_size or max(least_page_size, *(model.DEFAULT_PAGE_SIZE for model in models))
+        self.chunk_size = options.chunked_prefill_size or DEFAULT_CHUNK_SIZES[options.device]
+        # Stages have several steps in flight already, and groups wait for the device in every layer.
+        self.overlaps_steps = self.backend == "triton" and self.degrees.pp == self.degrees.dp == 1
         self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
         self.batch_columns = list(dict.fromkeys(c for model in models for c in model.batch_columns(self.page_size)))
         page_fields = {
@@ -59,7 +66,18 @@ class EngineConfig:
             page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
         if "draft" in page_fields:  # the last stage has all of a draft model
             page_fields["draft"] = [field._replace(layer=None) for field in page_fields["draft"]]
-        self.layout = PageLayout(page_fields, self.page_size)
+        self.layout = PageLayout(page_fields, self.page_size, pad_slots=self.backend == "triton")
+        if options.device == "cuda" and check_gpus:
+            self._check_gpus()
+
+    def _check_gpus(self) -> None:
+        for gpu in list(find_gpus().values())[: self.num_local_ranks]:
+            if find_card(gpu.model, gpu.capability).has_fp8:
+                continue
+            if self.cache_dtype == "fp8_e4m3":
+                raise ValueError(f"the {gpu.model} has no FP8, so it cannot take --kv-cache-dtype fp8_e4m3")
+            if self.options.quantization != "int8" and any(each.fp8_weights for each in self.checkpoints.values()):
+                raise ValueError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
     def _open(self, path: str) -> Checkpoint:
         return open_checkpoint(path, dummy=self.options.load_format == "dummy")
@@ -81,7 +99,6 @@ class EngineConfig:
             raise ValueError(f"--kernel-backend {backend} runs only on --device cpu")
         if interpreted:
             raise ValueError("TRITON_INTERPRET=1 runs only on --device cpu")
-        gpu_memory()  # refuses a host without a GPU
         return "triton"
 
     def _choose_product_dtype(self) -> str:

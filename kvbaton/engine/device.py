@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.rounding import round_up
+
 
 def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
     """Never waits. The source is a pinned copy, which torch keeps aside until the device has read it."""
@@ -13,11 +15,23 @@ def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def download(tensor: Tensor) -> Tensor:
+    """Never waits, so the result may be read only after a wait."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def use_device(device: torch.device) -> None:
+    """A rank sees all the GPUs of its host, which NCCL needs. So each of its threads must say which is its own."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 class InputBuffer:
     """Integers that the host writes and kernels read, at a fixed address. On a CPU, `host` and `tensor` are one."""
 
     def __init__(self, height: int, width: int, device: torch.device) -> None:
-        self.host = np.zeros((height, width), np.int32)
+        # Rows are aligned alike whatever the flags, or a kernel would be compiled to other code for some.
+        self.host = np.zeros((height, round_up(width, 16)), np.int32)
         self.tensor = torch.from_numpy(self.host).to(device)
 
     def upload(self, height: int, width: int) -> None:
@@ -54,10 +68,12 @@ class SampledTokens:
         self._vocab_size = vocab_size
         self._next_placeholder = vocab_size
         self._on_host: list[int] = []  # the placeholders' tokens, as of the last wait
+        self._on_its_way: tuple[Tensor, torch.cuda.Event | None] | None = None
 
     def clear(self) -> None:
         self._next_placeholder = self._vocab_size
         self._on_host = []
+        self._on_its_way = None
 
     def add(self, tokens: Tensor) -> list[int]:
         if not self.on_device:
@@ -71,19 +87,41 @@ class SampledTokens:
         """Integers where the tokens are: a tensor, or else a numpy array, whose arithmetic starts much faster."""
         return upload(values, self._table.device) if self.on_device else np.array(values, np.int32)
 
-    def resolve(self, tokens: Any) -> None:
-        """Replace the placeholders in such an array."""
+    def resolve(self, tokens: Any, count: int | None = None) -> None:
+        """Replace the placeholders in such an array, or in its start."""
         if self._next_placeholder > self._vocab_size:
-            tokens[:] = self._table[tokens]
+            tokens = tokens[:count]
+            tokens.copy_(self._table.index_select(0, tokens))
+
+    def tensor(self, tokens: list[int]) -> Tensor:
+        """The tokens themselves, on the device."""
+        array = self.array(tokens)
+        self.resolve(array)
+        return torch.as_tensor(array)
+
+    def send_to_host(self) -> None:
+        """So that `to_host` waits only for the tokens so far, and not for whatever is launched next."""
+        if self.on_device:
+            tokens = download(self._table[self._vocab_size : self._next_placeholder])
+            self._on_its_way = tokens, torch.cuda.current_stream().record_event() if self._table.is_cuda else None
 
     def wait(self) -> None:
         """Returns once the device has done all that it was given."""
-        if self.on_device:
-            # One entry more than is needed, because an empty copy would not wait.
-            self._on_host = self._table[self._vocab_size - 1 : self._next_placeholder].tolist()[1:]
+        self.send_to_host()
+        self._receive()
+
+    def _receive(self) -> None:
+        if self._on_its_way:
+            (tokens, event), self._on_its_way = self._on_its_way, None
+            if event:
+                event.synchronize()
+            self._on_host = tokens.tolist()
 
     def to_host(self, tokens: list[int]) -> list[int]:
         """Waits if one of them was sampled since the last wait."""
-        if max(tokens, default=0) >= self._vocab_size + len(self._on_host):
-            self.wait()
-        return [token if token < self._vocab_size else self._on_host[token - self._vocab_size] for token in tokens]
+        first = self._vocab_size
+        if tokens and (last := max(tokens) - first) >= len(self._on_host):
+            self._receive()
+            if last >= len(self._on_host):
+                self.wait()
+        return [token if token < first else self._on_host[token - first] for token in tokens]

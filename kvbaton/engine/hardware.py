@@ -3,6 +3,15 @@
 import ctypes
 import os
 from pathlib import Path
+from typing import NamedTuple
+
+_CAPABILITY_ATTRIBUTES = (75, 76)  # the driver's numbers for its major and minor parts
+
+
+class Gpu(NamedTuple):
+    model: str
+    capability: int  # 90 is sm_90
+    memory: int
 
 
 def _cgroup_limit(name: str) -> list[int] | None:
@@ -28,8 +37,8 @@ def free_host_memory() -> int:
     return int(min([psutil.virtual_memory().available, *container_limit]))
 
 
-def gpu_memory() -> dict[str, int]:
-    """Each GPU's bytes, by its name in CUDA_VISIBLE_DEVICES. Asks the driver, so that no CUDA context is made."""
+def find_gpus() -> dict[str, Gpu]:
+    """By their names in CUDA_VISIBLE_DEVICES. Asks the driver, so that no CUDA context is made."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -39,13 +48,17 @@ def gpu_memory() -> dict[str, int]:
     if error or not count.value:
         raise ValueError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    memory = {}
+    gpus = {}
     for index in range(count.value):
-        device, size = ctypes.c_int(), ctypes.c_size_t()
+        device, major, minor, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+        model = ctypes.create_string_buffer(256)
         error = driver.cuDeviceGet(ctypes.byref(device), index)
         error = error or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+        error = error or driver.cuDeviceGetName(model, len(model), device)
+        for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+            error = error or driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
         if error:
-            raise ValueError(f"the driver does not give the memory of GPU {index} (CUDA error {error})")
+            raise ValueError(f"the driver does not describe GPU {index} (CUDA error {error})")
         name = visible.split(",")[index].strip() if visible else str(index)
-        memory[name] = size.value
-    return memory
+        gpus[name] = Gpu(model.value.decode(), 10 * major.value + minor.value, size.value)
+    return gpus

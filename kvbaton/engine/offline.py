@@ -73,6 +73,8 @@ class Engine:
                 if answer.finish_reason:
                     self.scheduler.remove(seq)
                     yield answers.pop(seq)
+        while self.scheduler.in_flight:  # a step that was planned ahead still holds their pages
+            self.step()
 
     def add(
         self, prompt: list[int], params: SamplingParams, salt: str = "", group: str = "", private: bool = False
@@ -86,11 +88,14 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every sequence and every cached page."""
+        self.runner.finish_steps()
         self.scheduler = Scheduler(self.runner.scheduler_config)
 
     def update_weights(self, checkpoint: Checkpoint, in_place: bool) -> None:
         """With no sequence running. In place, a failure leaves the engine without weights."""
         runner = self.runner
+        while self.scheduler.in_flight:
+            self.step()
         if runner.weights and (in_place or not runner.has_room_for(checkpoint, num_kept=1)):
             runner.drop_weights(*runner.weights)
         loaded = runner.load(checkpoint)
@@ -103,5 +108,5 @@ class Engine:
             self.scheduler.start(admission.seq)  # there is nowhere to copy pages from
         plan = self.scheduler.schedule()
         began = time.perf_counter()
-        results = self.runner.step(plan.sequences) if plan.sequences else []
+        results = self.runner.step(plan.sequences) if self.scheduler.in_flight else []
         return self.scheduler.update(results, time.perf_counter() - began)

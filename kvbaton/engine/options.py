@@ -7,6 +7,7 @@ from kvbaton.engine.distributed.degrees import Degrees
 from kvbaton.rounding import divisors
 
 MAX_DRAFT_DEPTH = 16
+DEFAULT_CHUNK_SIZES = {"cpu": 256, "cuda": 4096}
 
 
 def flag(default: Any, group: str, text: str, **rules: Any) -> Any:
@@ -60,7 +61,7 @@ class EngineOptions:
         aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3"},
     )
     page_size: int | None = flag(
-        None, "memory", "tokens per page (default: 16, or 2048 for DeepSeek-V4)", low=1, high=4096
+        None, "memory", "tokens per page (default: 16, 64 on a GPU, or 2048 for DeepSeek-V4)", low=1, high=4096
     )
     max_total_tokens: int | None = flag(None, "memory", "tokens in each worker's pool", low=2)
     mem_fraction_static: float | None = flag(
@@ -69,7 +70,9 @@ class EngineOptions:
     disable_radix_cache: bool = flag(False, "memory", "reuse no pages between requests")
     enable_return_routed_experts: bool = flag(False, "memory", "keep each token's experts in its page, for trainers")
 
-    chunked_prefill_size: int = flag(256, "scheduling", "prompt tokens per step", low=1, high=65536)
+    chunked_prefill_size: int | None = flag(
+        None, "scheduling", "prompt tokens per step (default: 256, or 4096 on a GPU)", low=1, high=65536
+    )
     max_running_requests: int = flag(64, "scheduling", "requests that hold pages, per worker", low=1, high=4096)
 
     speculative_algorithm: str = flag(

@@ -19,13 +19,19 @@ class PageTables:
         self.tensor = self._buffer.tensor
         self._contents: list[list[int]] = [[] for _ in range(max_sequences)]
         self._lines = LRU[int, int]((~line, line) for line in range(max_sequences))  # no list has a negative `id`
+        self._latest_lines: list[int] = []  # of the last batch
+        self._latest_contents: list[list[int]] = []
 
     def place(self, page_lists: list[list[int]]) -> list[int]:
         """The line of each of a batch's lists."""
+        if page_lists == self._latest_contents:  # as in each later pass of a step
+            return self._latest_lines
         for pages in page_lists:  # first, so that a newcomer takes no line that this batch has a use for
             if id(pages) in self._lines:
                 self._lines.move_to_end(id(pages))
-        return [self._place(pages) for pages in page_lists]
+        self._latest_lines = [self._place(pages) for pages in page_lists]
+        self._latest_contents = [self._contents[line] for line in self._latest_lines]
+        return self._latest_lines
 
     def _place(self, pages: list[int]) -> int:
         if id(pages) not in self._lines:

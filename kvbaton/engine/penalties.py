@@ -30,36 +30,40 @@ class TokenHistory:
         if self._params.frequency_penalty or self._params.presence_penalty:
             self._counts = torch.zeros(vocab_size, dtype=torch.int32, device=device)
 
+    @property
+    def has_penalties(self) -> bool:
+        return self._factors is not None or self._counts is not None
+
     def extend(self, tokens: list[int]) -> None:
         answered = tokens[self._num_prompt_left :]
         self._num_prompt_left -= len(tokens) - len(answered)
         self._answer[self._answer_length :] = answered
         self._answer_length += len(answered)
         if self._factors is not None:
-            self._mark(self._factors, tokens)
+            self._mark(self._factors, upload(tokens, self._device, np.int64))
         if self._counts is not None:
-            self._count(self._counts, answered)
+            self._count(self._counts, upload(answered, self._device, np.int64))
 
     def answer(self, drafts: list[int]) -> list[int]:
         """The answer and then the drafts. It is not a copy, so it holds only until the next call."""
         self._answer[self._answer_length :] = drafts
         return self._answer
 
-    def penalize(self, logits: Tensor, drafts: list[int]) -> None:
+    def penalize(self, logits: Tensor, drafts: Tensor) -> None:
         """In place. Elementwise arithmetic only, which is exact whatever torch does with the shapes."""
         params = self._params
         if self._factors is not None:
-            factors = self._mark(self._factors.clone(), drafts) if drafts else self._factors
+            factors = self._mark(self._factors.clone(), drafts) if len(drafts) else self._factors
             factors = factors[: len(logits)]
             torch.where(logits > 0, logits / factors, logits * factors, out=logits)
         if self._counts is not None:
-            counts = self._count(self._counts.clone(), drafts) if drafts else self._counts
+            counts = self._count(self._counts.clone(), drafts) if len(drafts) else self._counts
             counts = counts[: len(logits)]
             logits -= counts * params.frequency_penalty + (counts > 0) * params.presence_penalty
 
-    def _mark(self, factors: Tensor, tokens: list[int]) -> Tensor:
-        penalty = factors.new_tensor(self._params.repetition_penalty)  # as a plain number, one past float32 would raise
-        return factors.index_fill_(0, upload(tokens, self._device, np.int64), penalty)
+    def _mark(self, factors: Tensor, tokens: Tensor) -> Tensor:
+        penalty = torch.tensor(self._params.repetition_penalty, dtype=torch.float32)  # torch refuses one past float32
+        return factors.index_fill_(0, tokens, float(penalty.numpy()))
 
-    def _count(self, counts: Tensor, tokens: list[int]) -> Tensor:
-        return counts.index_add_(0, upload(tokens, self._device, np.int64), counts.new_ones(len(tokens)))
+    def _count(self, counts: Tensor, tokens: Tensor) -> Tensor:
+        return counts.index_add_(0, tokens, counts.new_ones(len(tokens)))

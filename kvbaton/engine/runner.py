@@ -2,39 +2,40 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
 
-from kvbaton.engine.batch import Batch, BatchRunner, SequenceRows
-from kvbaton.engine.cache.pool import DeviceMemory, PagePool
+from kvbaton.engine.batch import BatchRunner, SequenceRows
+from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.device import SampledTokens, upload
+from kvbaton.engine.device import SampledTokens, use_device
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.lockstep import agree_on_passes
 from kvbaton.engine.distributed.mesh import make_mesh
 from kvbaton.engine.distributed.pipeline import Handed, StageRing
+from kvbaton.engine.distributed.recorded_stage import RecordedStage
 from kvbaton.engine.fingerprint import Fingerprint, LoadedDigests, json_digest, make_fingerprint, root_key
 from kvbaton.engine.grammar import ConvertVocabulary, GrammarMatchers
 from kvbaton.engine.hardware import free_host_memory, num_cores
+from kvbaton.engine.lookahead import Lookahead
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.family import Activations, Model
 from kvbaton.engine.models.loader import WeightLoader, weights_digest
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.sampling import Sampler
 from kvbaton.engine.scheduler import SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
 from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
 from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.engine.verifier import Verifier
+from kvbaton.engine.warm_up import warm_up
 from kvbaton.engine.weights import KeepNothing, LoadedModel, Weights, return_freed_memory
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps, Ops
-from kvbaton.rounding import cdiv
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ class ModelRunner:
         self.pool = PagePool(config.layout, self.num_pages, self.ops, config.layout.bytes_of(self.stage))
 
         self.max_drafts = MAX_AUTO_DEPTH if config.fixed_draft_depth is None else config.fixed_draft_depth
-        self._dense_contexts = [checkpoint.config.dense_context for checkpoint in config.checkpoints.values()]
+        self.max_decode_rows = options.max_running_requests * (self.max_drafts + 1)
+        self.dense_contexts = [checkpoint.config.dense_context for checkpoint in config.checkpoints.values()]
         max_samples = options.max_running_requests * (3 * self.max_drafts + 2)  # drafts, each row's sample and flag
         on_device = isinstance(self.ops, DeviceOps)
         self.sampled = SampledTokens(config.model.vocab_size, max_samples, self.ops.device, on_device)
@@ -89,6 +91,8 @@ class ModelRunner:
         self._ngram_drafter = NgramDrafter()
         self._ring = StageRing(self.mesh.pp, self.ops.device)
         self._pipeline = deque(_Step([], []) for _ in config.stages[1:])  # begun, and on the earlier stages
+        self._lookahead = Lookahead()
+        self._running: Callable[[], list[StepResult]] = list  # with overlapping steps: waits for the one on the device
         self.groups_are_busy = False  # then every data-parallel group must take another step, even an empty one
 
         self._log_notices()
@@ -111,16 +115,17 @@ class ModelRunner:
         return SchedulerConfig(
             num_pages=self.num_pages,
             page_size=self.page_size,
-            chunk_size=options.chunked_prefill_size,
+            chunk_size=self.config.chunk_size,
             max_running=options.max_running_requests,
             fixed_draft_depth=self.config.fixed_draft_depth,
             prefix_caching=not options.disable_radix_cache,
             num_stages=len(self.config.stages),
+            overlaps_steps=self.config.overlaps_steps,
         )
 
     def free_memory(self) -> int:
         if self.config.options.device == "cuda":
-            return torch.cuda.mem_get_info()[0]
+            return torch.cuda.mem_get_info(self.ops.device)[0]
         return free_host_memory() // self.config.num_local_ranks
 
     def _log_notices(self) -> None:
@@ -145,10 +150,12 @@ class ModelRunner:
     def load(self, checkpoint: Checkpoint, owner: str = "target", only_read: bool = False) -> LoadedModel:
         """It needs no other rank, so steps may run meanwhile. With `only_read`, only the digests are of any use."""
         config = self.config
+        use_device(self.ops.device)
         ops = cast(Ops, KeepNothing()) if only_read else self.ops
         make_loader = partial(WeightLoader, checkpoint, ops, config.dtype, config.options.quantization)
         if owner == "target":
-            loader = make_loader(TensorParallelGroup(self.mesh.tp, config.num_shards), self.stage, self.mesh.dp)
+            group = TensorParallelGroup(self.mesh.tp, config.num_shards, ops if isinstance(ops, DeviceOps) else None)
+            loader = make_loader(group, self.stage, self.mesh.dp)
         else:  # every rank of the last stage has all of a draft model
             loader = make_loader(TensorParallelGroup())
         rotary = RotaryTables(config.context_length, self.context_length, ops.device)
@@ -160,22 +167,28 @@ class ModelRunner:
 
     def add_weights(self, model: Model, weights_digest: str) -> None:
         """Weights that it already has are kept as they are, since a step may be using them."""
-        options, max_sequences = self.config.options, self.config.options.max_running_requests
+        use_device(self.ops.device)
+        max_sequences = self.config.options.max_running_requests
+        max_rows = self.config.chunk_size + self.max_decode_rows
         batch_runner = BatchRunner(
             self.ops,
             self.sampled,
-            max_rows=options.chunked_prefill_size + max_sequences * (self.max_drafts + 1),
+            max_rows=max_rows,
+            max_recorded_rows=self.max_decode_rows if self.sampled.on_device else max_rows,
             max_sequences=max_sequences,
             context_length=self.context_length,
             page_size=self.page_size,
             extra_columns=self.config.batch_columns,
-            smallest_context=min(filter(None, self._dense_contexts), default=self.context_length),
+            smallest_context=min(filter(None, self.dense_contexts), default=self.context_length),
             # A CUDA graph records torch's sums of shards, but no exchange between groups, whose size follows the
             # routing. For the CPU's recorder it is the other way round.
             recording=(self.mesh.dp.size if self.sampled.on_device else self.config.num_shards) == 1,
         )
         fingerprint = self.fingerprint_with(weights_digest)
-        weights = Weights(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner))
+        # Routed experts pass from stage to stage in tensors that grow with each layer.
+        records_stage = self.sampled.on_device and not self.config.options.enable_return_routed_experts
+        stage = RecordedStage(model, batch_runner, self.stage) if records_stage and self.mesh.pp.size > 1 else None
+        weights = Weights(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner), stage)
         self.weights.setdefault(root_key(fingerprint), weights)
 
     def drop_weights(self, key: bytes) -> None:
@@ -197,44 +210,37 @@ class ModelRunner:
     def _check_ranks_agree(self) -> None:
         options = self.config.options
         drafting = [self.config.speculative_algorithm, self.max_drafts]
-        limits = [self.context_length, options.chunked_prefill_size, options.max_running_requests]
+        limits = [self.context_length, self.config.chunk_size, options.max_running_requests]
         summary = json_digest([self.first_fingerprint, drafting, limits])
         if len(set(self.mesh.gather_from_all(summary))) > 1:
             raise ValueError("the ranks of this worker were started with different models or flags")
 
     def warm_up(self) -> None:
-        """Compile or load every kernel now, so that no request waits for one. Overwrites page 0."""
-        sparse_length = max(*self._dense_contexts, 1) + 1  # so that any indexer runs
-        length = min(self.context_length, sparse_length + self.max_drafts)
-        num_drafts = min(self.max_drafts, length - 2)
-        num_tokens = length - num_drafts
-        seq = ScheduledSequence(
-            id="",
-            tokens=[0] * num_tokens,
-            pages=[0] * cdiv(length, self.page_size),
-            start=num_tokens - 1,
-            stop=num_tokens,
-            samples=True,
-            num_drafts=num_drafts,
-            prompt_length=num_tokens,
-            params=SamplingParams(),
-        )
-        results = self.step([seq])
-        for _ in self.config.stages[1:]:
-            results = self.step([])
-        for result in results:
-            # As a step does when its batch has prompt rows too, and when it reports logprobs.
-            hidden = self.ops.read(result.hidden[:, None], upload([0], self.ops.device))
-            self.ops.log_softmax(self.newest.model.logits(hidden))
-        if isinstance(self.pool.memory, DeviceMemory):
-            self.pool.memory.checksums([0])
+        warm_up(self)
 
     def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
-        """Begins a step, and finishes the oldest one. With one stage, that is the same step.
+        """Begins a step, and finishes the oldest one. On a CPU with one stage, that is the same step.
 
-        With more, it is the one of `pp_size - 1` calls ago, so empty steps push the last ones through. Only the last
-        stage returns results. Their pages are then written on every rank, so a copy may start at once.
+        With overlapping steps it is the one of the call before, and with stages of `pp_size - 1` calls ago. So empty
+        steps push the last ones through. Only the last stage returns results. Their pages are then written on every
+        rank, so a copy may start at once.
         """
+        use_device(self.ops.device)
+        if self.config.overlaps_steps:
+            results = self._lookahead.take_in(self._running())
+            self._running = self._launch(self._lookahead.complete(sequences))
+        else:
+            results = self._launch(sequences)()
+        if results:
+            self.mesh.tp.barrier()  # the others write the MTP rows and the carries after their last sum
+        return results
+
+    def finish_steps(self) -> list[StepResult]:
+        """The results of all those that have begun."""
+        return [result for _ in range(self.scheduler_config.num_steps_in_flight - 1) for result in self.step([])]
+
+    def _launch(self, sequences: list[ScheduledSequence]) -> Callable[[], list[StepResult]]:
+        """Gives the device all its work. Returns what waits for that, and gives the results."""
         self._forget_all_but([seq for step in self._pipeline for seq in step.sequences] + sequences)
         self._ring.begin_step()
         self.sampled.clear()
@@ -244,19 +250,24 @@ class ModelRunner:
         if not self.stage.is_last:
             for weights, own, _ in self._by_weights(sequences):
                 self._run_early_stage(weights, own)
-            return []
+            return list
 
         self._pipeline.append(_Step(sequences, [self._begin(*each) for each in self._by_weights(sequences)]))
         self.groups_are_busy = self.mesh.dp.size > 1 and any(step.batches for step in self._pipeline)
         oldest = self._pipeline.popleft()
-        results = {
-            id(seq): result
-            for batch in oldest.batches
-            for seq, result in zip(batch.sequences, self._finish(batch), strict=True)
-        }
-        if results:
-            self.mesh.tp.barrier()  # the others write the MTP rows and the carries after their last sum
-        return [results[id(seq)] for seq in oldest.sequences]
+        readers = [self._verify(batch) for batch in oldest.batches]
+
+        def wait() -> list[StepResult]:
+            if readers:
+                self.sampled.wait()
+            results = {
+                id(seq): result
+                for batch, read in zip(oldest.batches, readers, strict=True)
+                for seq, result in zip(batch.sequences, read(), strict=True)
+            }
+            return [results[id(seq)] for seq in oldest.sequences]
+
+        return wait
 
     def _forget_all_but(self, sequences: list[ScheduledSequence]) -> None:
         self.grammars.keep_only({seq.id for seq in sequences})
@@ -267,7 +278,7 @@ class ModelRunner:
         """With the number of passes that the MTP layer makes in the group that drafts deepest."""
         by_key: dict[bytes, list[ScheduledSequence]] = {}
         for seq in sequences:
-            by_key.setdefault(seq.root_key or root_key(self.newest.fingerprint), []).append(seq)
+            by_key.setdefault(seq.root_key or next(reversed(self.weights)), []).append(seq)
         uses_mtp = self.config.speculative_algorithm == "mtp"
         wanted = {key: max(seq.num_drafts for seq in own) if uses_mtp else 0 for key, own in by_key.items()}
         agreed = agree_on_passes(self.mesh.dp, wanted, self.weights)
@@ -275,6 +286,8 @@ class ModelRunner:
 
     def _begin(self, weights: Weights, sequences: list[ScheduledSequence], num_mtp_passes: int) -> _WeightsBatch:
         drafts = self._draft(weights.drafter, sequences)
+        if any(seq.num_drafts and seq.params and seq.params.grammar for seq in sequences):
+            self.sampled.send_to_host()  # so that their masks are made while the model runs
         if mtp := weights.model.mtp:
             for _ in range(max((seq.num_drafts for seq in sequences), default=0), num_mtp_passes):
                 mtp.serve_other_groups()
@@ -294,35 +307,37 @@ class ModelRunner:
         return drafts
 
     def _run_early_stage(self, weights: Weights, sequences: list[ScheduledSequence]) -> None:
-        model = weights.model
         if not sequences:
-            return model.serve_other_groups()
+            return weights.model.serve_other_groups()
         drafts, received = self._ring.receive(sequences)
-        experts = [received.experts] if received and received.experts is not None else []
-        batch = weights.batch_runner.lay_out(_WeightsBatch(weights, sequences, drafts).rows)
-        if self.config.options.enable_return_routed_experts:
-            batch = batch._replace(experts_to_pass_on=experts)
-        activations = model.forward_layers(received or Activations(model.embed(batch)), batch)
-        activations = activations._replace(experts=torch.cat(experts, 1) if experts else None)
+        activations = self._run_stage(weights, _WeightsBatch(weights, sequences, drafts).rows, received)
         self._ring.send(sequences, Handed(drafts, activations))
 
-    def _finish(self, begun: _WeightsBatch) -> list[StepResult]:
+    def _verify(self, begun: _WeightsBatch) -> Callable[[], list[StepResult]]:
         model, batch_runner, rows = begun.weights.model, begun.weights.batch_runner, begun.rows
         if not rows:
             model.serve_other_groups()
-            return []
+            return list
         if self.stage.is_first:
             hidden = batch_runner.run(model.forward, rows)
         else:
-            hidden = self._run_last_stage(model, batch_runner.lay_out(rows), begun.sequences)
+            hidden = self._run_stage(begun.weights, rows, self._ring.receive(begun.sequences).activations).hidden
         if self.draft_model:  # its fields are in the same pages, so it must see every row too
             batch_runner.run(self.draft_model.forward, rows)
-        return self._verifier(model, begun.sequences, begun.drafts, hidden)
+        return self._verifier.launch(model, begun.sequences, begun.drafts, hidden)
 
-    def _run_last_stage(self, model: Model, batch: Batch, sequences: list[ScheduledSequence]) -> Tensor:
-        received = self._ring.receive(sequences).activations
-        if received and received.experts is not None:
-            fields, width = self.pool.fields_of("target"), received.experts.shape[1]
-            columns = self.config.model.routed_experts.first_columns(fields, width)
-            self.ops.write(columns, batch.slots, received.experts.view(columns.dtype))
-        return model.forward(batch, received)
+    def _run_stage(self, weights: Weights, rows: list[SequenceRows], received: Activations | None) -> Activations:
+        """One of several."""
+        if weights.recorded_stage and weights.batch_runner.num_recorded_rows(rows):
+            return weights.recorded_stage.run(rows, received)
+        model, batch = weights.model, weights.batch_runner.lay_out(rows)
+        experts = [received.experts] if received and received.experts is not None else []
+        if self.stage.is_last:
+            for chosen in experts:
+                columns = self.config.model.routed_experts.first_columns(self.pool.fields_of("target"), chosen.shape[1])
+                self.ops.write(columns, batch.slots, chosen.view(columns.dtype))
+            return Activations(model.forward(batch, received))
+        if self.config.options.enable_return_routed_experts:
+            batch = batch._replace(experts_to_pass_on=experts)
+        activations = model.forward_layers(received or Activations(model.embed(batch)), batch)
+        return activations._replace(experts=torch.cat(experts, 1) if experts else None)

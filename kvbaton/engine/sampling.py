@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs. A sample depends only on the parameters and on the tokens before it."""
+"""From logits to tokens. A sample depends only on the parameters and on the tokens before it."""
 
 from typing import NamedTuple
 
@@ -9,48 +9,51 @@ from torch import Tensor
 from kvbaton.engine.device import SampledTokens, upload
 from kvbaton.engine.grammar import GrammarMatchers
 from kvbaton.engine.penalties import TokenHistory
-from kvbaton.engine.sequence import Logprob, SamplingParams
+from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.engine.summaries import SummaryCache
 from kvbaton.kernels.ops import Draws, Ops
 
 
-class SampleRow(NamedTuple):
-    """What a row of logits follows: a sequence's tokens, and then these drafts."""
+class SampleRows(NamedTuple):
+    """A sequence's rows of logits. The last follows all these drafts, and each earlier one a draft fewer."""
 
     seq: ScheduledSequence
     drafts: list[int]
+    num_rows: int = 1
+
+    @property
+    def params(self) -> SamplingParams:
+        assert self.seq.params is not None
+        return self.seq.params
+
+    @property
+    def depths(self) -> range:
+        return range(len(self.drafts) + 1 - self.num_rows, len(self.drafts) + 1)
+
+
+def _ids(tokens: list[int], logits: Tensor) -> Tensor:
+    """A draft head's logits may stop short of the vocabulary."""
+    return upload([token for token in tokens if token < len(logits)], logits.device, np.int64)
 
 
 def _forbid_stopping(logits: Tensor, params: SamplingParams) -> None:
-    others = logits.clone()
-    others[[token for token in params.stop_token_ids if token < len(logits)]] = -torch.inf
-    if others.max() > -torch.inf:  # a grammar that has ended allows nothing else
-        logits.copy_(others)
+    others = logits.index_fill(0, _ids(list(params.stop_token_ids), logits), -torch.inf)
+    torch.where(others.max() > -torch.inf, others, logits, out=logits)  # a grammar that has ended allows nothing else
 
 
-def _allow_only(logits: Tensor, tokens: tuple[int, ...]) -> None:
-    ids = np.array(tokens)
-    forbidden = np.ones(len(logits), np.bool_)
-    forbidden[ids[ids < len(logits)]] = False
-    logits.masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
+def _allow_only(logits: Tensor, allowed: np.ndarray) -> None:
+    logits.masked_fill_(upload(~allowed[: len(logits)], logits.device, np.bool_), -torch.inf)
 
 
 def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    below_min_tokens = len(seq.tokens) - seq.prompt_length < params.min_tokens
+    below_min_tokens = params.min_tokens and len(seq.tokens) - seq.prompt_length < params.min_tokens
     return bool(has_penalty or below_min_tokens or params.logit_bias or params.allowed_token_ids or params.grammar)
 
 
-def _lowest_kept(logits: Tensor, params: SamplingParams) -> float:
-    """The lowest logit that top-k, top-p and min-p leave, as `Ops.sample` defines them."""
-    if not params.top_k and params.top_p >= 1 and not params.min_p:
-        return -torch.inf
-    ranked = np.sort(logits.cpu().numpy())[::-1].astype(np.float64)
-    ranked = ranked[ranked >= ranked[(params.top_k or len(ranked)) - 1]]
-    weights = np.exp((ranked - ranked[0]) / params.temperature)
-    within_top_p = (weights.cumsum() - weights < params.top_p * weights.sum()) | (params.top_p >= 1)
-    return float(ranked[within_top_p & (weights >= params.min_p)][-1])
+def _filters(params: SamplingParams) -> tuple[float, ...]:
+    return params.temperature, params.top_k, params.top_p, params.min_p
 
 
 class Sampler:
@@ -58,81 +61,63 @@ class Sampler:
         self._ops = ops
         self._grammars = grammars
         self._sampled = sampled
+        self._vocab_size = vocab_size
         self._histories = SummaryCache(lambda seq: TokenHistory(seq, vocab_size, ops.device))
 
     def keep_only(self, sequences: list[ScheduledSequence]) -> None:
         self._histories.keep_only(sequences)
 
-    def sample(self, logits: Tensor, rows: list[SampleRow]) -> list[int]:
-        """Returns the tokens, or on a GPU their placeholders."""
-        processed = logits
-        filters, counters = [], []
-        for index, (seq, drafts) in enumerate(rows):
-            params = seq.params
-            assert params is not None
-            if _needs_processing(seq, params):
-                if processed is logits:
-                    processed = logits.clone()  # logprobs are taken from the originals
-                self._process(processed[index], seq, params, drafts)
-            filters.append((params.temperature, params.top_k, params.top_p, params.min_p))
-            counters.append((params.seed, len(seq.tokens) + len(drafts)))
-        draws = Draws(upload(filters, logits.device, np.float32), upload(counters, logits.device, np.int64))
-        return self._sampled.add(self._ops.sample(processed, draws))
-
-    def _process(self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int]) -> None:
-        """Bias, penalties, masks and `min_tokens`, in place. They need the drafts, so a GPU's host waits here.
-
-        A draft head's logits may stop short of the vocabulary.
-        """
-        history = self._histories.get(seq)
-        drafts = self._sampled.to_host(drafts)
-        answer = history.answer(drafts)
-        if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
-            logits[[token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
-        history.penalize(logits, drafts)
-        if params.allowed_token_ids:
-            _allow_only(logits, params.allowed_token_ids)
-        if params.grammar:
-            allowed = self._grammars.allowed_tokens(seq.id, params.grammar, answer, num_drafts=len(drafts))
-            logits.masked_fill_(~allowed[: len(logits)].to(logits.device), -torch.inf)
-        if len(answer) < params.min_tokens:
-            _forbid_stopping(logits, params)
-
-    def as_sampled(self, logits: Tensor, seq: ScheduledSequence, tokens: list[int]) -> Tensor:
-        """The logits of the distributions that a step's tokens were drawn from. A greedy one is left unscaled."""
-        params = seq.params
-        assert params is not None
-        processed = logits.clone()
-        for index, (row, token) in enumerate(zip(processed, tokens, strict=True)):
-            if _needs_processing(seq, params):
-                self._process(row, seq, params, tokens[:index])
-            if params.temperature:
-                # The kernel sums in another order, so at the very edge of top-p it may have kept one token more.
-                row.masked_fill_(row < min(_lowest_kept(row, params), row[token].item()), -torch.inf)
-                row /= params.temperature
+    def process(self, logits: Tensor, batch: list[SampleRows], drafting: bool = False) -> Tensor:
+        """Bias, penalties, masks and `min_tokens`. The originals are left as they are, for logprobs."""
+        processed, row = logits, 0
+        for rows in batch:
+            if _needs_processing(rows.seq, rows.params):
+                processed = logits.clone() if processed is logits else processed
+                for index, depth in enumerate(rows.depths, row):
+                    self._process(processed[index], rows.seq, rows.params, rows.drafts[:depth], drafting)
+            row += rows.num_rows
         return processed
 
-    def logprobs(self, logits: Tensor, tokens: list[int], num_alternatives: int) -> list[Logprob]:
-        rows = zip(self._ops.log_softmax(logits), tokens, strict=True)
-        return [Logprob(row[token].item(), _top_logprobs(row, num_alternatives)) for row, token in rows]
+    def sample(self, logits: Tensor, batch: list[SampleRows]) -> list[int]:
+        """Returns the tokens, or on a GPU their placeholders."""
+        filters: list[float] = []
+        counters: list[int] = []
+        for seq, drafts, num_rows in batch:
+            assert seq.params is not None
+            filters += _filters(seq.params) * num_rows
+            last = len(seq.tokens) + len(drafts)
+            for position in range(last + 1 - num_rows, last + 1):
+                counters += seq.params.seed, position
+        device = logits.device
+        draws = Draws(upload(filters, device, np.float32).view(-1, 4), upload(counters, device, np.int64).view(-1, 2))
+        return self._sampled.add(self._ops.sample(logits, draws))
 
-    def prompt_logprobs(self, logits: Tensor, tokens: list[int], num_alternatives: int) -> list[Logprob]:
-        rows = zip(self._ops.log_softmax(logits), tokens, strict=True)
-        return [
-            Logprob(row[token].item(), _top_logprobs(row, num_alternatives), _rank(row, token)) for row, token in rows
-        ]
+    def _process(
+        self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int], drafting: bool
+    ) -> None:
+        """Only a grammar needs the drafts on the host. A GPU's later drafts do without it, to save a wait for each."""
+        history = self._histories.get(seq)
+        if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
+            tokens, values = zip(*bias, strict=True)
+            logits[_ids(list(tokens), logits)] += upload(values, logits.device, np.float32)
+        if history.has_penalties:
+            history.penalize(logits, self._sampled.tensor(drafts).long())
+        if params.allowed_token_ids:
+            allowed = np.zeros(self._vocab_size, np.bool_)
+            allowed[list(params.allowed_token_ids)] = True
+            _allow_only(logits, allowed)
+        if params.grammar and not (drafting and drafts and self._sampled.on_device):
+            answer = history.answer(self._sampled.to_host(drafts))
+            _allow_only(logits, self._grammars.allowed_tokens(seq.id, params.grammar, answer, len(drafts)).numpy())
+        if len(seq.tokens) - seq.prompt_length + len(drafts) < params.min_tokens:
+            _forbid_stopping(logits, params)
 
-
-def _rank(row: Tensor, token: int) -> int:
-    """Ties go to the lower id."""
-    return 1 + int((row[:token] >= row[token]).sum() + (row[token:] > row[token]).sum())
-
-
-def _top_logprobs(row: Tensor, count: int) -> list[tuple[int, float]]:
-    """Ties go to the lower id, which `topk` alone does not promise. Tokens that cannot be sampled are left out."""
-    if not count:
-        return []
-    threshold = row.topk(min(count, len(row))).values[-1]
-    candidates = ((row >= threshold) & (row > -torch.inf)).nonzero()[:, 0]
-    best = candidates[row[candidates].sort(descending=True, stable=True).indices[:count]]
-    return list(zip(best.tolist(), row[best].tolist(), strict=True))
+    def as_sampled(self, processed: Tensor, params: SamplingParams, tokens: list[int]) -> Tensor:
+        """The logits of the distributions that those tokens were drawn from. A greedy one is left unscaled."""
+        if not params.temperature:
+            return processed
+        filters = upload([_filters(params)] * len(tokens), processed.device, np.float32)
+        # A kernel sums in its own order, so at the very edge of top-p it may have kept one token more.
+        own = processed.gather(1, self._sampled.tensor(tokens).long()[:, None])
+        lowest = torch.minimum(self._ops.lowest_kept(processed, filters)[:, None], own)
+        return processed.masked_fill(processed < lowest, -torch.inf) / params.temperature

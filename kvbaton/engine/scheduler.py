@@ -4,7 +4,7 @@ from bisect import insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -29,6 +29,11 @@ class SchedulerConfig:
     fixed_draft_depth: int | None = 0  # None: tuned while serving
     prefix_caching: bool = True
     num_stages: int = 1  # of the pipeline, which is how many steps can be in flight
+    overlaps_steps: bool = False  # with one stage: each step is planned while the one before runs
+
+    @property
+    def num_steps_in_flight(self) -> int:
+        return self.num_stages + self.overlaps_steps
 
 
 class Admission(NamedTuple):
@@ -77,6 +82,7 @@ class Scheduler:
 
     With pipeline stages, each `update` ends the oldest of several steps. A prompt's chunks follow one another through
     them. A sequence that samples is in one at a time, so those are spread evenly over the steps.
+    Overlapping steps end in the same way, but such a sequence is in both: see `Lookahead`.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -92,7 +98,9 @@ class Scheduler:
             SequenceStatus.RUNNING: self.running,
         }
         # Oldest first. `schedule` fills the last, and `update` empties the first and makes it the last.
-        self._steps = deque(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)) for _ in range(config.num_stages))
+        self._steps = deque(
+            _StepInFlight(DraftDepthTuner(config.fixed_draft_depth)) for _ in range(config.num_steps_in_flight)
+        )
         self._about_to_yield: list[Sequence] = []  # they get no new step, so that all can be retracted together
         self.capacity = config.num_pages * config.page_size  # for one sequence, in tokens. The caller may lower it
         self.num_retractions = 0
@@ -234,7 +242,7 @@ class Scheduler:
         shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
         decoding = [seq for seq in candidates if seq.params and not seq.num_missing]
         batch_size = cdiv(len(decoding), self.config.num_stages)
-        batch = set([seq for seq in decoding if not seq.num_in_flight][:batch_size])
+        batch = set([seq for seq in decoding if not seq.num_in_flight or self._can_follow_itself(seq)][:batch_size])
         depth = step.tuner.choose(len(shares) + len(batch))
         for seq in candidates:
             if seq.status is not SequenceStatus.RUNNING:
@@ -243,14 +251,16 @@ class Scheduler:
                 continue  # so that it can be retracted, once its chunks are through
             if seq in shares:
                 self._schedule(seq, shares[seq], num_drafts=0, plan=plan)
+            elif seq.params and seq in batch and seq.num_in_flight:
+                self._schedule_ahead(seq, seq.params, depth, plan)
             elif seq.params and seq in batch:
-                self._schedule(seq, 1, _num_drafts(seq, seq.params, depth), plan)
+                self._schedule(seq, 1, _num_drafts(seq, depth), plan)
         return plan
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
         """Take in the oldest step's results. The caller removes the sequences that have finished."""
         self._about_to_yield = []  # `admit` will say again
-        for step in self._steps:
+        for step in islice(self._steps, self.config.num_stages):
             step.seconds += seconds
         oldest = self._steps.popleft()
         self._steps.append(_StepInFlight(oldest.tuner))
@@ -266,6 +276,8 @@ class Scheduler:
             if seq.status is SequenceStatus.REMOVED:
                 self.remove(seq)
                 continue
+            if scheduled.samples:  # one that was planned ahead has only now a start
+                scheduled = scheduled._replace(start=seq.num_computed, stop=seq.num_computed + 1)
             _advance(seq, scheduled, result)
             for index in range(scheduled.start // seq.page_size, seq.next_page_index):
                 page, key = seq.pages[index], seq.page_key(index)
@@ -348,6 +360,22 @@ class Scheduler:
         )
         plan.sequences.append(scheduled)
 
+    def _can_follow_itself(self, seq: Sequence) -> bool:
+        return self.config.overlaps_steps and seq.num_left > 1
+
+    def _schedule_ahead(self, seq: Sequence, params: SamplingParams, depth: int, plan: StepPlan) -> None:
+        """With pages for wherever the running step may leave it. If they are not free, it waits for that step."""
+        running = self._steps[0].sequences[seq]
+        start, num_drafts = seq.num_computed + 1, min(depth, seq.num_left - 2)
+        most_tokens = min(start + running.num_drafts + 1 + num_drafts, seq.prompt_length + params.max_tokens - 1)
+        num_needed = seq.num_pages_for(most_tokens) - len(seq.pages)
+        if most_tokens <= self.capacity and num_needed <= self.allocator.num_available:
+            self._grow(seq, most_tokens, plan)
+            seq.num_in_flight += 1
+            ahead = running._replace(start=start, stop=start + 1, num_drafts=num_drafts, copy_from=None)
+            self._steps[-1].sequences[seq] = ahead
+            plan.sequences.append(ahead)
+
     def _retract_last(self, for_seq: Sequence) -> bool:
         """Returns whether there was one after `for_seq`, and no step had it."""
         last = self.running[-1]
@@ -417,11 +445,10 @@ def _can_retract(seq: Sequence) -> bool:
     return seq.status is SequenceStatus.RUNNING and seq.params is not None
 
 
-def _num_drafts(seq: Sequence, params: SamplingParams, depth: int) -> int:
+def _num_drafts(seq: Sequence, depth: int) -> int:
     if seq.num_computed == 0:  # a one-token prompt has no hidden state to draft from
         return 0
-    num_left = seq.prompt_length + params.max_tokens - len(seq.tokens)
-    return max(0, min(depth, num_left - 1))  # the step yields one token more than it accepts
+    return max(0, min(depth, seq.num_left - 1))  # the step yields one token more than it accepts
 
 
 def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) -> None:

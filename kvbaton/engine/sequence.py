@@ -129,6 +129,11 @@ class Sequence:
         return self.num_cacheable - self.num_computed
 
     @property
+    def num_left(self) -> int:
+        """How many more tokens it may generate."""
+        return self.prompt_length + self.params.max_tokens - len(self.tokens) if self.params else 0
+
+    @property
     def num_unscheduled(self) -> int:
         """Of the missing tokens."""
         return max(0, self.num_missing - self.num_in_flight)

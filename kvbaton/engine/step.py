@@ -1,6 +1,7 @@
 """What the scheduler and the runner say to each other, as plain data."""
 
 from dataclasses import dataclass, field
+from operator import eq
 from typing import Any, NamedTuple
 
 from kvbaton.engine.sequence import Logprob, SamplingParams
@@ -24,8 +25,12 @@ class ScheduledSequence(NamedTuple):
     copy_from: int | None = None  # first copy this shared page to the one that `start` is in
     root_key: bytes = b""  # which weights; by default, the newest
 
+    def with_lists(self, tokens: list[int], pages: list[int]) -> "ScheduledSequence":
+        """As `_replace`, which takes four times as long."""
+        return ScheduledSequence(self.id, tokens, pages, *self[3:])
 
-@dataclass
+
+@dataclass(slots=True)
 class StepResult:
     """What a step did for one sequence."""
 
@@ -34,8 +39,14 @@ class StepResult:
     logprobs: list[Logprob] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
     error: str | None = None
     routed_experts: bytes = b""  # of the rows that were committed; with the first token, of the prompt too
-    hidden: Any = None  # the final hidden states of the rows that were committed
+    batch_hidden: Any = None  # the final hidden states of the whole batch
+    rows: range = range(0)  # this sequence's there, but for its drafts
+
+    @property
+    def hidden(self) -> Any:
+        """Of the rows that were committed."""
+        return self.batch_hidden[self.rows.start : self.rows.stop + self.num_accepted]
 
     @property
     def num_accepted(self) -> int:
-        return sum(draft == token for draft, token in zip(self.drafts, self.tokens, strict=False))
+        return sum(map(eq, self.drafts, self.tokens))

@@ -1,6 +1,9 @@
 """A step as its changes since the step before, so that what goes to the other ranks does not grow with the context."""
 
-from collections import ChainMap, deque
+from collections import deque
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from kvbaton.engine.step import ScheduledSequence
@@ -28,7 +31,8 @@ class SequenceDelta(NamedTuple):
     seq: ScheduledSequence  # with only the tokens and the pages that follow those
 
 
-class _Sent(NamedTuple):
+@dataclass(slots=True)
+class _Sent:
     tokens: list[int]  # the sequence's own list, which only ever grows
     num_tokens: int
     pages: list[int]  # a copy
@@ -41,20 +45,19 @@ class StepEncoder:
     """
 
     def __init__(self, num_stages: int = 1) -> None:
-        self._sent: deque[dict[str, _Sent]] = deque(maxlen=num_stages)  # the latest first
+        self._sent: deque[dict[str, _Sent]] = deque([{}], num_stages)  # oldest first
 
     def encode(self, sequences: list[ScheduledSequence]) -> list[SequenceDelta]:
-        before = ChainMap(*self._sent)
-        self._sent.appendleft({})
-        deltas = []
+        before, now, deltas = reduce(or_, self._sent), {}, []
         for seq in sequences:
             sent = before.get(seq.id)
             if sent is None or sent.tokens is not seq.tokens:  # an id may be used again, for other tokens
                 sent = _Sent(seq.tokens, num_tokens=0, pages=[])
             num_pages_kept = catch_up(sent.pages, seq.pages)
-            rest = seq._replace(tokens=seq.tokens[sent.num_tokens :], pages=seq.pages[num_pages_kept:])
+            rest = seq.with_lists(seq.tokens[sent.num_tokens :], seq.pages[num_pages_kept:])
             deltas.append(SequenceDelta(sent.num_tokens, num_pages_kept, rest))
-            self._sent[0][seq.id] = _Sent(seq.tokens, len(seq.tokens), sent.pages)
+            sent.num_tokens, now[seq.id] = len(seq.tokens), sent
+        self._sent.append(now)
         return deltas
 
 
@@ -62,16 +65,16 @@ class StepDecoder:
     """It extends a sequence's lists in place, as the scheduler does, because the runner's caches know it by them."""
 
     def __init__(self, num_stages: int = 1) -> None:
-        self._received: deque[dict[str, ScheduledSequence]] = deque(maxlen=num_stages)  # the latest first
+        self._received: deque[dict[str, ScheduledSequence]] = deque([{}], num_stages)  # oldest first
 
     def decode(self, deltas: list[SequenceDelta]) -> list[ScheduledSequence]:
-        before, sequences = ChainMap(*self._received), []
+        before, sequences = reduce(or_, self._received), []
         for num_tokens_kept, num_pages_kept, seq in deltas:
             tokens = before[seq.id].tokens if num_tokens_kept else []
             pages = before[seq.id].pages if num_pages_kept else []
             assert (len(tokens), len(pages)) == (num_tokens_kept, num_pages_kept), "a step was missed"
             tokens += seq.tokens
             pages += seq.pages
-            sequences.append(seq._replace(tokens=tokens, pages=pages))
-        self._received.appendleft({seq.id: seq for seq in sequences})
+            sequences.append(seq.with_lists(tokens, pages))
+        self._received.append({seq.id: seq for seq in sequences})
         return sequences

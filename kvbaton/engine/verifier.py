@@ -1,31 +1,55 @@
 """The end of a step: from a batch's final hidden states to each sequence's result."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.pool import ModelFields
-from kvbaton.engine.device import SampledTokens, upload
+from kvbaton.engine.device import SampledTokens, download, upload
 from kvbaton.engine.grammar import GrammarMatchers
+from kvbaton.engine.logprobs import LogprobTable
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.engine.sampling import Sampler, SampleRow
+from kvbaton.engine.sampling import Sampler, SampleRows
 from kvbaton.engine.speculative.carries import carry_pages
 from kvbaton.engine.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 
+SCORED_ROWS = 128  # of a prompt, whose logits are held at once
 
-class _Entry(NamedTuple):
+
+class _Scored(NamedTuple):
+    finite: Tensor
+    table: LogprobTable
+
+
+@dataclass(slots=True)
+class _Entry:
     seq: ScheduledSequence
     result: StepResult
     first_row: int  # in the batch
+    first_sample: int = 0  # among the rows that are sampled
+    first_reported: int = 0  # among those whose logprobs are reported
+    scored: list[_Scored] = field(default_factory=list)
 
 
 class _Verified(NamedTuple):
     """A row for each pending token and each draft. The lists may hold placeholders."""
 
-    logits: Tensor
     samples: list[int]
     finite: list[int]  # whether the row's logits are
+    logprobs: LogprobTable | None
+
+
+def _read_scores(parts: list[_Scored], num_alternatives: int, result: StepResult) -> None:
+    if all(part.finite.numpy().all() for part in parts):
+        for part in parts:
+            result.logprobs += part.table.read(slice(None), num_alternatives)
+    else:
+        result.error = NAN_LOGITS_ERROR
 
 
 class Verifier:
@@ -45,94 +69,121 @@ class Verifier:
         self._fields = fields
         self._routed_experts = routed_experts
 
-    def __call__(
+    def launch(
         self, model: Model, sequences: list[ScheduledSequence], drafts: list[list[int]], hidden: Tensor
-    ) -> list[StepResult]:
+    ) -> Callable[[], list[StepResult]]:
+        """Returns what reads the results, once the host has waited for the device."""
         entries, num_rows = [], 0
         for seq, own_drafts in zip(sequences, drafts, strict=True):
-            entries.append(_Entry(seq, StepResult(drafts=own_drafts), first_row=num_rows))
-            num_rows += seq.stop - seq.start + len(own_drafts)
+            rows = range(num_rows, num_rows + seq.stop - seq.start)
+            entries.append(_Entry(seq, StepResult(own_drafts, batch_hidden=hidden, rows=rows), num_rows))
+            num_rows = rows.stop + len(own_drafts)
         sampling = [entry for entry in entries if entry.seq.samples]
-        verified = self._verify(model, hidden, sampling) if sampling else _Verified(hidden[:0], [], [])
+        verified = self._verify(model, hidden, sampling) if sampling else _Verified([], [], None)
         if model.mtp:
             pages = carry_pages(sequences, drafts, verified.samples, self._sampled, self._fields.page_size)
             model.ops.write(model.mtp.carry, pages, hidden)
-
-        self._sampled.wait()
-        self._accept(model, sampling, verified, hidden)
-        for seq, result, first_row in entries:
-            num_committed = seq.stop - seq.start + result.num_accepted
-            result.hidden = hidden[first_row : first_row + num_committed]
-            if seq.score_from is not None:
-                self._score_prompt(model, seq, result, seq.score_from)
-            if result.tokens and seq.params and seq.params.routed_experts:
-                result.routed_experts = self._read_experts(seq, seq.start + len(result.tokens))
-        return [entry.result for entry in entries]
+        for entry in entries:
+            if entry.seq.score_from is not None:
+                self._score_prompt(model, entry, hidden, max(entry.seq.start, entry.seq.score_from))
+        return partial(self._results, model, entries, verified, hidden)
 
     def _verify(self, model: Model, hidden: Tensor, entries: list[_Entry]) -> _Verified:
         """Sample after each pending token, and after each draft."""
-        rows, row_indices = [], []
-        for seq, result, first_row in entries:
-            for count in range(len(result.drafts) + 1):
-                rows.append(SampleRow(seq, result.drafts[:count]))
-                row_indices.append(first_row + count)
-        if len(rows) < len(hidden):  # the batch has prompt rows too
-            hidden = model.ops.read(hidden[:, None], upload(row_indices, hidden.device))
+        rows: list[SampleRows] = []
+        indices: list[int] = []
+        for entry in entries:
+            drafts, entry.first_sample = entry.result.drafts, len(indices)
+            rows.append(SampleRows(entry.seq, drafts, num_rows=len(drafts) + 1))
+            indices += range(entry.first_row, entry.first_row + len(drafts) + 1)
+        if len(indices) < len(hidden):  # the batch has prompt rows too
+            hidden = model.ops.read(hidden[:, None], upload(indices, hidden.device))
         logits = model.logits(hidden)
-        samples = self._sampler.sample(logits, rows)
-        return _Verified(logits, samples, self._sampled.add(model.ops.finite_rows(logits)))
+        processed = self._sampler.process(logits, rows)
+        samples = self._sampler.sample(processed, rows)
+        finite = self._sampled.add(model.ops.finite_rows(logits))
+        return _Verified(samples, finite, self._report(model, entries, logits, processed, samples))
 
-    def _accept(self, model: Model, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> None:
-        """Keep each sequence's samples up to and including the first that differs from its draft.
+    def _report(
+        self, model: Model, entries: list[_Entry], logits: Tensor, processed: Tensor, samples: list[int]
+    ) -> LogprobTable | None:
+        """For each row that may turn out to be kept, of the sequences that ask."""
+        parts: list[Tensor] = []
+        tokens: list[int] = []
+        most_alternatives = 0
+        for entry in entries:
+            params, drafts, first = entry.seq.params, entry.result.drafts, entry.first_sample
+            if params is None or params.logprobs is None:
+                continue
+            rows = slice(first, first + len(drafts) + 1)
+            if not self._sampled.on_device:  # the host knows already which drafts were right
+                rows = slice(first, first + StepResult(drafts, samples[rows]).num_accepted + 1)
+            if params.processed_logprobs:
+                parts.append(self._sampler.as_sampled(processed[rows], params, samples[rows]))
+            else:
+                parts.append(logits[rows])
+            entry.first_reported = len(tokens)
+            tokens += samples[rows]
+            most_alternatives = max(most_alternatives, params.logprobs)
+        if not parts:
+            return None
+        return LogprobTable(model.ops.log_softmax(torch.cat(parts)), self._sampled.tensor(tokens), most_alternatives)
+
+    def _score_prompt(self, model: Model, entry: _Entry, hidden: Tensor, first: int) -> None:
+        seq = entry.seq
+        assert seq.params is not None
+        for start in range(first, seq.stop, SCORED_ROWS):
+            next_tokens = seq.tokens[start + 1 : min(start + SCORED_ROWS, seq.stop) + 1]
+            logits = model.logits(hidden[entry.first_row + start - seq.start :][: len(next_tokens)])
+            tokens, num_alternatives = upload(next_tokens, hidden.device), seq.params.prompt_logprobs or 0
+            table = LogprobTable(model.ops.log_softmax(logits), tokens, num_alternatives, ranked=True)
+            entry.scored.append(_Scored(download(model.ops.finite_rows(logits)), table))
+
+    def _results(self, model: Model, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> list[StepResult]:
+        samples, finite = self._sampled.to_host(verified.samples), self._sampled.to_host(verified.finite)
+        for entry in entries:
+            seq, result, params = entry.seq, entry.result, entry.seq.params
+            if seq.samples:
+                self._accept(model, entry, samples, finite, hidden)
+            if params is None:
+                continue
+            if verified.logprobs and result.tokens and params.logprobs is not None:
+                rows = slice(entry.first_reported, entry.first_reported + len(result.tokens))
+                result.logprobs = verified.logprobs.read(rows, params.logprobs)
+            if entry.scored:
+                _read_scores(entry.scored, params.prompt_logprobs or 0, result)
+            if result.tokens and params.routed_experts:
+                result.routed_experts = self._read_experts(seq, seq.start + len(result.tokens))
+        return [entry.result for entry in entries]
+
+    def _accept(self, model: Model, entry: _Entry, samples: list[int], finite: list[int], hidden: Tensor) -> None:
+        """Keep the sequence's samples up to and including the first that differs from its draft.
 
         They also end before a row whose logits are not finite. Only the pending token's row fails a request. If a
         draft's row is the bad one, that draft is pending in the next step, so the request fails after the same
         tokens as it would without speculation.
         """
-        samples = self._sampled.to_host(verified.samples)
-        finite = self._sampled.to_host(verified.finite)
-        row = 0
-        for entry in entries:
-            seq, result, _ = entry
-            assert seq.params is not None
-            result.drafts = self._sampled.to_host(result.drafts)
-            for index, draft in enumerate([*result.drafts, None], row):
-                if not finite[index]:
-                    self._rewind_carry(model, entry, hidden)
-                    break
-                token = samples[index]
-                result.tokens.append(token)
-                if token != draft or token in seq.params.stop_token_ids:
-                    break
-            if result.tokens and seq.params.logprobs is not None:
-                kept = verified.logits[row : row + len(result.tokens)]
-                if seq.params.processed_logprobs:
-                    kept = self._sampler.as_sampled(kept, seq, result.tokens)
-                result.logprobs = self._sampler.logprobs(kept, result.tokens, seq.params.logprobs)
-            grammar_error = self._grammars.errors.pop(seq.id, None)
-            result.error = grammar_error if result.tokens else NAN_LOGITS_ERROR
-            row += len(result.drafts) + 1
+        seq, result = entry.seq, entry.result
+        assert seq.params is not None
+        result.drafts = self._sampled.to_host(result.drafts)
+        for index, draft in enumerate([*result.drafts, None], entry.first_sample):
+            if not finite[index]:
+                self._rewind_carry(model, entry, hidden)
+                break
+            token = samples[index]
+            result.tokens.append(token)
+            if token != draft or token in seq.params.stop_token_ids:
+                break
+        grammar_error = self._grammars.errors.pop(seq.id, None)
+        result.error = grammar_error if result.tokens else NAN_LOGITS_ERROR
 
     def _rewind_carry(self, model: Model, entry: _Entry, hidden: Tensor) -> None:
         """The device took a bad row to be committed. The page may yet be shared, so it gets the last good row's."""
-        seq, result, first_row = entry
-        if model.mtp and result.tokens:
-            last = len(result.tokens) - 1
-            page = seq.pages[(seq.start + last) // self._fields.page_size]
-            model.ops.write(model.mtp.carry, upload([page], hidden.device), hidden[first_row + last][None])
+        if model.mtp and entry.result.tokens:
+            last = len(entry.result.tokens) - 1
+            page = entry.seq.pages[(entry.seq.start + last) // self._fields.page_size]
+            model.ops.write(model.mtp.carry, upload([page], hidden.device), hidden[entry.first_row + last][None])
             self._sampled.wait()
-
-    def _score_prompt(self, model: Model, seq: ScheduledSequence, result: StepResult, score_from: int) -> None:
-        assert seq.params is not None
-        first = max(seq.start, score_from)
-        if first >= seq.stop:
-            return
-        logits = model.logits(result.hidden[first - seq.start :])
-        if model.ops.finite_rows(logits).all():
-            next_tokens = seq.tokens[first + 1 : seq.stop + 1]
-            result.logprobs = self._sampler.prompt_logprobs(logits, next_tokens, seq.params.prompt_logprobs or 0)
-        else:
-            result.error = NAN_LOGITS_ERROR
 
     def _read_experts(self, seq: ScheduledSequence, stop: int) -> bytes:
         start = 0 if len(seq.tokens) == seq.prompt_length else seq.start

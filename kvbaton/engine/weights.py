@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.batch import BatchRunner
+from kvbaton.engine.distributed.recorded_stage import RecordedStage
 from kvbaton.engine.fingerprint import Fingerprint
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.speculative.drafters import Drafter
@@ -26,6 +27,7 @@ class Weights(NamedTuple):
     model: Model
     batch_runner: BatchRunner
     drafter: Drafter
+    recorded_stage: RecordedStage | None
 
 
 class KeepNothing:

@@ -15,9 +15,9 @@ def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "flo
 
         return CpuOps(threads, dtype)
     if name == "triton":
-        from kvbaton.kernels.triton.backend import TritonOps
+        from kvbaton.kernels.triton.backend import TritonOps, open_launcher
 
-        return TritonOps(device, dtype)
+        return TritonOps(open_launcher(device), dtype)
     if name == "reference":
         from kvbaton.kernels.reference import ReferenceOps
 

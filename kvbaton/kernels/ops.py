@@ -10,7 +10,7 @@ Imports no torch, so that a model family can be read by a process that will neve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 if TYPE_CHECKING:
@@ -43,6 +43,16 @@ class Rotation(NamedTuple):
     positions: Tensor
     table: Tensor
     interleaved: bool
+
+
+class Store(NamedTuple):
+    """The arguments of `Ops.store`."""
+
+    cache: Cache
+    slots: Tensor
+    x: Tensor
+    norming: Norming | None
+    rotation: Rotation | None
 
 
 class Rows(NamedTuple):
@@ -135,8 +145,11 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`[rows, inputs]` times a matrix, or `[rows, heads, inputs]` times a stack, head by head."""
 
-    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
-        """`silu(min(gate, limit)) * clamp(up, -limit, limit)`, for rows of `[gate, up]`."""
+    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
+        """`down` of `silu(min(gate, limit)) * clamp(up, -limit, limit)`, where `gate_up` gives `[gate, up]`."""
+
+    def join_heads(self, x: Tensor, by_head: Matrix, joint: Matrix, residual: Tensor | None) -> Tensor:
+        """`linear` with a stack, and then with one matrix on all the heads' results."""
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
@@ -155,8 +168,9 @@ class Ops(Protocol):
         weights: Tensor,
         residual: Tensor,
         limit: float = math.inf,
+        first: int = 0,
     ) -> Tensor:
-        """Add each row's chosen experts to the residual, in order. A choice outside the stack is another rank's."""
+        """Add each row's chosen `mlp`s to the residual, in order. The stack has only those from `first` on."""
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         """The sum that `experts` ends with. `places` says which row of `outputs` each choice has; -1 is none."""
@@ -165,6 +179,9 @@ class Ops(Protocol):
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         """RMS norm of the last of two or three dimensions; with a bias, layer norm."""
+
+    def norm_for(self, x: Tensor, norming: Norming, matrix: Matrix, stores: Sequence[Store] = ()) -> Tensor:
+        """`norm` of rows that go on to that matrix and must not be changed, and those stores of the same tokens."""
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
         """Rotate `[rows, heads, width]` in place. `table[position]` is the cosines, then the sines."""
@@ -178,11 +195,21 @@ class Ops(Protocol):
     def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
         """`norm`, then `rope` on as many leading columns as the table has, then `write`. May overwrite `x`."""
 
-    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+    def select(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        keys: Cache,
+        rows: Rows,
+        first: int,
+        k: int,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
         """The `k` positions in `first..position` with the highest `sum(weights * relu(query . key))` over heads.
 
         They come in ascending order, and ties go to the earlier position. A row that sees fewer than `k` keys
-        gets them all, and the rest of its line is unspecified.
+        gets them all, and the rest of its line is unspecified. A `DeviceOps` gives their slots in place of them.
+        A `rotation` is at the rows' positions, is first applied to the query's leading columns, and may overwrite them.
         """
 
     def attend(
@@ -193,10 +220,12 @@ class Ops(Protocol):
         first: int,
         selected: Tensor | None,
         scale: float,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         """Absorbed MLA over the selected positions, or over all of `first..position`: `[rows, heads, latent]`.
 
-        `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0.
+        `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0. `rotation` is for the other,
+        as in `select`.
         """
 
     def attend_window(
@@ -233,6 +262,9 @@ class Ops(Protocol):
         A row with NaN or infinity still gets one of its tokens, since a draft is fed back before the host sees it.
         """
 
+    def lowest_kept(self, logits: Tensor, filters: Tensor) -> Tensor:
+        """For each row whose temperature is above 0, a number that just those logits reach which `sample` keeps."""
+
     def finite_rows(self, logits: Tensor) -> Tensor:
         """An int32 for each row: 1 if it is free of NaN and infinities, or else 0."""
 
@@ -241,7 +273,12 @@ class Ops(Protocol):
 
 @runtime_checkable
 class DeviceOps(Ops, Protocol):
-    """A backend whose pool the host does not read in place."""
+    """A backend whose pool the host does not read in place. A result has the type of its residual."""
+
+    zero: Tensor  # a scalar in `--dtype`. As a residual it adds nothing, and only gives the result that type
+
+    def add_parts(self, parts: Tensor, residual: Tensor | None) -> Tensor:
+        """`[parts, size]`, added as a binary tree of neighbours, and then the residual. Each sum has their type."""
 
     def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
         """An int64 for each of these rows of `[pages, page_bytes]`."""

@@ -25,6 +25,7 @@ from kvbaton.kernels.ops import (
     Window,
 )
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_fp8
+from kvbaton.kernels.unfused import UnfusedOps
 
 
 class Dense(NamedTuple):
@@ -111,7 +112,7 @@ def _fold(state: np.ndarray, values: np.ndarray, scores: np.ndarray) -> np.ndarr
     return np.stack([higher, total * decay + share, weighted * decay + values * share]).astype(np.float32)
 
 
-class ReferenceOps:
+class ReferenceOps(UnfusedOps):
     numerics = "reference-1"
     device = torch.device("cpu")
 
@@ -167,7 +168,9 @@ class ReferenceOps:
         weights: Tensor,
         residual: Tensor,
         limit: float = math.inf,
+        first: int = 0,
     ) -> Tensor:
+        chosen = chosen - first if first else chosen
         out = residual.double()
         for row in range(len(x)):
             for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
@@ -216,7 +219,17 @@ class ReferenceOps:
         for field, part in zip(cache, quantize_fp8(x), strict=True) if isinstance(cache, Scaled) else [(cache, x)]:
             self.write(field, slots, part.float())
 
-    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+    def select(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        keys: Cache,
+        rows: Rows,
+        first: int,
+        k: int,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        self.rotate_query(query, rotation)
         out = torch.zeros(len(query), k, dtype=torch.int32)
         for row, position in enumerate(rows.positions.tolist()):
             visible = _gather(keys, rows, row, torch.arange(first, position + 1))
@@ -232,7 +245,9 @@ class ReferenceOps:
         first: int,
         selected: Tensor | None,
         scale: float,
+        rotation: Rotation | None = None,
     ) -> Tensor:
+        self.rotate_query(query[1], rotation)
         out = []
         for row, position in enumerate(rows.positions.tolist()):
             visible = torch.arange(first, position + 1)

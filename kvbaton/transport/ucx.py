@@ -1,10 +1,12 @@
 """One-sided UCX writes, through NIXL. One thread owns the agent: posting can block for a whole copy."""
 
+import logging
 import os
 import queue
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,6 +18,8 @@ import numpy as np
 
 from kvbaton.transport import ucx_log
 from kvbaton.transport.base import Range, Region
+
+log = logging.getLogger(__name__)
 
 # Between polls that found nothing to do. Each takes a core from a step, so they thin out as a wait goes on.
 _MIN_POLL_INTERVAL_S, _MAX_POLL_INTERVAL_S, _POLL_SHARE_OF_WAIT = 0.001, 0.005, 0.03
@@ -34,6 +38,8 @@ class _Posted(NamedTuple):
     peer: str
     handle: Any
     done: "Future[None]"
+    num_bytes: int
+    began: float
 
 
 def _memory_type(gpu: int | None) -> str:
@@ -69,6 +75,7 @@ class UcxTransport:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._posted: list[_Posted] = []
         self._peers: dict[str, float] = {}  # when each was last written to
+        self._num_writes: Counter[str] = Counter()  # that have ended, by peer
         self._expecting = self._closed = False
         self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
         self._thread.start()
@@ -133,7 +140,7 @@ class UcxTransport:
             targets = self._pieces(peer, [(r.target, r.size) for r in ranges])
             handle = agent.initialize_xfer("WRITE", sources, targets, name)
             agent.transfer(handle)
-            self._posted.append(_Posted(name, handle, done))
+            self._posted.append(_Posted(name, handle, done, sum(r.size for r in ranges), now))
         except Exception as error:  # NIXL's errors have no common base
             self._forget(name)
             done.set_exception(ConnectionError(f"UCX: {error}"))
@@ -148,14 +155,23 @@ class UcxTransport:
         with suppress(Exception):
             posted.handle.release()
         if state == "DONE":
+            self._report_rate(posted)
             posted.done.set_result(None)
         else:
             self._forget(posted.peer)
             posted.done.set_exception(ConnectionError(f"UCX: {state}"))
         return True
 
+    def _report_rate(self, posted: _Posted) -> None:
+        """Once for each peer, since UCX takes a slow way without failing. The first write also had to connect."""
+        self._num_writes[posted.peer] += 1
+        if self._num_writes[posted.peer] == 2:
+            rate = posted.num_bytes / (time.monotonic() - posted.began)
+            log.info("UCX wrote %.3g MB to a new peer at %.3g GB/s", posted.num_bytes / 1e6, rate / 1e9)
+
     def _forget(self, peer: str) -> None:
         """The next write connects afresh."""
+        del self._num_writes[peer]
         if self._peers.pop(peer, None) is not None:
             with suppress(Exception):  # NIXL drops a disconnected peer by itself
                 self._agent.remove_remote_agent(peer)

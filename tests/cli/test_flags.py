@@ -71,7 +71,7 @@ def test_a_bad_config_file_names_the_line(tmp_path, content, message):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_configs_parse(path):
-    assert options("serve", f"--config={path}").chunked_prefill_size > 0
+    assert options("serve", f"--config={path}").max_running_requests > 0
 
 
 def test_children_get_their_options_and_secrets_stay_off_the_command_line(monkeypatch):

@@ -5,6 +5,7 @@ from unittest import mock
 
 from kvbaton.cli import child as module
 from kvbaton.cli import launcher
+from kvbaton.engine.hardware import Gpu
 from kvbaton.server.options import ServerOptions
 
 
@@ -30,6 +31,6 @@ def test_the_wait_doubles_to_a_limit_and_a_healthy_spell_ends_it(monkeypatch):
 
 
 def test_gpus_are_dealt_out_in_turn_and_shared_when_too_few(monkeypatch):
-    monkeypatch.setattr(launcher, "gpu_memory", lambda: {"3": 80, "5": 140})
+    monkeypatch.setattr(launcher, "find_gpus", lambda: {"3": Gpu("H100", 90, 80), "5": Gpu("H200", 90, 140)})
     assert launcher.share_devices("cuda", 1) == [("3", 80)]
     assert launcher.share_devices("cuda", 3) == [("3", 40), ("5", 140), ("3", 40)]

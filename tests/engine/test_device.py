@@ -1,24 +1,24 @@
-"""The parts of the GPU path that need no GPU: steps that wait once, padding, and refusals."""
+"""The parts of the GPU path that need no GPU: waits, overlapping steps, graphs, padding, and refusals."""
+
+import json
+import random
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
+from benchmarks.gpu.host import HostReads, decoding, idle_runner
+from kvbaton.engine import config as engine_config
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.kernels.cpu.backend import CpuOps
 from tests.support import tiny
 
-
-class Waits(TorchFunctionMode):
-    """Counts the calls that would make the host wait for a device."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in ("tolist", "item", "nonzero", "cpu", "__bool__", "__int__", "__index__")
-        return function(*args, **kwargs or {})
+PROCESSED = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "logit_bias": ((3, 1.5),), "min_tokens": 9}
+PROCESSED |= {"stop_token_ids": tuple(range(9, 20)), "logprobs": 2}
+LETTERS = json.dumps({"grammars": [{"lark_grammar": "start: /[a-z]{40}/"}]})
 
 
 def requests(**settings):
@@ -29,7 +29,7 @@ def requests(**settings):
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "standalone", "ngram"])
-@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.3, "logprobs": 2}])
+@pytest.mark.parametrize("settings", [{}, PROCESSED])
 def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, monkeypatch, drafter, settings):
     options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19}
     options |= {"speculative_draft_model_path": checkpoints["small"]} if drafter == "standalone" else {}
@@ -43,19 +43,100 @@ def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, mon
     assert torch.equal(lazy.runner.pool.data, plain.runner.pool.data)
 
 
-def test_a_step_waits_for_the_device_once(checkpoints):
-    engine, counts = tiny.engine(checkpoints["deepseek"], chunked_prefill_size=19), []
-    engine.runner.sampled.on_device, step = True, engine.runner.step
+def overlapping(path, **options):
+    engine = tiny.engine(path, **options)
+    engine.runner.config.overlaps_steps = engine.runner.sampled.on_device = True
+    engine.scheduler = Scheduler(engine.runner.scheduler_config)
+    return engine
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "ngram", "none"])
+@pytest.mark.parametrize(("settings", "pool_tokens"), [({}, 4096), (PROCESSED, 4096), ({"prompt_logprobs": 1}, 128)])
+def test_overlapping_steps_change_no_token_or_draft(checkpoints, drafter, settings, pool_tokens):
+    options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19, "max_total_tokens": pool_tokens}
+    expected = tiny.engine(checkpoints["glm"], **options).generate(requests(**settings))
+    engine, num_ahead = overlapping(checkpoints["glm"], **options), 0
+    step = engine.runner.step
 
     def counted(sequences):
-        with Waits() as waits:
+        nonlocal num_ahead
+        num_ahead += sum(seq.samples and seq.stop > len(seq.tokens) for seq in sequences)
+        return step(sequences)
+
+    engine.runner.step = counted
+    answers = engine.generate(requests(**settings))
+    for answer, other in zip(answers, expected, strict=True):
+        assert (answer.tokens, answer.logprobs, answer.drafts) == (other.tokens, other.logprobs, other.drafts)
+    assert num_ahead > sum(len(answer.drafts) for answer in answers) / 2
+    assert (engine.scheduler.num_retractions > 0) == (pool_tokens < 4096)
+    assert engine.scheduler.allocator.num_held == 0
+
+
+def reads_of_each_step(engine, requests):
+    counts, step = [], engine.runner.step
+
+    def counted(sequences):
+        with HostReads() as reads:
             results = step(sequences)
-        counts.append(waits.count)
+        counts.append(reads.count)
         return results
 
     engine.runner.step = counted
-    assert sum(answer.counts.accepted_tokens for answer in engine.generate(requests())) > 0
+    return engine.generate(requests), counts
+
+
+@pytest.mark.parametrize("settings", [{}, PROCESSED | {"prompt_logprobs": 3}, {"allowed_token_ids": (1, 5, 200)}])
+def test_a_step_waits_for_the_device_once(checkpoints, settings):
+    engine = tiny.engine(checkpoints["deepseek"], chunked_prefill_size=19)
+    engine.runner.sampled.on_device = True
+    answers, counts = reads_of_each_step(engine, requests(**settings))
+    assert sum(answer.counts.accepted_tokens for answer in answers) > 0
     assert set(counts) == {1}
+
+
+@pytest.mark.parametrize(("depth", "most_waits"), [("0", 1), ("3", 2)])
+def test_a_grammar_waits_once_more_if_there_are_drafts(checkpoints, depth, most_waits):
+    expected = tiny.engine(checkpoints["deepseek"]).generate(requests(grammar=LETTERS))
+    engine = overlapping(checkpoints["deepseek"], speculative_num_steps=depth)
+    answers, counts = reads_of_each_step(engine, requests(grammar=LETTERS))
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert max(counts) == most_waits
+
+
+def test_the_triton_backend_reads_once_a_step_and_captures_nothing_after_its_start():
+    (runner, launch), rng = idle_runner(max_running=150, context=300), random.Random(0)
+    at_start = launch.num_captures
+    params = SamplingParams(50, temperature=1, top_p=0.9, processed_logprobs=True, **PROCESSED)
+    runner.step(decoding(1, 5, params))
+    for count, length, depth in (150, 200, 3), *((rng.randint(1, 150), rng.choice([3, 99]), n % 4) for n in range(8)):
+        with HostReads() as reads:
+            runner.step(decoding(count, length, params if count < 60 else SamplingParams(), depth))
+        assert reads.count == 1
+    assert launch.num_captures == at_start
+    assert runner.newest.batch_runner._recorded.cache_info().hits == 1 + 3 + 4 + 2 * (1 + 2 + 3 + 4)  # none was eager
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "message"),
+    [
+        (
+            Gpu("NVIDIA RTX A6000", 86, 48),
+            {},
+            r"does not support the NVIDIA RTX A6000 \(sm_86\).*A100.*L40S.*H200.*B200",
+        ),
+        (Gpu("NVIDIA A100", 80, 80), {"kv_cache_dtype": "fp8_e4m3"}, "the NVIDIA A100 has no FP8"),
+    ],
+)
+def test_a_card_that_cannot_work_is_refused_by_name(checkpoints, monkeypatch, gpu, options, message):
+    monkeypatch.setattr(engine_config, "find_gpus", lambda: {"0": gpu})
+    with pytest.raises(ValueError, match=message):
+        EngineConfig(EngineOptions(checkpoints["glm"], device="cuda", **options))
+
+
+def test_a_gpu_has_its_own_chunk_and_page_size(checkpoints, monkeypatch):
+    monkeypatch.setattr(engine_config, "find_gpus", lambda: {"0": Gpu("NVIDIA L40S", 89, 48)})
+    on_gpu, on_cpu = (EngineConfig(EngineOptions(checkpoints["glm"], device=device)) for device in ("cuda", "cpu"))
+    assert (on_gpu.chunk_size, on_gpu.page_size, on_cpu.chunk_size, on_cpu.page_size) == (4096, 64, 256, 16)
 
 
 @pytest.mark.parametrize(

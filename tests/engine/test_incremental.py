@@ -76,7 +76,7 @@ def test_penalties_have_the_bits_of_a_count_from_scratch(params):
             logits = torch.randn(rng.choice([VOCABULARY, 41]))  # a draft head may be shorter
             expected = logits.clone()
             penalize_from_scratch(expected, seq.params, seq.tokens[: seq.prompt_length], answer)
-            histories.get(seq).penalize(logits, drafts)
+            histories.get(seq).penalize(logits, torch.tensor(drafts, dtype=torch.int64))
             assert logits.numpy().tobytes() == expected.numpy().tobytes()
             assert histories.get(seq).answer(drafts) == answer
 

@@ -1,8 +1,7 @@
-"""The GPU path without a GPU: interpreted, compiled for sm_90, and built at full size on the meta device."""
+"""The GPU path without a GPU: interpreted, compiled for each card, and built at full size on the meta device."""
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvbaton.engine.models.registry import parse_config
+from kvbaton.kernels.cards import CARDS
 from tests.support import ROOT, tiny, tiny_v4
 from tests.support.deploy import WORKER, Served, body, flags
 from tests.support.oracle import oracle
@@ -27,6 +27,10 @@ def python(*arguments, env):
 
 def test_every_kernel_matches_the_reference_and_ignores_the_batch():
     python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_kernels.py", env=INTERPRET)
+
+
+def test_every_family_agrees_with_transformers():
+    python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_families.py", env=INTERPRET)
 
 
 @pytest.mark.parametrize("family", ["glm", "v4"])
@@ -49,47 +53,36 @@ def test_a_disaggregated_server_agrees_with_transformers(tmp_path, family):
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected.values, atol=1e-4, rtol=0)
 
 
-def test_stages_and_groups_keep_one_ranks_bits_on_a_devices_pool(tmp_path):
+def test_ranks_stages_and_groups_keep_one_ranks_bits_on_a_devices_pool(tmp_path):
     few = {"n_routed_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
     model = tiny.write_checkpoint(tmp_path / "model", "glm", index_topk=6, **few)
     options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
     request, replies = body(10, 3), []
-    for degrees in {"prefill_workers": 0}, {"prefill_pp_size": 2, "decode_dp_size": 2}:
+    options |= {"dtype": "bfloat16", "tp_slices": 2}
+    several = {"prefill_pp_size": 2, "decode_dp_size": 2}, {"prefill_tp_size": 2, "decode_pp_size": 2}
+    for degrees in {"prefill_workers": 0}, *several:
         with Served(tmp_path, *flags(options | degrees), env=INTERPRET) as server:
             replies.append(server.complete(request))
-    assert replies[0]["choices"] == replies[1]["choices"]
+    assert replies[0]["choices"] == replies[1]["choices"] == replies[2]["choices"]
     assert (replies[1]["stats"]["transferred_tokens"], replies[1]["stats"]["recomputed_tokens"]) == (9, 0)
 
 
 @pytest.mark.slow
-def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies():
+def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies(tmp_path):
     absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]
-    script = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.support.triton_interpreter"
-    script += "; from benchmarks.gpu import check; exit(check.main())"
-    table = python("-c", script, env=INTERPRET)
-    assert all(re.search(rf"\| {name}.* \| ok \|", table) for name in ("sparse attention", "hand-off", "transformers"))
+    start = f"import sys; sys.modules |= dict.fromkeys({absent})"
+    (tmp_path / "sitecustomize.py").write_text(start)  # each part has a process of its own
+    env = INTERPRET | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    python("-m", "benchmarks.gpu.check", "--output", tmp_path / "out.json", env=env)
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"]
+    assert len(parts) == 8 and all(part["checks"] for part in parts.values())
 
 
-def test_every_kernel_compiles_for_sm_90(record_property):
-    lines = json.loads(python("-m", "benchmarks.gpu.sm90", "--json", env={"TRITON_INTERPRET": "0"}))
-    sources = "".join(path.read_text() for path in (ROOT / "kvbaton/kernels/triton").glob("*.py"))
-    kernels = set(re.findall(r"@jit.*\ndef ([a-z]\w+)", sources)) - {"narrow", "operand", "fp8_scale", "mix"}
-    assert {line["kernel"] for line in lines} == kernels
-    narrow = ("bfloat16", "fp8")
-    usual = {(name, kind) for name in ("linear", "expert_linear", "index_scores") for kind in narrow}
-    mla = usual | {("attend", kind) for kind in narrow}
-    v4 = usual - {("expert_linear", "fp8")} | {("expert_linear", "fp4")} | {("attend_window", kind) for kind in narrow}
-    expected = {"V3.2": mla, "GLM-5": mla, "V4-Flash": v4, "V4-Pro": v4}
-    for model, products in expected.items():
-        assert {
-            (line["kernel"], line["operands"]) for line in lines if line["model"] == model and line["wgmma"]
-        } == products
-    for line in lines:
-        assert line["shared"] <= 227 * 1024, line
-        assert line["wgmma"] or (line["kernel"], line["operands"]) not in expected[line["model"]], line
-        assert not line["serialized"], line
-        assert line["spilled"] <= (256 if line["kernel"].startswith("attend") else 0), line
-    record_property("spills", [line for line in lines if line["spilled"]])
+def test_the_kernels_of_one_rank_of_eight_compile_within_their_limits():
+    """`make gpu-compile` does the same for every card and model."""
+    arguments = ("-m", "benchmarks.gpu.compile", "--cards", "90", "--models", "V3.2/8")
+    (row,) = (line for line in python(*arguments, env={"TRITON_INTERPRET": "0"}).splitlines() if "| sm_90" in line)
+    assert all(cell.strip() for cell in row.split("|")[1:-1])
 
 
 def transformers_shapes(config):
@@ -111,7 +104,9 @@ def transformers_shapes(config):
 @pytest.mark.parametrize(("name", "billions"), [("V3.2", 672), ("GLM-5", 744)])
 def test_the_full_size_models_build_on_the_meta_device(name, billions):
     from benchmarks.gpu.geometries import REAL
-    from benchmarks.gpu.sm90 import CompilingOps, build
+    from benchmarks.gpu.rank import Rank
+    from benchmarks.gpu.tracing import TracingLauncher
+    from kvbaton.kernels.triton.backend import TritonOps
 
     config = parse_config(REAL[name])
     ours, mtp = config.tensor_shapes, f"model.layers.{config.num_hidden_layers}."
@@ -123,9 +118,9 @@ def test_the_full_size_models_build_on_the_meta_device(name, billions):
         key.removeprefix(mtp) for key in ours if key.startswith(mtp) and theirs.get(key.replace(mtp, last)) != ours[key]
     }
     assert own == {f"{module}.weight" for module in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
-    model, weights, _ = build(REAL[name], "fp8_e4m3", CompilingOps())
-    assert not weights.unread
-    assert model.mtp.layer.mlp.shards.shards[0].stack.gate_up.weight.dtype == torch.float8_e4m3fn
+    rank = Rank(REAL[name], TritonOps(TracingLauncher(CARDS[90]), "bfloat16"), 1, 64, device="cuda", context_length=64)
+    assert not rank.weights.unread
+    assert rank.model.mtp.layer.mlp.shards.shards[0].stack.gate_up.weight.dtype == torch.float8_e4m3fn
     size = {field.name: field.num_bytes for field in config.page_fields("fp8_e4m3", 1)}
     assert size["0.latent"] + size["0.latent_scale"] + size["0.rope"] == 656
     assert size["0.index"] + size["0.index_scale"] == 132

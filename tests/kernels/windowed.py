@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from kvbaton.kernels.ops import Entries, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.ops import DeviceOps, Entries, Rows, Scaled, Snapshots, Window
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 from tests.kernels.test_kernels import REFERENCE, ints
@@ -13,6 +13,7 @@ from tests.kernels.test_kernels import REFERENCE, ints
 def rowwise_cases(rows, width):
     streams, update = torch.randn(rows, 4 * width + 5)[:, 5:].unflatten(1, (4, -1)), torch.randn(rows, width)
     logits, weight = torch.randn(rows, 24) * 3, torch.randn(width)
+    gate_up, down = torch.randn(14, width) / width**0.5, torch.randn(3, 7)
     table, positions = torch.randn(9, width // 2 * 2), torch.randint(9, (rows,)).int()
 
     def rotate_back(ops, r):
@@ -24,7 +25,7 @@ def rowwise_cases(rows, width):
     yield lambda ops, r: ops.mix_streams(streams[r], update[r], logits[r, 4:], 3, 0.01)
     yield lambda ops, r: ops.mix_streams(streams[r], update[r], logits[r, 4:], 20, 1e-6)
     yield lambda ops, r: ops.norm(streams[r], weight, 1e-6)
-    yield lambda ops, r: ops.swiglu(streams[r].flatten(1), 0.7)
+    yield lambda ops, r: ops.mlp(update[r], ops.pack(gate_up), ops.pack(down), None, 0.7)
     yield rotate_back
 
 
@@ -90,7 +91,8 @@ def check_attention(backends, dtype, heads, latent, rope, kind, size, length, at
         ring = _stored(keys[old], ring_slots, (tables.numel(), ring_size), dtype, rope)
         fresh = _stored(keys[new], new - start, (len(new), 1), dtype, rope)
         window = Window(ring, fresh, ints([start] * len(new)), size, first, page_size)
-        entries = kind and Entries(entry_cache, last[new], selected[new] if kind == "selected" else None)
+        picked = tables[0, selected // 16] * 16 + selected % 16 if isinstance(ops, DeviceOps) else selected
+        entries = kind and Entries(entry_cache, last[new], picked[new] if kind == "selected" else None)
         return ops.attend_window(query[new], window, entries, Rows(new, new * 0, tables, length), sinks, 0.1)
 
     start = length - num_rows

@@ -94,15 +94,16 @@ class ForcedSampler:
     def __call__(self, logits, rows):
         if self._script.is_empty():
             return self._sample(logits, rows)
-        wanted = {index: self._next_token(row.seq, row.drafts) for index, row in enumerate(rows)}
+        histories = [(own.seq, own.drafts[:depth]) for own in rows for depth in own.depths]
+        wanted = {index: self._next_token(*history) for index, history in enumerate(histories)}
         # A draft head's logits may stop short of the vocabulary.
         wanted = {index: token for index, token in wanted.items() if token is not None and token < logits.shape[1]}
         logits = logits.clone()  # logprobs stay the model's own
-        logits[list(wanted), list(wanted.values())] = torch.tensor(1e12)
+        logits[list(wanted), list(wanted.values())] += torch.tensor(1e12)  # a masked one stays masked
         tokens = self._sample(logits, rows)
         for index, token in wanted.items():
             if tokens[index] != token:
-                seq, drafts = rows[index]
+                seq, drafts = histories[index]
                 text = self._decode([*seq.tokens[seq.prompt_length :], *drafts, token])
                 self._runner.grammars.errors.setdefault(seq.id, f"the grammar forbids the last token of {text!r}")
         return tokens

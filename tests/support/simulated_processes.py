@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from functools import lru_cache, partial
 
+from kvbaton.engine.lookahead import Lookahead
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.step import StepResult
 from kvbaton.rounding import cdiv
@@ -87,7 +88,7 @@ class Process:
 
 
 class Worker(Process):
-    def __init__(self, world, role, num_stages, small):
+    def __init__(self, world, role, num_stages, small, may_overlap=False):
         """Some sequences outgrow a small one."""
         super().__init__(world, role)
         rng, size = world.rng, world.page_size
@@ -106,6 +107,7 @@ class Worker(Process):
             fixed_draft_depth=world.depth,
             prefix_caching=rng.random() < 0.8,
             num_stages=num_stages,
+            overlaps_steps=num_stages == 1 and may_overlap and rng.random() < 0.5,
         )
         state = WorkerState(
             Scheduler(config),
@@ -118,7 +120,8 @@ class Worker(Process):
             local_prefill_threshold=rng.choice([0, 0, 0, 3]),
             role=role,
         )
-        self.pipeline = deque([] for _ in range(config.num_stages - 1))
+        self.pipeline = deque([] for _ in range(config.num_steps_in_flight - 1))
+        self.lookahead = Lookahead() if config.overlaps_steps else None
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(
             self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
@@ -239,7 +242,7 @@ class Worker(Process):
         size, pages = self.world.page_size, {}
         for seq in itertools.chain(*self.pipeline):
             written = seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1]
-            pages.setdefault(id(seq.tokens), set()).update(written)
+            pages.setdefault(id(seq.pages), set()).update(written)
         self.claim(itertools.chain(*pages.values()), self.pipeline)
 
     def finish_step(self, groups_are_busy=False):
@@ -250,6 +253,9 @@ class Worker(Process):
             return self.die()
         assert all(seq.root_key in self.weights for seq in sequences), "its weights were dropped"
         results = [self.compute(seq) for seq in sequences]
+        if self.lookahead:
+            results = self.lookahead.take_in(results)
+            self.pipeline[0] = self.lookahead.complete(self.pipeline[0])
         self.unclaim(self.pipeline)
         self.claim_for_steps()
         self.handle(events.StepDone(results, 0.01, groups_are_busy))

@@ -1,7 +1,7 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
 The weights change too, by updates and by rolling replacements, and a state is right only for its request's. Workers
-switch roles, and some have pipeline stages, with several steps in flight.
+switch roles, and some have pipeline stages or overlap their steps, with several steps in flight.
 
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
@@ -84,7 +84,7 @@ class World:
             self.at(rng.uniform(0.6, 1.0 + spread), self.strike)
 
     def start_worker(self, role, small=False):
-        Worker(self, role, self.rng.choice([1, 1, 2, 3]), small)
+        Worker(self, role, self.rng.choice([1, 1, 2, 3]), small, may_overlap=True)
 
     def fields_written(self, worker):
         return FIELDS

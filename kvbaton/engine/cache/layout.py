@@ -9,6 +9,7 @@ from kvbaton.rounding import cdiv, round_up
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
 ALIGNMENT = 64  # a cache line
+_SLOT_MULTIPLE = 16  # of values. Only then does Triton load a key in whole vectors
 
 
 class PageField(NamedTuple):
@@ -19,10 +20,11 @@ class PageField(NamedTuple):
     slots: int  # the page size for a value per token, or 1 for a value per page
     width: int
     layer: int | None = None  # that writes it. A page has its fields in this order, and those with none last
+    padding: int = 0  # values after each slot's, which mean nothing
 
     @property
     def num_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype] * self.slots * self.width
+        return ITEM_BYTES[self.dtype] * self.slots * (self.width + self.padding)
 
 
 def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Iterator[PageField]:
@@ -37,12 +39,16 @@ def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Ite
 class PageLayout:
     """Every model's fields, one after another. A field's full name starts with its owner's: `target.0.latent`."""
 
-    def __init__(self, fields_by_owner: Mapping[str, Iterable[PageField]], page_size: int) -> None:
+    def __init__(
+        self, fields_by_owner: Mapping[str, Iterable[PageField]], page_size: int, pad_slots: bool = False
+    ) -> None:
         self.page_size = page_size
         self.offsets: dict[PageField, int] = {}
         self.page_bytes = 0
         for owner, fields in fields_by_owner.items():
             for field in fields:
+                if pad_slots and field.dtype != "float32":
+                    field = field._replace(padding=-field.width % _SLOT_MULTIPLE)
                 self.offsets[field._replace(name=f"{owner}.{field.name}")] = self.page_bytes
                 self.page_bytes += round_up(field.num_bytes, ALIGNMENT)
 

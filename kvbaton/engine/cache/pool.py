@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.layout import ALIGNMENT, PageLayout
-from kvbaton.engine.device import upload
+from kvbaton.engine.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 
 
@@ -32,6 +32,7 @@ class DeviceMemory:
         if self._stream is None:
             yield
         else:
+            use_device(self._data.device)
             with torch.cuda.stream(self._stream):
                 yield  # torch ends a blocking copy by waiting for the current stream
 
@@ -43,6 +44,7 @@ class DeviceMemory:
             torch.from_numpy(out).copy_(self._data[index])
 
     def __getitem__(self, index: int | slice) -> np.ndarray:
+        use_device(self._data.device)
         out = torch.empty(self._data[index].shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy()
         self.copy_out(index, out)
         return out
@@ -94,7 +96,7 @@ class PagePool:
         for field, offset in layout.offsets.items():
             if offset in held:
                 typed = self.data.narrow(1, offset - held.start, field.num_bytes).view(getattr(torch, field.dtype))
-                self.fields[field.name] = typed.unflatten(1, (field.slots, field.width))
+                self.fields[field.name] = typed.unflatten(1, (field.slots, -1))[..., : field.width]
 
     def fields_of(self, owner: str) -> "ModelFields":
         return ModelFields(self.fields, owner, self._page_size)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+# The second is its name before torch 2.13.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 class RankUnreachableError(Exception):
     """Another rank has ended or is cut off, so the cause is in that rank's log."""
@@ -39,7 +42,7 @@ class Axis:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
         with reaching_ranks():
-            dist.all_gather(list(out.chunk(self.size)), x.contiguous(), self.process_group)
+            all_gather_single(out, x.contiguous(), self.process_group)
         return out
 
     def all_gather_ints(self, values: list[int]) -> list[list[int]]:

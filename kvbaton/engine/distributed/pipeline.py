@@ -1,4 +1,4 @@
-"""What one pipeline stage passes to the next. Activations travel as they are, in float32, so no bit changes."""
+"""What one pipeline stage passes to the next. Activations travel in the type that they have, so no bit changes."""
 
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from kvbaton.engine.models.family import Activations
 from kvbaton.engine.step import ScheduledSequence
 
 _NO_DRAFT = -1
-_DTYPES = (torch.float32, torch.int32, torch.int32)  # of the fields of `Activations`
+_NUM_TENSORS = len(Activations._fields)
+_DTYPES = (torch.float32, torch.bfloat16, torch.int32)
 
 
 class Handed(NamedTuple):
@@ -43,8 +44,9 @@ class StageRing:
         self._sending = []
 
     def send(self, sequences: list[ScheduledSequence], handed: Handed) -> None:
-        tensors = handed.activations or [None] * len(_DTYPES)
+        tensors = handed.activations or [None] * _NUM_TENSORS
         header = [0 if tensor is None else tensor.shape[1] for tensor in tensors]
+        header += [0 if tensor is None else _DTYPES.index(tensor.dtype) for tensor in tensors]
         for seq, drafts in zip(sequences, handed.drafts, strict=True):
             header += drafts + [_NO_DRAFT] * (seq.num_drafts - len(drafts))  # n-grams may find none
         for tensor in (torch.tensor(header, device="cpu"), *tensors):
@@ -52,14 +54,15 @@ class StageRing:
                 self._send(tensor.contiguous())
 
     def receive(self, sequences: list[ScheduledSequence]) -> Handed:
-        size = len(_DTYPES) + sum(seq.num_drafts for seq in sequences)
+        size = 2 * _NUM_TENSORS + sum(seq.num_drafts for seq in sequences)
         header = iter(self._receive(torch.empty(size, dtype=torch.int64, device="cpu")).tolist())
-        widths = list(islice(header, len(_DTYPES)))
+        widths = list(islice(header, _NUM_TENSORS))
+        dtypes = [_DTYPES[number] for number in islice(header, _NUM_TENSORS)]
         drafts = [[token for token in islice(header, seq.num_drafts) if token != _NO_DRAFT] for seq in sequences]
         num_rows = sum(seq.stop - seq.start for seq in sequences) + sum(map(len, drafts))
         hidden, selected, experts = (
             self._receive(torch.empty(num_rows, width, dtype=dtype, device=self._device)) if width else None
-            for width, dtype in zip(widths, _DTYPES, strict=True)
+            for width, dtype in zip(widths, dtypes, strict=True)
         )
         return Handed(drafts, None if hidden is None else Activations(hidden, selected, experts))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvbaton.engine.batch import Batch, BatchRunner, ForwardPass, SequenceRows
 from kvbaton.engine.device import upload
 from kvbaton.engine.models.family import Model
-from kvbaton.engine.sampling import Sampler, SampleRow
+from kvbaton.engine.sampling import Sampler, SampleRows
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.engine.summaries import SummaryCache
 
@@ -56,9 +56,10 @@ def _draft_one_by_one(
     """Samples with the noise that the target model will use, so a good guess is the target's own sample."""
     drafts: list[list[int]] = [[] for _ in sequences]
     for depth in range(sequences[0].num_drafts):
-        rows = [SampleRow(seq, run) for seq, run in zip(sequences, drafts, strict=True) if seq.num_drafts > depth]
-        batch = [SequenceRows([(run or seq.tokens)[-1]], seq.start + depth, seq.pages) for seq, run in rows]
-        tokens = sampler.sample(batch_runner.run(next_logits, batch), rows)
+        rows = [SampleRows(seq, run) for seq, run in zip(sequences, drafts, strict=True) if seq.num_drafts > depth]
+        batch = [SequenceRows([(run or seq.tokens)[-1]], seq.start + depth, seq.pages) for seq, run, _ in rows]
+        logits = sampler.process(batch_runner.run(next_logits, batch), rows, drafting=True)
+        tokens = sampler.sample(logits, rows)
         for row, token in zip(rows, tokens, strict=True):
             row.drafts.append(token)
     return drafts
@@ -73,9 +74,9 @@ class StandaloneDrafter:
         self._sampler = sampler
 
     def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
-        return _draft_one_by_one(sequences, self._next_logits, self._batch_runner, self._sampler)
+        return _draft_one_by_one(sequences, self.next_logits, self._batch_runner, self._sampler)
 
-    def _next_logits(self, batch: Batch) -> Tensor:
+    def next_logits(self, batch: Batch) -> Tensor:
         return self._model.logits(self._model.forward(batch))
 
 
@@ -99,9 +100,9 @@ class MtpDrafter:
     def draft(self, sequences: list[ScheduledSequence]) -> list[list[int]]:
         last_pages = [seq.pages[(seq.start - 1) // self._page_size] for seq in sequences]
         self._ops.read(self._mtp.carry, upload(last_pages, self._ops.device), out=self._hidden[: len(sequences)])
-        return _draft_one_by_one(sequences, self._next_logits, self._batch_runner, self._sampler)
+        return _draft_one_by_one(sequences, self.next_logits, self._batch_runner, self._sampler)
 
-    def _next_logits(self, batch: Batch) -> Tensor:
+    def next_logits(self, batch: Batch) -> Tensor:
         previous_hidden = self._hidden[: len(batch.tokens)]
         hidden = self._mtp.forward(self._model.embed(batch), previous_hidden, batch)
         # Each sequence has one row, which is its own previous row. So this is a copy, by an op that can be recorded.

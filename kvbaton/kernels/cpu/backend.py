@@ -31,6 +31,7 @@ from kvbaton.kernels.ops import (
     Snapshots,
     Window,
 )
+from kvbaton.kernels.unfused import UnfusedOps
 from kvbaton.rounding import cdiv, round_up
 
 _TASKS_PER_THREAD = 24  # of a product, so that the threads end together
@@ -44,7 +45,7 @@ def _norm_args(norming: Norming) -> tuple[Tensor, Tensor, bool, float]:
     return weight, weight if bias is None else bias, bias is not None, eps
 
 
-class CpuOps:
+class CpuOps(UnfusedOps):
     device = torch.device("cpu")
 
     def __init__(self, threads: int, products: str = "float32") -> None:
@@ -128,7 +129,9 @@ class CpuOps:
         weights: Tensor,
         residual: Tensor,
         limit: float = math.inf,
+        first: int = 0,
     ) -> Tensor:
+        chosen = chosen - first if first else chosen
         experts, pairs = down.spans.shape[0], chosen.numel()
         starts, sources, places = self._ints(experts + 1), self._ints(pairs), self._ints(*chosen.shape)
         self._launch(matmul.sort_by_expert, 1, starts, sources, places, chosen, experts)
@@ -168,8 +171,18 @@ class CpuOps:
     def _parts(self, cache: Cache) -> tuple[Tensor, Tensor]:
         return cache if isinstance(cache, Scaled) else (cache, self._no_floats)
 
-    def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Tensor:
+    def select(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        keys: Cache,
+        rows: Rows,
+        first: int,
+        k: int,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
         """A few rows at a time, so that their scores stay in cache and a longer context takes no more memory."""
+        self.rotate_query(query, rotation)
         count, heads, width = query.shape
         group, key_blocks = min(count, max(index.ROWS, _SCORES // rows.context)), cdiv(rows.context, index.KEYS)
         scores, selected, reach = self.empty(group, rows.context), self._ints(count, k), self.empty(group)
@@ -200,7 +213,9 @@ class CpuOps:
         first: int,
         selected: Tensor | None,
         scale: float,
+        rotation: Rotation | None = None,
     ) -> Tensor:
+        self.rotate_query(query[1], rotation)
         fields, threads = (*self._parts(cache[0]), cache[1]), self._launcher.threads
         (count, heads, rope), latent = query[1].shape, fields[0].shape[2]
         out, span = self.empty(count, heads, latent), self._heads_per_task(count, heads)

@@ -1,134 +1,234 @@
-"""Index scoring and sparse attention over the paged cache. A program has one row, so no row can affect another.
+"""Attention over the paged cache, in fixed segments of keys. A program has one row, so no row can affect another.
 
-Keys and queries are taken in blocks of columns. A thread then addresses few keys, and its registers suffice.
+Each segment has a softmax of its own, and they are folded together from first to last. A large batch has one program
+fold all of a row's. A small one has more: the first folds as many as the others leave, each other takes one segment,
+and `merge` goes on folding. Both forms run the same machine code in the same order, so they give the same bits.
 """
 
 # Triton has tuples but no lists, and mypy does not let a tuple grow.
 # mypy: disable-error-code="assignment"
 
-from kvbaton.kernels.triton.common import BLOCK, Tile, View, jit, narrow, operand, tl
+from typing import NamedTuple
 
+from kvbaton.kernels.triton.common import (
+    BLOCK,
+    INTERPRETED,
+    Quantized,
+    Rope,
+    Tile,
+    View,
+    jit,
+    opaque,
+    operand,
+    rounded,
+    tl,
+)
+from kvbaton.kernels.triton.keys import Columns, address, load_keys, load_queries
+
+_FROM_FP8 = tl.constexpr(
+    "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Plan(NamedTuple):
+    DOT: tl.constexpr
+    ROPE_DOT: tl.constexpr
+    HEADS: tl.constexpr  # in a program
+    KEYS: tl.constexpr  # in a segment
+    STAGES: tl.constexpr
+
+
+class Softmaxes(NamedTuple):
+    """What the programs of a row leave for `merge`."""
+
+    mixed: Tile  # [rows, programs, heads, width]: the weighted sums of values
+    totals: Tile  # [rows, programs, heads, 2]: the highest score, and the sum of weights
+    num_used: Tile  # [rows]: how many of the programs had keys
+
+
+class Cached(NamedTuple):
+    latents: Quantized
+    ropes: View
 
 
 @jit
 def _queries(
-    query: View, row: Tile, head: Tile, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DOT: tl.constexpr
+    query: View, row: Tile, head: Tile, heads: Tile, columns: Columns, rope: Rope, at: Tile, DOT: Tile
 ) -> Tile:
-    """A tuple of `[heads, COLUMNS]` blocks."""
-    starts, blocks = query.data + row * query.stride + head[:, None] * query.group_stride, ()
-    for start in tl.static_range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        blocks += (operand(narrow(tl.load(starts + column, live[:, None] & (column < WIDTH), 0.0), DOT), DOT),)
-    return blocks
+    blocks, result = load_queries(query, row, head, head < heads, columns, rope, at), ()
+    for block in tl.static_range(len(blocks)):
+        result += (rounded(blocks[block], DOT),)
+    return result
 
 
 @jit
-def _address(field: View, page: Tile, slot: Tile) -> Tile:
-    return field.data + (page * field.stride + slot * field.group_stride)
+def _widen(keys: Tile, DOT: tl.constexpr, HEADS: tl.constexpr) -> Tile:
+    """Below 64 heads there is no wgmma. Triton then prefetches no key that goes straight to both products, and lays
+    FP8 ones out so that `ldmatrix` cannot read them. So they are made `opaque`, FP8 ones as they are widened.
+    """
+    if INTERPRETED or HEADS >= 64 or DOT == tl.float32:
+        wide = operand(keys, DOT)
+    elif keys.dtype == tl.float8e4nv:
+        wide = tl.inline_asm_elementwise(_FROM_FP8, "=r,=r,r", [keys], tl.float16, is_pure=False, pack=4)
+    else:
+        wide = opaque(keys).to(DOT)
+    return wide
 
 
 @jit
-def _keys_at(starts: Tile, scales: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DOT: tl.constexpr) -> Tile:
-    """A tuple of `[keys, COLUMNS]` blocks. FP8 scales are powers of two, so bfloat16 holds the products exactly."""
+def _keys(starts: Tile, latent_columns: Columns, rope_columns: Columns, plan: Plan) -> Tile:
+    """The latents' blocks, and then the RoPE keys'."""
+    latents, ropes, keys = load_keys(starts[0], latent_columns), load_keys(starts[2], rope_columns), ()
+    for block in tl.static_range(len(latents)):
+        key = _widen(latents[block], plan.DOT, plan.HEADS)
+        if latents[0].dtype == tl.float8e4nv:  # a scale is a power of two, which rounds nothing
+            key *= operand(tl.load(starts[1] + block * latent_columns.BLOCK // BLOCK), plan.DOT)[:, None]
+        keys += (key,)
+    for block in tl.static_range(len(ropes)):
+        keys += (_widen(ropes[block], plan.ROPE_DOT, plan.HEADS),)
+    return keys
+
+
+@jit
+def _zeros(columns: Columns, HEADS: tl.constexpr) -> Tile:
     blocks = ()
-    for start in tl.static_range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        places = starts[:, None] + column
-        keys = operand(tl.load(places) if start + COLUMNS <= WIDTH else tl.load(places, column < WIDTH, 0.0), DOT)
-        if scales is not None:
-            keys *= operand(tl.load(scales + start // BLOCK), DOT)[:, None]
-        blocks += (keys,)
+    for _ in tl.static_range(0, columns.WIDTH, columns.BLOCK):
+        blocks += (tl.full((HEADS, columns.BLOCK), 0.0, tl.float32),)
     return blocks
 
 
 @jit
-def _keys(
-    field: View, scales: View, page: Tile, slot: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DOT: tl.constexpr
-) -> Tile:
-    scale_starts = None if scales is None else _address(scales, page, slot)
-    return _keys_at(_address(field, page, slot), scale_starts, WIDTH, COLUMNS, DOT)
+def _row_and_heads(heads: Tile, HEADS: tl.constexpr) -> Tile:
+    tiles = (heads + HEADS - 1) // HEADS  # a row's programs are adjacent, and share keys in L2
+    row, tile = _divide(tl.program_id(0), tiles)
+    return row.to(tl.int64), tile * HEADS + tl.arange(0, HEADS)
 
 
 @jit
-def _zeros(HEADS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
-    blocks = ()
-    for _ in tl.static_range(0, WIDTH, COLUMNS):
-        blocks += (tl.full((HEADS, COLUMNS), 0.0, tl.float32),)
-    return blocks
+def _own_keys(count: Tile, KEYS: tl.constexpr) -> Tile:
+    """The range that this program folds, and how many programs have any."""
+    program, segments = tl.program_id(1), (count + KEYS - 1) // KEYS
+    leading = tl.maximum(1, segments - tl.num_programs(1) + 1)
+    stop = (leading + program) * KEYS
+    return tl.where(program == 0, 0, stop - KEYS), tl.minimum(stop, count), segments - leading + 1
 
 
 @jit
-def _add_values(top: Tile, total: Tile, mixed: Tile, scores: Tile, values: Tile, DOT: tl.constexpr) -> Tile:
-    """One step of the online softmax, with scores in base 2."""
-    higher = tl.maximum(top, tl.max(scores, 1))
-    shares, decay = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-    total = total * decay + tl.sum(shares, 1)
-    shares, updated = operand(narrow(shares, DOT), DOT), ()
+def _fold_totals(top: Tile, total: Tile, new_top: Tile, new_total: Tile) -> Tile:
+    """Scores are in base 2. Also returns what the old sums and the new ones are multiplied by."""
+    higher = tl.maximum(top, new_top)
+    old, new = tl.exp2(top - higher), tl.exp2(new_top - higher)
+    return higher, tl.fma(new_total, new, total * old), old, new
+
+
+@jit
+def _fold_segment(state: Tile, query: Tile, keys: Tile, live: Tile, scale: Tile, plan: Plan) -> Tile:
+    """The query has the last of the keys' blocks, and the values are the first."""
+    top, total, mixed = state
+    scores = tl.full((plan.HEADS, plan.KEYS), 0.0, tl.float32)
+    for block in tl.static_range(len(query)):
+        scores = tl.dot(query[block], tl.trans(keys[len(keys) - len(query) + block]), scores, input_precision="ieee")
+    scores = tl.where(live[None, :], scores * (scale * _LOG2_E), float("-inf"))
+    own_top = tl.max(scores, 1)
+    shares = tl.exp2(scores - own_top[:, None])
+    top, total, old, new = _fold_totals(top, total, own_top, tl.sum(shares, 1))
+    shares, updated = rounded(shares, plan.DOT), ()
     for block in tl.static_range(len(mixed)):
-        updated += (tl.dot(shares, values[block], mixed[block] * decay[:, None], input_precision="ieee"),)
-    return higher, total, updated
+        own = tl.dot(shares, keys[block], input_precision="ieee")
+        # `opaque` makes each block's fold end before the next block's product, which frees its registers.
+        updated += (opaque(tl.fma(own, new[:, None], mixed[block] * old[:, None])),)
+    return top, total, updated
 
 
 @jit
-def _store_blocks(starts: Tile, blocks: Tile, total: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
+def _fold_segments(
+    state: Tile,
+    query: Tile,
+    LOCATE: tl.constexpr,
+    where: Tile,
+    begin: Tile,
+    stop: Tile,
+    scale: Tile,
+    latents: Columns,
+    ropes: Columns,
+    plan: Plan,
+) -> Tile:
+    """`LOCATE(where, numbers)` gives those keys' addresses. The last key fills a segment, so no other slot is read."""
+    # Half of the registers are sums, so nothing is hoisted out of the loop into the rest.
+    for start in tl.range(begin, stop, plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
+        number = start + tl.arange(0, plan.KEYS)
+        keys = _keys(LOCATE(where, tl.minimum(number, stop - 1)), latents, ropes, plan)
+        state = _fold_segment(state, query, keys, number < stop, scale, plan)
+    return state
+
+
+@jit
+def _store_blocks(starts: Tile, blocks: Tile, factor: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
     for block in tl.static_range(len(blocks)):
         column = block * blocks[0].shape[1] + tl.arange(0, blocks[0].shape[1])[None, :]
-        tl.store(starts[:, None] + column, blocks[block] / total[:, None], live[:, None] & (column < WIDTH))
+        tl.store(starts[:, None] + column, blocks[block] * factor[:, None], live[:, None] & (column < WIDTH))
 
 
 @jit
-def _add_dots(total: Tile, a: Tile, b: Tile) -> Tile:
-    for block in tl.static_range(len(a)):
-        total = tl.dot(a[block], tl.trans(b[block]), total, input_precision="ieee")
-    return total
+def _leave(out: Tile, softmaxes: Softmaxes, state: Tile, heads: Tile, WIDTH: tl.constexpr) -> Tile:
+    """Where the heads' sums go, what they are multiplied by, and which heads are real.
+
+    A row's only program finishes the result itself.
+    """
+    top, total, _ = state
+    heads = opaque(heads)  # so that these are worked out anew: the main loop has no register to keep them in
+    row, head = _row_and_heads(heads, top.shape[0])
+    is_alone, line = tl.num_programs(1) == 1, (row * tl.num_programs(1) + tl.program_id(1)) * heads + head
+    if not is_alone:
+        tl.store(softmaxes.totals + 2 * line, top, head < heads)
+        tl.store(softmaxes.totals + 2 * line + 1, total, head < heads)
+    return tl.where(is_alone, out, softmaxes.mixed) + line * WIDTH, tl.where(is_alone, 1 / total, 1.0), head < heads
 
 
-@jit(do_not_specialize=["first", "k"], do_not_specialize_on_alignment=["positions", "sequences"])
-def index_scores(
-    scores: View,
-    query: View,
-    weights: View,
-    keys: View,
-    scales: View,
-    positions: Tile,
-    sequences: Tile,
-    tables: View,
-    first: Tile,
-    k: Tile,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    DOT: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPAN: tl.constexpr,
+@jit(do_not_specialize=["programs"])
+def merge(
+    out: Tile, softmaxes: Softmaxes, programs: Tile, heads: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """`scores[row, i]` is for position `first + i`, and a program fills SPAN. Rows that see at most `k` need none."""
-    row, base = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN
-    count = tl.load(positions + row) + 1 - first
-    if count > tl.maximum(k, base):
-        head, table = tl.arange(0, HEAD_TILE), tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-        q = _queries(query, row, head, head < HEADS, WIDTH, COLUMNS, DOT)
-        weight = tl.load(weights.data + row * weights.stride + head, head < HEADS, 0.0)[None, :]
-        for start in range(base, tl.minimum(base + SPAN, count), KEYS):
-            key = start + tl.arange(0, KEYS)
-            position = first + tl.minimum(key, count - 1)  # the last key fills the tile: no other slot is read
-            page = tl.load(table + position // PAGE).to(tl.int64)
-            blocks = _keys(keys, scales, page, position % PAGE, WIDTH, COLUMNS, DOT)
-            dots = _add_dots(tl.full((KEYS, HEAD_TILE), 0.0, tl.float32), blocks, q)
-            tl.store(scores.data + row * scores.stride + key, tl.sum(tl.maximum(dots, 0.0) * weight, 1), key < count)
+    """A program has some columns of one head of one row."""
+    row, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
+    column, first = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), row * programs * heads + head
+    top, total = tl.load(softmaxes.totals + 2 * first), tl.load(softmaxes.totals + 2 * first + 1)
+    mixed = tl.load(softmaxes.mixed + first * WIDTH + column, column < WIDTH, 0.0)
+    for program in tl.range(1, tl.load(softmaxes.num_used + row), loop_unroll_factor=8):
+        line = first + program * heads
+        own_top, own_total = tl.load(softmaxes.totals + 2 * line), tl.load(softmaxes.totals + 2 * line + 1)
+        top, total, old, new = _fold_totals(top, total, own_top, own_total)
+        mixed = tl.fma(tl.load(softmaxes.mixed + line * WIDTH + column, column < WIDTH, 0.0), new, mixed * old)
+    tl.store(out + (row * heads + head) * WIDTH + column, mixed * (1 / total), column < WIDTH)
 
 
-@jit(do_not_specialize=["first", "k"])
+@jit
+def _divide(number: Tile, size: Tile) -> Tile:
+    """As unsigned numbers, which takes fewer instructions."""
+    number, size = number.to(tl.uint32), tl.cast(size, tl.uint32)
+    return (number // size).to(tl.int32), (number % size).to(tl.int32)
+
+
+@jit
+def _locate(where: Tile, number: Tile) -> Tile:
+    cache, places, k, first, page_size = where
+    in_table, offset = _divide(first + number, page_size)
+    place = tl.load(places + tl.where(k > 0, number, in_table))
+    page, slot = _divide(place, page_size)
+    page, slot = tl.where(k > 0, page, place), tl.where(k > 0, slot, offset)
+    scales = page if cache.latents.scales is None else address(cache.latents.scales, page, slot)
+    return address(cache.latents.elements, page, slot), scales, address(cache.ropes, page, slot)
+
+
+@jit(do_not_specialize=["first", "k", "heads"])
 def attend(
-    out: View,
+    out: Tile,
+    softmaxes: Softmaxes,
     q_latent: View,
     q_rope: View,
-    latents: View,
-    scales: View,
-    ropes: View,
+    rope: Rope,
+    cache: Cached,
     positions: Tile,
     sequences: Tile,
     tables: View,
@@ -137,65 +237,71 @@ def attend(
     first: Tile,
     scale: Tile,
     heads: Tile,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
     PAGE: tl.constexpr,
-    DOT: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    LATENT_TILE: tl.constexpr,
-    ROPE_TILE: tl.constexpr,
-    KEYS: tl.constexpr,
+    latent_columns: Columns,
+    rope_columns: Columns,
+    plan: Plan,
 ) -> None:
-    """Online softmax, in position order. With `k` 0 there is no selection, and the very same code sees every key."""
-    parts = (heads + HEAD_TILE - 1) // HEAD_TILE  # a row's programs are adjacent, and share keys in L2
-    row, head = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * HEAD_TILE + tl.arange(0, HEAD_TILE)
-    count = tl.load(positions + row) + 1 - first
-    count = tl.where(k > 0, tl.minimum(count, k), count)
-    table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-    turned = _queries(q_rope, row, head, head < heads, ROPE, ROPE_TILE, DOT)
-    if q_latent is not None:
-        absorbed = _queries(q_latent, row, head, head < heads, LATENT, LATENT_TILE, DOT)
-    top, total = tl.full((HEAD_TILE,), float("-inf"), tl.float32), tl.full((HEAD_TILE,), 0.0, tl.float32)
-    mixed = _zeros(HEAD_TILE, LATENT, LATENT_TILE)
-    for start in range(0, count, KEYS):
-        key = start + tl.arange(0, KEYS)
-        index = tl.minimum(key, count - 1)
-        position = tl.where(k > 0, tl.load(selected + row * k + index, index < k, 0), first + index)
-        page, slot = tl.load(table + position // PAGE).to(tl.int64), position % PAGE
-        latent = _keys(latents, scales, page, slot, LATENT, LATENT_TILE, DOT)
-        rope = _keys(ropes, None, page, slot, ROPE, ROPE_TILE, DOT)
-        scores = _add_dots(tl.full((HEAD_TILE, KEYS), 0.0, tl.float32), turned, rope)
+    """With `k` 0 there is no selection, and the very same code sees every key."""
+    row, head = _row_and_heads(heads, plan.HEADS)
+    position = tl.load(positions + row)
+    count = tl.where(k > 0, tl.minimum(position + 1 - first, k), position + 1 - first)
+    begin, stop, num_used = _own_keys(count, plan.KEYS)
+    if tl.program_id(1) < tl.maximum(1, num_used):
+        tl.store(softmaxes.num_used + row, num_used)
+        table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
+        places = tl.where(k > 0, selected + row * k, table)
+        query = _queries(q_rope, row, head, heads, rope_columns, rope, position, plan.ROPE_DOT)
         if q_latent is not None:
-            scores = _add_dots(scores, absorbed, latent)
-        scores = tl.where(key[None, :] < count, scores * (scale * _LOG2_E), float("-inf"))
-        top, total, mixed = _add_values(top, total, mixed, scores, latent, DOT)
-    _store_blocks(out.data + row * out.stride + head * out.group_stride, mixed, total, head < heads, LATENT)
+            query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT) + query
+        top, total = tl.full((plan.HEADS,), float("-inf"), tl.float32), tl.full((plan.HEADS,), 0.0, tl.float32)
+        state = top, total, _zeros(latent_columns, plan.HEADS)
+        where = cache, places, k, first, PAGE
+        state = _fold_segments(state, query, _locate, where, begin, stop, scale, latent_columns, rope_columns, plan)
+        starts, factor, live = _leave(out, softmaxes, state, heads, latent_columns.WIDTH)
+        _store_blocks(starts, state[2], factor, live, latent_columns.WIDTH)
 
 
 @jit
 def _pick(ring: View, fresh: View, entries: View, places: Tile) -> Tile:
-    """Each key's address, in whichever of the three it is."""
+    """Each key's address, in whichever of the three it is. Their slots have the same size."""
     is_fresh, is_entry, page, slot = places
-    address = tl.where(is_fresh, _address(fresh, page, slot), _address(ring, page, slot))
-    if entries is not None:
-        address = tl.where(is_entry, _address(entries, page, slot), address)
-    return address
+    data = tl.where(is_entry, entries.data, tl.where(is_fresh, fresh.data, ring.data))
+    stride = tl.where(is_entry, entries.stride, tl.where(is_fresh, fresh.stride, ring.stride))
+    return data + (page.to(tl.int64) * stride + slot * ring.group_stride)
 
 
-@jit(do_not_specialize=["first", "k"])
+@jit
+def _locate_in_window(where: Tile, number: Tile) -> Tile:
+    caches, sizes, window, table, selected, k = where
+    ring, fresh, entries = caches
+    page_size, ring_slots, entry_slots = sizes
+    oldest, in_window, step_start, position_to_row = window
+    token, entry, is_entry = oldest + number, number - in_window, number >= in_window
+    is_fresh, is_selected = (token >= step_start) & ~is_entry, is_entry & (k > 0)
+    of_entry, of_token = _divide(entry, entry_slots), _divide(token, page_size)
+    in_table, offset = tl.where(is_entry, of_entry[0], of_token[0]), tl.where(is_entry, of_entry[1], of_token[1])
+    place = tl.load(tl.where(is_selected, selected + entry, table + in_table))
+    page, slot = _divide(place, entry_slots)
+    page, slot = tl.where(is_selected, page, place), tl.where(is_selected, slot, offset)
+    slot = tl.where(is_entry, slot, _divide(offset, ring_slots)[1])
+    places = is_fresh, is_entry, tl.where(is_fresh, position_to_row + token, page), tl.where(is_fresh, 0, slot)
+    scales = page
+    if ring.latents.scales is not None:
+        scales = _pick(ring.latents.scales, fresh.latents.scales, entries.latents.scales, places)
+    latents = _pick(ring.latents.elements, fresh.latents.elements, entries.latents.elements, places)
+    return latents, scales, _pick(ring.ropes, fresh.ropes, entries.ropes, places)
+
+
+@jit(do_not_specialize=["first", "k", "heads"])
 def attend_window(
-    out: View,
+    out: Tile,
+    softmaxes: Softmaxes,
     q_latent: View,
     q_rope: View,
-    ring: View,
-    ring_scales: View,
-    ring_ropes: View,
-    fresh: View,
-    fresh_scales: View,
-    fresh_ropes: View,
-    entries: View,
-    entry_scales: View,
-    entry_ropes: View,
+    ring: Cached,
+    fresh: Cached,
+    entries: Cached,
     positions: Tile,
     sequences: Tile,
     tables: View,
@@ -211,46 +317,35 @@ def attend_window(
     PAGE: tl.constexpr,
     RING_SLOTS: tl.constexpr,
     ENTRY_SLOTS: tl.constexpr,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
-    DOT: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    KEYS: tl.constexpr,
+    latent_columns: Columns,
+    rope_columns: Columns,
+    plan: Plan,
 ) -> None:
     """The window's keys and then the entries, as one list. Only a key's address depends on where it is."""
-    parts = (heads + HEAD_TILE - 1) // HEAD_TILE
-    row, head = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * HEAD_TILE + tl.arange(0, HEAD_TILE)
+    row, head = _row_and_heads(heads, plan.HEADS)
     position, step_start = tl.load(positions + row), tl.load(starts + row)
     oldest = tl.maximum(first, position + 1 - WINDOW)
     in_window = position + 1 - oldest
     count = in_window
-    if entries is not None:
+    if last is not None:
         num_entries = tl.load(last + row) + 1
         count += tl.where(k > 0, tl.minimum(num_entries, k), num_entries)
-    table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-    query = _queries(q_latent, row, head, head < heads, LATENT, COLUMNS, DOT)
-    query += _queries(q_rope, row, head, head < heads, ROPE, COLUMNS, DOT)
-    top, total = tl.load(sinks + head, head < heads, 0.0) * _LOG2_E, tl.full((HEAD_TILE,), 1.0, tl.float32)
-    mixed = _zeros(HEAD_TILE, LATENT, COLUMNS) + _zeros(HEAD_TILE, ROPE, COLUMNS)
-    for start in range(0, count, KEYS):
-        key = start + tl.arange(0, KEYS)
-        index = tl.minimum(key, count - 1)
-        token, is_entry = oldest + index, index >= in_window
-        page, slot, is_fresh = token // PAGE, token % PAGE % RING_SLOTS, (token >= step_start) & ~is_entry
-        if entries is not None:
-            entry = index - in_window
-            entry = tl.where(k > 0, tl.load(selected + row * k + entry, is_entry & (entry < k), 0), entry)
-            page, slot = tl.where(is_entry, entry // ENTRY_SLOTS, page), tl.where(is_entry, entry % ENTRY_SLOTS, slot)
-        page = tl.where(is_fresh, row - position + token, tl.load(table + page).to(tl.int64))
-        places = (is_fresh, is_entry, page, tl.where(is_fresh, 0, slot))
-        scales = None if ring_scales is None else _pick(ring_scales, fresh_scales, entry_scales, places)
-        keys = _keys_at(_pick(ring, fresh, entries, places), scales, LATENT, COLUMNS, DOT)
-        keys += _keys_at(_pick(ring_ropes, fresh_ropes, entry_ropes, places), None, ROPE, COLUMNS, DOT)
-        scores = _add_dots(tl.full((HEAD_TILE, KEYS), 0.0, tl.float32), query, keys)
-        scores = tl.where(key[None, :] < count, scores * (scale * _LOG2_E), float("-inf"))
-        top, total, mixed = _add_values(top, total, mixed, scores, keys, DOT)
-    SPLIT: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
-    targets = out.data + row * out.stride + head * out.group_stride
-    _store_blocks(targets, mixed[:SPLIT], total, head < heads, LATENT)
-    _store_blocks(targets + LATENT, mixed[SPLIT:], total, head < heads, ROPE)
+    begin, stop, num_used = _own_keys(count, plan.KEYS)
+    if tl.program_id(1) < tl.maximum(1, num_used):
+        tl.store(softmaxes.num_used + row, num_used)
+        table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
+        query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT)
+        query += _queries(q_rope, row, head, heads, rope_columns, None, None, plan.ROPE_DOT)
+        has_sink = (head < heads) & (tl.program_id(1) == 0)  # it comes before the first segment
+        top, total = tl.load(sinks + head, has_sink, float("-inf")) * _LOG2_E, has_sink.to(tl.float32)
+        state = top, total, _zeros(latent_columns, plan.HEADS) + _zeros(rope_columns, plan.HEADS)
+        window = oldest, in_window, step_start, row.to(tl.int32) - position
+        where = (ring, fresh, entries), (PAGE, RING_SLOTS, ENTRY_SLOTS), window, table, selected + row * k, k
+        state = _fold_segments(
+            state, query, _locate_in_window, where, begin, stop, scale, latent_columns, rope_columns, plan
+        )
+        LATENT: tl.constexpr = latent_columns.WIDTH
+        SPLIT: tl.constexpr = (LATENT + latent_columns.BLOCK - 1) // latent_columns.BLOCK
+        targets, factor, live = _leave(out, softmaxes, state, heads, LATENT + rope_columns.WIDTH)
+        _store_blocks(targets, state[2][:SPLIT], factor, live, LATENT)
+        _store_blocks(targets + LATENT, state[2][SPLIT:], factor, live, rope_columns.WIDTH)

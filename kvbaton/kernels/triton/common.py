@@ -1,4 +1,6 @@
-"""What the kernels share: how they see a tensor, and how they round.
+"""What the kernels share: how they see a tensor, how they round, and how several programs finish one result.
+
+The compiler is told to fuse no multiply with an add, so every variant of a kernel rounds at the same places.
 
 Triton's interpreter multiplies correctly only in float32, and rounds wrongly to narrower types. So there a value is
 put on the narrow grid by integer arithmetic, and widened before use: the operands are a GPU's, and only sums differ.
@@ -10,12 +12,15 @@ import triton  # type: ignore[import-untyped]
 import triton.language as tl  # type: ignore[import-untyped]
 
 from kvbaton.kernels import ops
+from kvbaton.kernels.triton.interpreter import mend_interpreter
 
 Tile: TypeAlias = tl.tensor  # a scalar, a block or a pointer
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 BLOCK = tl.constexpr(ops.FP8_BLOCK)
 FP4_BLOCK = tl.constexpr(ops.FP4_BLOCK)
 jit = triton.jit
+if INTERPRETED:
+    mend_interpreter()
 
 
 class View(NamedTuple):
@@ -26,10 +31,25 @@ class View(NamedTuple):
     group_stride: Tile
 
 
+class Quantized(NamedTuple):
+    """Values, and for FP8 a scale for each block of them."""
+
+    elements: View
+    scales: View
+
+
+class Rope(NamedTuple):
+    """Rotates the first `2 * PAIRS` columns."""
+
+    table: View
+    PAIRS: tl.constexpr
+    INTERLEAVED: tl.constexpr
+
+
 @jit
 def narrow(x: Tile, dtype: tl.constexpr) -> Tile:
     """float32 to nearest even. For e4m3 it must be within ±448."""
-    if INTERPRETED and dtype != tl.float32:
+    if INTERPRETED and dtype != tl.float32 and dtype != tl.float16:
         dropped: tl.constexpr = 16 if dtype == tl.bfloat16 else 20
         bits = x.to(tl.int32, bitcast=True)
         bits = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped << dropped
@@ -50,6 +70,23 @@ def operand(x: Tile, dtype: tl.constexpr) -> Tile:
 
 
 @jit
+def rounded(x: Tile, dtype: tl.constexpr) -> Tile:
+    """For a product in `dtype`, which need not hold `x` exactly."""
+    return operand(x if x.dtype == dtype else narrow(x.to(tl.float32), dtype), dtype)
+
+
+@jit
+def opaque(x: Tile) -> Tile:
+    """The same values. Triton does not look past an instruction that may have side effects, so it lays `x` out for
+    its load, 16 bytes a thread, and not for the product that it goes into.
+    """
+    if not INTERPRETED:
+        PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK)
+    return x
+
+
+@jit
 def fp8_scale(largest: Tile) -> Tile:
     """As `quantize_fp8` has it, and its exact inverse."""
     exponent = ((tl.maximum(largest, 1e-4).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
@@ -63,3 +100,55 @@ def mix(x: Tile) -> Tile:
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
+
+
+@jit
+def store_quantized(values: Tile, scales: Tile, x: Tile, live: Tile, first: Tile, width: Tile) -> None:
+    """Stores `[rows, columns]` from column `first` on, which begins a block. The pointers are to the rows' starts."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    if scales is not None:
+        COUNT: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
+        blocks, block = tl.reshape(x, (ROWS, COUNT, COLUMNS // COUNT)), first // BLOCK + tl.arange(0, COUNT)[None, :]
+        scale, inverse = fp8_scale(tl.max(tl.abs(blocks), 2))
+        tl.store(scales + block, scale, live & (block * BLOCK < width))
+        x = tl.reshape(blocks * inverse[:, :, None], (ROWS, COLUMNS))
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    tl.store(values + column, narrow(x, values.dtype.element_ty), live & (column < width))
+
+
+@jit
+def rope_partners(rope: Rope, column: Tile) -> Tile:
+    """For each column: whether it is rotated, the other column of its pair, and the pair's number."""
+    if rope.INTERLEAVED:
+        pair, partner = column // 2, column ^ 1
+    else:
+        pair, partner = column % rope.PAIRS, (column + rope.PAIRS) % (2 * rope.PAIRS)
+    return column < 2 * rope.PAIRS, partner, pair
+
+
+@jit
+def rotate(rope: Rope, x: Tile, partners: Tile, column: Tile, position: Tile) -> Tile:
+    """`partners` has the value of each column's partner, or zero."""
+    is_rotated, partner, pair = rope_partners(rope, column)
+    angles = rope.table.data + position.to(tl.int64) * rope.table.stride + pair
+    cos, sin = tl.load(angles, is_rotated, 1.0), tl.load(angles + rope.PAIRS, is_rotated, 0.0)
+    return tl.fma(x, cos, partners * tl.where(partner < column, sin, -sin))
+
+
+@jit
+def is_last(counter: Tile, num_programs: Tile) -> Tile:
+    """True in the last of these programs to get here, which may then read with `load_others` what all have stored.
+
+    So one launch both spreads the work and puts it together, and no program waits. The counter ends at zero again.
+    """
+    tl.debug_barrier()  # one thread counts, once all have stored
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == num_programs - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@jit
+def load_others(places: Tile, live: Tile, other: Tile) -> Tile:
+    """Past this SM's own cache, which does not see other SMs' stores."""
+    return tl.load(places, live, other, cache_modifier=".cg")

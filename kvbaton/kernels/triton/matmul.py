@@ -1,164 +1,270 @@
-"""Linear layers and experts. A tile's shape follows the matrix alone, and each output is one pass over its inputs."""
+"""Linear layers and experts.
 
-from kvbaton.kernels.triton.common import BLOCK, FP4_BLOCK, Tile, View, fp8_scale, jit, narrow, operand, tl
+An output's order of summation follows its matrix's shape alone. A matrix with too few outputs to fill the card has its
+inputs cut into parts, whatever the batch. The last program of a *group* of outputs adds the parts in order, and then
+does any SwiGLU and rounds for the next product. Tiles may follow the batch, since they cut no sum.
+
+The weights are the product's left side, where tensor cores take 64 lines, so that a small batch is padded only to 16.
+"""
+
+from typing import NamedTuple
+
+from kvbaton.kernels.triton.common import (
+    BLOCK,
+    FP4_BLOCK,
+    INTERPRETED,
+    Quantized,
+    Tile,
+    View,
+    is_last,
+    jit,
+    load_others,
+    narrow,
+    opaque,
+    operand,
+    rounded,
+    store_quantized,
+    tl,
+)
+
+_FINISHED_ROWS = tl.constexpr(16)  # at a time
+
+
+class Weights(NamedTuple):
+    """Inputs are padded with zeros to whole steps, as are those of the rows, so the main loop needs no mask."""
+
+    elements: View  # [stack, outputs, inputs]
+    scales: View  # [stack, steps, outputs]. FP8: a float32. MXFP4: an int32 with the step's four exponents
+    gains: View  # int8: [stack, outputs]
+    bias: Tile
+
+
+class Result(NamedTuple):
+    out: Quantized
+    residual: View
+    width: Tile  # with SwiGLU, half of the matrix's outputs
+    padded_width: Tile  # the columns past `width` get zeros
+    limit: Tile  # of SwiGLU, or None
+    partials: Tile  # float32 [rows, stack, parts, outputs], or None if each program finishes its own tile
+    counters: Tile
+
+
+class Plan(NamedTuple):
+    DOT: tl.constexpr
+    DEPTH: tl.constexpr  # inputs in a step
+    GATED: tl.constexpr
+    GROUP: tl.constexpr
+    OUTPUTS: tl.constexpr  # in a tile
+    ROWS: tl.constexpr
+    STAGES: tl.constexpr
+    CAPABILITY: tl.constexpr  # the card's. From 90 on, products are asynchronous
 
 
 @jit(do_not_specialize=["rows"])
-def quantize(out: View, scales: View, x: View, rows: Tile, width: Tile, ROWS: tl.constexpr) -> None:
-    """Activations for tensor cores: bfloat16, or e4m3 with a scale for each block of each row."""
+def round_rows(out: Quantized, x: View, rows: Tile, width: Tile, padded_width: Tile, ROWS: tl.constexpr) -> None:
+    """For rows whose producer did not."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    block, head = tl.program_id(1), tl.program_id(2)
-    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    live = (row < rows) & (column < width)
-    value = tl.load(x.data + row * x.stride + head * x.group_stride + column, live, 0.0)
-    if scales is not None:
-        scale, inverse = fp8_scale(tl.max(tl.abs(value), 1)[:, None])
-        tl.store(scales.data + row * scales.stride + head * scales.group_stride + block, scale, row < rows)
-        value *= inverse
-    target = out.data + row * out.stride + head * out.group_stride + column
-    tl.store(target, narrow(value, out.data.dtype.element_ty), live)
+    first, head = tl.program_id(1) * BLOCK, tl.program_id(2)
+    column = first + tl.arange(0, BLOCK)[None, :]
+    value = tl.load(_starts(x, row, head) + column, (row < rows) & (column < width), 0.0).to(tl.float32)
+    scales = None if out.scales is None else _starts(out.scales, row, head)
+    store_quantized(_starts(out.elements, row, head), scales, value, row < rows, first, padded_width)
 
 
 @jit
-def _fp4_weights(lines: Tile, scales: Tile, scale_stride: Tile, start: Tile, inputs: Tile, DEPTH: tl.constexpr) -> Tile:
-    """`[outputs, DEPTH]` from input `start` on. A code has one bit of mantissa, so bfloat16 holds them exactly."""
-    byte = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-    pairs = tl.load(lines[:, None] + byte, byte < inputs // 2, 0).to(tl.int32)
-    codes = tl.interleave(pairs & 15, pairs >> 4)
-    size = codes & 7
-    bits = tl.where(size < 2, size * (126 << 23), (size << 22) + (126 << 23)) | ((codes & 8) << 28)
-    block = start // FP4_BLOCK + tl.arange(0, DEPTH // FP4_BLOCK)[None, :]
-    exponents = tl.load(scales[:, None] + block * scale_stride, block < inputs // FP4_BLOCK, 0).to(tl.int32)
-    values = tl.reshape(bits.to(tl.float32, bitcast=True), (lines.shape[0], DEPTH // FP4_BLOCK, FP4_BLOCK))
-    return tl.reshape(values * (exponents << 23).to(tl.float32, bitcast=True)[:, :, None], (lines.shape[0], DEPTH))
+def _starts(x: View, row: Tile, head: Tile) -> Tile:
+    return x.data + row * x.stride + head * x.group_stride
+
+
+@jit
+def _from_bfloat16_bits(bits: Tile, DOT: tl.constexpr) -> Tile:
+    if INTERPRETED or DOT == tl.float32:
+        value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return value
+
+
+@jit
+def _widen_fp4(pairs: Tile, exponents: Tile, DOT: tl.constexpr) -> Tile:
+    """A code's bits, put at the bottom of bfloat16's range, are its value times 2**-126. Nothing is rounded."""
+    pairs = pairs.to(tl.uint16)
+    bits = tl.interleave((pairs & 0x07) << 6 | (pairs & 0x08) << 12, (pairs & 0x70) << 2 | (pairs & 0x80) << 8)
+    values = _from_bfloat16_bits(bits, DOT) * _from_bfloat16_bits(tl.full((1, 1), 253 << 7, tl.uint16), DOT)
+    block = tl.arange(0, BLOCK)[None, :] // FP4_BLOCK
+    return values * _from_bfloat16_bits((exponents[:, None] >> 8 * block & 0xFF) << 7, DOT)
+
+
+@jit
+def _add_split_dot(a: Tile, b: Tile, total: Tile) -> Tile:
+    """float32 on tensor cores: each side is two bfloat16 terms, which keep 16 bits of it."""
+    a_high, b_high = rounded(a, tl.bfloat16), rounded(b, tl.bfloat16)
+    total = tl.dot(rounded(a - a_high.to(tl.float32), tl.bfloat16), b_high, total, input_precision="ieee")
+    total = tl.dot(a_high, rounded(b - b_high.to(tl.float32), tl.bfloat16), total, input_precision="ieee")
+    return tl.dot(a_high, b_high, total, input_precision="ieee")
 
 
 @jit
 def _product(
-    x: Tile,
-    x_scales: Tile,
-    weight: View,
-    blocks: View,
-    gains: View,
-    member: Tile,
-    column: Tile,
-    inputs: Tile,
-    DEPTH: tl.constexpr,
+    x: Tile, x_scales: Tile, weights: Weights, member: Tile, output: Tile, first: Tile, stop: Tile, plan: Plan
 ) -> Tile:
-    """`x` and `x_scales` point at the starts of rows. FP8 and FP4 weights have `blocks` of scales, int8 `gains`."""
-    lines, step = weight.data + member * weight.stride + column.to(tl.int64) * weight.group_stride, tl.arange(0, DEPTH)
-    total = tl.full((x.shape[0], column.shape[0]), 0.0, tl.float32)
-    FP4: tl.constexpr = weight.data.dtype.element_ty == tl.uint8
-    for start in range(0, inputs, DEPTH):
-        inside = start + step < inputs
-        a = operand(tl.load(x[:, None] + (start + step)[None, :], inside[None, :], 0.0), x.dtype.element_ty)
-        if FP4:
-            exponents = blocks.data + member * blocks.stride + column
-            b = tl.trans(
-                operand(_fp4_weights(lines, exponents, blocks.group_stride, start, inputs, DEPTH), x.dtype.element_ty)
-            )
-        else:
-            b = operand(tl.load(lines[None, :] + (start + step)[:, None], inside[:, None], 0.0), x.dtype.element_ty)
-        if blocks is None or FP4:
-            total = tl.dot(a, b, total, input_precision="ieee")
+    """`[outputs, rows]`, over those steps. `x` and `x_scales` point at the starts of rows."""
+    STORED: tl.constexpr = weights.elements.data.dtype.element_ty
+    COLUMNS: tl.constexpr = plan.DEPTH // 2 if STORED == tl.uint8 else plan.DEPTH
+    lines = _starts(weights.elements, member, output.to(tl.int64))[:, None] + tl.arange(0, COLUMNS)[None, :]
+    inputs = x[None, :] + tl.arange(0, plan.DEPTH)[:, None]
+    total = tl.full((plan.OUTPUTS, plan.ROWS), 0.0, tl.float32)
+    if plan.CAPABILITY == 90:  # if the loop might not run, Triton 3.6's ptxas waits after each product
+        tl.assume(first < stop)
+    # Unlike the launch option, `num_stages` here prefetches the scales too. Hoisted values would spill.
+    for step in tl.range(first, stop, num_stages=plan.STAGES, disable_licm=True):
+        a, b = tl.load(lines + step * COLUMNS), tl.load(inputs + step * plan.DEPTH)
+        if weights.scales is not None:
+            scale = tl.load(_starts(weights.scales, member, step) + output)
+        if STORED == tl.float32 and plan.DOT == tl.bfloat16:
+            total = _add_split_dot(a, b, total)
+        elif STORED == tl.uint8 or STORED == tl.int8:
+            if STORED == tl.uint8:
+                a = _widen_fp4(a, scale, plan.DOT)
+            else:  # for sm_100, Triton cannot pipeline past `opaque`, and does not need it
+                a = operand(opaque(a) if plan.CAPABILITY < 100 else a, plan.DOT)
+            if (
+                plan.CAPABILITY == 90
+            ):  # with the left side in registers, ptxas would wait after each product into `total`
+                total += opaque(tl.dot(a, rounded(b, plan.DOT), input_precision="ieee"))
+            else:
+                total = tl.dot(a, rounded(b, plan.DOT), total, input_precision="ieee")
+        elif weights.scales is None:
+            total = tl.dot(operand(a, plan.DOT), rounded(b, plan.DOT), total, input_precision="ieee")
         else:  # tensor cores keep few bits of an FP8 sum, so each block's is moved to float32
-            scale = tl.load(blocks.data + member * blocks.stride + start // BLOCK * blocks.group_stride + column)[
-                None, :
-            ]
+            block = tl.dot(operand(a, plan.DOT), operand(b, plan.DOT), input_precision="ieee")
             if x_scales is not None:
-                scale *= tl.load(x_scales + start // BLOCK)[:, None]
-            total += tl.dot(a, b, input_precision="ieee") * scale
-    if gains is not None:
-        total *= tl.load(gains.data + member * gains.stride + column)[None, :]
+                block *= tl.load(x_scales + step)[None, :]
+            total = opaque(tl.fma(block, scale[:, None], total))  # here and now, which frees the block's registers
+    if weights.gains is not None:
+        total *= tl.load(_starts(weights.gains, member, 0) + output)[:, None]
+    if weights.bias is not None:
+        total += tl.load(weights.bias + output, first == 0, 0.0)[:, None]
     return total
 
 
-@jit(do_not_specialize=["rows"])
-def linear(
-    out: View,
-    x: View,
-    x_scales: View,
-    weight: View,
-    blocks: View,
-    gains: View,
-    bias: Tile,
-    residual: View,
-    rows: Tile,
-    outputs: Tile,
-    inputs: Tile,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+@jit
+def _emit(result: Result, value: Tile, row: Tile, head: Tile, live: Tile, first: Tile) -> None:
+    column = first + tl.arange(0, value.shape[1])[None, :]
+    if result.residual is not None:
+        residual = tl.load(_starts(result.residual, row, head) + column, live & (column < result.width), 0.0)
+        value += residual.to(tl.float32)
+    scales = None if result.out.scales is None else _starts(result.out.scales, row, head)
+    store_quantized(_starts(result.out.elements, row, head), scales, value, live, first, result.padded_width)
+
+
+@jit
+def _add_parts(places: Tile, live: Tile, stride: Tile, parts: Tile) -> Tile:
+    total = load_others(places, live, 0.0)
+    for part in tl.range(1, parts, loop_unroll_factor=4):
+        total += load_others(places + part * stride, live, 0.0)
+    return total
+
+
+@jit
+def _swiglu(gate: Tile, up: Tile, limit: Tile) -> Tile:
+    if limit is not None:  # by comparisons, which keep NaN
+        gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return gate / (1 + tl.exp(tl.minimum(-gate, 87.0))) * up
+
+
+@jit
+def _rows_at(order: Tile, place: Tile, count: Tile) -> Tile:
+    """Past the edge a tile repeats the last row."""
+    place = tl.minimum(place, count - 1)
+    return (place if order is None else tl.load(order + place)).to(tl.int64)
+
+
+@jit
+def _programs_per_group(parts: Tile, plan: Plan) -> Tile:
+    return parts * (plan.GROUP // plan.OUTPUTS * (2 if plan.GATED else 1))
+
+
+@jit
+def _multiply(
+    result: Result,
+    x: Quantized,
+    weights: Weights,
+    member: Tile,
+    order: Tile,
+    begin: Tile,
+    count: Tile,
+    share: Tile,
+    steps: Tile,
+    parts: Tile,
+    plan: Plan,
 ) -> None:
-    """Past the edges a tile repeats the last row or output, so that the loop needs no mask for them."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column, head = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2).to(tl.int64)
-    source, output = tl.minimum(row, rows - 1), tl.minimum(column, outputs - 1)
-    scales = None if x_scales is None else x_scales.data + source * x_scales.stride + head * x_scales.group_stride
-    starts = x.data + source * x.stride + head * x.group_stride
-    total = _product(starts, scales, weight, blocks, gains, head, output, inputs, DEPTH)
-    row, column = row[:, None], column[None, :]
-    live = (row < rows) & (column < outputs)
-    if bias is not None:
-        total += tl.load(bias + output)[None, :]
-    if residual is not None:
-        total += tl.load(residual.data + row * residual.stride + head * residual.group_stride + column, live, 0.0)
-    tl.store(out.data + row * out.stride + head * out.group_stride + column, total, live)
+    """One part of one tile: the rows at places `begin` and on, of `count`. Row r reads row `r // share` of `x`."""
+    per_group, group, head = _programs_per_group(parts, plan), tl.program_id(1), tl.program_id(2)
+    tile, part = tl.program_id(0) % per_group // parts, tl.program_id(0) % parts
+    TILES: tl.constexpr = plan.GROUP // plan.OUTPUTS
+    first, half = group * plan.GROUP + tile % TILES * plan.OUTPUTS, tile // TILES * result.width
+    row = _rows_at(order, begin + tl.arange(0, plan.ROWS), count)
+    output = half + tl.minimum(first + tl.arange(0, plan.OUTPUTS), result.width - 1)
+    inputs = _starts(x.elements, row // share, head)
+    scales = None if x.scales is None else _starts(x.scales, row // share, head)
+    total = _product(inputs, scales, weights, member, output, part * steps // parts, (part + 1) * steps // parts, plan)
+    begin, first = opaque(begin), opaque(first // 16) * 16  # so that the main loop keeps no registers for what follows
+    place, column = begin + tl.arange(0, plan.ROWS)[:, None], first + tl.arange(0, plan.OUTPUTS)
+    total, row, live = tl.trans(total), _rows_at(order, place, count), place < count
+    if result.partials is None:
+        _emit(result, total, row, head, live, first)
+    else:
+        outputs = result.width * (2 if plan.GATED else 1)
+        partials, stride = result.partials + head * parts * outputs, tl.num_programs(2) * parts * outputs
+        targets = partials + row * stride + (part * outputs + half + column)[None, :]
+        tl.store(targets, total, live & (column < result.width)[None, :])
+        number = (tl.program_id(0) // per_group * tl.num_programs(1) + group) * tl.num_programs(2) + head
+        if is_last(result.counters + number, per_group):
+            columns = group * plan.GROUP + tl.arange(0, plan.GROUP)[None, :]
+            for start in range(begin, tl.minimum(begin + plan.ROWS, count), _FINISHED_ROWS):
+                places = start + tl.arange(0, _FINISHED_ROWS)[:, None]
+                rows, inside = _rows_at(order, places, count), (places < count) & (columns < result.width)
+                value = _add_parts(partials + rows * stride + columns, inside, outputs, parts)
+                if plan.GATED:
+                    up = _add_parts(partials + rows * stride + result.width + columns, inside, outputs, parts)
+                    value = _swiglu(value, up, result.limit)
+                _emit(result, value, rows, head, places < count, group * plan.GROUP)
 
 
-@jit(do_not_specialize=["pairs"])
-def sort_by_expert(order: Tile, counts: Tile, chosen: Tile, pairs: Tile, CHUNK: tl.constexpr) -> None:
-    """A counting sort of (row, choice) pairs, with a program for each expert. Other ranks' pairs are left out."""
-    expert, lane = tl.program_id(0), tl.arange(0, CHUNK)
-    first = 0
-    for start in range(0, pairs, CHUNK):
-        choice = tl.load(chosen + start + lane, start + lane < pairs, -1)
-        first += tl.sum(((choice >= 0) & (choice < expert)).to(tl.int32))
-    count = 0
-    for start in range(0, pairs, CHUNK):
-        mine = (tl.load(chosen + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + first + count + tl.cumsum(mine, 0) - 1, start + lane, mine > 0)
-        count += tl.sum(mine)
-    tl.store(counts + expert, count)
+@jit(do_not_specialize=["rows", "steps", "parts"])
+def linear(result: Result, x: Quantized, weights: Weights, rows: Tile, steps: Tile, parts: Tile, plan: Plan) -> None:
+    """The grid is (tiles of rows x the programs of a group, groups, the stack)."""
+    begin = tl.program_id(0) // _programs_per_group(parts, plan) * plan.ROWS
+    _multiply(result, x, weights, tl.program_id(2).to(tl.int64), None, begin, rows, 1, steps, parts, plan)
 
 
-@jit(do_not_specialize=["share"])
+@jit(do_not_specialize=["first", "experts", "share", "steps", "capacity"])
 def expert_linear(
-    out: View,
-    x: View,
-    x_scales: View,
-    weight: View,
-    blocks: View,
-    gains: View,
+    result: Result,
+    x: Quantized,
+    weights: Weights,
     order: Tile,
     counts: Tile,
+    capacity: Tile,
+    first: Tile,
     experts: Tile,
-    outputs: Tile,
-    inputs: Tile,
     share: Tile,
+    steps: Tile,
     EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    plan: Plan,
 ) -> None:
-    """Pair p takes row `p // share` to row p. The host does not know the counts, so spare programs do nothing."""
-    tile, every = tl.program_id(0), tl.arange(0, EXPERTS)
-    sizes = tl.load(counts + every, every < experts, 0)
-    tiles = (sizes + ROWS - 1) // ROWS
+    """A row is a (token, choice) pair. The host does not know the experts' counts, so spare programs do nothing."""
+    tile, every = tl.program_id(0) // _programs_per_group(1, plan), tl.arange(0, EXPERTS)
+    tiles = (tl.load(counts + first + every, every < experts, 0) + plan.ROWS - 1) // plan.ROWS
     passed = (tl.cumsum(tiles, 0) <= tile).to(tl.int32)
-    expert = tl.sum(passed)
+    expert = tl.sum(passed).to(tl.int64)
     if expert < experts:
-        place, size = (tile - tl.sum(tiles * passed)) * ROWS + tl.arange(0, ROWS), tl.load(counts + expert)
-        pair = tl.load(order + tl.sum(sizes * passed) + tl.minimum(place, size - 1)).to(tl.int64)
-        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        scales = None if x_scales is None else x_scales.data + pair // share * x_scales.stride
-        starts, output = x.data + pair // share * x.stride, tl.minimum(column, outputs - 1)
-        total = _product(starts, scales, weight, blocks, gains, expert.to(tl.int64), output, inputs, DEPTH)
-        live = (place < size)[:, None] & (column < outputs)[None, :]
-        tl.store(out.data + pair[:, None] * out.stride + column[None, :], total, live)
+        begin, count = (tile - tl.sum(tiles * passed)) * plan.ROWS, tl.load(counts + first + expert)
+        _multiply(result, x, weights, expert, order + (first + expert) * capacity, begin, count, share, steps, 1, plan)
 
 
-@jit(do_not_specialize=["rows"])
+@jit(do_not_specialize=["rows", "first", "stop"])
 def combine(
     out: View,
     results: View,
@@ -167,18 +273,21 @@ def combine(
     residual: View,
     rows: Tile,
     width: Tile,
-    experts: Tile,
+    first: Tile,
+    stop: Tile,
     CHOICES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """`results` has a row for each choice. Those that are not from `first` up to `stop` are left out."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < width)
-    total = tl.load(residual.data + row * residual.stride + column, live, 0.0)
+    live, total = (row < rows) & (column < width), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    if residual is not None:
+        total = tl.load(residual.data + row * residual.stride + column, live, 0.0).to(tl.float32)
     for choice in tl.static_range(CHOICES):
         expert = tl.load(chosen.data + row * chosen.stride + choice, row < rows, -1)
-        ours = live & (expert >= 0) & (expert < experts)
-        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, ours, 0.0)
-        total += result * tl.load(weights.data + row * weights.stride + choice, row < rows, 0.0)
-    tl.store(out.data + row * out.stride + column, total, live)
+        ours = live & (expert >= first) & (expert < stop)
+        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, ours, 0.0).to(tl.float32)
+        total = tl.fma(result, tl.load(weights.data + row * weights.stride + choice, row < rows, 0.0), total)
+    tl.store(out.data + row * out.stride + column, narrow(total, out.data.dtype.element_ty), live)

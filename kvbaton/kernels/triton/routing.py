@@ -1,6 +1,35 @@
-"""Chooses each row's experts. A program takes ROWS rows, with a column for each expert."""
+"""Chooses each row's experts, and lists each expert's rows. A program takes ROWS rows, with a column an expert."""
 
-from kvbaton.kernels.triton.common import Tile, View, jit, tl
+from kvbaton.kernels.triton.common import Tile, View, is_last, jit, tl
+
+
+@jit
+def _list_pairs(
+    order: Tile, counts: Tile, counters: Tile, capacity: Tile, expert: Tile, pair: Tile, live: Tile, SIZE: tl.constexpr
+) -> None:
+    """`order[expert]` gets the expert's (token, choice) pairs. They come in any order, which changes no result."""
+    place = tl.atomic_add(counters + 1 + expert, 1, live, sem="relaxed")
+    tl.store(order + expert.to(tl.int64) * capacity + place, pair, live)
+    if is_last(counters, tl.num_programs(0)):
+        every = tl.arange(0, SIZE)
+        tl.store(counts + every, tl.atomic_xchg(counters + 1 + every, 0, sem="relaxed"))
+
+
+@jit(do_not_specialize=["pairs", "experts"])
+def list_pairs(
+    order: Tile,
+    counts: Tile,
+    counters: Tile,
+    chosen: Tile,
+    pairs: Tile,
+    experts: Tile,
+    SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """For choices that did not come straight from `route`."""
+    pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    expert = tl.load(chosen + pair, pair < pairs, -1)
+    _list_pairs(order, counts, counters, pairs, expert, pair, (expert >= 0) & (expert < experts), SIZE)
 
 
 @jit
@@ -47,6 +76,9 @@ def _in_best_groups(
 def route(
     chosen: View,
     weights: View,
+    order: Tile,
+    counts: Tile,
+    counters: Tile,
     logits: View,
     bias: Tile,
     tokens: Tile,
@@ -70,7 +102,7 @@ def route(
     if table is not None:  # a column is then a choice
         taken = (row < rows) & (column < CHOICES)
         line = table.data + tl.load(tokens + row, row < rows, 0).to(tl.int64) * table.stride
-        expert, place = tl.load(line + column, taken, 0), column
+        expert, place = tl.load(line + column, taken, 0), tl.broadcast_to(column, taken.shape)
         score = tl.gather(score, expert, 1)
     else:
         choice = tl.where(column < EXPERTS, score, float("-inf"))
@@ -80,8 +112,10 @@ def route(
             kept = _in_best_groups(choice, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS, LEADERS)
             choice = tl.where(kept, choice, float("-inf"))
         taken = _mark_best(choice, CHOICES)
-        expert, place = column, tl.cumsum(taken.to(tl.int32), 1) - 1
+        expert, place = tl.broadcast_to(column, taken.shape), tl.cumsum(taken.to(tl.int32), 1) - 1
     if NORMALIZE:
         score /= tl.sum(tl.where(taken, score, 0.0), 1)[:, None] + 1e-20
-    tl.store(chosen.data + row * chosen.stride + place, expert, taken & (row < rows))
-    tl.store(weights.data + row * weights.stride + place, score * scale, taken & (row < rows))
+    taken &= row < rows
+    tl.store(chosen.data + row * chosen.stride + place, expert, taken)
+    tl.store(weights.data + row * weights.stride + place, score * scale, taken)
+    _list_pairs(order, counts, counters, rows * CHOICES, expert, (row * CHOICES + place).to(tl.int32), taken, COLUMNS)

@@ -1,75 +1,94 @@
 """Kernels that treat each row alone. A program takes ROWS rows, and COLUMNS is a power of two."""
 
-from kvbaton.kernels.triton.common import BLOCK, Tile, View, fp8_scale, jit, mix, narrow, tl
+from typing import NamedTuple
+
+from kvbaton.kernels.triton.common import (
+    Quantized,
+    Rope,
+    Tile,
+    View,
+    jit,
+    mix,
+    narrow,
+    rope_partners,
+    rotate,
+    store_quantized,
+    tl,
+)
 
 
-@jit
-def _affine(x: Tile, weight: Tile, bias: Tile, column: Tile, inside: Tile) -> Tile:
-    x *= tl.load(weight + column, inside, 0.0)
-    if bias is not None:
-        x += tl.load(bias + column, inside, 0.0)
-    return x
-
-
-@jit(do_not_specialize=["rows"])
-def store(
-    out: View,
-    scales: View,
-    slots: Tile,
-    x: View,
-    weight: Tile,
-    eps: Tile,
-    bias: Tile,
-    positions: Tile,
-    table: View,
-    rows: Tile,
-    INTERLEAVED: tl.constexpr,
-    GROUPS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    PAGE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Norm, RoPE, FP8 scaling and the scatter to slots in one pass. Each is left out if its tensors are None.
+class Job(NamedTuple):
+    """Norm, RoPE, FP8 scaling and the scatter to slots, in one pass. Each is left out if its tensors are None.
 
     If `x` has three dimensions, each of a token's GROUPS counts as a row.
     """
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    live, source = row < rows, x.data + row // GROUPS * x.stride + row % GROUPS * x.group_stride
-    value = tl.load(source + column, live & (column < WIDTH), 0.0)
-    if weight is not None:
+
+    out: Quantized
+    slots: Tile
+    copy: Quantized | None  # of the result, as a product takes it
+    x: View
+    weight: Tile
+    eps: Tile
+    bias: Tile
+    positions: Tile
+    rope: Rope | None
+    GROUPS: tl.constexpr
+    PAGE: tl.constexpr
+    WIDTH: tl.constexpr
+    COPY_WIDTH: tl.constexpr
+    ROWS: tl.constexpr
+    COLUMNS: tl.constexpr
+
+
+@jit
+def _affine(x: Tile, job: Job, column: Tile, inside: Tile) -> Tile:
+    x *= tl.load(job.weight + column, inside, 0.0)
+    if job.bias is not None:
+        x += tl.load(job.bias + column, inside, 0.0)
+    return x
+
+
+@jit
+def _store_rows(out: Quantized, page: Tile, offset: Tile, value: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
+    values = out.elements.data + page * out.elements.stride + offset * out.elements.group_stride
+    scales = None
+    if out.scales is not None:
+        scales = out.scales.data + page * out.scales.stride + offset * out.scales.group_stride
+    store_quantized(values, scales, value, live, 0, WIDTH)
+
+
+@jit
+def _do(job: Job, rows: Tile) -> None:
+    row = (tl.program_id(0).to(tl.int64) * job.ROWS + tl.arange(0, job.ROWS))[:, None]
+    column = tl.arange(0, job.COLUMNS)[None, :]
+    live, inside = row < rows * job.GROUPS, column < job.WIDTH
+    source = job.x.data + row // job.GROUPS * job.x.stride + row % job.GROUPS * job.x.group_stride
+    value = tl.load(source + column, live & inside, 0.0).to(tl.float32)
+    if job.weight is not None:
         mean = 0.0
-        if bias is not None:
-            mean = tl.sum(value, 1)[:, None] / WIDTH
-            value = tl.where(column < WIDTH, value - mean, 0.0)
-        gain = 1 / tl.sqrt_rn(tl.sum(value * value, 1)[:, None] / WIDTH + eps)
-        value = _affine(value * gain, weight, bias, column, column < WIDTH)
-    if table is not None:
-        turned = column < 2 * PAIRS
-        if INTERLEAVED:
-            pair, second, partner = column // 2, column % 2 == 1, column ^ 1
-        else:
-            pair, second, partner = column % PAIRS, column >= PAIRS, (column + PAIRS) % (2 * PAIRS)
-        other = tl.load(source + partner, live & turned, 0.0)
-        if weight is not None:
-            other = _affine((other - mean) * gain, weight, bias, partner, turned)
-        angles = table.data + tl.load(positions + row, live, 0).to(tl.int64) * table.stride + pair
-        cos, sin = tl.load(angles, live & turned, 1.0), tl.load(angles + PAIRS, live & turned, 0.0)
-        value = value * cos + tl.where(second, other, -other) * sin
-    slot = row if slots is None else tl.load(slots + row, live, -1).to(tl.int64)
-    live &= slot >= 0
-    page, offset = slot // PAGE, slot % PAGE
-    if scales is not None:
-        COUNT: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-        blocks, block = tl.reshape(value, (ROWS, COUNT, COLUMNS // COUNT)), tl.arange(0, COUNT)[None, :]
-        scale, inverse = fp8_scale(tl.max(tl.abs(blocks), 2))
-        places = scales.data + page * scales.stride + offset * scales.group_stride + block
-        tl.store(places, scale, live & (block * BLOCK < WIDTH))
-        value = tl.reshape(blocks * inverse[:, :, None], (ROWS, COLUMNS))
-    target = out.data + page * out.stride + offset * out.group_stride + column
-    tl.store(target, narrow(value, out.data.dtype.element_ty), live & (column < WIDTH))
+        if job.bias is not None:
+            mean = tl.sum(value, 1)[:, None] / job.WIDTH
+            value = tl.where(inside, value - mean, 0.0)
+        gain = 1 / tl.sqrt_rn(tl.sum(value * value, 1)[:, None] / job.WIDTH + job.eps)
+        value = _affine(value * gain, job, column, inside)
+    if job.rope is not None:
+        is_rotated, partner, _ = rope_partners(job.rope, column)
+        partners = tl.load(source + partner, live & is_rotated, 0.0)
+        if job.weight is not None:
+            partners = _affine((partners - mean) * gain, job, partner, is_rotated)
+        value = rotate(job.rope, value, partners, column, tl.load(job.positions + row, live, 0))
+    if job.COPY_WIDTH > 0:  # Triton 3.6 can pass a tuple that holds None to no builtin, not even `is` or `len`
+        _store_rows(job.copy, row, 0, value, live, job.COPY_WIDTH)
+    slot = row if job.slots is None else tl.load(job.slots + row, live, -1).to(tl.int64)
+    _store_rows(job.out, slot // job.PAGE, slot % job.PAGE, value, live & (slot >= 0), job.WIDTH)
+
+
+@jit(do_not_specialize=["rows"])
+def store(jobs: Tile, rows: Tile, NUM_JOBS: tl.constexpr) -> None:
+    """A tuple of jobs on the same tokens. The grid's second dimension says which."""
+    for number in tl.static_range(NUM_JOBS):
+        if (tl.program_id(1) == number) & (tl.program_id(0) * jobs[number].ROWS < rows * jobs[number].GROUPS):
+            _do(jobs[number], rows)
 
 
 @jit(do_not_specialize=["rows"])
@@ -91,18 +110,32 @@ def read(
     tl.store(out.data + row * out.stride + column, value.to(tl.float32), live)
 
 
-@jit(do_not_specialize=["rows"])
-def swiglu(out: View, x: View, rows: Tile, width: Tile, limit: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live, source = (row < rows) & (column < width), x.data + row * x.stride + column
-    gate, up = tl.load(source, live, 0.0), tl.load(source + width, live, 0.0)
-    if limit is not None:  # by comparisons, which keep NaN
-        gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    tl.store(out.data + row * out.stride + column, gate / (1 + tl.exp(tl.minimum(-gate, 87.0))) * up, live)
+@jit
+def _subtree(places: Tile, stride: Tile, live: Tile, COUNT: tl.constexpr, SIZE: tl.constexpr) -> Tile:
+    """Of COUNT parts, in a tree with room for SIZE."""
+    HALF: tl.constexpr = SIZE // 2
+    if COUNT == 1:
+        total = tl.load(places, live, 0.0).to(tl.float32)
+    elif COUNT <= HALF:
+        total = _subtree(places, stride, live, COUNT, HALF)
+    else:
+        right = _subtree(places + HALF * stride, stride, live, COUNT - HALF, HALF)
+        total = narrow(_subtree(places, stride, live, HALF, HALF) + right, places.dtype.element_ty).to(tl.float32)
+    return total
 
 
-@jit(do_not_specialize=["rows"])
+@jit
+def add_parts(
+    out: Tile, parts: Tile, residual: Tile, size: Tile, COUNT: tl.constexpr, TREE: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    total = _subtree(parts + column, size.to(tl.int64), column < size, COUNT, TREE)
+    if residual is not None:
+        total += tl.load(residual + column, column < size, 0.0).to(tl.float32)
+    tl.store(out + column, narrow(total, out.dtype.element_ty), column < size)
+
+
+@jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
 def rope(
     x: View,
     positions: Tile,

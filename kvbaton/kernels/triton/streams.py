@@ -58,8 +58,8 @@ def mix_streams(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     live = (row < rows) & (column < width)
     gates = 2 * _sigmoid(tl.load(line + down, row < rows, 0.0))
-    total = gates * tl.load(update.data + row * update.stride + column, live, 0.0)  # [rows, target, columns]
-    for source in tl.static_range(STREAMS):
+    total = gates * tl.load(update.data + row * update.stride + column, live, 0.0).to(tl.float32)
+    for source in tl.static_range(STREAMS):  # `total` is [rows, target, columns]
         shares = tl.sum(tl.where(down == source, mix, 0.0), 1)[:, :, None]
         stream = streams.data + row * streams.stride + source * streams.group_stride
         total += shares * tl.load(stream + column, live, 0.0)

@@ -85,7 +85,8 @@ class WorkerCore:
 
     @property
     def expects_writes(self) -> bool:
-        return bool(self.receiver.transfers)
+        """From a prefill worker, or from another rank that has loaded a page."""
+        return bool(self.receiver.transfers or self.tier_loader.loads)
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
         self.state.now = now

@@ -62,7 +62,7 @@ class CommandExecutor:
         if self._host_tier:
             self.tiers["host"] = self._host_tier
         if store:
-            pages_per_step = cdiv(runner.config.options.chunked_prefill_size, runner.page_size)
+            pages_per_step = cdiv(runner.config.chunk_size, runner.page_size)
             self.tiers["store"] = StoreTier(pages, store, pages_per_step)
         self._loads: dict[int, LoadHandle] = {}
         self._step_thread = ThreadPoolExecutor(1, "step")

@@ -4,7 +4,7 @@ import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.options import DEFAULT_CHUNK_SIZES
 from kvbaton.tools.clients.client import Client, Json
 
 _NEW_TOKENS = 24
@@ -18,7 +18,7 @@ _TEXT = (
 def _prompts(client: Client, deployment: Json) -> list[list[int]]:
     """Lengths around a page's edge, and one past the indexer's top-k, so that every field of a page matters."""
     page, topk = (int(deployment["fingerprint"][name]) for name in ("page_size", "index_topk"))
-    topk = topk or EngineOptions.chunked_prefill_size  # without an indexer, past a chunk will do
+    topk = topk or DEFAULT_CHUNK_SIZES["cpu"]  # without an indexer, past a chunk will do
     longest = client.model["max_model_len"] - _NEW_TOKENS
     if longest < 1:
         raise ValueError(f"the probes need a context of more than {_NEW_TOKENS} tokens")

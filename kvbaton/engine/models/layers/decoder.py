@@ -26,8 +26,8 @@ class DecoderLayer:
 
     def __call__(self, activations: Activations, batch: Batch) -> Activations:
         x = activations.hidden
-        x, selected = self.attention(self.attention_norm(x), x, batch, activations.selected)
-        return Activations(self.mlp(self.mlp_norm(x), x, batch), selected)
+        x, selected = self.attention(self.attention_norm.before(self.attention.down, x), x, batch, activations.selected)
+        return Activations(self.mlp(self.mlp_norm.before(self.mlp.first_matrix, x), x, batch), selected)
 
 
 def previous_hidden_states(ops: Ops, hidden: Tensor, carry: Tensor, batch: Batch) -> Tensor:
@@ -57,7 +57,8 @@ class MtpDecoderLayer:
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true hidden states. Slot 0 gets filler that nothing reads."""
         x = self._combine(embedded, previous_hidden_states(self.ops, hidden, self.carry, batch))
-        self.layer.attention.store(self.layer.attention_norm(x), batch)
+        attention = self.layer.attention
+        attention.store(self.layer.attention_norm.before(attention.down, x), batch)
 
     def _combine(self, embedded: Tensor, previous_hidden: Tensor) -> Tensor:
         num_rows, width = embedded.shape

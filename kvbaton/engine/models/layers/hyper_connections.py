@@ -42,16 +42,17 @@ class HyperConnection:
 
     def read(self, streams: Tensor) -> Tensor:
         """The block's normed input."""
-        return self._read(streams)[0]
+        return self.norm(self._collapse(streams)[0])
 
-    def __call__(self, streams: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
-        x, logits = self._read(streams)
+    def __call__(self, streams: Tensor, first_matrix: Matrix, block: Callable[[Tensor], Tensor]) -> Tensor:
+        x, logits = self._collapse(streams)
+        x = self.norm.before(first_matrix, x)
         return self.ops.mix_streams(self._split(streams), block(x), logits, self.iterations, self.eps).flatten(1)
 
-    def _read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+    def _collapse(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.ops.linear(self.streams_norm(streams), self.gates)
         x = self.ops.collapse_streams(self._split(streams), logits[:, : self.num_streams], self.eps)
-        return self.norm(x), logits[:, self.num_streams :]
+        return x, logits[:, self.num_streams :]
 
     def _split(self, streams: Tensor) -> Tensor:
         return streams.unflatten(1, (self.num_streams, -1))
@@ -65,8 +66,8 @@ class HyperDecoderLayer:
     moe: Moe
 
     def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
-        streams = self.attention_connection(streams, lambda x: self.attention(x, batch))
-        return self.moe_connection(streams, lambda x: self.moe(x, None, batch))
+        streams = self.attention_connection(streams, self.attention.down, lambda x: self.attention(x, batch))
+        return self.moe_connection(streams, self.moe.first_matrix, lambda x: self.moe(x, None, batch))
 
 
 @dataclass(kw_only=True)

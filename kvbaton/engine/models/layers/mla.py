@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.kernels.ops import Cache, Matrix, Norming, Ops, Rotation
+from kvbaton.kernels.ops import Cache, Matrix, Norming, Ops, Rotation, Store
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,9 +31,9 @@ class Indexer:
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     key_cache: Cache
 
-    def store(self, key: Tensor, batch: Batch) -> None:
+    def store_of(self, key: Tensor, batch: Batch) -> Store:
         rotation = Rotation(batch.rows.positions, self.rotations, self.interleaved)
-        self.ops.store(self.key_cache, batch.slots, key, self.key_norm, rotation)
+        return Store(self.key_cache, batch.slots, key, self.key_norm, rotation)
 
     def select(self, x: Tensor, q_lora: Tensor, batch: Batch, first_position: int) -> Tensor | None:
         """`[rows, topk]` positions, or None while every position fits."""
@@ -42,11 +42,11 @@ class Indexer:
             return None
 
         def select_for(part: slice) -> Tensor:
-            rows, rope_dim = batch.rows.only(part), self.rotations.shape[1]
+            rows = batch.rows.only(part)
             query = ops.linear(q_lora[part], self.query).unflatten(1, (self.num_heads, self.head_dim))
-            ops.rope(query[..., :rope_dim], rows.positions, self.rotations, self.interleaved)
+            rotation = Rotation(rows.positions, self.rotations, self.interleaved)
             head_weights = ops.linear(x[part], self.head_weights)
-            return ops.select(query, head_weights, self.key_cache, rows, first_position, self.topk)
+            return ops.select(query, head_weights, self.key_cache, rows, first_position, self.topk, rotation)
 
         return self.group.deal_rows(len(x), select_for)
 
@@ -84,35 +84,38 @@ class MlaAttention:
     first_position: int  # the first that has a key
 
     def store(self, x: Tensor, batch: Batch) -> Tensor:
-        """Write the rows' keys to their pages. Returns the low-rank query, which comes from the same product."""
+        """Write the rows' keys to their pages. Returns what the queries are made from, which the same product gives."""
         ops = self.ops
         widths = [self.q_lora_rank, self.kv_lora_rank, self.rope_dim, self.indexer.head_dim if self.indexer else 0]
         q_lora, latent, k_rope, index_key = ops.linear(x, self.down).split(widths, 1)
-        ops.store(self.latent_cache, batch.slots, latent, self.latent_norm, None)
-        ops.store(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch))
+        stores = [
+            Store(self.latent_cache, batch.slots, latent, self.latent_norm, None),
+            Store(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch)),
+        ]
         if self.indexer:
-            self.indexer.store(index_key, batch)
-        return q_lora
+            stores.append(self.indexer.store_of(index_key, batch))
+        if self.q_norm:
+            return self.q_norm.before(self.heads.shards[0].q_up, q_lora, stores)
+        for store in stores:
+            ops.store(*store)
+        return x
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, selected: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The residual plus attention, and the positions attended to. Without an indexer, those are the given ones."""
         ops = self.ops
-        q_lora = self.store(x, batch)
-        q_input = self.q_norm(q_lora) if self.q_norm else x
+        q_input = self.store(x, batch)
         if self.indexer:
             selected = self.indexer.select(x, q_input, batch, self.first_position)
 
         def attend(heads: MlaHeads, residual: Tensor | None) -> Tensor:
             query = ops.linear(q_input, heads.q_up).unflatten(1, (heads.num_heads, -1))  # [rows, heads, nope + rope]
             q_nope, q_rope = query.split([self.nope_dim, self.rope_dim], 2)
-            ops.rope(q_rope, *self._rotation(batch))
             q_latent = q_nope if heads.k_up is None else ops.linear(q_nope, heads.k_up)  # [rows, heads, latent]
-            cache = (self.latent_cache, self.rope_cache)
-            mixed = ops.attend((q_latent, q_rope), cache, batch.rows, self.first_position, selected, self.softmax_scale)
-            values = ops.linear(mixed, heads.v_up)  # [rows, heads, value]
-            return ops.linear(values.flatten(1), heads.out, residual)
+            keys = ((self.latent_cache, self.rope_cache), batch.rows, self.first_position, selected)
+            mixed = ops.attend((q_latent, q_rope), *keys, self.softmax_scale, self._rotation(batch))
+            return ops.join_heads(mixed, heads.v_up, heads.out, residual)
 
         return self.heads.sum(attend, residual), selected
 

@@ -28,13 +28,16 @@ class Mlp:
     swiglu_limit: float = math.inf
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        inner = self.ops.swiglu(self.ops.linear(x, self.gate_up), self.swiglu_limit)
-        return self.ops.linear(inner, self.down, residual)
+        return self.ops.mlp(x, self.gate_up, self.down, residual, self.swiglu_limit)
 
 
 @dataclass
 class DenseMlp:
     shards: Sharded[Mlp]
+
+    @property
+    def first_matrix(self) -> Matrix:
+        return self.shards.shards[0].gate_up
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         return self.shards.sum(lambda mlp, residual: mlp(x, residual), residual)
@@ -65,15 +68,15 @@ class Router:
 
 @dataclass(kw_only=True)
 class ExpertStack:
-    """A run of routed experts. `chosen` counts from the first of them."""
+    """A run of routed experts."""
 
     ops: Ops
     gate_up: Matrix
     down: Matrix
     swiglu_limit: float = math.inf
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.swiglu_limit)
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, residual: Tensor, first: int = 0) -> Tensor:
+        return self.ops.experts(x, self.gate_up, self.down, chosen, weights, residual, self.swiglu_limit, first)
 
 
 class MoeShard(NamedTuple):
@@ -104,6 +107,8 @@ class Moe:
             return MoeShard(experts, None if self._dealt else load_stack(experts), load_shared(shard))
 
         self.shards = weights.group.shard(load_shard)
+        reader = self.shards.shards[0].shared or self.shards.shards[0].stack
+        self.first_matrix: Matrix = reader.gate_up if reader else router.gate
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         chosen, weights = self._router(x, batch)
@@ -116,7 +121,7 @@ class Moe:
             elif residual is None:
                 residual = x.new_zeros(x.shape)
             if shard.stack:
-                return shard.stack(x, chosen - first if first else chosen, weights, residual)
+                return shard.stack(x, chosen, weights, residual, first)
             assert dealt_outputs is not None
             outputs, places = dealt_outputs
             if len(self.shards.shards) > 1:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from kvbaton.kernels.ops import Norming
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.kernels.ops import Ops
+    from kvbaton.kernels.ops import Matrix, Ops, Store
 
 
 @dataclass
@@ -19,3 +22,7 @@ class RMSNorm:
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self.ops.norm(x, self.weight, self.eps, out=out)
+
+    def before(self, matrix: Matrix, x: Tensor, stores: Sequence[Store] = ()) -> Tensor:
+        """A GPU rounds the rows for that matrix, and does those stores, in the same launch."""
+        return self.ops.norm_for(x, Norming(self.weight, self.eps), matrix, stores)

@@ -157,20 +157,20 @@ class WindowedAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, positions = self.ops, batch.rows.positions
         q_lora, keys = self._project(x, batch)
-        q_lora = self.q_norm(q_lora)
+        q_lora = self.q_norm.before(self.heads.shards[0].q_up, q_lora)
         entries = self.history(x, q_lora, batch) if self.history else None
         starts = batch.columns[columns.SpanStarts()]
         window = Window(
             self.ring, self._as_stored(keys, batch), starts, self.window_size, self.first_position, self.page_size
         )
 
-        def attend(heads: GroupedHeads, _: Tensor | None) -> Tensor:
+        def attend(heads: GroupedHeads, residual: Tensor | None) -> Tensor:
             query = self.head_norm(ops.linear(q_lora, heads.q_up).unflatten(1, (-1, self.head_dim)))
             self.rope(query, positions)
             mixed = ops.attend_window(query, window, entries, batch.rows, heads.sinks, self.head_dim**-0.5)
             self.rope(mixed, positions, inverse=True)  # the values were rotated too, so this leaves their distances
             by_group = mixed.flatten(1).unflatten(1, (heads.num_groups, -1))
-            return ops.linear(ops.linear(by_group, heads.out_down).flatten(1), heads.out_up)
+            return ops.join_heads(by_group, heads.out_down, heads.out_up, residual)
 
         out = self.heads.sum(attend, residual=None)
         self._write_ring(keys, batch)  # only now: a long span's last keys replace those that its first rows needed

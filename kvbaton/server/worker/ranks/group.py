@@ -137,6 +137,11 @@ class RankGroup:
                     writes.append(self._ask(rank, orders.Write(peer.descriptor, share)))
         return _when_all(writes)
 
+    def copy_page(self, page: int, size: int, source_rank: int, target_rank: int) -> "Future[Any]":
+        """Between two ranks of one stage, whose pages have that many bytes."""
+        whole = orders.ByteRange(source=page * size, target=page * size, size=size)
+        return self._ask(source_rank, orders.Write(self.links.ranks[target_rank].descriptor, [whole]))
+
     def cuts_for(self, descriptor: bytes) -> list[int]:
         """Where in a page one stage ends and another begins, here or in that peer."""
         starts = {pool.start for pool in _peer_pools(descriptor)} | {stage.held.start for stage in self.stages}

@@ -1,11 +1,15 @@
 """A group's pools as one, for the host tier and the store. Those have whole pages, so that any degrees can use them."""
 
 import threading
+from concurrent.futures import wait
+from itertools import groupby
 
 import numpy as np
 
 from kvbaton.server.protocol.rank_messages import GivePage, TakePage
-from kvbaton.server.worker.ranks.group import RankGroup
+from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
+from kvbaton.server.worker.ranks.group import RankGroup, StageRanks
+from kvbaton.server.worker.ranks.links import abort_worker
 
 
 class GroupPages:
@@ -16,6 +20,11 @@ class GroupPages:
         self.shape = (runner.num_pages, runner.config.layout.page_bytes)
         self._group = group
         self._own_pool = runner.pool.memory
+        self._neighbours = [
+            StageRanks(held, list(on_one_host))
+            for held, ranks in group.stages
+            for _, on_one_host in groupby(ranks, lambda rank: rank // runner.config.num_local_ranks)
+        ]
         self._lock = threading.Lock()  # a follower moves pages' bytes in the order of the requests
 
     def copy_out(self, page: int, out: np.ndarray) -> None:
@@ -35,19 +44,27 @@ class GroupPages:
         return out
 
     def __setitem__(self, page: int, content: np.ndarray) -> None:
+        """One rank of a stage on each host gets the bytes, and writes them to the others there: GPU to GPU."""
         group, replies = self._group, []
         content = content if content.flags.writeable else content.copy()  # as torch wants it
-        for held, ranks in group.stages:
+        for held, (rank, *_) in self._neighbours:
             part = content[held.start : held.stop]
-            for rank in ranks:
-                if rank == group.leader:
-                    self._own_pool[page] = part
-                else:
-                    with self._lock:
-                        replies.append(group.links.ask(rank, TakePage(page)))
-                        group.local.send_bytes(part, rank)
+            if rank == group.leader:
+                self._own_pool[page] = part
+            else:
+                with self._lock:
+                    replies.append(group.links.ask(rank, TakePage(page)))
+                    group.local.send_bytes(part, rank)
         for reply in replies:
             reply.result()
+        copies = [
+            group.copy_page(page, len(held), first, rank)
+            for held, (first, *others) in self._neighbours
+            for rank in others
+        ]
+        done, unfinished = wait(copies, RANK_TIMEOUT_S)
+        if unfinished or any(copy.exception() for copy in done):  # a miss would free a page that may yet be written
+            abort_worker("a loaded page did not pass between two of its ranks")
 
     def checksums(self, pages: list[int], part: slice) -> list[int]:
         """Only of whole pages."""

@@ -37,6 +37,8 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     # torch's idle threads spin, so it gets only the cores that are this rank's own, and after loading only one.
     cores = SharedCores.inherited()
     torch.set_num_threads(len(cores.own) if cores else options.threads or num_cores())
+    if options.device == "cuda" and torch.cuda.is_available():  # if not, the backend says why
+        torch.cuda.set_device(rank % config.num_local_ranks)
     rendezvous.join(rank, options)
     runner = ModelRunner(config, with_tokenizer_json)
     torch.set_num_threads(1)

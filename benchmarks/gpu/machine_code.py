@@ -1,0 +1,91 @@
+"""Reads what the compiler made of a kernel."""
+
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+from kvbaton.kernels.triton.common import triton
+
+_PRODUCT = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQ]MMA)\b")
+_SCHEDULERS = 4  # of an SM. Each issues one warp's instruction a cycle
+
+
+class MachineCode(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    tensor_memory_columns: int
+    tensor_cores: bool
+    unswizzled_operands: int
+    serialized: bool  # ptxas waits after each wgmma
+    # Of the main loop: the one with the products. Without one, of the whole kernel.
+    blocking_loads: int
+    wide_bytes: int  # that the program loads 16 at a time
+    issue_cycles: float
+
+
+def _successors(lines: list[str]) -> list[list[int]]:
+    """`BRA.DIV` is left out: it is for a warp whose threads have parted, which Triton's never do."""
+    labels = {match[1]: number for number, line in enumerate(lines) if (match := re.match(r"(\.L_x_\d+):", line))}
+    successors = []
+    for number, line in enumerate(lines):
+        jump = re.search(r"\bBRA\b(?!\.DIV).*`\((\.L_x_\d+)\)", line)
+        goes_on = number + 1 < len(lines) and not re.search(r"\*/\s+(BRA `|EXIT|RET)", line)
+        successors.append([number + 1] * goes_on + ([labels[jump[1]]] if jump else []))
+    return successors
+
+
+def _reached(start: int, edges: list[list[int]]) -> set[int]:
+    reached, waiting = set[int](), list(edges[start])
+    while waiting:
+        if (number := waiting.pop()) not in reached:
+            reached.add(number)
+            waiting += edges[number]
+    return reached
+
+
+def _main_loop(lines: list[str]) -> list[str]:
+    """The lines that a product leads to, and that lead back to it. They need not be adjacent."""
+    forward, backward = _successors(lines), [list[int]() for _ in lines]
+    for number, targets in enumerate(forward):
+        for target in targets:
+            backward[target].append(number)
+    loops = [set[int]()]
+    for number, line in enumerate(lines):
+        if _PRODUCT.search(line) and not any(number in loop for loop in loops):
+            loops.append(_reached(number, forward) & _reached(number, backward))
+    return [lines[number] for number in sorted(max(loops, key=len))] or lines
+
+
+def _unswizzled_operands(ir: str) -> int:
+    plain = re.findall(r"^(#shared\d*) = .*(?:maxPhase = 1,|swizzlingByteWidth = 0)", ir, re.MULTILINE)
+    reads = re.findall(r"^.*(?:local_load.*dot_op|warp_group_dot |tc_gen5_mma ).*$", ir, re.MULTILINE)
+    matrices = (name for read in reads for name in re.findall(r"memdesc<\d+x\d+x\w+, (#shared\d*),", read))
+    return sum(name in plain for name in matrices)
+
+
+def read_machine_code(compiled: Any) -> MachineCode:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        code = ""
+        if "tt.dot" in compiled.asm["ttir"] or compiled.name == "top_k":  # disassembling is slow
+            command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+            code = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    figures, warps = dict(re.findall(r"(REG|STACK):(\d+)", usage)), compiled.metadata.num_warps
+    loop = [line for line in _main_loop(code.splitlines()) if re.match(r"\s+/\*[0-9a-f]+\*/", line)]
+    body = "\n".join(loop)
+    return MachineCode(
+        registers=int(figures["REG"]),
+        spilled_bytes=int(figures["STACK"]),
+        shared_bytes=compiled.metadata.shared,
+        tensor_memory_columns=getattr(compiled.metadata, "tmem_size", None) or 0,
+        tensor_cores=bool(_PRODUCT.search(body)),
+        unswizzled_operands=_unswizzled_operands(compiled.asm["ttgir"]),
+        serialized=body.count("WARPGROUP.DEPBAR") >= body.count("GMMA") > 1,
+        blocking_loads=len(re.findall(r"\bLDG\b", body)),
+        wide_bytes=len(re.findall(r"\bLDG(?:STS)?\.\S*128", body)) * 16 * 32 * warps,
+        issue_cycles=len(loop) * warps / _SCHEDULERS,
+    )

@@ -1,0 +1,99 @@
+"""Runs a model on the meta device, and notes what it would launch."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvbaton.kernels.cards import Card
+from kvbaton.kernels.triton.common import triton
+from kvbaton.kernels.triton.launch import Launcher
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    def compile(self) -> Any:
+        """For the driver that is active, specialised just as a real launch would be."""
+        return self.kernel.run(*self.arguments.values(), grid=self.grid, warmup=True, **self.options)
+
+
+class TracingLauncher(Launcher):
+    def __init__(self, card: Card, device: str = "meta") -> None:
+        super().__init__(torch.device(device), card)
+        self.launches: list[Launch] = []
+
+    def run(self, kernel: Any, grid: tuple[int, ...], arguments: list[Any], options: dict[str, Any]) -> None:
+        assert grid[0] > 0 and all(0 < size < 65536 for size in grid[1:]), f"CUDA refuses the grid {grid}"
+        self.launches.append(Launch(kernel, grid, dict(zip(kernel.arg_names, arguments, strict=False)), options))
+
+    def trace(self, function: Callable[[], object]) -> tuple[list[Launch], int]:
+        """Its launches, and how many ops it has with torch's."""
+        self.launches = []
+        with _TorchOps() as torch_ops:
+            function()
+        return self.launches, len(self.launches) + torch_ops.count
+
+
+class _TorchOps(TorchDispatchMode):
+    """Counts those that would launch something."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and "empty" not in func.__name__ and "_unsafe_view" not in func.__name__
+        return func(*args, **kwargs or {})
+
+
+class _Driver:
+    """As much of one as compiling takes. Triton keeps its kernels by device, so each card has a number of its own."""
+
+    def __init__(self, card: Card) -> None:
+        self._capability = card.capability
+        self.utils = triton.backends.nvidia.driver.CudaUtils()
+
+    def get_current_device(self) -> int:
+        return self._capability
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return triton.backends.compiler.GPUTarget("cuda", self._capability, 32)
+
+
+@contextmanager
+def compiling_for(card: Card) -> Iterator[None]:
+    """Triton's C launchers are linked with an empty libcuda, so they can be built and loaded, though never called."""
+    with tempfile.TemporaryDirectory() as folder:
+        library, flags = Path(folder) / "libcuda.so.1", sys.getdlopenflags()
+        subprocess.run(["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", library, "-x", "c", os.devnull], check=True)
+        ctypes.CDLL(str(library))
+        triton.knobs.nvidia.libcuda_path = folder
+        for cached in triton.backends.nvidia.driver.libcuda_dirs, triton.backends.nvidia.driver.library_dirs:
+            cached.cache_clear()
+        sys.setdlopenflags(os.RTLD_LAZY)
+        try:
+            triton.runtime.driver.set_active(_Driver(card))
+            yield
+        finally:
+            sys.setdlopenflags(flags)
+
+
+def build_launcher(compiled: Any) -> None:
+    triton.backends.nvidia.driver.CudaLauncher(compiled.src, compiled.metadata)

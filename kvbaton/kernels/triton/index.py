@@ -1,0 +1,167 @@
+"""The indexer: scores every key of a row, and selects the best. No sum crosses keys, so the grid changes no bit."""
+
+# Triton has tuples but no lists, and mypy does not let a tuple grow.
+# mypy: disable-error-code="assignment"
+
+from typing import NamedTuple
+
+from kvbaton.kernels.triton.common import (
+    BLOCK,
+    INTERPRETED,
+    Quantized,
+    Rope,
+    Tile,
+    View,
+    fp8_scale,
+    is_last,
+    jit,
+    load_others,
+    operand,
+    rounded,
+    tl,
+)
+from kvbaton.kernels.triton.keys import Columns, address, load_keys, load_queries
+from kvbaton.kernels.triton.radix import keep_highest, ranks_of, value_of
+
+
+class Plan(NamedTuple):
+    DOT: tl.constexpr
+    HEADS: tl.constexpr
+    HEAD_TILE: tl.constexpr
+    ROWS: tl.constexpr  # that may share a tile of keys
+    KEYS: tl.constexpr
+    STAGES: tl.constexpr
+
+
+@jit
+def _query(query: View, weights: View, rope: Rope, positions: Tile, row: Tile, columns: Columns, plan: Plan) -> Tile:
+    """Its `[BLOCK, heads]` blocks, and its heads' weights. In FP8, a head's scale moves into its weight."""
+    head = tl.arange(0, plan.HEAD_TILE)
+    blocks = load_queries(query, row, head, head < plan.HEADS, columns, rope, tl.load(positions + row))
+    weight, inverse = tl.load(weights.data + row * weights.stride + head, head < plan.HEADS, 0.0), 1.0
+    if plan.DOT == tl.float8e4nv:
+        largest = tl.full((plan.HEAD_TILE,), 0.0, tl.float32)
+        for block in tl.static_range(len(blocks)):
+            largest = tl.maximum(largest, tl.max(tl.abs(blocks[block]), 1))
+        scale, inverse = fp8_scale(largest)
+        weight, inverse = weight * scale, inverse[:, None]
+    result = ()
+    for block in tl.static_range(len(blocks)):
+        result += (tl.trans(rounded(blocks[block] * inverse, plan.DOT)),)
+    return result, weight[None, :]
+
+
+@jit
+def _pairs(x: Tile) -> Tile:
+    """The even columns and the odd ones. A thread has both of a pair, so one instruction can weigh and add them."""
+    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+
+
+@jit
+def _score(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: Plan) -> Tile:
+    """A scale is a positive power of two, so the first block's can wait until the heads are summed."""
+    dots = tl.dot(operand(keys[0], plan.DOT), query[0], input_precision="ieee")
+    for block in tl.static_range(1, len(keys)):
+        if scales is None:
+            dots = tl.dot(operand(keys[block], plan.DOT), query[block], dots, input_precision="ieee")
+        else:
+            more = tl.dot(operand(keys[block], plan.DOT), query[block], input_precision="ieee")
+            dots = tl.fma(more, tl.div_rn(scales[block], scales[0])[:, None], dots)
+    even, odd = _pairs(tl.maximum(dots, 0.0))
+    even_weight, odd_weight = _pairs(weight)
+    total = tl.sum(tl.fma(even, even_weight, odd * odd_weight), 1)
+    return total if scales is None else total * scales[0]
+
+
+@jit(do_not_specialize=["rows", "first", "k"], do_not_specialize_on_alignment=["positions", "sequences"])
+def index_scores(
+    scores: View,
+    query: View,
+    weights: View,
+    rope: Rope,
+    cache: Quantized,
+    positions: Tile,
+    sequences: Tile,
+    tables: View,
+    rows: Tile,
+    first: Tile,
+    k: Tile,
+    PAGE: tl.constexpr,
+    columns: Columns,
+    plan: Plan,
+) -> None:
+    """`scores[row, i]` is for position `first + i`. Rows that see at most `k` keys need none.
+
+    Of each ROWS adjacent rows, the first of a sequence does that sequence's others too. Its programs take the tiles of
+    keys in turn, so the grid need not follow the context.
+    """
+    row, begin = tl.program_id(0).to(tl.int64), tl.program_id(1) * plan.KEYS
+    sequence, member = tl.load(sequences + row), row // plan.ROWS * plan.ROWS + tl.arange(0, plan.ROWS)
+    is_shared = tl.load(sequences + member, member < rows, -1) == sequence
+    num_rows = tl.sum(is_shared.to(tl.int32))
+    count = tl.max(tl.load(positions + member, is_shared, 0)) + 1 - first
+    if (tl.min(tl.where(is_shared, member, row)) == row) & (count > tl.maximum(k, begin)):
+        table, queries = tables.data + sequence.to(tl.int64) * tables.stride, ()
+        for offset in tl.static_range(plan.ROWS):
+            queries += (_query(query, weights, rope, positions, row + tl.minimum(offset, num_rows - 1), columns, plan),)
+        for start in tl.range(begin, count, tl.num_programs(1) * plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
+            key = start + tl.arange(0, plan.KEYS)
+            position = first + tl.minimum(key, count - 1)  # the last key fills the tile: no other slot is read
+            page, slot = tl.load(table + position // PAGE), position % PAGE
+            keys, scales = load_keys(address(cache.elements, page, slot), columns), None
+            if cache.scales is not None:
+                scales = ()
+                for block in tl.static_range(len(keys)):
+                    scales += (tl.load(address(cache.scales, page, slot) + block * columns.BLOCK // BLOCK),)
+            for offset in tl.static_range(plan.ROWS):
+                if offset == 0 or offset < num_rows:
+                    own = _score(keys, scales, queries[offset][0], queries[offset][1], plan)
+                    tl.store(scores.data + (row + offset) * scores.stride + key, own, key < count)
+
+
+@jit(do_not_specialize=["first", "num_counters"], do_not_specialize_on_alignment=["positions", "sequences"])
+def top_k(
+    selected: Tile,
+    scores: View,
+    indices: View,
+    counters: Tile,
+    positions: Tile,
+    sequences: Tile,
+    tables: View,
+    first: Tile,
+    num_counters: Tile,
+    K: tl.constexpr,
+    PAGE: tl.constexpr,
+    FAN_IN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The slots of each row's best K keys, by a tournament. A program holds `FAN_IN * K` scores, and passes on K.
+
+    Each round's winners follow the round before in `scores`, with their keys' numbers in `indices`. Of FAN_IN adjacent
+    programs, the last to finish plays the next round.
+    """
+    row, node, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
+    values, numbers = scores.data + row * scores.stride, indices.data + row * indices.stride
+    count, SPAN = tl.load(positions + row) + 1 - first, FAN_IN * K
+    is_scored, begin, counter = count > K, 0, counters + row * num_counters
+    plays = (node == 0) | (node * SPAN < count)
+    while plays if INTERPRETED else tl.condition(plays, disable_licm=True):  # hoisted values would spill
+        num_nodes, size = (count + SPAN - 1) // SPAN, tl.minimum(count - node * SPAN, SPAN)
+        start = begin // 16 * 16 + node * SPAN  # `begin` is a multiple of 16, which the compiler must see
+        value = load_others(values + start + lane, is_scored & (lane < (size + 15) // 16 * 16), 0.0)
+        rank = ranks_of(value, lane < size)
+        kept, place = keep_highest(rank, tl.minimum(size, K))
+        number = tl.where(begin > 0, load_others(numbers + start + lane, (begin > 0) & kept, 0), start + lane)
+        if num_nodes <= 1:
+            table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
+            page = tl.load(table + (first + number) // PAGE, kept, 0)
+            tl.store(selected + row * K + place, page * PAGE + (first + number) % PAGE, kept)
+            plays = False
+        else:
+            begin += (count + 15) // 16 * 16
+            tl.store(values + begin + node * K + place, value_of(rank), kept)
+            tl.store(numbers + begin + node * K + place, number, kept)
+            count = (num_nodes - 1) * K + tl.minimum(count - (num_nodes - 1) * SPAN, K)
+            node //= FAN_IN
+            plays = is_last(counter + node, tl.minimum(num_nodes - node * FAN_IN, FAN_IN))
+            counter += (num_nodes + FAN_IN - 1) // FAN_IN
