@@ -81,7 +81,8 @@ class BatchRunner:
         self._recorded = lru_cache(_MAX_RECORDINGS)(self._record)
 
     def run(self, forward: ForwardPass, sequences: list[SequenceRows]) -> Tensor:
-        num_rows, num_recorded_rows = _count_rows(sequences), self.num_recorded_rows(sequences)
+        num_rows = _count_rows(sequences)
+        num_recorded_rows = self._padded(num_rows)
         if not num_recorded_rows:
             return forward(self.lay_out(sequences))
         self._fill(sequences, num_padding=num_recorded_rows - num_rows)
@@ -90,7 +91,10 @@ class BatchRunner:
 
     def num_recorded_rows(self, sequences: list[SequenceRows]) -> int:
         """With padding. It is 0 for a batch that is not recorded."""
-        num_rows = self._ops.recorded_rows(_count_rows(sequences)) if self.recording else 0
+        return self._padded(_count_rows(sequences))
+
+    def _padded(self, num_rows: int) -> int:
+        num_rows = self._ops.recorded_rows(num_rows) if self.recording else 0
         return num_rows if num_rows <= self.max_recorded_rows else 0
 
     def recorded_context(self, sequences: list[SequenceRows]) -> int:

@@ -26,7 +26,7 @@ class ScheduledSequence(NamedTuple):
     root_key: bytes = b""  # which weights; by default, the newest
 
     def with_lists(self, tokens: list[int], pages: list[int]) -> "ScheduledSequence":
-        """As `_replace`, which takes four times as long."""
+        """As `_replace`, which is slower. This runs for every sequence of every step."""
         return ScheduledSequence(self.id, tokens, pages, *self[3:])
 
 

@@ -30,10 +30,14 @@ class _Scored(NamedTuple):
 class _Entry:
     seq: ScheduledSequence
     result: StepResult
-    first_row: int  # in the batch
     first_sample: int = 0  # among the rows that are sampled
     first_reported: int = 0  # among those whose logprobs are reported
     scored: list[_Scored] = field(default_factory=list)
+
+    @property
+    def first_row(self) -> int:
+        """In the batch."""
+        return self.result.rows.start
 
 
 class _Verified(NamedTuple):
@@ -76,7 +80,7 @@ class Verifier:
         entries, num_rows = [], 0
         for seq, own_drafts in zip(sequences, drafts, strict=True):
             rows = range(num_rows, num_rows + seq.stop - seq.start)
-            entries.append(_Entry(seq, StepResult(own_drafts, batch_hidden=hidden, rows=rows), num_rows))
+            entries.append(_Entry(seq, StepResult(own_drafts, batch_hidden=hidden, rows=rows)))
             num_rows = rows.stop + len(own_drafts)
         sampling = [entry for entry in entries if entry.seq.samples]
         verified = self._verify(model, hidden, sampling) if sampling else _Verified([], [], None)

@@ -271,9 +271,8 @@ class TritonOps:
         return out
 
     def finite_rows(self, logits: Tensor) -> Tensor:
-        return (
-            logits.sum(1) * 0 == 0
-        ).int()  # in one pass over them: a sum keeps NaN and infinity, and 0 times either is NaN
+        """In one pass over the logits: a sum keeps NaN and infinity, and 0 times either is NaN."""
+        return (logits.sum(1) * 0 == 0).int()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = self.empty(*logits.shape)

@@ -18,7 +18,7 @@ from kvbaton.server.worker.commands import WritePages
 from kvbaton.server.worker.events import WriteDone
 from kvbaton.server.worker.state import WorkerState
 
-MIN_WRITE_BYTES = 16 << 20
+MIN_WRITE_BYTES = 16 << 20  # whatever its size, a write costs about 0.7 ms of posting and waking
 _MAX_WRITE_BYTES = 128 << 20
 _TARGET_WRITE_S = 0.05
 
