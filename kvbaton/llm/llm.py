@@ -26,7 +26,7 @@ from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration
-from kvbaton.server.router.process import make_tokenizer
+from kvbaton.server.router.tokenizer import make_tokenizer
 from kvbaton.text.formats.jinja import read_template
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.tools.convert import default_model

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 
 from kvbaton.server.api.errors import ApiError
 
 MAX_CONTAINERS = 100_000  # building millions would hold the GIL for seconds
 MAX_LISTED_FIELDS = 64
+
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):

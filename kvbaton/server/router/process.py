@@ -17,9 +17,9 @@ from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
 from kvbaton.server.router.placement import RemoteWorker
 from kvbaton.server.router.roles import RolePolicy
+from kvbaton.server.router.tokenizer import make_tokenizer
 from kvbaton.server.tracing import Tracer
 from kvbaton.text.formats.jinja import read_template
-from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tokenizer import ModelTokenizer
 
 log = logging.getLogger(__name__)
@@ -156,17 +156,3 @@ class Router:
             self.model = ServedModel(generation, description, tokenizer)
             self._is_loading_model = False
             self._model_loaded.set()
-
-
-def make_tokenizer(description: messages.Description, options: ServerOptions, template: str | None) -> ModelTokenizer:
-    return ModelTokenizer(
-        description.files,
-        model_name=description.name,
-        model_type=description.model_type,
-        vocab_size=description.vocab_size,
-        eos_token_ids=description.eos_token_ids,
-        chat_template=template,
-        tool_format=options.tool_call_parser,
-        sampling_defaults=read_sampling_defaults(description.files, options.sampling_defaults),
-        experts_shape=description.experts_shape,
-    )

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import Body
-from kvbaton.server.api.openai.schema import Count, List, SamplingBody, Stop, ToolName
+from kvbaton.server.api.body import Body, List
+from kvbaton.server.api.openai.conversation_schema import ToolName
+from kvbaton.server.api.openai.schema import Count, SamplingBody, Stop
 from kvbaton.server.api.translation import ResultPart
 
 

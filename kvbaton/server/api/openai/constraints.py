@@ -8,6 +8,8 @@ from pydantic_core import from_json
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai import schema
 from kvbaton.server.api.openai.conversation import offered_functions
+from kvbaton.server.api.openai.conversation_schema import AllowedToolsChoice, Function
+from kvbaton.server.api.openai.conversation_schema import Tool as NamedTool
 from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules
 from kvbaton.text.grammars import choice_rule, json_rule, regex_rule
@@ -70,9 +72,9 @@ def answer_rules(body: schema.ChatRequest, in_reasoning: bool) -> tuple[str, Ans
 
 def _tool_choice(body: schema.ChatRequest) -> _ToolChoice:
     match body.function_call if body.uses_functions else body.tool_choice:
-        case schema.Tool(function=schema.Function(name=name)) | schema.Function(name=name):
+        case NamedTool(function=Function(name=name)) | Function(name=name):
             return _ToolChoice([name], must_call=True, single_call=True)
-        case schema.AllowedToolsChoice(allowed_tools=allowed):
+        case AllowedToolsChoice(allowed_tools=allowed):
             return _ToolChoice([tool.function.name for tool in allowed.tools], must_call=allowed.mode == "required")
         case "none":
             return _ToolChoice([])

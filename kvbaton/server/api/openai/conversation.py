@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from kvbaton.server.api.body import MAX_CONTAINERS, count_containers
-from kvbaton.server.api.openai import schema
+from kvbaton.server.api.openai import conversation_schema as schema
 from kvbaton.text.formats.conversation import Conversation, Message, Role, ToolCall
 
 _ROLES: dict[str, Role] = {

@@ -12,7 +12,8 @@ from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.logprobs import check_kept_logprobs
 from kvbaton.server.api.openai.constraints import answer_rules, content_constraint
 from kvbaton.server.api.openai.conversation import to_conversation
-from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Conversation, GenerationBody
+from kvbaton.server.api.openai.conversation_schema import Conversation
+from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
 from kvbaton.server.api.routed_experts import check_experts_fit
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt

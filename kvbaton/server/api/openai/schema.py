@@ -1,23 +1,21 @@
 """OpenAI's request bodies, with their limits."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from kvbaton.server.api.body import Body
+from kvbaton.server.api.body import Body, List
+from kvbaton.server.api.openai.conversation_schema import AllowedToolsChoice, Conversation, Function, Message, Tool
 
 MAX_CHOICES = 1024  # prompts times n
 _INT64 = 2**63
 
-T = TypeVar("T")
-List = Annotated[list[T], Field(fail_fast=True)]
 Token = Annotated[int, Field(ge=0, strict=True)]
 Stop = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=_INT64)]
 Position = Annotated[int, Field(ge=-1, lt=_INT64)]  # -1 is the last
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Regex = Annotated[str, Field(min_length=1)]
 Choices = Annotated[List[str], Field(min_length=1)]
 Schema = dict[str, Any] | str  # a string holds it as JSON
@@ -101,82 +99,6 @@ class CompletionRequest(GenerationBody):
     best_of: int | None = None
     suffix: str = ""
     add_special_tokens: bool = True
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingPart(Body):
-    type: Literal["thinking"]
-    thinking: str
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Body):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: List[TextPart | ThinkingPart | RefusalPart] | str = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: Any = None  # the same, in vLLM's name. Other servers have objects here.
-    tool_calls: List[ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: CalledFunction | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> "Message":
-        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
-            raise ValueError("content is required")
-        return self
-
-
-class Function(Body):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: List[Tool] = Field(max_length=512)
-
-
-class AllowedToolsChoice(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-class Conversation(Body):
-    messages: List[Message] = Field(min_length=1, max_length=16384)
-    tools: List[Tool] = Field([], max_length=512)
-    functions: List[Function] = Field([], max_length=512)  # the form before `tools`
-    reasoning_effort: str | None = Field(None, max_length=32)
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
 
 
 class ChatRequest(GenerationBody, Conversation):

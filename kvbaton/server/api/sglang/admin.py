@@ -12,7 +12,7 @@ from kvbaton.server.api.endpoints import openapi_body
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import has_key
-from kvbaton.server.api.sglang.schema import AbortRequest, PauseRequest, RoleRequest, UpdateRequest
+from kvbaton.server.api.sglang.admin_schema import AbortRequest, PauseRequest, RoleRequest, UpdateRequest
 from kvbaton.server.router.admin import Admin
 from kvbaton.server.router.update import Refusal
 

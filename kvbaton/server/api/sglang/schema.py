@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import Body
-from kvbaton.server.api.openai.schema import Alternatives, List, Position, Token
-from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
+from kvbaton.server.api.body import Body, List
+from kvbaton.server.api.openai.schema import Alternatives, Position, Token
 
 Rid = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -29,22 +28,3 @@ class GenerateRequest(Body):
     @property
     def is_batch(self) -> bool:
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
-
-
-class UpdateRequest(Body):
-    model_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
-    weight_version: Annotated[str, Field(max_length=MAX_VERSION_CHARS)] | Annotated[int, Field(ge=0, lt=2**63)] = ""
-    abort_all_requests: bool = False
-
-
-class PauseRequest(Body):
-    mode: Literal["abort", "retract", "in_place"] = "abort"
-
-
-class AbortRequest(Body):
-    rid: str = Field("", max_length=256)
-    abort_all: bool = False
-
-
-class RoleRequest(Body):
-    role: Literal["prefill", "decode"]
