@@ -56,7 +56,7 @@ ROUTER_COUNTERS = {
 }
 _LABELS = ["worker", "role"]
 _ROUTER = ["router", "router"]  # their values for the router's own series
-OUTCOMES = ("ok", "disconnected", "rejected", "unavailable", "error")
+OUTCOMES = ("ok", "aborted", "disconnected", "rejected", "unavailable", "error")
 
 
 class Histogram:
