@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 
 from kvbaton.cli import foreign_flags
 from kvbaton.cli.hints import hint
-from kvbaton.cli.settings import Setting, from_command_line, from_file
+from kvbaton.cli.settings import Setting, from_command_line, from_file, parse_json_object
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
@@ -33,6 +33,7 @@ GROUPS = {
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 _FIELDS = {field.name: field for field in fields(ServerOptions)}
+_JSON_FLAGS = {name for name, field in _FIELDS.items() if field.metadata.get("metavar") == "JSON"}
 
 
 def flag_name(name: str) -> str:
@@ -86,6 +87,8 @@ def _parse(field: Field[Any], text: str) -> Any:
     if kind is str:
         if not text:
             raise ValueError("is empty")
+        if field.name in _JSON_FLAGS:
+            parse_json_object(text)
         return text
     low, high = rules.get("low", -math.inf), rules.get("high", 2**40)
     try:
@@ -150,7 +153,7 @@ class OptionReader:
         if not config.values:
             return self._problems.append("--config takes a file")
         try:
-            settings = from_file(config.values[0])
+            settings = from_file(config.values[0], _JSON_FLAGS)
         except (ValueError, OSError) as error:
             return self._problems.append(str(error))
         seen: set[str] = set()

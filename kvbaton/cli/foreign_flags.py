@@ -3,10 +3,9 @@
 A flag is ignored only if it asks for what kvbaton does anyway, or tunes machinery that kvbaton does not have.
 """
 
-import json
 import re
 
-from kvbaton.cli.settings import Setting, normal_name
+from kvbaton.cli.settings import Setting, normal_name, parse_json_object
 
 _RENAMED = {
     "model_path": "model",
@@ -63,8 +62,7 @@ _ALTERNATIVES = {
     "revision": "download that revision, and give its folder as the model",
     "download_dir": "set HF_HUB_CACHE",
     "hf_overrides json_model_override_args rope_scaling rope_theta": "edit config.json in a copy of the model's folder",
-    "override_generation_config preferred_sampling_params": "edit generation_config.json, and use --sampling-defaults",
-    "default_chat_template_kwargs": "send chat_template_kwargs with each request",
+    "override_generation_config preferred_sampling_params": "edit generation_config.json in the model's folder",
     "enable_lora lora_modules lora_paths max_loras max_lora_rank": "merge the adapter into the checkpoint",
     "cpu_offload_gb": "weights stay on their device; divide them with --tp-size",
     "num_gpu_blocks_override kv_cache_memory_bytes": "size the pool in tokens, with --max-total-tokens",
@@ -100,10 +98,7 @@ def expand(setting: Setting) -> list[Setting]:
     """vLLM's `--speculative-config JSON`, as a setting for each key."""
     if setting.name != "speculative_config":
         return [setting]
-    try:
-        keys = json.loads("".join(setting.values)).items()
-    except (ValueError, AttributeError):
-        raise ValueError("takes a JSON object") from None
+    keys = parse_json_object("".join(setting.values)).items()
     return [
         Setting(f"{setting.name}.{normal_name(key)}", [str(value)], f"{setting.where}.{key}") for key, value in keys
     ]

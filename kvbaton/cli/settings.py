@@ -1,7 +1,8 @@
 """Reads flags as they were written, on a command line or in a YAML file. Nothing here knows what they mean."""
 
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,16 @@ class Setting(NamedTuple):
 
 def normal_name(spelling: str) -> str:
     return spelling.strip().lstrip("-").replace("-", "_").lower()
+
+
+def parse_json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"takes a JSON object, not {text!r}")
+    return value
 
 
 def from_command_line(words: list[str], max_values: Callable[[str], float]) -> list[Setting]:
@@ -36,17 +47,26 @@ def from_command_line(words: list[str], max_values: Callable[[str], float]) -> l
     return settings
 
 
-def from_file(path: str) -> list[Setting]:
-    """Values are never typed by YAML's rules, so `007` stays as written."""
+def from_file(path: str, json_flags: Container[str]) -> list[Setting]:
+    """Values are not typed by YAML's rules, so `007` stays as written.
+
+    The exception is a mapping given to one of `json_flags`, which becomes the JSON object that it spells.
+    """
     import yaml
 
+    settings: list[Setting] = []
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise ValueError(f"{path} must hold lines of `flag: value`")
+        for key, value in root.value if root else ():
+            if value.id == "mapping" and normal_name(str(key.value)) in json_flags:
+                mapping = yaml.safe_load(yaml.serialize(value))
+                value = yaml.ScalarNode("tag:yaml.org,2002:str", json.dumps(mapping, default=str))
+            settings += _from_line(path, key, value)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{path} must hold lines of `flag: value`")
-    return [setting for key, value in (root.value if root else ()) for setting in _from_line(path, key, value)]
+    return settings
 
 
 def _from_line(path: str, key: Any, value: Any) -> Iterator[Setting]:

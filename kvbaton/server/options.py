@@ -80,6 +80,9 @@ class ServerOptions(EngineOptions):
         (), "api", "web origins whose pages may call the API (CORS), or * for any", metavar="ORIGIN"
     )
     chat_template: str | None = flag(None, "api", "a Jinja file to use instead of the checkpoint's", metavar="FILE")
+    default_chat_template_kwargs: str | None = flag(
+        None, "api", "chat_template_kwargs for requests that do not set them", metavar="JSON"
+    )
     tool_call_parser: str = flag(
         "auto",
         "api",
@@ -89,7 +92,10 @@ class ServerOptions(EngineOptions):
         | {"glm45": "glm", "glm47": "glm", "qwen": "hermes", "qwen25": "hermes"},
     )
     sampling_defaults: str = flag(
-        "openai", "api", "model fills in a request from generation_config.json", choices=("model", "openai")
+        "model",
+        "api",
+        "model fills in a request from generation_config.json; openai uses OpenAI's defaults",
+        choices=("model", "openai"),
     )
     auto_roles: bool = flag(False, "api", "switch workers between prefill and decode as the load changes")
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)

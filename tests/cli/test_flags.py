@@ -1,5 +1,6 @@
 """Flags, from the command line and from config files."""
 
+import json
 import subprocess
 import sys
 
@@ -81,3 +82,18 @@ def test_children_get_their_options_and_secrets_stay_off_the_command_line(monkey
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert options(*arguments) == given
+
+
+@pytest.mark.parametrize(
+    "value", ["\n  thinking: false\n  style: {depth: 2}", """ '{"thinking": false, "style": {"depth": 2}}'"""]
+)
+def test_a_file_gives_template_kwargs_as_a_mapping_or_as_json(tmp_path, value):
+    (tmp_path / "a.yaml").write_text(f"default-chat-template-kwargs:{value}")
+    kwargs = options("serve", f"--config={tmp_path}/a.yaml").default_chat_template_kwargs
+    assert json.loads(kwargs) == {"thinking": False, "style": {"depth": 2}}
+
+
+@pytest.mark.parametrize("value", ["thinking=false", "[1]", "null"])
+def test_template_kwargs_must_be_a_json_object(value):
+    with pytest.raises(ValueError, match="--default-chat-template-kwargs takes a JSON object"):
+        options("serve", "--default-chat-template-kwargs", value)
