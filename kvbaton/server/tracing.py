@@ -26,7 +26,7 @@ class Tracer:
     def __init__(self, endpoint: str, service: str, instance: str) -> None:
         try:
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-            from opentelemetry.sdk.resources import Resource
+            from opentelemetry.sdk.resources import OTELResourceDetector, Resource
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -34,14 +34,15 @@ class Tracer:
             raise ValueError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'kvbaton[otel]'") from None
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = endpoint.rstrip("/") + "/v1/traces"
-        resource = Resource.create({"service.name": f"kvbaton-{service}", "service.instance.id": instance})
+        defaults = Resource.create({"service.name": f"kvbaton-{service}", "service.instance.id": instance})
+        resource = defaults.merge(OTELResourceDetector().detect())  # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES win
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = self._provider.get_tracer("kvbaton")
         self._propagator = TraceContextTextMapPropagator()
 
     def start(self, name: str, headers: Mapping[str, str], seconds_ago: float, is_server: bool = False) -> "Span":
-        """`headers` name its parent. Without a valid `traceparent` there, it begins a trace."""
+        """Starts a span under the parent that `headers` name. Without a valid `traceparent`, it begins a trace."""
         from opentelemetry.trace import SpanKind
 
         kind = SpanKind.SERVER if is_server else SpanKind.INTERNAL
@@ -55,6 +56,23 @@ class Tracer:
         headers: dict[str, str] = {}
         self._propagator.inject(headers, set_span_in_context(span))
         return headers["traceparent"] if span.is_recording() else ""
+
+    def context_of(self, span: "Span") -> str:
+        """Returns the span's `traceparent` and `tracestate` as one string, which messages carry to workers.
+
+        It is empty for a span that was not sampled, so that workers spend nothing on it.
+        """
+        from opentelemetry.trace import set_span_in_context
+
+        headers: dict[str, str] = {}
+        self._propagator.inject(headers, set_span_in_context(span))
+        return f"{headers['traceparent']} {headers.get('tracestate', '')}" if span.is_recording() else ""
+
+    def record(self, name: str, trace_context: str, seconds: float, attributes: Mapping[str, Any]) -> None:
+        """Records a worker's span that has just ended. `trace_context` is what `context_of` gave for its parent."""
+        traceparent, _, tracestate = trace_context.partition(" ")
+        span = self.start(name, {"traceparent": traceparent, "tracestate": tracestate}, seconds_ago=seconds)
+        end_span(span, {f"kvbaton.{key}": value for key, value in attributes.items()})
 
     def close(self) -> None:
         """Sends what is left, but does not wait out a dead collector's retries."""
