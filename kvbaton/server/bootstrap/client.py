@@ -2,6 +2,8 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, Switch, WorkerInfo
@@ -18,8 +20,11 @@ class BootstrapClient:
         self.joined = False
 
     def heartbeat(self, ledger: Ledger | None, info: WorkerInfo | None = None) -> None:
-        """Call it once in each poll interval."""
-        self._channel.send(self._service, Heartbeat(info, self.joined, ledger))
+        self.send(Heartbeat(info, ledger=ledger))
+
+    def send(self, heartbeat: Heartbeat) -> None:
+        """Sends a heartbeat. Call it at least once in each poll interval."""
+        self._channel.send(self._service, replace(heartbeat, joined=self.joined))
         self._num_unanswered += 1
         if self._num_unanswered == int(PEER_TIMEOUT_S / POLL_INTERVAL_S):
             address = self._service.address

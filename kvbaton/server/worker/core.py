@@ -118,6 +118,10 @@ class WorkerCore:
         self.sender.write_ready_pages()
         return self.state.take_commands()
 
+    def heartbeat(self, info: messages.WorkerInfo) -> messages.Heartbeat:
+        """Returns what the worker has to tell the bootstrap service now."""
+        return messages.Heartbeat(self.state.with_role(info), ledger=self.weights.ledger)
+
     def metrics(self) -> dict[str, float]:
         scheduler, allocator = self.scheduler, self.scheduler.allocator
         return {
