@@ -12,6 +12,7 @@ _MIN_STEPS_BETWEEN_PROBES = 32
 _MAX_PROBE_SHARE = 0.005  # of the time, lost to trying a depth that is known to be worse
 _MIN_TIMINGS = 4
 _MAX_TIMINGS = 11
+_MIN_DRAFTS_TO_GIVE_UP = 32  # a drafter that is right 40% of the time misses its first four on one start in eight
 _DECAY = 0.99  # per step
 _PRIOR = 4  # drafts, half of them accepted. As counts decay it takes over, so a depth that was given up is tried again
 
@@ -35,6 +36,8 @@ class DraftDepthTuner:
 
     The cost comes from pairs of consecutive steps that differ only in depth, because a machine's speed drifts by
     more than the depths differ. To get such pairs, a neighbouring depth is probed now and then.
+
+    Probes are rare once drafting has been given up, so a new tuner does not give up before a fair trial.
     """
 
     def __init__(self, fixed_depth: int | None) -> None:
@@ -49,6 +52,7 @@ class DraftDepthTuner:
         self._shapes_seen: set[tuple[int, int]] = set()
         self._last_timing: _Timing | None = None  # None if the last step cannot be compared with
         self._depth = 0
+        self._num_drafts_seen = 0  # never decayed
         self._num_probes = 0
         self._steps_since_probe = 0
 
@@ -73,16 +77,22 @@ class DraftDepthTuner:
         waste = 0.0  # of one draft more, as a share of a step
         while depth < MAX_AUTO_DEPTH:
             slowdowns = self._slowdowns[_size_bucket(batch_size), depth]
-            if len(slowdowns) < _MIN_TIMINGS:  # so take turns between this depth and the next, to time them
-                return depth + 1 if can_compare and self._depth == depth else depth
+            if len(slowdowns) < _MIN_TIMINGS:
+                return self._alternate(depth, can_compare)
             chance *= min(1.0, relative_acceptance * self._acceptance_rate(depth))
             waste = median(slowdowns) / (1 + chance / expected_tokens) - 1
             if waste >= 0:
                 break
             depth += 1
             expected_tokens += chance
+        if depth == 0 and self._num_drafts_seen < _MIN_DRAFTS_TO_GIVE_UP:
+            return self._alternate(depth, can_compare)
         probe_is_due = self._steps_since_probe >= max(_MIN_STEPS_BETWEEN_PROBES, waste / _MAX_PROBE_SHARE)
         return self._probe(depth) if can_compare and probe_is_due else depth
+
+    def _alternate(self, depth: int, can_compare: bool) -> int:
+        """Takes turns between this depth and the next, which measures both the cost and the gain of the next."""
+        return depth + 1 if can_compare and self._depth == depth else depth
 
     def _probe(self, best: int) -> int:
         """One deeper and one shallower by turns, where both exist."""
@@ -109,6 +119,7 @@ class DraftDepthTuner:
             num_accepted = result.num_accepted
             for place in range(min(num_accepted + 1, seq.num_drafts)):
                 expected += self._acceptance_rate(place)
+                self._num_drafts_seen += 1
                 self._num_verified[place] += 1
                 if place < num_accepted:
                     self._num_accepted[place] += 1

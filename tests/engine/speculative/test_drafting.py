@@ -46,6 +46,22 @@ def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():
     assert simulated_rate(depth, 300, 0.6, 0.2) > 1.2
 
 
+@pytest.mark.parametrize("early_cost", [0.3, 1.5], ids=["idle host", "busy host"])
+def test_a_new_tuner_does_not_give_up_after_a_few_misses(early_cost):
+    """The first four drafts of an answer miss, and every second one after them is right."""
+    tuner = DraftDepthTuner(None)
+    num_drafted = num_accepted = 0
+    for _ in range(55):
+        depth = tuner.choose(1)
+        is_early = num_drafted < 4
+        accepted = int(depth > 0 and not is_early and num_drafted % 2 == 0)
+        seconds = 1 + depth * (early_cost if is_early else 0.3)
+        tuner.observe([scheduled(depth=depth)], [StepResult([1] * depth, [1] * accepted + [2])], seconds)
+        num_drafted += depth > 0
+        num_accepted += accepted
+    assert num_accepted >= 10
+
+
 @pytest.mark.parametrize(("chances", "drafts"), [((0.8, 0.8, 0), False), ((0.6,) * 3, True), ((0.8,) * 7 + (0,), True)])
 def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chances, drafts):
     depth, rng, chosen = DraftDepthTuner(None), random.Random(0), []
