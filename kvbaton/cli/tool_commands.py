@@ -115,9 +115,9 @@ def add_commands(subparsers: Any) -> None:
     add("--output-file", type=Path, metavar="FILE", help="write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw them, as .png or .svg")
 
-    command("verify", _verify, "check that a live deployment answers alike alone, batched and from its caches", True)
+    command("verify", _verify, "try a live deployment's links, and check that every path gives the same bits", True)
 
     add = command("chat", _chat, "talk to a server in the terminal", True)
     add("--system", metavar="TEXT", help="a system message")
-    add("--temperature", type=float, default=0.3, metavar="X", help="default: 0.3")
+    add("--temperature", type=float, metavar="X", help="default: the server's, which is the checkpoint's own")
     add("--max-tokens", type=_count, default=512, metavar="N", help="per answer (default: 512)")

@@ -1,38 +1,67 @@
 """A small client for OpenAI-compatible servers. Every failure is an OSError that says what the server said."""
 
+import ipaddress
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 Json = dict[str, Any]
 
 
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _proxy_for(url: str) -> str | None:
+    """Returns the proxy that the environment names for this URL. No proxy can reach this machine's loopback."""
+    parts = urlsplit(url)
+    if _is_this_machine(parts.hostname or "") or proxy_bypass(parts.netloc):
+        return None
+    proxies = getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return _with_scheme(proxy) if proxy else None
+
+
+def _with_scheme(url: str) -> str:
+    return url if "://" in url else f"http://{url}"
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.url = _with_scheme(url).rstrip("/").removesuffix("/v1")
+        self._proxy = _proxy_for(self.url)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(600, connect=5),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            transport=httpx.HTTPTransport(proxy=self._proxy, limits=limits),
         )
 
     @contextmanager
-    def _open(self, path: str, body: Json | None) -> Iterator[httpx.Response]:
+    def _open(self, path: str, body: Json | None, headers: dict[str, str] | None = None) -> Iterator[httpx.Response]:
+        target = self.url + path + (" (through the environment's proxy)" if self._proxy else "")
+        method = "GET" if body is None else "POST"
         try:
-            with self._http.stream("GET" if body is None else "POST", self.url + path, json=body) as response:
+            with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
                 if response.status_code != 200:
                     said = response.read()[:300].decode(errors="replace")
-                    raise OSError(f"{self.url}{path} answered {response.status_code}: {said}")
+                    raise OSError(f"{target} answered {response.status_code}: {said}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
-            raise OSError(f"no usable answer from {self.url}{path}: {error}") from None
+            raise OSError(f"no usable answer from {target}: {error}") from None
 
-    def call(self, path: str, body: Json | None = None) -> Json:
-        with self._open(path, body) as response:
+    def call(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> Json:
+        with self._open(path, body, headers) as response:
             return dict(json.loads(response.read()))
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
