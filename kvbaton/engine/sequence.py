@@ -8,6 +8,14 @@ from kvbaton.engine.cache.keys import digest, page_keys
 from kvbaton.rounding import cdiv
 
 
+class ThinkingBudget(NamedTuple):
+    """Limits an answer's reasoning. Once it has `num_tokens` tokens, the first of `end_tokens` is forced."""
+
+    num_tokens: int
+    start_token: int | None  # which opens the reasoning; None if the prompt has opened it
+    end_tokens: tuple[int, ...]  # any of which closes it
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int = 16
@@ -22,6 +30,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_token_ids: tuple[int, ...] = ()  # if there are any, no others are sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer never completes
+    thinking_budget: ThinkingBudget | None = None
     stop_token_ids: tuple[int, ...] = ()  # with the model's EOS ids, unless the request ignores them
     grammar: str | None = None  # in llguidance's format
     logprobs: int | None = None  # how many alternatives to report with each token

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.dependencies import check_room
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.span_attributes import span_attributes
 from kvbaton.server.api.timeline import Phases, Timeline
+from kvbaton.server.api.worker_pair import requested_pair
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
@@ -35,6 +37,14 @@ class Usage(NamedTuple):
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int  # among those
+
+
+@dataclass
+class WorkerShare:
+    """What one decode worker did for a request."""
+
+    completion_tokens: int = 0
+    transferred_tokens: int = 0
 
 
 def _api_error(error: str, grammar_field: str) -> ApiError:
@@ -62,13 +72,15 @@ class Generation:
         self._pin = pin
         self._request_id = request_id
         self._timeline = Timeline(arrived)
+        self._pair = requested_pair(headers, router.dispatcher)
         tracer = router.tracer
         self._span = tracer and tracer.start("llm_request", headers, time.monotonic() - arrived, is_server=True)
-        self._traceparent = tracer.traceparent(self._span) if tracer and self._span else ""
+        self._trace_context = tracer.context_of(self._span) if tracer and self._span else ""
         self._choices = [Choice(request, index) for index in range(len(request.choices))]
         self._num_unfinished = len(self._choices)
         self._sequences: list[RoutedSequence] = []
-        self._outputs: deque[tuple[Choice, Output]] = deque()
+        self._outputs: deque[tuple[Choice, Output, str | None]] = deque()  # each with its decode worker's id
+        self._shares: defaultdict[str | None, WorkerShare] = defaultdict(WorkerShare)
         self._max_unread = _MAX_UNREAD_OUTPUTS + 4 * len(self._choices)
         self._held: list[RoutedSequence] = []
         self._loop = asyncio.get_running_loop()
@@ -97,7 +109,8 @@ class Generation:
             names = (self.id, self._request_id, self.prompt_id(choice.index))
             salt = self.request.cache_salt
             seq = RoutedSequence(list(choice.prompt), choice.params, salt, deliver, self.id, self._pin, names)
-            seq.traceparent = self._traceparent
+            seq.trace_context = self._trace_context
+            seq.pair = self._pair
             self._sequences.append(seq)
             self._router.dispatcher.submit(seq)
             await asyncio.sleep(0)
@@ -120,12 +133,15 @@ class Generation:
     def take_deltas(self) -> Iterator[tuple[int, Delta]]:
         """Those that have come, with their choices' indices. `finished` is already true when the last is yielded."""
         for _ in range(min(len(self._outputs), _OUTPUTS_PER_TURN)):
-            choice, output = self._outputs.popleft()
+            choice, output, worker_id = self._outputs.popleft()
             if choice.finish_reason:
                 continue
             if output.error:
                 raise _api_error(output.error, self.request.grammar_field)
+            share = self._shares[worker_id]
+            share.transferred_tokens += output.counts.transferred_tokens
             for delta in choice.take(output):
+                share.completion_tokens += len(delta.tokens)
                 if delta.finish_reason:
                     self._num_unfinished -= 1
                     self._router.dispatcher.abort(self._sequences[choice.index])  # a worker does not see stop strings
@@ -136,6 +152,8 @@ class Generation:
         router.num_sequences -= len(self._choices)
         for seq in self._sequences:
             router.dispatcher.abort(seq)
+        if outcome == "ok" and any(seq.abort_reason for seq in self._sequences):
+            outcome = "aborted"
         phases = self._timeline.phases(time.monotonic())
         metrics.requests[outcome].inc()
         if outcome == "ok":
@@ -146,7 +164,7 @@ class Generation:
             metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
         log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
         if self._span:
-            end_span(self._span, self._span_attributes(outcome, phases), failed=outcome == "error")
+            end_span(self._span, span_attributes(self, self._request_id, outcome, phases), failed=outcome == "error")
 
     def prompt_id(self, index: int) -> str:
         """Of that choice's prompt."""
@@ -184,6 +202,7 @@ class Generation:
             "migrations": sum(seq.num_migrations for seq in self._sequences),
             "prefill_worker": next((seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id), None),
             "decode_worker": last.last_decode_id if last else None,
+            "decode_workers": [{"id": id, **asdict(share)} for id, share in self._shares.items() if id],
             "weight_version": self.weights.name,
             "ignored_fields": list(self.request.ignored_fields),
         }
@@ -203,24 +222,8 @@ class Generation:
             if len(self._outputs) >= self._max_unread and not output.finish_reason:
                 self._held.append(self._sequences[choice.index])
                 self._router.dispatcher.hold(self._held[-1])
-        self._outputs.append((choice, output))
+        self._outputs.append((choice, output, self._sequences[choice.index].last_decode_id))
         self.wake()
-
-    def _span_attributes(self, outcome: str, phases: Phases) -> dict[str, Any]:
-        """Under OpenTelemetry's names, or else vLLM's, where those have one."""
-        usage, stats = self.usage(), self.stats()
-        return {
-            "gen_ai.request.model": self.request.tokenizer.model_name,
-            "gen_ai.request.id": self._request_id,
-            "gen_ai.response.id": self.id,
-            "gen_ai.usage.input_tokens": usage.prompt_tokens,
-            "gen_ai.usage.output_tokens": usage.completion_tokens,
-            "gen_ai.latency.time_in_queue": phases.queue,
-            "gen_ai.latency.time_to_first_token": phases.prepare + phases.queue + phases.prefill,
-            "kvbaton.outcome": outcome,
-            "kvbaton.cached_tokens": usage.cached_tokens,
-            **{f"kvbaton.{name}": stats[name] for name in ("migrations", "recomputed_tokens", "weight_version")},
-        }
 
     def _summary(self, phases: Phases) -> str:
         usage, stats = self.usage(), self.stats()

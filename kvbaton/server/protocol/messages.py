@@ -129,7 +129,8 @@ class Submit(_Message):
     urgent: bool = False  # it goes before the sequences that are waiting
     recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
     root_key: bytes = b""  # of the weights to run it on
-    traceparent: str = ""  # if the request is traced
+    trace_context: str = ""  # if the request is traced
+    always_hand_off: bool = False  # even a prompt within --local-prefill-threshold
 
 
 class Abort(_Message):
@@ -195,6 +196,14 @@ class Poll(_Message):
     flush_id: str = ""  # forget the cached pages, once for each id
 
 
+class OutboundLink(Struct, frozen=True):
+    """What a prefill worker knows of its writes to one decode worker."""
+
+    transport: str
+    bytes_per_second: float | None = None  # of the latest write, if that succeeded
+    error: str | None = None  # of the latest write, if that failed
+
+
 class Report(_Message):
     """The answer to a poll."""
 
@@ -213,6 +222,9 @@ class Report(_Message):
     num_switches: int = 0
     num_grants: int = 0
     occupancy: float = 0.0  # the share of its batch or its pool, whichever is greater, that running sequences fill
+    outbound_links: dict[str, OutboundLink] = field(default_factory=dict)  # by decode worker
+    dead_links: list[str] = field(default_factory=list)  # the prefill workers whose latest hand-off to it failed
+    other_role_counters: dict[str, int] = field(default_factory=dict)  # each counter's part from its other role
 
 
 # Decode and prefill: the hand-off
@@ -228,7 +240,7 @@ class Grant(_Message):
     pages: list[int]  # where that page and those after it go
     descriptor: bytes  # how to write to that pool
     root_key: bytes = b""
-    traceparent: str = ""
+    trace_context: str = ""
 
 
 class GrantPoll(_Message):

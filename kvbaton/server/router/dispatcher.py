@@ -58,7 +58,7 @@ class Dispatcher:
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
         self._held: set[RoutedSequence] = set()  # off the workers, until their clients have read what they have
         self._on_trial: set[RoutedSequence] = set()  # those that were assigned as suspects
-        self._dead_ids: set[str] = set()  # which the bootstrap service may list for a while yet
+        self._died_at: dict[str, float] = {}  # of the workers that the bootstrap service may list for a while yet
         self._num_attempts = 0
         self._has_seen_prefill = False
 
@@ -89,6 +89,8 @@ class Dispatcher:
         generation = seq.pin.generation or WeightGeneration()
         decodes = self._fitting("decode", generation, seq.room_needed)
         prefills = self._fitting("prefill", generation, len(seq.tokens) - 1)
+        decodes = [worker for worker in decodes if worker.info.id in seq.pair] or decodes
+        prefills = [worker for worker in prefills if worker.info.id in seq.pair] or prefills
         if not decodes:
             return self._wait_for_worker(seq, generation)
         seq.root_key = generation.root_key
@@ -182,7 +184,7 @@ class Dispatcher:
         self.poll()
 
     def _poll(self, workers: list[RemoteWorker]) -> None:
-        generations = [seq.pin.generation for seq in self.unassigned if seq.pin.is_fixed]
+        generations = [seq.pin.generation for seq in (*self.unassigned, *self._held) if seq.pin.is_fixed]
         generations.append(self.ledger.current if self.ledger else None)
         root_keys = {seq.root_key for seq in self.assigned.values()} | {each.root_key for each in generations if each}
         updated = self.ready_workers() if self.update else []
@@ -241,7 +243,8 @@ class Dispatcher:
             urgent=seq.is_suspect,  # other suspects are waiting for it
             recompute_below=seq.recompute_below,
             root_key=seq.root_key,
-            traceparent=seq.traceparent,
+            trace_context=seq.trace_context,
+            always_hand_off=bool(seq.pair),
         )
         self._send(decode.info.peer, submit)
 
@@ -268,11 +271,13 @@ class Dispatcher:
         """Being left off the list is not death: the bootstrap service may just have restarted."""
         members = message.members
         listed_ids = {info.id for info in members}
-        self._dead_ids &= {info.whole_id for info in members}
+        # One that is still listed long after it refused a connection is alive behind a firewall, and is tried again.
+        long_ago = self._clock() - 2 * self._peer_timeout_s
+        self._died_at = {id: time for id, time in self._died_at.items() if time > long_ago}
         for id, worker in self.workers.items():
             worker.listed = id in listed_ids
         for info in members:
-            if info.id not in self.workers and info.whole_id not in self._dead_ids:
+            if info.id not in self.workers and info.whole_id not in self._died_at:
                 self._add_worker(info)
         if message.ledger and message.ledger.is_news_to(self.ledger):
             self.ledger = message.ledger
@@ -356,8 +361,11 @@ class Dispatcher:
 
     def _on_gone(self, worker: RemoteWorker) -> None:
         """Its other groups may last a moment longer. A suspect that went to one would be blamed for its end."""
+        if not worker.has_reported:  # it may be alive at a wrong address, which `/workers` should show
+            worker.state = "lost"
+            return
         groups = self._dying_with(worker)
-        self._dead_ids.add(worker.info.whole_id)
+        self._died_at[worker.info.whole_id] = self._clock()
         for group in groups:
             del self.workers[group.info.id]
         for group in groups:

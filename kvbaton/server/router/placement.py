@@ -29,6 +29,7 @@ class RemoteWorker:
     last_heard: float
     capacity: int  # the longest sequence that it can hold now
     last_report: float = 0.0
+    has_reported: bool = False
     state: Literal["starting", "ready", "draining", "lost"] = "starting"
     listed: bool = True  # in the bootstrap service's last answer
     report: Report = field(default_factory=lambda: Report(draining=False, missing=[], metrics={}))  # its latest
@@ -51,12 +52,13 @@ class RemoteWorker:
 
     def take_report(self, report: Report) -> None:
         # The bootstrap service may have listed it with a switch that never reached it.
-        if self.state == "starting" or report.num_switches > self.info.num_switches:
+        if not self.has_reported or report.num_switches > self.info.num_switches:
             self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.state = "draining" if report.draining else "ready"
         if report.flush_id or report.root_keys[-1:] != self.report.root_keys[-1:]:
             self._prefixes.clear()
         self.report = report
+        self.has_reported = True
         self.last_report = self.last_heard
         self.capacity = self.info.context_length if report.capacity is None else report.capacity
         if self.info.role == "decode":

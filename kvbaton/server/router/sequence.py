@@ -33,7 +33,8 @@ class RoutedSequence:
     group: str = ""  # the same for all the choices of a request
     pin: WeightsPin = field(default_factory=WeightsPin)
     names: tuple[str, ...] = ()  # by which an administrator may abort it
-    traceparent: str = ""
+    trace_context: str = ""
+    pair: tuple[str, ...] = ()  # the two workers that the client asked for; others stand in if those are lost
     prompt_length: int = field(init=False)
     num_scored: int = field(init=False)
     was_scored_on_prefill: bool = False

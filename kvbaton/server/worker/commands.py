@@ -77,7 +77,7 @@ class RecordSpan(NamedTuple):
     """One that has just ended."""
 
     name: str
-    traceparent: str
+    trace_context: str
     seconds: float
     attributes: dict[str, str | int]
 
@@ -105,6 +105,7 @@ class DropWeights(NamedTuple):
 
 class RemoveOldCopies(NamedTuple):
     ledger: Ledger
+    refused_update_id: str = ""  # that update's copy is removed too
 
 
 Command = (

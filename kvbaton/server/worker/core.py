@@ -1,7 +1,7 @@
 """All of a worker's decisions, for either role. It takes events and returns commands, and does no I/O."""
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +34,7 @@ class OutputStream:
 
     seq: Sequence
     router_id: str
-    traceparent: str
+    trace_context: str
     began: float
     last_polled: float
     next_serial: int = 0
@@ -167,8 +167,11 @@ class WorkerCore:
 
     def _take_role(self, info: messages.WorkerInfo) -> None:
         if info.num_switches > self.state.num_switches:
-            self.state.role, self.state.num_switches = info.role, info.num_switches
             self.state.counters["role_switches_total"] += 1
+            if info.role != self.state.role:
+                counters = self.state.counters + Counter(num_retractions_total=self.scheduler.num_retractions)
+                self.state.other_role_counters = counters - self.state.other_role_counters
+            self.state.role, self.state.num_switches = info.role, info.num_switches
             if info.role == "prefill":
                 self.receiver.abandon_all()
 
@@ -218,14 +221,16 @@ class WorkerCore:
             seq.priority = Priority.URGENT
         else:
             seq.group = submit.group
-        stream = OutputStream(seq, router_id, submit.traceparent, began=state.now, last_polled=state.now)
+        stream = OutputStream(seq, router_id, submit.trace_context, began=state.now, last_polled=state.now)
         self.streams[seq.id] = stream
         lacks_weights = seq.root_key not in state.root_keys
         self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
         if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
             return
         state.counters["prompt_tokens_total"] += submit.prompt_length
-        self.receiver.choices[seq] = PrefillChoices(submit.salt, submit.prefills, submit.traceparent)
+        self.receiver.choices[seq] = PrefillChoices(
+            submit.salt, submit.prefills, submit.trace_context, submit.always_hand_off
+        )
         if params.grammar:
             state.commands.append(CompileGrammar(seq.id, params.grammar))
         else:
@@ -260,6 +265,8 @@ class WorkerCore:
             num_switches=self.state.num_switches,
             num_grants=len(self.sender.transfers),
             occupancy=self._occupancy(),
+            dead_links=sorted(self.receiver.dead_links),
+            other_role_counters=dict(self.state.other_role_counters),
         )
         self.state.send(Peer(router_id), report)
 
@@ -311,7 +318,7 @@ class WorkerCore:
     def _remove(self, seq: Sequence) -> None:
         if stream := self.streams.pop(seq.id, None):
             ended = seq.finish_reason or "unfinished"
-            self.state.record_span("decode", stream.traceparent, stream.began, tokens=len(seq.tokens), ended=ended)
+            self.state.record_span("decode", stream.trace_context, stream.began, tokens=len(seq.tokens), ended=ended)
         self.state.queued_since.pop(seq, None)
         self.tier_loader.drop(seq)
         self.receiver.drop(seq)

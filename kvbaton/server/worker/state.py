@@ -36,6 +36,7 @@ class WorkerState:
     commands: list[Command] = field(default_factory=list)  # that the event has led to so far
     _outputs: dict[str, Outputs] = field(default_factory=dict)  # among those commands, by router
     counters: Counter[str] = field(default_factory=Counter)  # by their names as metrics
+    other_role_counters: Counter[str] = field(default_factory=Counter)  # the part of each from its other role
     queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
 
     def __post_init__(self) -> None:
@@ -54,9 +55,9 @@ class WorkerState:
             self.send(Peer(router_id), self._outputs[router_id])
         self._outputs[router_id].outputs.append(output)
 
-    def record_span(self, name: str, traceparent: str, began: float, **attributes: str | int) -> None:
-        if traceparent:
-            self.commands.append(RecordSpan(name, traceparent, self.now - began, attributes))
+    def record_span(self, name: str, trace_context: str, began: float, **attributes: str | int) -> None:
+        if trace_context:
+            self.commands.append(RecordSpan(name, trace_context, self.now - began, attributes))
 
     def take_commands(self) -> list[Command]:
         commands, self.commands, self._outputs = self.commands, [], {}

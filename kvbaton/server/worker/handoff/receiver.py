@@ -26,7 +26,8 @@ from kvbaton.server.worker.state import WorkerState
 class PrefillChoices(NamedTuple):
     salt: str
     peers: list[Peer]  # in order of preference; one that fails the sequence is taken off
-    traceparent: str
+    trace_context: str
+    always_hand_off: bool
 
 
 @dataclass
@@ -66,6 +67,7 @@ class PageReceiver:
         self.choices: dict[Sequence, PrefillChoices] = {}
         self.transfers: dict[int, InboundTransfer] = {}
         self.sources: dict[Sequence, str] = {}  # the prefill worker that each has had pages from, for its next output
+        self.dead_links: set[str] = set()  # the prefill workers whose latest hand-off failed
 
     def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         cutoff = self._state.now - for_at_least_s
@@ -74,7 +76,8 @@ class PageReceiver:
     def begin(self, seq: Sequence) -> None:
         """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
         choices = self.choices.get(seq)
-        worth_sending = seq.num_reusable - seq.num_computed > self._state.local_prefill_threshold
+        threshold = 0 if choices and choices.always_hand_off else self._state.local_prefill_threshold
+        worth_sending = seq.num_reusable - seq.num_computed > threshold
         may_wait = self._state.role == "decode"  # two workers that waited for each other's pages would never end
         if not (choices and choices.peers and worth_sending and may_wait) or seq.needs_prompt_logprobs:
             return self._scheduler.start(seq)
@@ -117,6 +120,7 @@ class PageReceiver:
             if transfer.peer.id == sender:
                 transfer.inbox.append(Gone())
                 self._read_inbox(transfer)
+        self.dead_links.discard(sender)
 
     def on_checksums(self, event: ChecksumsDone) -> None:
         transfer = self.transfers[event.grant_id]
@@ -160,7 +164,7 @@ class PageReceiver:
             pages=pages,
             descriptor=state.descriptor,
             root_key=seq.root_key,
-            traceparent=choices.traceparent,
+            trace_context=choices.trace_context,
         )
         state.send(peer, grant)
         state.end_queue_time(seq)
@@ -206,6 +210,7 @@ class PageReceiver:
                 return self._fail(transfer)
             self._scheduler.allocator.release(transfer.pages.popleft())
             self.sources[seq] = transfer.peer.id
+            self.dead_links.discard(transfer.peer.id)
             seq.counts.transferred_tokens += self._scheduler.page_filled(seq)
         if not transfer.pages:
             self._close(transfer)
@@ -226,6 +231,7 @@ class PageReceiver:
 
     def _fail(self, transfer: InboundTransfer) -> None:
         """The sequence moves on, without the pages that this writer may still touch."""
+        self.dead_links.add(transfer.peer.id)
         transfer.failed = True
         if seq := transfer.seq:
             self._count_failure(transfer, seq)

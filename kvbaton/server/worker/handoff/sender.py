@@ -189,10 +189,10 @@ class PageSender:
         state, grant = self._state, transfer.grant
         num_written = transfer.next_page_index - grant.first_page_index
         ended = "done" if num_written == len(grant.pages) else "unfinished"
-        state.record_span("prefill", grant.traceparent, transfer.began, tokens=len(grant.tokens), ended=ended)
+        state.record_span("prefill", grant.trace_context, transfer.began, tokens=len(grant.tokens), ended=ended)
         if (began := transfer.first_write_began) is not None:
             size = num_written * state.page_bytes
-            state.record_span("transfer", grant.traceparent, began, bytes=size, to=transfer.peer_id, ended=ended)
+            state.record_span("transfer", grant.trace_context, began, bytes=size, to=transfer.peer_id, ended=ended)
 
     def _send_closed(self, peer_id: str, grant_id: int) -> None:
         self._highest_grant_id[peer_id] = max(grant_id, self._highest_grant_id.get(peer_id, 0))
