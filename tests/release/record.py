@@ -50,7 +50,8 @@ def record_bits(kvbaton, scratch):
     pinned = {}
     for case in bits.CASES:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        with Served(folder, *flags(bits.worker_options(case, folder)), command=kvbaton) as server:
+        arguments = flags(bits.worker_options(case, folder))
+        with Served(folder, *arguments, command=kvbaton, env=bits.environment(case)) as server:
             pinned[case] = bits.observe(server, case, folder)
     return pinned
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.release import bits
+from tests.release.conftest import RELEASES
+from tests.support.deploy import Served, flags
 from tests.support.tiny import edit_config
 
 # Results that were wrong in a release: the keys of config.json that give them again, for the models that they touch.
@@ -14,17 +16,42 @@ CORRECTED = {"e9b7f7f": {"glm": {"latent_norm_eps": 1e-6}}}
 
 def released_options(release, case, folder):
     options = bits.worker_options(case, folder)
-    for key, variant in ("model_path", bits.CASES[case][0]), ("speculative_draft_model_path", "glm"):
-        if key in options:
-            edit_config(options[key], **CORRECTED.get(release.name, {}).get(variant, {}))
+    for key, changes in corrections(release, case).items():
+        edit_config(options[key], **changes)
     return options
 
 
-@pytest.mark.parametrize("case", bits.CASES)
-def test_the_fingerprint_pages_and_logprobs_keep_their_bits(release, case, deploy, tmp_path):
-    cluster = deploy(**released_options(release, case, tmp_path))
-    cluster.decode.set(untraced=True)
-    assert bits.observe(cluster, case, tmp_path) == json.loads((release / "bits.json").read_text())[case]
+def corrections(release, case):
+    """Gives the changes that each of the case's checkpoints needs to compute what that release did."""
+    variant, _, own_flags = bits.CASES[case]
+    variants = {"model_path": variant}
+    if own_flags.get("speculative_algorithm") == "standalone":
+        variants["speculative_draft_model_path"] = "glm"
+    corrected = CORRECTED.get(release.name, {})
+    return {key: corrected[variant] for key, variant in variants.items() if variant in corrected}
+
+
+def distinct_pins():
+    """Releases that recorded the same result for the same checkpoint need only one deployment to check."""
+    pins = {}
+    for release in RELEASES:
+        for case, recorded in json.loads((release / "bits.json").read_text()).items():
+            pin = pytest.param(release, case, recorded, id=f"{release.name}-{case}")
+            pins.setdefault(json.dumps([case, corrections(release, case), recorded]), pin)
+    return list(pins.values())
+
+
+@pytest.mark.parametrize(("pinned_by", "case", "recorded"), distinct_pins())
+def test_the_fingerprint_pages_and_logprobs_keep_their_bits(pinned_by, case, recorded, deploy, tmp_path):
+    options = released_options(pinned_by, case, tmp_path)
+    if environment := bits.environment(case):  # which Numba reads when it is imported, so no forked worker would
+        with Served(tmp_path, *flags(options), env=environment) as server:
+            observed = bits.observe(server, case, tmp_path)
+    else:
+        cluster = deploy(**options)
+        cluster.decode.set(untraced=True)
+        observed = bits.observe(cluster, case, tmp_path)
+    assert observed == recorded
 
 
 @pytest.mark.parametrize(
