@@ -10,12 +10,13 @@ from benchmarks import (
     degrees,
     goodput,
     host,
+    large_requests,
     limits,
     neighbours,
     penalties,
+    perplexity,
     ranks,
     refusals,
-    release,
     rollouts,
     slice_model,
     transport,
@@ -29,7 +30,7 @@ PARTS = {
     "limits": limits.limits,
     **{name: partial(slice_model.depths, name) for name in SLICES},
     "throughput": default_model.throughput,
-    "perplexity": default_model.perplexities,
+    "perplexity": perplexity.perplexities,
     "host": host.host,
     "int8": default_model.int8,
     "pauses": default_model.pauses,
@@ -45,11 +46,11 @@ PARTS = {
     "short": neighbours.short_behind_long,
     "spread": neighbours.spread,
     "large-pages": neighbours.large_pages,
+    "large-requests": large_requests.large_requests,
     "refusals": refusals.refusals,
     "updates": rollouts.updates,
     "scoring": rollouts.scoring,
-    "start": release.start,
-    "release": release.against_release,
+    "start": default_model.start,
     "transformers": default_model.against_transformers,
 }
 
@@ -69,13 +70,12 @@ def main() -> None:
         parser.add_argument(
             f"--write-{name}", type=Path, dest=f"write {name}", metavar="FOLDER", help="write that checkpoint, and stop"
         )
-    parser.add_argument("--release", metavar="KVBATON", help="the command of an earlier release, installed elsewhere")
     args = parser.parse_args()
     for name, model in SLICES.items():
         if folder := getattr(args, f"write {name}"):
             return model.write(folder)
     slices = {name: getattr(args, name) for name in SLICES}
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.release)
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices)
     try:
         for client in filter(None, (*peers.default_model, peers.q8, peers.ub32, *chain(*slices.values()))):
             print(f"{client.url} has {client.model['id']}")

@@ -1,6 +1,5 @@
 """The default model over HTTP: colocated, disaggregated, with and without drafts, in int8, and against peers."""
 
-import math
 import random
 import threading
 import time
@@ -34,7 +33,6 @@ from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
 from kvbaton.tools.clients.client import Client, Json
 from kvbaton.tools.convert import default_model
-from kvbaton.tools.convert.llama import Llama
 from kvbaton.tools.sample_text import sample_text
 
 COLOCATED, PLAIN = "--prefill-workers=0", "--speculative-algorithm=none"
@@ -93,12 +91,6 @@ def _chat(question: str) -> Json:
     return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": NEW_TOKENS}
 
 
-def perplexity(client: Client, passages: list[list[int]]) -> float:
-    reply = client.call("/v1/completions", {"prompt": passages, "echo": True, "logprobs": 0, "max_tokens": 0})
-    values = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
-    return math.exp(-sum(values) / len(values))
-
-
 def _work(prompt: str, new_tokens: int) -> Work:
     """Halfway through the answer, or through the prompt if there is none. Weights of zero are not counted."""
     folder = default_model.folder()
@@ -128,20 +120,24 @@ def throughput(peers: Peers) -> None:
     limits.show_share("Prefill, default", _work(prompts.next(None), 0), median(prefill["default"]), "float32", False)
 
 
-def perplexities(peers: Peers) -> None:
-    passages, values = Llama(default_model.SOURCE).passages(sample_text(), 4).tolist(), []
-    for flags in (), (BFLOAT16,), (INT8,):
-        with serve(COLOCATED, *flags) as server:
-            values.append(perplexity(server.client, passages))
-        show(f"Perplexity: {' '.join(flags) or 'default'}", f"{values[-1]:.3f} ({values[-1] / values[0] - 1:+.2%})")
+def start(peers: Peers) -> None:
+    seconds = []
+    for _ in range(8):
+        with serve() as server:
+            seconds.append(server.start_seconds + measure(server.client, "Hello", 1).ttft)
+    del seconds[0]  # which fills the caches
+    show("Warm start to a token", f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
 
 
 def pauses(peers: Peers) -> None:
     with serve(COLOCATED) as colocated, serve() as split:
         clients = {"disaggregated": split.client, "peer -ub 32": peers.ub32} | by_url(peers.default_model)
         prompts = Prompts(7000)
-        figures = in_turn(lambda c: longest_pause(c, prompts.next(c)), clients | {"colocated": colocated.client}, 3)
+        clients["colocated"] = colocated.client
+        figures = in_turn(lambda client: longest_pause(client, prompts.next(client)), clients, 5)
         report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
+        # Small steps shorten a peer's pauses at the cost of its prefill, so that cost is shown beside them.
+        against_peers("Prefill", in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 3))
         show_memory("Default model", split, default_model.folder(), num_tokens=3 * 1000)  # a prompt has more
         before = cpu_seconds(split.processes)
         time.sleep(10)

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,7 +21,11 @@ from benchmarks.slice_model import CHUNK, SLICE
 from kvbaton.tools.clients.client import Client, Json
 
 _SLICE = (f"--model-path={SLICE}", "--load-format=dummy", "--speculative-algorithm=none")
-_COPY_WINDOW_S = 0.3
+
+
+class Pause(NamedTuple):
+    longest_s: float
+    usual_step_s: float
 
 
 def _body(length: int, seed: int, max_tokens: int = 1) -> Json:
@@ -74,8 +79,8 @@ def spread(peers: Peers) -> None:
     show("That prefix was computed, and sent", f"{computed / 8192:g} and {sent / 8192:g} times")
 
 
-def _longest_pause(client: Client, event: Callable[[], object]) -> float:
-    """Of a running stream, in its usual steps, over the event's last moments. The page is copied in those."""
+def _longest_pause(client: Client, event: Callable[[], object]) -> Pause:
+    """Measures a running stream from the event's start to its end."""
     arrivals = []
     with ThreadPoolExecutor(1) as thread:
         happening = None
@@ -87,15 +92,14 @@ def _longest_pause(client: Client, event: Callable[[], object]) -> float:
                 happening.result()
                 break
     gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-    last = [gap for gap, ended in zip(gaps[19:], arrivals[20:], strict=True) if ended > arrivals[-1] - _COPY_WINDOW_S]
-    return max(last) / median(gaps)
+    return Pause(longest_s=max(gaps[19:]), usual_step_s=median(gaps))
 
 
 def large_pages(peers: Peers) -> None:
     """The slice model with 4,096 tokens a page, which is 23 MB. Each prompt is one page.
 
-    The newcomer's own first step is long, since it attends to all that. So each is sent again, to find its page in the
-    pool, and the copy is charged with the difference.
+    The newcomer's own first step is long, since it attends to all that. So each prompt is sent again, to find its page
+    in the pool, and that pause is shown beside the first.
     """
     bodies = [_body(4097, seed) for seed in range(6)]
     with tempfile.TemporaryDirectory() as store:
@@ -111,7 +115,9 @@ def large_pages(peers: Peers) -> None:
                 pause = partial(_longest_pause, server.client)
                 rounds = [(pause(partial(send, body, figure=figure)), pause(partial(send, body))) for body in bodies]
             del rounds[0]  # which records the passes
-            added = [copied - found for copied, found in rounds]
-            figures = f"{median(added):.2f} steps ({min(added):.2f} to {max(added):.2f})"
-            show(f"23 MB pages: added to a stream's longest pause by a {name}", figures)
-            show("That pause with the page in the pool", f"{median(found for _, found in rounds):.2f} steps")
+            copied, found = zip(*rounds, strict=True)
+            for case, measured in (name, copied), (f"pool hit after a {name}", found):
+                steps = [each.longest_s / each.usual_step_s for each in measured]
+                figures = f"{median(steps):.1f} steps ({min(steps):.1f} to {max(steps):.1f})"
+                milliseconds = 1000 * median(each.longest_s for each in measured)
+                show(f"23 MB pages: a stream's longest pause during a {case}", f"{milliseconds:.0f} ms, or {figures}")

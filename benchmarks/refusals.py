@@ -1,60 +1,26 @@
 """What input costs the router, under a cap on its memory: just past each limit, and at ten times a usual size."""
 
 import json
-import re
-import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
 
-import httpx
-import psutil
-
-from benchmarks.servers import Peers, cpu_seconds, serve, show
-from benchmarks.slice_model import SLICE
-from kvbaton.engine.models.checkpoint import TEXT_FILES
+from benchmarks.capped_router import CONTEXT, Router, capped_router
+from benchmarks.servers import Peers, cpu_seconds, show
 from kvbaton.tools.clients.client import Json
-from kvbaton.tools.convert import default_model
 from tests.support import schemas
 
-CONTEXT = 131_072
 MEMORY_CAP = 2 * 10**9
 _CHAT, _COMPLETE = "/v1/chat/completions", "/v1/completions"
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "  # ten tokens
+# The workers are not measured, so the model has next to no weights.
 _SMALL = {"hidden_size": 16, "q_lora_rank": 16, "kv_lora_rank": 16, "num_hidden_layers": 1, "intermediate_size": 16}
-_SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1, "index_n_heads": 1, "index_topk": 16}
-
-
-class Router(NamedTuple):
-    http: httpx.Client
-    process: psutil.Process
-
-    def reset_peak(self) -> None:
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
-
-    def peak_mb(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
-
-
-@contextmanager
-def _capped_router() -> Iterator[Router]:
-    """With the default model's tokenizer, a real model's context, and next to no weights."""
-    with tempfile.TemporaryDirectory() as folder:
-        config = json.loads((SLICE / "config.json").read_text()) | _SMALL | {"max_position_embeddings": CONTEXT}
-        Path(folder, "config.json").write_text(json.dumps(config))
-        for name in TEXT_FILES:
-            if (default_model.folder() / name).exists():
-                shutil.copy(default_model.folder() / name, folder)
-        flags = ("--load-format=dummy", "--prefill-workers=0", "--threads=1", "--speculative-algorithm=none")
-        with serve(f"--model-path={folder}", *flags) as server:
-            (process,) = [process for process in server.processes if "router" in process.cmdline()]
-            process.rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))  # its grammar probe inherits this
-            yield Router(httpx.Client(base_url=server.client.url, timeout=120), process)
+_SMALL |= {
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "index_n_heads": 1,
+    "index_topk": 16,
+}
 
 
 def _nested(depth: int) -> Json:
@@ -164,7 +130,7 @@ def _time_growth(router: Router, name: str, make: Callable[[int], Json], repeats
 
 
 def refusals(peers: Peers) -> None:
-    with _capped_router() as router:
+    with capped_router(MEMORY_CAP, _SMALL, "--prefill-workers=0", "--threads=1") as router:
         router.http.post(_CHAT, json=_with_schema({"const": "warm"})).raise_for_status()
         router.reset_peak()
         show("The idle router", f"{router.peak_mb():.0f} MB")

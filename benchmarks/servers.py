@@ -31,7 +31,6 @@ class Peers(NamedTuple):
     q8: Client | None
     ub32: Client | None
     slices: dict[str, list[Client]]
-    release: str | None  # the `kvbaton` command of an earlier one
 
 
 class Server(NamedTuple):
@@ -41,9 +40,9 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serve(*flags: str, command: list[str] = KVBATON) -> Iterator[Server]:
+def serve(*flags: str) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as output:
-        began, launcher = time.monotonic(), subprocess.Popen([*command, "serve", "--port=0", *flags], stderr=output)
+        began, launcher = time.monotonic(), subprocess.Popen([*KVBATON, "serve", "--port=0", *flags], stderr=output)
         try:
             while not (ready := re.search(r"ready in .*(http://\S+)", Path(log.name).read_text())):
                 if launcher.poll() is not None:

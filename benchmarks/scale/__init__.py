@@ -1,1 +1,1 @@
-"""`make bench-scale`: what a router carries, what switching roles buys, and what each rank of a worker weighs."""
+"""`make bench-scale`: measures what a router carries, and what switching roles buys."""

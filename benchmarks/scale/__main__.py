@@ -7,12 +7,11 @@ from benchmarks.servers import show_machine
 
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
-        "router": lambda: router.cost_of_a_token(args.release),
+        "router": router.cost_of_a_token,
         "roles": roles.goodput_of_switching,
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--release", metavar="KVBATON", help="the command of release e9b7f7f, installed elsewhere")
     args = parser.parse_args()
     show_machine()
     for name in args.only:

@@ -1,4 +1,7 @@
-"""`--auto-roles` against every fixed split of eight workers, on a load that turns from long prompts to long answers."""
+"""`--auto-roles` against every fixed split of eight workers, and against eight colocated ones.
+
+The load turns from long prompts to long answers.
+"""
 
 import random
 import time
@@ -76,15 +79,18 @@ def compare(times: Times) -> None:
             f"{n} + {_WORKERS - n}": Fleet(["prefill"] * n + ["decode"] * (_WORKERS - n), times, auto_roles=False)
             for n in range(1, _WORKERS)
         }
+        splits = list(fleets)
+        fleets["colocated"] = Fleet(["decode"] * _WORKERS, times, auto_roles=False)
         fleets["--auto-roles"] = Fleet(["prefill", "decode"] * (_WORKERS // 2), times, auto_roles=True)
         measured = {name: _goodput(fleet, requests, times) for name, fleet in fleets.items()}
-        measured["best fixed split"] = max(value for name, value in measured.items() if name != "--auto-roles")
+        measured["best fixed split"] = max(measured[name] for name in splits)
         for name, value in measured.items():
             goodputs.setdefault(name, []).append(value)
         show(
             f"Seed {seed}, answers of {requests[-1].answer_tokens}: switches", str(fleets["--auto-roles"].num_switches)
         )
-    report("Goodput", "requests a minute", goodputs, ("--auto-roles", "best fixed split"))
+    pairs = [("--auto-roles", other) for other in ("best fixed split", "colocated")]
+    report("Goodput", "requests a minute", goodputs, *pairs)
 
 
 def goodput_of_switching() -> None:

@@ -1,4 +1,4 @@
-"""What a token costs the router, with 64 simulated workers and 1,000 streams, beside release e9b7f7f's."""
+"""What a token costs the router, with 64 simulated workers and 1,000 streams."""
 
 import json
 import resource
@@ -8,17 +8,18 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.scale.simulated_workers import ReleasedWorker, SimulatedWorker
-from benchmarks.servers import KVBATON, cpu_seconds, in_turn, report
+from benchmarks.scale.simulated_workers import SimulatedWorker
+from benchmarks.servers import KVBATON, cpu_seconds, show
 from kvbaton.server.protocol.addresses import listen
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 
 _WORKERS, _STREAMS, _SECONDS, _ROUNDS = 64, 1000, 5, 3
+_PATIENCE_S = 120
 _STEPS_AHEAD = 4  # of what the clients have read, when the router is given all that it takes
 _BODY = json.dumps({"prompt": list(range(200)), "max_tokens": 10**5, "stream": True}).encode()
 _REQUEST = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(_BODY), _BODY)
@@ -47,28 +48,32 @@ class Fleet:
     def num_streams(self) -> int:
         return sum(len(worker.next_serials) for worker in self._workers)
 
-    def start_streams(self) -> None:
-        deadline = time.monotonic() + 120
+    def start_streams(self, count: int) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
         while not self._is_healthy():
             self._turn(deadline)
-        for _ in range(_STREAMS):
+        for _ in range(count):
             client = socket.create_connection(("127.0.0.1", self._port))
             client.sendall(_REQUEST)
             self._readers.register(client, selectors.EVENT_READ)
             self._turn(deadline)
-        while self.num_streams < _STREAMS:
+        while self.num_streams < count:
             self._turn(deadline)
 
-    def carry(self, rate: int | None) -> Load:
+    def carry(self, rate: int | None, seconds: float) -> Load:
         """Offers each stream `rate` tokens a second, or as many as the router takes, and waits for them all."""
-        began, cpu_before, self._num_events, num_steps = time.monotonic(), cpu_seconds([self._router]), 0, 0
-        while (elapsed := time.monotonic() - began) < _SECONDS or self._num_events < num_steps * _STREAMS:
-            steps_due = elapsed * rate if rate else self._num_events / _STREAMS + _STEPS_AHEAD - 1
-            if elapsed < _SECONDS and num_steps <= steps_due:
+        began = time.monotonic()
+        cpu_before = cpu_seconds([self._router])
+        num_streams = self.num_streams
+        num_steps = 0
+        self._num_events = 0
+        while (elapsed := time.monotonic() - began) < seconds or self._num_events < num_steps * num_streams:
+            steps_due = elapsed * rate if rate else self._num_events / num_streams + _STEPS_AHEAD - 1
+            if elapsed < seconds and num_steps <= steps_due:
                 num_steps += 1
                 for worker in self._workers:
                     worker.step()
-            self._turn(began + 10 * _SECONDS)
+            self._turn(began + _PATIENCE_S)
         return Load(self._num_events / elapsed, (cpu_seconds([self._router]) - cpu_before) / elapsed)
 
     def close(self) -> None:
@@ -100,41 +105,38 @@ class Fleet:
 
 
 @contextmanager
-def _fleet(command: list[str], kind: type[SimulatedWorker]) -> Iterator[Fleet]:
+def running_fleet(num_workers: int, num_streams: int) -> Iterator[Fleet]:
     with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
         port, inner = one.getsockname()[1], other.getsockname()[1]
     bootstrap = f"127.0.0.1:{inner}"
 
     def start(*words: str) -> psutil.Process:
-        process = psutil.Popen([*command, *words], stderr=subprocess.DEVNULL)
+        process = psutil.Popen([*KVBATON, *words], stderr=subprocess.DEVNULL)
         stack.callback(process.kill)
         return process
 
     with ExitStack() as stack:
         start("bootstrap", f"--port={inner}")
-        router = start("router", f"--port={port}", f"--bootstrap={bootstrap}", f"--min-workers={_WORKERS}")
-        fleet = Fleet(router, port, [kind(str(n), ("prefill", "decode")[n % 2], bootstrap) for n in range(_WORKERS)])
+        router = start("router", f"--port={port}", f"--bootstrap={bootstrap}", f"--min-workers={num_workers}")
+        workers = [SimulatedWorker(str(n), ("prefill", "decode")[n % 2], bootstrap) for n in range(num_workers)]
+        fleet = Fleet(router, port, workers)
         stack.callback(fleet.close)
-        fleet.start_streams()
+        fleet.start_streams(num_streams)
         yield fleet
-        if fleet.num_streams != _STREAMS:
+        if fleet.num_streams != num_streams:
             raise SystemExit("the router moved streams, as if a worker had been lost")
 
 
-def _measure(rates: tuple[int | None, ...], contestant: tuple[list[str], type[SimulatedWorker]]) -> list[Load]:
-    with _fleet(*contestant) as fleet:
-        return [fleet.carry(rate) for rate in rates]
-
-
-def cost_of_a_token(release: str | None) -> None:
+def cost_of_a_token() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    contestants = {"this tree": (KVBATON, SimulatedWorker), "e9b7f7f": ([release], ReleasedWorker) if release else None}
-    rates = (3, None)
-    rounds = in_turn(partial(_measure, rates), contestants, _ROUNDS)
-    for index, rate in enumerate(rates):
+    loads: dict[int | None, list[Load]] = {3: [], None: []}
+    for _ in range(_ROUNDS):
+        with running_fleet(_WORKERS, _STREAMS) as fleet:
+            for rate, measured in loads.items():
+                measured.append(fleet.carry(rate, _SECONDS))
+    for rate, measured in loads.items():
         title = f"Router, {_STREAMS} streams " + (f"at {rate} tokens/s" if rate else "saturated")
-        speeds = {name: [loads[index].tokens_per_s for loads in each] for name, each in rounds.items()}
-        costs = {name: [loads[index].microseconds for loads in each] for name, each in rounds.items()}
-        report(title, "tokens/s", speeds)
-        report(title, "us of CPU a token", costs, *[("e9b7f7f", "this tree")] * bool(release))
+        speeds = [load.tokens_per_s for load in measured]
+        show(title, f"{median(speeds):.0f} tokens/s ({min(speeds):.0f} to {max(speeds):.0f})")
+        show(f"{title}: CPU time a token", f"{median(load.microseconds for load in measured):.1f} us")

@@ -6,7 +6,6 @@ import zmq
 from msgspec import msgpack
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvbaton.engine.sequence import Counts
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID
 from kvbaton.server.protocol.generations import WeightGeneration
@@ -24,7 +23,7 @@ def _description() -> messages.Description:
 
 
 class SimulatedWorker:
-    """For this tree's router. It gives each of its streams one token at every step."""
+    """It gives each of its streams one token at every step."""
 
     def __init__(self, id: str, role: messages.Role, bootstrap: str) -> None:
         context = zmq.Context.instance()
@@ -70,16 +69,3 @@ class SimulatedWorker:
 
     def _outputs(self) -> list[Any]:
         return [messages.Outputs([messages.Output(id, serial, _TOKENS) for id, serial in self.next_serials.items()])]
-
-
-class ReleasedWorker(SimulatedWorker):
-    """For release e9b7f7f's router, which ignores the fields that it does not know."""
-
-    def _info(self) -> Any:
-        identity = {"id": self._id, "role": self._role, "address": self._address, "pid": 0, "speculation": ""}
-        sizes = {"context": _ROOM, "pool_tokens": _ROOM, "max_running": _MAX_RUNNING}
-        return identity | sizes | {"fingerprint": _WEIGHTS.fingerprint}
-
-    def _outputs(self) -> list[Any]:
-        same = {"type": "Output", "tokens": _TOKENS, "counts": Counts()}
-        return [same | {"id": id, "serial": serial} for id, serial in self.next_serials.items()]

@@ -1,0 +1,96 @@
+"""What the largest requests cost a short one that arrives beside them, with the router capped at 1 GB."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.capped_router import CONTEXT, Router, capped_router
+from benchmarks.servers import Peers, show
+from benchmarks.slice_model import CHUNK
+from kvbaton.tools.clients.client import Json
+
+_MEMORY_CAP = 10**9
+_TARGET_CHUNKS = 3
+# With the slice's own indexer and top-k, the prompt of 100,000 tokens alone would take half an hour.
+_LIGHT_INDEXER = {"index_n_heads": 1, "index_head_dim": 64, "index_topk": 64}
+_COMPLETE = "/v1/completions"
+_PAUSE_BETWEEN_PROBES_S = 0.05
+
+
+class Load(NamedTuple):
+    """Requests that are sent at the same moment."""
+
+    path: str
+    bodies: list[Json]
+    status: int = 200
+
+
+def _tokens(count: int) -> list[int]:
+    return random.choices(range(100, 40_000), k=count)
+
+
+def _loads(cached_prompt: list[int]) -> dict[str, Load]:
+    many = {"n": 128, "max_tokens": 4, "ignore_eos": True}
+    masked = many | {"allowed_token_ids": list(range(16_384)), "logit_bias": dict.fromkeys(range(4096), 1)}
+    scored = {"n": 8, "max_tokens": 4, "prompt_logprobs": 1}
+    stream = {"input_ids": _tokens(20), "stream": True, "return_logprob": True, "top_logprobs_num": 5}
+    stream["sampling_params"] = {"max_new_tokens": 1000, "ignore_eos": True}
+    return {
+        "4 x a cached prompt of 100,000 tokens, n=128": Load(_COMPLETE, [many | {"prompt": cached_prompt}] * 4),
+        "4,000 tokens with prompt_logprobs, n=8": Load(_COMPLETE, [scored | {"prompt": _tokens(4000)}]),
+        "8 prompts, n=128, with the largest mask and bias": Load(
+            _COMPLETE, [masked | {"prompt": [_tokens(20) for _ in range(8)]}]
+        ),
+        "A /generate stream of 1,000 tokens with logprobs": Load("/generate", [stream]),
+        "4 x 8 MB of spaces": Load(_COMPLETE, [{"prompt": " " * 8_000_000 + "The end. " * 12_000}] * 4, status=400),
+    }
+
+
+def _seconds_to_first_token(router: Router, prompt: list[int]) -> float:
+    began = time.perf_counter()
+    router.http.post(_COMPLETE, json={"prompt": prompt, "max_tokens": 1}).raise_for_status()
+    return time.perf_counter() - began
+
+
+def _send(router: Router, load: Load, content: bytes) -> None:
+    with router.http.stream("POST", load.path, content=content) as response:
+        if response.status_code != load.status:
+            raise SystemExit(f"{load.path} answered {response.status_code}: {response.read()[:200]!r}")
+        for _ in response.iter_raw():
+            pass
+
+
+def _probe_beside(router: Router, load: Load) -> list[float]:
+    """Sends one short request after another for as long as the load lasts, and returns the seconds of each."""
+    contents = [json.dumps(body).encode() for body in load.bodies]
+    seconds: list[float] = []
+    with ThreadPoolExecutor(len(contents)) as threads:
+        running = [threads.submit(_send, router, load, content) for content in contents]
+        while not seconds or not all(request.done() for request in running):
+            time.sleep(_PAUSE_BETWEEN_PROBES_S)
+            seconds.append(_seconds_to_first_token(router, _tokens(20)))
+        for request in running:
+            request.result()
+    return seconds
+
+
+def large_requests(peers: Peers) -> None:
+    # The pool and the queue have room for every load, so that a short request is never simply refused.
+    flags = (f"--max-total-tokens={CONTEXT + 32_768}", "--max-queued-requests=2048")
+    with capped_router(_MEMORY_CAP, _LIGHT_INDEXER, *flags) as router:
+        alone_s = median(_seconds_to_first_token(router, _tokens(20)) for _ in range(15))
+        chunk_s = median(_seconds_to_first_token(router, _tokens(4 * CHUNK)) for _ in range(5)) / 4
+        show("A short request's first token, alone", f"{1000 * alone_s:.0f} ms")
+        show(f"A prefill chunk of {CHUNK} tokens, at a prompt's start", f"{1000 * chunk_s:.0f} ms")
+        cached_prompt = _tokens(100_000)
+        show("Caching the prompt of 100,000 tokens", f"{_seconds_to_first_token(router, cached_prompt):.0f} s")
+        show("A short request's extra wait", f"the longest, in chunks (target: at most {_TARGET_CHUNKS})")
+        for name, load in _loads(cached_prompt).items():
+            router.reset_peak()
+            began = time.perf_counter()
+            extra = [(seconds - alone_s) / chunk_s for seconds in _probe_beside(router, load)]
+            waits = f"{max(extra):.2f} (median {median(extra):.2f} of {len(extra)})"
+            show(name, f"{waits}; done in {time.perf_counter() - began:.1f} s; router {router.peak_mb():.0f} MB")
