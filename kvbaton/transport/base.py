@@ -56,6 +56,9 @@ class Transport(Protocol):
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
         """Done when the bytes are in the peer's memory. Nothing cancels it; after a failure, some may still land."""
 
+    def route_to(self, peer: bytes) -> str:
+        """Names the way that writes take to this peer, such as "ucx cma/memory". It is empty if that is not known."""
+
     def expect_writes(self, expected: bool) -> None:
         """Say whether a peer may be writing here. A transport may sleep while none is."""
 

@@ -90,6 +90,9 @@ class TcpTransport:
             self._links.evict()[1].close()
         return link.thread.submit(link.write, ranges)
 
+    def route_to(self, peer: bytes) -> str:
+        return "tcp"
+
     def expect_writes(self, expected: bool) -> None:
         """The kernel wakes the receiving threads."""
 

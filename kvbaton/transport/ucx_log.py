@@ -14,7 +14,7 @@ import os
 import re
 import tempfile
 from functools import cache
-from typing import IO
+from typing import NamedTuple
 
 log = logging.getLogger(__name__)
 
@@ -24,29 +24,43 @@ _LARGEST_WRITES = re.compile(r"\.\.inf +\|.*\| (.*?) *\|$")
 _LIBC = ctypes.CDLL(None)
 
 
+class Route(NamedTuple):
+    name: str  # UCX's transport and device, such as "rc_mlx5/mlx5_0:1"
+    is_local: bool  # it leads to a peer on this machine
+
+
+class UcxLog:
+    """Someone who has set up UCX's log keeps it as it is. This one then stays empty, and knows of no routes."""
+
+    def __init__(self) -> None:
+        self.routes: list[Route] = []  # in the order in which UCX chose them
+        self._file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._table_is_local = False
+        if not any(name in os.environ for name in _USERS_SETTINGS):
+            os.environ["UCX_LOG_FILE"] = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+            os.environ["UCX_PROTO_INFO"] = "*put*(multi)*"
+
+    def relay(self) -> None:
+        """Logs what UCX has written since the last call."""
+        _LIBC.fflush(None)
+        for line in self._file.readlines():
+            if not _TABLE_LINE.search(line):
+                log.warning("%s", line.rstrip())
+            elif "cfg#" in line:
+                self._table_is_local = "inter-node" not in line
+            elif row := _LARGEST_WRITES.search(line):
+                self._add_route(row[1])
+
+    def _add_route(self, name: str) -> None:
+        is_new = all(route.name != name for route in self.routes)
+        self.routes.append(Route(name, self._table_is_local))
+        if is_new and "tcp/" in name:
+            log.warning("UCX sends pages over TCP (%s), which is far slower than RDMA or shared memory", name)
+        elif is_new:
+            log.info("UCX sends pages over %s", name)
+
+
 @cache
-def capture() -> IO[str]:
-    """Call it before UCX is loaded. Someone who has set up UCX's log keeps it as it is, and this file stays empty."""
-    file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-    if not any(name in os.environ for name in _USERS_SETTINGS):
-        os.environ["UCX_LOG_FILE"] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        os.environ["UCX_PROTO_INFO"] = "*put*(multi)*"
-    return file
-
-
-def relay() -> None:
-    """Logs what UCX has written since the last call."""
-    _LIBC.fflush(None)
-    for line in capture().readlines():
-        if not _TABLE_LINE.search(line):
-            log.warning("%s", line.rstrip())
-        elif route := _LARGEST_WRITES.search(line):
-            _report_once(route[1])
-
-
-@cache
-def _report_once(route: str) -> None:
-    if "tcp/" in route:
-        log.warning("UCX sends pages over TCP (%s), which is far slower than RDMA or shared memory", route)
-    else:
-        log.info("UCX sends pages over %s", route)
+def capture() -> UcxLog:
+    """Call it before UCX is loaded. UCX has one log for the whole process."""
+    return UcxLog()

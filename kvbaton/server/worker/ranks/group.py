@@ -142,6 +142,11 @@ class RankGroup:
         whole = orders.ByteRange(source=page * size, target=page * size, size=size)
         return self._ask(source_rank, orders.Write(self.links.ranks[target_rank].descriptor, [whole]))
 
+    def route_to(self, descriptor: bytes) -> str:
+        """Names the ways that this rank's writes take to the ranks of that peer."""
+        routes = {self.local.transport.route_to(pool.descriptor) for pool in _peer_pools(descriptor)}
+        return ", ".join(sorted(routes - {""}))
+
     def cuts_for(self, descriptor: bytes) -> list[int]:
         """Where in a page one stage ends and another begins, here or in that peer."""
         starts = {pool.start for pool in _peer_pools(descriptor)} | {stage.held.start for stage in self.stages}

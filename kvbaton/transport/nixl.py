@@ -1,0 +1,201 @@
+"""One-sided writes through NIXL, on any of its backends. One thread owns the agent, as posting can block for a copy."""
+
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from kvbaton.transport.base import Range, Region
+
+# Between polls that found nothing to do. Each takes a core from a step, so they thin out as a wait goes on.
+_MIN_POLL_INTERVAL_S, _MAX_POLL_INTERVAL_S, _POLL_SHARE_OF_WAIT = 0.001, 0.005, 0.03
+_BUSY_POLL_S = 0.0001  # a poll that takes this long was moving data
+_FORGET_PEER_AFTER_S = 300.0
+_HINT = "or use --disaggregation-transfer-backend tcp"
+
+
+class Descriptor(msgspec.Struct, array_like=True):
+    agent: str
+    metadata: bytes
+    address: int
+    gpu: int | None
+    boot_id: str  # equal for the processes of one machine, even in different containers
+
+
+@dataclass
+class _Peer:
+    last_used: float
+    has_failed: bool = False
+    route: str = ""  # known once a write has landed
+
+
+class _Posted(NamedTuple):
+    peer: Descriptor
+    handle: Any
+    done: "Future[None]"
+
+
+def _memory_type(gpu: int | None) -> str:
+    return "DRAM" if gpu is None else "VRAM"
+
+
+def _start_agent(name: str, backend: str) -> Any:
+    try:
+        from nixl import nixl_agent, nixl_agent_config
+    except ImportError as error:
+        raise ValueError(f"{backend} needs nixl ({error}); {_HINT}") from None
+    config = nixl_agent_config(enable_prog_thread=False, backends=[backend])  # NIXL's own thread never sleeps
+    try:
+        agent = nixl_agent(name, config)
+    except Exception as error:  # NIXL's errors have no common base
+        raise ValueError(f"NIXL cannot start its {backend} backend ({error}); {_HINT}") from None
+    if backend not in agent.backends:
+        raise ValueError(f"NIXL cannot load its {backend} plugin; install the library that its log names, {_HINT}")
+    return agent
+
+
+class NixlTransport:
+    """`backend` is NIXL's name for one of its plugins, such as "UCX" or "LIBFABRIC"."""
+
+    def __init__(self, region: Region, backend: str) -> None:
+        name = uuid.uuid4().hex  # a name that was used before is refused
+        self._region = region
+        self._backend = backend
+        self._agent = _start_agent(name, backend)
+        address, gpu = (region.ctypes.data, None) if isinstance(region, np.ndarray) else (region.address, region.gpu)
+        try:
+            self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory_type(gpu))
+        except Exception as error:
+            raise ValueError(f"{backend} cannot register the pool as {_memory_type(gpu)} ({error}); {_HINT}") from None
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        self._own = Descriptor(name, self._agent.get_agent_metadata(), address, gpu, boot_id)
+        self.descriptor = msgspec.msgpack.encode(self._own)
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._posted: list[_Posted] = []
+        self._peers: dict[str, _Peer] = {}  # those that NIXL has been told of, by their agents' names
+        self._expecting = self._closed = False
+        self._thread = threading.Thread(target=self._run, name=backend.lower(), daemon=True)
+        self._thread.start()
+
+    def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
+        done: Future[None] = Future()
+        self._jobs.put(partial(self._post, peer, ranges, done))
+        return done
+
+    def route_to(self, peer: bytes) -> str:
+        known = self._peers.get(msgspec.msgpack.decode(peer, type=Descriptor).agent)
+        return known.route if known else ""
+
+    def expect_writes(self, expected: bool) -> None:
+        if expected != self._expecting:
+            self._expecting = expected
+            self._jobs.put(None)  # wakes the thread
+
+    def ping(self) -> "Future[None]":
+        done: Future[None] = Future()
+        if self._thread.is_alive():
+            self._jobs.put(partial(done.set_result, None))
+        else:
+            done.set_exception(RuntimeError(f"the {self._backend} thread has ended"))
+        return done
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join(1)
+
+    def _find_route(self, peer: Descriptor) -> str:
+        """Names the way that the first write to this peer has just taken. NIXL itself tells only the backend."""
+        return self._backend.lower()
+
+    def _run(self) -> None:
+        """Nothing moves unless both sides poll."""
+        if self._own.gpu is not None:
+            self._region[0]  # any copy gives this thread the CUDA context, which the backend expects to find
+        busy, last_active = False, time.monotonic()
+        while not self._closed:
+            must_poll, waited = self._posted or self._expecting, time.monotonic() - last_active
+            interval = min(max(waited * _POLL_SHARE_OF_WAIT, _MIN_POLL_INTERVAL_S), _MAX_POLL_INTERVAL_S)
+            with suppress(queue.Empty):
+                if job := self._jobs.get(block=not busy, timeout=interval if must_poll else None):
+                    job()
+            began = time.thread_time()
+            self._agent.get_new_notifs()
+            self._posted = [posted for posted in self._posted if not self._finished(posted)]
+            busy = time.thread_time() - began > _BUSY_POLL_S
+            if busy or self._posted or not must_poll:
+                last_active = time.monotonic()
+
+    def _pieces(self, side: Descriptor, pieces: list[tuple[int, int]]) -> Any:
+        places = [(side.address + offset, size, side.gpu or 0) for offset, size in pieces]
+        return self._agent.get_xfer_descs(places, _memory_type(side.gpu))
+
+    def _post(self, descriptor: bytes, ranges: list[Range], done: "Future[None]") -> None:
+        name = ""
+        try:
+            peer = msgspec.msgpack.decode(descriptor, type=Descriptor)
+            name = peer.agent
+            self._connect(peer)
+            sources = self._pieces(self._own, [(r.source, r.size) for r in ranges])
+            targets = self._pieces(peer, [(r.target, r.size) for r in ranges])
+            handle = self._agent.initialize_xfer("WRITE", sources, targets, name)
+            self._agent.transfer(handle)
+            self._posted.append(_Posted(peer, handle, done))
+        except Exception as error:
+            self._fail(name, done, str(error))
+
+    def _connect(self, peer: Descriptor) -> None:
+        """After a failure, it connects afresh as soon as no other write to that peer is in flight."""
+        now = time.monotonic()
+        known = self._peers.get(peer.agent)
+        if known:
+            known.last_used = now
+        if known is None or known.has_failed:
+            self._forget_unused_peers(now)
+        if peer.agent not in self._peers:
+            self._agent.add_remote_agent(peer.metadata)
+            self._peers[peer.agent] = _Peer(last_used=now)
+
+    def _forget_unused_peers(self, now: float) -> None:
+        """A peer with a write in flight is kept, however old that write is.
+
+        NIXL would report the write as failed without stopping it, and its source pages would then be reused.
+        """
+        in_flight = {posted.peer.agent for posted in self._posted}
+        for name, peer in list(self._peers.items()):
+            if name not in in_flight and (peer.has_failed or now - peer.last_used > _FORGET_PEER_AFTER_S):
+                del self._peers[name]
+                with suppress(Exception):  # NIXL drops a disconnected peer by itself
+                    self._agent.remove_remote_agent(name)
+
+    def _finished(self, posted: _Posted) -> bool:
+        try:
+            state = self._agent.check_xfer_state(posted.handle)
+        except Exception as error:
+            state = str(error)
+        if state == "PROC":
+            return False
+        with suppress(Exception):
+            posted.handle.release()
+        if state == "DONE":
+            peer = self._peers[posted.peer.agent]
+            peer.route = peer.route or self._find_route(posted.peer)
+            posted.done.set_result(None)
+        else:
+            self._fail(posted.peer.agent, posted.done, state)
+        return True
+
+    def _fail(self, name: str, done: "Future[None]", reason: str) -> None:
+        if name in self._peers:
+            self._peers[name].has_failed = True
+        done.set_exception(ConnectionError(f"{self._backend}: {reason}"))
