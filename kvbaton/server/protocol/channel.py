@@ -1,6 +1,7 @@
 """Typed messages over ZeroMQ, on an asyncio loop. Sending never blocks, and may lose the message."""
 
 import asyncio
+import errno
 import hashlib
 import logging
 import time
@@ -29,9 +30,7 @@ _SOCKET_OPTIONS: SocketOptions = {
     zmq.LINGER: 200,
     zmq.MAXMSGSIZE: _MAX_MESSAGE_BYTES,
     zmq.SNDHWM: 100_000,
-    # Replace a dead connection, rather than wait out TCP's back-off.
     zmq.HEARTBEAT_IVL: int(1000 * timeouts.CONNECTION_PING_S),
-    zmq.HEARTBEAT_TIMEOUT: int(1000 * timeouts.DEAD_CONNECTION_S),
     zmq.CONNECT_TIMEOUT: int(1000 * timeouts.CONNECT_TIMEOUT_S),
     zmq.RECONNECT_IVL_MAX: int(1000 * timeouts.POLL_INTERVAL_S),
 }
@@ -74,14 +73,25 @@ class Channel:
 
     It also proves deaths. When a peer stops answering, its ports are probed, and if they all refuse, `deliver`
     gets `Gone` from that peer. Silence alone never gives that.
+
+    A connection that is silent for `dead_connection_s` is replaced, which is quicker than waiting out TCP's back-off.
+    The messages that were on their way are lost with it.
     """
 
-    def __init__(self, name: str, secret: str | None, deliver: Callable[[str, Message], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        secret: str | None,
+        deliver: Callable[[str, Message], None],
+        dead_connection_s: float = timeouts.DEAD_CONNECTION_S,
+    ) -> None:
         self.id = name if name == BOOTSTRAP_ID else f"{name}-{uuid.uuid4().hex[:8]}"
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
         self._keys = _curve_keys(secret) if secret else {}
+        self._options = _SOCKET_OPTIONS | self._keys | {zmq.HEARTBEAT_TIMEOUT: int(1000 * dead_connection_s)}
+        self._lacks_descriptors = False
         self._listener: Socket | None = None
         self._connections: dict[Peer, _Connection] = {}
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
@@ -104,7 +114,7 @@ class Channel:
     def send(self, to: Peer, message: Message) -> None:
         socket: Socket | None
         if to.address:
-            socket, envelope = self._connect(to), []
+            socket, envelope = self._socket_to(to), []
         else:
             socket, envelope = self._listener, [_routing_id(caller=to.id, callee=self.id)]
         if socket is not None and not socket.closed:
@@ -134,7 +144,7 @@ class Channel:
 
     def _open(self, kind: int, host: str, options: SocketOptions) -> Socket:
         socket = self._context.socket(kind)
-        for option, value in (_SOCKET_OPTIONS | self._keys | options | {zmq.IPV6: int(":" in host)}).items():
+        for option, value in (self._options | options | {zmq.IPV6: int(":" in host)}).items():
             socket.setsockopt(option, value)
         self._loop.add_reader(socket.FD, self._read, socket)
         return socket
@@ -143,20 +153,32 @@ class Channel:
         self._loop.remove_reader(socket.FD)
         socket.close()
 
-    def _connect(self, peer: Peer) -> Socket:
-        now = time.monotonic()
+    def _socket_to(self, peer: Peer) -> Socket | None:
+        """Returns None while the process has no descriptor for a new connection. The next message tries again."""
         if peer not in self._connections:
-            options: SocketOptions = {zmq.ROUTING_ID: _routing_id(caller=self.id, callee=peer.id)}
-            if self._keys:
-                options[zmq.CURVE_SERVERKEY] = self._keys[zmq.CURVE_PUBLICKEY]
-            address = resolve_address(peer.address)  # ZeroMQ must be told beforehand which kind of address it is
-            socket = self._open(zmq.DEALER, split_address(address)[0], options)
-            socket.connect(f"tcp://{address}")
-            self._connections[peer] = _Connection(peer, address, socket, now)
+            try:
+                self._connections[peer] = self._connect(peer)
+            except zmq.ZMQError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                if not self._lacks_descriptors:
+                    log.warning("cannot connect to %s until a file descriptor is free (see ulimit -n)", peer.id)
+                self._lacks_descriptors = True
+                return None
+            self._lacks_descriptors = False
         connection = self._connections[peer]
-        connection.last_used = now
-        connection.unanswered_since = connection.unanswered_since or now
+        connection.last_used = time.monotonic()
+        connection.unanswered_since = connection.unanswered_since or connection.last_used
         return connection.socket
+
+    def _connect(self, peer: Peer) -> _Connection:
+        options: SocketOptions = {zmq.ROUTING_ID: _routing_id(caller=self.id, callee=peer.id)}
+        if self._keys:
+            options[zmq.CURVE_SERVERKEY] = self._keys[zmq.CURVE_PUBLICKEY]
+        address = resolve_address(peer.address)  # ZeroMQ must be told beforehand which kind of address it is
+        socket = self._open(zmq.DEALER, split_address(address)[0], options)
+        socket.connect(f"tcp://{address}")
+        return _Connection(peer, address, socket, last_used=time.monotonic())
 
     def _disconnect(self, connection: _Connection) -> None:
         del self._connections[connection.peer]

@@ -23,6 +23,8 @@ WATCHDOG_TIMEOUT_S = 300.0
 
 # For each page from the host tier or the store. After it, the page is a miss.
 TIER_TIMEOUT_S = 1.0
+# A page also gets the time that its bytes take at this rate.
+TIER_MIN_BYTES_PER_S = 10e6
 # A restarted bootstrap service first hears from the old workers, so that a newcomer cannot set the fingerprint.
 BOOTSTRAP_GRACE_S = 3 * POLL_INTERVAL_S
 # A draining worker stays at least this long, so that every router hears of it.
@@ -44,6 +46,8 @@ IDLE_CONNECTION_S = 30.0
 RANK_STALL_S = 3 * POLL_INTERVAL_S
 # A worker exits when one of its ranks has been silent for this long.
 RANK_TIMEOUT_S = 15.0
+# Ranks cannot do without a message, so a connection between two of them is not replaced while the worker may live.
+RANK_DEAD_CONNECTION_S = 2 * RANK_TIMEOUT_S
 # For the ranks to find each other. It also limits the wait for the slowest of them to load.
 RANK_JOIN_TIMEOUT_S = 3600.0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvbaton.engine.sequence import Sequence
-from kvbaton.server.protocol.timeouts import TIER_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import TIER_MIN_BYTES_PER_S, TIER_TIMEOUT_S
 from kvbaton.server.worker.commands import EndLoad, LoadPages
 from kvbaton.server.worker.events import PageLoaded
 from kvbaton.server.worker.state import WorkerState
@@ -77,8 +77,9 @@ class TierLoader:
         self._try_tiers(load.seq, load.later_tiers)
 
     def tick(self) -> None:
+        timeout_s = TIER_TIMEOUT_S + self._state.page_bytes / TIER_MIN_BYTES_PER_S
         for load in self.loads.values():
-            if self._state.now - load.last_progress > TIER_TIMEOUT_S:
+            if self._state.now - load.last_progress > timeout_s:
                 self._end(load)
 
     def _try_tiers(self, seq: Sequence, tiers: list[str]) -> None:

@@ -16,7 +16,7 @@ from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.messages import Gone, Message, Peer
 from kvbaton.server.protocol.rank_messages import Order, Ping, RankReply, RankRequest
-from kvbaton.server.protocol.timeouts import RANK_STALL_S, RANK_TIMEOUT_S
+from kvbaton.server.protocol.timeouts import RANK_DEAD_CONNECTION_S, RANK_STALL_S, RANK_TIMEOUT_S
 
 if TYPE_CHECKING:
     from kvbaton.engine.distributed.mesh import Mesh
@@ -60,7 +60,9 @@ class RankLinks:
         """All the ranks must make theirs at the same time. `host` is where the others reach this one."""
         rank = mesh.rank
         secret = mesh.gather_from_all(secrets.token_hex())[0]
-        self._channel = Channel("rank", None if resolve(host).is_loopback else secret, self._receive)
+        self._channel = Channel(
+            "rank", None if resolve(host).is_loopback else secret, self._receive, RANK_DEAD_CONNECTION_S
+        )
         port = self._channel.listen(host, 0) if degrees.num_ranks > 1 else 0
         self._peers = mesh.gather_from_all(Peer(self._channel.id, join_address(host, port)))
         self.ranks = mesh.gather_from_all(own)
