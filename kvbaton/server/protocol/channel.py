@@ -46,7 +46,7 @@ def _curve_keys(secret: str) -> SocketOptions:
 
 
 async def _refuses_connections(address: str) -> bool:
-    """A frozen process still accepts connections, and a cut link answers nothing. Only a dead process refuses."""
+    """A frozen process still accepts connections, and a cut link answers nothing. A dead process refuses."""
     host, port = split_address(await asyncio.to_thread(resolve_address, address))
     try:
         async with asyncio.timeout(timeouts.CONNECT_TIMEOUT_S):
@@ -71,8 +71,8 @@ class _Connection:
 class Channel:
     """One process's end of the control plane: an optional listener, and a connection to each peer that it calls.
 
-    It also proves deaths. When a peer stops answering, its ports are probed, and if they all refuse, `deliver`
-    gets `Gone` from that peer. Silence alone never gives that.
+    It also notices deaths. When a peer stops answering, its ports are probed, and if they all refuse, `deliver`
+    gets `Gone` from that peer. Silence alone never gives that. A firewall can, so `Gone` alone frees no page.
 
     A connection that is silent for `dead_connection_s` is replaced, which is quicker than waiting out TCP's back-off.
     The messages that were on their way are lost with it.

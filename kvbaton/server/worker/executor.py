@@ -15,7 +15,7 @@ from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import GrantsInProgress, Report
 from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
-from kvbaton.server.tracing import Tracer, end_span
+from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.ranks.group import RankGroup
 from kvbaton.server.worker.ranks.pages import GroupPages
@@ -102,9 +102,8 @@ class CommandExecutor:
                 self._when_done(self._runner.grammars.submit(grammar), partial(events.GrammarCompiled, sequence_id))
             case commands.FlushHostTier() if self._host_tier:
                 self._host_tier.clear()
-            case commands.RecordSpan(name, traceparent, seconds, attributes) if self._tracer:
-                span = self._tracer.start(name, {"traceparent": traceparent}, seconds_ago=seconds)
-                end_span(span, {f"kvbaton.{key}": value for key, value in attributes.items()})
+            case commands.RecordSpan(name, trace_context, seconds, attributes) if self._tracer:
+                self._tracer.record(name, trace_context, seconds, attributes)
             case commands.CheckWeights() | commands.LoadWeights():
                 prepared = self._weights_thread.submit(self._updates.prepare, command)
                 self._watchdog.watch("loading weights", prepared, at_least_s=LOAD_TIMEOUT_S)

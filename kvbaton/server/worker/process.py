@@ -153,7 +153,7 @@ class WorkerProcess:
                 if self._refusal:
                     raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
                 if not self._state.has_drained:
-                    self._bootstrap.heartbeat(self._core.weights.ledger, self._state.with_role(info))
+                    self._bootstrap.send(self._core.heartbeat(info))
                 self._channel.tick()
                 self._executor.tick()
                 self._on_event(events.Tick())

@@ -1,5 +1,6 @@
 """What every rank sets up: the model with its pool, a transport into that pool, and links to the other ranks."""
 
+import gc
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.config import EngineConfig
@@ -44,6 +45,8 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     runner = ModelRunner(config, with_tokenizer_json)
     torch.set_num_threads(1)
     runner.warm_up()
+    gc.collect()
+    gc.freeze()  # a full collection holds the GIL, so later ones must not walk all that was imported and compiled
     return_freed_memory()
     return runner
 
