@@ -62,7 +62,11 @@ class ServerOptions(EngineOptions):
     )
     update_weights_in_place: bool = flag(False, "weights", "drain before loading an update, even if two copies fit")
     disaggregation_transfer_backend: str = flag(
-        "ucx", "transfer", "how pages travel", choices=("ucx", "tcp"), aliases={"nixl": "ucx"}
+        "ucx",
+        "transfer",
+        "how pages travel; libfabric is for AWS's EFA",
+        choices=("ucx", "libfabric", "tcp"),
+        aliases={"nixl": "ucx"},
     )
     local_prefill_threshold: int = flag(
         0, "transfer", "decode prefills for itself up to this many missing tokens", low=0
