@@ -49,7 +49,8 @@ services:
       - --advertise-host=${PREFILL_HOST:-prefill}
     environment:
       <<: *environment
-      UCX_TLS: ${UCX_TLS:-tcp} # containers share neither memory nor process ids
+      # Containers share neither memory nor process ids. NIXL wants cuda_copy on any host that has an NVIDIA card.
+      UCX_TLS: ${UCX_TLS:-tcp,cuda_copy}
     healthcheck:
       <<: *health
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8101/health', timeout=3)"]
@@ -67,7 +68,7 @@ services:
       - --advertise-host=${DECODE_HOST:-decode}
     environment:
       <<: *environment
-      UCX_TLS: ${UCX_TLS:-tcp}
+      UCX_TLS: ${UCX_TLS:-tcp,cuda_copy}
     healthcheck:
       <<: *health
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8201/health', timeout=3)"]

@@ -36,8 +36,12 @@ workers: # both roles
   startupSeconds: 3600 # to download and load the model
   rollout: {maxSurge: 1, maxUnavailable: 1} # with a spare worker's hardware, maxUnavailable may be 0
   gpuResource: nvidia.com/gpu
-  rdmaResource: "" # such as rdma/ib; each pod gets one
-  cacheClaim: "" # a volume claim for downloads and compiled kernels; without it, each pod starts afresh
+  # Such as rdma/ib, or vpc.amazonaws.com/efa. For EFA, also set flags: {disaggregation-transfer-backend: libfabric}.
+  rdmaResource: ""
+  rdmaDevices: 1 # how many of that resource each pod gets
+  # A volume claim for downloads and compiled kernels. Without one, each pod starts afresh.
+  # The workers on every node mount it at once, so it must be ReadWriteMany.
+  cacheClaim: ""
   volumes: []
   volumeMounts: []
 
@@ -46,6 +50,8 @@ prefill:
   hosts: 1 # for each worker; more than one needs LeaderWorkerSet
   gpus: 0 # on each host
   flags: {}
+  # A worker's pod requests 2 cores and 4Gi for each GPU, or that much in all if it has none.
+  # A request or a limit in `resources` replaces that. On CPUs, give it memory for the weights and the pool.
   pod: {}
   autoscaling: {enabled: false, maxReplicas: 8, requestsPerWorker: 2}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kvbaton.server.router.metrics import WORKER_COUNTERS, WORKER_GAUGES
 from tests.support import ROOT, tiny
 from tests.support.deploy import KVBATON, WORKER, Api, body, join, need, until
 from tests.support.hosts import two_hosts
@@ -36,7 +37,8 @@ def test_compose_accepts_the_files_and_what_they_mount_exists(overrides):
     assert [name for name, service in services.items() if "build" in service] == ["bootstrap"]
     for worker in services["prefill"], services["decode"]:
         transports = worker["environment"]["UCX_TLS"].split(",")
-        assert ("devices" in worker) == ("rc" in transports) == ("rdma" in overrides)
+        assert ("devices" in worker) == ("ib" in transports) == ("rdma" in overrides)
+        assert "cuda_copy" in transports  # or NIXL refuses to start on a host with an NVIDIA card
         assert ("cuda_ipc" in transports) == ("gpu" in overrides)
         assert worker["environment"]["HF_TOKEN"] == "token"
     assert set(services) == {"bootstrap", "router", "prefill", "decode", "prometheus", "grafana"}
@@ -50,6 +52,15 @@ def test_each_dashboard_query_names_metrics_that_exist(pair):
     exported = set(re.findall(r"^(kvbaton:\w+)", pair.http.get("/metrics").text, re.M))
     for query in [target["expr"] for panel in panels for target in panel["targets"]]:
         assert set() < set(re.findall(r"kvbaton:\w+", query)) <= exported, query
+
+
+def test_the_dashboard_counts_a_worker_once_however_many_routers_export_it():
+    panels = json.loads((DOCKER / "monitoring" / "dashboard.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    every_use = re.findall(r"kvbaton:(\w+)", queries)
+    once_for_each_worker = re.findall(r"max by \([\w, ]*worker[\w, ]*\) \((?:\w+\()?kvbaton:(\w+)", queries)
+    from_workers = {*WORKER_COUNTERS, *WORKER_GAUGES, "step_time_seconds_bucket"}
+    assert once_for_each_worker == [name for name in every_use if name in from_workers] != []
 
 
 def test_the_compose_commands_on_two_hosts_survive_a_partition(tmp_path, checkpoints, reference):

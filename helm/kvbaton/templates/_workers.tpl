@@ -36,6 +36,21 @@ without one a rolling update would stall. The revision makes a return to earlier
 {{- end }}
 {{- end }}
 
+{{/*
+Takes a role's values as `role`, and the `limits` for its devices. A pod that requests nothing is the first to be evicted.
+A resource that has a limit gets no default request, since Kubernetes then requests the limit.
+*/}}
+{{- define "kvbaton.workerResources" -}}
+{{- $resources := merge (deepCopy (.role.pod.resources | default dict)) (dict "limits" .limits) }}
+{{- $shares := max .role.gpus 1 }}
+{{- range $name, $amount := dict "cpu" (mul 2 $shares) "memory" (printf "%dGi" (mul 4 $shares)) }}
+{{- if not (hasKey ($resources.limits | default dict) $name) }}
+{{- $_ := merge $resources (dict "requests" (dict $name $amount)) }}
+{{- end }}
+{{- end }}
+{{- toJson $resources }}
+{{- end }}
+
 {{/* Takes `root`, `component` (the role), and `follows` for the hosts after a worker's first. */}}
 {{- define "kvbaton.workerPod" -}}
 {{- $values := .root.Values }}
@@ -54,16 +69,16 @@ without one a rolling update would stall. The revision makes a return to earlier
 {{- end }}
 
 {{- /* Pods share neither memory nor GPUs, so UCX must not try its transports for one host. */}}
-{{- $transports := list "tcp" }}
+{{- /* NIXL refuses a list without cuda_copy on any node that has an NVIDIA card, even in a pod that has none. */}}
+{{- $transports := list "tcp" "cuda_copy" }}
 {{- $limits := dict }}
 {{- if $role.gpus }}
 {{- $_ := set $flags "device" "cuda" }}
 {{- $_ := set $limits $workers.gpuResource $role.gpus }}
-{{- $transports = append $transports "cuda_copy" }}
 {{- end }}
 {{- if $workers.rdmaResource }}
-{{- $_ := set $limits $workers.rdmaResource 1 }}
-{{- $transports = prepend $transports "rc" }}
+{{- $_ := set $limits $workers.rdmaResource $workers.rdmaDevices }}
+{{- $transports = prepend $transports "ib" }}
 {{- end }}
 
 {{- $pod := dict "root" .root "component" .component "pod" $role.pod "command" "worker" }}
@@ -74,7 +89,7 @@ without one a rolling update would stall. The revision makes a return to earlier
 {{- include "kvbaton.pod" $pod }}
   containers:
     - {{ include "kvbaton.container" $pod | indent 6 | trim }}
-      resources: {{ merge (deepCopy ($role.pod.resources | default dict)) (dict "limits" $limits) | toJson }}
+      resources: {{ include "kvbaton.workerResources" (dict "role" $role "limits" $limits) }}
       {{- if not .follows }}
       startupProbe:
         httpGet: {path: /health, port: 8101}

@@ -27,7 +27,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            preStop: # SIGTERM closes the port, so the Service must first stop sending to it
+            preStop: # after SIGTERM it refuses new requests, so the Service must first stop sending to it
               exec: {command: [sleep, "5"]}
 ---
 apiVersion: v1

@@ -22,6 +22,7 @@ from tests.support.hosts import ip, two_hosts
         ({"prefill": {"gpus": "eight"}}, "gpus"),
         ({"workers": {"rollout": {"maxSurge": 0, "maxUnavailable": 0}}}, "rollout"),
         ({"router": {"flags": {"api-key": "in plain sight"}}}, "api-key"),
+        ({"workers": {"rdmaDevices": 0}}, "rdmaDevices"),
         ({"workers": {"flags": {"--page-size": 8}}}, "--page-size"),
         ({"otlpTracesEndpoint": "collector:4317"}, "otlpTracesEndpoint"),
         ({"secrets": {"existingSecret": "mine", "apiKey": "lost"}}, "existingSecret"),
@@ -66,6 +67,41 @@ def test_stages_and_groups_take_their_share_of_the_gpus():
     objects = render(degrees)
     prefill, decode = (options_of(each) for role in degrees for each in pod_templates(objects, role))
     assert (prefill.degrees, decode.degrees, prefill.tp_slices, decode.tp_slices) == ((2, 1, 4), (1, 8, 1), 2, 2)
+
+
+def worker_container(values, role="decode"):
+    (container,) = pod_templates(render(values), role)[0]["spec"]["containers"]
+    return container
+
+
+@pytest.mark.parametrize(
+    ("role", "requests"),
+    [
+        ({}, {"cpu": 2, "memory": "4Gi"}),
+        ({"gpus": 8}, {"cpu": 16, "memory": "32Gi"}),
+        ({"pod": {"resources": {"requests": {"memory": "900Gi"}}}}, {"cpu": 2, "memory": "900Gi"}),
+        ({"pod": {"resources": {"limits": {"cpu": 1}}}}, {"memory": "4Gi"}),  # a request above a limit is invalid
+    ],
+    ids=["default", "for each GPU", "own request", "own limit"],
+)
+def test_workers_request_cores_and_memory(role, requests):
+    for name in "prefill", "decode":
+        assert worker_container({name: role}, name)["resources"]["requests"] == requests
+
+
+def test_a_worker_can_have_every_efa_device_and_the_backend_for_them():
+    flags = {"disaggregation-transfer-backend": "libfabric"}
+    container = worker_container(
+        {"workers": {"rdmaResource": "vpc.amazonaws.com/efa", "rdmaDevices": 32, "flags": flags}}
+    )
+    assert container["resources"]["limits"] == {"vpc.amazonaws.com/efa": 32}
+    assert OptionReader("worker").read(container["args"][1:]).disaggregation_transfer_backend == "libfabric"
+    assert {"name": "UCX_TLS", "value": "ib,tcp,cuda_copy"} in container["env"]
+
+
+def test_a_worker_without_a_gpu_can_start_on_a_node_that_has_one():
+    """NIXL counts the node's cards, and then refuses a list of transports that has no CUDA in it."""
+    assert {"name": "UCX_TLS", "value": "tcp,cuda_copy"} in worker_container({})["env"]
 
 
 class Kubelet:
