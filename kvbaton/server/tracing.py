@@ -49,14 +49,6 @@ class Tracer:
         began = time.time_ns() - int(seconds_ago * 1e9)
         return self._tracer.start_span(name, self._propagator.extract(headers), kind, start_time=began)
 
-    def traceparent(self, span: "Span") -> str:
-        """Empty for a span that was not sampled, so that workers spend nothing on it."""
-        from opentelemetry.trace import set_span_in_context
-
-        headers: dict[str, str] = {}
-        self._propagator.inject(headers, set_span_in_context(span))
-        return headers["traceparent"] if span.is_recording() else ""
-
     def context_of(self, span: "Span") -> str:
         """Returns the span's `traceparent` and `tracestate` as one string, which messages carry to workers.
 

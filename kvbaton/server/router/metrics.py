@@ -1,13 +1,14 @@
 """The deployment's Prometheus metrics: each worker's last report, and what the router measures itself."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from kvbaton.server.protocol import step_times
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.placement import RemoteWorker
 
 WORKER_GAUGES = {
     "num_requests_running": "Requests that hold pages and are being computed.",
@@ -77,6 +78,18 @@ class Histogram:
         yield family
 
 
+def _counters_by_role(worker: RemoteWorker) -> Iterator[tuple[list[str], Mapping[str, float]]]:
+    """Yields the labels and the counters for each role that the worker has had.
+
+    Work stays under the role in which it was done. If a switch moved a total to other labels, Prometheus would take
+    all of it for new work.
+    """
+    totals, in_other_role = worker.report.metrics, worker.report.other_role_counters
+    yield [worker.info.id, worker.info.role], {name: totals[name] - in_other_role.get(name, 0) for name in totals}
+    if in_other_role:
+        yield [worker.info.id, "prefill" if worker.info.role == "decode" else "decode"], in_other_role
+
+
 class Metrics:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -101,18 +114,20 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         workers = [worker for worker in self._dispatcher.workers.values() if worker.state != "lost"]
-        for kind, texts in ((GaugeMetricFamily, WORKER_GAUGES), (CounterMetricFamily, WORKER_COUNTERS)):
-            for name, text in texts.items():
-                family = kind(f"kvbaton:{name}", text, labels=_LABELS)
-                for worker in workers:
-                    family.add_metric([worker.info.id, worker.info.role], worker.report.metrics.get(name, 0))
-                yield family
+        for name, text in WORKER_GAUGES.items():
+            gauge = GaugeMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
+            for worker in workers:
+                gauge.add_metric([worker.info.id, worker.info.role], worker.report.metrics.get(name, 0))
+            yield gauge
+        series = [each for worker in workers for each in _counters_by_role(worker)]
+        for name, text in WORKER_COUNTERS.items():
+            family = CounterMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
+            for labels, counters in series:
+                family.add_metric(labels, counters.get(name, 0))
+            yield family
         steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
-        for worker in workers:
-            buckets = step_times.cumulative_buckets(worker.report.metrics)
-            steps.add_metric(
-                [worker.info.id, worker.info.role], buckets, step_times.total_seconds(worker.report.metrics)
-            )
+        for labels, counters in series:
+            steps.add_metric(labels, step_times.cumulative_buckets(counters), step_times.total_seconds(counters))
         yield steps
         ready = GaugeMetricFamily("kvbaton:num_workers_ready", "Workers that take new requests.", labels=_LABELS)
         for role in ("prefill", "decode"):
