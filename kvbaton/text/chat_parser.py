@@ -1,6 +1,6 @@
 """Splits a chat answer, as it streams, into reasoning, content and tool calls. It may be cut anywhere."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from kvbaton.text.formats.calls import CallFormat, Tool
 from kvbaton.text.markup import END_THINK, THINK, Markup
 from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
+from kvbaton.text.parsing.wrapped_arguments import ArgumentsUnwrapper
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -45,7 +46,7 @@ class ChatParser:
         self._parts: list[Part] = []
         self._num_calls = 0
         self._has_broken_call = False
-        self._in_call = False
+        self._arguments: ArgumentsUnwrapper | None = None  # of the call that is being read
         self.in_reasoning = config.in_reasoning
 
     @property
@@ -60,18 +61,24 @@ class ChatParser:
         parts, self._parts = self._parts, []
         return parts
 
+    @property
+    def tool_names(self) -> Collection[str]:
+        return self._config.tools.keys()
+
     def begin_call(self, name: str) -> Tool:
         if name not in self._config.tools:
             raise MalformedError
         self._reader.commit()
-        self._in_call = True
+        tool = self._config.tools[name]
+        self._arguments = ArgumentsUnwrapper(tool.parameters, partial(self._emit, "arguments"))
         self.in_reasoning = False
         self._num_calls += 1
         self._emit("call", name)
-        return self._config.tools[name]
+        return tool
 
     def write_arguments(self, text: str) -> None:
-        self._emit("arguments", text)
+        assert self._arguments is not None
+        self._arguments.write(text)
 
     @property
     def _drops_call(self) -> bool:
@@ -129,15 +136,22 @@ class ChatParser:
             yield from reader.expect(call_format.call_open)
             yield from call_format.read_call(reader, self)
         except MalformedError:
-            if not self._in_call:
+            if self._arguments is None:
                 reader.rewind()
                 return False
             yield from self._read_broken_call()
-        self._in_call = False
+            self._end_call(is_whole=False)
+        else:
+            self._end_call(is_whole=True)
         if call_format.section_close and not (yield from reader.take(call_format.section_close)):
             reader.drop_cut(call_format.section_close)
         yield from reader.skip_space()
         return True
+
+    def _end_call(self, is_whole: bool) -> None:
+        assert self._arguments is not None
+        self._arguments.close(is_whole)
+        self._arguments = None
 
     def _read_broken_call(self) -> Wait[None]:
         """The rest of it is added to its arguments as it stands, so that the client can see what went wrong."""

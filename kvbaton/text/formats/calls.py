@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from kvbaton.text.formats.conversation import ToolCall
@@ -24,6 +24,10 @@ class Tool:
 
 
 class CallSink(Protocol):
+    @property
+    def tool_names(self) -> Collection[str]:
+        """The names of the tools that may be called."""
+
     def begin_call(self, name: str) -> Tool:
         """Raises MalformedError unless it is a tool that may be called."""
 

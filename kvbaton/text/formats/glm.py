@@ -7,7 +7,7 @@ from kvbaton.text.formats.conversation import ToolCall
 from kvbaton.text.formats.tagged import TaggedCalls
 from kvbaton.text.grammars import GAP, Lark
 from kvbaton.text.parsing.json_values import to_json
-from kvbaton.text.schemas.values import ALL_TYPES, ANY_TEXT, Values
+from kvbaton.text.schemas.values import ANY_TEXT, Values
 
 _VALUE_OPEN = "<arg_value>"
 
@@ -36,12 +36,6 @@ class GlmCalls(TaggedCalls):
             f"<arg_key>{key}</arg_key><arg_value>{value if isinstance(value, str) else to_json(value)}</arg_value>"
             for key, value in call.arguments.items()
         )
-
-    def reading(self, values: Values, opening: str) -> tuple[frozenset[str], bool]:
-        may_be_text = "string" in values.types
-        if not may_be_text or values.types == ALL_TYPES:
-            return ALL_TYPES, may_be_text
-        return values.json_types, True
 
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
         choices = []

@@ -1,5 +1,8 @@
 """Kimi K2's calls: an id such as `functions.find:0`, and JSON, between special tokens."""
 
+import re
+from collections.abc import Collection
+
 from kvbaton.text.formats.calls import CallFormat, CallSink, Tool, json_arguments_rule, read_json_arguments, read_name
 from kvbaton.text.formats.conversation import ToolCall
 from kvbaton.text.grammars import Lark
@@ -8,6 +11,19 @@ from kvbaton.text.parsing.reader import Reader, Wait
 
 _ARGUMENTS = "<|tool_call_argument_begin|>"
 _PREFIX = "functions."
+
+
+def _tool_name(call_id: str, tool_names: Collection[str]) -> str:
+    """The model also writes `functions_find_0` and `functionsfind0`, as clients that restrict an id's characters do."""
+    name = call_id.removeprefix(_PREFIX).rsplit(":", 1)[0]
+    if name in tool_names:
+        return name
+    stem = re.sub("^functions_?|_?[0-9]+$", "", _with_low_lines(call_id))
+    return next((known for known in tool_names if _with_low_lines(known) == stem), name)
+
+
+def _with_low_lines(text: str) -> str:
+    return re.sub("[.:/-]", "_", text)
 
 
 class KimiCalls(CallFormat):
@@ -25,7 +41,7 @@ class KimiCalls(CallFormat):
     def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
         call_id = yield from read_name(reader)
         yield from reader.expect(_ARGUMENTS)
-        sink.begin_call(call_id.removeprefix(_PREFIX).rsplit(":", 1)[0])
+        sink.begin_call(_tool_name(call_id, sink.tool_names))
         yield from read_json_arguments(reader, sink)
         yield from reader.expect(self.call_close)
 

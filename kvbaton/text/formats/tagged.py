@@ -34,9 +34,15 @@ class TaggedCalls(CallFormat):
     value_openings: tuple[str, ...]
     value_close: str
 
-    @abstractmethod
     def reading(self, values: Values, opening: str) -> tuple[frozenset[str], bool]:
-        """For a value after this opening: the types that it is read as JSON for, and whether it may be bare text."""
+        """Returns the types that a value after this opening is read as JSON for, and whether it may be bare text.
+
+        Where the opening says nothing of the value's type, the schema decides.
+        """
+        may_be_text = "string" in values.types
+        if not may_be_text or values.types == ALL_TYPES:
+            return ALL_TYPES, may_be_text
+        return values.json_types, True
 
     @abstractmethod
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
-from kvbaton.text.schemas.tree import Schema, listed, named, resolve, with_parts
+from kvbaton.text.schemas.tree import Schema, listed, named, required_names, resolve, with_parts
 
 ANY_TEXT = "/(?s:.*)/"
 ALL_TYPES = frozenset(("string", "integer", "number", "boolean", "null", "array", "object"))
 
 _TYPE_BY_CLASS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_INNER_ANCHOR = re.compile(r"\$|(?<!\[)\^")
+_INNER_ANCHOR = re.compile(r"\$|(?<!\[)\^|\\[Az]")
 _MAX_DEPTH = 64  # counting through `$ref`
 _MAX_TEXT_CHARS = 64 << 10  # shared references could double it at each level
 
@@ -81,8 +81,18 @@ def _pattern_text(pattern: Any) -> str | None:
     return f"/(?:{regex_to_lark(before + inner + after, 'dw')})/"
 
 
+def _lists_every_name(schema: Schema) -> bool:
+    """Says whether an object has a list of properties, and nothing that invites others."""
+    if "patternProperties" in schema or len(list(with_parts(schema, [schema]))) > 1:
+        return False
+    return schema.get("additionalProperties", "properties" not in schema) is False
+
+
 class Parameters:
-    """Works everything out when it is made, in time that is linear in the schema, so that the parser only looks up."""
+    """Works everything out when it is made, in time that is linear in the schema, so that the parser only looks up.
+
+    `needs_own_names` says that a call whose only key is outside `names` cannot be what the tool wants.
+    """
 
     def __init__(self, schema: Schema, strict: bool = False) -> None:
         self._root = schema
@@ -96,6 +106,8 @@ class Parameters:
             others += [node.get("additionalProperties"), *named(node, "patternProperties").values()]
         self._declared = {key: self._merged(nodes) for key, nodes in declared.items()}
         self.others = self._merged(others)
+        self.names = declared.keys() | required_names(schema)
+        self.needs_own_names = bool(required_names(schema)) or _lists_every_name(schema)
 
     def __getitem__(self, key: str) -> Values:
         return self._declared.get(key, self.others)
