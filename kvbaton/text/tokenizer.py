@@ -20,6 +20,11 @@ _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byt
 _MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that a client's own parser must see
 _LONG_TEXT_BYTES = 512 << 10  # tokenising takes up to 400 times a text's size in memory
 _PIECE_CHARS = 32 << 10
+_HUGE_TEXT_CHARS = 2 << 20
+_MAX_CHARS_PER_TOKEN = 10  # on average, in a huge text; prose and code have 3 to 5, and padding 64 or more
+_FREE_CHARS = 128 << 10  # a huge text may begin with this much padding
+# The classes that obeyed `add_bos_token` and `add_eos_token` in transformers 4, and so in their models' training.
+_CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
 _MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
 
 
@@ -35,7 +40,18 @@ def _load(files: dict[str, bytes]) -> Any:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    _apply_bos_and_eos_settings(tokenizer, json.loads(files.get("tokenizer_config.json", b"{}")))
     return tokenizer
+
+
+def _apply_bos_and_eos_settings(tokenizer: Any, config: dict[str, Any]) -> None:
+    """transformers 5 drops `add_bos_token` and `add_eos_token`, and DeepSeek-V3 asks for its BOS nowhere else."""
+    has_settings = "add_bos_token" in config or "add_eos_token" in config
+    if not has_settings or not _CLASSES_WITH_BOS_SETTING.fullmatch(str(config.get("tokenizer_class"))):
+        return
+    added = tokenizer.backend_tokenizer.encode("").ids  # by tokenizer.json, which decides what the config leaves out
+    tokenizer.add_bos_token = config.get("add_bos_token", tokenizer.bos_token_id in added)
+    tokenizer.add_eos_token = config.get("add_eos_token", tokenizer.eos_token_id in added)
 
 
 class ModelTokenizer:
@@ -50,6 +66,7 @@ class ModelTokenizer:
         vocab_size: int,
         eos_token_ids: tuple[int, ...],
         chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         tool_format: str = "auto",
         sampling_defaults: dict[str, float] | None = None,
         experts_shape: tuple[int, int] | None = None,
@@ -67,7 +84,7 @@ class ModelTokenizer:
         self._loaded = _load(files) if self.definition else None
         if self._loaded is not None:
             self._loaded.chat_template = chat_template or self._loaded.chat_template
-            self._chat_format = choose_format(self._loaded, files, model_type, tool_format)
+            self._chat_format = choose_format(self._loaded, files, model_type, tool_format, chat_template_kwargs or {})
             backend = self._loaded.backend_tokenizer
             for id, token in backend.get_added_tokens_decoder().items():
                 self.added_ids[token.content] = id
@@ -75,6 +92,7 @@ class ModelTokenizer:
                     self.special_ids.add(id)
             self._is_byte_level = "ByteLevel" in json.dumps(json.loads(self.definition).get("decoder"))
             self._max_token_chars = max(map(len, backend.get_vocab()))
+            self._adds_bos = backend.encode("").ids[:1] == [self._loaded.bos_token_id]
 
     def require_text(self) -> None:
         if self._loaded is None:
@@ -102,22 +120,32 @@ class ModelTokenizer:
             return self.chat_format.control_tokens.encode(text)
         backend = self._tokenizer.backend_tokenizer
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
-        return list(encoding.ids)
+        ids: list[int] = encoding.ids
+        has_own_bos = add_special_tokens and self._adds_bos and text.startswith(self._tokenizer.bos_token)
+        return ids[1:] if has_own_bos else ids  # such as a prompt that a client made with the chat template
 
     def _is_plainly_over(self, text: str, max_tokens: int) -> bool:
         """A long text is counted in pieces, to stop at the limit. Their tokens are not the text's, so none is kept."""
         if len(text) > max_tokens * self._max_token_chars:
             return True
         at_least, bytes_left = 0, len(text.encode(errors="surrogatepass"))
+        num_counted = 0
         for start in range(0, len(text), _PIECE_CHARS):
             seems_to_fit = at_least * len(text) <= max_tokens * start
             if seems_to_fit and bytes_left <= _LONG_TEXT_BYTES:  # the rest cannot add much, whatever it is
                 return False
             piece = text[start : start + _PIECE_CHARS]
             bytes_left -= len(piece.encode(errors="surrogatepass"))
-            at_least += len(self._ids(piece, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
+            num_tokens = len(self._ids(piece, add_special_tokens=False))
+            num_counted += num_tokens
+            at_least += num_tokens - _MAX_TOKENS_PER_CUT
             if at_least > max_tokens:
                 return True
+            if len(text) > _HUGE_TEXT_CHARS and start > _FREE_CHARS + _MAX_CHARS_PER_TOKEN * num_counted:
+                raise ValueError(
+                    f"a text of over {_HUGE_TEXT_CHARS} characters may average at most "
+                    f"{_MAX_CHARS_PER_TOKEN} of them a token; this one is mostly padding"
+                )
         return False
 
     def decode(self, tokens: list[int]) -> str:

@@ -24,3 +24,10 @@ def test_counting_stops_soon_after_the_limit():
 
 def test_a_long_text_that_just_fits_has_its_own_tokens_and_not_its_pieces():
     assert MODEL.encode(f"{WORD} " * 50_000, 50_000) == [1] * 50_000
+
+
+def test_megabytes_of_padding_are_refused_after_a_few_pieces():
+    watched = mock.patch.object(MODEL, "_ids", wraps=MODEL._ids)
+    with watched as tokenised, pytest.raises(ValueError, match="mostly padding"):
+        MODEL.encode(" " * 8_000_000, 131_072)
+    assert sum(len(call.args[0]) for call in tokenised.call_args_list) < 300_000

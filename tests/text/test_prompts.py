@@ -80,7 +80,7 @@ def test_deepseek_v4():
         "<[Assistant]><think>"
     )
     assert "Try" not in render(tokenizer, LOOP[:1], thinking=True, reasoning_effort="high").text
-    assert "Try" not in render(tokenizer, LOOP[:1], reasoning_effort="max").text
+    assert "Try" not in render(tokenizer, LOOP[:1], thinking=False, reasoning_effort="max").text
     refreshed = deepseek_model("deepseek_v4", b"REASONING_EFFORT_PROMPTS = {'high': 'Try.', 'max': 'Try all.'}")
     assert "Try.<" in render(refreshed, LOOP[:1], thinking=True, reasoning_effort="high").text
 
@@ -88,9 +88,9 @@ def test_deepseek_v4():
 @pytest.mark.parametrize("model_type", ENCODERS)
 def test_a_late_system_message_stays_in_place_and_is_not_the_assistants(model_type):
     tokenizer, messages = deepseek_model(model_type), [LOOP[0], Message("system", "Be brief.")]
-    first = render(tokenizer, messages).text
+    first = render(tokenizer, messages, thinking=False).text
     assert first == deepseek("<[begin_of_sentence]><[User]>Hi\n\nBe brief.<[Assistant]></think>")
-    assert render(tokenizer, [*messages, *LOOP[1:3]]).text.startswith(f"{first}Hello")
+    assert render(tokenizer, [*messages, *LOOP[1:3]], thinking=False).text.startswith(f"{first}Hello")
 
 
 def test_an_encoder_saved_on_windows_gives_the_same_prompt():

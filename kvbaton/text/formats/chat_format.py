@@ -1,20 +1,22 @@
 """A model's way to chat: it renders a conversation, parses the answer, and constrains it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
 from kvbaton.text.chat_parser import ChatParserConfig
 from kvbaton.text.control_tokens import ControlTokens
 from kvbaton.text.formats.calls import CallFormat, Tool
-from kvbaton.text.formats.conversation import Conversation, Message, Template, ToolCall
+from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall
 from kvbaton.text.grammars import GAP, Lark
 from kvbaton.text.markup import END_THINK, THINK, Markup
 from kvbaton.text.schemas.limits import check_tool_limits
+from kvbaton.text.schemas.patterns import drop_unsupported_patterns
 from kvbaton.text.schemas.tree import close_objects, drop_huge_bounds
 from kvbaton.text.schemas.values import ANY_TEXT
 
@@ -22,6 +24,11 @@ from kvbaton.text.schemas.values import ANY_TEXT
 class Prompt(NamedTuple):
     text: str  # with the clients' control tokens escaped
     in_reasoning: bool
+
+
+class Template(Protocol):
+    def render(self, conversation: Conversation) -> Prompt:
+        """Raises ValueError for a conversation that the model cannot take."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,11 @@ class AnswerRules:
 
 
 class ChatFormat:
-    def __init__(self, template: Template, calls: CallFormat, backend: Tokenizer) -> None:
+    def __init__(
+        self, template: Template, calls: CallFormat, backend: Tokenizer, default_variables: dict[str, Any]
+    ) -> None:
         self._template = template
+        self._default_variables = _with_both_spellings(default_variables)
         self._calls = calls
         self._markup_tokens = (THINK, END_THINK, *calls.tokens)
         self._added_ids = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
@@ -48,13 +58,13 @@ class ChatFormat:
             conversation,
             messages=[self._escaped(message) for message in self._with_results_matched(conversation.messages)],
             tools=escape(conversation.tools),
-            variables=_with_both_spellings(escape(conversation.variables)),
+            response_format=escape(conversation.response_format),
+            variables=self._default_variables | _with_both_spellings(escape(conversation.variables)),
             add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
         )
-        if conversation.continue_final_message and (prompt := self._continue_reasoning(conversation)):
-            return prompt
-        text = self._template.render(conversation)
-        return Prompt(text, in_reasoning=text.rstrip().endswith(THINK))
+        if conversation.continue_final_message:
+            return self._continue_final_message(conversation)
+        return self._template.render(conversation)
 
     def parser_config(self, rules: AnswerRules) -> ChatParserConfig:
         return ChatParserConfig(
@@ -92,15 +102,26 @@ class ChatFormat:
     def _escaped(self, message: Message) -> Message:
         """A system prompt may teach the markup, and a client may send an answer back with its markup in it."""
         escape = self.control_tokens.escape
-        keep = self._markup_tokens if message.role in ("system", "assistant") else ()
+        keep = self._markup_tokens if message.role in (*INSTRUCTION_ROLES, "assistant") else ()
         return Message(
             message.role,
-            content=escape(message.content, keep),
+            content=self._escaped_content(message, keep),
             name=escape(message.name),
             reasoning=escape(message.reasoning),
             calls=[ToolCall(*map(escape, call)) for call in message.calls],
             call_id=escape(message.call_id),
+            tools=escape(message.tools),
+            response_format=escape(message.response_format),
         )
+
+    def _escaped_content(self, message: Message, keep: Collection[str]) -> Any:
+        """A template may trim parts and join them. Parts that would then spell a control token become one text."""
+        escape = self.control_tokens.escape
+        if isinstance(message.content, str):
+            return escape(message.content, keep)
+        parts = [escape(part, keep) for part in message.content]
+        joined = "".join(part.strip() for part in parts)
+        return parts if escape(joined, keep) == joined else escape(message.text(separator=""), keep)
 
     def _with_results_matched(self, messages: list[Message]) -> Iterator[Message]:
         """Results in the order of their calls, since most formats pair them by position, and ids as the model's."""
@@ -118,19 +139,34 @@ class ChatFormat:
                     last_calls = {given.id: (place, calls[place].id) for place, given in enumerate(message.calls)}
                 yield replace(message, calls=calls)
 
-    def _continue_reasoning(self, conversation: Conversation) -> Prompt | None:
-        """If the last message is still reasoning. A template would close that, or drop it, so it is added here."""
-        *history, final = conversation.messages
-        has_it_inline = final.content.lstrip().startswith(THINK) and END_THINK not in final.content
-        has_it_alone = final.reasoning and not final.content
-        if final.role != "assistant" or final.calls or not (has_it_inline or has_it_alone):
-            return None
-        variables = conversation.variables | {"thinking": True, "enable_thinking": True}
-        cue = self._template.render(Conversation(history, conversation.tools, variables))
-        is_open = cue.rstrip().endswith(THINK)
-        if has_it_inline:
-            return Prompt((cue.rstrip().removesuffix(THINK) if is_open else cue) + final.content, in_reasoning=True)
-        return Prompt(f"{cue}{'' if is_open else THINK}{final.reasoning}", in_reasoning=True)
+    def _continue_final_message(self, conversation: Conversation) -> Prompt:
+        """A template would close or drop reasoning that is still open, so that is added to the prompt here."""
+        final = conversation.messages[-1]
+        if final.role != "assistant" or final.calls:
+            return self._template.render(conversation)
+        text = final.text(separator="")
+        if final.reasoning and not text:
+            cue = self._thinking_cue(conversation)
+            return Prompt(f"{cue.text}{'' if cue.in_reasoning else THINK}{final.reasoning}", in_reasoning=True)
+        if not text.lstrip().startswith(THINK):
+            return self._template.render(conversation)
+        if END_THINK in text:
+            with suppress(ValueError):  # transformers finds no place to go on from if the template rewrites the tags
+                return self._template.render(conversation)
+        cue = self._thinking_cue(conversation)
+        before_tag = cue.text.rpartition(THINK)[0] if cue.text.rstrip().endswith(THINK) else cue.text
+        return Prompt(before_tag + text, in_reasoning=END_THINK not in text)
+
+    def _thinking_cue(self, conversation: Conversation) -> Prompt:
+        """Renders the prompt that asks for the last message, with thinking on."""
+        request = replace(
+            conversation,
+            messages=conversation.messages[:-1],
+            variables=conversation.variables | {"thinking": True, "enable_thinking": True},
+            add_generation_prompt=True,
+            continue_final_message=False,
+        )
+        return self._template.render(request)
 
 
 def _with_both_spellings(variables: dict[str, object]) -> dict[str, object]:
@@ -149,5 +185,6 @@ def _as_enforced(rules: AnswerRules) -> list[Tool]:
         close_objects(schema)
         if not tool.strict:
             drop_huge_bounds(schema)
+            drop_unsupported_patterns(schema)
         tools.append(Tool(tool.name, schema, tool.strict))
     return tools

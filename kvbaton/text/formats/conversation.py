@@ -2,41 +2,54 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-Role = Literal["system", "user", "assistant", "tool"]
+Role = Literal["system", "developer", "latest_reminder", "user", "assistant", "tool"]
+INSTRUCTION_ROLES = ("system", "developer", "latest_reminder")  # a format that lacks one writes it as a system message
+
+# A tool as the client wrote it: a function's name, description and parameters, with or without OpenAI's
+# {"type": "function", "function": ...} around them. Prompts keep its keys and their order.
+ToolJson = dict[str, Any]
 
 
 class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: dict[str, Any]
+    arguments_text: str | None = None  # the same JSON in the client's spelling, if it came as a string
 
 
 @dataclass(frozen=True)
 class Message:
     role: Role
-    content: str = ""
+    content: str | list[str] = ""  # a list holds the texts of its parts
     name: str | None = None
     reasoning: str | None = None
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None  # of the call that a tool's message answers
+    tools: list[ToolJson] = field(default_factory=list)  # those that a system or developer message brings
+    response_format: dict[str, Any] | None = None
+
+    def text(self, separator: str = "\n") -> str:
+        """Returns the content for a format that has no way to write parts."""
+        return self.content if isinstance(self.content, str) else separator.join(self.content)
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)  # each one's name, description and parameters
+    tools: list[ToolJson] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `enable_thinking`
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # then there is no generation prompt
+    response_format: dict[str, Any] | None = None  # as the client wrote it, for a format that shows it to the model
 
 
-class Template(Protocol):
-    def render(self, conversation: Conversation) -> str:
-        """Raises ValueError for a conversation that the model cannot take."""
+def function_of(tool: ToolJson) -> Any:
+    """Returns a tool's name, description and parameters, without what OpenAI puts around them."""
+    return tool.get("function", tool)
 
 
 def with_system_first(messages: list[Message]) -> list[Message]:
-    """For a template that puts the tools in the first system message."""
+    """Adds an empty system message if there is none to put the tools in."""
     return messages if messages and messages[0].role == "system" else [Message("system"), *messages]

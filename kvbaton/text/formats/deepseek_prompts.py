@@ -8,9 +8,12 @@ import ast
 import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, zip_longest
 from typing import Any
 
-from kvbaton.text.formats.conversation import Conversation, Message, with_system_first
+from kvbaton.text.formats.chat_format import Prompt
+from kvbaton.text.formats.conversation import Conversation, Message, ToolJson, function_of, with_system_first
 from kvbaton.text.formats.deepseek_v3 import special_token
 from kvbaton.text.formats.dsml import DSML, DsmlCalls
 from kvbaton.text.markup import END_THINK, THINK
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 BOS, EOS = special_token("begin of sentence"), special_token("end of sentence")
 USER, ASSISTANT = special_token("User"), special_token("Assistant")
+LATEST_REMINDER = special_token("latest_reminder")
+_TURN_ROLES = ("user", "developer", "tool")
 
 
 def _read_constants(source: bytes, name: str) -> dict[str, Any]:
@@ -41,14 +46,20 @@ def _read_constants(source: bytes, name: str) -> dict[str, Any]:
 
 
 class DeepSeekTemplate(ABC):
-    """A user's or a tool's turn is followed by a *cue* for the assistant, which ends in `<think>` or `</think>`.
+    """A user's, developer's or tool's *turn* is followed by a *cue* for the assistant, ending in <think> or </think>.
 
-    The cue waits for any system messages that follow the turn, or the model would take them for its own words.
+    The prompt is the encoder's, except in two cases where the encoder would lose a client's instructions:
+
+    - A system message between a turn and its answer goes before the cue. V3.2's encoder puts it after the cue, where
+      the model takes it for its own words, and V4's leaves out the cue, so that the answer is empty.
+    - A developer message of an earlier turn is kept in thinking mode too, where the encoders drop it.
     """
 
     encoder_file: str
     tools_constant: str
     calls: DsmlCalls
+    part_separator: str  # between the text parts of a message
+    has_reminders: bool  # otherwise a `latest_reminder` is a system message
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self._constants = _read_constants(files.get(self.encoder_file, b""), self.encoder_file)
@@ -58,56 +69,90 @@ class DeepSeekTemplate(ABC):
             log.warning("%s; chat without tools still works", error)
 
     @abstractmethod
-    def _first_thinking_index(self, conversation: Conversation) -> int:
-        """In thinking mode, reasoning is kept from this message on."""
+    def _is_thinking(self, variables: dict[str, Any]) -> bool:
+        """Says whether the request is in thinking mode."""
 
     @abstractmethod
-    def _write_turn(self, message: Message, previous: Message | None, following: Message | None) -> str:
-        """A user's or a tool's message, with what it needs between these neighbours."""
+    def _first_thinking_index(self, conversation: Conversation, messages: list[Message]) -> int:
+        """In thinking mode, reasoning is kept from this index of `messages` on."""
 
     @abstractmethod
-    def _cue(self, previous: Message, following: Message | None) -> str | None:
-        """What goes before the cue's last tag, or None if no cue goes between these two."""
+    def _write_turn(self, message: Message, previous: Message, following: Message | None) -> str:
+        """Writes a user's, developer's or tool's message, with what it needs between these neighbours."""
 
-    def _preamble(self, conversation: Conversation) -> str:
-        """What follows BOS in thinking mode."""
+    @abstractmethod
+    def _cue(self, turn: Message, following: Message | None) -> str | None:
+        """Returns what goes before the cue's last tag, or None if no cue goes between these two."""
+
+    def _preamble(self, variables: dict[str, Any]) -> str:
+        """Returns what follows BOS in thinking mode."""
         return ""
 
-    def render(self, conversation: Conversation) -> str:
-        is_thinking = bool(conversation.variables.get("thinking") or conversation.variables.get("enable_thinking"))
-        thinks_from = self._first_thinking_index(conversation) if is_thinking else len(conversation.messages) + 1
-        messages = with_system_first(conversation.messages)
-        thinks_from += len(messages) - len(conversation.messages)
-        pieces = [BOS, self._preamble(conversation) if is_thinking else "", messages[0].content]
-        if conversation.tools:
-            pieces += ["\n\n", self._tools_block(conversation.tools)]
-        awaits_cue = None  # the last message, if it is a user's or a tool's; system messages aside
-        for index, message in enumerate(messages[1:], 1):
-            thinks = index >= thinks_from
+    def render(self, conversation: Conversation) -> Prompt:
+        entries = _with_late_system_messages(self._as_encoder_input(conversation))
+        messages = [message for message, _ in entries]
+        variables = conversation.variables
+        is_thinking = self._is_thinking(variables)
+        thinks_from = self._first_thinking_index(conversation, messages) if is_thinking else len(messages) + 1
+        pieces = [BOS, self._preamble(variables) if is_thinking else ""]
+        open_tag = None  # the last tag of a cue that nothing has answered yet
+        for index, (message, late_messages) in enumerate(entries):
+            following = messages[index + 1] if index + 1 < len(messages) else None
             if message.role == "system":
-                pieces.append(f"\n\n{message.content}" if awaits_cue else message.content)
-                continue
-            if awaits_cue and (cue := self._cue(awaits_cue, message)) is not None:
-                pieces.append(cue + (THINK if thinks and message.role == "assistant" else END_THINK))
-            if message.role == "assistant":
-                is_open = conversation.continue_final_message and index == len(messages) - 1
-                pieces += [self._write_answer(message, thinks), "" if is_open else EOS]
-                awaits_cue = None
+                pieces.append(self._write_system(message))
+            elif message.role == "latest_reminder":
+                pieces.append(LATEST_REMINDER + self._text(message))
+            elif message.role == "assistant":
+                is_continued = conversation.continue_final_message and following is None
+                pieces += [self._write_answer(message, thinks=index >= thinks_from), "" if is_continued else EOS]
+                open_tag = None
             else:
-                following = messages[index + 1] if index + 1 < len(messages) else None
-                pieces.append(self._write_turn(message, awaits_cue, following))
-                awaits_cue = message
-        if conversation.add_generation_prompt and messages[-1].role != "assistant":
-            cue = self._cue(awaits_cue, None) if awaits_cue else ASSISTANT
-            pieces.append(f"{cue}{THINK if is_thinking else END_THINK}")
-        return "".join(pieces)
+                pieces.append(self._write_turn(message, messages[index - 1], following))
+                pieces += [f"\n\n{self._write_system(late)}" for late in late_messages]
+                cue = self._cue(message, following)
+                open_tag = None
+                if cue is not None and (following or conversation.add_generation_prompt):
+                    open_tag = THINK if index + 1 >= thinks_from else END_THINK
+                    pieces.append(cue + open_tag)
+        if conversation.add_generation_prompt and open_tag is None and messages[-1].role != "assistant":
+            open_tag = THINK if is_thinking else END_THINK
+            pieces.append(ASSISTANT + open_tag)
+        return Prompt("".join(pieces), in_reasoning=open_tag == THINK)
+
+    def _as_encoder_input(self, conversation: Conversation) -> list[Message]:
+        """The encoders read tools and the response format from messages, so the request's go on the first."""
+        messages = [
+            replace(message, role="system") if message.role == "latest_reminder" and not self.has_reminders else message
+            for message in conversation.messages
+        ]
+        first, *others = with_system_first(messages)
+        tools = [*conversation.tools, *first.tools]
+        response_format = conversation.response_format or first.response_format
+        return [replace(first, tools=tools, response_format=response_format), *others]
+
+    def _text(self, message: Message) -> str:
+        return message.text(self.part_separator)
+
+    def _write_system(self, message: Message) -> str:
+        return self._text(message) + self._write_instructions(message)
+
+    def _write_instructions(self, message: Message) -> str:
+        """Writes the tools and the response format that a system or developer message has."""
+        text = ""
+        if message.tools:
+            text += "\n\n" + self._tools_block(message.tools)
+        if message.response_format:
+            # A checkpoint without its encoder still shows the schema, though without DeepSeek's sentence.
+            template = str(self._constants.get("response_format_template", "{schema}"))
+            text += "\n\n" + template.replace("{schema}", to_json(message.response_format))
+        return text
 
     def _write_answer(self, message: Message, thinks: bool) -> str:
         reasoning = (message.reasoning or "") + END_THINK if thinks else ""
         calls = f"\n\n{self.calls.write_calls(message.calls)}" if message.calls else ""
-        return reasoning + message.content + calls
+        return reasoning + self._text(message) + calls
 
-    def _tools_block(self, tools: list[dict[str, Any]]) -> str:
+    def _tools_block(self, tools: list[ToolJson]) -> str:
         template = self._constants.get(self.tools_constant)
         if not isinstance(template, str):
             raise ValueError(f"tools need {self.tools_constant} from {self.encoder_file}, which this checkpoint lacks")
@@ -116,14 +161,28 @@ class DeepSeekTemplate(ABC):
                 dsml_token=DSML,
                 thinking_start_token=THINK,
                 thinking_end_token=END_THINK,
-                tool_schemas="\n".join(map(to_json, tools)),
+                tool_schemas="\n".join(to_json(function_of(tool)) for tool in tools),
             )
         except (LookupError, AttributeError, ValueError) as error:
             raise ValueError(f"{self.tools_constant} in {self.encoder_file} has an unknown field: {error}") from None
 
 
-def _after_last(conversation: Conversation, *roles: str) -> int:
-    indices = (index for index, message in enumerate(conversation.messages) if message.role in roles)
+def _with_late_system_messages(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Pairs each message with the system messages that stand between it and its answer, which leave the list."""
+    runs = [list(run) for _, run in groupby(messages, key=lambda message: message.role == "system")]
+    entries: list[tuple[Message, list[Message]]] = []
+    for run, next_run in zip_longest(runs, runs[1:]):
+        follows_turn = bool(entries) and entries[-1][0].role in _TURN_ROLES
+        precedes_answer = next_run is None or next_run[0].role not in _TURN_ROLES
+        if run[0].role == "system" and follows_turn and precedes_answer:
+            entries[-1][1].extend(run)
+        else:
+            entries += [(message, []) for message in run]
+    return entries
+
+
+def _after_last(messages: list[Message], *roles: str) -> int:
+    indices = (index for index, message in enumerate(messages) if message.role in roles)
     return max(indices, default=-1) + 1
 
 
@@ -132,19 +191,27 @@ class DeepSeekV32Template(DeepSeekTemplate):
 
     encoder_file, tools_constant = "encoding/encoding_dsv32.py", "TOOLS_SYSTEM_TEMPLATE"
     calls = DsmlCalls("function_calls")
+    part_separator = "\n"
+    has_reminders = False
 
-    def _first_thinking_index(self, conversation: Conversation) -> int:
-        return _after_last(conversation, "user")
+    def _is_thinking(self, variables: dict[str, Any]) -> bool:
+        return bool(variables.get("thinking") or variables.get("enable_thinking"))
 
-    def _write_turn(self, message: Message, previous: Message | None, following: Message | None) -> str:
+    def _first_thinking_index(self, conversation: Conversation, messages: list[Message]) -> int:
+        return _after_last(messages, "user", "developer")
+
+    def _write_turn(self, message: Message, previous: Message, following: Message | None) -> str:
+        text = self._text(message)
         if message.role == "user":
-            return USER + message.content
-        opening = "" if previous and previous.role == "tool" else "\n\n<function_results>"
+            return USER + text
+        if message.role == "developer":
+            return f"{USER}{self._write_instructions(message)}\n\n# The user's message is: {text}"
+        opening = "" if previous.role == "tool" else "\n\n<function_results>"
         closing = "" if following and following.role == "tool" else "\n</function_results>"
-        return f"{opening}\n<result>{message.content}</result>{closing}"
+        return f"{opening}\n<result>{text}</result>{closing}"
 
-    def _cue(self, previous: Message, following: Message | None) -> str | None:
-        if previous.role == "user":
+    def _cue(self, turn: Message, following: Message | None) -> str | None:
+        if turn.role != "tool":
             return ASSISTANT
         return None if following and following.role == "tool" else "\n\n"
 
@@ -154,20 +221,34 @@ class DeepSeekV4Template(DeepSeekTemplate):
 
     encoder_file, tools_constant = "encoding/encoding_dsv4.py", "TOOLS_TEMPLATE"
     calls = DsmlCalls("tool_calls")
+    part_separator = "\n\n"
+    has_reminders = True
 
-    def _first_thinking_index(self, conversation: Conversation) -> int:
-        return 0 if conversation.tools else _after_last(conversation, "user", "tool")
+    def _is_thinking(self, variables: dict[str, Any]) -> bool:
+        """V4 thinks unless it is told not to, as in DeepSeek's API."""
+        if "thinking" not in variables and "enable_thinking" not in variables:
+            return variables.get("reasoning_effort") != "none"
+        return bool(variables.get("thinking") or variables.get("enable_thinking"))
 
-    def _write_turn(self, message: Message, previous: Message | None, following: Message | None) -> str:
-        text = message.content if message.role == "user" else f"<tool_result>{message.content}</tool_result>"
-        return ("\n\n" if previous else USER) + text
+    def _first_thinking_index(self, conversation: Conversation, messages: list[Message]) -> int:
+        has_tools = bool(conversation.tools) or any(message.tools for message in conversation.messages)
+        if has_tools or not conversation.variables.get("drop_thinking", True):
+            return 0
+        return _after_last(messages, *_TURN_ROLES)
 
-    def _cue(self, previous: Message, following: Message | None) -> str | None:
-        return None if following and following.role != "assistant" else ASSISTANT
+    def _write_turn(self, message: Message, previous: Message, following: Message | None) -> str:
+        text = self._text(message)
+        if message.role == "developer":
+            return USER + text + self._write_instructions(message)
+        opening = "\n\n" if previous.role in ("user", "tool") else USER
+        return opening + (text if message.role == "user" else f"<tool_result>{text}</tool_result>")
 
-    def _preamble(self, conversation: Conversation) -> str:
+    def _cue(self, turn: Message, following: Message | None) -> str | None:
+        return ASSISTANT if following is None or following.role in ("assistant", "latest_reminder") else None
+
+    def _preamble(self, variables: dict[str, Any]) -> str:
         """The first release has a paragraph for `max` alone, and later ones have a table."""
-        effort = str(conversation.variables.get("reasoning_effort"))
+        effort = str(variables.get("reasoning_effort"))
         table = self._constants.get("REASONING_EFFORT_PROMPTS")
         paragraphs = table if isinstance(table, dict) else {"max": self._constants.get("REASONING_EFFORT_MAX", "")}
         return str(paragraphs.get("max" if effort == "xhigh" else effort, ""))

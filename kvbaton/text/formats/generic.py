@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from kvbaton.text.formats.calls import CallFormat
-from kvbaton.text.formats.conversation import Conversation, Message, ToolCall, with_system_first
+from kvbaton.text.formats.chat_format import Prompt
+from kvbaton.text.formats.conversation import Conversation, Message, ToolCall, ToolJson, function_of, with_system_first
 from kvbaton.text.formats.jinja import JinjaTemplate
 from kvbaton.text.parsing.json_values import to_json
 
@@ -28,32 +28,37 @@ class GenericTools:
         self._calls = calls
         self._has_logged = False
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> Prompt:
+        conversation = self._template.in_known_terms(conversation)
         messages = conversation.messages
         if not self._template.shows_calls:
             messages = list(self._with_calls_as_text(messages))
         if conversation.tools and not self._template.shows_tools:
             system, *others = with_system_first(messages)
-            content = _paragraphs(system.content, self._instructions(conversation.tools))
+            content = _paragraphs(system.text(), self._instructions(conversation.tools))
             messages = [replace(system, content=content), *others]
         if not self._has_logged and messages != conversation.messages:
             self._has_logged = True
             log.warning("the chat template ignores tools or their calls, so they are put in the messages' text")
         return self._template.render(replace(conversation, messages=messages))
 
-    def _instructions(self, tools: list[dict[str, Any]]) -> str:
+    def _instructions(self, tools: list[ToolJson]) -> str:
         call = ToolCall("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})
         example = self._calls.write_calls([call._replace(id=self._calls.call_id(call, 0))])
-        return _INSTRUCTIONS.format(tools="\n".join(map(to_json, tools)), example=example)
+        functions = "\n".join(to_json(function_of(tool)) for tool in tools)
+        return _INSTRUCTIONS.format(tools=functions, example=example)
 
     def _with_calls_as_text(self, messages: list[Message]) -> Iterator[Message]:
         for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
             if are_results:
-                yield Message("user", "\n".join(f"<tool_response>\n{each.content}\n</tool_response>" for each in run))
+                yield Message("user", "\n".join(f"<tool_response>\n{each.text()}\n</tool_response>" for each in run))
                 continue
             for message in run:
-                calls = self._calls.write_calls(message.calls) if message.calls else ""
-                yield replace(message, content=_paragraphs(message.content, calls), calls=())
+                if message.calls:
+                    content = _paragraphs(message.text(), self._calls.write_calls(message.calls))
+                    yield replace(message, content=content, calls=())
+                else:
+                    yield message
 
 
 def _paragraphs(*texts: str) -> str:

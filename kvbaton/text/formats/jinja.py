@@ -3,6 +3,7 @@
 import inspect
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from kvbaton.text.control_tokens import ESCAPE
-from kvbaton.text.formats.conversation import Conversation, Message, ToolCall
+from kvbaton.text.formats.chat_format import Prompt
+from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall, ToolJson
+from kvbaton.text.markup import THINK
 from kvbaton.text.parsing.json_values import to_json
 
 _RESERVED_KWARGS = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
@@ -20,11 +23,8 @@ _TRIAL_TOOL = {
     "description": "Tried once.",
     "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []},
 }
-_TRIAL_MESSAGES = [
-    Message("user", "Hello"),
-    Message("assistant", calls=[ToolCall("trial0001", "trial_tool", {"key": "trial_value"})]),
-    Message("tool", "trial_result", call_id="trial0001"),
-]
+_TRIAL_ARGUMENTS = '{"key":"trial_value"}'
+_TRIAL_TEXT = "trial\npart"  # a template that prints a list of parts as it is would escape the line break
 
 
 def read_template(path: str | None) -> str | None:
@@ -40,53 +40,103 @@ def read_template(path: str | None) -> str | None:
 
 
 class JinjaTemplate:
-    """Nothing declares what a template does with tools, so it is tried on a short conversation."""
+    """Gives the template a client's messages as they came, so that the prompt is `apply_chat_template`'s.
+
+    A template that would fail on some form, or garble it, gets another. Nothing declares which forms a template takes,
+    so each is tried once on a short conversation.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template or "")
-        self._takes_arguments_as_text = False
-        self.shows_tools = self._shows(Conversation(_TRIAL_MESSAGES[:1], [_TRIAL_TOOL]), "trial_tool")
-        loop = Conversation(_TRIAL_MESSAGES, [_TRIAL_TOOL])
-        if not self._shows(loop, "trial_value"):
-            self._takes_arguments_as_text = True  # DeepSeek's join them to other strings
+        self._unknown_roles = {role for role in INSTRUCTION_ROLES if not re.search(f"['\"]{role}['\"]", self.source)}
+        self.shows_tools = self._shows(_trial_loop()[:1], "trial_tool")
+        self._takes_arguments_as_object = self._shows(_trial_loop(), "trial_value")
+        self._takes_arguments_as_text = self._shows(_trial_loop(arguments=_TRIAL_ARGUMENTS), _TRIAL_ARGUMENTS)
+        loop = _trial_loop() if self._takes_arguments_as_object else _trial_loop(arguments=_TRIAL_ARGUMENTS)
         self.shows_calls = self._shows(loop, "trial_value") and self._shows(loop, "trial_result")
+        parts = [{"type": "text", "text": _TRIAL_TEXT}]
+        user, call, result = loop
+        trials = {role: [{"role": role, "content": parts}, user] for role in INSTRUCTION_ROLES} | {
+            "user": [user | {"content": parts}],
+            "assistant": [user, {"role": "assistant", "content": parts}, user],
+            "tool": [user, call, result | {"content": parts}],
+        }
+        self._roles_with_parts = {role for role, messages in trials.items() if self._shows(messages, _TRIAL_TEXT)}
 
-    def render(self, conversation: Conversation) -> str:
-        if not self.source:
-            raise ValueError("this checkpoint has no chat template; start the server with --chat-template")
+    def in_known_terms(self, conversation: Conversation) -> Conversation:
+        """Templates read one list of tools, and most drop a message whose role they do not name."""
+        tools = list(conversation.tools)
+        messages = []
+        for message in conversation.messages:
+            tools += message.tools
+            messages.append(replace(message, role="system") if message.role in self._unknown_roles else message)
+        return replace(conversation, messages=messages, tools=tools)
+
+    def render(self, conversation: Conversation) -> Prompt:
         if reserved := _RESERVED_KWARGS & set(conversation.variables):
             raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+        text = self._apply(
+            [self._as_dict(message) for message in conversation.messages],
+            tools=[_as_openai_tool(tool) for tool in conversation.tools] or None,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            **conversation.variables,
+        )
+        return Prompt(text, in_reasoning=text.rstrip().endswith(THINK))
+
+    def _apply(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
+        if not self.source:
+            raise ValueError("this checkpoint has no chat template; start the server with --chat-template")
         try:
-            text = self._tokenizer.apply_chat_template(
-                [self._as_dict(message) for message in conversation.messages],
-                tools=[{"type": "function", "function": tool} for tool in conversation.tools] or None,
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                tokenize=False,
-                **conversation.variables,
-            )
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused them: {error}".replace(ESCAPE, "")) from None
-        return str(text)
 
-    def _shows(self, conversation: Conversation, text: str) -> bool:
+    def _shows(self, messages: list[dict[str, Any]], text: str) -> bool:
         with suppress(ValueError):
-            return text in self.render(conversation)
+            return text in self._apply(messages, tools=[_as_openai_tool(_TRIAL_TOOL)], add_generation_prompt=True)
         return False
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
-        """In OpenAI's shape, as templates expect."""
+        """Returns the message in OpenAI's shape, as templates expect."""
+        content: Any = message.text()
+        if isinstance(message.content, list) and message.role in self._roles_with_parts:
+            content = [{"type": "text", "text": text} for text in message.content]
         fields = {
             "role": message.role,
-            "content": message.content,
+            "content": content,
             "name": message.name,
             "reasoning_content": message.reasoning,
-            "tool_calls": [self._call_as_dict(call) for call in message.calls] or None,
+            "tool_calls": [_as_openai_call(call.id, call.name, self._arguments(call)) for call in message.calls]
+            or None,
             "tool_call_id": message.call_id,
+            "response_format": message.response_format,
         }
         return {key: value for key, value in fields.items() if value is not None}
 
-    def _call_as_dict(self, call: ToolCall) -> dict[str, Any]:
-        arguments = to_json(call.arguments) if self._takes_arguments_as_text else call.arguments
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    def _arguments(self, call: ToolCall) -> dict[str, Any] | str:
+        """GLM's templates need an object, DeepSeek's need a string, and Kimi's take either."""
+        if self._takes_arguments_as_text and call.arguments_text is not None:
+            return call.arguments_text
+        return call.arguments if self._takes_arguments_as_object else to_json(call.arguments)
+
+
+def _as_openai_tool(tool: ToolJson) -> ToolJson:
+    if "function" not in tool:
+        return {"type": "function", "function": tool}
+    return tool if "type" in tool else {"type": "function", **tool}
+
+
+def _as_openai_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _trial_loop(arguments: str | None = None) -> list[dict[str, Any]]:
+    """Returns a question, a call and its result. The call's arguments are an object unless they are given as text."""
+    call = _as_openai_call("trial0001", "trial_tool", arguments or {"key": "trial_value"})
+    return [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "trial_result", "tool_call_id": "trial0001"},
+    ]

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kvbaton.text.formats.calls import CallFormat
-from kvbaton.text.formats.chat_format import ChatFormat
-from kvbaton.text.formats.conversation import Template
+from kvbaton.text.formats.chat_format import ChatFormat, Template
 from kvbaton.text.formats.deepseek_prompts import USER, DeepSeekV4Template, DeepSeekV32Template
 from kvbaton.text.formats.deepseek_v3 import SEPARATOR, DeepSeekV3Calls, DeepSeekV31Calls
 from kvbaton.text.formats.dsml import DSML
@@ -35,7 +34,9 @@ _USUAL_CALLS = {
 _OWN_TEMPLATES = {"deepseek_v32": DeepSeekV32Template, "deepseek_v4": DeepSeekV4Template}
 
 
-def choose_format(tokenizer: Any, files: dict[str, bytes], model_type: str, tool_format: str) -> ChatFormat:
+def choose_format(
+    tokenizer: Any, files: dict[str, bytes], model_type: str, tool_format: str, default_variables: dict[str, Any]
+) -> ChatFormat:
     """`tokenizer` is transformers'. A Jinja template wins over a family's own."""
     jinja = JinjaTemplate(tokenizer)
     added: Collection[str] = tokenizer.get_added_vocab().keys()
@@ -45,7 +46,7 @@ def choose_format(tokenizer: Any, files: dict[str, bytes], model_type: str, tool
         tool_format = _USUAL_CALLS[model_type] if has_own else _detect_calls(jinja, added, model_type)
     calls = CALL_FORMATS[tool_format]
     template: Template = own(files) if own and has_own else GenericTools(jinja, calls)
-    return ChatFormat(template, calls, tokenizer.backend_tokenizer)
+    return ChatFormat(template, calls, tokenizer.backend_tokenizer, default_variables)
 
 
 def _detect_calls(jinja: JinjaTemplate, added_tokens: Collection[str], model_type: str) -> str:

@@ -1,16 +1,129 @@
 """The messages and tools of OpenAI's chat request, with their limits."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from kvbaton.server.api.body import Body, List
 
+MAX_TOOLS = 512
+CUSTOM_ARGUMENT = "input"  # a model sees a custom tool as a function with this one string
+
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+_TextType = Literal["text", "input_text", "output_text"]
+
+
+def left_out_note(kind: str) -> str:
+    """Returns the text that stands in a prompt in place of a part such as an image."""
+    return f"[{kind} left out: this model reads only text]"
+
+
+def custom_function(name: str, description: str | None, syntax: str, definition: str) -> dict[str, Any]:
+    """Returns the function that stands for a custom tool, since chat formats have nothing but functions."""
+    paragraphs = [description] if description else []
+    if definition:
+        paragraphs += [f"`{CUSTOM_ARGUMENT}` must follow this {syntax} grammar:", definition]
+    function: dict[str, Any] = {"name": name}
+    if paragraphs:
+        function["description"] = "\n\n".join(paragraphs)
+    function["parameters"] = {
+        "type": "object",
+        "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
+        "required": [CUSTOM_ARGUMENT],
+        "additionalProperties": False,
+    }
+    return function
+
+
+class VerbatimBody(Body):
+    """An object that the model is shown as the client wrote it, with every key and in the client's order."""
+
+    _written: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_written(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(given)
+        if isinstance(given, dict):
+            body._written = given
+        return body
+
+    @property
+    def written(self) -> dict[str, Any]:
+        return self._written
+
+
+class Function(VerbatimBody):
+    model_config = ConfigDict(extra="ignore")  # unknown keys reach the model, so they are not listed as ignored
+
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(VerbatimBody):
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["function"] = "function"
+    function: Function
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class CustomGrammar(Body):
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class CustomFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    grammar: CustomGrammar = CustomGrammar()
+
+
+class Custom(Body):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+
+class CustomTool(Body):
+    """A tool that takes one free text in place of arguments."""
+
+    type: Literal["custom"]
+    custom: Custom
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[Tool] = Field(max_length=512)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class JsonSchema(Body):
+    schema_: dict[str, Any] = Field({}, alias="schema")
+    name: Any = None
+    description: Any = None
+    strict: Any = None  # every schema is enforced, whatever this says
+
+
+class ResponseFormat(VerbatimBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class TextPart(Body):
-    type: Literal["text"]
+    type: _TextType
     text: str
 
 
@@ -24,6 +137,20 @@ class RefusalPart(Body):
     refusal: str
 
 
+class MediaPart(Body):
+    """A part that no served model can read, such as an image, a sound or a file."""
+
+    type: str = Field(max_length=64)
+
+    @field_validator("type")
+    @classmethod
+    def _is_not_text(cls, kind: str) -> str:
+        """Without this, a text part that lacks its text would pass for media."""
+        if kind in (*get_args(_TextType), "thinking", "refusal"):
+            raise ValueError(f"a part of type {kind} needs its text")
+        return kind
+
+
 class CalledFunction(Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -35,50 +162,66 @@ class ToolCall(Body):
     function: CalledFunction
 
 
+class CalledCustomTool(Body):
+    name: str
+    input: str
+
+
+class CustomToolCall(Body):
+    id: str = ""
+    type: Literal["custom"]
+    custom: CalledCustomTool
+
+
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: List[TextPart | ThinkingPart | RefusalPart] | str = ""
+    role: Literal["system", "developer", "latest_reminder", "user", "assistant", "tool", "function"]
+    content: List[TextPart | ThinkingPart | RefusalPart | MediaPart] | str = ""
     name: str | None = None
+    refusal: str = ""
     reasoning_content: str | None = None
     reasoning: Any = None  # the same, in vLLM's name. Other servers have objects here.
-    tool_calls: List[ToolCall] | None = None
+    tool_calls: List[ToolCall | CustomToolCall] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
+    # These three are DeepSeek's.
+    prefix: bool = False  # the answer continues this message, if it is the last
+    tools: List[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
+    response_format: ResponseFormat | None = None
 
     @model_validator(mode="after")
-    def _has_content(self) -> "Message":
-        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
+    def _fits_its_role(self) -> Self:
+        has_instructions = bool(self.tools or self.response_format)
+        if has_instructions and self.role not in ("system", "developer"):
+            raise ValueError("only a system or developer message may have tools or response_format")
+        if self.prefix and self.role != "assistant":
+            raise ValueError("only an assistant message may have prefix")
+        needs_content = self.role not in ("assistant", "function") and not has_instructions
+        if needs_content and "content" not in self.model_fields_set:
             raise ValueError("content is required")
         return self
 
 
-class Function(Body):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
+class Thinking(Body):
+    """The switch of DeepSeek's and GLM's own APIs."""
+
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+    clear_thinking: bool | None = None  # GLM's: false keeps the reasoning of earlier turns in the prompt
 
 
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+class Reasoning(Body):
+    """The switch as the Responses API and OpenRouter spell it."""
 
-
-class AllowedTools(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: List[Tool] = Field(max_length=512)
-
-
-class AllowedToolsChoice(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+    effort: str | None = Field(default=None, max_length=32)
+    enabled: bool | None = None
 
 
 class Conversation(Body):
     messages: List[Message] = Field(min_length=1, max_length=16384)
-    tools: List[Tool] = Field([], max_length=512)
-    functions: List[Function] = Field([], max_length=512)  # the form before `tools`
+    tools: List[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
+    functions: List[Function] = Field([], max_length=MAX_TOOLS)  # the form before `tools`
     reasoning_effort: str | None = Field(None, max_length=32)
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking = Thinking()
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
