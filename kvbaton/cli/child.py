@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -20,6 +21,7 @@ _DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # numpy's threads spin whe
 _MIN_BACK_OFF_S = 0.25
 _MAX_BACK_OFF_S = 30.0
 _HEALTHY_AFTER_S = 10.0
+_EXIT_TIMEOUT_S = 10.0  # past --drain-timeout
 
 
 def exit_with_parent() -> None:
@@ -74,9 +76,12 @@ class ChildProcess:
             self.restart_at = now + self.back_off_s
 
     def drain(self) -> None:
+        """Lets the process finish its requests. One that is frozen or stuck is killed in the end."""
         if self.process:
             self.process.terminate()
-            self.process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(self.options.drain_timeout + _EXIT_TIMEOUT_S)
+            self.process.kill()
 
     def stop(self) -> None:
         if self.process:

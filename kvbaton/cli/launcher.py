@@ -2,12 +2,10 @@
 
 import logging
 import math
-import signal
+import os
+import secrets
 import socket
-import tempfile
-import threading
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 from itertools import cycle, islice
@@ -15,12 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
+from kvbaton.cli.run_folder import run_folder
+from kvbaton.cli.stop_signals import StopSignals
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory, num_cores
 from kvbaton.engine.models.updates import copy_checkpoint
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
 from kvbaton.server.worker import shared_cores
+from kvbaton.transport.ucx import ONE_HOST_ENVIRONMENT
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,9 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
             mem_fraction_static=None,
             update_weights_in_place=options.update_weights_in_place or not fits_twice,
         )
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        environment = {name: value for name, value in ONE_HOST_ENVIRONMENT.items() if name not in os.environ}
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         workers.append(ChildProcess(f"{role} worker", "worker", own_options, environment))
     has_kernel_threads = all(config.backend == "cpu" for config in configs.values())
     if has_kernel_threads and not options.threads and 1 < len(workers) == all_ranks <= num_cores():
@@ -136,11 +139,13 @@ def _is_healthy(host: str, port: int) -> bool:
 def serve(options: ServerOptions, reserved: socket.socket) -> int:
     """`reserved` has the HTTP port until the router can take it. Returns the exit status."""
     began = time.monotonic()
-    with ExitStack() as stack:
-        return _supervise(_with_weight_copies(options, stack), reserved, began)
+    # Without a secret, any local process could join as a router, and so get round the API keys.
+    options = replace(options, cluster_secret=options.cluster_secret or secrets.token_hex(16))
+    with run_folder(options.weight_copy_dir) as folder:
+        return _supervise(_with_weight_copies(options, folder), reserved, began)
 
 
-def _with_weight_copies(options: ServerOptions, stack: ExitStack) -> ServerOptions:
+def _with_weight_copies(options: ServerOptions, folder: Path) -> ServerOptions:
     """Trainers overwrite their folder, which may be --model-path too. A worker that restarts needs what it held."""
     if not (options.admin_api_key or options.open_admin_routes):
         return options
@@ -148,10 +153,6 @@ def _with_weight_copies(options: ServerOptions, stack: ExitStack) -> ServerOptio
     if config.weight_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
         log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
         return options
-    if options.weight_copy_dir:
-        Path(options.weight_copy_dir).expanduser().mkdir(parents=True, exist_ok=True)
-    parent = options.weight_copy_dir and Path(options.weight_copy_dir).expanduser()
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-weights-", dir=parent)))
     copy_checkpoint(str(config.checkpoints["target"].folder), folder / "first")
     name = options.served_model_name or options.model_path
     return replace(options, model_path=str(folder / "first"), served_model_name=name, weight_copy_dir=str(folder))
@@ -172,14 +173,13 @@ def _supervise(options: ServerOptions, reserved: socket.socket, began: float) ->
     host, port = _reachable_host(options.host), reserved.getsockname()[1]
     children = _plan_processes(options, port)
     router, _, *workers = children
-    terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    stop = StopSignals()
     reserved.close()
     try:
         for child in children:
             child.start()
         while not _is_healthy(host, port):
-            if terminated.wait(0.1):
+            if stop.wait(0.1):
                 return 0
             for child in children:
                 if (status := child.exit_status()) is not None:
@@ -188,7 +188,8 @@ def _supervise(options: ServerOptions, reserved: socket.socket, began: float) ->
                     return EXIT_REFUSED
         log.setLevel(logging.INFO)  # whatever --log-level says, since this line has the address
         log.info("ready in %.1f s: http://%s", time.monotonic() - began, join_address(host, port))
-        while not terminated.wait(0.25):
+        router.options = replace(router.options, min_workers=1)  # if it restarts, it serves with whoever is ready
+        while not stop.wait(0.25):
             for child in children:
                 if _is_locked_out(child) and not _is_healthy(host, port):
                     log.warning(

@@ -1,13 +1,19 @@
 """`kvbaton serve` and the processes that it starts."""
 
+import asyncio
 import json
 import signal
 import socket
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
+import psutil
 import pytest
 
+from kvbaton.cli.run_folder import run_folder
+from kvbaton.server.bootstrap.client import BootstrapClient
+from kvbaton.server.protocol.channel import Channel
 from tests.support import tiny
 from tests.support.deploy import WORKER, Served, body, ended, flags, join, run_kvbaton, until
 
@@ -39,7 +45,8 @@ def changed(folder, **changes):
 def test_serve_fails_with_one_line_before_it_starts_anything(tmp_path, changes, arguments, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         arguments = [argument.format(taken=taken.getsockname()[1]) for argument in arguments]
-        done = run_kvbaton("serve", "--port=0", f"--model-path={changed(tmp_path, **changes)}", *arguments)
+        (tmp_path / "usual.yaml").write_text(f"port: 0\nmodel-path: {changed(tmp_path, **changes)}")
+        done = run_kvbaton("serve", f"--config={tmp_path}/usual.yaml", *arguments)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, cause in line) == (2, True), line
 
@@ -49,11 +56,28 @@ def test_control_channels_need_a_secret_beyond_loopback():
     assert (done.returncode, "needs --cluster-secret" in done.stderr) == (2, True)
 
 
+def is_answered(bootstrap, secret, patience_s):
+    """Says whether that bootstrap process answers a router which has this secret."""
+    (port,) = [word.partition("=")[2] for word in bootstrap.cmdline() if word.startswith("--port=")]
+
+    async def ask():
+        answer = asyncio.Event()
+        with closing(Channel("router", secret, lambda *_: answer.set())) as channel, suppress(TimeoutError):
+            BootstrapClient(channel, f"127.0.0.1:{port}").heartbeat(None)
+            await asyncio.wait_for(answer.wait(), patience_s)
+        return answer.is_set()
+
+    return asyncio.run(ask())
+
+
 def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoints, reference):
     with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "prefill"]
         children, (decode,), request = served.children(), served.workers("decode"), body(20, 900)
         assert len(children) == 4
+        (bootstrap,) = [child for child in children if "bootstrap" in child.cmdline()]
+        assert not is_answered(bootstrap, None, patience_s=1)
+        assert is_answered(bootstrap, bootstrap.environ()["KVBATON_CLUSTER_SECRET"], patience_s=60)
         with served.stream(request) as events:
             start = list(islice(events, 3))
             for child in children:
@@ -63,9 +87,14 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
         reference.check(served, [request], [reply])
         assert reply["stats"]["migrations"] == 1
         (router,) = [child for child in served.children() if "router" in child.cmdline()]
+        prefill = psutil.Process(served.workers("prefill")[0]["pid"])
+        prefill.suspend()  # which must not keep the next router from serving
         router.kill()
         until(lambda: ended([router]))
         until(served.healthy)
+        assert served.complete(body(20))["choices"]
+        prefill.resume()
+        until(lambda: [worker["state"] for worker in served.workers()] == ["ready"] * 2)
         assert run_kvbaton("verify", served.url).returncode == 0
         chat = run_kvbaton("chat", served.url, "--max-tokens=5", input="Hello\n/new\nAgain\n")
         assert (chat.returncode, chat.stdout.count("drafts accepted]")) == (0, 2)
@@ -73,17 +102,30 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
     assert ended(children)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
+def serve_dummy(folder, checkpoints, *arguments):
+    """Serves dummy weights, from a folder that has only a config."""
+    (folder / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
+    return Served(
+        folder, f"--model-path={folder}", "--load-format=dummy", "--prefill-workers=0", "--threads=1", *arguments
+    )
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP], ids=lambda blow: blow.name)
 def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
-    """On dummy weights, from a folder that has only a config."""
-    (tmp_path / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
-    with Served(
-        tmp_path, f"--model-path={tmp_path}", "--load-format=dummy", "--prefill-workers=0", "--threads=1"
-    ) as served:
+    copies = tmp_path / "copies"
+    with serve_dummy(tmp_path, checkpoints, "--open-admin-routes", f"--weight-copy-dir={copies}") as served:
         children = served.children()
         assert "no tokenizer.json" in served.http.post("/v1/completions", json=body("text")).text
+        with run_folder(str(copies)):  # another run's start must leave this run's copies alone
+            assert len(list(copies.glob("*/first/config.json"))) == 1
         with served.stream(body(20, 300)) as events:
             next(events)
-            served.process.send_signal(blow)
+            for _ in range(20_000):
+                served.process.send_signal(blow)
             assert blow == signal.SIGKILL or len(list(events)) == 299
         until(lambda: ended(children), 20)
+        assert served.process.wait(20) == (-blow if blow == signal.SIGKILL else 0)
+    if blow == signal.SIGKILL:
+        with run_folder(str(copies)) as next_runs:
+            assert list(copies.iterdir()) == [next_runs]
+    assert not list(copies.iterdir())

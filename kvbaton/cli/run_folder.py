@@ -1,0 +1,42 @@
+"""The private folder of one run of `serve`, which has the bootstrap service's state and the copies of the weights.
+
+A run that is killed cannot remove its folder. So each run holds a lock on a file there, which the kernel releases
+however the run ends, and the next run removes the folders whose lock is free.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = "kvbaton-serve-"
+_LOCK_NAME = "lock"
+
+
+@contextmanager
+def run_folder(parent_name: str | None) -> Iterator[Path]:
+    """Makes the folder inside `parent_name`, or else among the system's temporary files."""
+    parent = Path(parent_name or tempfile.gettempdir()).expanduser()
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _remove_abandoned_folders(parent)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        with (folder / "unlocked").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            Path(lock.name).rename(folder / _LOCK_NAME)  # only now, or another run could take the folder for abandoned
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # its run is alive, is only starting, or has just removed it
+            if folder.lstat().st_uid != os.getuid():
+                continue
+            with (folder / _LOCK_NAME).open("r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
