@@ -1,6 +1,7 @@
 """The servers' flags, from the command line, a YAML file and the environment, checked in one place."""
 
 import argparse
+import json
 import math
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any, get_args, get_origin
 
 from kvbaton.cli import foreign_flags
 from kvbaton.cli.hints import hint
-from kvbaton.cli.settings import Setting, from_command_line, from_file, parse_json_object
+from kvbaton.cli.settings import Setting, from_command_line, from_file, parse_json_object, split_list
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
@@ -102,9 +103,10 @@ def _parse(field: Field[Any], text: str) -> Any:
 
 def _parse_values(field: Field[Any], values: list[str]) -> Any:
     if _is_list(field):
-        if len(values) == 1 and values[0].startswith("["):  # vLLM writes a list as JSON
-            values = re.findall(r'"([^"]*)"', values[0])
-        return tuple(_parse(field, value) for value in values)
+        items = [item for value in values if value != "[]" for item in split_list(value)]
+        if not items and field.name == "api_key":  # as from `--api-key $UNSET`, which must not leave the API open
+            raise ValueError("takes at least one key")
+        return tuple(_parse(field, item) for item in items)
     if len(values) != 1:
         raise ValueError("takes one value")
     return _parse(field, values[0])
@@ -112,6 +114,8 @@ def _parse_values(field: Field[Any], values: list[str]) -> Any:
 
 def _max_values(name: str) -> float:
     """A flag that will be refused takes all that follows it, so that no value of its own is reported too."""
+    if name == "api_key":  # the next word may be the model, so `_read_command_line` decides about further keys
+        return 1
     if field := _FIELDS.get(foreign_flags.ALIASES.get(name, name)):
         return math.inf if _is_list(field) else 0 if _value_type(field) is bool else 1
     if foreign_flags.is_switch(name):
@@ -120,8 +124,20 @@ def _max_values(name: str) -> float:
     return 1 if is_known or foreign_flags.is_ignored(Setting(name, ["1"], "")) else math.inf
 
 
+class _Source:
+    """One config file, the environment or the command line."""
+
+    def __init__(self, is_shared: bool) -> None:
+        self.is_shared = is_shared  # it may hold other commands' flags too
+        self.names: set[str] = set()  # of the options that it has set so far
+
+
 class OptionReader:
-    """Gathers one command's options from its sources, of which the last wins, and every problem that they have."""
+    """Gathers one command's options, and every problem that they have.
+
+    The sources are each config file, the environment and the command line, and a later source wins. Within one source,
+    a repeated flag that takes a list adds to that list.
+    """
 
     def __init__(self, command: str) -> None:
         self._command = command
@@ -130,14 +146,14 @@ class OptionReader:
         self._given: set[str] = set()  # even if its value was refused
         self._problems: list[str] = []
         self.ignored: list[str] = []  # vLLM's and SGLang's flags that mean nothing here
+        self.overridden: list[str] = []  # values that the command line itself has replaced
 
     def read(self, words: list[str]) -> ServerOptions:
         settings = from_command_line(words, _max_values)
-        for setting in [setting for setting in settings if setting.name == "config"][-1:]:
-            self._read_file(setting)
-        for name, variable in SECRET_VARIABLES.items():
-            if os.environ.get(variable):
-                self._take(Setting(name, [os.environ[variable]], variable), shared=True)
+        for setting in settings:
+            if setting.name == "config":
+                self._read_file(setting)
+        self._read_environment()
         self._read_command_line([setting for setting in settings if setting.name != "config"])
         self._check_together()
         if not self._problems:
@@ -156,35 +172,39 @@ class OptionReader:
             settings = from_file(config.values[0], _JSON_FLAGS)
         except (ValueError, OSError) as error:
             return self._problems.append(str(error))
-        seen: set[str] = set()
+        source = _Source(is_shared=True)
         for setting in settings:
-            if setting.name == "version":
-                if setting.values != [str(CONFIG_VERSION)]:
-                    found = f"{setting.where} is {' '.join(setting.values)}"
-                    self._problems.append(f"{found}, and this release reads version {CONFIG_VERSION}")
-                continue
-            for name in self._take(setting, shared=True):
-                if name in seen:
-                    self._problems.append(f"{setting.where} takes one value, and an earlier line has set it")
-                seen.add(name)
+            if setting.name != "version":
+                self._take(setting, source)
+            elif setting.values != [str(CONFIG_VERSION)]:
+                found = f"{setting.where} is {' '.join(setting.values)}"
+                self._problems.append(f"{found}, and this release reads version {CONFIG_VERSION}")
+
+    def _read_environment(self) -> None:
+        source = _Source(is_shared=True)
+        for name, variable in SECRET_VARIABLES.items():
+            if os.environ.get(variable):
+                self._take(Setting(name, [os.environ[variable]], variable), source)
 
     def _read_command_line(self, settings: list[Setting]) -> None:
-        has_model = "model_path" not in self._ours
+        """The first word that follows no flag is the model. After that, such words may go on a list of API keys."""
+        source = _Source(is_shared=False)
+        names_model = any(foreign_flags.ALIASES.get(each.name, each.name) == "model_path" for each in settings)
+        has_model = names_model or "model_path" not in self._ours
+        previous = ""
         for setting in settings:
+            if not setting.name and not has_model:
+                setting = setting._replace(name="model_path")
+                has_model = True
+            elif not setting.name and previous == "api_key":
+                setting = Setting("api_key", setting.values, "--api-key")
+            previous = setting.name
             if setting.name:
-                has_model |= "model_path" in self._take(setting, shared=False)
-        for setting in settings:
-            if setting.name:
-                continue
-            if has_model:
-                self._problems.append(f"{setting.where} follows no flag that takes it")
+                self._take(setting, source)
             else:
-                self._take(setting._replace(name="model_path"), shared=False)
-            has_model = True
+                self._problems.append(f"{setting.where} follows no flag that takes it")
 
-    def _take(self, written: Setting, shared: bool) -> list[str]:
-        """Returns the options that it sets. A `shared` source may hold other commands' flags too."""
-        names = []
+    def _take(self, written: Setting, source: _Source) -> None:
         settings = []
         with self._reporting(written):
             settings = foreign_flags.expand(written)
@@ -194,11 +214,26 @@ class OptionReader:
                 continue
             with self._reporting(setting):
                 name, values, _ = foreign_flags.translate(setting)
-                self._check_name(name, shared)
-                names.append(name)
+                self._check_name(name, source.is_shared)
                 self._given.add(name)
-                self._values[name] = _parse_values(_FIELDS[name], values)
-        return names
+                value = _parse_values(_FIELDS[name], values)
+                if name in source.names:
+                    value = self._repeat(name, value, source)
+                source.names.add(name)
+                self._values[name] = value
+
+    def _repeat(self, name: str, value: Any, source: _Source) -> Any:
+        """Returns the value of a flag that this source has set before."""
+        earlier = self._values[name]
+        if _is_list(_FIELDS[name]):
+            return earlier + value
+        if source.is_shared:
+            raise ValueError("takes one value, and an earlier line has set it")
+        if value != earlier:  # scripts put a user's flags after their own, so the last one wins, as in vLLM
+            if name in SECRET_VARIABLES:
+                raise ValueError("takes one value, and is given twice")
+            self.overridden.append(f"{flag_name(name)} is given twice, and {value} replaces {earlier}")
+        return value
 
     @contextmanager
     def _reporting(self, setting: Setting) -> Iterator[None]:
@@ -248,7 +283,7 @@ def command_line(command: str, options: ServerOptions) -> tuple[list[str], dict[
         if (value := getattr(options, field.name)) == field.default:
             continue
         if field.name in SECRET_VARIABLES:
-            environment[SECRET_VARIABLES[field.name]] = value
+            environment[SECRET_VARIABLES[field.name]] = json.dumps(value) if _is_list(field) else value
         elif _is_list(field):
             arguments += [flag_name(field.name), *value]
         else:

@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def _bootstrap(options: ServerOptions) -> int:
 
     from kvbaton.server.bootstrap.process import run_bootstrap
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # it has nothing to drain
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # it has nothing to drain
     port = _port(options, BOOTSTRAP_PORT)
     asyncio.run(run_bootstrap(options.host, port, options.cluster_secret, options.peer_timeout, options.health_port))
     return 0
@@ -95,8 +96,7 @@ def _router(options: ServerOptions) -> int:
     with listen(options.host, _port(options, HTTP_PORT)) as listener:
         from kvbaton.server.api.app import run_router
 
-        uvloop.run(run_router(options, listener))
-    return 0
+        return uvloop.run(run_router(options, listener))
 
 
 _SERVERS: dict[str, tuple[Callable[[ServerOptions], int], str]] = {
@@ -129,12 +129,16 @@ def _start_logging(name: str, level: str) -> None:
 
 def _run_server(command: str, words: list[str]) -> int:
     exit_with_parent()
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the usual soft limit is only 1,024
     gc.set_threshold(50_000)  # imports and tokens make many objects, and next to no cycles
     reader = flags.OptionReader(command)
     options = reader.read(words)
     _start_logging(options.disaggregation_mode or command, options.log_level)
     if reader.ignored:
         log.warning("ignoring flags that kvbaton does not need: %s", ", ".join(dict.fromkeys(reader.ignored)))
+    for notice in reader.overridden:
+        log.warning("%s", notice)
     for address in filter(None, (options.bootstrap, options.dist_init_addr)):
         split_address(address)
     return _SERVERS[command][0](options)

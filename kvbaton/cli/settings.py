@@ -29,6 +29,16 @@ def parse_json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def split_list(text: str) -> list[str]:
+    """Returns the items of a JSON list of strings, which is how vLLM writes a list. Any other text is one item."""
+    try:
+        items = json.loads(text)
+    except ValueError:
+        return [text]
+    is_list = isinstance(items, list) and items and all(isinstance(item, str) for item in items)
+    return items if is_list else [text]
+
+
 def from_command_line(words: list[str], max_values: Callable[[str], float]) -> list[Setting]:
     """`max_values` says how many of the words after a flag may be its own. A switch has none, and is then true."""
     settings: list[Setting] = []

@@ -76,12 +76,20 @@ class ServerOptions(EngineOptions):
         None, "memory", "a page store that workers share: a folder or redis://", metavar="URL"
     )
     hicache_storage_size: float = flag(10.0, "memory", "the size limit of a folder store", low=1e-6, metavar="GB")
+    hicache_storage_ttl: int = flag(
+        86400, "memory", "Redis drops a page that has not been used for this long", low=1, high=10**9, metavar="SECONDS"
+    )
 
-    api_key: str | None = flag(None, "api", "require this bearer token; or set KVBATON_API_KEY")
+    api_key: tuple[str, ...] = flag(
+        (), "api", "require one of these bearer tokens, each with its own cache; or set KVBATON_API_KEY", metavar="KEY"
+    )
     admin_api_key: str | None = flag(None, "api", "the bearer token of the admin routes; or set KVBATON_ADMIN_API_KEY")
     open_admin_routes: bool = flag(False, "api", "the admin routes need no key of their own; for a trusted network")
     allowed_origins: tuple[str, ...] = flag(
         (), "api", "web origins whose pages may call the API (CORS), or * for any", metavar="ORIGIN"
+    )
+    timeout_keep_alive: float = flag(
+        120.0, "api", "an HTTP connection is closed after this long without a request", low=0.1, metavar="SECONDS"
     )
     chat_template: str | None = flag(None, "api", "a Jinja file to use instead of the checkpoint's", metavar="FILE")
     default_chat_template_kwargs: str | None = flag(

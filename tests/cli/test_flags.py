@@ -44,7 +44,9 @@ def test_every_flag_is_documented():
 )
 def test_config_files_read_alike_and_the_command_line_wins(tmp_path, content):
     (tmp_path / "a.yaml").write_bytes(content)
-    expected = ServerOptions(page_size=8, api_key="007", speculative_algorithm="mtp", disable_radix_cache=True, port=2)
+    expected = ServerOptions(
+        page_size=8, api_key=("007",), speculative_algorithm="mtp", disable_radix_cache=True, port=2
+    )
     assert options("serve", f"--config={tmp_path}/a.yaml", "--port=2") == expected
 
 
@@ -76,9 +78,11 @@ def test_the_shipped_configs_parse(path):
 
 
 def test_children_get_their_options_and_secrets_stay_off_the_command_line(monkeypatch):
-    given = ServerOptions(bootstrap="a:1", api_key="key", cluster_secret="s" * 16, drain_timeout=0.5, min_workers=3)
+    given = ServerOptions(
+        bootstrap="a:1", api_key=("key", '["a,b"'), cluster_secret="s" * 16, drain_timeout=0.5, min_workers=3
+    )
     arguments, environment = command_line("router", given)
-    assert not {"key", "s" * 16} & {argument.partition("=")[2] for argument in arguments}
+    assert not [argument for argument in arguments if "key" in argument or "s" * 16 in argument]
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert options(*arguments) == given
@@ -97,3 +101,38 @@ def test_a_file_gives_template_kwargs_as_a_mapping_or_as_json(tmp_path, value):
 def test_template_kwargs_must_be_a_json_object(value):
     with pytest.raises(ValueError, match="--default-chat-template-kwargs takes a JSON object"):
         options("serve", "--default-chat-template-kwargs", value)
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "variable"),
+    [
+        ("--api-key k1 --api-key=k2 a/b", "", ""),
+        ("a/b --api-key k1 k2", "", ""),
+        ("--api-key k1 k2 --model a/b", "", ""),
+        ("a/b", "api-key: [k1, k2]", ""),
+        ("a/b", "api-key: k1\napi_key: k2", ""),
+        ("a/b", "api-key: overridden", '["k1", "k2"]'),
+    ],
+)
+def test_every_source_can_give_several_api_keys(tmp_path, monkeypatch, line, file, variable):
+    (tmp_path / "a.yaml").write_text(file)
+    monkeypatch.setenv("KVBATON_API_KEY", variable)
+    assert options("serve", *line.split(), f"--config={tmp_path}/a.yaml") == ServerOptions("a/b", api_key=("k1", "k2"))
+
+
+@pytest.mark.parametrize("words", [["--api-key"], ["--api-key="], ["--api-key=[]"], ["--api-key", '["k1", ""]']])
+def test_a_missing_key_never_leaves_the_api_open(words):
+    with pytest.raises(ValueError, match="--api-key"):
+        options("serve", *words)
+
+
+def test_no_repeated_flag_is_lost_in_silence(tmp_path):
+    (tmp_path / "a.yaml").write_text("page-size: 8\nport: 1")
+    (tmp_path / "b.yaml").write_text("port: 2")
+    line = "--allowed-origins http://a --tp 2 --allowed-origins http://b --tp-size 4 --threads 1 --threads 1"
+    reader = OptionReader("serve")
+    found = reader.read([f"--config={tmp_path}/a.yaml", f"--config={tmp_path}/b.yaml", *line.split()])
+    assert found == ServerOptions(page_size=8, port=2, tp_size=4, threads=1, allowed_origins=("http://a", "http://b"))
+    assert reader.overridden == ["--tp-size is given twice, and 4 replaces 2"]
+    with pytest.raises(ValueError, match=r"^--admin-api-key takes one value, and is given twice$"):
+        options("serve", "--admin-api-key=k1", "--admin-api-key=k2")

@@ -8,7 +8,6 @@ import socket
 import time
 from importlib.metadata import version
 
-import uvicorn
 from fastapi import FastAPI, Request
 from prometheus_client import disable_created_metrics
 from pydantic.json_schema import models_json_schema
@@ -18,22 +17,25 @@ from starlette.responses import Response
 
 from kvbaton.server.api import status
 from kvbaton.server.api.anthropic import routes as anthropic
+from kvbaton.server.api.connections import ConnectionLimit
+from kvbaton.server.api.drain import Drain, DrainMiddleware
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.grammar_checker import GrammarChecker
+from kvbaton.server.api.http_server import HttpServer
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
 from kvbaton.server.api.openai import routes as openai
 from kvbaton.server.api.responses import routes as responses
 from kvbaton.server.api.sglang import admin
 from kvbaton.server.api.sglang import routes as sglang
+from kvbaton.server.api.web_guard import WebGuardMiddleware, as_browsers_spell_it
 from kvbaton.server.options import ServerOptions
-from kvbaton.server.protocol.addresses import join_address
+from kvbaton.server.protocol.addresses import join_address, resolve
 from kvbaton.server.router.admin import Admin
 from kvbaton.server.router.process import Router
 
 log = logging.getLogger(__name__)
 
-_KEEP_ALIVE_S = 75
 _DIALECTS = (openai, responses, anthropic, sglang, admin)
 _GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate")
 
@@ -57,9 +59,29 @@ async def _on_api_error(request: Request, error: Exception) -> Response:
     return error.response(request.url.path)
 
 
-def _as_browsers_spell_it(origin: str) -> str:
-    origin = origin.lower().removesuffix("/")
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
+    """A request passes through them in the opposite order, from the last to the first."""
+    origins = [as_browsers_spell_it(origin) for origin in options.allowed_origins]
+    if options.api_key:
+        own_key_paths = admin.PATHS if options.admin_api_key else ()
+        app.add_middleware(AuthMiddleware, api_keys=options.api_key, own_key_paths=own_key_paths)
+    app.add_middleware(
+        WebGuardMiddleware,
+        allowed_origins=origins,
+        checks_host=not options.api_key and resolve(options.host).is_loopback,
+        open_admin_paths=admin.PATHS if options.open_admin_routes else (),
+    )
+    app.add_middleware(DrainMiddleware, drain=drain)
+    if origins:  # before the key is checked, since a browser's preflight has none
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(LingerMiddleware)
+    app.add_middleware(RequestIdMiddleware)
 
 
 def make_app(router: Router) -> FastAPI:
@@ -67,6 +89,7 @@ def make_app(router: Router) -> FastAPI:
     app.state.router = router
     app.state.started = int(time.time())
     app.state.admin = Admin(router)
+    app.state.drain = Drain(router.options.drain_timeout)
     app.state.intake = Intake()
     app.state.grammar_checker = GrammarChecker()
     for dialect in _DIALECTS:
@@ -74,19 +97,7 @@ def make_app(router: Router) -> FastAPI:
     app.include_router(status.routes)
     app.add_exception_handler(ApiError, _on_api_error)
     app.add_exception_handler(HTTPException, _on_http_error)
-    if router.options.api_key:
-        own_key_paths = admin.PATHS if router.options.admin_api_key else ()
-        app.add_middleware(AuthMiddleware, api_key=router.options.api_key, own_key_paths=own_key_paths)
-    if router.options.allowed_origins:  # before the key is checked, since a browser's preflight has none
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=[_as_browsers_spell_it(origin) for origin in router.options.allowed_origins],
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
-        )
-    app.add_middleware(LingerMiddleware)
-    app.add_middleware(RequestIdMiddleware)  # added last, so it runs first
+    _add_middleware(app, router.options, app.state.drain)
 
     # Routes parse their own bodies, so FastAPI has not seen these schemas.
     bodies = [(body, "validation") for dialect in _DIALECTS for body in dialect.BODIES]
@@ -95,24 +106,17 @@ def make_app(router: Router) -> FastAPI:
     return app
 
 
-async def run_router(options: ServerOptions, listener: socket.socket) -> None:
+async def run_router(options: ServerOptions, listener: socket.socket) -> int:
+    """Returns the exit status."""
     disable_created_metrics()
     router = Router(options)
     app = make_app(router)
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=int(options.drain_timeout),
-    )
+    limit = ConnectionLimit(on_refusal=router.metrics.requests["unavailable"].inc)
+    server = HttpServer(app, app.state.drain, limit, options.timeout_keep_alive)
     gc.freeze()  # so that a full collection does not walk all that was imported
-    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn drains, then raises the signal again
     log.info("listening on http://%s", join_address(*listener.getsockname()[:2]))
-    tasks = [asyncio.create_task(router.run()), asyncio.create_task(uvicorn.Server(config).serve([listener]))]
+    tasks = [asyncio.create_task(router.run()), asyncio.create_task(server.serve([listener]))]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     await app.state.grammar_checker.close()
     done.pop().result()
+    return 128 + signal.SIGINT if server.was_interrupted else 0

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -14,6 +15,7 @@ from kvbaton.server.api.grammar_checker import GrammarChecker
 from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.reply import Formatter, Reply
 from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.salts import narrow_salt
 from kvbaton.server.router.process import Router, ServedModel
 from kvbaton.server.router.sequence import WeightsPin
 from kvbaton.text.tokenizer import ModelTokenizer
@@ -58,5 +60,7 @@ async def generate(
         if prepared.grammar:
             checker: GrammarChecker = request.app.state.grammar_checker
             await checker.check(prepared.tokenizer, prepared.grammar, prepared.grammar_field)
+    if len(set(router.options.api_key)) > 1:  # or `cached_tokens` would tell one key's holder what another has sent
+        prepared = replace(prepared, cache_salt=narrow_salt(prepared.cache_salt, "api_key", request.scope["api_key"]))
     generation = Generation(router, prepared, pin, request.scope["request_id"], request.headers, arrived, id_prefix)
     return Reply(generation, make_formatter(generation, body))

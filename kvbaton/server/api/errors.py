@@ -10,6 +10,7 @@ from kvbaton.text.tokenizer import TextTooLongError
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     500: "api_error",
@@ -47,6 +48,10 @@ class ApiError(Exception):
         }
         body = self.anthropic_body() if path.startswith("/v1/messages") else self.openai_body()
         return JSONResponse(body, self.status, headers.get(self.status))
+
+
+def shutting_down_error() -> ApiError:
+    return ApiError(503, "the server is shutting down", code="shutting_down")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -15,17 +16,22 @@ MAX_PENDING_BYTES = 256 << 20
 _ORDINARY_RESERVE_BYTES = 64 << 20  # on top of that, for bodies that are not large
 _LARGE_BODY_BYTES = 64 << 10
 _UPLOAD_TIMEOUT_S = 60.0
+# The largest body of each lane, and the lane's threads. Tokenising takes about 100 times a text's size in memory.
+_LANES = {_LARGE_BODY_BYTES: 4, 256 << 10: 1, 1 << 20: 1, MAX_BODY_BYTES: 1}
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 
 class Intake:
-    """Large bodies cannot crowd out ordinary ones: they take turns on one thread, and leave some of the room free."""
+    """Large bodies cannot crowd out smaller ones.
+
+    A body waits for a thread only behind those of its own lane, which are of about its size. Large bodies also leave
+    some of the room for pending bytes free.
+    """
 
     def __init__(self) -> None:
-        self._ordinary_slots = asyncio.Semaphore(4)
-        self._large_slot = asyncio.Semaphore(1)
+        self._lanes = {size: ThreadPoolExecutor(num_threads, "intake") for size, num_threads in _LANES.items()}
         self._pending_bytes = 0
 
     @asynccontextmanager
@@ -41,8 +47,8 @@ class Intake:
 
     async def parse(self, content: bytearray, kind: type[B], prepare: Callable[[B], T]) -> T:
         """`prepare` runs on the same thread, straight after."""
-        async with self._large_slot if len(content) > _LARGE_BODY_BYTES else self._ordinary_slots:
-            return await asyncio.to_thread(lambda: prepare(parse_body(kind, bytes(content))))
+        lane = next(lane for size, lane in self._lanes.items() if len(content) <= size)
+        return await asyncio.wrap_future(lane.submit(lambda: prepare(parse_body(kind, bytes(content)))))
 
     async def _read(self, request: Request, content: bytearray) -> None:
         announced = int(request.headers.get("content-length", 0))

@@ -75,16 +75,20 @@ def has_key(headers: Headers, key: str) -> bool:
 
 
 class AuthMiddleware:
-    """`own_key_paths` check another key themselves."""
+    """Lets in the requests that have one of the keys, and notes that key in `scope["api_key"]`.
 
-    def __init__(self, app: ASGIApp, api_key: str, own_key_paths: tuple[re.Pattern[str], ...]) -> None:
+    `own_key_paths` check another key themselves.
+    """
+
+    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], own_key_paths: tuple[re.Pattern[str], ...]) -> None:
         self._app = app
-        self._api_key = api_key
+        self._api_keys = api_keys
         self._passed_paths = (_OPEN_PATHS, *own_key_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = any(pattern.fullmatch(scope["path"]) for pattern in self._passed_paths)
-        if is_open or has_key(Headers(scope=scope), self._api_key):
+        headers = Headers(scope=scope)
+        scope["api_key"] = next((key for key in self._api_keys if has_key(headers, key)), None)
+        if scope["api_key"] or any(pattern.fullmatch(scope["path"]) for pattern in self._passed_paths):
             await self._app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")

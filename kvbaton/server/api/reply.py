@@ -10,12 +10,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.errors import ApiError, shutting_down_error
 from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.logprobs import check_kept_logprobs
 
 _UNREAD_TIMEOUT_S = 60.0  # for which a client may leave its socket full
 KEEP_ALIVE_S = 10.0  # proxies and agents give up on a silent stream, and a long prompt takes minutes
+_LAST_WORDS_TIMEOUT_S = 1.0  # for telling a client that the server is shutting down
 _CHUNK_BYTES = 64 << 10
 _WHOLE_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -85,6 +86,7 @@ class Reply(Response):
         self._generation = generation
         self._formatter = formatter
         self._has_failed = False
+        self._is_cut_short = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._generation.begin()
@@ -103,6 +105,12 @@ class Reply(Response):
             if writing.done():
                 outcome = "error" if writing.exception() or self._has_failed else "ok"
                 writing.result()  # raises a fault of ours, for the server to log
+        except asyncio.CancelledError:  # the server is shutting down, and --drain-timeout has passed
+            outcome = "error"
+            self._is_cut_short = True
+            self._generation.wake()
+            await asyncio.wait([writing], timeout=_LAST_WORDS_TIMEOUT_S)
+            raise
         finally:
             writing.cancel()
             disconnect.cancel()
@@ -129,7 +137,7 @@ class Reply(Response):
         await generation.submit()
         while not generation.finished:
             await generation.wait()
-            for index, delta in generation.take_deltas():
+            for index, delta in self._take_deltas():
                 num_logprobs += delta.logprobs.num_logprobs
                 check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
                 totals[index].extend(delta)
@@ -149,8 +157,13 @@ class Reply(Response):
         if body.silent_s >= KEEP_ALIVE_S:
             yield self._formatter.keep_alive()
         try:
-            for index, delta in self._generation.take_deltas():
+            for index, delta in self._take_deltas():
                 yield from self._formatter.events(index, delta)
         except ApiError as error:
             self._has_failed = True
             yield self._formatter.error_events(error)
+
+    def _take_deltas(self) -> Iterator[tuple[int, Delta]]:
+        if self._is_cut_short:
+            raise shutting_down_error()
+        return self._generation.take_deltas()

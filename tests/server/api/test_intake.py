@@ -1,7 +1,9 @@
 """The limits on bodies: each can be read by the client that broke it, and none stands in an ordinary body's way."""
 
+import asyncio
 import json
 import socket
+import threading
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
@@ -10,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.server.api.body import MAX_CONTAINERS, count_containers
-from kvbaton.server.api.intake import MAX_BODY_BYTES, MAX_PENDING_BYTES
+from kvbaton.server.api.body import MAX_CONTAINERS, Body, count_containers
+from kvbaton.server.api.intake import MAX_BODY_BYTES, MAX_PENDING_BYTES, Intake
 from tests.server.api.test_api import CHAT, HELLO
 from tests.support.deploy import body, until
 
@@ -76,6 +78,24 @@ def test_waiting_bodies_are_bounded_and_leave_room_for_ordinary_ones(pair):
         assert f"at most {MAX_PENDING_BYTES} bytes" in post_large().text
         assert pair.complete(body(5, 2))["choices"]
     until(lambda: post_large().status_code == 200)
+
+
+@pytest.mark.parametrize("size", [100, 100_000, 1_000_000])
+def test_a_body_does_not_wait_behind_much_larger_ones(size):
+    async def parse_beside_large_bodies():
+        intake, may_finish = Intake(), threading.Event()
+
+        def parse(size, prepare):
+            return asyncio.create_task(intake.parse(bytearray(b"{}".ljust(size)), Body, prepare))
+
+        large = [parse(8_000_000, lambda _: may_finish.wait()) for _ in range(8)]
+        try:
+            return await asyncio.wait_for(parse(size, lambda _: "parsed"), 30)
+        finally:
+            may_finish.set()
+            await asyncio.gather(*large)
+
+    assert asyncio.run(parse_beside_large_bodies()) == "parsed"
 
 
 def test_a_prompt_far_past_the_context_has_the_same_code_as_one_just_past(pair):
