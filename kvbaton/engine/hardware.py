@@ -2,8 +2,9 @@
 
 import ctypes
 import os
-from pathlib import Path
 from typing import NamedTuple
+
+from kvbaton.engine import cgroups
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # the driver's numbers for its major and minor parts
 
@@ -14,27 +15,17 @@ class Gpu(NamedTuple):
     memory: int
 
 
-def _cgroup_limit(name: str) -> list[int] | None:
-    """The numbers in one of a container's limit files, or None if there is no such limit."""
-    path = Path("/sys/fs/cgroup") / name
-    words = path.read_text().split() if path.exists() else ["max"]
-    return None if "max" in words else [int(word) for word in words]
-
-
 def num_cores() -> int:
-    """By this process's affinity and its container's quota."""
+    """Counts the cores that this process's affinity and every CPU quota allow."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if limit := _cgroup_limit("cpu.max"):
-        quota, period = limit
-        return max(1, min(count, quota // period))
-    return count
+    return max(1, int(min([count, *cgroups.cpu_quotas()])))
 
 
 def free_host_memory() -> int:
+    """Returns the bytes that the host has free, or that the tightest memory limit leaves."""
     import psutil
 
-    container_limit = _cgroup_limit("memory.max") or []
-    return int(min([psutil.virtual_memory().available, *container_limit]))
+    return int(min([psutil.virtual_memory().available, *cgroups.memory_left()]))
 
 
 def find_gpus() -> dict[str, Gpu]:
