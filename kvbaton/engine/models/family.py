@@ -55,6 +55,11 @@ class ModelConfig(ABC):
 
     @classmethod
     @abstractmethod
+    def config_keys(cls) -> set[str]:
+        """Returns the keys of `config.json` that `from_hub` reads or checks, or that cannot change an answer."""
+
+    @classmethod
+    @abstractmethod
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
         """Raises ValueError, naming the key, for what cannot be served. Dummy weights have no `tensor_names`."""
 

@@ -23,7 +23,7 @@ _NEUTRAL_ROPE = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "attn_fa
 # Keys that are read here or by `open_checkpoint`, then those that have no bearing on an answer.
 _COMMON_KEYS = _words(
     """torch_dtype rope_theta rope_scaling rope_parameters original_max_position_embeddings quantization_config
-    eos_token_id
+    eos_token_id transformers_weights
     _name_or_path architectures attention_dropout auto_map aux_loss_alpha bos_token_id chunk_size_feed_forward ep_size
     head_dim id2label index_share_for_mtp_iteration initializer_range is_encoder_decoder kvbaton label2id
     moe_router_dtype num_key_value_heads output_attentions output_hidden_states output_router_logits pad_token_id
@@ -33,9 +33,9 @@ _COMMON_KEYS = _words(
 # Keys with which related models change the arithmetic, and the value that does nothing. None stands for any false one.
 _VARIATIONS = dict.fromkeys(
     _words(
-        """attention_multiplier attn_logit_softcapping clip_qkv final_logit_softcapping index_topk llama_4_scaling
-    mla_scale_kv_lora mla_scale_q_lora mla_use_nope num_hash_layers scale_depth sliding_window swiglu_limit
-    use_qk_norm zero_expert_num"""
+        """attention_multiplier attn_logit_softcapping clip_qkv compression_config final_logit_softcapping index_topk
+    llama_4_scaling mla_scale_kv_lora mla_scale_q_lora mla_use_nope num_hash_layers scale_depth sliding_window
+    swiglu_limit use_qk_norm zero_expert_num"""
     )
 ) | {
     "embedding_multiplier": 1,
@@ -63,7 +63,8 @@ def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[
 
     Returns a notice that names any unknown ones. Tools leave keys of their own in configs, so these cannot be refused.
     """
-    others = {key: value for key, value in raw.items() if key not in family_keys and key not in _COMMON_KEYS}
+    known = {*family_keys, *_COMMON_KEYS}
+    others = {key: value for key, value in raw.items() if key not in known and value is not None}
     for key in sorted(others.keys() & _VARIATIONS):
         if (others[key] or None) != _VARIATIONS[key]:
             raise ValueError(f"{key} is {others[key]!r}, which is not supported for {raw['model_type']}")
@@ -105,8 +106,7 @@ def read_dtype(raw: dict[str, Any]) -> str:
     return "bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32"
 
 
-def read_rope(raw: dict[str, Any]) -> RopeSettings:
-    """From either the old keys (`rope_theta`, `rope_scaling`) or the new (`rope_parameters`)."""
+def _merge_rope_keys(raw: dict[str, Any]) -> RopeSettings:
     given = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     original_length = raw.get("original_max_position_embeddings") or raw.get("max_position_embeddings")
     defaults = {
@@ -114,29 +114,37 @@ def read_rope(raw: dict[str, Any]) -> RopeSettings:
         "rope_theta": raw.get("rope_theta", 10000.0),
         "original_max_position_embeddings": original_length,
     }
-    rope = defaults | given
+    return defaults | given
+
+
+def read_rope(raw: dict[str, Any]) -> RopeSettings:
+    """Reads the old keys (`rope_theta`, `rope_scaling`) or the new one (`rope_parameters`).
+
+    It refuses any setting that the rotation table would leave out.
+    """
+    rope = _merge_rope_keys(raw)
     if rope["rope_type"] not in _ROPE_TYPES:
         raise ValueError(f"rope_type is {rope['rope_type']!r}, not one of {', '.join(_ROPE_TYPES)}")
     for key in _ROPE_TYPES[rope["rope_type"]]:
         if key not in rope:
             raise ValueError(f"{rope['rope_type']} RoPE needs {key}")
-    return rope
-
-
-def read_whole_rope(raw: dict[str, Any]) -> RopeSettings:
-    """As `read_rope`, for a model with one table. Refuses any setting that would be left out of it."""
-    rope = read_rope(raw)
     require_values(rope, _NEUTRAL_ROPE)
     for key in sorted(rope.keys() - _ROPE_KEYS - _NEUTRAL_ROPE.keys()):
         if rope[key]:
             raise ValueError(f"RoPE's {key} is {rope[key]!r}, which is not supported")
     if rope.get("mscale") not in (None, 1) and not rope.get("mscale_all_dim") and not rope.get("attention_factor"):
         raise ValueError("RoPE has mscale without mscale_all_dim, which transformers and vLLM read differently")
-    if raw.get("rope_scaling"):  # which replaces `rope_parameters`
-        for key, value in raw.get("rope_parameters", {}).items():
-            if value != "default" and rope.get("rope_type" if key == "type" else key) != value:
-                raise ValueError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
     return rope
+
+
+def check_rope_spellings(raw: dict[str, Any]) -> None:
+    """`rope_scaling` replaces `rope_parameters`, so a config that has both must not lose a setting by that."""
+    if not raw.get("rope_scaling"):
+        return
+    rope = _merge_rope_keys(raw)
+    for key, value in (raw.get("rope_parameters") or {}).items():
+        if value != "default" and rope.get("rope_type" if key == "type" else key) != value:
+            raise ValueError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
 
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:

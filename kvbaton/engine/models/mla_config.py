@@ -97,18 +97,20 @@ class MlaConfig(ModelConfig):
     BUILDER: ClassVar[type[MlaBuilder]] = MlaBuilder
 
     @classmethod
+    def config_keys(cls) -> set[str]:
+        return {*(field.name for field in fields(cls)), *cls.DEFAULTS, *cls.ONLY_SUPPORTED, *cls.OTHER_KEYS}
+
+    @classmethod
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
         raw = cls.with_defaults(raw)
         hub_config.require_values(raw, cls.ONLY_SUPPORTED)
-        known_keys = {*(field.name for field in fields(cls)), *cls.DEFAULTS, *cls.ONLY_SUPPORTED, *cls.OTHER_KEYS}
-        notices = hub_config.check_other_keys(raw, known_keys)
         scalars = hub_config.read_scalars(cls, raw, may_be_zero=("q_lora_rank", "qk_nope_head_dim", "n_shared_experts"))
         has_mtp, mtp_notices = _find_mtp_layer(raw, tensor_names)
         return cls(
             model_type=raw["model_type"],
             dtype=hub_config.read_dtype(raw),
-            rope=hub_config.read_whole_rope(raw),
-            notices=(*notices, *mtp_notices),
+            rope=hub_config.read_rope(raw),
+            notices=tuple(mtp_notices),
             **cls.read_layers(raw, has_mtp),
             **scalars,
         )

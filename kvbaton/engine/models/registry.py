@@ -1,8 +1,10 @@
 """The model families that can be served, by the `model_type` in their configs."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
+from kvbaton.engine.models import hub_config
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
@@ -23,8 +25,13 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 
 
 def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> ModelConfig:
+    """The keys that a family does not read are checked here, so that no family can skip that check."""
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "; `kvbaton convert` rewrites Llama models" if model_type == "llama" else ""
         raise ValueError(f"model_type is {model_type!r}, not one of {', '.join(FAMILIES)}{hint}")
-    return FAMILIES[model_type].from_hub(raw, tensor_names)
+    family = FAMILIES[model_type]
+    notices = hub_config.check_other_keys(raw, family.config_keys())
+    hub_config.check_rope_spellings(raw)
+    config = family.from_hub(raw, tensor_names)
+    return replace(config, notices=(*notices, *config.notices))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from kvbaton.engine import columns
@@ -31,6 +31,7 @@ _DSPARK_BLOCKS = 3
 _ONLY_SUPPORTED = {
     "hidden_act": "silu",
     "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
     "norm_topk_prob": True,
     "n_shared_experts": 1,
     "num_key_value_heads": 1,
@@ -68,6 +69,23 @@ _DEFAULTS = {
     "compress_rope_theta": 160000.0,
     "num_nextn_predict_layers": 1,
 }
+_OTHER_KEYS = (
+    # These are read into fields of other names.
+    "compress_ratios",
+    "compress_rates",
+    "compress_rate_csa",
+    "compress_rate_hca",
+    "layer_types",
+    "mlp_layer_types",
+    "partial_rotary_factor",
+    # These cannot change an answer. Each expert's own type says how it is stored.
+    "expert_dtype",
+    "router_jitter_noise",
+    "dspark_block_size",
+    "dspark_markov_rank",
+    "dspark_noise_token_id",
+    "dspark_target_layer_ids",
+)
 
 
 class LayerSpec(NamedTuple):
@@ -112,6 +130,10 @@ class DeepseekV4Config(ModelConfig):
     MAX_DRAFT_DEPTH: ClassVar[int] = min(_RING_SLACK, _NUM_SNAPSHOTS) - 2
 
     @classmethod
+    def config_keys(cls) -> set[str]:
+        return {*(field.name for field in fields(cls)), *_DEFAULTS, *_ONLY_SUPPORTED, *_OTHER_KEYS}
+
+    @classmethod
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
         raw = _DEFAULTS | {key: value for key, value in raw.items() if value is not None}
         hub_config.require_values(raw, _ONLY_SUPPORTED)
@@ -148,7 +170,7 @@ class DeepseekV4Config(ModelConfig):
         return len(self.layers) > self.num_hidden_layers
 
     def without_mtp(self) -> Self:
-        return replace(self, layers=self.layers[: self.num_hidden_layers], notices=())
+        return replace(self, layers=self.layers[: self.num_hidden_layers])
 
     @property
     def dense_context(self) -> int:
@@ -349,7 +371,13 @@ def _read_ropes(raw: dict[str, Any]) -> tuple[hub_config.RopeSettings, hub_confi
         window, compress = given["main"], given["compress"]
     else:
         window, compress = {}, {"attention_factor": 1.0} | given | {"rope_theta": raw["compress_rope_theta"]}
-    return (
-        hub_config.read_rope(raw | {"rope_scaling": None, "rope_parameters": window}),
-        hub_config.read_rope(raw | {"rope_scaling": None, "rope_parameters": compress}),
-    )
+    return _read_rope(raw, window), _read_rope(raw, compress)
+
+
+def _read_rope(raw: dict[str, Any], given: hub_config.RopeSettings) -> hub_config.RopeSettings:
+    """transformers repeats the rotated share of a head in each table's settings, where it must agree with the model."""
+    settings = dict(given)
+    share = settings.pop("partial_rotary_factor", None)
+    if share is not None and int(raw["head_dim"] * share) != raw["qk_rope_head_dim"]:
+        raise ValueError(f"RoPE's partial_rotary_factor is {share!r}, which disagrees with qk_rope_head_dim")
+    return hub_config.read_rope(raw | {"rope_scaling": None, "rope_parameters": settings})
