@@ -89,6 +89,10 @@ class BatchRunner:
         result = self._recorded(forward, num_recorded_rows, self.recorded_context(sequences))()
         return result[:num_rows] if num_recorded_rows > num_rows else result
 
+    def close(self) -> None:
+        """Frees the recorded passes, which refer back to this runner and keep their weights in memory."""
+        del self._recorded
+
     def num_recorded_rows(self, sequences: list[SequenceRows]) -> int:
         """With padding. It is 0 for a batch that is not recorded."""
         return self._padded(_count_rows(sequences))

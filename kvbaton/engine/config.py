@@ -8,6 +8,7 @@ from dataclasses import replace
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.distributed.degrees import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
+from kvbaton.engine.models import hub
 from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
@@ -34,7 +35,7 @@ class EngineConfig:
             raise ValueError("--model-path is missing")
         self.options = options
         self.backend = self._choose_backend()
-        self.checkpoints = {"target": self._open(options.model_path)}
+        self.checkpoints = {"target": self._open(hub.pin(options.model_path, options.revision))}
         self.model = self.checkpoints["target"].config
         self.speculative_algorithm = self._choose_speculative_algorithm()
         if options.speculative_draft_model_path:
@@ -212,17 +213,28 @@ class EngineConfig:
 
     def num_pool_pages(self, free_bytes: int) -> int:
         """How many pages to allocate. `free_bytes` is a rank's, measured before the weights are loaded."""
+        self.check_weights_fit(free_bytes)
         return min(self._num_pages_on(stage, free_bytes) for stage in self.stages)
+
+    def check_weights_fit(self, free_bytes: int) -> None:
+        budget = self._memory_budget(free_bytes)
+        if self.weight_bytes > budget:
+            raise ValueError(
+                f"the weights do not fit: they take {self.weight_bytes / 1e9:.3g} GB on a rank, which may use "
+                f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has; free some memory, run fewer "
+                "workers on this host, divide the model with --tp-size or --pp-size, or use --quantization int8"
+            )
+
+    def _memory_budget(self, free_bytes: int) -> float:
+        """Returns the bytes that a rank's weights and pool may take together."""
+        default_share = 1.0 if self.options.max_total_tokens else _DEFAULT_MEMORY_SHARE
+        return free_bytes * (self.options.mem_fraction_static or default_share)
 
     def _num_pages_on(self, stage: Stage, free_bytes: int) -> int:
         options = self.options
         page_bytes = len(self.layout.bytes_of(stage))
-        if options.max_total_tokens:
-            budget = free_bytes * (options.mem_fraction_static or 1.0)
-            required = cdiv(options.max_total_tokens, self.page_size)
-        else:
-            budget = free_bytes * (options.mem_fraction_static or _DEFAULT_MEMORY_SHARE)
-            required = _MIN_POOL_PAGES
+        budget = self._memory_budget(free_bytes)
+        required = cdiv(options.max_total_tokens, self.page_size) if options.max_total_tokens else _MIN_POOL_PAGES
         weight_bytes = self.stage_weight_bytes(stage)
         fitting = int(budget - weight_bytes) // page_bytes
         if fitting < required:

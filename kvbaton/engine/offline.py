@@ -1,8 +1,9 @@
 """The scheduler and the runner with no server: under `LLM`, for making training data, and as the tests' reference."""
 
 import itertools
+import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -13,10 +14,13 @@ from kvbaton.engine.grammar import ConvertVocabulary
 from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.loader import weights_digest
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.preflight import check_before_download
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.scheduler import Scheduler, StepOutcome
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams, Sequence
 from kvbaton.engine.weights import return_freed_memory
+
+log = logging.getLogger(__name__)
 
 Requests = Iterable[tuple[list[int], SamplingParams]]
 
@@ -35,6 +39,7 @@ class Answer:
 
 class Engine:
     def __init__(self, options: EngineOptions, convert_vocabulary: ConvertVocabulary = dict) -> None:
+        check_before_download([options])
         config = EngineConfig(options)
         self.eos_token_ids = config.checkpoints["target"].eos_token_ids
         self.runner = ModelRunner(config, convert_vocabulary=convert_vocabulary)
@@ -44,10 +49,17 @@ class Engine:
     def generate(self, requests: Requests, keep_going: bool = False) -> list[Answer]:
         return sorted(self.stream(requests, keep_going=keep_going), key=lambda answer: answer.index)
 
-    def stream(self, requests: Requests, hidden: bool = False, keep_going: bool = False) -> Iterator[Answer]:
+    def stream(
+        self,
+        requests: Requests,
+        hidden: bool = False,
+        keep_going: bool = False,
+        on_tokens: Callable[[int], None] | None = None,
+    ) -> Iterator[Answer]:
         """Answers, as they finish. No page holds hidden states, so requests for those share no pages.
 
         A request that fails raises ValueError, or with `keep_going` ends its own answer with that error.
+        `on_tokens` is told how many tokens each step has added to an answer.
         """
         answers = {}
         for index, (prompt, params) in enumerate(requests):
@@ -62,6 +74,8 @@ class Engine:
                 answer = answers[seq]
                 answer.tokens += result.tokens
                 answer.logprobs += result.logprobs
+                if on_tokens:
+                    on_tokens(len(result.tokens))
                 if result.tokens:
                     answer.drafts.append(result.drafts)
                 if hidden:
@@ -91,17 +105,26 @@ class Engine:
         self.runner.finish_steps()
         self.scheduler = Scheduler(self.runner.scheduler_config)
 
-    def update_weights(self, checkpoint: Checkpoint, in_place: bool) -> None:
-        """With no sequence running. In place, a failure leaves the engine without weights."""
+    def update_weights(self, checkpoint: Checkpoint, in_place: bool) -> bool:
+        """Returns whether the new weights differ from the old. No sequence may be running.
+
+        Weights that are refused change nothing. In place, a later failure leaves the engine without weights.
+        """
         runner = self.runner
         while self.scheduler.in_flight:
             self.step()
-        if runner.weights and (in_place or not runner.has_room_for(checkpoint, num_kept=1)):
-            runner.drop_weights(*runner.weights)
+        for notice in checkpoint.file_notices:
+            log.warning("update: %s", notice)
+        old_keys = list(runner.weights)
+        if old_keys and (in_place or not runner.has_room_for(checkpoint, num_kept=1)):
+            runner.load(checkpoint, only_read=True)
+            runner.drop_weights(*old_keys)
         loaded = runner.load(checkpoint)
-        runner.weights.clear()
+        if runner.weights:
+            runner.drop_weights(*old_keys)
         runner.add_weights(loaded.model, weights_digest(loaded.read_digests))
         return_freed_memory()
+        return list(runner.weights) != old_keys
 
     def step(self) -> StepOutcome:
         for admission in self.scheduler.admit():

@@ -130,7 +130,7 @@ class ModelRunner:
 
     def _log_notices(self) -> None:
         for owner, checkpoint in self.config.checkpoints.items():
-            for notice in checkpoint.config.notices if self.mesh.rank == 0 else ():
+            for notice in (*checkpoint.config.notices, *checkpoint.file_notices) if self.mesh.rank == 0 else ():
                 log.warning("%s model: %s", owner, notice)
 
     def _gather_digests(self, loaded: LoadedModel | None) -> LoadedDigests:
@@ -167,6 +167,9 @@ class ModelRunner:
 
     def add_weights(self, model: Model, weights_digest: str) -> None:
         """Weights that it already has are kept as they are, since a step may be using them."""
+        fingerprint = self.fingerprint_with(weights_digest)
+        if root_key(fingerprint) in self.weights:
+            return
         use_device(self.ops.device)
         max_sequences = self.config.options.max_running_requests
         max_rows = self.config.chunk_size + self.max_decode_rows
@@ -184,16 +187,15 @@ class ModelRunner:
             # routing. For the CPU's recorder it is the other way round.
             recording=(self.mesh.dp.size if self.sampled.on_device else self.config.num_shards) == 1,
         )
-        fingerprint = self.fingerprint_with(weights_digest)
         # Routed experts pass from stage to stage in tensors that grow with each layer.
         records_stage = self.sampled.on_device and not self.config.options.enable_return_routed_experts
         stage = RecordedStage(model, batch_runner, self.stage) if records_stage and self.mesh.pp.size > 1 else None
         weights = Weights(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner), stage)
-        self.weights.setdefault(root_key(fingerprint), weights)
+        self.weights[root_key(fingerprint)] = weights
 
     def drop_weights(self, key: bytes) -> None:
         """No step may be using them."""
-        del self.weights[key]
+        self.weights.pop(key).batch_runner.close()
         return_freed_memory()
 
     def _make_drafter(self, model: Model, batch_runner: BatchRunner) -> Drafter:

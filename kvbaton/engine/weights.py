@@ -1,7 +1,6 @@
 """One set of weights in memory. A runner has two while an update takes over."""
 
 import ctypes
-import gc
 from typing import NamedTuple
 
 import torch
@@ -43,6 +42,10 @@ class KeepNothing:
 
 
 def return_freed_memory() -> None:
-    gc.collect()  # a recorded pass and its runner refer to each other
+    """Gives freed memory back to the system.
+
+    It collects no garbage, since a full collection holds the GIL for so long that peers would miss this worker's
+    heartbeats. So weights must be in no reference cycle when they are dropped.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep it
         trim(0)

@@ -1,18 +1,16 @@
 """Finds a checkpoint and checks it against its config, from the file headers alone. Imports no torch."""
 
-import json
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from kvbaton.engine.models import hub
 from kvbaton.engine.models.eos import read_eos_token_ids
 from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.quantization_config import check_quantization
+from kvbaton.engine.models.quantization_config import MODELOPT_FILE, check_modelopt_file, check_quantization
 from kvbaton.engine.models.registry import parse_config
+from kvbaton.engine.models.weight_files import Headers, fetch_weight_files, read_headers, read_json, take_from_others
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv
 
@@ -29,7 +27,8 @@ TEXT_FILES = (
     "encoding/encoding_dsv32.py",
     "encoding/encoding_dsv4.py",
 )
-WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 _FLOATS = ("F32", "BF16", "F16")
 _FP8 = "F8_E4M3"
 _FP4_PAIRS = ("I8", "U8")
@@ -37,30 +36,16 @@ _E8M0 = "F8_E8M0"  # a power of two
 SCALE_SUFFIX = "_scale_inv"
 
 
-class TensorHeader(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     config: ModelConfig
-    headers: dict[str, TensorHeader] | None  # a tensor that has none is seeded and random
+    headers: Headers | None  # a tensor that has none is seeded and random
     eos_token_ids: tuple[int, ...]
     fp8_weights: frozenset[str]  # those that are e4m3, each with its scales beside it
     fp4_weights: frozenset[str]  # those that are MXFP4, likewise
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is not a JSON object")
-    return content
+    file_notices: tuple[str, ...] = ()  # about weight files that were left out, or only partly read
+    must_be_finite: bool = False  # an update with NaN or infinity is refused, so that it cannot replace good weights
 
 
 def read_text_files(folder: Path) -> dict[str, bytes]:
@@ -75,78 +60,46 @@ def write_text_files(folder: Path, files: dict[str, bytes]) -> None:
         (folder / name).write_bytes(files[name])
 
 
-def fetch(model: str, *patterns: str, revision: str | None = None) -> Path:
-    """A folder as it is, or those files of a hub id."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        raise ValueError(f"{model} is neither a folder nor a hub id (owner/name)")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub's client has no common base for its errors
-        raise ValueError(f"{model} is not a folder, and the hub did not serve it: {error}") from None
-
-
-def _read_file_headers(file: Path) -> dict[str, TensorHeader]:
-    try:
-        with safe_open(file, "numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            return {name: TensorHeader(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-    except SafetensorError as error:
-        raise ValueError(f"{file} is damaged: {error}") from None
+def fetch_config(model: str) -> tuple[Path, dict[str, Any]]:
+    """Fetches every file but the weights, and returns the folder and the content of its `config.json`."""
+    folder = hub.fetch(model, "config.json", MODELOPT_FILE, _ADAPTER_CONFIG, *TEXT_FILES)
+    for name in _ADAPTER_FILES:
+        if (folder / name).exists():
+            raise ValueError(
+                f"{model} has a PEFT adapter ({name}), which is not supported; "
+                "merge it into the weights with merge_and_unload, and save them in a folder of their own"
+            )
+    if (folder / MODELOPT_FILE).exists():
+        check_modelopt_file(model, read_json(folder / MODELOPT_FILE))
+    return folder, read_json(folder / "config.json")
 
 
-def read_headers(folder: Path) -> dict[str, TensorHeader]:
-    """Of the files in the index, or of all if there is none."""
-    index = folder / "model.safetensors.index.json"
-    weight_map = read_json(index).get("weight_map", {}) if index.exists() else {}
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise ValueError(f"{index} does not map tensors to files")
-    files = [folder / name for name in set(weight_map.values())] or folder.glob("*.safetensors")
-    tensors: dict[str, TensorHeader] = {}
-    for file in sorted(files):
-        tensors |= _read_file_headers(file)
-    if not tensors:
-        raise ValueError(f"{folder} has no .safetensors files (--load-format dummy runs without)")
-    return tensors
+def draft_weight_names(config: ModelConfig) -> set[str]:
+    """Returns the names of the MTP layer's tensors, without those of their scales."""
+    return config.tensors.keys() - config.without_mtp().tensors.keys()
 
 
-def _read_unindexed(
-    folder: Path, indexed: dict[str, TensorHeader], config: ModelConfig
-) -> tuple[dict[str, TensorHeader], list[str]]:
-    """Tensors that the index lacks, from files beside it, and notices. Quantizers leave `mtp.safetensors` so."""
-    missing = config.tensors.keys() - indexed.keys()
-    tensors: dict[str, TensorHeader] = {}
-    notices = []
-    for file in sorted(set(folder.glob("*.safetensors")) - {header.file for header in indexed.values()}):
-        try:
-            found = _read_file_headers(file)
-        except (ValueError, OSError) as error:  # it may be no part of the model
-            notices.append(f"skipped a file that is not in the index: {error}")
-            continue
-        wanted = missing & found.keys()
-        if twice := wanted & tensors.keys():
-            raise ValueError(f"{min(twice)} is in both {tensors[min(twice)].file} and {file}, and not in the index")
-        if wanted:
-            notices.append(f"{file.name} is not in the index, but has tensors that the index lacks, so it is loaded")
-            tensors = found | tensors
-    return tensors, notices
+def find_tensors(model: str, config: ModelConfig) -> tuple[Headers, tuple[str, ...]]:
+    """Returns the tensors that transformers would load, and notices about the folder's other weight files.
+
+    Quantizers leave the MTP layer in a file that the index does not list, so that layer alone may come from any file.
+    """
+    files = fetch_weight_files(model)
+    headers = read_headers(files)
+    lacking = draft_weight_names(config) - headers.keys()
+    scales = {scale for name in lacking for scale in _scale_spellings(name)}
+    draft_headers, notices = take_from_others(files, lacking | scales)
+    return headers | draft_headers, tuple(notices)
 
 
-def find_tensors(model: str, config: ModelConfig) -> tuple[dict[str, TensorHeader], list[str]]:
-    """With notices."""
-    folder = fetch(model, *WEIGHT_FILES)
-    indexed = read_headers(folder)
-    unindexed, notices = _read_unindexed(folder, indexed, config)
-    return unindexed | indexed, notices
+def _scale_spellings(weight: str) -> list[str]:
+    """Returns the names that DeepSeek-V3, compressed-tensors and DeepSeek-V4 give a weight's block scales."""
+    return [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
 
 
-def scale_name(weight: str, headers: dict[str, TensorHeader] | None) -> str:
-    """The tensor with a quantized weight's block scales, as DeepSeek-V3, compressed-tensors or DeepSeek-V4 names it."""
-    names = [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
+def scale_name(weight: str, headers: Headers | None) -> str:
+    """Returns the name of the tensor that has a quantized weight's block scales."""
+    names = _scale_spellings(weight)
     return next((name for name in names if headers and name in headers), names[0])
 
 
@@ -154,9 +107,7 @@ def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(cdiv(size, FP8_BLOCK) for size in shape)
 
 
-def check_headers(
-    model: str, config: ModelConfig, headers: dict[str, TensorHeader]
-) -> tuple[frozenset[str], frozenset[str]]:
+def check_headers(model: str, config: ModelConfig, headers: Headers) -> tuple[frozenset[str], frozenset[str]]:
     """Returns the FP8 and the FP4 weights. Each tensor's own type says so: configs' skip lists are unreliable."""
 
     def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:
@@ -191,8 +142,8 @@ def check_headers(
 
 
 def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
-    folder = fetch(model, "config.json", *TEXT_FILES)
-    raw = read_json(folder / "config.json")
+    model = hub.pin(model)
+    folder, raw = fetch_config(model)
     try:  # before any weights are downloaded
         config = parse_config(raw)
         is_fp8 = check_quantization(raw.get("quantization_config"))
@@ -207,5 +158,4 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
         return Checkpoint(folder, config, None, eos_token_ids, fp8_weights - fp4_weights, fp4_weights)
     headers, notices = find_tensors(model, config)
     config = parse_config(raw, headers.keys())
-    config = replace(config, notices=(*config.notices, *notices))
-    return Checkpoint(folder, config, headers, eos_token_ids, *check_headers(model, config, headers))
+    return Checkpoint(folder, config, headers, eos_token_ids, *check_headers(model, config, headers), notices)

@@ -52,6 +52,16 @@ def dummy_stored_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
     return (tensor / _DUMMY_FP8_SCALE).to(FP8) if name in checkpoint.fp8_weights else tensor
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    """Neither 8-bit float has an infinity, and their NaN has every bit set, apart from a sign."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    if tensor.itemsize == 1:
+        nan = 0x7F if tensor.dtype == FP8 else 0xFF
+        return int((tensor.view(torch.uint8) & nan).max()) != nan
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())  # a NaN makes both of them NaN
+
+
 def weights_digest(read_digests: list[int]) -> str:
     """Of all that any rank has read, so it is the same for any number of ranks."""
     return digest(repr(sorted(set(read_digests))).encode(), size=8).hex()
@@ -162,6 +172,8 @@ class WeightLoader:
         else:
             tensor = self._open(self._headers[name].file).get_slice(name)[region or slice(None)].contiguous()
             self._bytes_since_open += tensor.nbytes
+            if self._checkpoint.must_be_finite and not _is_finite(tensor):
+                raise ValueError(f"{name} has NaN or infinity in it")
         bounds = [(part.start, part.stop) for part in region]
         checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)

@@ -1,10 +1,11 @@
-"""A config's `quantization_config`. Weights may be FP8 with block scales; activations are never rounded."""
+"""Tells from a checkpoint's configs how its weights are quantized, and refuses the schemes that cannot be served."""
 
 from typing import Any
 
 from kvbaton.engine.models.hub_config import require_values
 from kvbaton.kernels.ops import FP8_BLOCK
 
+MODELOPT_FILE = "hf_quant_config.json"  # NVIDIA's ModelOpt may name its scheme only there
 _BLOCK = [FP8_BLOCK, FP8_BLOCK]
 _COMPRESSED_WEIGHTS = {
     "type": "float",
@@ -20,9 +21,10 @@ def check_quantization(settings: Any) -> bool:
     if not settings:
         return False
     try:
-        method = settings.get("quant_method") or settings.get("quant_algo")
+        _check_modelopt_keys(settings)
+        method = settings.get("quant_method")
         if method == "fp8":
-            require_values(settings, {"fmt": "e4m3", "weight_block_size": _BLOCK})
+            _check_fp8(settings)
         elif method == "compressed-tensors":
             _check_compressed_tensors(settings)
         else:
@@ -32,6 +34,37 @@ def check_quantization(settings: Any) -> bool:
     except ValueError as error:
         raise ValueError(f"quantization_config: {error}") from None
     return True
+
+
+def check_modelopt_file(model: str, content: dict[str, Any]) -> None:
+    try:
+        _check_modelopt_keys(content.get("quantization", content))
+    except AttributeError:
+        raise ValueError(
+            f"{model}: {MODELOPT_FILE} is malformed: quantization and its layers must be objects"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{model}: {MODELOPT_FILE}: {error}") from None
+
+
+def _check_modelopt_keys(settings: dict[str, Any]) -> None:
+    """ModelOpt names a scheme for the whole model, for the experts or for each layer, and may leave `fp8` beside it."""
+    for group in (settings, *(settings.get("quantized_layers") or {}).values()):
+        for key in ("quant_algo", "moe_quant_algo"):
+            if group.get(key) not in (None, "FP8_BLOCK_SCALES", "MIXED_PRECISION"):
+                raise ValueError(f"{key} is {group[key]!r}, which is not supported; use the FP8 or bfloat16 checkpoint")
+
+
+def _check_fp8(settings: dict[str, Any]) -> None:
+    """In vLLM's format, which always has `activation_scheme`, no block size means one scale for each tensor.
+
+    Only transformers reads a config that has neither key, and it assumes our blocks.
+    """
+    if "activation_scheme" in settings and settings.get("weight_block_size") is None:
+        raise ValueError(
+            f"weight_block_size is missing, which means one scale for each tensor, and only {_BLOCK} is supported"
+        )
+    require_values(settings, {"fmt": "e4m3", "weight_block_size": _BLOCK})
 
 
 def _check_compressed_tensors(settings: dict[str, Any]) -> None:

@@ -15,6 +15,12 @@ class Refusal(NamedTuple):
     reason: str
 
 
+def changed_weights(ledger: Ledger | None) -> bool:
+    """Whether the update that has just succeeded brought other weights than those that were being served."""
+    assert ledger is not None
+    return ledger.current.root_key != ledger.superseded[-1].root_key
+
+
 class WeightUpdate:
     """Two phases, so that a checkpoint which any worker refuses changes nothing on the others.
 

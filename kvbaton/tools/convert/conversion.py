@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from kvbaton.engine.models.checkpoint import read_json, read_text_files, write_text_files
+from kvbaton.engine.models.checkpoint import read_text_files, write_text_files
+from kvbaton.engine.models.weight_files import read_json
 from kvbaton.tools.convert import mla
 from kvbaton.tools.convert.compress import Survey, compressed, ladder, survey
 from kvbaton.tools.convert.fitted import Fitted
 from kvbaton.tools.convert.llama import Llama, Tensors
 from kvbaton.tools.convert.quality import compare
+from kvbaton.tools.convert.saving import save_tensors
 from kvbaton.tools.sample_text import sample_text
 
 FORMAT = 1
@@ -153,12 +154,12 @@ def convert(
         regression = fitted.regressions[index] if index_topk and fitted.regressions is not None else None
         rewritten = kept | mla.attention_tensors(factors, regression, dtype)
         tensors |= {f"model.layers.{index}.{name}": tensor.contiguous() for name, tensor in rewritten.items()}
-    origin = str(llama.folder.resolve()) if Path(source).expanduser().is_dir() else source
+    origin = str(llama.folder.resolve()) if Path(source).expanduser().is_dir() else llama.source
     config = _config(llama, factors, speeds, fitted, index_topk) | {
         "kvbaton": {"format": FORMAT, "source": origin, "widths": widths}
     }
     with _replacing(output) as folder:
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        save_tensors(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         write_text_files(folder, read_text_files(llama.folder))
     if widths:

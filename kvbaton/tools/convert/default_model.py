@@ -6,13 +6,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kvbaton.paths import cache_folder
+from kvbaton.paths import cache_folder, require_disk_space
 
 log = logging.getLogger(__name__)
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the fitted tensors are for these weights alone
 FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
+_FIRST_START_BYTES = 750_000_000  # the download, the conversion and the kernels, which usually share a disk
 
 
 def folder() -> Path:
@@ -26,6 +27,8 @@ def prepare() -> bool:
     target = folder()
     if (target / "config.json").exists():
         return False
+    purpose = "the first start, which converts the default model,"
+    require_disk_space(cache_folder(), _FIRST_START_BYTES, purpose, "set XDG_CACHE_HOME to another folder")
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.parent / ".first-start.lock"):
         if (target / "config.json").exists():

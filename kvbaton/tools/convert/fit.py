@@ -10,14 +10,15 @@ from torch.nn.functional import hardshrink, mse_loss
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from kvbaton.engine.models.checkpoint import read_json
+from kvbaton.engine.models.weight_files import read_json
+from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.conversion import convert, converted_settings
 from kvbaton.tools.convert.corpus import Conversation, collect
 from kvbaton.tools.convert.fitted import Fitted
 from kvbaton.tools.convert.llama import Llama, Tensors, ridge, rms_norm
 
 _BATCH_TOKENS = 1536
-_HELD_OUT = 48  # conversations
+_MAX_HELD_OUT = 48  # conversations; of fewer than 240, a fifth
 _MUON_RATE, _ADAM_RATE = 2e-3, 3e-3
 _REGRESSION_WEIGHT = 1.0
 
@@ -135,13 +136,14 @@ def fit(model: Path, tokens: int, epochs: int, vocabulary: int, threads: int | N
     data = collect(model, tokens, threads, keep)
     draft = Draft(llama, vocabulary)
     torch.set_flush_denormal(True)  # sharp attention makes them too
-    agreement = train(draft, data[_HELD_OUT:], data[:_HELD_OUT], epochs)
+    num_held_out = min(_MAX_HELD_OUT, cdiv(len(data), 5))
+    agreement = train(draft, data[num_held_out:], data[:num_held_out], epochs)
     torch.set_flush_denormal(False)
     command = f"kvbaton fit --tokens {tokens} --epochs {epochs} --draft-vocab-size {vocabulary}"
     mtp = {name: weight.detach().to(llama.embedding.dtype) for name, weight in draft.tensors().items()}
     fitted = Fitted(mtp, vocabulary, note=f"Fitted to {settings['source']}, on its own answers, by: {command}")
     index_topk = read_json(model / "config.json").get("index_topk")
-    convert(settings["source"], model, index_topk, fitted, widths=settings.get("widths"))
+    convert(llama.source, model, index_topk, fitted, widths=settings.get("widths"))
     fitted.save(model / "fitted.tensors")
     print(f"The MTP layer agrees with the model on {agreement:.1%} of held-out tokens.")
     print(f"It is in {model}; `kvbaton convert --fitted {model / 'fitted.tensors'}` puts it in another conversion.")

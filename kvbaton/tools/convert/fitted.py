@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from kvbaton.tools.convert.llama import Tensors, with_prefix
+from kvbaton.tools.convert.saving import save_tensors
 
 FORMAT = 1
 
@@ -24,7 +25,7 @@ class Fitted:
         if self.regressions is not None:
             tensors["regressions"] = self.regressions
         metadata = {"kvbaton_fitted": str(FORMAT), "draft_vocab_size": str(self.draft_vocab_size), "note": self.note}
-        save_file(tensors, path, metadata)
+        save_tensors(tensors, path, metadata)
 
     @classmethod
     def load(cls, path: Path) -> "Fitted":

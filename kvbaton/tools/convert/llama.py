@@ -1,7 +1,7 @@
 """A Llama-architecture model as the converter sees it, and what can be measured by running it on some text."""
 
+import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
-from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_headers, read_json
+from kvbaton.engine.models import hub
+from kvbaton.engine.models.checkpoint import fetch_config
+from kvbaton.engine.models.weight_files import fetch_weight_files, read_headers, take_from_others
 from kvbaton.tools.convert import default_model
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 WINDOW = 1024  # tokens per calibration passage
@@ -34,23 +38,25 @@ def ridge(x: Tensor, y: Tensor, strength: float = 1e-3) -> Tensor:
 
 class Llama:
     def __init__(self, source: str) -> None:
-        self.source = source
-        revision = default_model.REVISION if source == default_model.SOURCE else None
-        raw = read_json(fetch(source, "config.json", revision=revision) / "config.json")
+        is_default = source == default_model.SOURCE and hub.is_hub_id(source)
+        self.source = hub.pin(source, default_model.REVISION if is_default else None)
+        self.folder, raw = fetch_config(self.source)
         if raw.get("model_type") != "llama":
             raise ValueError(f"{source}: model_type is {raw.get('model_type')!r}, and only llama can be converted")
         for key in ("attention_bias", "mlp_bias", "quantization_config"):
             if raw.get(key):
                 raise ValueError(f"{source}: {key} is set, which cannot be converted")
-        patterns = ("config.json", "*.safetensors", "*.safetensors.index.json", *TEXT_FILES)
-        self.folder: Path = fetch(source, *patterns, revision=revision)
         self.config: Any = AutoConfig.from_pretrained(self.folder, attn_implementation="sdpa")
         self.rotary = LlamaRotaryEmbedding(self.config)
         if self.rotary.rope_type not in ("default", "linear", "llama3"):
             raise ValueError(f"{source}: {self.rotary.rope_type} RoPE cannot be converted")
+        files = fetch_weight_files(self.source)
         self.tensors: Tensors = {}
-        for file in {stored.file for stored in read_headers(self.folder).values()}:
+        for file in {stored.file for stored in read_headers(files).values()}:
             self.tensors |= load_file(file)
+        _, notices = take_from_others(files, wanted=())
+        for notice in notices:
+            log.warning("%s", notice)
         self.layers = [with_prefix(self.tensors, f"model.layers.{i}.") for i in range(self.config.num_hidden_layers)]
         self.embedding = self.tensors["model.embed_tokens.weight"]
 

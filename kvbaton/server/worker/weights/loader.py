@@ -19,7 +19,7 @@ from kvbaton.server.worker.ranks.group import RankGroup
 
 log = logging.getLogger(__name__)
 
-_COPY_NAME = re.compile(r"update-(\d+)-[0-9a-f]{32}")  # its ledger's serial, and its id
+_COPY_NAME = re.compile(r"update-(\d+)-([0-9a-f]{32})")  # its ledger's serial, and its id
 
 
 class UpdateLoader:
@@ -41,12 +41,14 @@ class UpdateLoader:
     def _check(self, source: WeightSource, update: Update | None) -> events.WeightsChecked:
         served = self._runner.config.checkpoints["target"]
         checkpoint, checked = open_update(served, source)
+        for notice in checkpoint.file_notices:
+            log.warning("update: %s", notice)
         fits_beside = self._runner.has_room_for(checkpoint, num_kept=1) and not self._in_place
         if not fits_beside and not self._runner.has_room_for(checkpoint, num_kept=0):
             raise ValueError(f"{source.path} does not fit beside the pool, even in place of the present weights")
         if update and self._copy_dir:
             copy = self._copy_dir / f"update-{update.serial}-{update.id}"
-            copy_checkpoint(source.path, copy)
+            copy_checkpoint(checked.path, copy)
             _, checked = open_update(served, source._replace(path=str(copy)))
         return events.WeightsChecked(checked, fits_beside)
 
@@ -56,9 +58,11 @@ class UpdateLoader:
         log.info("%s %r in %.1f s", "read" if only_read else "loaded", source.path, time.monotonic() - began)
         return events.WeightsLoaded(digest, root_key(self._runner.fingerprint_with(digest)))
 
-    def remove_old_copies(self, ledger: Ledger) -> None:
-        """Workers may share the folder, so a copy for a later ledger may be another's work in progress."""
+    def remove_old_copies(self, ledger: Ledger, refused_update_id: str = "") -> None:
+        """Workers may share the folder, so any other copy for a later ledger may be another's work in progress."""
         for copy in self._copy_dir.glob("*") if self._copy_dir else ():
             name = _COPY_NAME.fullmatch(copy.name)
-            if name and int(name[1]) <= ledger.serial and str(copy) not in (ledger.current.source or ()):
+            if name is None or str(copy) in (ledger.current.source or ()):
+                continue
+            if int(name[1]) <= ledger.serial or name[2] == refused_update_id:
                 shutil.rmtree(copy, ignore_errors=True)

@@ -1,0 +1,132 @@
+"""Decides which of a folder's files hold the weights, as transformers does, and reads their headers.
+
+`save_pretrained` can leave an earlier save's files beside its own, so a folder may have two copies of a tensor.
+"""
+
+import glob
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from kvbaton.engine.models import hub
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_SUFFIX = ".safetensors.index.json"
+_INDEX_FILE = f"model{_INDEX_SUFFIX}"
+
+
+class TensorHeader(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Headers = dict[str, TensorHeader]
+
+
+class WeightFiles(NamedTuple):
+    folder: Path
+    index_file: Path | None  # the one that was followed
+    chosen: list[Path]
+    others: list[Path]  # the folder's other safetensors files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is not a JSON object")
+    return content
+
+
+def fetch_weight_files(model: str) -> WeightFiles:
+    """Returns the files of a folder or a pinned hub id, whose config has been fetched already."""
+    folder = hub.fetch(model, "*.safetensors", f"*{_INDEX_SUFFIX}", ignore=["*/*"])
+    present = sorted(folder.glob("*.safetensors"))
+    entry = _entry_file(folder)
+    index = None
+    if entry is None:  # transformers would give up, but vLLM and SGLang take files of any name
+        chosen = present
+    elif entry.name.endswith(_INDEX_SUFFIX):
+        index = entry
+        chosen = _fetch_shards(model, index)
+    else:
+        chosen = [entry]
+    return WeightFiles(folder, index, chosen, [file for file in present if file not in chosen])
+
+
+def _entry_file(folder: Path) -> Path | None:
+    """Returns the weights file or the index that transformers would open."""
+    config = folder / "config.json"
+    named = read_json(config).get("transformers_weights") if config.exists() else None
+    if named is None:
+        return next((folder / name for name in (_SINGLE_FILE, _INDEX_FILE) if (folder / name).exists()), None)
+    for file in (*folder.glob("*.safetensors"), *folder.glob(f"*{_INDEX_SUFFIX}")):
+        if file.name == named:
+            return file
+    raise ValueError(f"transformers_weights is {named!r}, and {folder} has no such safetensors file or index")
+
+
+def _fetch_shards(model: str, index: Path) -> list[Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise ValueError(f"{index} does not map tensors to files")
+    names = sorted(set(weight_map.values()))
+    if in_subfolders := [glob.escape(name) for name in names if "/" in name]:
+        hub.fetch(model, *in_subfolders)
+    return [index.parent / name for name in names]
+
+
+def read_headers(files: WeightFiles) -> Headers:
+    """Returns all the tensors of the chosen files."""
+    headers: Headers = {}
+    for file in files.chosen:
+        if files.index_file and not file.is_file():
+            raise ValueError(f"{files.index_file} names {file.name}, which is missing")
+        _add_once(headers, _read_file_headers(file))
+    if not headers:
+        raise ValueError(f"{files.folder} has no .safetensors files (--load-format dummy runs without)")
+    return headers
+
+
+def take_from_others(files: WeightFiles, wanted: Collection[str]) -> tuple[Headers, list[str]]:
+    """Looks for the wanted tensors in the files that were not chosen. Returns them, and notices about those files."""
+    headers: Headers = {}
+    notices = []
+    unused = []
+    for file in files.others:
+        try:
+            found = {name: header for name, header in _read_file_headers(file).items() if name in wanted}
+        except (ValueError, OSError) as error:  # it may be no part of the model
+            notices.append(f"skipped a file that is not in the index: {error}")
+            continue
+        _add_once(headers, found)
+        if found:
+            notices.append(f"{file.name} is not in the index, and only its part of the MTP layer is loaded")
+        else:
+            unused.append(file.name)
+    if unused:
+        entry = files.index_file or files.chosen[0]
+        notices.append(f"the weights come from {entry}, as in transformers, and not from {', '.join(unused)}")
+    return headers, notices
+
+
+def _add_once(headers: Headers, more: Headers) -> None:
+    if twice := headers.keys() & more.keys():
+        name = min(twice)
+        raise ValueError(f"{name} is in both {headers[name].file} and {more[name].file}; remove the stale one")
+    headers.update(more)
+
+
+def _read_file_headers(file: Path) -> Headers:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            return {name: TensorHeader(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
