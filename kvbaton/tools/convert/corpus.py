@@ -1,13 +1,14 @@
 """Training data for the MTP layer: conversations that the model writes with itself, and its hidden states on them."""
 
+import itertools
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoTokenizer
@@ -15,9 +16,13 @@ from transformers import AutoTokenizer
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sequence import SamplingParams
+from kvbaton.rounding import cdiv
+from kvbaton.tools.convert.saving import save_tensors
 
-_ROUND = 128  # conversations per file
+_MAX_ROUND = 128  # conversations per file
+_MIN_CONVERSATIONS = 8  # a small corpus has shorter answers, so that some of them can be held out
 _QUESTION_TOKENS, _ANSWER_TOKENS = 40, 200
+_MIN_ANSWER_TOKENS = 2
 # The model finishes each opening into a question of its own.
 _OPENINGS = (
     "What is", "What are", "What would", "What should I", "How do I", "How does", "How can", "How many", "Why do",
@@ -44,44 +49,75 @@ def chat_tokens(tokenizer: Any, text: str, open_ended: bool = False) -> list[int
     return list(tokenizer.apply_chat_template([{"role": "user", "content": text}], return_dict=False, **ending))
 
 
-def _round(engine: Engine, tokenizer: Any, eos: tuple[int, ...], seed: str) -> Iterator[Conversation]:
+def _round(
+    engine: Engine, tokenizer: Any, seed: str, size: int, answer_tokens: int, on_tokens: Callable[[int], None]
+) -> Iterator[Conversation]:
+    """Generates `size` conversations, whose answers have at most `answer_tokens` each."""
+    eos = engine.eos_token_ids
     rng = random.Random(seed)
 
     def params(tokens: int, temperature: float) -> SamplingParams:
-        return SamplingParams(tokens, 2, temperature, min_p=0.02, seed=rng.getrandbits(63), stop_token_ids=eos)
+        return SamplingParams(
+            tokens, _MIN_ANSWER_TOKENS, temperature, min_p=0.02, seed=rng.getrandbits(63), stop_token_ids=eos
+        )
 
-    openings = rng.choices(_OPENINGS, k=_ROUND)
+    openings = rng.choices(_OPENINGS, k=size)
     asked = engine.generate((chat_tokens(tokenizer, text, True), params(_QUESTION_TOKENS, 1.0)) for text in openings)
     prompts = []
     for opening, rest in zip(openings, asked, strict=True):
         question = opening + tokenizer.decode(rest.tokens, skip_special_tokens=True)
         end = max(question.rfind(mark) for mark in ".?!") if rest.finish_reason == "length" else -1
         prompts.append(chat_tokens(tokenizer, question[: end + 1] or question))
-    requests = [(prompt, params(_ANSWER_TOKENS, rng.choice([0, 0.5, 0.8]))) for prompt in prompts]
-    for answer in engine.stream(requests, hidden=True):
+    requests = [(prompt, params(answer_tokens, rng.choice([0, 0.5, 0.8]))) for prompt in prompts]
+    for answer in engine.stream(requests, hidden=True, on_tokens=on_tokens):
         prompt = prompts[answer.index]
         yield Conversation(torch.tensor(prompt + answer.tokens), torch.cat(answer.hidden).bfloat16(), len(prompt))
 
 
+def _save_round(conversations: Iterator[Conversation], path: Path) -> None:
+    parts = {
+        f"{number}.{name}": torch.as_tensor(value)
+        for number, conversation in enumerate(conversations)
+        for name, value in conversation._asdict().items()
+    }
+    partial = path.with_suffix(".partial")
+    save_tensors(parts, partial)
+    partial.rename(path)
+
+
+def _load_round(path: Path) -> list[Conversation]:
+    parts = load_file(path)
+    return [
+        Conversation(parts[f"{number}.tokens"], parts[f"{number}.hidden"], int(parts[f"{number}.answer_start"]))
+        for number in range(len(parts) // len(Conversation._fields))
+    ]
+
+
 def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) -> list[Conversation]:
-    """Conversations with at least `tokens` of answers. Rounds already in the folder `keep` are not made again."""
+    """Returns conversations whose answers have `tokens` in all, or up to one answer more.
+
+    Rounds that are already in the folder `keep` are used whole, and are not made again.
+    """
     options = EngineOptions(str(model), threads=threads, page_size=8, speculative_algorithm="none")
     engine, tokenizer = Engine(options), AutoTokenizer.from_pretrained(model)
+    tokens = max(tokens, _MIN_CONVERSATIONS * _MIN_ANSWER_TOKENS)
+    answer_tokens = min(_ANSWER_TOKENS, tokens // _MIN_CONVERSATIONS)
     conversations: list[Conversation] = []
     with tempfile.TemporaryDirectory() as scratch, tqdm(desc="Generating", total=tokens, unit="token") as progress:
-        folder, done = keep or Path(scratch), 0
+
+        def advance(count: int) -> None:
+            progress.update(min(count, tokens - progress.n))
+
+        folder = keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
+        paths = (folder / f"round-{number}.safetensors" for number in itertools.count())
+        done = 0
         while done < tokens:
-            path = folder / f"round-{len(conversations) // _ROUND}.safetensors"
+            path = next(paths)
             if not path.exists():
-                made = _round(engine, tokenizer, engine.eos_token_ids, path.name)
-                parts = {f"{i}.{k}": torch.as_tensor(v) for i, c in enumerate(made) for k, v in c._asdict().items()}
-                save_file(parts, path.with_suffix(".partial"))
-                path.with_suffix(".partial").rename(path)
-            parts = load_file(path)
-            for i in range(_ROUND):
-                start = int(parts[f"{i}.answer_start"])
-                conversations.append(Conversation(parts[f"{i}.tokens"], parts[f"{i}.hidden"], start))
-                done += len(conversations[-1].tokens) - start
-            progress.update(min(done, tokens) - progress.n)
+                size = min(_MAX_ROUND, cdiv(tokens - done, answer_tokens))
+                _save_round(_round(engine, tokenizer, path.name, size, answer_tokens, advance), path)
+            conversations += _load_round(path)
+            done = sum(len(each.tokens) - each.answer_start for each in conversations)
+            advance(done - progress.n)
     return conversations
