@@ -11,8 +11,11 @@ FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engin
 	tests/engine/models/test_families.py tests/engine/models/test_oracle.py tests/server/test_simulation.py \
 	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py \
 	tests/engine/test_fairness.py tests/server/router/test_dispatcher.py
+# These use each dependency, and compare with no oracle that an older version of it would lack.
+LOWEST_TESTS := tests/release tests/text tests/llm tests/server/api tests/server/protocol tests/server/test_traces.py \
+	tests/transport tests/cli/test_flags.py
 
-.PHONY: serve test test-fast lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
+.PHONY: serve test test-fast test-lowest lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
@@ -49,6 +52,17 @@ test-fast:
 pytest-fast: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet --numprocesses 2 -m 'not slow' $(FAST_TESTS) $(ARGS)
 
+# Every dependency is pinned to its lower bound in pyproject.toml.
+$(VENV)-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	sed '1,/^dependencies/d' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/lowest.txt
+	$(@D)/bin/pip install --no-compile --constraint $(@D)/lowest.txt $(TORCH_INDEX) torch
+	$(@D)/bin/pip install --no-compile --constraint $(@D)/lowest.txt --editable '.[test]'
+	touch $@
+
+test-lowest: programs $(VENV)-lowest/.installed
+	$(VENV)-lowest/bin/pytest --quiet --numprocesses 2 --dist loadfile -m 'not slow' $(LOWEST_TESTS) $(ARGS)
+
 programs:
 	tests/support/install-programs.sh
 
@@ -70,16 +84,8 @@ install-check: $(VENV)/.installed-test
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-scale: $(VENV)/.installed $(VENV)-release/.installed
-	$(BIN)/python -m benchmarks.scale --release $(VENV)-release/bin/kvbaton $(ARGS)
-
-# The release that the router is compared with, as its users have it: with its own dependencies only.
-$(VENV)-release/.installed:
-	$(PYTHON) -m venv $(@D)
-	git archive --output $(@D)/source.tar.gz e9b7f7f
-	$(@D)/bin/pip install --no-compile --constraint constraints.txt $(TORCH_INDEX) torch
-	$(@D)/bin/pip install --no-compile --constraint constraints.txt $(@D)/source.tar.gz
-	touch $@
+bench-scale: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 $(VENV)-kubernetes/.installed:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
