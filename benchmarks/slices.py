@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from benchmarks import v4_slice
 from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
-from kvbaton.engine.models.checkpoint import TEXT_FILES, fetch, read_text_files, write_text_files
+from kvbaton.engine.models.checkpoint import TEXT_FILES, read_text_files, write_text_files
+from kvbaton.engine.models.hub import fetch
 from kvbaton.engine.models.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.index import screens
@@ -72,7 +73,7 @@ class Slice(NamedTuple):
         folder.mkdir(parents=True, exist_ok=True)
         self.write_weights(self.config, folder)
         shutil.copyfile(self.folder / "config.json", folder / "config.json")
-        write_text_files(folder, read_text_files(fetch(SOURCE, *TEXT_FILES, revision=REVISION)))
+        write_text_files(folder, read_text_files(fetch(f"{SOURCE}@{REVISION}", *TEXT_FILES)))
 
 
 # By the name of the part that measures it. Each has a `--peer-NAME` and a `--write-NAME`.
