@@ -59,7 +59,8 @@ IGNORED = _SWITCHES | set(_IGNORED_WITH_VALUES.split())
 _ALTERNATIVES = {
     "tokenizer tokenizer_path": "put the tokenizer's files in the model's folder",
     "skip_tokenizer_init": "leave it out: a prompt may always be token ids",
-    "revision": "download that revision, and give its folder as the model",
+    "speculative_draft_model_revision": "write the draft model as owner/name@revision",
+    "tokenizer_revision": "every file comes from one commit, which --revision names",
     "download_dir": "set HF_HUB_CACHE",
     "hf_overrides json_model_override_args rope_scaling rope_theta": "edit config.json in a copy of the model's folder",
     "override_generation_config preferred_sampling_params": "edit generation_config.json in the model's folder",

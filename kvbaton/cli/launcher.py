@@ -46,7 +46,7 @@ def share_devices(device: str, num_ranks: int) -> list[RankShare]:
 
 def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     """Divides this host's cores, memory and GPUs among the workers. Decode workers get the cores that are left over."""
-    roles = ["decode"] * options.decode_workers + ["prefill"] * options.prefill_workers
+    roles = options.worker_roles
     degrees = {role: options.for_role(role).degrees for role in roles}
     options = replace(options, tp_slices=options.tp_slices or math.lcm(*(each.tp for each in degrees.values())))
     all_ranks = sum(degrees[role].num_ranks for role in roles)
@@ -154,8 +154,7 @@ def _with_weight_copies(options: ServerOptions, folder: Path) -> ServerOptions:
         log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
         return options
     copy_checkpoint(str(config.checkpoints["target"].folder), folder / "first")
-    name = options.served_model_name or options.model_path
-    return replace(options, model_path=str(folder / "first"), served_model_name=name, weight_copy_dir=str(folder))
+    return replace(options, model_path=str(folder / "first"), weight_copy_dir=str(folder))
 
 
 def _is_locked_out(worker: ChildProcess) -> bool:

@@ -35,22 +35,28 @@ def _port(options: ServerOptions, default: int) -> int:
     return default if options.port is None else options.port
 
 
-def _with_default_model(options: ServerOptions) -> ServerOptions:
-    if options.model_path:
-        return options
-    from kvbaton.tools.convert import default_model
+def _with_model(options: ServerOptions) -> ServerOptions:
+    """Settles which files every process will load, and the name that the model has in replies."""
+    from kvbaton.engine.preflight import pin_revisions
 
-    if default_model.prepare():  # start afresh, without the converter's memory
-        os.execv(sys.executable, sys.orig_argv)
-    name = options.served_model_name or default_model.SOURCE
-    return replace(options, model_path=str(default_model.folder()), served_model_name=name)
+    path = name = options.model_path
+    if not path:
+        from kvbaton.tools.convert import default_model
+
+        if default_model.prepare():  # start afresh, without the converter's memory
+            os.execv(sys.executable, sys.orig_argv)
+        path, name = str(default_model.folder()), default_model.SOURCE
+    return pin_revisions(replace(options, model_path=path, served_model_name=options.served_model_name or name))
 
 
 def _serve(options: ServerOptions) -> int:
     from kvbaton.cli.launcher import serve
+    from kvbaton.engine.preflight import check_before_download
 
     with listen(options.host, _port(options, HTTP_PORT)) as reserved:
-        return serve(_with_default_model(options), reserved)
+        options = _with_model(options)
+        check_before_download([options.for_role(role) for role in options.worker_roles])
+        return serve(options, reserved)
 
 
 def _bootstrap(options: ServerOptions) -> int:
@@ -69,11 +75,13 @@ def _worker(options: ServerOptions) -> int:
 
     from kvbaton.cli.dry_run import dry_run
     from kvbaton.cli.ranks import adopt_torchrun, start_ranks
+    from kvbaton.engine.preflight import check_before_download
 
-    options = adopt_torchrun(_with_default_model(options))
+    options = adopt_torchrun(_with_model(options))
     if options.dry_run:
         print(dry_run(options))
         return 0
+    check_before_download([options])
     rank, options = start_ranks(options)
     loop = asyncio.new_event_loop()  # not asyncio.run, which would put Ctrl-C off until the model had loaded
     if not options.degrees.is_leader(rank):

@@ -115,6 +115,11 @@ class ServerOptions(EngineOptions):
         1, "start", "report healthy only once this many workers, or data-parallel groups, have joined", low=1
     )
 
+    @property
+    def worker_roles(self) -> list[str]:
+        """Lists the role of each worker that `serve` starts."""
+        return ["decode"] * self.decode_workers + ["prefill"] * self.prefill_workers
+
     def for_role(self, role: str) -> Self:
         """With the degrees that `serve` gives a worker of that role."""
         sizes = {name: getattr(self, f"{role}_{name}") for name in ("tp_size", "dp_size", "pp_size")}

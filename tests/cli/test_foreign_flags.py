@@ -123,11 +123,17 @@ def test_a_refusal_names_the_flag_as_it_was_typed(line, problem):
 
 
 def test_all_problems_come_at_once_from_the_file_and_the_command_line(tmp_path):
-    (tmp_path / "a.yaml").write_text("tp: 2\ntensor-parallel-size: 4\nrevision: main\n")
+    (tmp_path / "a.yaml").write_text("tp: 2\ntensor-parallel-size: 4\ntokenizer-revision: main\n")
     done = run_kvbaton("worker", f"--config={tmp_path}/a.yaml", "--page-sise", "8", "--dtype=half", "--bootstrap=a:1")
     first, *lines = done.stderr.splitlines()
     assert (done.returncode, first) == (2, "kvbaton: the flags have 5 problems:")
-    expected = ["line 2: tensor-parallel-size", "line 3: revision", "mean --page-size?", "--dtype", "-mode is required"]
+    expected = [
+        "line 2: tensor-parallel-size",
+        "line 3: tokenizer-revision",
+        "mean --page-size?",
+        "--dtype",
+        "-mode is required",
+    ]
     assert all(words in line for words, line in zip(expected, lines, strict=True))
 
 
