@@ -1,11 +1,57 @@
 """Who goes first when sequences compete for a step's tokens, or for the pool. Integers only."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.sequence import Priority, Sequence
 
 _OLDEST_SHARE = 4  # the oldest prompt gets at least a quarter of every chunk
+_REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
+
+
+class ChoiceGroups:
+    """Knows the choices of each request, and makes those beyond the request's share of the worker come last.
+
+    A request is *large* once it has had more choices than its share. Four large requests would together fill the
+    worker for as long as any of their choices was left. So the first three have a whole share, and later ones have one
+    choice each until it is their turn.
+    """
+
+    def __init__(self, max_running: int, set_priority: Callable[[Sequence, Priority], None]) -> None:
+        self._share = max(1, max_running // _REQUEST_SHARE)
+        self._set_priority = set_priority
+        self.members: dict[str, list[Sequence]] = {}  # each request's, in order of arrival
+        self._large: list[str] = []  # in order of arrival
+
+    def join(self, seq: Sequence) -> None:
+        members = self.members.setdefault(seq.group, [])
+        members.append(seq)
+        if len(members) > self._share:
+            self._set_priority(seq, Priority.SURPLUS)
+            if seq.group not in self._large:
+                self._large.append(seq.group)
+        if seq.group in self._large:
+            self._rank(seq.group)
+
+    def leave(self, seq: Sequence) -> None:
+        members = self.members.get(seq.group, [])
+        if seq not in members:
+            return
+        members.remove(seq)
+        if not members:
+            del self.members[seq.group]
+        if seq.group not in self._large:
+            return
+        if members:
+            return self._rank(seq.group)
+        self._large.remove(seq.group)
+        for group in self._large[: _REQUEST_SHARE - 1]:
+            self._rank(group)
+
+    def _rank(self, group: str) -> None:
+        has_whole_share = group in self._large[: _REQUEST_SHARE - 1]
+        for index, seq in enumerate(self.members[group][: self._share]):
+            self._set_priority(seq, Priority.NORMAL if has_whole_share or index == 0 else Priority.SURPLUS)
 
 
 def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, int]:

@@ -2,21 +2,20 @@
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
-from kvbaton.engine.cache.keys import chain_start
-from kvbaton.engine.fairness import pages_freed, share_chunk, should_wait_for_prefix
+from kvbaton.engine.cache.keys import chain_start, page_keys
+from kvbaton.engine.fairness import ChoiceGroups, pages_freed, share_chunk, should_wait_for_prefix
 from kvbaton.engine.sequence import Priority, SamplingParams, Sequence, SequenceStatus
 from kvbaton.engine.speculative.tuner import DraftDepthTuner
 from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.rounding import cdiv
 
-_REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
 _SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
 
 
@@ -104,8 +103,7 @@ class Scheduler:
         self._about_to_yield: list[Sequence] = []  # they get no new step, so that all can be retracted together
         self.capacity = config.num_pages * config.page_size  # for one sequence, in tokens. The caller may lower it
         self.num_retractions = 0
-        self._groups: dict[str, list[Sequence]] = {}  # each in order of arrival
-        self._group_share = max(1, config.max_running // _REQUEST_SHARE)
+        self.groups = ChoiceGroups(config.max_running, self.set_priority)
         self._num_arrivals = 0
         self._out_of_pages = False  # a running sequence could not grow in the last step
 
@@ -122,10 +120,18 @@ class Scheduler:
         root_key: bytes = b"",
         salt: str = "",
         private: bool = False,
+        sibling: Sequence | None = None,
     ) -> Sequence:
+        """Makes a sequence, which never changes the list `tokens`. A `sibling` has the same prompt, hashed already."""
+        page_size = self.config.page_size
         shares_pages = self.config.prefix_caching and not private
         start = chain_start(root_key, salt, private_to=None if shares_pages else id)
-        seq = Sequence(id, tokens, prompt_length, params, self.config.page_size, root_key, start, shares_pages)
+        seq = Sequence(id, tokens, prompt_length, params, page_size, root_key, start, shares_pages)
+        if sibling and sibling.chain_start == start:
+            seq.prompt_keys = sibling.prompt_keys
+        elif shares_pages:
+            num_whole_pages = (prompt_length - 1) // page_size
+            seq.prompt_keys = list(page_keys(start, tokens[: num_whole_pages * page_size], page_size))
         if params:
             seq.num_scored = params.first_scored - 1
         return seq
@@ -134,11 +140,13 @@ class Scheduler:
         self._num_arrivals += 1
         seq.arrival = self._num_arrivals
         if seq.group:
-            members = self._groups.setdefault(seq.group, [])
-            if len(members) >= self._group_share:
-                seq.priority = Priority.SURPLUS
-            members.append(seq)
+            self.groups.join(seq)
         self._move(seq, SequenceStatus.WAITING)
+
+    def set_priority(self, seq: Sequence, priority: Priority) -> None:
+        if seq.priority is not priority:
+            seq.priority = priority
+            self._move(seq, seq.status)
 
     def admit(self) -> Iterator[Admission]:
         """Reserve pages, in order. The caller fills what it can of each sequence, then calls `start`."""
@@ -180,18 +188,17 @@ class Scheduler:
     def reuse_cached_pages(self, seq: Sequence) -> bool:
         """Take the pages in the pool that carry on from the computed count. Returns whether there were any."""
         cached = self._cached_pages(seq)
-        for page in cached:
-            index, before = seq.next_page_index, seq.num_computed
-            self.allocator.hold(page)
-            if index < len(seq.pages):
-                self.allocator.release(seq.pages[index])
-                seq.pages[index] = page
-            else:
-                seq.pages.append(page)
-            seq.num_computed = seq.page_end(index)
-            if not seq.recompute_below:  # finding its own pages again is no cache hit
-                seq.counts.cached_tokens += seq.num_computed - before
-        return bool(cached)
+        if not cached:
+            return False
+        start, before = seq.next_page_index, seq.num_computed
+        stop = start + len(cached)
+        self.allocator.hold_all(cached)
+        self.allocator.release_all(seq.pages[start:stop])
+        seq.pages[start:stop] = cached
+        seq.num_computed = seq.page_end(stop - 1)
+        if not seq.recompute_below:  # finding its own pages again is no cache hit
+            seq.counts.cached_tokens += seq.num_computed - before
+        return True
 
     def page_filled(self, seq: Sequence) -> int:
         """A copy has filled the sequence's next page. Returns the tokens gained."""
@@ -221,7 +228,7 @@ class Scheduler:
     def remove(self, seq: Sequence) -> None:
         """If a step holds its pages, `update` releases them."""
         self._move(seq, SequenceStatus.REMOVED)
-        self._leave_group(seq)
+        self.groups.leave(seq)
         if seq.num_in_flight:
             return
         if not seq.shares_pages:
@@ -229,8 +236,8 @@ class Scheduler:
                 self.allocator.unpublish(page)
         self._release_pages(seq)
 
-    def schedule(self) -> StepPlan:
-        """The next step: a chunk of prompt tokens, and the pending tokens with their drafts."""
+    def schedule(self, barred: Container[Sequence] = ()) -> StepPlan:
+        """Plans the next step, without `barred`: a chunk of prompt tokens, and the pending tokens with their drafts."""
         step = self._steps[-1]
         assert not step.sequences, "one new step for each update"
         plan = StepPlan()
@@ -238,7 +245,7 @@ class Scheduler:
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
-        candidates = [seq for seq in self.running if seq not in self._about_to_yield]
+        candidates = [seq for seq in self.running if seq not in self._about_to_yield and seq not in barred]
         shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
         decoding = [seq for seq in candidates if seq.params and not seq.num_missing]
         batch_size = cdiv(len(decoding), self.config.num_stages)
@@ -296,18 +303,6 @@ class Scheduler:
         if status in self._queues:
             insort(self._queues[status], seq, key=attrgetter("order"))
 
-    def _leave_group(self, seq: Sequence) -> None:
-        members = self._groups.get(seq.group, [])
-        if seq not in members:
-            return
-        members.remove(seq)
-        if not members:
-            del self._groups[seq.group]
-        elif len(members) >= self._group_share:
-            heir = members[self._group_share - 1]
-            heir.priority = Priority.NORMAL
-            self._move(heir, heir.status)
-
     def _victims_for(self, seq: Sequence, num_slots: int) -> list[Sequence] | None:
         """The fewest sequences from the end of the order that must go for this one to fit. None if that won't do."""
         ref_counts = self.allocator.ref_counts
@@ -343,6 +338,8 @@ class Scheduler:
         if not (self._grow(seq, stop + num_drafts, plan) and self._make_writable(seq, plan)):
             self._out_of_pages = True
             return
+        if seq.params and not seq.owns_tokens:
+            seq.tokens, seq.owns_tokens = list(seq.tokens), True
         seq.num_in_flight += num_tokens
         scheduled = self._steps[-1].sequences[seq] = ScheduledSequence(
             id=seq.id,
@@ -420,22 +417,15 @@ class Scheduler:
     def _is_wanted_by_another_choice(self, seq: Sequence) -> bool:
         """Of its partial last page."""
         index = seq.next_page_index
-        lacking = (other for other in self._groups.get(seq.group, ()) if other.num_missing)
+        lacking = (other for other in self.groups.members.get(seq.group, ()) if other.num_missing)
         return any(other.shareable_key(index) == seq.shareable_key(index) is not None for other in lacking)
 
     def _cached_pages(self, seq: Sequence) -> list[int]:
         """The unbroken run of pages in the pool that carries on from the computed count."""
-        pages: list[int] = []
-        if seq.num_computed < seq.num_reusable:
-            for index in range(seq.next_page_index, seq.num_pages_for(seq.num_reusable)):
-                if (page := self.allocator.find(seq.page_key(index))) is None:
-                    break
-                pages.append(page)
-        return pages
+        return self.allocator.find_run(seq.reusable_keys()) if seq.num_computed < seq.num_reusable else []
 
     def _release_pages(self, seq: Sequence) -> None:
-        for page in reversed(seq.pages):  # so that a prefix is evicted after its continuations
-            self.allocator.release(page)
+        self.allocator.release_all(seq.pages)
         seq.pages = []
         seq.num_computed = 0
 

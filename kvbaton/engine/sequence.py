@@ -1,7 +1,9 @@
 """A sequence is its tokens, a computed count and its pages, with fixed sampling parameters."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from itertools import chain
 from typing import NamedTuple
 
 from kvbaton.engine.cache.keys import digest, page_keys
@@ -85,9 +87,10 @@ class SequenceStatus(Enum):
 class Priority(IntEnum):
     """Lower goes first. Within a priority, sequences go in order of arrival."""
 
-    URGENT = 0
-    NORMAL = 1
-    SURPLUS = 2  # beyond its request's share of the worker
+    ON_TRIAL = 0  # the one suspect that may run now
+    SUSPECT = 1  # in a worker's death
+    NORMAL = 2
+    SURPLUS = 3  # beyond its request's share of the worker
 
 
 @dataclass(eq=False)
@@ -101,6 +104,9 @@ class Sequence:
         num_cacheable  10: t0 to t9 could be, so t6 to t9 are still to be computed or copied in
 
     Once `num_computed` reaches `num_cacheable`, each step runs the pending token and appends what it samples.
+
+    The choices of a prompt share one list of its tokens, and one of its pages' keys. A choice copies the tokens only
+    when it first runs, since it then has to append to them.
     """
 
     id: str
@@ -111,6 +117,8 @@ class Sequence:
     root_key: bytes  # its fingerprint's digest, which says whose weights it runs on
     chain_start: bytes  # of its pages' keys
     shares_pages: bool = True  # False if no other sequence has that start
+    prompt_keys: list[bytes] = field(default_factory=list)  # of its first whole pages; never changed
+    owns_tokens: bool = False
     status: SequenceStatus = SequenceStatus.NEW
     group: str = ""  # the same for all the choices of a request
     priority: Priority = Priority.NORMAL
@@ -122,7 +130,7 @@ class Sequence:
     num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported, or are not wanted
     recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
-    _full_page_keys: list[bytes] = field(default_factory=list)
+    _later_keys: list[bytes] = field(default_factory=list)  # of the whole pages after `prompt_keys`
     _partial_page_key: tuple[int, bytes] = (0, b"")  # the latest that was asked for, after that many tokens
 
     @property
@@ -196,18 +204,27 @@ class Sequence:
 
         That key is its request's alone. Whoever finds the page goes on writing it, so a twin would take it away.
         """
-        keys = self._full_page_keys
-        if index < len(keys):
-            return keys[index]
+        if index < len(self.prompt_keys):
+            return self.prompt_keys[index]
+        keys, later_index = self._later_keys, index - len(self.prompt_keys)
+        if later_index < len(keys):
+            return keys[later_index]
         end = self.page_end(index)
         if end == self._partial_page_key[0]:
             return self._partial_page_key[1]
-        parent = keys[-1] if keys else self.chain_start
-        keys += page_keys(parent, self.tokens[len(keys) * self.page_size : end], self.page_size)
+        parent = (keys or self.prompt_keys or [self.chain_start])[-1]
+        start = (len(self.prompt_keys) + len(keys)) * self.page_size
+        keys += page_keys(parent, self.tokens[start:end], self.page_size)
         if end % self.page_size == 0:
-            return keys[index]
+            return keys[later_index]
         self._partial_page_key = end, digest(keys.pop() + (self.group or self.id).encode())
         return self._partial_page_key[1]
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        """Yields the keys of the pages that it lacks and may take from a cache, in order."""
+        start, stop = self.next_page_index, self.num_pages_for(self.num_reusable)
+        later = range(max(start, len(self.prompt_keys)), stop)
+        return chain(self.prompt_keys[start:stop], map(self.page_key, later))
 
     def shareable_key(self, index: int) -> bytes | None:
         """Equal for sequences of which one could supply the others with that page.

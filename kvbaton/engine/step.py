@@ -25,9 +25,12 @@ class ScheduledSequence(NamedTuple):
     copy_from: int | None = None  # first copy this shared page to the one that `start` is in
     root_key: bytes = b""  # which weights; by default, the newest
 
-    def with_lists(self, tokens: list[int], pages: list[int]) -> "ScheduledSequence":
-        """As `_replace`, which is slower. This runs for every sequence of every step."""
-        return ScheduledSequence(self.id, tokens, pages, *self[3:])
+    def with_parts(self, tokens: list[int], pages: list[int], params: SamplingParams | None) -> "ScheduledSequence":
+        """Does what `_replace` would, but faster, since this runs for every sequence of every step."""
+        id, _, _, start, stop, samples, num_drafts, prompt_length, _, score_from, copy_from, root_key = self
+        return ScheduledSequence(
+            id, tokens, pages, start, stop, samples, num_drafts, prompt_length, params, score_from, copy_from, root_key
+        )
 
 
 @dataclass(slots=True)

@@ -1,11 +1,12 @@
 """A step as its changes since the step before, so that what goes to the other ranks does not grow with the context."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
+from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import ScheduledSequence
 
 
@@ -29,6 +30,12 @@ class SequenceDelta(NamedTuple):
     num_tokens_kept: int
     num_pages_kept: int
     seq: ScheduledSequence  # with only the tokens and the pages that follow those
+    params_of: str | None = None  # if set, `seq` comes without parameters: they are that sequence's, but for the seed
+    seed: int = 0
+
+
+def _differ_only_in_seed(params: SamplingParams, other: SamplingParams | None) -> bool:
+    return other is not None and (params is other or replace(params, seed=other.seed) == other)
 
 
 @dataclass(slots=True)
@@ -36,6 +43,7 @@ class _Sent:
     tokens: list[int]  # the sequence's own list, which only ever grows
     num_tokens: int
     pages: list[int]  # a copy
+    params: SamplingParams | None = None
 
 
 class StepEncoder:
@@ -49,14 +57,22 @@ class StepEncoder:
 
     def encode(self, sequences: list[ScheduledSequence]) -> list[SequenceDelta]:
         before, now, deltas = reduce(or_, self._sent), {}, []
+        previous = None
         for seq in sequences:
             sent = before.get(seq.id)
             if sent is None or sent.tokens is not seq.tokens:  # an id may be used again, for other tokens
                 sent = _Sent(seq.tokens, num_tokens=0, pages=[])
             num_pages_kept = catch_up(sent.pages, seq.pages)
-            rest = seq.with_lists(seq.tokens[sent.num_tokens :], seq.pages[num_pages_kept:])
-            deltas.append(SequenceDelta(sent.num_tokens, num_pages_kept, rest))
-            sent.num_tokens, now[seq.id] = len(seq.tokens), sent
+            params_of, seed = None, seq.params.seed if seq.params else 0
+            if seq.params and seq.params is sent.params:
+                params_of = seq.id
+            elif seq.params and previous and _differ_only_in_seed(seq.params, previous.params):
+                params_of = previous.id
+            params = seq.params if params_of is None else None
+            rest = seq.with_parts(seq.tokens[sent.num_tokens :], seq.pages[num_pages_kept:], params)
+            deltas.append(SequenceDelta(sent.num_tokens, num_pages_kept, rest, params_of, seed))
+            sent.num_tokens, sent.params = len(seq.tokens), seq.params
+            now[seq.id], previous = sent, seq
         self._sent.append(now)
         return deltas
 
@@ -68,13 +84,17 @@ class StepDecoder:
         self._received: deque[dict[str, ScheduledSequence]] = deque([{}], num_stages)  # oldest first
 
     def decode(self, deltas: list[SequenceDelta]) -> list[ScheduledSequence]:
-        before, sequences = reduce(or_, self._received), []
-        for num_tokens_kept, num_pages_kept, seq in deltas:
+        before = reduce(or_, self._received)
+        now: dict[str, ScheduledSequence] = {}
+        for num_tokens_kept, num_pages_kept, seq, params_of, seed in deltas:
             tokens = before[seq.id].tokens if num_tokens_kept else []
             pages = before[seq.id].pages if num_pages_kept else []
             assert (len(tokens), len(pages)) == (num_tokens_kept, num_pages_kept), "a step was missed"
             tokens += seq.tokens
             pages += seq.pages
-            sequences.append(seq.with_lists(tokens, pages))
-        self._received.append({seq.id: seq for seq in sequences})
-        return sequences
+            params = seq.params if params_of is None else (now.get(params_of) or before[params_of]).params
+            if params_of is not None and params and params.seed != seed:
+                params = replace(params, seed=seed)
+            now[seq.id] = seq.with_parts(tokens, pages, params)
+        self._received.append(now)
+        return list(now.values())

@@ -5,12 +5,15 @@ from collections import Counter
 
 import pytest
 
-from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.bootstrap.registry import WorkerRegistry
+from kvbaton.server.protocol.messages import Floor, FloorStatus, Outputs, Trial
+from kvbaton.server.router.orders import Orders
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
+from kvbaton.server.worker.trials import Trials
 from tests.support.simulated_groups import GroupsWorld
-from tests.support.simulated_processes import FIELDS, NEVER
+from tests.support.simulated_processes import FIELDS, NEVER, POISON, Worker
 from tests.support.simulator import World, simulate
 
 
@@ -20,6 +23,8 @@ def test_every_seed_ends_exact_and_clean():
         world = simulate(seed)
         seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
         seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls, full_pipelines=world.deepest == 3)
+        admin = world.administrator
+        seen.update(pauses=admin.num_pauses, aborted_elsewhere=admin.num_aborted_elsewhere)
         for router in world.routers:
             seen += router.dispatcher.counters
         for worker in world.workers():
@@ -28,12 +33,12 @@ def test_every_seed_ends_exact_and_clean():
     paths += " recomputed_tokens host_hits store_hits role_switches"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
+    assert seen["pauses"] > 50 and seen["aborted_elsewhere"] > 10
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
 
 
 def test_so_does_every_seed_with_data_parallel_groups():
     worlds = [simulate(seed, GroupsWorld) for seed in range(200)]
-    simulate(13852, GroupsWorld)  # a router first hears of a group after another of that worker has died
     assert all(sum(getattr(world, name) for world in worlds) > 10 for name in ("empty_steps", "updates", "culprits"))
 
 
@@ -64,6 +69,23 @@ class PrefillSkipsDraftModel(World):
 class StoreOmitsMtpLayer(World):
     def stored(self, page):
         return without(page, "mtp_index")
+
+
+class CulpritComesLate(World):
+    """A worker crashes with a request, and the culprit arrives in the first trial. Chance alone seldom does that."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.has_crashed, self.has_culprit, self.poisoned = False, self.poisoned, True
+
+    def post(self, sender, to, message):
+        if isinstance(message, Outputs) and not self.has_crashed:
+            self.has_crashed = True
+            sender.later(0.005, sender.die)
+        if isinstance(message, Trial) and not self.has_culprit:
+            self.has_culprit = True
+            self.request([POISON, 1], spread=0, n=1, earliest=0)
+        super().post(sender, to, message)
 
 
 def first_failure(world=World):
@@ -102,20 +124,73 @@ def test_not_waiting_for_a_broken_write_is_caught(monkeypatch):
     assert "writer" in first_failure()
 
 
-def test_trying_all_the_suspects_together_is_caught(monkeypatch):
-    submit = Dispatcher.submit
-
-    def submit_at_once(self, seq):
-        self._on_trial.clear()
-        submit(self, seq)
-
-    monkeypatch.setattr(Dispatcher, "submit", submit_at_once)
-    assert "an innocent request was blamed" in first_failure()
+def test_trying_a_suspect_beside_newcomers_is_caught(monkeypatch):
+    barred = Trials.barred
+    monkeypatch.setattr(Trials, "barred", lambda self: barred(self) & self._suspects.keys())
+    monkeypatch.setattr(Trials, "on_step_planned", lambda self: setattr(self, "_quiet_for", self._floor.serial))
+    assert "an innocent request was blamed" in first_failure(CulpritComesLate)
 
 
-def test_taking_a_workers_groups_to_die_apart_is_caught(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_dying_with", lambda self, worker: [worker])
+def test_a_culprit_that_arrives_during_anothers_trial_fails_alone():
+    assert sum(simulate(seed, CulpritComesLate).culprits for seed in range(100)) > 50
+
+
+def test_trying_suspects_in_two_groups_at_once_is_caught(monkeypatch):
+    def floor_statuses(self):
+        """Each group has the floor whenever it wants it."""
+        own = self._floor_status
+        floor = Floor(own.done_with + 1, own.group if own.wants_floor or own.floor.is_quiet else None, own.wants_floor)
+        return [FloorStatus(floor=floor)] if own.group else []
+
+    monkeypatch.setattr(OtherGroups, "floor_statuses", property(floor_statuses))
     assert "an innocent request was blamed" in first_failure(GroupsWorld)
+
+
+def test_a_pause_that_one_router_keeps_to_itself_is_caught(monkeypatch):
+    monkeypatch.setattr(Orders, "pause_is_done", lambda self, pause: True)
+    assert "submitted during a pause" in first_failure()
+
+
+def test_an_abort_that_another_router_ignores_is_caught(monkeypatch):
+    monkeypatch.setattr(Orders, "abort_is_done", lambda self, abort: True)
+    assert "an aborted request goes on" in first_failure()
+
+
+class Firewalled(World):
+    """From the first write on, and for 12 s, every prefill worker seems to refuse its decode workers' connections.
+
+    Its write takes 6 s, which is longer than a dead writer's bytes could still be on the wire.
+    """
+
+    first_write = None
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.faulty = False  # a writer that is frozen too is lost to the bootstrap service, and passes for dead
+
+    def targets(self, write):
+        self.first_write = self.first_write or self.now
+        return write.targets
+
+    def write_seconds(self):
+        may_die = self.poisoned or self.rolls
+        return 6 if self.now == self.first_write and not may_die else super().write_seconds()
+
+    def refuses(self, sender, target):
+        is_walled_off = self.first_write and self.now < self.first_write + 12 and isinstance(target, Worker)
+        return target.dead or (is_walled_off and isinstance(sender, Worker))
+
+    def strike(self):
+        pass
+
+    calm = False
+
+
+def test_a_live_writer_behind_a_firewall_keeps_its_pages(monkeypatch):
+    for seed in range(60):
+        simulate(seed, Firewalled)
+    monkeypatch.setattr(WorkerRegistry, "_is_lost", lambda self, id: True)
+    assert "writer" in first_failure(Firewalled)
 
 
 def test_dropping_weights_that_another_group_runs_on_is_caught(monkeypatch):

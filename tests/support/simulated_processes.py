@@ -4,8 +4,11 @@ import itertools
 from collections import deque
 from functools import lru_cache, partial
 
+from msgspec.structs import replace
+
 from kvbaton.engine.lookahead import Lookahead
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.sequence import Logprob
 from kvbaton.engine.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.bootstrap.registry import WorkerRegistry
@@ -13,6 +16,7 @@ from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.orders import Orders
 from kvbaton.server.router.roles import propose_switch
 from kvbaton.server.router.update import Refusal, WeightUpdate
 from kvbaton.server.worker import commands, events
@@ -49,6 +53,11 @@ def decode_step(tokens, depth, params, root_key):
         agreeing &= guess == token and token != STOP
         state = hash((state, guess))
     return StepResult(drafts, sampled)
+
+
+def prompt_logprobs(tokens, root_key):
+    """Those of each token but the first, which follow from the state before it."""
+    return [Logprob(state, []) for state in states(tokens, root_key)[:-1]]
 
 
 @lru_cache(64)
@@ -127,6 +136,7 @@ class Worker(Process):
             self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
         )
         self.siblings = [self]  # the data-parallel groups of its worker
+        self.ran_the_culprit, self.last_tried_id = False, None
         self.exit_by, self.joined, self.is_replaced = None, False, False
         self.weights, self.fits_twice = {world.started_with.root_key}, rng.random() < 0.6
         self.executors = {
@@ -183,8 +193,7 @@ class Worker(Process):
         self.handle(events.MessageReceived(sender, message))
 
     def tick(self):
-        info = self.core.state.with_role(self.info)
-        self.world.heartbeat(self, messages.Heartbeat(info, self.joined, self.core.weights.ledger))
+        self.world.heartbeat(self, replace(self.core.heartbeat(self.info), joined=self.joined))
         self.handle(events.Tick())
         state = self.core.state
         if (self.core.needs_restart or self.core.groups.any_is_draining) and not state.draining:
@@ -193,13 +202,13 @@ class Worker(Process):
             state.has_drained = True
         if state.has_drained and state.group == 0 and self.core.groups.all_have_drained:
             self.world.restarts += 1
-            views = (each.dispatcher.workers.get(group.id) for each in self.world.routers for group in self.siblings)
-            self.world.crashes += any(view and view.state != "draining" for view in views)  # as far as they can tell
             self.die()
         self.later(POLL_INTERVAL_S, self.tick)
 
     def die(self):
         self.dead = True
+        if self.core.trials._notice and not any(group.ran_the_culprit for group in self.siblings):
+            self.world.unlucky_trials.add(self.last_tried_id)
         if not self.is_replaced:
             self.world.replace(self)
 
@@ -216,6 +225,7 @@ class Worker(Process):
             and (len(lost), len(stuck)) == (len(transfers), len(writes))
             and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
             and pages.issuperset(self.writers)
+            and self.core.trials._floor.group is None
             and (self.is_replaced or self.weights == {self.world.current.root_key})
         )
 
@@ -225,6 +235,8 @@ class Worker(Process):
         self.check_holds()
 
     def send(self, command):
+        if isinstance(command.message, messages.Trial):
+            self.last_tried_id = command.message.id or self.last_tried_id
         self.world.post(self, *command)
 
     def step(self, command):
@@ -250,6 +262,7 @@ class Worker(Process):
         sources = {seq.copy_from for seq in sequences} - {None}
         assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
         if any(seq.tokens[0] == POISON for seq in sequences):
+            self.ran_the_culprit = True
             return self.die()
         assert all(seq.root_key in self.weights for seq in sequences), "its weights were dropped"
         results = [self.compute(seq) for seq in sequences]
@@ -272,6 +285,8 @@ class Worker(Process):
         if seq.start:
             assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
         result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.root_key) if seq.samples else StepResult()
+        if seq.score_from is not None:
+            result.logprobs = prompt_logprobs(seq.tokens, seq.root_key)[max(seq.start, seq.score_from) : seq.stop]
         written, committed = (
             states(seq.tokens[: seq.stop] + result.drafts, seq.root_key),
             seq.stop + max(len(result.tokens) - 1, 0),
@@ -322,7 +337,7 @@ class Worker(Process):
                 land(pages)
                 report(sums)
 
-        world.at(world.now + world.rng.uniform(0, 0.05), read)
+        world.at(world.now + world.write_seconds(), read)
 
     def take_checksums(self, command):
         def finish():
@@ -382,13 +397,36 @@ class Worker(Process):
 
 
 class Router(Process):
-    def __init__(self, world):
+    def __init__(self, world, is_successor=False):
         super().__init__(world, "router")
-        self.dispatcher = Dispatcher(self.id, partial(world.post, self), self.clock)
-        self.receive = self.dispatcher.receive
+        self.is_successor, self.unfinished = is_successor, 0  # its requests and updates, which die with it
+        self.dispatcher = Dispatcher(self.id, self.send, self.clock)
+        self.orders = Orders(self.id, self.dispatcher, self.clock)
+
+    def send(self, to, message):
+        if isinstance(message, messages.Submit):
+            self.world.administrator.check_submit(self)
+        self.world.post(self, to, message)
+
+    def send_heartbeat(self, proposal=None):
+        heartbeat = self.orders.heartbeat()
+        self.world.heartbeat(self, replace(heartbeat, ledger=proposal or heartbeat.ledger))
+
+    def receive(self, sender, message):
+        self.dispatcher.receive(sender, message)
+        if isinstance(message, messages.Members):
+            self.orders.on_members(message)
+
+    def submit(self, sequences):
+        """As the HTTP routes do, a router takes no request before the bootstrap service has answered it."""
+        if self.dispatcher.ledger is None and self.is_successor:
+            return self.later(0.01, partial(self.submit, sequences))
+        for routed in sequences:
+            routed.submitted_at = self.world.now
+        self.dispatcher.submit(*sequences)
 
     def tick(self):
-        self.world.heartbeat(self, messages.Heartbeat(ledger=self.dispatcher.ledger))
+        self.send_heartbeat()
         self.dispatcher.tick()
         self.later(POLL_INTERVAL_S, self.tick)
 
@@ -407,11 +445,11 @@ class Router(Process):
     def see_through(self, update, weights):
         if (outcome := update.outcome()) is None:
             if update.proposal:
-                self.world.heartbeat(self, messages.Heartbeat(ledger=update.proposal))
+                self.send_heartbeat(update.proposal)
             self.dispatcher.poll()
             return self.later(0.1, partial(self.see_through, update, weights))
         update.close()
-        self.world.unfinished -= 1
+        self.unfinished -= 1
         if isinstance(outcome, Refusal):
             assert weights == BAD_WEIGHTS or not self.world.calm or len(self.world.routers) > 1, outcome
         else:

@@ -1,7 +1,8 @@
 """A whole cluster in one process: the real dispatcher and worker cores, on symbolic pages and seeded faults.
 
 The weights change too, by updates and by rolling replacements, and a state is right only for its request's. Workers
-switch roles, and some have pipeline stages or overlap their steps, with several steps in flight.
+switch roles, and some have pipeline stages or overlap their steps, with several steps in flight. An administrator
+pauses the deployment and aborts requests, and routers restart.
 
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
@@ -23,6 +24,7 @@ from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
+from tests.support.simulated_admin import ADMIN_REASON, Administrator
 from tests.support.simulated_processes import (
     BAD_WEIGHTS,
     DRAIN_TIMEOUT,
@@ -36,6 +38,7 @@ from tests.support.simulated_processes import (
     Worker,
     expected_answer,
     generation,
+    prompt_logprobs,
 )
 
 DEADLINE = 200.0  # for everything to end
@@ -49,7 +52,9 @@ class World:
         self.now, self.queue, self.order, self.processes, self.last_arrival = 0.0, [], itertools.count(), {}, {}
         self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
-        self.crashes, self.restarts, self.culprits, self.unfinished = 0, 0, 0, 0
+        self.restarts, self.culprits, self.unfinished = 0, 0, 0
+        self.unlucky_trials = set()  # the ids of suspects whose worker died in their trial, and not of the culprit
+        self.administrator, self.lost_bootstrap = Administrator(self), False
         self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
         self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
@@ -65,8 +70,8 @@ class World:
         stem, spread = [rng.randint(1, 3) for _ in range(14)], rng.choice([0.05, 1.5])
         self.changes_weights = rng.random() < 0.3
         for _ in range(rng.randint(1, 3) * self.changes_weights):
-            self.unfinished += 1
             router, weights = rng.choice(self.routers), rng.choice([1, 2, 3, 4, BAD_WEIGHTS])
+            router.unfinished += 1
             router.later(rng.uniform(0.6, 1.0 + spread), partial(router.update, weights))
         if self.changes_weights and rng.random() < 0.3:
             self.rolls, self.unfinished = True, self.unfinished + 1
@@ -82,6 +87,13 @@ class World:
             self.request([POISON, *stem[: rng.randint(0, 12)]], spread, n=1)
         for _ in range(rng.randint(0, 3) * self.faulty):
             self.at(rng.uniform(0.6, 1.0 + spread), self.strike)
+        self.pauses = rng.random() < 0.2
+        if self.pauses:
+            self.unfinished += 1
+            self.at(rng.uniform(0.6, 1.0 + spread), partial(self.administrator.pause, rng.uniform(0, 3)))
+        for _ in range(rng.randint(1, 3) * (rng.random() < 0.2)):
+            self.unfinished += 1
+            self.at(rng.uniform(0.6, 1.0 + spread), partial(self.administrator.abort, rng.choice(["", "a", "b1"])))
 
     def start_worker(self, role, small=False):
         Worker(self, role, self.rng.choice([1, 1, 2, 3]), small, may_overlap=True)
@@ -110,9 +122,15 @@ class World:
     def delay(self, usual):
         return self.rng.uniform(0, 6 if self.unlucky(self.stalls / 4) else usual)
 
+    def write_seconds(self):
+        return self.rng.uniform(0, 0.05)
+
+    def refuses(self, sender, target):
+        return target.dead
+
     def post(self, sender, to, message):
         target, link = self.processes[to.id], (sender.id, to.id)
-        if target.dead and to.address:
+        if to.address and self.refuses(sender, target):
             sender.later(0.3, partial(sender.receive, to.id, messages.Gone()))
         elif not self.unlucky(self.loss):
             arrival = self.now + self.delay(0.002)
@@ -152,7 +170,9 @@ class World:
     def strike(self):
         victim, chance = self.rng.choice([self.bootstrap, *self.routers, *self.workers()]), self.rng.random()
         if victim is self.bootstrap:
-            victim.dead, self.bootstrap = True, Bootstrap(self, age=0)
+            victim.dead, self.bootstrap, self.lost_bootstrap = True, Bootstrap(self, age=0), True
+        elif victim in self.routers and chance > 0.7:
+            self.restart_router(victim)
         elif victim in self.routers or chance < 0.4:
             victim.freeze(self.rng.choice([0.5, 5, 10]))  # one group of several holds up the rest
         elif chance < 0.65:  # it loses power or stays frozen, so it is never proved dead
@@ -160,44 +180,52 @@ class World:
                 group.thaws, group.takes_packets = NEVER, chance < 0.55
                 self.replace(group)
         else:
-            self.crashes += 1
             victim.die()
 
-    def request(self, prompt, spread, n):
+    def restart_router(self, router):
+        router.dead = True
+        self.routers[self.routers.index(router)] = successor = Router(self, is_successor=True)
+        self.request([1, 2, 3], spread=0, n=1, router=successor, earliest=0)
+
+    def request(self, prompt, spread, n, router=None, earliest=0.6):
         rng = self.rng
-        router, start, group = rng.choice(self.routers), rng.uniform(0.6, 0.6 + spread), str(next(self.order))
+        router, group = router or rng.choice(self.routers), str(next(self.order))
+        start = earliest + rng.uniform(0, spread)
         salt, max_tokens = rng.choice(["", "", "other"]), rng.randint(1, self.longest - len(prompt))
-        pin = WeightsPin()
+        rid, scores = rng.choice(["a1", "a2", "b1", "b2"]), rng.choice([None, None, None, 0])
+        pin, choices, routed = WeightsPin(), [], None
         for _ in range(n):
-            params = SamplingParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,))
-            routed = RoutedSequence(list(prompt), params, salt, None, group, pin)
-            routed.deliver = partial(self.check_output, routed, [])
-            self.unfinished += 1
-            router.later(start, partial(router.dispatcher.submit, routed))
+            params = SamplingParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,), prompt_logprobs=scores)
+            routed = RoutedSequence(prompt, params, salt, None, group, pin, sibling=routed, rid=rid)
+            routed.deliver = partial(self.check_output, routed, router, [])
+            choices.append(routed)
             if rng.random() < 0.2:
-                router.later(start + rng.expovariate(8), partial(self.abort, routed, router))
+                router.later(start + rng.expovariate(8), partial(self.disconnect, routed, router))
+        router.unfinished += n
+        router.later(start, partial(router.submit, choices))
 
-    def abort(self, routed, router):
-        if routed.decode or routed in router.dispatcher.unassigned:
+    def disconnect(self, routed, router):
+        if routed in router.dispatcher.sequences:
             router.dispatcher.abort(routed)
-            self.unfinished -= 1
+            router.unfinished -= 1
 
-    def check_output(self, routed, outputs, output):
+    def check_output(self, routed, router, outputs, output):
         outputs.append(output)
-        prompt, weights = routed.tokens[: routed.prompt_length], routed.pin.generation or self.started_with
+        prompt, weights = routed.prompt, routed.pin.generation or self.started_with
         tokens, accepted = expected_answer(tuple(prompt), routed.params, self.depth, weights.root_key)
         received = prompt + [token for output in outputs for token in output.tokens]
         assert received == tokens[: len(received)], "a token was lost, repeated or changed"
+        if output.tokens and routed.params.prompt_logprobs is not None:
+            scores = [logprob for output in outputs for logprob in output.logprobs]
+            assert scores == prompt_logprobs(prompt, weights.root_key), "a prompt's logprob was lost or repeated"
         if output.error == WORKER_DEATHS_ERROR:
             self.culprits += prompt[0] == POISON
-            # Two routers may each have a suspect on one worker. Another fault may also end a worker during a trial.
-            # So may a culprit that a switch moved away just before its first worker died.
-            has_accomplice = self.faulty or len(self.routers) > 1 or self.switches_roles
-            unlucky = self.crashes >= 2 or (self.poisoned and has_accomplice)
-            assert prompt[0] == POISON or unlucky, "an innocent request was blamed"
+            assert prompt[0] == POISON or routed.id in self.unlucky_trials, "an innocent request was blamed"
         elif output.error:
             capacities = [w.core.scheduler.capacity for w in self.workers() if w.core.state.role == "decode"]
             assert max(capacities) < routed.room_needed, f"a worker had room, and yet: {output.error}"
+        elif routed.abort_reason == ADMIN_REASON:
+            self.administrator.check_aborted(routed, router)
         elif output.finish_reason == "abort":
             self.aborted += 1
             assert self.changes_weights and (self.drain_timeout < 1 or not self.calm), "aborted with time to finish"
@@ -205,7 +233,11 @@ class World:
             assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
             may_recompute = self.switches_roles or not self.healthy
             assert may_recompute or not any(output.counts.recomputed_tokens for output in outputs), "recomputed"
-        self.unfinished -= bool(output.finish_reason)
+        router.unfinished -= bool(output.finish_reason)
+
+    @property
+    def num_unfinished(self):
+        return self.unfinished + sum(router.unfinished for router in self.routers)
 
     @property
     def calm(self):
@@ -219,15 +251,16 @@ class World:
         return [worker.allocator.num_held for worker in self.workers()]
 
     def run(self):
-        while self.now < 0.6 or self.unfinished or not all(worker.clean() for worker in self.workers()):
-            assert self.now < DEADLINE, f"stuck: {self.unfinished} requests, {self.pages_held()} pages held"
+        while self.now < 0.6 or self.num_unfinished or not all(worker.clean() for worker in self.workers()):
+            assert self.now < DEADLINE, f"stuck: {self.num_unfinished} requests, {self.pages_held()} pages held"
             self.now, _, action = heapq.heappop(self.queue)
             action()
             assert not self.calm or any(each.core.state.role == "decode" for each in self.workers()), "no decode worker"
         for worker in self.workers():
             core = worker.core
             assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)
-            assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler._groups)
+            assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.groups.members)
+            assert not (core.trials._newcomers or core.trials._suspects)
             assert not (self.healthy and core.state.counters["kv_transfer_failures_total"]), "a healthy transfer failed"
         assert not any(remote.loads for router in self.routers for remote in router.dispatcher.workers.values())
         return self

@@ -1,5 +1,6 @@
 """Which pages are in use, and which can be found by their keys. Integers only."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvbaton.lru import LRU
@@ -72,6 +73,15 @@ class PageAllocator:
         self._cached.pop(page, None)
         self.ref_counts[page] += 1
 
+    def hold_all(self, pages: list[int]) -> None:
+        """Holds each page. A long prompt has thousands, so this makes no call for one that is held already."""
+        ref_counts = self.ref_counts
+        for page in pages:
+            if ref_counts[page]:
+                ref_counts[page] += 1
+            else:
+                self.hold(page)
+
     def release(self, page: int) -> None:
         assert self.ref_counts[page] > 0, f"page {page} is not held"
         self.ref_counts[page] -= 1
@@ -82,8 +92,23 @@ class PageAllocator:
         else:
             self._free.append(page)
 
-    def find(self, key: bytes) -> int | None:
-        return self._page_by_key.get(key)
+    def release_all(self, pages: list[int]) -> None:
+        """Releases the last page first, so that a prefix is evicted after its continuations."""
+        ref_counts = self.ref_counts
+        for page in reversed(pages):
+            if ref_counts[page] > 1:
+                ref_counts[page] -= 1
+            else:
+                self.release(page)
+
+    def find_run(self, keys: Iterable[bytes]) -> list[int]:
+        """Returns the pages that have these keys, up to the first key that no page has."""
+        pages = []
+        for page in map(self._page_by_key.get, keys):
+            if page is None:
+                break
+            pages.append(page)
+        return pages
 
     def key_of(self, page: int) -> bytes | None:
         return self._key_by_page.get(page)

@@ -103,24 +103,23 @@ class Generation:
         self._router.num_sequences += len(self._choices)
 
     async def submit(self) -> None:
+        """Submits each prompt's choices together, and gives other requests a turn between prompts."""
         self._timeline.submitted = time.monotonic()
+        dispatcher, size = self._router.dispatcher, self.request.choices_per_prompt
         for choice in self._choices:
-            deliver = partial(self._on_output, choice)
-            names = (self.id, self._request_id, self.prompt_id(choice.index))
-            salt = self.request.cache_salt
-            seq = RoutedSequence(list(choice.prompt), choice.params, salt, deliver, self.id, self._pin, names)
-            seq.trace_context = self._trace_context
-            seq.pair = self._pair
-            self._sequences.append(seq)
-            self._router.dispatcher.submit(seq)
+            self._sequences.append(self._new_sequence(choice, self._sequences[-1] if choice.index % size else None))
+        dispatcher.hold(*self._sequences)  # so that an abort finds those that are still to be submitted
+        for start in range(0, len(self._sequences), size):
+            dispatcher.release(*self._sequences[start : start + size])
             await asyncio.sleep(0)
 
     def wait(self) -> Awaitable[None]:
         """Until there are outputs, or `wake` is called. Other requests get a turn even if there are some already."""
         if self._outputs:
             return asyncio.sleep(0)
-        while self._held:
-            self._router.dispatcher.release(self._held.pop(0))
+        if self._held:
+            held, self._held = self._held, []
+            self._router.dispatcher.release(*held)
         self._waiter = self._loop.create_future()
         if self._outputs:  # a sequence may end on being released
             self.wake()
@@ -150,8 +149,7 @@ class Generation:
     def end(self, outcome: str) -> None:
         router, metrics = self._router, self._router.metrics
         router.num_sequences -= len(self._choices)
-        for seq in self._sequences:
-            router.dispatcher.abort(seq)
+        router.dispatcher.abort(*self._sequences)
         if outcome == "ok" and any(seq.abort_reason for seq in self._sequences):
             outcome = "aborted"
         phases = self._timeline.phases(time.monotonic())
@@ -207,6 +205,21 @@ class Generation:
             "ignored_fields": list(self.request.ignored_fields),
         }
 
+    def _new_sequence(self, choice: Choice, sibling: RoutedSequence | None) -> RoutedSequence:
+        return RoutedSequence(
+            choice.prompt,
+            choice.params,
+            self.request.cache_salt,
+            deliver=partial(self._on_output, choice),
+            group=self.id,
+            pin=self._pin,
+            sibling=sibling,
+            ids=(self.id, self._request_id),
+            rid=self.prompt_id(choice.index) if self.request.prompt_ids else "",
+            trace_context=self._trace_context,
+            pair=self._pair,
+        )
+
     def _on_output(self, choice: Choice, output: Output) -> None:
         now, metrics = time.monotonic(), self._router.metrics
         self._timeline.on_output(output, now)
@@ -222,6 +235,7 @@ class Generation:
             if len(self._outputs) >= self._max_unread and not output.finish_reason:
                 self._held.append(self._sequences[choice.index])
                 self._router.dispatcher.hold(self._held[-1])
+                self._router.dispatcher.counters["num_held_for_reader_total"] += 1
         self._outputs.append((choice, output, self._sequences[choice.index].last_decode_id))
         self.wake()
 

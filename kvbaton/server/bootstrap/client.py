@@ -5,8 +5,7 @@ import logging
 from msgspec.structs import replace
 
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
-from kvbaton.server.protocol.generations import Ledger
-from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, Switch, WorkerInfo
+from kvbaton.server.protocol.messages import Heartbeat, Leave, Peer, Switch
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S
 
 log = logging.getLogger(__name__)
@@ -18,9 +17,6 @@ class BootstrapClient:
         self._service = Peer(BOOTSTRAP_ID, address)
         self._num_unanswered = 0
         self.joined = False
-
-    def heartbeat(self, ledger: Ledger | None, info: WorkerInfo | None = None) -> None:
-        self.send(Heartbeat(info, ledger=ledger))
 
     def send(self, heartbeat: Heartbeat) -> None:
         """Sends a heartbeat. Call it at least once in each poll interval."""

@@ -1,4 +1,4 @@
-"""The workers that are sending heartbeats, and the ledger of the weights that they may have. No I/O.
+"""The processes that are sending heartbeats, the ledger of the weights, and the routers' orders. No I/O.
 
 It only introduces processes. They judge each other's health for themselves, so it can restart at any time.
 """
@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, Switch, WorkerInfo
-from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
+from kvbaton.server.protocol.orders import Pause, RouterStatus
+from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, LATE_WRITE_WINDOW_S
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,8 @@ _NEW_VERSION_HINT = "a new --weight-version would make them the deployment's"
 class _Entry(NamedTuple):
     info: WorkerInfo | None  # None for a router
     last_heard: float
+    status: RouterStatus  # only a router's is shown
+    doubted_ids: list[str]
 
 
 def _first_difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
@@ -42,13 +45,18 @@ class WorkerRegistry:
         self._send = send
         self._peer_timeout_s = peer_timeout_s
         self._members: dict[str, _Entry] = {}
+        self._left_at: dict[str, float] = {}  # of those whose last writes may still be on the wire
+        self._now = 0.0
         self.ledger: Ledger | None = None
+        self.pause = Pause()
 
     @property
     def _workers(self) -> list[WorkerInfo]:
         return [entry.info for entry in self._members.values() if entry.info]
 
     def tick(self, now: float) -> None:
+        self._now = now
+        self._left_at = {id: time for id, time in self._left_at.items() if now - time < LATE_WRITE_WINDOW_S}
         for id, entry in list(self._members.items()):
             if now - entry.last_heard > self._peer_timeout_s:
                 if entry.info:
@@ -58,9 +66,11 @@ class WorkerRegistry:
             self._keep_a_decode_worker()
 
     def receive(self, sender: str, message: Message, now: float) -> None:
+        self._now = now
         match message:
             case Leave() if sender in self._members:
                 del self._members[sender]
+                self._left_at[sender] = now
                 log.info("%s has left", sender)
             case Heartbeat():
                 self._on_heartbeat(sender, message, now)
@@ -88,13 +98,23 @@ class WorkerRegistry:
         self._inform(info.id)
 
     def _inform(self, id: str) -> None:
-        info = self._members[id].info
-        self._send(Peer(id), Members([info] if info else self._workers, self.ledger))
+        entry = self._members[id]
+        if entry.info:
+            lost_ids = [other for other in entry.doubted_ids if self._is_lost(other)]
+            return self._send(Peer(id), Members([entry.info], self.ledger, self.pause, lost_ids=lost_ids))
+        routers = {id: other.status for id, other in self._members.items() if other.info is None}
+        knows_them_all = self._now >= BOOTSTRAP_GRACE_S
+        self._send(Peer(id), Members(self._workers, self.ledger, self.pause, routers if knows_them_all else {}))
+
+    def _is_lost(self, id: str) -> bool:
+        """A service that has just restarted has not lost those that it has yet to hear from."""
+        return self._now > self._peer_timeout_s and id not in self._members and id not in self._left_at
 
     def _on_heartbeat(self, sender: str, heartbeat: Heartbeat, now: float) -> None:
         before, theirs, info = self.ledger, heartbeat.ledger, heartbeat.member
         if theirs and (before is None or (theirs.deployment == before.deployment and theirs.serial > before.serial)):
             self.ledger = theirs
+        pause_before, self.pause = self.pause, max(self.pause, heartbeat.pause)
         if info and sender not in self._members:
             if now < BOOTSTRAP_GRACE_S and not heartbeat.joined:
                 return
@@ -102,17 +122,18 @@ class WorkerRegistry:
                 log.warning("refused %s: %s", sender, reason)
                 return self._send(Peer(sender), Refused(reason))
             log.info("%s has joined, at %s", sender, info.address)
-        known = self._members[sender].info if sender in self._members else None
-        if info and known and known.num_switches > info.num_switches:  # it has not heard of its switch yet
-            info = known
-        self._members[sender] = _Entry(info, now)
-        has_news = self.ledger is not before
-        if has_news and self.ledger:
+        last = self._members.get(sender)
+        if info and last and last.info and last.info.num_switches > info.num_switches:
+            info = last.info  # it has not heard of its switch yet
+        status = RouterStatus(heartbeat.pause, heartbeat.aborts)
+        self._members[sender] = _Entry(info, now, status, heartbeat.doubted_ids)
+        if self.ledger and self.ledger is not before:
             current = self.ledger.current
             log.info("the current weights are %r (%s)", current.name, current.system_fingerprint)
-        has_joined = info is not None and known is None
+        has_news = self.ledger is not before or self.pause != pause_before
+        has_news_for_routers = last is None or (info is None and status != last.status)
         for id, entry in list(self._members.items()):
-            if id == sender or has_news or (has_joined and entry.info is None):
+            if id == sender or has_news or (has_news_for_routers and entry.info is None):
                 self._inform(id)
 
     def _admit(self, info: WorkerInfo, joined_before: bool) -> str | None:

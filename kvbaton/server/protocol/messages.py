@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from kvbaton.engine.models.source import WeightSource
 from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.orders import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
-PROTOCOL = "2"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
+PROTOCOL = "3"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
+TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
 
 Role = Literal["prefill", "decode"]
 
@@ -63,7 +65,10 @@ class _Message(Struct, tag=True):
 
 
 class Gone(_Message):
-    """Proof that a peer has ended, on every rank. Our own channel delivers it, as if from that peer."""
+    """A peer refuses connections, on every rank. Our own channel delivers this, as if from that peer.
+
+    The peer has ended, unless a firewall is what refuses. So its work moves on, but this alone frees no page.
+    """
 
 
 # Anyone and the bootstrap service
@@ -73,6 +78,9 @@ class Heartbeat(_Message):
     member: WorkerInfo | None = None  # None from a router
     joined: bool = False  # it has been answered before
     ledger: Ledger | None = None  # the latest that it has heard of; or from a router, the next, which it proposes
+    pause: Pause = Pause()  # the latest that it has heard of
+    aborts: AbortStatus = AbortStatus()  # from a router
+    doubted_ids: list[str] = field(default_factory=list)  # from a worker: have you lost these prefill workers too?
 
 
 class Leave(_Message):
@@ -84,6 +92,9 @@ class Members(_Message):
 
     members: list[WorkerInfo]
     ledger: Ledger | None = None
+    pause: Pause = Pause()
+    routers: dict[str, RouterStatus] = field(default_factory=dict)  # for a router, once the service knows them all
+    lost_ids: list[str] = field(default_factory=list)  # among the worker's `doubted_ids`
 
 
 class Switch(_Message):
@@ -115,26 +126,49 @@ class Description(_Message):
     experts_shape: tuple[int, int] | None = None  # layers, and experts in each, if pages keep a token's
 
 
-class Submit(_Message):
-    """Router to decode: run this sequence. Moving one to another worker is submitting it again."""
-
+class SubmittedChoice(Struct):
     id: str
-    tokens: list[int]  # the prompt, and what an earlier worker generated
-    prompt_length: int
-    params: SamplingParams
-    salt: str = ""
+    seed: int = 0
+    answer: list[int] = field(default_factory=list)  # what an earlier worker generated
     prefills: list[Peer] = field(default_factory=list)  # in order of preference
+    recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
+    is_suspect: bool = False
+
+
+class Submit(_Message):
+    """Router to decode: run these choices of one prompt. Moving one to another worker is submitting it again."""
+
+    prompt: list[int]
+    params: SamplingParams  # but for the seed
+    choices: list[SubmittedChoice]
+    salt: str = ""
     num_scored: int = 0
     group: str = ""  # the same for all the choices of a request
-    urgent: bool = False  # it goes before the sequences that are waiting
-    recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
-    root_key: bytes = b""  # of the weights to run it on
+    root_key: bytes = b""  # of the weights to run them on
     trace_context: str = ""  # if the request is traced
     always_hand_off: bool = False  # even a prompt within --local-prefill-threshold
 
 
 class Abort(_Message):
+    ids: list[str]
+
+
+class Suspect(NamedTuple):
+    """Names a sequence that was on a worker when it died, as the sequence's router knows it."""
+
+    router_id: str
     id: str
+
+
+class Trial(_Message):
+    """Worker to router: if I die from now on, this suspect of yours is the cause. I wait for your answer."""
+
+    serial: int = 0  # rises with each that a worker sends
+    id: str | None = None  # None: the trial is over
+
+
+class TrialSeen(_Message):
+    serial: int
 
 
 class Returned(Struct):
@@ -194,13 +228,15 @@ class Poll(_Message):
     root_keys: list[bytes] = field(default_factory=list)  # the weights that I have requests on, or give new ones
     update: Update | None = None
     flush_id: str = ""  # forget the cached pages, once for each id
+    pause: Pause = Pause()
+    refused_update_id: str = ""  # of my last update that was never proposed, so its copy may go
 
 
 class OutboundLink(Struct, frozen=True):
     """What a prefill worker knows of its writes to one decode worker."""
 
     transport: str
-    bytes_per_second: float | None = None  # of the latest write, if that succeeded
+    bytes_per_second: float | None = None  # over the latest few writes
     error: str | None = None  # of the latest write, if that failed
 
 
@@ -225,6 +261,7 @@ class Report(_Message):
     outbound_links: dict[str, OutboundLink] = field(default_factory=dict)  # by decode worker
     dead_links: list[str] = field(default_factory=list)  # the prefill workers whose latest hand-off to it failed
     other_role_counters: dict[str, int] = field(default_factory=dict)  # each counter's part from its other role
+    pause: Pause = Pause()  # so that a router knows of it before it gives this worker a request
 
 
 # Decode and prefill: the hand-off
@@ -241,6 +278,7 @@ class Grant(_Message):
     descriptor: bytes  # how to write to that pool
     root_key: bytes = b""
     trace_context: str = ""
+    suspect: Suspect | None = None
 
 
 class GrantPoll(_Message):
@@ -282,6 +320,22 @@ class WeightsStatus(Struct):
     prepared: Prepared | None = None
 
 
+class Floor(NamedTuple):
+    """Says which group may try a suspect, if any. Group 0 decides it."""
+
+    serial: int = 0  # rises whenever the floor is given or taken back
+    group: int | None = None
+    is_quiet: bool = False  # every group has stopped its newcomers
+
+
+class FloorStatus(NamedTuple):
+    group: int = 0
+    floor: Floor = Floor()  # the latest that this group knows
+    wants_floor: bool = False
+    quiet_for: int = 0  # the serial of the latest floor for which it has stopped its newcomers
+    done_with: int = 0  # the serial of the latest floor that it has given back
+
+
 class GroupStatus(_Message):
     serial: int = 0
     num_steps: int = 0  # that it has begun
@@ -289,12 +343,13 @@ class GroupStatus(_Message):
     root_keys_in_use: list[bytes] = field(default_factory=list)
     is_draining: bool = False
     has_drained: bool = False
+    floor: FloorStatus = FloorStatus()
 
 
 Message = (
     Gone | Heartbeat | Leave | Members | Switch | Refused | Describe | Description | Submit | Abort | Outputs | Poll
     | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed | GroupStatus | RankRequest
-    | RankReply
+    | RankReply | Trial | TrialSeen
 )  # fmt: skip
 
 

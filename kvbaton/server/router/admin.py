@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Callable
 
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Role
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 0.05  # someone is waiting, so the workers are asked more often than usual
 _SWITCH_TIMEOUT_S = 10.0
+_ORDER_TIMEOUT_S = 6.0  # beyond the peer timeout, after which the bootstrap service gives up on a silent router
+_UNCONFIRMED = Refusal(503, "the bootstrap service does not answer, so other routers may not have obeyed yet")
 
 
 class Admin:
@@ -43,9 +46,12 @@ class Admin:
         num_unanswered = 0
         while (outcome := update.outcome()) is None:
             if update.proposal and update.proposal != self._dispatcher.ledger:
-                if abort_running and not num_unanswered:  # only now is the checkpoint known to be good
-                    self.abort(None, "the weights were updated")
-                self._router.bootstrap.heartbeat(update.proposal)
+                if abort_running:  # only now is the checkpoint known to be good
+                    abort_running = False
+                    if isinstance(await self.abort("", "the weights were updated"), Refusal):
+                        return Refusal(503, "the bootstrap service does not answer, so the update did not happen")
+                    continue
+                self._router.send_heartbeat(update.proposal)
                 num_unanswered += 1
                 if num_unanswered * _POLL_INTERVAL_S > NO_WORKER_TIMEOUT_S:
                     return Refusal(503, "the bootstrap service does not answer, so the update may or may not happen")
@@ -79,9 +85,36 @@ class Admin:
             finally:
                 dispatcher.flush_id = ""
 
-    def abort(self, name: str | None, reason: str) -> int:
-        """Without a name, every request. Returns how many sequences that was."""
-        sequences = [seq for seq in self._dispatcher.sequences if name is None or name in seq.names]
-        for seq in sequences:
-            self._dispatcher.end_as_aborted(seq, reason)
-        return len(sequences)
+    async def abort(self, name: str, reason: str) -> int | Refusal:
+        """Ends the requests of that name, or without one all, on every router. Returns how many sequences that was."""
+        orders = self._router.orders
+        abort = orders.abort(name, reason)
+        try:
+            is_done = await self._ask_until(lambda: orders.abort_is_done(abort))
+        finally:
+            abort.is_awaited = False
+        return sum(abort.num_aborted.values()) if is_done else _UNCONFIRMED
+
+    async def set_paused(self, is_paused: bool, abort_running: bool = False) -> Refusal | None:
+        """Returns once every router has paused, or has resumed."""
+        orders, dispatcher = self._router.orders, self._dispatcher
+        if not await self._ask_until(lambda: orders.knows_the_routers):
+            return Refusal(503, "the bootstrap service has not answered this router yet")
+        was_paused = dispatcher.is_paused
+        pause = orders.set_paused(is_paused)
+        if abort_running and not was_paused and isinstance(await self.abort("", "generation was paused"), Refusal):
+            return _UNCONFIRMED
+        if not await self._ask_until(lambda: orders.pause_is_done(pause)):
+            return _UNCONFIRMED
+        await self._router.refresh_reports()  # the workers remember the pause for routers that restart
+        if dispatcher.is_paused != is_paused:
+            return Refusal(409, "another router was told the opposite at the same time")
+        return None
+
+    async def _ask_until(self, is_done: Callable[[], bool]) -> bool:
+        """Sends heartbeats until their answers show that. Returns False if they have not in time."""
+        deadline = time.monotonic() + self._router.options.peer_timeout + _ORDER_TIMEOUT_S
+        while not is_done() and time.monotonic() < deadline:
+            self._router.send_heartbeat()
+            await asyncio.sleep(_POLL_INTERVAL_S)
+        return is_done()

@@ -1,23 +1,22 @@
 """The router's decisions: which workers are alive, where each sequence runs, and where it goes when one is lost."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.messages import Message, Output, Peer, WorkerInfo
+from kvbaton.server.protocol.messages import Message, Output, Peer
+from kvbaton.server.protocol.orders import Pause
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
-from kvbaton.server.router.placement import RemoteWorker, best_first, prefix_keys
+from kvbaton.server.router.fleet import Fleet
+from kvbaton.server.router.placement import RemoteWorker, best_first
 from kvbaton.server.router.sequence import RoutedSequence
+from kvbaton.server.router.submission import Submissions
 
 log = logging.getLogger(__name__)
 
 _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
-_TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
-_MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
-_SHOWN_AS_LOST_S = 4.0  # at least, so that whoever watches `/workers` can tell silence from death
 WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
 _OUTLIVED_WEIGHTS = "no worker with room for this request has its weights any more"
 
@@ -28,9 +27,9 @@ class Dispatcher:
     It polls every worker. A worker that is proved dead, or has been silent too long, is lost: its sequences are
     submitted to another with the tokens that they have so far, and their clients see only a pause.
 
-    Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Suspects go on trial one at
-    a time on each worker. A few steps clear one, which takes it past the step that was fatal. If its worker dies
-    first, it is the culprit, and fails.
+    Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Its next worker puts it on
+    trial (see `Trials`). A few steps clear it, which takes it past the step that was fatal. If the worker dies during
+    the trial, the suspect is the culprit, and fails.
 
     A request runs on one generation of weights. It waits for a worker with the current one, but an older one will not
     come back, so a request that has lost its last such worker is aborted.
@@ -43,28 +42,32 @@ class Dispatcher:
         clock: Callable[[], float],
         peer_timeout_s: float = PEER_TIMEOUT_S,
     ) -> None:
-        self._peer_timeout_s = peer_timeout_s
         self._router_id = router_id
         self._send = send
         self._clock = clock
-        self.workers: dict[str, RemoteWorker] = {}
+        self._fleet = Fleet(clock, peer_timeout_s)
+        self.workers = self._fleet.workers
         self.ledger: Ledger | None = None
-        self.is_paused = False
+        self.pause = Pause()
         # What every poll asks of the workers, while an administrator waits for it.
         self.update: messages.Update | None = None
+        self.refused_update_id = ""
         self.flush_id = ""
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
-        self._held: set[RoutedSequence] = set()  # off the workers, until their clients have read what they have
-        self._on_trial: set[RoutedSequence] = set()  # those that were assigned as suspects
-        self._died_at: dict[str, float] = {}  # of the workers that the bootstrap service may list for a while yet
+        self._held: dict[RoutedSequence, None] = {}  # off the workers, until they are released
+        self._to_place: list[RoutedSequence] = []  # at the end of this call, so that choices travel together
+        self._placed_suspects: set[RoutedSequence] = set()  # some may have been cleared since
         self._num_attempts = 0
-        self._has_seen_prefill = False
 
     @property
     def sequences(self) -> list[RoutedSequence]:
         return [*self.assigned.values(), *self.unassigned, *self._held]
+
+    @property
+    def is_paused(self) -> bool:
+        return self.pause.is_paused
 
     def ready_workers(self, role: messages.Role | None = None) -> list[RemoteWorker]:
         """Those that take new requests, or will once they have loaded the current weights."""
@@ -80,100 +83,62 @@ class Dispatcher:
             )
         ]
 
-    def submit(self, seq: RoutedSequence) -> None:
-        if self.ledger:
-            seq.pin.follow(self.ledger.current)
-        if self.is_paused:
-            self.unassigned[seq] = self._clock()
-            return
-        generation = seq.pin.generation or WeightGeneration()
-        decodes = self._fitting("decode", generation, seq.room_needed)
-        prefills = self._fitting("prefill", generation, len(seq.tokens) - 1)
-        decodes = [worker for worker in decodes if worker.info.id in seq.pair] or decodes
-        prefills = [worker for worker in prefills if worker.info.id in seq.pair] or prefills
-        if not decodes:
-            return self._wait_for_worker(seq, generation)
-        seq.root_key = generation.root_key
-        if seq.is_suspect:
-            on_trial = self._workers_with_trials()
-            if on_trial.issuperset(decodes) or (prefills and on_trial.issuperset(prefills)):
-                self.unassigned[seq] = self._clock()  # waiting for a turn is not waiting for a worker
-                return
-            decodes = [worker for worker in decodes if worker not in on_trial]
-            prefills = [worker for worker in prefills if worker not in on_trial]
-            self._on_trial.add(seq)
-        self.unassigned.pop(seq, None)
-        if self._has_seen_prefill and not prefills:
-            self.counters["prefill_unavailable_total"] += 1
-        keys = prefix_keys(seq.tokens, seq.salt)
-        scorers = [worker for worker in prefills if worker.capacity >= len(seq.tokens)]
-        if seq.needs_prompt_logprobs and scorers and not seq.is_suspect:  # on decode it would hold up the streams
-            return self._assign(seq, best_first(scorers, keys)[0], [], keys)
-        num_choices = 1 if seq.is_suspect else _MAX_PREFILL_CHOICES
-        self._assign(seq, best_first(decodes, keys)[0], best_first(prefills, keys)[:num_choices], keys)
+    def submit(self, *sequences: RoutedSequence) -> None:
+        self._place_later(*sequences)
+        self._place_all()
 
-    def abort(self, seq: RoutedSequence) -> None:
-        if seq.decode:
-            self._send(seq.decode.info.peer, messages.Abort(seq.id))
-        self._detach(seq)
+    def abort(self, *sequences: RoutedSequence) -> None:
+        ids: defaultdict[Peer, list[str]] = defaultdict(list)
+        for seq in sequences:
+            if seq.decode:
+                ids[seq.decode.info.peer].append(seq.id)
+            self._detach(seq)
+        for peer, own_ids in ids.items():
+            self._send(peer, messages.Abort(own_ids))
 
-    def hold(self, seq: RoutedSequence) -> None:
-        """Takes it back from its worker until `release`, which is a move like any other."""
-        self.abort(seq)
-        self._held.add(seq)
-        self.counters["num_held_for_reader_total"] += 1
+    def hold(self, *sequences: RoutedSequence) -> None:
+        """Keeps sequences off the workers until `release`, which is a move like any other."""
+        self.abort(*sequences)
+        self._held |= dict.fromkeys(sequences)
 
-    def release(self, seq: RoutedSequence) -> None:
-        if seq in self._held:
-            self._held.remove(seq)
-            self.submit(seq)
+    def release(self, *sequences: RoutedSequence) -> None:
+        """Submits those that are still held."""
+        self.submit(*[seq for seq in sequences if seq in self._held])
 
-    def end_as_aborted(self, seq: RoutedSequence, reason: str) -> None:
-        """Its client gets the tokens that it has so far."""
-        self.abort(seq)
-        seq.abort_reason = reason
-        seq.pin.is_fixed = True
-        self.counters["num_aborted_total"] += 1
-        seq.deliver(Output(seq.id, serial=0, finish_reason="abort"))
+    def end_as_aborted(self, sequences: list[RoutedSequence], reason: str) -> None:
+        """Their clients get the tokens that they have so far."""
+        self.abort(*sequences)
+        for seq in sequences:
+            seq.abort_reason = reason
+            if self.ledger:  # it may never have been placed
+                seq.pin.follow(self.ledger.current)
+            seq.pin.is_fixed = True
+            self.counters["num_aborted_total"] += 1
+            seq.deliver(Output(seq.id, serial=0, finish_reason="abort"))
 
-    def pause(self) -> None:
-        """Takes every sequence back from its worker, and holds new ones."""
-        self.is_paused = True
-        for seq in list(self.assigned.values()):
-            self.abort(seq)
-            self.submit(seq)
-
-    def resume(self) -> None:
-        self.is_paused = False
-        self._submit_unassigned()
+    def take_pause(self, pause: Pause) -> None:
+        """Obeys it, if it is news. A pause takes every sequence back from its worker, and holds new ones."""
+        if pause > self.pause:
+            self.pause = pause
+            taken_back = list(self.assigned.values()) if pause.is_paused else []
+            self.abort(*taken_back)
+            self.submit(*taken_back, *self.unassigned)
 
     def receive(self, sender: str, message: Message) -> None:
         if isinstance(message, messages.Members):
-            return self._on_members(message)
-        if (worker := self.workers.get(sender)) is None:
-            return
-        worker.last_heard = self._clock()
-        match message:
-            case messages.Outputs(outputs):
-                for output in outputs:
-                    if seq := self.assigned.get(output.id):
-                        self._on_output(seq, output)
-            case messages.Report():
-                self._on_report(worker, message)
-            case messages.Gone():
-                self._on_gone(worker)
+            self._on_members(message)
+        elif worker := self.workers.get(sender):
+            self._on_worker_message(worker, message)
+        self._place_all()
 
     def poll(self) -> None:
         self._poll(list(self.workers.values()))
 
     def tick(self) -> None:
         now = self._clock()
-        for id, worker in list(self.workers.items()):
-            if now - worker.last_heard > self._peer_timeout_s:
-                if worker.state != "lost":
-                    self._lose(worker, "silent", crashed=False)
-                if not worker.listed and now - worker.last_heard > _SHOWN_AS_LOST_S + self._peer_timeout_s:
-                    del self.workers[id]
+        for worker in self._fleet.take_silent():
+            self._lose(worker, "silent", crashed=False)
+        self._place_all()
         reports = (worker.report for worker in self.ready_workers("decode"))
         is_loading = any(report.is_loading and not report.load_failure for report in reports)  # retries never end
         for seq, since in list(self.unassigned.items()):
@@ -191,69 +156,69 @@ class Dispatcher:
         for worker in workers:
             wanted = [id for id in worker.loads if self.assigned[id].decode is worker]
             update = self.update if worker in updated else None
-            self._send(worker.info.peer, messages.Poll(wanted, sorted(root_keys), update, self.flush_id))
+            poll = messages.Poll(wanted, sorted(root_keys), update, self.flush_id, self.pause, self.refused_update_id)
+            self._send(worker.info.peer, poll)
 
-    def _fitting(self, role: messages.Role, generation: WeightGeneration, num_tokens: int) -> list[RemoteWorker]:
-        ready = (worker for worker in self.workers.values() if worker.info.role == role and worker.state == "ready")
-        return [worker for worker in ready if worker.capacity >= num_tokens and worker.runs(generation)]
-
-    def _workers_with_trials(self) -> set[RemoteWorker]:
-        busy = {worker for seq in self._on_trial if seq.is_suspect for worker in seq.workers}
-        return {group for worker in busy for group in self._dying_with(worker)}
-
-    def _dying_with(self, worker: RemoteWorker) -> list[RemoteWorker]:
-        """Itself, and any other data-parallel groups of the same ranks."""
-        return [each for each in self.workers.values() if each.info.whole_id == worker.info.whole_id]
-
-    def _wait_for_worker(self, seq: RoutedSequence, generation: WeightGeneration) -> None:
-        if self.ledger and generation.root_key != self.ledger.current.root_key:
-            self.end_as_aborted(seq, _OUTLIVED_WEIGHTS)
-        else:
+    def _place_later(self, *sequences: RoutedSequence) -> None:
+        for seq in sequences:
+            self._held.pop(seq, None)
             self.unassigned.setdefault(seq, self._clock())
+        self._to_place += sequences
 
-    def _submit_unassigned(self) -> None:
-        for seq in list(self.unassigned):
-            self.submit(seq)
+    def _place_all(self) -> None:
+        if not self._to_place:
+            return
+        sequences, self._to_place = dict.fromkeys(self._to_place), []
+        submissions = Submissions()
+        for seq in sequences:
+            if seq in self.unassigned:
+                self._place(seq, submissions)
+        for peer, submit in submissions.messages():
+            self._send(peer, submit)
 
-    def _assign(
-        self, seq: RoutedSequence, decode: RemoteWorker, prefills: list[RemoteWorker], keys: list[bytes]
-    ) -> None:
+    def _place(self, seq: RoutedSequence, submissions: Submissions) -> None:
+        """Gives an unassigned sequence to a worker, unless it has to wait."""
+        if self.ledger:
+            seq.pin.follow(self.ledger.current)
+        if self.is_paused:
+            return
+        generation = seq.pin.generation or WeightGeneration()
+        decodes = _preferred(seq, self._fleet.fitting("decode", generation, seq.room_needed))
+        prefills = _preferred(seq, self._fleet.fitting("prefill", generation, seq.length - 1))
+        if not decodes:
+            if self.ledger and generation.root_key != self.ledger.current.root_key:
+                self.end_as_aborted([seq], _OUTLIVED_WEIGHTS)
+            return
+        if seq.is_suspect:  # a worker tries one at a time, so more would only take its streams' pages
+            busy = {other.decode for other in self._placed_suspects if other.is_suspect}
+            decodes = [worker for worker in decodes if worker not in busy]
+        if not decodes or (seq.needs_prompt_logprobs and any(other.decode for other in seq.siblings)):
+            self.unassigned[seq] = self._clock()  # waiting for a turn, or for a sibling's scores, has no time limit
+            return
+        if self._fleet.has_had_prefill and not prefills:
+            self.counters["prefill_unavailable_total"] += 1
+        keys = seq.prefix_keys()
+        scorers = [worker for worker in prefills if worker.capacity >= seq.length]
+        if seq.needs_prompt_logprobs and scorers and not seq.is_suspect:  # on decode it would hold up the streams
+            decodes, prefills = scorers, []
+        decode, prefills = best_first(decodes, keys)[0], best_first(prefills, keys)[:_MAX_PREFILL_CHOICES]
         self._num_attempts += 1
-        seq.id = f"{self._router_id}/{self._num_attempts}"
-        seq.next_serial = 0
-        seq.decode = decode
-        seq.prefill = prefills[0] if prefills else None
-        seq.only_scores = decode.info.role == "prefill"
-        if seq.only_scores:
-            seq.last_prefill_id = decode.info.id
-        else:
-            seq.last_decode_id = decode.info.id
+        seq.begin_attempt(f"{self._router_id}/{self._num_attempts}", generation.root_key, decode, prefills)
         for worker in seq.workers:
             worker.assign(seq.id, keys, turn=self._num_attempts)
+            seq.note_cached_on(worker)
+        del self.unassigned[seq]
         self.assigned[seq.id] = seq
-        submit = messages.Submit(
-            id=seq.id,
-            tokens=list(seq.tokens),
-            prompt_length=seq.prompt_length,
-            params=replace(seq.params, max_tokens=0, grammar=None) if seq.only_scores else seq.params,
-            salt=seq.salt,
-            prefills=[worker.info.peer for worker in prefills],
-            num_scored=seq.num_scored,
-            group=seq.group,
-            urgent=seq.is_suspect,  # other suspects are waiting for it
-            recompute_below=seq.recompute_below,
-            root_key=seq.root_key,
-            trace_context=seq.trace_context,
-            always_hand_off=bool(seq.pair),
-        )
-        self._send(decode.info.peer, submit)
+        if seq.is_suspect:
+            self._placed_suspects.add(seq)
+        submissions.add(seq, decode, prefills)
 
     def _detach(self, seq: RoutedSequence) -> None:
         for worker in seq.workers:
             worker.loads.pop(seq.id, None)
         seq.decode = seq.prefill = None
-        self._on_trial.discard(seq)
-        self._held.discard(seq)
+        self._placed_suspects.discard(seq)
+        self._held.pop(seq, None)
         self.assigned.pop(seq.id, None)
         self.unassigned.pop(seq, None)
 
@@ -261,61 +226,71 @@ class Dispatcher:
         self.abort(seq)
         seq.deliver(Output(seq.id, serial=0, finish_reason="error", error=error))
 
-    def _migrate(self, seq: RoutedSequence) -> None:
+    def _place_again(self, seq: RoutedSequence) -> None:
         self._detach(seq)
+        self._place_later(seq)
+
+    def _migrate(self, seq: RoutedSequence) -> None:
         seq.num_migrations += 1
         self.counters["num_migrations_total"] += 1
-        self.submit(seq)
+        self._place_again(seq)
 
     def _on_members(self, message: messages.Members) -> None:
-        """Being left off the list is not death: the bootstrap service may just have restarted."""
-        members = message.members
-        listed_ids = {info.id for info in members}
-        # One that is still listed long after it refused a connection is alive behind a firewall, and is tried again.
-        long_ago = self._clock() - 2 * self._peer_timeout_s
-        self._died_at = {id: time for id, time in self._died_at.items() if time > long_ago}
-        for id, worker in self.workers.items():
-            worker.listed = id in listed_ids
-        for info in members:
-            if info.id not in self.workers and info.whole_id not in self._died_at:
-                self._add_worker(info)
+        self.take_pause(message.pause)
+        if new_workers := self._fleet.take_list(message.members):
+            self._poll(new_workers)
         if message.ledger and message.ledger.is_news_to(self.ledger):
             self.ledger = message.ledger
-            self._submit_unassigned()
+            self._place_later(*self.unassigned)
 
-    def _add_worker(self, info: WorkerInfo) -> None:
-        self.workers[info.id] = RemoteWorker(info, last_heard=self._clock(), capacity=info.context_length)
-        self._has_seen_prefill |= info.role == "prefill"
-        self._poll([self.workers[info.id]])
+    def _on_worker_message(self, worker: RemoteWorker, message: Message) -> None:
+        worker.last_heard = self._clock()
+        match message:
+            case messages.Outputs(outputs):
+                for output in outputs:
+                    if seq := self.assigned.get(output.id):
+                        self._on_output(seq, output)
+            case messages.Report():
+                self._on_report(worker, message)
+            case messages.Trial(serial) if serial >= worker.trial.serial:
+                worker.trial = message
+                self._send(worker.info.peer, messages.TrialSeen(serial))
+            case messages.Gone():
+                self._on_gone(worker)
 
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
         if output.serial != seq.next_serial:  # one was lost
             return self._migrate(seq)
         if seq.pin.generation and seq.root_key != seq.pin.generation.root_key:  # another choice has moved the pin on
             self.abort(seq)
-            return self.submit(seq)
+            return self._place_later(seq)
         was_suspect = seq.is_suspect
         seq.take(output)
         if seq.only_scores and output.finish_reason == "length" and seq.params.max_tokens:
-            return self._generate_after_scoring(seq, output)
+            output.finish_reason = None  # only the scoring is over
+            seq.was_scored_on_prefill = True
+            self._place_again(seq)
+        if output.logprobs and not output.tokens:
+            self._share_scores(seq, output)
         if seq.prefill and (output.tokens or output.logprobs):
             del seq.prefill.loads[seq.id]
             seq.prefill = None
         if output.finish_reason and seq.decode:
-            seq.decode.remember(prefix_keys(seq.tokens, seq.salt))  # the next turn of a chat starts with all this
+            seq.note_cached_on(seq.decode)  # the next turn of a chat starts with all this
             self._detach(seq)
         seq.deliver(output)
         if output.returned and seq.decode:
             self._on_returned(seq, seq.decode, output.returned)
         if was_suspect and (output.finish_reason or not seq.is_suspect):
-            self._submit_unassigned()  # the next suspect's turn
+            self._place_later(*self.unassigned)  # the next suspect's turn
 
-    def _generate_after_scoring(self, seq: RoutedSequence, last_scores: Output) -> None:
-        last_scores.finish_reason = None
-        seq.deliver(last_scores)
-        seq.was_scored_on_prefill = True
-        self._detach(seq)
-        self.submit(seq)
+    def _share_scores(self, seq: RoutedSequence, scores: Output) -> None:
+        """One choice scores the prompt for all. The others wait, and then find its pages."""
+        waiting = [other for other in seq.siblings if other in self.unassigned]
+        for other in seq.siblings:
+            other.deliver(Output(other.id, serial=0, logprobs=scores.logprobs))
+        if not seq.needs_prompt_logprobs:
+            self._place_later(*waiting)
 
     def _on_returned(self, seq: RoutedSequence, decode: RemoteWorker, returned: messages.Returned) -> None:
         if returned.lacks_weights:
@@ -326,12 +301,16 @@ class Dispatcher:
             return self._migrate(seq)
         if prefill := self.workers.get(returned.dead_prefill_id):
             self._on_gone(prefill)
-        seq.recompute_below = len(seq.tokens) - 1
-        self._detach(seq)
-        if self._suspect(seq):
-            self.submit(seq)
+        if seq.decode is None:  # that death has convicted it
+            return
+        seq.recompute_below = seq.length - 1
+        if seq.survives_death(worker_had_it=True):
+            self._place_again(seq)
+        else:
+            self._fail(seq, WORKER_DEATHS_ERROR)
 
     def _on_report(self, worker: RemoteWorker, report: messages.Report) -> None:
+        self.take_pause(report.pause)
         before, role_before = worker.state, worker.info.role
         worker.take_report(report)
         if worker.state != before:
@@ -340,53 +319,41 @@ class Dispatcher:
             if id in self.assigned:
                 self._migrate(self.assigned[id])
         if worker.info.role == "decode":
-            self._submit_unassigned()
+            self._place_later(*self.unassigned)
         elif role_before == "decode":
             self._move_streams_off(worker)
 
     def _move_streams_off(self, worker: RemoteWorker) -> None:
         """It has their pages, so it is the first choice of prefill worker, and little is computed again.
 
-        A sequence finishes where it is if no other worker could take it, and so does a suspect on trial.
+        A sequence finishes where it is if no other worker could take it, and so does a suspect.
         """
-        self._has_seen_prefill = True
+        self._fleet.has_had_prefill = True
         for seq in [seq for seq in self.assigned.values() if seq.decode is worker and not seq.only_scores]:
-            if (
-                self._fitting("decode", seq.pin.generation or WeightGeneration(), seq.room_needed)
-                and not seq.is_suspect
-            ):
-                worker.remember(prefix_keys(seq.tokens, seq.salt))
+            others = self._fleet.fitting("decode", seq.pin.generation or WeightGeneration(), seq.room_needed)
+            if others and not seq.is_suspect:
+                seq.note_cached_on(worker)
                 self.abort(seq)
                 self._migrate(seq)
 
     def _on_gone(self, worker: RemoteWorker) -> None:
-        """Its other groups may last a moment longer. A suspect that went to one would be blamed for its end."""
-        if not worker.has_reported:  # it may be alive at a wrong address, which `/workers` should show
-            worker.state = "lost"
-            return
-        groups = self._dying_with(worker)
-        self._died_at[worker.info.whole_id] = self._clock()
-        for group in groups:
-            del self.workers[group.info.id]
-        for group in groups:
+        for group in self._fleet.remove_dead(worker):
             self._lose(group, "gone", crashed=group.state != "draining")
 
     def _lose(self, worker: RemoteWorker, why: str, crashed: bool) -> None:
+        on_trial = self.assigned.get(worker.trial.id or "")
+        if crashed and on_trial and on_trial.is_suspect:
+            self._fail(on_trial, WORKER_DEATHS_ERROR)
         sequences = [seq for seq in self.assigned.values() if seq.decode is worker]
         log.warning("%s is %s, with %d requests", worker.info.id, why, len(sequences))
         worker.state = "lost"
+        worker.trial = messages.Trial(worker.trial.serial)  # the notice of its end may be what went unheard
         for seq in sequences:
-            # A worker that never got the sequence did not die of it. But its acknowledgement may have died with it,
-            # so a sequence is given the benefit of that doubt only a few times.
-            may_be_the_cause = crashed and (seq.next_serial > 0 or seq.num_migrations >= _MAX_WORKER_DEATHS)
-            if not may_be_the_cause or self._suspect(seq):
+            if not crashed or seq.survives_death(worker_had_it=seq.next_serial > 0):
                 self._migrate(seq)
+            else:
+                self._fail(seq, WORKER_DEATHS_ERROR)
 
-    def _suspect(self, seq: RoutedSequence) -> bool:
-        """A worker has died while it had this sequence. Returns whether the sequence may go on."""
-        seq.num_worker_deaths += 1
-        if seq.is_suspect or seq.num_worker_deaths >= _MAX_WORKER_DEATHS:
-            self._fail(seq, WORKER_DEATHS_ERROR)
-            return False
-        seq.trial_steps_left = _TRIAL_STEPS
-        return True
+
+def _preferred(seq: RoutedSequence, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    return [worker for worker in workers if worker.info.id in seq.pair] or workers

@@ -6,15 +6,18 @@ import random
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
-from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
+from kvbaton.server.router.orders import Orders
 from kvbaton.server.router.placement import RemoteWorker
 from kvbaton.server.router.roles import RolePolicy
 from kvbaton.server.router.tokenizer import make_tokenizer
@@ -48,6 +51,8 @@ class Router:
         self.tracer = Tracer(endpoint, "router", self._channel.id) if endpoint else None
         self.bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
         self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
+        self.orders = Orders(self._channel.id, self.dispatcher, self._clock)
+        self._last_heartbeat = messages.Heartbeat()
         self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
         self.metrics = Metrics(self.dispatcher)
         self.num_sequences = 0  # accepted, and not yet sent in full
@@ -108,11 +113,15 @@ class Router:
                     self._report_arrived.clear()
                     await self._report_arrived.wait()
 
+    def send_heartbeat(self, proposal: Ledger | None = None) -> None:
+        self._last_heartbeat = heartbeat = self.orders.heartbeat()
+        self.bootstrap.send(replace(heartbeat, ledger=proposal) if proposal else heartbeat)
+
     async def run(self) -> None:
         loading = asyncio.create_task(self._load_models())
         try:
             while True:
-                self.bootstrap.heartbeat(self.dispatcher.ledger)
+                self.send_heartbeat()
                 self._channel.tick()
                 self.dispatcher.tick()
                 if self._role_policy and (switch := self._role_policy.tick(self._clock())):
@@ -123,6 +132,7 @@ class Router:
                     return loading.result()
         finally:
             loading.cancel()
+            self.bootstrap.leave()  # so that no other router waits for this one to obey an order
             self._channel.close()
             if self.tracer:
                 self.tracer.close()
@@ -132,6 +142,9 @@ class Router:
         match message:
             case messages.Members():
                 self.bootstrap.on_answer()
+                self.orders.on_members(message)
+                if self.orders.heartbeat() != self._last_heartbeat:  # another router may be waiting to hear it
+                    self.send_heartbeat()
             case messages.Report():
                 self._report_arrived.set()
                 if not self._asked:

@@ -1,13 +1,18 @@
 """A sequence as the router knows it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property
 
+from kvbaton.engine.cache.keys import chain_start
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.server.protocol.generations import WeightGeneration
-from kvbaton.server.protocol.messages import Output
-from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.protocol.messages import TRIAL_STEPS, Output
+from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, answer_keys, block_keys
+
+_MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
+_MAX_EXCUSES = 5
 
 
 @dataclass(eq=False)
@@ -23,25 +28,42 @@ class WeightsPin:
 
 
 @dataclass(eq=False)
+class SharedPrompt:
+    """What the choices of one prompt have in common, so that it is hashed and scored only once."""
+
+    tokens: list[int]
+    chain_start: bytes
+    num_scored: int  # by any of the choices
+    choices: list["RoutedSequence"] = field(default_factory=list)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return block_keys(self.chain_start, self.tokens)
+
+
+@dataclass(eq=False)
 class RoutedSequence:
     """Its tokens and parameters are all there is to know, so any worker can take it over."""
 
-    tokens: list[int]  # the prompt, then what has been generated
+    prompt: list[int]  # never changed
     params: SamplingParams
     salt: str
     deliver: Callable[[Output], None]  # gets every step's output once, in order
     group: str = ""  # the same for all the choices of a request
     pin: WeightsPin = field(default_factory=WeightsPin)
-    names: tuple[str, ...] = ()  # by which an administrator may abort it
+    sibling: InitVar["RoutedSequence | None"] = None  # another choice of the prompt, which differs only in its seed
+    ids: tuple[str, ...] = ()  # by which an administrator may abort it
+    rid: str = ""  # the client's own name for it, any prefix of which will do for that too
     trace_context: str = ""
     pair: tuple[str, ...] = ()  # the two workers that the client asked for; others stand in if those are lost
-    prompt_length: int = field(init=False)
-    num_scored: int = field(init=False)
+    shared: SharedPrompt = field(init=False)
+    answer: list[int] = field(default_factory=list)
     was_scored_on_prefill: bool = False
     abort_reason: str | None = None
     recompute_below: int = 0
     num_migrations: int = 0
     num_worker_deaths: int = 0
+    num_excuses: int = 0  # deaths of workers that had not run it
     trial_steps_left: int = 0  # above 0, it is a suspect in a worker's death
     last_decode_id: str | None = None
     last_prefill_id: str | None = None  # that has sent it pages
@@ -53,13 +75,24 @@ class RoutedSequence:
     only_scores: bool = False
     prefill: RemoteWorker | None = None  # until the first token
 
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-        self.num_scored = self.params.first_scored - 1
+    def __post_init__(self, sibling: "RoutedSequence | None") -> None:
+        if sibling:
+            self.shared = sibling.shared
+        else:
+            self.shared = SharedPrompt(self.prompt, chain_start(b"", self.salt), self.params.first_scored - 1)
+        self.shared.choices.append(self)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self.num_scored < self.prompt_length - 1
+        return self.params.prompt_logprobs is not None and self.shared.num_scored < len(self.prompt) - 1
+
+    @property
+    def siblings(self) -> Iterator["RoutedSequence"]:
+        return (choice for choice in self.shared.choices if choice is not self)
 
     @property
     def workers(self) -> list[RemoteWorker]:
@@ -72,11 +105,51 @@ class RoutedSequence:
     @property
     def room_needed(self) -> int:
         """For its next step. Most answers end long before `max_tokens`, and one that outgrows its worker moves."""
-        return min(self.prompt_length + self.params.max_tokens, len(self.tokens) + MAX_DRAFT_DEPTH)
+        return min(len(self.prompt) + self.params.max_tokens, self.length + MAX_DRAFT_DEPTH)
+
+    def answers_to(self, name: str) -> bool:
+        """Generated ids must match whole, or a short name would end other requests by chance."""
+        return name in self.ids or self.rid.startswith(name)
+
+    def prefix_keys(self) -> PrefixKeys:
+        shared = self.shared
+        return PrefixKeys(shared.keys, answer_keys(shared.chain_start, self.prompt, shared.keys, self.answer))
+
+    def note_cached_on(self, worker: RemoteWorker) -> None:
+        """The prompt is noted only for the first choice that comes to a worker, and the last that leaves it."""
+        keys = self.prefix_keys()
+        worker.remember(keys.answer)
+        if not any(worker is other.decode or worker is other.prefill for other in self.siblings):
+            worker.remember(keys.prompt)
+
+    def begin_attempt(self, id: str, root_key: bytes, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
+        self.id = id
+        self.root_key = root_key
+        self.next_serial = 0
+        self.decode = decode
+        self.prefill = prefills[0] if prefills else None
+        self.only_scores = decode.info.role == "prefill"
+        if self.only_scores:
+            self.last_prefill_id = decode.info.id
+        else:
+            self.last_decode_id = decode.info.id
+
+    def survives_death(self, worker_had_it: bool) -> bool:
+        """Makes it a suspect in a worker's death. Returns whether it may go on.
+
+        A worker did not die of a sequence that it never got, or of a suspect that was waiting for its trial. But word
+        of either may have died with the worker, so a sequence is excused only a few times.
+        """
+        if (self.is_suspect or not worker_had_it) and self.num_excuses < _MAX_EXCUSES:
+            self.num_excuses += 1
+            return True
+        self.num_worker_deaths += 1
+        self.trial_steps_left = TRIAL_STEPS
+        return self.num_worker_deaths < _MAX_WORKER_DEATHS
 
     def take(self, output: Output) -> None:
         self.next_serial += 1
-        self.tokens += output.tokens
+        self.answer += output.tokens
         self.pin.is_fixed |= bool(output.tokens or output.logprobs or output.finish_reason)
         if self.was_scored_on_prefill:
             output.counts.cached_tokens = 0  # finding the pages that scoring made is no cache hit
@@ -84,4 +157,4 @@ class RoutedSequence:
         if output.tokens:
             self.trial_steps_left = max(0, self.trial_steps_left - 1)
         else:
-            self.num_scored += len(output.logprobs)
+            self.shared.num_scored += len(output.logprobs)

@@ -2,25 +2,24 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
-from kvbaton.engine.cache.allocator import KeyedPages
 from kvbaton.engine.scheduler import StepPlan
-from kvbaton.engine.sequence import Priority, Sequence, SequenceStatus
+from kvbaton.engine.sequence import Sequence, SequenceStatus
 from kvbaton.engine.step import NAN_LOGITS_ERROR, StepResult
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep, SavePages
+from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
 from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
+from kvbaton.server.worker.tier_saver import TierSaver
+from kvbaton.server.worker.trials import Trials
 from kvbaton.server.worker.weights.keeper import WeightKeeper
 from kvbaton.server.worker.weights.mirror import WeightMirror
 
@@ -41,11 +40,6 @@ class OutputStream:
     compiled_grammar: object = None
 
 
-class _PendingSave(NamedTuple):
-    pages: KeyedPages  # held until they have been copied
-    then: Callable[[], None] | None
-
-
 class WorkerCore:
     """A role is only a matter of which messages a worker gets. Both roles' sequences take the same way:
 
@@ -64,17 +58,17 @@ class WorkerCore:
         self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
         self.sender = PageSender(state, remove_sequence=self._remove)
         self.groups = OtherGroups(state, self._root_keys_in_use)
+        self.trials = Trials(state, self.groups)
         self._keeper = WeightKeeper(state, self.groups) if state.group == 0 else None
         self.weights = self._keeper or WeightMirror(self.groups)
         self.streams: dict[str, OutputStream] = {}
         self.is_stepping = False
-        self._saves: dict[int, _PendingSave] = {}
-        self._save_ids = itertools.count(1)
+        self.tier_saver = TierSaver(state)
         self._flush_ids: deque[str] = deque(maxlen=_MAX_FLUSHES_AT_ONCE)  # the latest that were done
 
     @property
     def idle(self) -> bool:
-        has_copies = self.sender.transfers or self.tier_loader.loads or self._saves
+        has_copies = self.sender.transfers or self.tier_loader.loads or self.tier_saver.is_busy
         return not (self.streams or self.scheduler.in_flight or has_copies)
 
     @property
@@ -106,7 +100,7 @@ class WorkerCore:
             case events.LoadEnded(load_id):
                 self.tier_loader.on_load_ended(load_id)
             case events.PagesSaved(save_id):
-                self._on_pages_saved(save_id)
+                self.tier_saver.on_pages_saved(save_id)
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
@@ -114,13 +108,19 @@ class WorkerCore:
                 self._keeper.on_event(event)
         self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
+        self.trials.advance()
         self._start_step()
         self.sender.write_ready_pages()
         return self.state.take_commands()
 
     def heartbeat(self, info: messages.WorkerInfo) -> messages.Heartbeat:
         """Returns what the worker has to tell the bootstrap service now."""
-        return messages.Heartbeat(self.state.with_role(info), ledger=self.weights.ledger)
+        return messages.Heartbeat(
+            self.state.with_role(info),
+            ledger=self.weights.ledger,
+            pause=self.state.pause,
+            doubted_ids=self.receiver.doubted_ids,
+        )
 
     def metrics(self) -> dict[str, float]:
         scheduler, allocator = self.scheduler, self.scheduler.allocator
@@ -140,18 +140,25 @@ class WorkerCore:
         match message:
             case messages.Members():
                 self.weights.on_ledger(message.ledger)
+                self.state.pause = max(self.state.pause, message.pause)
+                self.receiver.on_peers_lost(message.lost_ids)
                 for info in message.members:
                     self._take_role(info)
             # From a router.
-            case messages.Submit() if message.id not in self.streams:
+            case messages.Submit():
                 self._on_submit(sender, message)
-            case messages.Abort(id) if id in self.streams:
-                self._remove(self.streams[id].seq)
+            case messages.Abort(ids):
+                for id in ids:
+                    if id in self.streams:
+                        self._remove(self.streams[id].seq)
+            case messages.TrialSeen():
+                self.trials.on_seen(message)
             case messages.Poll():
                 self._on_poll(sender, message)
             # From a decode worker.
             case messages.Grant():
-                self.sender.on_grant(sender, message)
+                if seq := self.sender.on_grant(sender, message):
+                    self.trials.add(seq, message.suspect)
             case messages.GrantPoll():
                 self.sender.on_poll(sender, message)
             # From a prefill worker.
@@ -177,7 +184,7 @@ class WorkerCore:
 
     def _occupancy(self) -> float:
         running, config = self.scheduler.running, self.scheduler.config
-        num_pages = len({page for seq in running for page in seq.pages})
+        num_pages = len(set[int]().union(*(seq.pages for seq in running)))
         return max(len(running) / config.max_running, num_pages / config.num_pages)
 
     def _root_keys_in_use(self) -> set[bytes]:
@@ -199,6 +206,7 @@ class WorkerCore:
         if self._keeper:
             self._keeper.tick()
         self.groups.send_status()
+        self.trials.tick()
         self.tier_loader.tick()
         self.receiver.tick()
         capacity = self._lasting_capacity()
@@ -213,30 +221,41 @@ class WorkerCore:
                 self._output(stream, StepResult(), messages.Returned())
 
     def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
-        state, params = self.state, submit.params
-        seq = state.new_sequence(submit.id, submit.tokens, submit.prompt_length, params, submit.root_key, submit.salt)
+        """The choices share the prompt's tokens, its keys and all but the seed of the parameters."""
+        seq, prompt = None, submit.prompt
+        for choice in submit.choices:
+            if choice.id not in self.streams:
+                tokens = prompt + choice.answer if choice.answer else prompt
+                params = replace(submit.params, seed=choice.seed)
+                seq = self.state.new_sequence(choice.id, tokens, len(prompt), params, submit.root_key, submit.salt, seq)
+                self._begin_stream(seq, router_id, submit, choice)
+
+    def _begin_stream(
+        self, seq: Sequence, router_id: str, submit: messages.Submit, choice: messages.SubmittedChoice
+    ) -> None:
+        state = self.state
+        suspect = messages.Suspect(router_id, seq.id) if choice.is_suspect else None
         seq.num_scored = submit.num_scored
-        seq.recompute_below = submit.recompute_below
-        if submit.urgent:
-            seq.priority = Priority.URGENT
-        else:
-            seq.group = submit.group
+        seq.recompute_below = choice.recompute_below
+        seq.group = "" if suspect else submit.group  # or it might come last, as a surplus choice
         stream = OutputStream(seq, router_id, submit.trace_context, began=state.now, last_polled=state.now)
         self.streams[seq.id] = stream
         lacks_weights = seq.root_key not in state.root_keys
         self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
         if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
             return
-        state.counters["prompt_tokens_total"] += submit.prompt_length
+        state.counters["prompt_tokens_total"] += seq.prompt_length
+        self.trials.add(seq, suspect)
         self.receiver.choices[seq] = PrefillChoices(
-            submit.salt, submit.prefills, submit.trace_context, submit.always_hand_off
+            submit.salt, choice.prefills, submit.trace_context, submit.always_hand_off, suspect
         )
-        if params.grammar:
-            state.commands.append(CompileGrammar(seq.id, params.grammar))
+        if submit.params.grammar:
+            state.commands.append(CompileGrammar(seq.id, submit.params.grammar))
         else:
             self.scheduler.add(seq)
 
     def _on_poll(self, router_id: str, poll: messages.Poll) -> None:
+        self.state.pause = max(self.state.pause, poll.pause)
         wanted_ids = set(poll.wanted)
         for id, stream in list(self.streams.items()):
             if id in wanted_ids:
@@ -267,6 +286,7 @@ class WorkerCore:
             occupancy=self._occupancy(),
             dead_links=sorted(self.receiver.dead_links),
             other_role_counters=dict(self.state.other_role_counters),
+            pause=self.state.pause,
         )
         self.state.send(Peer(router_id), report)
 
@@ -283,8 +303,10 @@ class WorkerCore:
         if event.results:
             step_times.observe(state.counters, event.seconds)
         if outcome.published and "store" in state.tiers and self.scheduler.config.prefix_caching:
-            self._save("store", outcome.published)
+            self.tier_saver.save("store", outcome.published)
         for seq, result in outcome.advanced:
+            if result.tokens:
+                self.trials.on_sampled(seq)
             if seq.id in self.streams and (result.tokens or result.logprobs or result.error):
                 self._output(self.streams[seq.id], result)
 
@@ -320,6 +342,7 @@ class WorkerCore:
             ended = seq.finish_reason or "unfinished"
             self.state.record_span("decode", stream.trace_context, stream.began, tokens=len(seq.tokens), ended=ended)
         self.state.queued_since.pop(seq, None)
+        self.trials.drop(seq)
         self.tier_loader.drop(seq)
         self.receiver.drop(seq)
         self.scheduler.remove(seq)
@@ -327,7 +350,7 @@ class WorkerCore:
     def _admit(self) -> None:
         if self.scheduler.waiting:
             for seq, evicted in self.scheduler.admit():
-                self._after_offloading(evicted, partial(self._fill, seq))
+                self.tier_saver.after_offloading(evicted, partial(self._fill, seq))
 
     def _fill(self, seq: Sequence) -> None:
         if seq.status is SequenceStatus.FILLING:  # it may have been removed during the offload
@@ -336,7 +359,8 @@ class WorkerCore:
     def _start_step(self) -> None:
         if self.is_stepping:
             return
-        plan = self.scheduler.schedule() if self.scheduler.running else StepPlan()
+        plan = self.scheduler.schedule(self.trials.barred()) if self.scheduler.running else StepPlan()
+        self.trials.on_step_planned()
         in_flight = self.scheduler.in_flight
         if not (in_flight or self.groups.await_a_step):
             return
@@ -344,36 +368,5 @@ class WorkerCore:
         self.groups.on_step_begun()
         for seq in in_flight:
             self.state.end_queue_time(seq)
-        self._after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
-        self._offload_ahead()
-
-    def _offload_ahead(self) -> None:
-        """While a step runs, free a page for each sequence to grow into, so that no later step waits for a copy."""
-        allocator = self.scheduler.allocator
-        if "host" not in self.state.tiers or self._saves:
-            return
-        if evicted := allocator.evict_ahead(num_free=len(self.scheduler.running)):
-            self._save("host", evicted)
-            for page, _ in evicted:
-                allocator.release(page)
-
-    def _after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
-        """Pages that were just allocated may be written only once their old contents are in the host tier."""
-        if evicted and "host" in self.state.tiers:
-            self._save("host", evicted, then)
-        else:
-            then()
-
-    def _save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
-        for page, _ in pages:
-            self.scheduler.allocator.hold(page)
-        save_id = next(self._save_ids)
-        self._saves[save_id] = _PendingSave(pages, then)
-        self.state.commands.append(SavePages(save_id, tier, pages))
-
-    def _on_pages_saved(self, save_id: int) -> None:
-        save = self._saves.pop(save_id)
-        for page, _ in reversed(save.pages):  # so that a prefix is evicted after its continuations
-            self.scheduler.allocator.release(page)
-        if save.then:
-            save.then()
+        self.tier_saver.after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
+        self.tier_saver.offload_ahead()

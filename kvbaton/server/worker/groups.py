@@ -1,8 +1,8 @@
-"""What a worker's data-parallel groups settle together: when to step, which weights to hold, when to exit. No I/O."""
+"""What a worker's data-parallel groups settle together: steps, weights, trials and their exit. No I/O."""
 
 from collections.abc import Callable
 
-from kvbaton.server.protocol.messages import GroupStatus, LoadFailure, Prepared, WeightsStatus
+from kvbaton.server.protocol.messages import FloorStatus, GroupStatus, LoadFailure, Prepared, WeightsStatus
 from kvbaton.server.worker.state import WorkerState
 
 
@@ -23,6 +23,7 @@ class OtherGroups:
         self._num_steps = 0  # begun
         self._is_paused = True
         self.weights = WeightsStatus(root_keys=list(state.root_keys))  # as group 0 has last stated them
+        self._floor_status = FloorStatus(state.group)
 
     @property
     def await_a_step(self) -> bool:
@@ -40,6 +41,16 @@ class OtherGroups:
     def root_keys_in_use(self) -> set[bytes]:
         """By any group."""
         return self._own_root_keys_in_use().union(*(status.root_keys_in_use for status in self._heard.values()))
+
+    @property
+    def floor_statuses(self) -> list[FloorStatus]:
+        """Group 0 has one for each other group, and each of those has group 0's."""
+        return [status.floor for status in self._heard.values()]
+
+    def state_floor(self, status: FloorStatus) -> None:
+        if status != self._floor_status:
+            self._floor_status = status
+            self.send_status()
 
     def know_the_weights(self) -> bool:
         """For group 0. Once they do, none will take a new sequence on weights that it has given up."""
@@ -79,5 +90,6 @@ class OtherGroups:
                 root_keys_in_use=sorted(self._own_root_keys_in_use()),
                 is_draining=self._state.draining,
                 has_drained=self._state.has_drained,
+                floor=self._floor_status,
             )
             self._state.send(peer, status)

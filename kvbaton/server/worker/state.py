@@ -9,6 +9,7 @@ from kvbaton.engine.scheduler import Scheduler
 from kvbaton.engine.sequence import SamplingParams, Sequence
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Role, WorkerInfo
+from kvbaton.server.protocol.orders import Pause
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker.commands import Command, RecordSpan, Send
 
@@ -30,6 +31,7 @@ class WorkerState:
     other_groups: tuple[Peer, ...] = ()  # for group 0, the rest; for those, group 0
 
     root_keys: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
+    pause: Pause = field(default_factory=Pause)  # it only remembers this, for routers that restart
     draining: bool = False
     has_drained: bool = False  # and waits only for the other groups
     now: float = 0.0  # the time of the event being handled
@@ -64,9 +66,16 @@ class WorkerState:
         return commands
 
     def new_sequence(
-        self, id: str, tokens: list[int], prompt_length: int, params: SamplingParams | None, root_key: bytes, salt: str
+        self,
+        id: str,
+        tokens: list[int],
+        prompt_length: int,
+        params: SamplingParams | None,
+        root_key: bytes,
+        salt: str,
+        sibling: Sequence | None = None,
     ) -> Sequence:
-        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, root_key, salt)
+        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, root_key, salt, sibling=sibling)
         self.queued_since[seq] = self.now
         self.counters["prefix_cache_queries_total"] += seq.num_cacheable
         return seq

@@ -23,12 +23,16 @@ def cluster(shared):
     shared.wait_clean()
 
 
-def test_each_route_needs_the_admin_key_and_no_other(pair, shared):
+def start_router(cluster, **options):
     port = free_port()
-    keys = {"api_key": "user", "admin_api_key": "root"}
-    shared.start("router", {"port": port, "bootstrap": shared.address, **keys})
-    keyed = Api(f"http://127.0.0.1:{port}")
-    until(keyed.healthy)
+    cluster.start("router", {"port": port, "bootstrap": cluster.address, **options})
+    api = Api(f"http://127.0.0.1:{port}")
+    until(api.healthy)
+    return api
+
+
+def test_each_route_needs_the_admin_key_and_no_other(pair, shared):
+    keyed = start_router(shared, api_key="user", admin_api_key="root")
     for path in {route.path for route in admin.routes.routes}:
         assert pair.http.post(path).status_code == 403
         assert shared.http.post(path, headers={"origin": "https://example.com"}).status_code == 403
@@ -102,3 +106,36 @@ def test_a_flush_empties_every_pool_and_host_tier(shared):
     flushes = shared.metric("cache_flushes_total")
     shared.complete({}, "/flush_cache")
     assert [cached(in_pool), cached(evicted), shared.metric("cache_flushes_total")] == [0, 0, flushes + 2]
+
+
+def test_an_abort_reaches_another_routers_requests_by_a_prefix_and_is_no_success(cluster):
+    other = start_router(cluster)
+    params = {"max_new_tokens": 200, "ignore_eos": True}
+    request = {"input_ids": [[1, 2], [3, 4], [5, 6]], "rid": ["job1_0", "job1_1", "job2_0"], "sampling_params": params}
+    with ThreadPoolExecutor(1) as thread:
+        answering = thread.submit(other.complete, request, "/generate")
+        until(lambda: cluster.metric("num_requests_running", "decode") == 3)
+        assert cluster.complete({"rid": "job1"}, "/abort_request")["num_aborted"] == 2
+        cluster.decode.set()
+        assert [reply["meta_info"]["finish_reason"]["type"] for reply in answering.result()] == [
+            "abort",
+            "abort",
+            "length",
+        ]
+    until(lambda: 'outcome="aborted",role="router",worker="router"} 1.0' in other.http.get("/metrics").text)
+    assert other.metric("requests_total") == 1 and other.metric("e2e_request_latency_seconds_count") == 0
+    again = other.complete(request | {"sampling_params": {"max_new_tokens": 2, "ignore_eos": True}}, "/generate")
+    assert [reply["meta_info"]["finish_reason"]["type"] for reply in again] == ["length"] * 3
+
+
+def test_a_pause_holds_on_every_router_and_on_one_that_starts_during_it(cluster):
+    other = start_router(cluster)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(other.complete, body(20, max_tokens=500))
+        until(lambda: cluster.metric("num_requests_running", "decode"))
+        cluster.complete({}, "/pause_generation")
+        assert running.result()["choices"][0]["finish_reason"] == "abort"
+        late = start_router(cluster, open_admin_routes=True)
+        assert [api.http.get("/server_info").json()["paused"] for api in (cluster, other, late)] == [True] * 3
+        late.complete({}, "/continue_generation")
+    assert [api.http.get("/server_info").json()["paused"] for api in (cluster, other, late)] == [False] * 3

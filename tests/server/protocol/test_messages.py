@@ -13,15 +13,20 @@ from kvbaton.engine.step import ScheduledSequence
 from kvbaton.engine.step_deltas import SequenceDelta
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
+from kvbaton.server.protocol.orders import AbortOrder, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest, Step
 from tests.support.edits import EDITS, edited
 
 WEIGHTS = WeightGeneration("v1", {"a": "b"}, b"key", "origin", WeightSource("path"), "update")
 INFO = messages.WorkerInfo("id", "decode", "here:1", 1, WEIGHTS, 2, 3, 4, "mtp 3", ("there:2",))
+CHOICE = messages.SubmittedChoice("id", 7, [3], [INFO.peer])
+PAUSE = Pause(1, "router", True)
+ABORTS = AbortStatus(1, (AbortOrder(1, "job", "why", ("other",)),), {"other": {2: 3}})
 EXAMPLES = [
     messages.Members([INFO], Ledger("id", 0, WEIGHTS).followed_by(WEIGHTS)),
     messages.Poll(["id"], [b"key"], messages.Update("update", 1, WeightSource("path", "draft")), "flush"),
-    messages.Submit("id", [1, 2], 2, SamplingParams(logit_bias=((1, 2.0),)), "salt", [INFO.peer]),
+    messages.Members([], pause=PAUSE, routers={"router": RouterStatus(PAUSE, ABORTS)}),
+    messages.Submit([1, 2], SamplingParams(logit_bias=((1, 2.0),)), [CHOICE], "salt"),
     messages.Outputs([messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.messages import LoadFailure, Members, Report, WorkerInfo
-from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
+from kvbaton.server.protocol.messages import Gone, LoadFailure, Members, Output, Outputs, Report, WorkerInfo
+from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.sequence import RoutedSequence
 
@@ -83,3 +83,27 @@ def test_a_request_outwaits_a_long_load_but_not_the_retries_of_a_failed_one():
         dispatcher.receive("decode0", replace(REPORT, is_loading=True, load_failure=failure))
         dispatcher.tick()
         assert len(outputs) == count
+
+
+def test_a_stream_whose_reader_is_behind_keeps_its_weights_loaded_through_an_update():
+    sent = []
+    dispatcher = Dispatcher("router", lambda peer, message: sent.append(message), lambda: 0.0)
+    add_workers(dispatcher, [64], "decode")
+    seq = submit(dispatcher, [1, 2], deliver=lambda output: None)
+    dispatcher.receive("decode0", Outputs([Output(seq.id, 0, [5])]))
+    dispatcher.hold(seq)
+    dispatcher.ledger = dispatcher.ledger.followed_by(WeightGeneration(root_key=b"new"))
+    dispatcher.poll()
+    assert sent[-1].root_keys == [WEIGHTS.root_key, b"new"]
+
+
+def test_a_worker_that_refused_the_router_is_tried_again_while_the_bootstrap_service_lists_it():
+    now = [0.0]
+    dispatcher = dispatcher_with([64], clock=lambda: now[0])
+    listing = Members([dispatcher.workers["decode0"].info])
+    for now[0], states in (0, []), (2 * PEER_TIMEOUT_S, ["starting"]), (3 * PEER_TIMEOUT_S, ["lost"]):
+        dispatcher.receive("decode0", Gone())
+        dispatcher.receive("bootstrap", listing)
+        assert [worker.state for worker in dispatcher.workers.values()] == states
+    dispatcher.receive("decode0", REPORT)
+    assert dispatcher.ready_workers("decode")

@@ -3,7 +3,7 @@
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import StepResult
-from kvbaton.server.protocol.messages import Submit
+from kvbaton.server.protocol.messages import Submit, SubmittedChoice
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.state import WorkerState
@@ -15,7 +15,8 @@ def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
         scheduler.allocator.publish(page, b"old %d" % page)
         scheduler.allocator.release(page)
     core = WorkerCore(WorkerState(scheduler, page_bytes=1, context_length=400, descriptor=b"", tiers=("host",)))
-    pending = [events.MessageReceived("router", Submit(str(n), [n], 1, SamplingParams(60))) for n in range(4)]
+    submits = [Submit([n], SamplingParams(60), [SubmittedChoice(str(n))]) for n in range(4)]
+    pending = [events.MessageReceived("router", submit) for submit in submits]
     num_saved = num_waits = 0
     while pending:
         event = pending.pop(0)

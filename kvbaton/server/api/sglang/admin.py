@@ -14,7 +14,7 @@ from kvbaton.server.api.intake import Intake
 from kvbaton.server.api.middleware import has_key
 from kvbaton.server.api.sglang.admin_schema import AbortRequest, PauseRequest, RoleRequest, UpdateRequest
 from kvbaton.server.router.admin import Admin
-from kvbaton.server.router.update import Refusal
+from kvbaton.server.router.update import Refusal, changed_weights
 
 B = TypeVar("B", bound=Body)
 
@@ -26,8 +26,6 @@ async def _authorized(request: Request, router: RouterDependency) -> Admin:
             raise ApiError(401, "the admin key is missing or wrong", code="invalid_api_key")
     elif not options.open_admin_routes:
         raise ApiError(403, "the admin routes are closed; start with --admin-api-key or --open-admin-routes")
-    elif "origin" in request.headers:  # any page that the user visits could post to a local server
-        raise ApiError(403, "a web page may call the admin routes only with --admin-api-key")
     admin: Admin = request.app.state.admin
     return admin
 
@@ -45,30 +43,34 @@ async def _body(request: Request, kind: type[B]) -> B:
 
 
 @routes.post("/update_weights_from_disk", openapi_extra=openapi_body(UpdateRequest))
-async def update_weights_from_disk(request: Request, admin: AdminDependency) -> Response:
+async def update_weights_from_disk(request: Request, router: RouterDependency, admin: AdminDependency) -> Response:
     body = await _body(request, UpdateRequest)
     outcome = await admin.update_weights(body.model_path, str(body.weight_version), body.abort_all_requests)
     if isinstance(outcome, Refusal):
         error = ApiError(outcome.status, outcome.reason, "model_path" if outcome.status == 400 else None)
         return JSONResponse({"success": False, "message": outcome.reason} | error.openai_body(), outcome.status)
     names = {"weight_version": outcome.name, "system_fingerprint": outcome.system_fingerprint}
-    return JSONResponse({"success": True, "message": "new requests get these weights", **names})
+    changed = changed_weights(router.dispatcher.ledger)
+    message = (
+        "new requests get these weights" if changed else "nothing changed: these weights were being served already"
+    )
+    return JSONResponse({"success": True, "weights_changed": changed, "message": message, **names})
 
 
 @routes.post("/pause_generation", openapi_extra=openapi_body(PauseRequest))
-async def pause_generation(request: Request, router: RouterDependency, admin: AdminDependency) -> Response:
+async def pause_generation(request: Request, admin: AdminDependency) -> Response:
     mode = (await _body(request, PauseRequest)).mode
     if mode == "in_place":
         raise ApiError(400, "in_place would mix old pages with new weights; use retract or abort", "mode")
-    if mode == "abort" and not router.dispatcher.is_paused:
-        admin.abort(None, "generation was paused")
-    router.dispatcher.pause()
+    if refusal := await admin.set_paused(True, abort_running=mode == "abort"):
+        raise ApiError(refusal.status, refusal.reason)
     return JSONResponse({"status": "ok"})
 
 
 @routes.post("/continue_generation")
-async def continue_generation(router: RouterDependency, admin: AdminDependency) -> Response:
-    router.dispatcher.resume()
+async def continue_generation(admin: AdminDependency) -> Response:
+    if refusal := await admin.set_paused(False):
+        raise ApiError(refusal.status, refusal.reason)
     return JSONResponse({"status": "ok"})
 
 
@@ -84,8 +86,10 @@ async def abort_request(request: Request, admin: AdminDependency) -> Response:
     body = await _body(request, AbortRequest)
     if not body.rid and not body.abort_all:
         raise ApiError(400, "or abort_all is required", "rid")
-    count = admin.abort(None if body.abort_all else body.rid, "an administrator aborted it")
-    return JSONResponse({"status": "ok", "num_aborted": count})
+    outcome = await admin.abort("" if body.abort_all else body.rid, "an administrator aborted it")
+    if isinstance(outcome, Refusal):
+        raise ApiError(outcome.status, outcome.reason)
+    return JSONResponse({"status": "ok", "num_aborted": outcome})
 
 
 @routes.post("/workers/{id}/role", openapi_extra=openapi_body(RoleRequest))

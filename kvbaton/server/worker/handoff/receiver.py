@@ -15,6 +15,7 @@ from kvbaton.server.protocol.messages import (
     GrantsInProgress,
     PagesWritten,
     Peer,
+    Suspect,
     checksum_labels,
 )
 from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S
@@ -28,6 +29,7 @@ class PrefillChoices(NamedTuple):
     peers: list[Peer]  # in order of preference; one that fails the sequence is taken off
     trace_context: str
     always_hand_off: bool
+    suspect: Suspect | None
 
 
 @dataclass
@@ -41,6 +43,7 @@ class InboundTransfer:
     abandoned_at: float = 0.0
     acknowledged: bool = False  # the prefill worker has said that it has the grant
     failed: bool = False  # so that worker gets no new grant until these pages leave quarantine
+    refused_at: float | None = None  # since then, the writer's ports have refused connections
     release_at: float | None = None  # set once the writer has ended, but bytes may still be on the wire
     verifying: PagesWritten | None = None  # whose checksums are being taken
     inbox: deque[PagesWritten | GrantClosed | Gone] = field(default_factory=deque)  # messages that wait for that
@@ -57,6 +60,9 @@ class PageReceiver:
 
     A write cannot be cancelled. So when a transfer is abandoned, its unwritten pages stay held, in *quarantine*,
     until the writer closes the grant or is proved gone. The sequence does not wait: it starts again on other pages.
+
+    A firewall can refuse connections to a live writer. So a refusal proves the writer gone only once the bootstrap
+    service has lost it too.
     """
 
     def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence, str], None]) -> None:
@@ -72,6 +78,12 @@ class PageReceiver:
     def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         cutoff = self._state.now - for_at_least_s
         return sum(len(each.pages) for each in self.transfers.values() if not each.seq and each.abandoned_at <= cutoff)
+
+    @property
+    def doubted_ids(self) -> list[str]:
+        """Names the prefill workers that the bootstrap service should be asked about."""
+        refusing = (transfer.peer.id for transfer in self.transfers.values() if transfer.refused_at is not None)
+        return sorted(self.dead_links.union(refusing))
 
     def begin(self, seq: Sequence) -> None:
         """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
@@ -120,7 +132,13 @@ class PageReceiver:
             if transfer.peer.id == sender:
                 transfer.inbox.append(Gone())
                 self._read_inbox(transfer)
-        self.dead_links.discard(sender)
+
+    def on_peers_lost(self, ids: list[str]) -> None:
+        """The bootstrap service has lost these workers."""
+        self.dead_links.difference_update(ids)
+        for transfer in self.transfers.values():
+            if transfer.peer.id in ids and transfer.refused_at is not None and transfer.release_at is None:
+                transfer.release_at = transfer.refused_at + LATE_WRITE_WINDOW_S
 
     def on_checksums(self, event: ChecksumsDone) -> None:
         transfer = self.transfers[event.grant_id]
@@ -165,6 +183,7 @@ class PageReceiver:
             descriptor=state.descriptor,
             root_key=seq.root_key,
             trace_context=choices.trace_context,
+            suspect=choices.suspect,
         )
         state.send(peer, grant)
         state.end_queue_time(seq)
@@ -180,10 +199,12 @@ class PageReceiver:
                 case GrantClosed(clean=True):
                     self._close(transfer)
                 case GrantClosed(clean=False):
-                    self._close_after_late_writes(transfer)
-                case Gone():
+                    transfer.release_at = self._state.now + LATE_WRITE_WINDOW_S
+                    self._fail(transfer)
+                case Gone() if transfer.refused_at is None:
                     seq = transfer.seq
-                    self._close_after_late_writes(transfer)
+                    transfer.refused_at = self._state.now
+                    self._fail(transfer)
                     if seq and transfer.acknowledged:
                         self._on_prefill_death(seq, transfer.peer.id)
 
@@ -224,10 +245,6 @@ class PageReceiver:
             if transfer.pages:  # the prefill worker gave up
                 self._count_failure(transfer, transfer.seq)
             self.begin(transfer.seq)
-
-    def _close_after_late_writes(self, transfer: InboundTransfer) -> None:
-        transfer.release_at = self._state.now + LATE_WRITE_WINDOW_S
-        self._fail(transfer)
 
     def _fail(self, transfer: InboundTransfer) -> None:
         """The sequence moves on, without the pages that this writer may still touch."""

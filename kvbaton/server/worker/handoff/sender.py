@@ -71,13 +71,15 @@ class PageSender:
         ended = (each for each in self.transfers.values() if not each.seq and each.ended_at <= cutoff)
         return len({page for transfer in ended for page in transfer.pages_in_flight})  # grants may share a prefix
 
-    def on_grant(self, peer_id: str, grant: Grant) -> None:
+    def on_grant(self, peer_id: str, grant: Grant) -> Sequence | None:
+        """Returns the grant's new sequence, unless it refuses the grant or has it already."""
         state = self._state
         if (peer_id, grant.grant_id) in self.transfers:
-            return
+            return None
         is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
         if is_stale or len(grant.tokens) - 1 > state.context_length or grant.root_key not in state.root_keys:
-            return self._send_closed(peer_id, grant.grant_id)
+            self._send_closed(peer_id, grant.grant_id)
+            return None
         self._highest_grant_id[peer_id] = grant.grant_id
         id = f"{peer_id}/{grant.grant_id}"
         seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.root_key, grant.salt)
@@ -85,6 +87,7 @@ class PageSender:
         self.transfers[peer_id, grant.grant_id] = transfer
         self._scheduler.add(seq)
         state.send(Peer(peer_id), GrantsInProgress([grant.grant_id]))
+        return seq
 
     def on_poll(self, peer_id: str, poll: GrantPoll) -> None:
         in_progress = []

@@ -1,0 +1,42 @@
+"""Turns the sequences that are placed together into as few messages as they fit in. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvbaton.server.protocol.messages import Peer, Submit, SubmittedChoice
+from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.router.sequence import RoutedSequence, SharedPrompt
+
+
+class Submissions:
+    """Has one `Submit` for each prompt and worker, so the prompt and the parameters travel once for all its choices."""
+
+    def __init__(self) -> None:
+        self._submits: dict[tuple[RemoteWorker, SharedPrompt], Submit] = {}
+
+    def add(self, seq: RoutedSequence, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
+        key = decode, seq.shared
+        if key not in self._submits:
+            self._submits[key] = Submit(
+                prompt=seq.prompt,
+                params=replace(seq.params, max_tokens=0, grammar=None) if seq.only_scores else seq.params,
+                choices=[],
+                salt=seq.salt,
+                num_scored=seq.shared.num_scored,
+                group=seq.group,
+                root_key=seq.root_key,
+                trace_context=seq.trace_context,
+                always_hand_off=bool(seq.pair),
+            )
+        choice = SubmittedChoice(
+            id=seq.id,
+            seed=seq.params.seed,
+            answer=list(seq.answer),
+            prefills=[worker.info.peer for worker in prefills],
+            recompute_below=seq.recompute_below,
+            is_suspect=seq.is_suspect,
+        )
+        self._submits[key].choices.append(choice)
+
+    def messages(self) -> Iterator[tuple[Peer, Submit]]:
+        return ((worker.info.peer, submit) for (worker, _), submit in self._submits.items())

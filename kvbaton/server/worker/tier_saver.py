@@ -1,0 +1,54 @@
+"""Saves pages to the host tier and the shared store, and holds them until they are copied. No I/O."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvbaton.engine.cache.allocator import KeyedPages
+from kvbaton.server.worker.commands import SavePages
+from kvbaton.server.worker.state import WorkerState
+
+
+class _PendingSave(NamedTuple):
+    pages: list[int]
+    then: Callable[[], None] | None
+
+
+class TierSaver:
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
+        self._allocator = state.scheduler.allocator
+        self._saves: dict[int, _PendingSave] = {}
+        self._ids = itertools.count(1)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._saves)
+
+    def offload_ahead(self) -> None:
+        """While a step runs, frees a page for each sequence to grow into, so that no later step waits for a copy."""
+        if "host" not in self._state.tiers or self._saves:
+            return
+        if evicted := self._allocator.evict_ahead(num_free=len(self._state.scheduler.running)):
+            self.save("host", evicted)
+            for page, _ in evicted:
+                self._allocator.release(page)
+
+    def after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
+        """Pages that were just allocated may be written only once their old contents are in the host tier."""
+        if evicted and "host" in self._state.tiers:
+            self.save("host", evicted, then)
+        else:
+            then()
+
+    def save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
+        save_id = next(self._ids)
+        self._saves[save_id] = save = _PendingSave([page for page, _ in pages], then)
+        self._allocator.hold_all(save.pages)
+        self._state.commands.append(SavePages(save_id, tier, pages))
+
+    def on_pages_saved(self, save_id: int) -> None:
+        save = self._saves.pop(save_id)
+        self._allocator.release_all(save.pages)
+        if save.then:
+            save.then()
