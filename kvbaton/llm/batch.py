@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -19,6 +20,15 @@ from kvbaton.server.protocol.messages import Output
 class Answered(NamedTuple):
     choice: Choice
     total: Delta
+
+    def take(self, output: Output) -> None:
+        for delta in self.choice.take(output):
+            self.total.extend(delta)
+
+
+class _OtherChoices(NamedTuple):
+    answers: list[Answered]
+    salt: str
 
 
 def check_grammars(requests: list[GenerationRequest]) -> None:
@@ -38,35 +48,72 @@ def check_grammars(requests: list[GenerationRequest]) -> None:
             thread.submit(asyncio.run, check()).result()
 
 
+class _Run:
+    """The choices that are in the engine. The first choice of a prompt scores it, and the others wait for that."""
+
+    def __init__(self, engine: Engine, on_finished: Callable[[], object]) -> None:
+        self._engine = engine
+        self._on_finished = on_finished
+        self._running: dict[Sequence, Answered] = {}
+        self._waiting: dict[Sequence, _OtherChoices] = {}  # for the scores of that first choice
+
+    def add(self, request: GenerationRequest, answers: list[Answered]) -> None:
+        group, size = uuid.uuid4().hex, request.choices_per_prompt
+        for start in range(0, len(answers), size):
+            first, *others = answers[start : start + size]
+            seq = self._engine.add(first.choice.prompt, first.choice.params, request.cache_salt, group)
+            self._waiting[seq] = _OtherChoices(others, request.cache_salt)
+            self._begin(seq, first)
+
+    def run_to_the_end(self) -> None:
+        while self._running:
+            for seq, result in self._engine.step().advanced:
+                self._take(seq, result)
+
+    def _begin(self, seq: Sequence, answered: Answered) -> None:
+        self._running[seq] = answered
+        self._take(seq, StepResult())  # it may ask for nothing that needs computing
+
+    def _take(self, seq: Sequence, result: StepResult) -> None:
+        if result.error:
+            raise RuntimeError(result.error)
+        answered = self._running[seq]
+        counts, experts = seq.take_counts(), result.routed_experts
+        output = Output(seq.id, 0, result.tokens, result.logprobs, counts, seq.finish_reason, routed_experts=experts)
+        answered.take(output)
+        if seq in self._waiting:
+            self._share_scores(seq, result)
+        if answered.choice.finish_reason:
+            self._engine.scheduler.remove(seq)
+            del self._running[seq]
+            self._on_finished()
+
+    def _share_scores(self, first: Sequence, result: StepResult) -> None:
+        others, salt = self._waiting[first]
+        for other in others:
+            other.take(Output(first.id, 0, logprobs=result.logprobs))
+        if first.needs_prompt_logprobs:
+            return
+        del self._waiting[first]
+        for other in others:
+            id, choice = f"{first.id}/{other.choice.index}", other.choice
+            seq = self._engine.scheduler.new_sequence(
+                id, choice.prompt, len(choice.prompt), choice.params, first.root_key, salt, sibling=first
+            )
+            seq.group, seq.num_scored = first.group, first.num_scored
+            self._engine.scheduler.add(seq)
+            self._begin(seq, other)
+
+
 def run_requests(engine: Engine, requests: list[GenerationRequest], use_tqdm: bool) -> list[list[Answered]]:
     """For each request, its choices. If it raises, as on Ctrl-C, none of them is left in the engine."""
     answers = [[Answered(Choice(each, index), Delta()) for index in range(len(each.choices))] for each in requests]
-    running: dict[Sequence, Answered] = {}
-
-    def take(seq: Sequence, result: StepResult) -> None:
-        if result.error:
-            raise RuntimeError(result.error)
-        choice, total = running[seq]
-        counts, experts = seq.take_counts(), result.routed_experts
-        output = Output(seq.id, 0, result.tokens, result.logprobs, counts, seq.finish_reason, routed_experts=experts)
-        for delta in choice.take(output):
-            total.extend(delta)
-        if choice.finish_reason:
-            engine.scheduler.remove(seq)
-            del running[seq]
-            progress.update()
-
     with tqdm(total=sum(map(len, answers)), unit="answer", disable=not use_tqdm) as progress:
+        run = _Run(engine, on_finished=progress.update)
         try:
             for request, choices in zip(requests, answers, strict=True):
-                group = uuid.uuid4().hex
-                for answered in choices:
-                    seq = engine.add(answered.choice.prompt, answered.choice.params, request.cache_salt, group)
-                    running[seq] = answered
-                    take(seq, StepResult())  # it may ask for nothing that needs computing
-            while running:
-                for seq, result in engine.step().advanced:
-                    take(seq, result)
+                run.add(request, choices)
+            run.run_to_the_end()
         except BaseException:
             engine.reset()  # an interrupt may have come anywhere in the scheduler
             raise
