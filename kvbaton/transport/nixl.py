@@ -1,5 +1,7 @@
-"""One-sided writes through NIXL, on any of its backends. One thread owns the agent, as posting can block for a copy."""
+"""One-sided writes through NIXL, on UCX or libfabric. One thread owns the agent, as posting can block for a copy."""
 
+import itertools
+import os
 import queue
 import threading
 import time
@@ -22,6 +24,10 @@ _MIN_POLL_INTERVAL_S, _MAX_POLL_INTERVAL_S, _POLL_SHARE_OF_WAIT = 0.001, 0.005, 
 _BUSY_POLL_S = 0.0001  # a poll that takes this long was moving data
 _FORGET_PEER_AFTER_S = 300.0
 _HINT = "or use --disaggregation-transfer-backend tcp"
+_REMEDIES = {  # for a backend that does not start
+    "UCX": "check UCX_TLS and UCX_NET_DEVICES",
+    "LIBFABRIC": "install libfabric 1.21 or later, hwloc 2, and CUDA's runtime and driver",
+}
 
 
 class Descriptor(msgspec.Struct, array_like=True):
@@ -39,7 +45,8 @@ class _Peer:
     route: str = ""  # known once a write has landed
 
 
-class _Posted(NamedTuple):
+class PostedWrite(NamedTuple):
+    serial: int
     peer: Descriptor
     handle: Any
     done: "Future[None]"
@@ -50,22 +57,22 @@ def _memory_type(gpu: int | None) -> str:
 
 
 def _start_agent(name: str, backend: str) -> Any:
+    # NIXL's exceptions have only a code, and the reason is in its log. It also warns there of devices left unused.
+    os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     try:
         from nixl import nixl_agent, nixl_agent_config
     except ImportError as error:
         raise ValueError(f"{backend} needs nixl ({error}); {_HINT}") from None
-    config = nixl_agent_config(enable_prog_thread=False, backends=[backend])  # NIXL's own thread never sleeps
     try:
-        agent = nixl_agent(name, config)
+        agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, backends=[]))  # that thread never sleeps
+        agent.create_backend(backend)
     except Exception as error:  # NIXL's errors have no common base
-        raise ValueError(f"NIXL cannot start its {backend} backend ({error}); {_HINT}") from None
-    if backend not in agent.backends:
-        raise ValueError(f"NIXL cannot load its {backend} plugin; install the library that its log names, {_HINT}")
+        raise ValueError(f"NIXL cannot start its {backend} backend ({error}); {_REMEDIES[backend]}, {_HINT}") from None
     return agent
 
 
 class NixlTransport:
-    """`backend` is NIXL's name for one of its plugins, such as "UCX" or "LIBFABRIC"."""
+    """`backend` is NIXL's name for the plugin: "UCX" or "LIBFABRIC"."""
 
     def __init__(self, region: Region, backend: str) -> None:
         name = uuid.uuid4().hex  # a name that was used before is refused
@@ -81,7 +88,8 @@ class NixlTransport:
         self._own = Descriptor(name, self._agent.get_agent_metadata(), address, gpu, boot_id)
         self.descriptor = msgspec.msgpack.encode(self._own)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._posted: list[_Posted] = []
+        self._posted: list[PostedWrite] = []
+        self._serials = itertools.count()
         self._peers: dict[str, _Peer] = {}  # those that NIXL has been told of, by their agents' names
         self._expecting = self._closed = False
         self._thread = threading.Thread(target=self._run, name=backend.lower(), daemon=True)
@@ -118,6 +126,20 @@ class NixlTransport:
         """Names the way that the first write to this peer has just taken. NIXL itself tells only the backend."""
         return self._backend.lower()
 
+    def _notification_for(self, serial: int) -> bytes:
+        """Returns what the peer is told once that write has landed. By default it is told nothing."""
+        return b""
+
+    def _make_progress(self) -> None:
+        self._agent.get_new_notifs()
+
+    def _state_of(self, posted: PostedWrite) -> str:
+        """Returns "PROC" while the write is in flight, and then "DONE" or the reason why it failed."""
+        try:
+            return str(self._agent.check_xfer_state(posted.handle))
+        except Exception as error:
+            return str(error)
+
     def _run(self) -> None:
         """Nothing moves unless both sides poll."""
         if self._own.gpu is not None:
@@ -130,7 +152,7 @@ class NixlTransport:
                 if job := self._jobs.get(block=not busy, timeout=interval if must_poll else None):
                     job()
             began = time.thread_time()
-            self._agent.get_new_notifs()
+            self._make_progress()
             self._posted = [posted for posted in self._posted if not self._finished(posted)]
             busy = time.thread_time() - began > _BUSY_POLL_S
             if busy or self._posted or not must_poll:
@@ -148,9 +170,10 @@ class NixlTransport:
             self._connect(peer)
             sources = self._pieces(self._own, [(r.source, r.size) for r in ranges])
             targets = self._pieces(peer, [(r.target, r.size) for r in ranges])
-            handle = self._agent.initialize_xfer("WRITE", sources, targets, name)
+            serial = next(self._serials)
+            handle = self._agent.initialize_xfer("WRITE", sources, targets, name, self._notification_for(serial))
             self._agent.transfer(handle)
-            self._posted.append(_Posted(peer, handle, done))
+            self._posted.append(PostedWrite(serial, peer, handle, done))
         except Exception as error:
             self._fail(name, done, str(error))
 
@@ -178,11 +201,8 @@ class NixlTransport:
                 with suppress(Exception):  # NIXL drops a disconnected peer by itself
                     self._agent.remove_remote_agent(name)
 
-    def _finished(self, posted: _Posted) -> bool:
-        try:
-            state = self._agent.check_xfer_state(posted.handle)
-        except Exception as error:
-            state = str(error)
+    def _finished(self, posted: PostedWrite) -> bool:
+        state = self._state_of(posted)
         if state == "PROC":
             return False
         with suppress(Exception):

@@ -13,8 +13,8 @@ from kvbaton.server.worker.ranks import rendezvous
 from kvbaton.server.worker.ranks.links import RankInfo, RankLinks
 from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
+from kvbaton.transport.acknowledged import AcknowledgedTransport
 from kvbaton.transport.base import Transport
-from kvbaton.transport.nixl import NixlTransport
 from kvbaton.transport.tcp import TcpTransport
 from kvbaton.transport.ucx import UcxTransport
 
@@ -56,7 +56,7 @@ def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
     if options.disaggregation_transfer_backend == "tcp":
         return TcpTransport(pool, str(resolve(options.host)), advertised_host(options), TRANSPORT_TIMEOUT_S)
     if options.disaggregation_transfer_backend == "libfabric":
-        return NixlTransport(pool, "LIBFABRIC")
+        return AcknowledgedTransport(pool, "LIBFABRIC", TRANSPORT_TIMEOUT_S)
     return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)
 
 
