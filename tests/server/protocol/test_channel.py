@@ -1,7 +1,10 @@
 """The control channel, on real sockets."""
 
 import asyncio
+import os
+import resource
 import socket
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -60,3 +63,43 @@ def test_a_name_is_reached_whichever_addresses_it_has_and_after_it_moves(monkeyp
     asyncio.run(run())
     with listen("peer.test", 0) as listener:
         assert listener.getsockname()[0] == route_to("peer.test:1") == addresses[-1]
+
+
+@contextmanager
+def no_free_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        with suppress(OSError):
+            while True:
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        yield
+
+
+def test_without_a_free_descriptor_a_message_is_lost_and_a_later_one_arrives(caplog):
+    async def run():
+        heard = []
+        caller = Channel("caller", None, lambda *_: None)
+        old, new = (Channel("worker", None, lambda _, message: heard.append(message)) for _ in range(2))
+        old_peer, new_peer = (Peer(each.id, f"127.0.0.1:{each.listen('127.0.0.1', 0)}") for each in (old, new))
+
+        async def deliver(peer, message):
+            caller.send(peer, message)
+            async with asyncio.timeout(20):
+                while message not in heard:
+                    caller.tick()
+                    await asyncio.sleep(0.01)
+
+        await deliver(old_peer, Abort("before"))
+        with no_free_descriptors():
+            caller.send(new_peer, Abort("lost"))
+            caller.send(new_peer, Abort("lost too"))
+            await deliver(old_peer, Abort("during"))
+        await deliver(new_peer, Abort("after"))
+        for channel in (caller, old, new):
+            channel.close()
+        assert heard == [Abort("before"), Abort("during"), Abort("after")]
+
+    asyncio.run(run())
+    assert caplog.text.count("until a file descriptor is free") == 1

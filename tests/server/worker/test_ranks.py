@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -128,6 +129,22 @@ def test_a_frozen_rank_takes_its_worker_down(deploy, references):
             follower.kill()
     assert re.search("rank 1 (does not answer|has gone), so this worker goes down", cluster.prefill.log())
     references(**ONE).check(cluster, [body(30)], recomputed=None)
+
+
+def test_a_worker_outlives_a_rank_that_is_frozen_for_less_than_the_manual_says(deploy, references):
+    """The pause is longer than the silence after which the control channel replaces other connections."""
+    cluster = deploy(prefill=(), decode=[TWO], peer_timeout=20, router={"peer_timeout": 20})
+    (_, follower), request = ranks(cluster.decode), body(30, 300)
+    with cluster.stream(request) as events:
+        first = next(events)
+        follower.suspend()
+        time.sleep(10)
+        follower.resume()
+        until(lambda: not cluster.decode.process.is_alive() or not cluster.workers()[0]["running"])
+        assert cluster.decode.process.is_alive()
+        reply = join([first, *events])
+    assert reply["stats"]["migrations"] == 0
+    references(**ONE).check(cluster, [request, later := body(31)], [reply, cluster.complete(later)])
 
 
 def test_serve_with_two_degrees(tmp_path, checkpoints, references):
