@@ -11,6 +11,7 @@ from kvbaton.server.api.dependencies import RouterDependency, ready_model
 from kvbaton.server.protocol.addresses import split_address
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.links import Link, known_links
 from kvbaton.server.router.placement import RemoteWorker
 
 _WORKER_METRICS = (
@@ -39,7 +40,7 @@ async def health(router: RouterDependency) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-def _describe(worker: RemoteWorker, current: WeightGeneration) -> dict[str, Any]:
+def _describe(worker: RemoteWorker, current: WeightGeneration, dead_links: list[Link]) -> dict[str, Any]:
     host, port = split_address(worker.info.address)
     failure = worker.report.load_failure
     return {
@@ -52,6 +53,8 @@ def _describe(worker: RemoteWorker, current: WeightGeneration) -> dict[str, Any]
         "port": port,
         **{name: worker.report.metrics.get(name, 0) for name in _WORKER_METRICS},
         "speculation": worker.info.speculation,
+        "max_model_len": worker.info.context_length,
+        "dead_links": [link.prefill for link in dead_links if link.decode == worker.info.id],
         "has_current_weights": worker.runs(current),
         "load_error": failure.reason if failure and failure.root_key == current.root_key else None,
     }
@@ -66,11 +69,17 @@ def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
 
 
 @routes.get("/workers")
-async def workers(router: RouterDependency, reply: str = "") -> Response:
+async def workers(router: RouterDependency, reply: str = "", refresh: bool = False) -> Response:
+    """The figures are up to half a second old, unless `refresh` has the workers asked for them first."""
+    if refresh:
+        await router.refresh_reports()
     dispatcher = router.dispatcher
+    links = known_links(dispatcher.workers.values())
+    dead_links = [link for link in links if link.state == "dead"]
     current = dispatcher.ledger.current if dispatcher.ledger else WeightGeneration()
     content: dict[str, Any] = {
-        "workers": [_describe(worker, current) for worker in dispatcher.workers.values()],
+        "workers": [_describe(worker, current, dead_links) for worker in dispatcher.workers.values()],
+        "links": [link._asdict() for link in links],
         "fingerprint": current.fingerprint,
         "weight_version": current.name,
         "num_migrations_total": dispatcher.counters["num_migrations_total"],

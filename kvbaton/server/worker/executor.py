@@ -17,6 +17,7 @@ from kvbaton.server.protocol.messages import GrantsInProgress, Report
 from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import commands, events
+from kvbaton.server.worker.outbound_links import OutboundLinks
 from kvbaton.server.worker.ranks.group import RankGroup
 from kvbaton.server.worker.ranks.pages import GroupPages
 from kvbaton.server.worker.watchdog import Watchdog
@@ -41,6 +42,7 @@ class CommandExecutor:
         watchdog: Watchdog,
         updates: UpdateLoader,
         *,
+        links: OutboundLinks,
         host_tier_bytes: int,
         store: Store | None,
         tracer: Tracer | None,
@@ -56,6 +58,7 @@ class CommandExecutor:
         self._watchdog = watchdog
         self._updates = updates
         self._tracer = tracer
+        self._links = links
         self.tiers: dict[str, Tier] = {}
         pages: Pages = GroupPages(ranks) if ranks.followers else runner.pool.memory
         self._host_tier = HostTier(pages, host_tier_bytes) if host_tier_bytes else None
@@ -76,6 +79,7 @@ class CommandExecutor:
             case commands.Send(to, message):
                 if isinstance(message, Report):
                     message.metrics |= self._tier_metrics()
+                    message.outbound_links = self._links.report()
                 self._channel.send(to, message)
             case commands.RunStep(sequences):
                 self._ranks.announce_step(sequences)
@@ -110,8 +114,8 @@ class CommandExecutor:
                 self._when_done(prepared, lambda event: event)
             case commands.DropWeights(root_key):
                 self._when_done(self._weights_thread.submit(self._ranks.drop_weights, root_key), None)
-            case commands.RemoveOldCopies(ledger):
-                self._when_done(self._weights_thread.submit(self._updates.remove_old_copies, ledger), None)
+            case commands.RemoveOldCopies():
+                self._when_done(self._weights_thread.submit(self._updates.remove_old_copies, *command), None)
 
     def flush_store(self) -> None:
         if isinstance(tier := self.tiers.get("store"), StoreTier):
@@ -146,10 +150,19 @@ class CommandExecutor:
         def on_written(written: "Future[None]") -> None:
             if error := written.exception():
                 log.warning("a write to %s failed: %s", write.peer_id, error)
+            self._on_loop(partial(self._record_write, write, time.perf_counter() - began), error)
             done = partial(events.WriteDone, write.peer_id, write.grant_id, cuts=tuple(cuts))
             self._when_done(checksums, lambda sums: done(None if error else sums))
 
+        began = time.perf_counter()
         self._ranks.write(write.descriptor, write.sources, write.targets).add_done_callback(on_written)
+
+    def _record_write(self, write: commands.WritePages, seconds: float, error: BaseException | None) -> None:
+        if error:
+            self._links.on_failed(write.peer_id, str(error))
+        else:
+            num_bytes = len(write.sources) * self._runner.config.layout.page_bytes
+            self._links.on_written(write.peer_id, self._ranks.route_to(write.descriptor), num_bytes, seconds)
 
     def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event] | None) -> None:
         def on_done(done: "Future[T]") -> None:  # using `future` here would keep its result alive in a cycle

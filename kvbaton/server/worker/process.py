@@ -24,6 +24,7 @@ from kvbaton.server.protocol.timeouts import DRAIN_NOTICE_S, POLL_INTERVAL_S
 from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
+from kvbaton.server.worker.outbound_links import OutboundLinks
 from kvbaton.server.worker.ranks import startup
 from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.server.worker.state import WorkerState
@@ -54,7 +55,8 @@ class WorkerProcess:
         config = EngineConfig(options)
         store = None
         if options.hicache_storage:
-            store = open_store(options.hicache_storage, int(options.hicache_storage_size * 1e9))
+            limit = int(options.hicache_storage_size * 1e9)
+            store = open_store(options.hicache_storage, limit, config.layout.page_bytes, options.hicache_storage_ttl)
 
         log.info("loading the model; a first start also compiles the kernels")
         from kvbaton.server.worker.executor import CommandExecutor
@@ -75,6 +77,7 @@ class WorkerProcess:
             self._channel,
             Watchdog(options.watchdog_timeout, self._clock),
             UpdateLoader(runner, self._ranks, options),
+            links=OutboundLinks(options.disaggregation_transfer_backend),
             host_tier_bytes=int(options.hicache_size * 1e9),
             store=store,
             tracer=self._tracer,

@@ -1,8 +1,11 @@
-"""`kvbaton verify`: sends the same probes down different paths of a live deployment, and compares every bit."""
+"""`kvbaton verify`: sends the same probes down every path and link of a live deployment, and compares every bit."""
 
 import random
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from typing import NamedTuple
 
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES
 from kvbaton.tools.clients.client import Client, Json
@@ -13,6 +16,15 @@ _TEXT = (
     "A relay team is only as fast as its hand-offs. The first runner carries the baton around the bend, the second "
     "starts before it arrives, and for a few strides both hold it. If it falls, nobody remembers who ran well. "
 )
+_PROBES_PER_LINK = 2  # the first also has to connect, so it takes another to show the rate
+_START_WAIT_S = 10.0  # for a worker that has only just joined to answer the router
+
+
+class _Probe(NamedTuple):
+    """A request, and the reply that it got alone."""
+
+    body: Json
+    expected: Json
 
 
 def _prompts(client: Client, deployment: Json) -> list[list[int]]:
@@ -20,8 +32,8 @@ def _prompts(client: Client, deployment: Json) -> list[list[int]]:
     page, topk = (int(deployment["fingerprint"][name]) for name in ("page_size", "index_topk"))
     topk = topk or DEFAULT_CHUNK_SIZES["cpu"]  # without an indexer, past a chunk will do
     longest = client.model["max_model_len"] - _NEW_TOKENS
-    if longest < 1:
-        raise ValueError(f"the probes need a context of more than {_NEW_TOKENS} tokens")
+    if longest < 2:  # a prompt's last token is never handed off
+        raise ValueError(f"the probes need a context of at least {_NEW_TOKENS + 2} tokens")
     try:
         tokens = client.call("/tokenize", {"prompt": _TEXT})["tokens"]
     except OSError:  # a checkpoint without a tokenizer
@@ -30,44 +42,135 @@ def _prompts(client: Client, deployment: Json) -> list[list[int]]:
     return [[tokens[(7 * length + i) % len(tokens)] for i in range(length)] for length in lengths]
 
 
-def _differences(expected: Json, got: Json, fixed_depth: bool) -> list[str]:
-    ours, theirs = expected["choices"][0], got["choices"][0]
-    found = [name for name in ("token_ids", "logprobs") if ours[name] != theirs[name]]
-    drafts = ("drafted_tokens", "accepted_tokens") if fixed_depth else ()
-    return found + [name for name in drafts if expected["stats"][name] != got["stats"][name]]
+def _settled_deployment(client: Client) -> Json:
+    client.call("/v1/models")  # it fails, with the reason, if nothing can be served
+    deadline = time.monotonic() + _START_WAIT_S
+    while True:
+        deployment = client.call("/workers")
+        if time.monotonic() > deadline or all(worker["state"] != "starting" for worker in deployment["workers"]):
+            return deployment
+        time.sleep(0.2)
 
 
-def verify(client: Client) -> bool:
-    deployment = client.call("/workers")
-    drafting = {worker["speculation"] for worker in deployment["workers"] if worker["role"] == "decode"}
-    fixed_depth = len(drafting) == 1 and not drafting.pop().endswith("auto")
-    common = {"max_tokens": _NEW_TOKENS, "logprobs": 3, "seed": 7, "ignore_eos": True, "return_token_ids": True}
-    probes: list[Json] = [
-        common | {"prompt": p, "temperature": t} for p in _prompts(client, deployment) for t in (0, 0.8)
-    ]
-    run, sound = uuid.uuid4().hex, True
-    alone: list[Json] = []
-    # A new salt makes a probe cold, whatever the caches hold; the warm pass repeats the first one's.
-    for path, salt, width in (("alone", "a", 1), ("batched", "b", len(probes)), ("warm", "a", 1)):
-        bodies = [probe | {"cache_salt": f"{run}{salt}{index}"} for index, probe in enumerate(probes)]
+def _format_rate(bytes_per_second: float | None) -> str:
+    if bytes_per_second is None:
+        return "an unknown rate"
+    if bytes_per_second >= 1e9:
+        return f"{bytes_per_second / 1e9:.1f} GB/s"
+    return f"{bytes_per_second / 1e6:.1f} MB/s"
+
+
+class _Verification:
+    """Each check prints what it finds."""
+
+    def __init__(self, client: Client, deployment: Json) -> None:
+        self._client = client
+        self._deployment = deployment
+        drafting = {worker["speculation"] for worker in deployment["workers"] if worker["role"] == "decode"}
+        self.compares_drafts = len(drafting) == 1 and not drafting.pop().endswith("auto")
+        self.num_differences = 0
+        self.num_links = 0
+        self.num_dead_links = 0
+
+    def check_paths(self) -> list[_Probe]:
+        """Sends the probes alone, batched and warm. Returns them, shortest first."""
+        common = {"max_tokens": _NEW_TOKENS, "logprobs": 3, "seed": 7, "ignore_eos": True, "return_token_ids": True}
+        prompts = _prompts(self._client, self._deployment)
+        bodies: list[Json] = [common | {"prompt": prompt, "temperature": t} for prompt in prompts for t in (0, 0.8)]
+        # A new salt makes a probe cold, whatever the caches hold. The warm pass repeats the first one's.
+        first_salt, second_salt = uuid.uuid4().hex, uuid.uuid4().hex
+        probes = list(map(_Probe, bodies, self._send_all("alone", bodies, first_salt, width=1)))
+        for path, salt, width in (("batched", second_salt, len(bodies)), ("warm", first_salt, 1)):
+            for probe, reply in zip(probes, self._send_all(path, bodies, salt, width), strict=True):
+                self._compare(probe, reply)
+        return probes
+
+    def check_links(self, probes: list[_Probe]) -> None:
+        """Each pair gets the longest probe that it can hold. Workers that drain or have old weights are left out."""
+        workers = [
+            worker
+            for worker in self._deployment["workers"]
+            if worker["state"] in ("starting", "lost") or (worker["state"] == "ready" and worker["has_current_weights"])
+        ]
+        prefills = [worker for worker in workers if worker["role"] == "prefill"]
+        decodes = [worker for worker in workers if worker["role"] == "decode"]
+        if not prefills:
+            print("link     none to try: the deployment has no prefill worker")
+        for prefill, decode in product(prefills, decodes):
+            longest = min(prefill["max_model_len"], decode["max_model_len"]) - _NEW_TOKENS
+            probe = next((each for each in reversed(probes) if len(each.body["prompt"]) <= longest), probes[0])
+            self._check_link(prefill, decode, probe)
+
+    def _send_all(self, path: str, bodies: list[Json], salt: str, width: int) -> list[Json]:
+        salted = [body | {"cache_salt": f"{salt}{index}"} for index, body in enumerate(bodies)]
         with ThreadPoolExecutor(width) as threads:
-            replies = list(threads.map(lambda body: client.call("/v1/completions", body), bodies))
-        alone = alone or replies
+            replies = list(threads.map(lambda body: self._client.call("/v1/completions", body), salted))
         totals = {name: sum(reply["stats"][name] for reply in replies) for name in _COUNTS}
         cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
         print(
-            f"{path:8} {len(probes)} probes: {cached} tokens cached, {totals['transferred_tokens']} transferred, "
+            f"{path:8} {len(bodies)} probes: {cached} tokens cached, {totals['transferred_tokens']} transferred, "
             f"{totals['recomputed_tokens']} recomputed; "
             f"{totals['accepted_tokens']} of {totals['drafted_tokens']} drafts"
         )
         if totals["recomputed_tokens"]:
             print("  WARNING: decode recomputed tokens, so copies are failing; see kv_transfer_failures_total")
-        for probe, expected, got in zip(probes, alone, replies, strict=True):
-            if found := _differences(expected, got, fixed_depth):
-                sound = False
-                print(
-                    f"  DIFFERENT {', '.join(found)}: {len(probe['prompt'])} tokens, temperature {probe['temperature']}"
-                )
-    note = "" if fixed_depth else " (accept counts were not compared: the draft depth is not fixed)"
-    print(f"OK: every path gave the same bits{note}" if sound else "FAILED: the path changed an answer")
-    return sound
+        return replies
+
+    def _check_link(self, prefill: Json, decode: Json, probe: _Probe) -> None:
+        ids = prefill["id"], decode["id"]
+        replies, problem = self._send_through(prefill, decode, probe)
+        links = self._client.call("/workers?refresh=true")["links"]
+        link: Json = next((each for each in links if (each["prefill"], each["decode"]) == ids), {})
+        heading = f"link     {ids[0]} -> {ids[1]}: {link.get('transport') or 'no transport'}"
+        self.num_links += 1
+        if problem:
+            self.num_dead_links += 1
+            print(f"{heading}, DEAD: {link.get('error') or problem}")
+        else:
+            num_tokens = sum(reply["stats"]["transferred_tokens"] for reply in replies)
+            print(f"{heading}, {num_tokens} tokens at {_format_rate(link.get('bytes_per_second'))}")
+        for reply in replies:
+            self._compare(probe, reply)
+
+    def _send_through(self, prefill: Json, decode: Json, probe: _Probe) -> tuple[list[Json], str | None]:
+        """Returns the replies, and the reason if a probe's pages did not pass from the one worker to the other."""
+        replies: list[Json] = []
+        for worker in (prefill, decode):
+            if worker["state"] != "ready":
+                return replies, f"the router gets no answer from {worker['id']} at {worker['host']}:{worker['port']}"
+        headers = {"x-kvbaton-workers": f"{prefill['id']},{decode['id']}"}
+        for _ in range(_PROBES_PER_LINK):
+            try:
+                reply = self._client.call("/v1/completions", probe.body | {"cache_salt": uuid.uuid4().hex}, headers)
+            except OSError as error:
+                return replies, str(error)
+            replies.append(reply)
+            if (reply["stats"]["prefill_worker"], reply["stats"]["decode_worker"]) != (prefill["id"], decode["id"]):
+                return replies, "no page was handed off"
+        return replies, None
+
+    def _compare(self, probe: _Probe, reply: Json) -> None:
+        ours, theirs = probe.expected["choices"][0], reply["choices"][0]
+        found = [name for name in ("token_ids", "logprobs") if ours[name] != theirs[name]]
+        drafts = ("drafted_tokens", "accepted_tokens") if self.compares_drafts else ()
+        found += [name for name in drafts if probe.expected["stats"][name] != reply["stats"][name]]
+        if found:
+            self.num_differences += 1
+            body = probe.body
+            print(f"  DIFFERENT {', '.join(found)}: {len(body['prompt'])} tokens, temperature {body['temperature']}")
+
+
+def verify(client: Client) -> bool:
+    """Returns whether every path gave the same bits, and every link moved pages."""
+    verification = _Verification(client, _settled_deployment(client))
+    probes = verification.check_paths()
+    verification.check_links(probes)
+    if verification.num_dead_links:
+        print(f"FAILED: {verification.num_dead_links} of {verification.num_links} links moved nothing")
+    if verification.num_differences:
+        print("FAILED: the path changed an answer")
+    if verification.num_dead_links or verification.num_differences:
+        return False
+    note = "" if verification.compares_drafts else " (accept counts were not compared: the draft depth is not fixed)"
+    print(f"OK: every path gave the same bits{note}")
+    return True

@@ -41,13 +41,21 @@ class Store(Protocol):
 
 
 class FolderStore:
-    """Shared without locks. Each writer trims the folder to 3/4 of the limit after adding 1/16 of it."""
+    """Shared without locks. Each writer trims the folder to 3/4 of the limit after adding 1/16 of it.
+
+    Pages reveal prompts, so the folders that it creates are private. The owner can share the store with a group by
+    opening the versioned folder to it: what is added below gets that folder's rights for its owner and its group.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder / f"v{FORMAT}"
         self._limit = limit
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder()
         self._added = limit  # so that the first write trims
+
+    def _make_folder(self) -> None:
+        for folder in (self._folder.parent, self._folder):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _path(self, key: bytes) -> Path:
         return self._folder / key.hex()[:2] / key.hex()
@@ -70,8 +78,11 @@ class FolderStore:
             self._added = len(value)
         path = self._path(key)
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        self._make_folder()  # someone may have emptied the store by removing it
+        mode = self._folder.stat().st_mode & 0o770
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(mode, exist_ok=True)
+            partial.touch(mode & 0o660)
             partial.write_bytes(value)
             partial.replace(path)
         finally:
@@ -95,40 +106,16 @@ class FolderStore:
                 path.unlink(missing_ok=True)
 
 
-class RedisStore:
-    """The server's `maxmemory` bounds it."""
-
-    def __init__(self, url: str) -> None:
-        import redis
-        from redis.backoff import NoBackoff
-        from redis.retry import Retry
-
-        self._error = redis.RedisError
-        self._client = redis.Redis.from_url(
-            url, socket_timeout=2, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
-        )
-
-    def _call(self, command: str, key: bytes, *values: bytes) -> object:
-        try:
-            return self._client.execute_command(command, f"kvbaton:v{FORMAT}:{key.hex()}", *values)
-        except self._error as error:
-            raise OSError(f"Redis: {error}") from None
-
-    def get(self, key: bytes) -> bytes | None:
-        value = self._call("GET", key)
-        return value if isinstance(value, bytes) else None
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._call("SET", key, value)
-
-
-def open_store(url: str, limit: int) -> Store:
+def open_store(url: str, limit: int, page_bytes: int, ttl_s: int) -> Store:
+    """A folder is bounded by `limit`, in bytes. Redis drops the pages that are unused for `ttl_s`."""
     scheme, found, rest = url.partition("://")
     if not found or scheme == "file":
         return FolderStore(Path(rest if found else url).expanduser(), limit)
     if scheme not in ("redis", "rediss", "valkey", "valkeys"):
         raise ValueError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
+    from kvbaton.transport.storage.redis_store import RedisStore  # importing the client is slow
+
     try:
-        return RedisStore(url.replace("valkey", "redis", 1) if scheme.startswith("valkey") else url)
+        return RedisStore(f"{scheme.replace('valkey', 'redis')}://{rest}", f"kvbaton:v{FORMAT}:", page_bytes, ttl_s)
     except ValueError as error:
         raise ValueError(f"--hicache-storage is not a valid URL: {error}") from None

@@ -1,21 +1,20 @@
 """The shared store: its stored format, its size limit, and real workers on a folder and on a real Redis."""
 
 import errno
-import shutil
+import os
 import signal
-import subprocess
-from contextlib import suppress
+import stat
 from pathlib import Path
 
 import pytest
-import redis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.transport.storage.stores import FolderStore, decode_object, encode_object
 from tests.support import tiny
-from tests.support.deploy import body, free_port, need, until
+from tests.support.deploy import body, until
 from tests.support.edits import EDITS, edited
+from tests.support.redis_server import redis_server
 
 KEY = bytes(range(20))
 
@@ -70,20 +69,32 @@ def test_a_write_is_invisible_until_whole_and_a_cut_one_leaves_nothing(tmp_path,
 
 
 @pytest.fixture
+def open_umask():
+    previous = os.umask(0)
+    yield
+    os.umask(previous)
+
+
+def modes(*paths):
+    return [stat.S_IMODE(path.stat().st_mode) for path in paths]
+
+
+def test_a_folder_that_we_create_is_private(tmp_path, open_umask):
+    folder = tmp_path / "store"
+    FolderStore(folder, 64_000).put(KEY, b"page")
+    assert modes(folder, *sorted(folder.rglob("*"))) == [0o700, 0o700, 0o700, 0o600]
+
+
+def test_a_folder_that_its_owner_has_opened_is_shared_with_the_group_alone(tmp_path, open_umask):
+    (tmp_path / "v1").mkdir(0o775)
+    FolderStore(tmp_path, 64_000).put(KEY, b"page")
+    assert modes(*sorted(tmp_path.rglob("*"))) == [0o775, 0o770, 0o660]
+
+
+@pytest.fixture
 def server(tmp_path):
-    port, program = free_port(), shutil.which("valkey-server") or need("redis-server")
-    arguments = ["--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", str(tmp_path)]
-    with subprocess.Popen([program, *arguments], stdout=subprocess.DEVNULL) as process:
-        process.url = f"redis://127.0.0.1:{port}"
-        process.client = redis.Redis.from_url(process.url)
-
-        def up():
-            with suppress(redis.ConnectionError):
-                return process.client.ping()
-
-        until(up)
+    with redis_server(tmp_path) as process:
         yield process
-        process.kill()
 
 
 def stored(cluster, request):
