@@ -17,6 +17,7 @@ from kvbaton.engine.step import ScheduledSequence, StepResult
 from kvbaton.rounding import cdiv
 
 _SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
+_MAX_PAGES_ADMITTED = 1 << 14  # between two steps. Taking that many from the cache keeps the caller for a few ms
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Scheduler:
         self.num_retractions = 0
         self.groups = ChoiceGroups(config.max_running, self.set_priority)
         self._num_arrivals = 0
+        self._num_pages_admitted = 0  # since the last step was planned
         self._out_of_pages = False  # a running sequence could not grow in the last step
 
     @property
@@ -157,7 +159,8 @@ class Scheduler:
         for seq in list(self.waiting):
             if seq.room_needed > self.capacity:
                 continue  # the caller moves it elsewhere
-            if only_short and seq.room_needed > _SHORT_CHUNKS * self.config.chunk_size:
+            step_is_overdue = self._num_pages_admitted > _MAX_PAGES_ADMITTED and self.running
+            if (only_short or step_is_overdue) and seq.room_needed > _SHORT_CHUNKS * self.config.chunk_size:
                 continue
             if should_wait_for_prefix(seq, self.filling, self.config.chunk_size):
                 num_slots -= 1  # it keeps its place
@@ -182,6 +185,7 @@ class Scheduler:
             self.reuse_cached_pages(seq)
             allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
             seq.pages += allocation.pages
+            self._num_pages_admitted += len(seq.pages)
             self._move(seq, SequenceStatus.FILLING)
             yield Admission(seq, allocation.evicted)
 
@@ -241,6 +245,7 @@ class Scheduler:
         step = self._steps[-1]
         assert not step.sequences, "one new step for each update"
         plan = StepPlan()
+        self._num_pages_admitted = 0
         self._out_of_pages = False
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:

@@ -101,15 +101,16 @@ def test_a_long_prompt_is_sent_and_hashed_once_for_its_choices_and_a_short_reque
     hashes, digest = [], keys.digest
     monkeypatch.setattr(keys, "digest", lambda content: hashes.append(None) or digest(content))
 
-    choices = [seq for group in groups for seq in pair.submit(PROMPT, SamplingParams(4), n=128, group=group)]
-    pair.steps_until(lambda: choices[1].answer)
+    choices = [seq for group in groups for seq in pair.submit(PROMPT, SamplingParams(24), n=128, group=group)]
+    assert len(pair.cores["decode"].scheduler.running) <= 8  # each takes thousands of pages, so a few join each step
+    pair.steps_until(lambda: len(pair.running_step) == MAX_RUNNING)
     streams = pair.cores["decode"].streams.values()
     assert len({id(stream.seq.tokens) for stream in streams}) <= 4 + MAX_RUNNING  # a choice that runs has its own
     (short,) = pair.submit([1, 2, 3], SamplingParams(1), n=1, group="short")
     assert pair.steps_until(lambda: short.answer) <= 3  # the running step, one in which a slot is freed, and its own
     pair.steps_until(lambda: not pair.dispatcher.sequences)
 
-    assert all(seq.answer == [7] * 4 for seq in choices)
+    assert all(seq.answer == [7] * 24 for seq in choices)
     assert all(pair.wire_bytes[kind] < 5 * once[kind] for kind in (messages.Submit, messages.Grant))
     assert len(hashes) < 5 * 3 * len(PROMPT) // PAGE  # for each copy, on the router and on both workers
 
