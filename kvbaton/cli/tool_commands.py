@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from kvbaton.cli.settings import split_list
+
 _URL = "http://127.0.0.1:30000"
 
 
@@ -82,7 +84,8 @@ def add_commands(subparsers: Any) -> None:
         parser.set_defaults(run=run)
         if client:
             parser.add_argument("url", nargs="?", default=_URL, help=f"the server (default: {_URL})")
-            parser.add_argument("--api-key", default=os.environ.get("KVBATON_API_KEY"), help="or set KVBATON_API_KEY")
+            first_key = split_list(os.environ.get("KVBATON_API_KEY", ""))[0]  # a server's may be a list
+            parser.add_argument("--api-key", default=first_key or None, help="or set KVBATON_API_KEY")
         return parser.add_argument
 
     add = command("convert", _convert, "rewrite a Llama-architecture model as a checkpoint that kvbaton serves")

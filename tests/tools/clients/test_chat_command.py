@@ -19,6 +19,7 @@ class Recorder(BaseHTTPRequestHandler):
     """Answers as a chat server does, and keeps the bodies. Asked as a proxy, with a whole URL, it refuses."""
 
     def do_GET(self):
+        self.server.authorization = self.headers["Authorization"]
         self.reply(200 if self.path.startswith("/") else 403, json.dumps({"data": [{"id": "model"}]}))
 
     def do_POST(self):
@@ -86,6 +87,12 @@ def test_a_temperature_is_sent_only_if_one_is_given(recorder):
     piped_chat("Hello\n", recorder.url)
     piped_chat("Hello\n", recorder.url, "--temperature=0")
     assert [body.get("temperature", "absent") for body in recorder.bodies] == ["absent", 0]
+
+
+def test_the_first_of_the_environments_keys_is_sent(recorder, monkeypatch):
+    monkeypatch.setenv("KVBATON_API_KEY", '["first", "second"]')
+    piped_chat("", recorder.url)
+    assert recorder.authorization == "Bearer first"
 
 
 def test_an_answer_that_reaches_max_tokens_is_marked_as_cut(forced):
