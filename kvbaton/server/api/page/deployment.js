@@ -1,6 +1,6 @@
 // The server's state, its workers, and what has happened to them. Events are the differences between two polls.
 
-import {ApiError, call} from "./api.js";
+import {call} from "./api.js";
 import {$, count, element, setText} from "./dom.js";
 
 const POLL_TIMEOUT_MS = 2500;
@@ -13,6 +13,8 @@ const SERVER_STATES = {
   starting: {tone: "warn", text: "Starting: waiting for workers"},
   unserved: {tone: "bad", text: "No decode worker is ready"},
   locked: {tone: "warn", text: "Needs a valid API key"},
+  refused: {tone: "bad", text: "That API key is wrong"},
+  stopping: {tone: "warn", text: "Shutting down"},
   frozen: {tone: "bad", text: "The server is not answering"},
   down: {tone: "bad", text: "The server is down"},
 };
@@ -34,13 +36,14 @@ async function readServer(replyId) {
   try {
     snapshot.model = (await (await call("v1/models", {signal})).json()).data[0].id;
   } catch (error) {
-    if (error.status !== 503) throw error;
+    if (error.status !== 503 || error.code === "shutting_down") throw error;
   }
   return {...snapshot, time: performance.now()};
 }
 
-function stateAfter(error) {
-  if (error instanceof ApiError && error.status === 401) return "locked";
+function stateAfter(error, hadKey) {
+  if (error.status === 401) return hadKey ? "refused" : "locked";
+  if (error.code === "shutting_down") return "stopping";
   return error.name === "TimeoutError" ? "frozen" : "down";
 }
 
@@ -75,11 +78,12 @@ export class Deployment {
 
   // Returns what the router says of that reply, if anything.
   async poll(replyId) {
+    const hadKey = Boolean($("key").value.trim());
     let snapshot;
     try {
       snapshot = await readServer(replyId);
     } catch (error) {
-      this.#showUnreachable(stateAfter(error));
+      this.#showUnreachable(stateAfter(error, hadKey));
       return null;
     }
     const previous = this.#snapshots.at(-1);
@@ -100,6 +104,7 @@ export class Deployment {
     $("status").className = `badge ${tone}`;
     $("status").textContent = text;
     if (state === "locked") $("key").hidden = false;
+    $("key").ariaInvalid = state === "refused";
   }
 
   // Nothing that was known is known any longer. The router that answers next may even be another.
@@ -117,7 +122,8 @@ export class Deployment {
       this.#gone.delete(worker.id);
       if (worker.state === "lost" || worker.state === "starting") return card(worker.id, worker.state);
       const earlier = oldest.workers.find(other => other.id === worker.id && other.state !== "starting");
-      return card(worker.id, worker.state, figures(worker, earlier, (time - oldest.time) / 1000));
+      const deadLinks = worker.dead_links.map(id => element("span", "link bad", `Dead link from ${id}`));
+      return card(worker.id, worker.state, figures(worker, earlier, (time - oldest.time) / 1000), ...deadLinks);
     });
     for (const [id, ended] of this.#gone) {
       if (time - ended.time > GONE_SHOWN_MS) this.#gone.delete(id);
@@ -137,6 +143,10 @@ export class Deployment {
     }
     for (const worker of after.workers) {
       if (worker.state !== earlier.get(worker.id)?.state) this.#logState(worker.id, worker.state);
+      const wasDead = earlier.get(worker.id)?.dead_links ?? [];
+      for (const id of worker.dead_links) {
+        if (!wasDead.includes(id)) this.#log("bad", `The link from ${id} to ${worker.id} is dead`);
+      }
     }
     const numMoved = after.num_migrations_total - before.num_migrations_total;
     if (numMoved > 0) this.#log("warn", `${count(numMoved, "request")} had to move to another worker`);
@@ -166,6 +176,7 @@ export class Deployment {
     const time = element("time", "", new Date().toLocaleTimeString("en-GB"));
     $("events").prepend(element("p", "", time, element("span", tone, text)));
     $("events").children[MAX_EVENTS]?.remove();
+    $("last-event").replaceChildren(element("span", tone, text));
     this.#localPrefill = null;
   }
 }

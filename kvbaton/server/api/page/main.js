@@ -3,13 +3,15 @@
 import {ApiError, call, streamEvents} from "./api.js";
 import {Deployment} from "./deployment.js";
 import {$} from "./dom.js";
+import {restoreSession, saveSession} from "./session.js";
 import {Turn} from "./turn.js";
 
 const POLL_INTERVAL_MS = 400;
 const BOTTOM_SLACK_PX = 40;
+const NARROW_SCREEN = "(max-width: 32rem)";  // where the style sheet puts the panels above the conversation
 
 const deployment = new Deployment();
-let turns = [];
+let turns = restoreSession();
 let running = null;  // the turn that is being answered, and how to stop it
 let followsEnd = true;
 
@@ -17,14 +19,19 @@ async function streamAnswer(turn, signal) {
   const request = {
     messages: [...turns.flatMap(earlier => earlier.messages), {role: "user", content: turn.question}],
     chat_template_kwargs: {enable_thinking: $("think").checked, thinking: $("think").checked},
-    temperature: 0,
     stream: true,
     stream_options: {include_usage: true},
     return_draft_marks: true,
   };
+  if ($("temperature").value) request.temperature = $("temperature").valueAsNumber;  // else the checkpoint's own
   const response = await call("v1/chat/completions", {method: "POST", body: JSON.stringify(request), signal});
   for await (const event of streamEvents(response)) turn.take(event);
   if (!turn.finishReason) throw new Error("the stream ended early");
+}
+
+function remedyFor(error) {
+  if (error.code !== "context_length_exceeded") return "";
+  return turns.length ? " Press New chat to start again; your message is kept." : " Shorten the message.";
 }
 
 function showFailure(turn, error) {
@@ -36,14 +43,16 @@ function showFailure(turn, error) {
   } else {  // nothing came of it, so the message goes back to be sent again
     turn.node.remove();
     $("prompt").value = [turn.question, $("prompt").value].filter(Boolean).join("\n");
-    $("error").textContent = `Not answered: ${reason}.`;
+    $("error").textContent = `Not answered: ${reason}.${remedyFor(error)}`;
   }
 }
 
 function setRunning(value) {
   running = value;
+  const focused = document.activeElement;
   $("send").disabled = $("clear").disabled = Boolean(running);
   $("stop").disabled = !running;
+  if (focused.disabled) $("prompt").focus();  // a disabled button would drop the focus
 }
 
 async function send() {
@@ -76,7 +85,7 @@ $("ask").onsubmit = event => {
 $("prompt").onkeydown = event => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  send();
+  $("ask").requestSubmit();  // which checks the temperature first
 };
 $("prompt").oninput = () => ($("error").textContent = "");
 $("stop").onclick = () => running?.controller.abort();
@@ -98,4 +107,9 @@ scroller.onscroll = () => {
 const resizes = new ResizeObserver(() => followsEnd && scroller.scrollTo(0, scroller.scrollHeight));
 for (const node of [scroller, $("turns")]) resizes.observe(node);
 
+// A phone may discard a hidden tab without any further event, so the session is saved whenever the page is hidden.
+document.onvisibilitychange = () => saveSession(running ? [...turns, running.turn] : turns);
+
+$("turns").append(...turns.map(turn => turn.node));
+$("events-panel").open = !matchMedia(NARROW_SCREEN).matches;
 watch();

@@ -1,40 +1,89 @@
 // One question and its answer, with what happened to the answer on its way.
 
-import {count, element, setText} from "./dom.js";
+import {copyButton, count, element, setText} from "./dom.js";
+import {MarkdownView} from "./markdown.js";
+import {MarkedText} from "./marked-text.js";
+
+const CUT_REASONS = {
+  length: "Cut off: the context is full. Press New chat to start again.",
+  abort: "Cut off: the server aborted the answer.",
+};
+
+function promptFigures(usage) {
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  const parts = [cached, usage.prompt_tokens - cached].map(number => number.toLocaleString("en"));
+  return `${count(usage.prompt_tokens, "prompt token")}: ${parts[0]} cached, ${parts[1]} computed.`;
+}
+
+// What is handed off is no part of the prompt's sum. It may have been cached on the prefill worker, and a decode
+// worker that takes an answer over is handed the answer so far as well.
+function handOffFigures(usage, stats) {
+  const receivers = stats.decode_workers.filter(worker => worker.transferred_tokens);
+  const handOffs = receivers.map(worker => `${count(worker.transferred_tokens, "token")} to ${worker.id}`);
+  if (handOffs.length) return `Handed off: ${handOffs.join(", then ")} from ${stats.prefill_worker}.`;
+  const neededPrefill = usage.prompt_tokens - 1 > usage.prompt_tokens_details.cached_tokens;
+  return neededPrefill ? "The prompt was prefilled by the decode worker itself." : "";
+}
+
+function answerFigures(usage, stats) {
+  const total = count(usage.completion_tokens, "new token");
+  const workers = stats.decode_workers;
+  if (workers.length === 1) return `${total} from ${workers[0].id}.`;
+  const shares = workers.map(worker => `${worker.completion_tokens.toLocaleString("en")} from ${worker.id}`);
+  return shares.length ? `${total}: ${shares.join(", ")}.` : "";
+}
 
 function summary(usage, stats) {
-  const cached = usage.prompt_tokens_details.cached_tokens;
-  const prompt = [count(usage.prompt_tokens, "prompt token")];
-  if (cached) prompt.push(`${cached} cached`);
-  if (stats.transferred_tokens) prompt.push(`${stats.transferred_tokens} handed off by ${stats.prefill_worker}`);
-  else if (usage.prompt_tokens - 1 > cached) prompt.push("prefilled by the decode worker itself");
-  if (stats.recomputed_tokens) prompt.push(`${stats.recomputed_tokens} recomputed`);
-  const answer = [`${count(usage.completion_tokens, "new token")} from ${stats.decode_worker}`];
-  if (stats.drafted_tokens) answer.push(`${stats.accepted_tokens} of ${count(stats.drafted_tokens, "draft")} accepted`);
-  return `${prompt.join(", ")}. ${answer.join(", ")}.`;
+  const sentences = [
+    promptFigures(usage),
+    handOffFigures(usage, stats),
+    stats.recomputed_tokens && `${count(stats.recomputed_tokens, "token")} had to be recomputed.`,
+    answerFigures(usage, stats),
+    stats.drafted_tokens && `${stats.accepted_tokens} of ${count(stats.drafted_tokens, "draft")} accepted.`,
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 export class Turn {
   replyId = null;  // known from the first event on
   finishReason = null;
-  #reasoning = element("div", "reasoning");
-  #reasoningBox = element("details", "", element("summary", "", "Reasoning"), this.#reasoning);
-  #answer = element("div", "answer");
-  #progress = element("p", "note progress", "Waiting for the first token…");
+  #reasoning = new MarkedText();
+  #answer = new MarkedText();
+  #notes = [];
   #numMigrations = 0;
+  #isRenderPending = false;
+  #reasoningView = new MarkdownView("reasoning");
+  #reasoningBox = element("details", "reasoning-box", element("summary", "", "Reasoning"), this.#reasoningView.node);
+  #answerView = new MarkdownView("answer");
+  #progress = element("p", "note progress", "Waiting for the first token…");
 
   constructor(question) {
     this.question = question;
     Object.assign(this.#reasoningBox, {hidden: true, open: true});
     this.#progress.role = "status";
     this.node = element("article", "turn", element("div", "question", question));
-    this.node.append(this.#reasoningBox, this.#answer, this.#progress);
+    this.node.append(this.#reasoningBox, this.#answerView.node, this.#progress);
+  }
+
+  static fromJSON({question, reasoning, answer, notes, hasEnded}) {
+    const turn = new Turn(question);
+    turn.#reasoning = new MarkedText(reasoning.text, reasoning.marks);
+    turn.#answer = new MarkedText(answer.text, answer.marks);
+    for (const {kind, text} of notes) turn.note(kind, text);
+    if (!hasEnded) turn.note("warn", "Cut off: the page was reloaded.");
+    turn.end();
+    return turn;
+  }
+
+  toJSON() {
+    const hasEnded = !this.#progress.parentNode;
+    return {question: this.question, reasoning: this.#reasoning, answer: this.#answer, notes: this.#notes, hasEnded};
   }
 
   // For the next request. An answer that was stopped or cut stays in the conversation, as far as it got.
   get messages() {
-    const answer = {role: "assistant", content: this.#answer.textContent};
-    if (this.#reasoning.textContent) answer.reasoning_content = this.#reasoning.textContent;
+    const answer = {role: "assistant", content: this.#answer.text};
+    if (this.#reasoning.text) answer.reasoning_content = this.#reasoning.text;
     return [{role: "user", content: this.question}, answer];
   }
 
@@ -42,15 +91,15 @@ export class Turn {
     this.replyId = id;
     setText(this.#progress, "");
     for (const {delta, draft_marks, finish_reason} of choices) {
-      const marked = text => (draft_marks?.[0] ? element("mark", "", text) : text);
-      if (delta.reasoning) this.#reasoning.append(marked(delta.reasoning));
-      if (delta.reasoning) this.#reasoningBox.hidden = false;
-      if (delta.content) this.#answer.append(marked(delta.content));
+      this.#reasoning.append(delta.reasoning ?? "", draft_marks?.[0]);
+      this.#answer.append(delta.content ?? "", draft_marks?.[0]);
       this.finishReason ??= finish_reason;
     }
+    if (!this.#isRenderPending) requestAnimationFrame(() => this.#render());  // once a frame, however fast tokens come
+    this.#isRenderPending = true;
     if (!stats) return;
     this.#showMigrations(stats.migrations, stats.decode_worker);
-    if (this.finishReason === "length") this.note("warn", "Cut off: the context is full.");
+    if (this.finishReason in CUT_REASONS) this.note("warn", CUT_REASONS[this.finishReason]);
     this.note("stats", summary(usage, stats));
   }
 
@@ -64,11 +113,21 @@ export class Turn {
   }
 
   note(kind, text) {
+    this.#notes.push({kind, text});
     this.#progress.before(element("p", `note ${kind}`, text));
   }
 
   end() {
+    this.#render();
     this.#progress.remove();
+    if (this.#answer.text) this.node.append(copyButton("Copy answer", this.#answer.text));
+  }
+
+  #render() {
+    this.#isRenderPending = false;
+    this.#reasoningBox.hidden = !this.#reasoning.text;
+    this.#reasoningView.show(this.#reasoning);
+    this.#answerView.show(this.#answer);
   }
 
   #showMigrations(numMigrations, workerId) {
