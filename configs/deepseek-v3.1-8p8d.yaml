@@ -10,7 +10,6 @@ model-path: deepseek-ai/DeepSeek-V3.1
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-host:8998
 min-workers: 2
-sampling-defaults: model
 
 device: cuda
 tp-size: 8 # on 80 GB cards add pp-size: 2 and nnodes: 2, with --node-rank and --dist-init-addr

@@ -9,7 +9,6 @@ model-path: deepseek-ai/DeepSeek-V3.2
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-host:8998
 min-workers: 9 # the prefill worker, and each decode group
-sampling-defaults: model
 tool-call-parser: deepseekv32
 
 device: cuda

@@ -4,7 +4,6 @@ version: 1
 model-path: deepseek-ai/DeepSeek-V4-Flash
 prefill-workers: 1
 decode-workers: 1
-sampling-defaults: model
 
 device: cuda
 tp-size: 4

@@ -10,7 +10,6 @@ model-path: deepseek-ai/DeepSeek-V4-Pro
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-host:8998
 min-workers: 17 # the prefill worker, and each decode group
-sampling-defaults: model
 
 device: cuda
 device-memory: 141 # for --dry-run only

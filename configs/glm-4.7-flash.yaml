@@ -3,7 +3,6 @@
 #   kvbaton serve --config configs/glm-4.7-flash.yaml
 version: 1
 model-path: zai-org/GLM-4.7-Flash
-sampling-defaults: model
 
 device: cuda
 device-memory: 80 # for --dry-run only

@@ -9,7 +9,6 @@ model-path: zai-org/GLM-5-FP8
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-host:8998
 min-workers: 2
-sampling-defaults: model
 tool-call-parser: glm
 
 device: cuda

@@ -9,7 +9,6 @@ model-path: moonshotai/Kimi-K2-Instruct
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-0:8998
 min-workers: 2
-sampling-defaults: model
 
 device: cuda
 tp-size: 16

@@ -23,14 +23,15 @@ def read_sampling_defaults(files: dict[str, bytes], source: str) -> dict[str, fl
         return {}
     listed = ", ".join(f"{key} {value!r}" for key, value in recommended.items())
     if source != "model":
-        log.info("generation_config.json recommends %s; --sampling-defaults model would apply that", listed)
+        log.info("generation_config.json recommends %s, which --sampling-defaults openai ignores", listed)
         return {}
     for key, value in recommended.items():
         low, high = _RANGES[key]
         kinds = (int,) if key == "top_k" else (int, float)
         if type(value) not in kinds or not low <= value <= high:
             raise ValueError(
-                f"--sampling-defaults is model, but generation_config.json's {key} of {value!r} is not valid"
+                f"generation_config.json's {key} of {value!r} is not valid; "
+                "correct it, or ignore that file with --sampling-defaults openai"
             )
     log.info("requests default to %s, from generation_config.json", listed)
     return recommended

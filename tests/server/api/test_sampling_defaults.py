@@ -19,11 +19,11 @@ ROUTES = {
 def test_the_models_settings_fill_only_what_a_request_leaves_out(deploy, checkpoints, tmp_path):
     shutil.copytree(checkpoints["deepseek"], tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps(RECOMMENDED | {"do_sample": True}))
-    released, port = deploy(prefill=(), model_path=tmp_path), free_port()
-    released.start("router", {"port": port, "bootstrap": released.address, "sampling_defaults": "model"})
-    filling = Api(f"http://127.0.0.1:{port}")
-    until(filling.healthy)
-    assert released.router.log().count("generation_config.json recommends temperature 1.6, top_p 0.8") == 1
+    filling, port = deploy(prefill=(), model_path=tmp_path), free_port()
+    assert filling.router.log().count("requests default to temperature 1.6, top_p 0.8") == 1
+    filling.start("router", {"port": port, "bootstrap": filling.address, "sampling_defaults": "openai"})
+    plain = Api(f"http://127.0.0.1:{port}")
+    until(plain.healthy)
 
     for path, prompt in ROUTES.items():
 
@@ -31,9 +31,9 @@ def test_the_models_settings_fill_only_what_a_request_leaves_out(deploy, checkpo
             request = prompt | settings | {"seed": 1, "max_tokens": 60, "ignore_eos": True, "return_token_ids": True}
             return server.complete(request, path)["choices"][0]["token_ids"]
 
-        assert tokens(filling) == tokens(filling, top_p=None) == tokens(released, **RECOMMENDED)
-        assert tokens(released) == tokens(filling, **OPENAI) != tokens(filling)
-        assert tokens(filling, temperature=1) == tokens(released, **RECOMMENDED | {"temperature": 1}) != tokens(filling)
+        assert tokens(filling) == tokens(filling, top_p=None) == tokens(plain, **RECOMMENDED)
+        assert tokens(plain) == tokens(filling, **OPENAI) != tokens(filling)
+        assert tokens(filling, temperature=1) == tokens(plain, **RECOMMENDED | {"temperature": 1}) != tokens(filling)
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 95}, {"temperature": "0.6"}, {"top_k": 0.5}, {"min_p": float("nan")}])
