@@ -41,7 +41,11 @@ def _limit_memory() -> None:
 def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
-    return matcher.get_error().splitlines()[0][:300] if matcher.is_error() else ""
+    if not matcher.is_error():
+        return ""
+    first, *rest = matcher.get_error().splitlines()
+    causes = [line for line in rest if line.startswith("error: ")]  # a bad regex's comes after the quoted pattern
+    return " ".join(line[:300] for line in [first, *causes[:1]])
 
 
 def _answer(tokenizer: LLTokenizer, grammar: str) -> None:

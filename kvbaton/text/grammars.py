@@ -5,6 +5,7 @@ from itertools import groupby
 
 from llguidance import LLMatcher, regex_to_lark
 
+from kvbaton.text.gbnf import gbnf_to_lark, is_gbnf
 from kvbaton.text.markup import Markup
 from kvbaton.text.schemas.limits import MAX_SCHEMA_BYTES, check_limits
 from kvbaton.text.schemas.tree import Schema
@@ -33,6 +34,13 @@ def regex_rule(regex: str) -> str:
 
 def choice_rule(choices: list[str]) -> str:
     return _within_limit(" | ".join(map(quoted, choices)))
+
+
+def grammar_rule(grammar: str) -> str:
+    """Nests a client's grammar, in Lark or GBNF, so that its names and its `%ignore` apply to nothing around it."""
+    _within_limit(grammar)
+    lark = gbnf_to_lark(grammar) if is_gbnf(grammar) else grammar
+    return f"%lark {{ {lark}\n}}"
 
 
 def _within_limit(rule: str) -> str:
