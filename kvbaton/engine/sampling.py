@@ -1,5 +1,6 @@
 """From logits to tokens. A sample depends only on the parameters and on the tokens before it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from kvbaton.engine.penalties import TokenHistory
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import ScheduledSequence
 from kvbaton.engine.summaries import SummaryCache
+from kvbaton.engine.token_rules import TokenRules, TokenRulesCache, has_spent_budget, lengths_near_budget
 from kvbaton.kernels.ops import Draws, Ops
 
 
@@ -32,24 +34,55 @@ class SampleRows(NamedTuple):
         return range(len(self.drafts) + 1 - self.num_rows, len(self.drafts) + 1)
 
 
-def _ids(tokens: list[int], logits: Tensor) -> Tensor:
+class _SequenceState(NamedTuple):
+    """What the sampler keeps for a sequence between steps. It can be rebuilt from the tokens and the parameters."""
+
+    history: TokenHistory
+    rules: TokenRules
+
+    def extend(self, tokens: list[int]) -> None:
+        self.history.extend(tokens)
+
+
+def _ids(tokens: Sequence[int], logits: Tensor) -> Tensor:
     """A draft head's logits may stop short of the vocabulary."""
     return upload([token for token in tokens if token < len(logits)], logits.device, np.int64)
 
 
-def _forbid_stopping(logits: Tensor, params: SamplingParams) -> None:
-    others = logits.index_fill(0, _ids(list(params.stop_token_ids), logits), -torch.inf)
-    torch.where(others.max() > -torch.inf, others, logits, out=logits)  # a grammar that has ended allows nothing else
+def _replace_unless_empty(logits: Tensor, narrowed: Tensor) -> None:
+    """Some token must be left to sample. A grammar that has ended, for one, allows nothing but stopping."""
+    torch.where(narrowed.max() > -torch.inf, narrowed, logits, out=logits)
+
+
+def _forbid(logits: Tensor, tokens: Sequence[int]) -> None:
+    _replace_unless_empty(logits, logits.index_fill(0, _ids(tokens, logits), -torch.inf))
+
+
+def _force(logits: Tensor, token: int) -> None:
+    only = torch.full_like(logits, -torch.inf)
+    only[token : token + 1] = logits[token : token + 1]
+    _replace_unless_empty(logits, only)
 
 
 def _allow_only(logits: Tensor, allowed: np.ndarray) -> None:
     logits.masked_fill_(upload(~allowed[: len(logits)], logits.device, np.bool_), -torch.inf)
 
 
-def _needs_processing(seq: ScheduledSequence, params: SamplingParams) -> bool:
+def _reads_answer(params: SamplingParams, answer_length: int) -> bool:
+    """Returns whether the next token's mask depends on the answer's tokens, which the host must then have."""
+    budget = params.thinking_budget
+    return bool(params.grammar or params.bad_words or (budget and answer_length in lengths_near_budget(budget)))
+
+
+def _needs_processing(rows: SampleRows) -> bool:
+    params = rows.params
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    below_min_tokens = params.min_tokens and len(seq.tokens) - seq.prompt_length < params.min_tokens
-    return bool(has_penalty or below_min_tokens or params.logit_bias or params.allowed_token_ids or params.grammar)
+    answer_length = len(rows.seq.tokens) - rows.seq.prompt_length
+    if has_penalty or params.logit_bias or params.allowed_token_ids or answer_length < params.min_tokens:
+        return True
+    if params.thinking_budget:
+        return any(_reads_answer(params, answer_length + depth) for depth in rows.depths)
+    return _reads_answer(params, answer_length)
 
 
 def _filters(params: SamplingParams) -> tuple[float, ...]:
@@ -62,16 +95,21 @@ class Sampler:
         self._grammars = grammars
         self._sampled = sampled
         self._vocab_size = vocab_size
-        self._histories = SummaryCache(lambda seq: TokenHistory(seq, vocab_size, ops.device))
+        self._rules = TokenRulesCache(vocab_size, ops.device)
+        self._states = SummaryCache(self._new_state)
+
+    def _new_state(self, seq: ScheduledSequence) -> _SequenceState:
+        assert seq.params is not None
+        return _SequenceState(TokenHistory(seq, self._vocab_size, self._ops.device), self._rules.get(seq.params))
 
     def keep_only(self, sequences: list[ScheduledSequence]) -> None:
-        self._histories.keep_only(sequences)
+        self._states.keep_only(sequences)
 
     def process(self, logits: Tensor, batch: list[SampleRows], drafting: bool = False) -> Tensor:
         """Bias, penalties, masks and `min_tokens`. The originals are left as they are, for logprobs."""
         processed, row = logits, 0
         for rows in batch:
-            if _needs_processing(rows.seq, rows.params):
+            if _needs_processing(rows):
                 processed = logits.clone() if processed is logits else processed
                 for index, depth in enumerate(rows.depths, row):
                     self._process(processed[index], rows.seq, rows.params, rows.drafts[:depth], drafting)
@@ -95,22 +133,26 @@ class Sampler:
     def _process(
         self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int], drafting: bool
     ) -> None:
-        """Only a grammar needs the drafts on the host. A GPU's later drafts do without it, to save a wait for each."""
-        history = self._histories.get(seq)
-        if bias := [(token, value) for token, value in params.logit_bias if token < len(logits)]:
-            tokens, values = zip(*bias, strict=True)
-            logits[_ids(list(tokens), logits)] += upload(values, logits.device, np.float32)
+        """Changes one row in place.
+
+        Some masks need the drafts on the host. A GPU's later drafts do without those, to save a wait for each.
+        """
+        history, rules = self._states.get(seq)
+        answer_length = len(seq.tokens) - seq.prompt_length + len(drafts)
+        rules.add_bias(logits)
         if history.has_penalties:
             history.penalize(logits, self._sampled.tensor(drafts).long())
-        if params.allowed_token_ids:
-            allowed = np.zeros(self._vocab_size, np.bool_)
-            allowed[list(params.allowed_token_ids)] = True
-            _allow_only(logits, allowed)
-        if params.grammar and not (drafting and drafts and self._sampled.on_device):
+        rules.keep_allowed(logits)
+        if _reads_answer(params, answer_length) and not (drafting and drafts and self._sampled.on_device):
             answer = history.answer(self._sampled.to_host(drafts))
-            _allow_only(logits, self._grammars.allowed_tokens(seq.id, params.grammar, answer, len(drafts)).numpy())
-        if len(seq.tokens) - seq.prompt_length + len(drafts) < params.min_tokens:
-            _forbid_stopping(logits, params)
+            if params.grammar:
+                _allow_only(logits, self._grammars.allowed_tokens(seq.id, params.grammar, answer, len(drafts)).numpy())
+            if bad_tokens := rules.bad_next_tokens(answer):
+                _forbid(logits, bad_tokens)
+            if params.thinking_budget and has_spent_budget(params.thinking_budget, answer):
+                _force(logits, params.thinking_budget.end_tokens[0])
+        if answer_length < params.min_tokens:
+            _forbid(logits, params.stop_token_ids)
 
     def as_sampled(self, processed: Tensor, params: SamplingParams, tokens: list[int]) -> Tensor:
         """The logits of the distributions that those tokens were drawn from. A greedy one is left unscaled."""
