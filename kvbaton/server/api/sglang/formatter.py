@@ -1,12 +1,15 @@
 """Deltas as `/generate`'s JSON. Each event of a stream has all of its choice so far, as SGLang's do."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.lazy_json import data_event, encode_lazily
+from kvbaton.server.api.lazy_json import GrowingJson, LazyString, data_event, encode_lazily
 from kvbaton.server.api.logprobs import LogprobTable
 from kvbaton.server.api.openai.formatter import END_OF_STREAM, KEEP_ALIVE
 from kvbaton.server.api.routed_experts import encode_experts
@@ -15,28 +18,66 @@ from kvbaton.server.api.sglang.schema import GenerateRequest
 Json = dict[str, Any]
 
 
+MAX_REPEATED_BYTES = 256 << 20  # of the JSON that a stream keeps, for its unfinished choices' next events
+
+
+def _text(delta: Delta) -> str:
+    return "".join(part.text for part in delta.parts)
+
+
+class _StreamedChoice:
+    """What each event of a choice repeats. It is kept as JSON, so that every token is encoded only once."""
+
+    def __init__(self) -> None:
+        self.total = Delta()
+        self.text = GrowingJson()
+        self.arrays: defaultdict[str, GrowingJson] = defaultdict(GrowingJson)  # by field
+
+    @property
+    def num_bytes(self) -> int:
+        return self.text.num_bytes + sum(array.num_bytes for array in self.arrays.values())
+
+
 class GenerateFormatter:
     def __init__(self, generation: Generation, body: GenerateRequest) -> None:
         self._generation = generation
         self._body = body
-        self._totals = [Delta() for _ in generation.request.choices]
-        self._is_list = body.is_batch or len(self._totals) > 1
+        self._is_list = body.is_batch or len(generation.request.choices) > 1
+        self._streamed: defaultdict[int, _StreamedChoice] = defaultdict(_StreamedChoice)  # until each has finished
+        self._unsent: defaultdict[int, Delta] = defaultdict(Delta)  # a prompt's logprobs wait for the first token
+        self._repeated_bytes = 0
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         stats = self._generation.stats()
         yield b"[" * self._is_list
         for index, total in enumerate(totals):
             yield b"," * bool(index)
-            yield from encode_lazily(self._choice(index, total, stats))
+            yield from encode_lazily(self._choice(index, total, _text(total), self._arrays(total), stats))
         yield b"]" * self._is_list
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
-        self._totals[index].extend(delta)
+        self._unsent[index].extend(delta)
         if delta.tokens or delta.finish_reason:
-            stats = self._generation.stats() if self._generation.finished else None
-            yield from data_event(self._choice(index, self._totals[index], stats))
+            yield from self._event(index, self._unsent.pop(index))
         if self._generation.finished:
             yield END_OF_STREAM
+
+    def _event(self, index: int, new: Delta) -> Iterator[bytes]:
+        streamed = self._streamed[index]
+        # Its text and its logprobs are kept only as JSON.
+        streamed.total.extend(replace(new, parts=[], logprobs=LogprobTable(), prompt_logprobs=None))
+        text = streamed.text.with_text(_text(new))
+        arrays = {name: streamed.arrays[name].with_items(items) for name, items in self._arrays(new).items()}
+        stats = self._generation.stats() if self._generation.finished else None
+        self._repeated_bytes -= streamed.num_bytes
+        yield from data_event(self._choice(index, streamed.total, text, arrays, stats))
+        if new.finish_reason:
+            del self._streamed[index]
+            return
+        self._repeated_bytes += streamed.num_bytes
+        if self._repeated_bytes > MAX_REPEATED_BYTES:
+            message = f"may repeat at most {MAX_REPEATED_BYTES} bytes in the events of its choices; "
+            raise ApiError(400, message + "ask for fewer logprobs, or for a whole reply", "stream")
 
     def keep_alive(self) -> bytes:
         return KEEP_ALIVE
@@ -44,26 +85,25 @@ class GenerateFormatter:
     def error_events(self, error: ApiError) -> bytes:
         return b"".join(data_event(error.openai_body())) + END_OF_STREAM
 
-    def _choice(self, index: int, total: Delta, stats: Json | None) -> Json:
+    def _choice(self, index: int, total: Delta, text: str | LazyString, arrays: Json, stats: Json | None) -> Json:
         generation, choice = self._generation, self._generation.choice(index)
+        output_ids = arrays.pop("output_ids")
         meta: Json = {
             "id": generation.prompt_id(index),
             "finish_reason": self._finish_reason(index, total),
             "prompt_tokens": len(choice.prompt),
             "completion_tokens": len(total.tokens),
             "cached_tokens": choice.num_cached,
+            "seed": choice.params.seed,
             "weight_version": generation.weights.name,
             "system_fingerprint": generation.weights.system_fingerprint,
+            **arrays,
         }
-        if self._body.return_logprob:
-            meta |= self._logprobs("input", total.prompt_logprobs or LogprobTable())
-            meta |= self._logprobs("output", total.logprobs)
         if self._body.return_routed_experts and total.finish_reason:
             meta["routed_experts"] = encode_experts(total.routed_experts)
         if stats:
             meta["stats"] = stats
-        text = "".join(part.text for part in total.parts)
-        return {"text": text, "output_ids": total.tokens.tolist(), "meta_info": meta, "index": index}
+        return {"text": text, "output_ids": output_ids, "meta_info": meta, "index": index}
 
     def _finish_reason(self, index: int, total: Delta) -> Json | None:
         match total.finish_reason:
@@ -74,6 +114,14 @@ class GenerateFormatter:
             case "abort":
                 return {"type": "abort", "message": self._generation.abort_reason(index)}
         return None
+
+    def _arrays(self, delta: Delta) -> Json:
+        """Returns an iterator over the delta's items for each field that is an array."""
+        arrays: Json = {"output_ids": iter(delta.tokens)}
+        if self._body.return_logprob:
+            arrays |= self._logprobs("input", delta.prompt_logprobs or LogprobTable())
+            arrays |= self._logprobs("output", delta.logprobs)
+        return arrays
 
     def _logprobs(self, side: str, table: LogprobTable) -> Json:
         tokenizer = self._generation.request.tokenizer
