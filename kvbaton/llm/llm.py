@@ -1,11 +1,13 @@
 """The Python entry point. A call becomes the HTTP body that means the same, so it has HTTP's defaults and bits."""
 
+import json
 import os
+import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kvbaton.cli.flags import OptionReader, flag_name
 from kvbaton.engine.fingerprint import root_key
@@ -17,12 +19,14 @@ from kvbaton.llm.batch import check_grammars, run_requests
 from kvbaton.llm.draft_copy import DraftCopy
 from kvbaton.llm.outputs import RequestOutput, ScoreOutput, to_completion, to_logprobs
 from kvbaton.llm.params import SamplingParams
-from kvbaton.server.api.body import validate_body
+from kvbaton.server.api.body import Body, validate_body
 from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.field_table import is_known
 from kvbaton.server.api.logprobs import whole_prompt
 from kvbaton.server.api.openai.prepare import prepare_chat, prepare_completion
 from kvbaton.server.api.openai.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.seeds import DRAW_SEED, SEED_BITS
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration
@@ -31,17 +35,22 @@ from kvbaton.text.formats.jinja import read_template
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.tools.convert import default_model
 
-Prompt = str | Sequence[int] | dict[str, Any]  # a dict has vLLM's `prompt` or `prompt_token_ids`
+Prompt = (
+    str | Sequence[int] | dict[str, Any]
+)  # a dict has vLLM's `prompt` or `prompt_token_ids`, and perhaps more fields
 Messages = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None  # for all the prompts, or one for each
 
-_TEXT_FLAGS = ("chat_template", "tool_call_parser", "sampling_defaults")
+B = TypeVar("B", bound=Body)
+
+_TEXT_FLAGS = ("chat_template", "tool_call_parser", "sampling_defaults", "default_chat_template_kwargs")
 _FLAGS = {*(field.name for field in fields(EngineOptions)), *_TEXT_FLAGS, "weight_version", "update_weights_in_place"}
 
 
 def _read_options(flags: dict[str, Any]) -> ServerOptions:
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in flags.items()}
     options = OptionReader("serve").read(
-        [f"{flag_name(name)}={value}" for name, value in flags.items() if value is not None]
+        [f"{flag_name(name)}={text}" for name, text in texts.items() if text is not None]
     )
     ambient = OptionReader("serve").read([])  # a server's secrets may be in the environment
     for field in fields(options):
@@ -63,16 +72,25 @@ def _plain(prompt: Any) -> Any:
 
 
 def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, dict):
+        return [prompts]
     prompts = _plain(prompts)
     is_one = not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int))
-    return [prompts] if is_one else [_plain(prompt) for prompt in prompts]
+    return [prompts] if is_one else prompts
 
 
 def _fields_for_each(params: Params, count: int) -> list[dict[str, Any]]:
     each = params if isinstance(params, Sequence) else [params or SamplingParams()] * count
     if len(each) != count:
         raise ValueError(f"there are {len(each)} SamplingParams for {count} prompts")
-    return [dict(vars(one)) for one in each]
+    return [one.as_body() for one in each]
+
+
+def _prompt_fields(prompt: Any) -> dict[str, Any]:
+    """Returns a prompt as a completion's fields. vLLM's dicts may have others beside the text, such as `cache_salt`."""
+    given = prompt if isinstance(prompt, dict) else {}
+    others = {name: value for name, value in given.items() if name not in ("prompt", "prompt_token_ids")}
+    return others | {"prompt": [_plain(prompt)]}
 
 
 @contextmanager
@@ -84,9 +102,14 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 class LLM:
-    """A model in this process. `flags` are those of `kvbaton serve`, as keywords. Calls from threads take turns."""
+    """A model in this process. `flags` are those of `kvbaton serve`, as keywords. Calls from threads take turns.
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **flags: Any) -> None:
+    `seed` decides the seeds of the requests that have none, so that a whole run can be repeated.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, *, seed: int | None = None, **flags: Any) -> None:
+        seed = flags.pop("random_seed", seed)  # SGLang's name for it
+        self._seeds = random.Random(None if seed == DRAW_SEED else seed)
         self._options = options = _read_options({"model_path": model} | flags)
         self._engine = Engine(options, with_tokenizer_json)
         self._engine.runner.warm_up()
@@ -100,29 +123,27 @@ class LLM:
         self._turn = threading.Lock()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True, **more: Any
     ) -> list[RequestOutput]:
-        """As `/v1/completions`. Every prompt is checked before any is run."""
+        """Does what `/v1/completions` does. `more` has its other fields. Every prompt is checked before any is run."""
         batch, requests = _as_batch(prompts), []
         for index, (prompt, given) in enumerate(zip(batch, _fields_for_each(sampling_params, len(batch)), strict=True)):
             with _refusing(f"prompt {index}"):
-                body = validate_body(CompletionRequest, given | {"prompt": [prompt]})
+                body = self._body(CompletionRequest, given | more | _prompt_fields(prompt))
                 requests.append(prepare_completion(body, self._tokenizer, self._context_length))
-        replies = zip(self._run(requests, use_tqdm), batch, strict=True)
+        replies = zip(self._run(requests, use_tqdm), map(_plain, batch), strict=True)
         return [replace(reply, prompt=prompt) if isinstance(prompt, str) else reply for reply, prompt in replies]
 
     def chat(
         self, messages: Messages | list[Messages], sampling_params: Params = None, *, use_tqdm: bool = True, **more: Any
     ) -> list[RequestOutput]:
         """As `/v1/chat/completions`, for one conversation or several. `more` has its other fields, such as `tools`."""
-        if unknown := more.keys() - ChatRequest.model_fields.keys():
-            raise TypeError(f"chat takes no {min(unknown)}")
         batch: list[Any] = [messages] if messages and isinstance(messages[0], dict) else messages
         requests = []
         for index, (turns, given) in enumerate(zip(batch, _fields_for_each(sampling_params, len(batch)), strict=True)):
             given |= {"logprobs": given["logprobs"] is not None, "top_logprobs": given["logprobs"]}
             with _refusing(f"conversation {index}"):
-                body = validate_body(ChatRequest, given | more | {"messages": turns})
+                body = self._body(ChatRequest, given | more | {"messages": turns})
                 requests.append(prepare_chat(body, self._tokenizer, self._context_length))
         return self._run(requests, use_tqdm)
 
@@ -161,7 +182,16 @@ class LLM:
             self._num_updates += 1
             self._version = weight_version or f"update-{self._num_updates}"
 
-    def _token_ids(self, given: Any, add_special_tokens: bool) -> list[int]:
+    def _body(self, kind: type[B], given: dict[str, Any]) -> B:
+        """A caller has no `stats` in which to see an ignored field, so a name that nobody defines is an error."""
+        if unknown := [name for name in given if not is_known(name)]:
+            raise TypeError(f"{unknown[0]} is not a field of a request")
+        if given["seed"] in (None, DRAW_SEED):
+            given = given | {"seed": self._seeds.getrandbits(SEED_BITS)}
+        return validate_body(kind, given)
+
+    def _token_ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        given = _plain(prompt)
         if isinstance(given, str):
             return self._tokenizer.encode(given, self._context_length, add_special_tokens)
         return list(given)

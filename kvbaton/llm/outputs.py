@@ -25,6 +25,7 @@ Logprobs = list[dict[int, Logprob] | None]  # for each token: itself and its alt
 @dataclass
 class CompletionOutput:
     index: int
+    seed: int  # which repeats this output, as the only one of a request
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
@@ -81,6 +82,7 @@ def to_completion(request: GenerationRequest, index: int, total: Delta) -> Compl
     summed = sum(entry.logprob.value for entry in entries if entry.logprob)
     return CompletionOutput(
         index=index,
+        seed=params.seed,
         text="".join(text for kind, text in total.parts if kind == "content"),
         token_ids=total.tokens.tolist(),
         cumulative_logprob=None if params.logprobs is None else summed,

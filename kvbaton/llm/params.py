@@ -1,12 +1,15 @@
 """How to sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 
-@dataclass(kw_only=True)
+@dataclass(init=False)
 class SamplingParams:
-    """Each is the HTTP field of that name, with its limits. One that is left out has HTTP's default."""
+    """Each is the HTTP field of that name, with its limits. One that is left out has HTTP's default.
+
+    Any other keyword of vLLM's is treated as it is over HTTP: it is honoured, or refused if it would change the answer.
+    """
 
     n: int | None = None
     max_tokens: int | None = None
@@ -21,11 +24,14 @@ class SamplingParams:
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = None  # for `chat`
     structured_outputs: dict[str, Any] | None = None
     logprobs: int | None = None  # alternatives for each token, in `chat` too
     logprobs_mode: str | None = None
@@ -33,3 +39,16 @@ class SamplingParams:
     logprob_start_len: int | None = None
     return_routed_experts: bool | None = None
     cache_salt: str | None = None
+    other_fields: dict[str, Any] | None = None  # the keywords that are not named above
+
+    def __init__(self, **given: Any) -> None:
+        named = {field.name for field in fields(self)}
+        for name in named:
+            setattr(self, name, given.get(name))
+        others = {name: value for name, value in given.items() if name not in named}
+        self.other_fields = (self.other_fields or {}) | others or None
+
+    def as_body(self) -> dict[str, Any]:
+        """Returns the fields of the HTTP body that means the same."""
+        body = dict(vars(self))
+        return (body.pop("other_fields") or {}) | body

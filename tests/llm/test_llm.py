@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,39 @@ def test_mistakes_are_named(llm, checkpoints):
     for flags, cause in ({"page_sise": 4}, "did you mean --page-size"), ({"port": 1}, "port is for `kvbaton serve`"):
         with pytest.raises(ValueError, match=cause):
             LLM(checkpoints["deepseek"], **flags)
+
+
+def test_a_seed_for_the_model_repeats_a_run_whose_requests_have_none(checkpoints):
+    def run(seed):
+        llm = LLM(checkpoints["deepseek"], seed=seed, **WORKER)
+        replies = llm.generate(["a", "a"], SamplingParams(temperature=3)) + llm.chat(CHAT, SamplingParams(max_tokens=9))
+        return [tuple(reply.outputs[0].token_ids) for reply in replies]
+
+    first = run(0)
+    assert run(0) == first and len({*first, *run(1)}) == 6
+
+
+def test_each_output_has_the_seed_that_repeats_it(llm):
+    *_, last = llm.generate("a", SamplingParams(n=3, temperature=3))[0].outputs
+    assert llm.generate("a", SamplingParams(seed=last.seed, temperature=3))[0].outputs == [replace(last, index=0)]
+
+
+def test_fields_are_honoured_or_refused_as_over_http(llm):
+    with pytest.raises(ValueError, match=r"structured_outputs\.regexp"):
+        llm.generate("a", SamplingParams(structured_outputs={"regexp": "a"}))
+    with pytest.raises(ValueError, match="use_beam_search: is not supported"):
+        llm.generate("a", replace(SamplingParams(use_beam_search=True), seed=1))
+    with pytest.raises(ValueError, match="multi_modal_data: is not supported"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": "cat.png"}})
+    with pytest.raises(ValueError, match="chat_template: is not supported"):
+        llm.chat(CHAT, chat_template="{{ 1 }}")
+    with pytest.raises(TypeError, match="temprature"):
+        llm.generate("a", SamplingParams(temprature=0))
+    params = SamplingParams(truncate_prompt_tokens=40, use_beam_search=False, detokenize=False)
+    prompts = [{"prompt_token_ids": tiny.prompt(50), "cache_salt": salt} for salt in "aba"]
+    replies = [llm.generate(prompt, params, lora_request=None)[0] for prompt in prompts]
+    assert [reply.num_cached_tokens for reply in replies] == [0, 0, 32]
+    assert replies[0].prompt_token_ids == tiny.prompt(50)[-40:]
 
 
 def test_an_interrupt_leaves_it_usable(llm, monkeypatch):

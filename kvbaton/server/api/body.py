@@ -1,7 +1,6 @@
 """Parses a JSON body within the limits, and names the field that is wrong."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -27,20 +26,34 @@ class Body(BaseModel):
     def _drop_nulls(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
+    def undeclared_fields(self) -> Iterator[tuple[str, Any]]:
+        """Yields each field that no model declares, with a path such as `user` or `messages[].cache_control`."""
+        return _undeclared_fields(self, "")
+
     def ignored_fields(self) -> list[str]:
-        """Such as `user` and `messages[].cache_control`, each once."""
-        return list(islice(dict.fromkeys(_unknown_fields(self, "")), MAX_LISTED_FIELDS))
+        return list_fields(path for path, _ in self.undeclared_fields())
 
 
-def _unknown_fields(value: Any, path: str) -> Iterator[str]:
+def list_fields(paths: Iterable[str]) -> list[str]:
+    """Returns the first paths, each once, for a reply's `stats.ignored_fields`."""
+    listed: dict[str, None] = {}
+    for path in paths:
+        listed[path] = None
+        if len(listed) == MAX_LISTED_FIELDS:
+            break
+    return list(listed)
+
+
+def _undeclared_fields(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Body):
         prefix = f"{path}." if path else ""
-        yield from (prefix + name[:64] for name in islice(value.model_extra or (), MAX_LISTED_FIELDS))
+        for name, extra in (value.model_extra or {}).items():
+            yield prefix + name[:64], extra
         for name, field in type(value).model_fields.items():
-            yield from _unknown_fields(getattr(value, name), prefix + (field.alias or name))
-    elif isinstance(value, list) and value and isinstance(value[0], Body):
+            yield from _undeclared_fields(getattr(value, name), prefix + (field.alias or name))
+    elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
         for item in value:
-            yield from _unknown_fields(item, f"{path}[]")
+            yield from _undeclared_fields(item, f"{path}[]")
 
 
 B = TypeVar("B", bound=Body)

@@ -21,9 +21,8 @@ class GenerationRequest:
     """Tokenised and checked. Each choice becomes one sequence."""
 
     tokenizer: ModelTokenizer
-    choices: list[ChoiceRequest]  # those of one prompt are adjacent
+    choices: list[ChoiceRequest]  # those of one prompt are adjacent, share its list, and differ only in their seeds
     choices_per_prompt: int
-    seed: int
     cache_salt: str
     stream: bool
     stop_strings: list[str]
@@ -33,6 +32,11 @@ class GenerationRequest:
     prompt_ids: Sequence[str] = ()  # the client's own name for each prompt, if it gave any
     grammar_field: str = "response_format"  # the one to blame for a bad grammar
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text
+
+    @property
+    def seed(self) -> int:
+        """Is the first choice's, from which the other choices of its prompt follow."""
+        return self.choices[0].params.seed
 
     @property
     def grammar(self) -> str | None:

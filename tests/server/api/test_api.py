@@ -58,7 +58,7 @@ def test_a_stream_adds_up_to_the_whole_reply_and_its_text_to_the_tokenizers(pair
     assert set(whole["stats"]) == {
         *("seed", "drafted_tokens", "accepted_tokens", "transferred_tokens", "recomputed_tokens"),
         *("retractions", "migrations", "queue_ms", "prefill_ms", "transfer_ms"),
-        *("decode_ms", "prefill_worker", "decode_worker", "weight_version", "ignored_fields"),
+        *("decode_ms", "prefill_worker", "decode_worker", "decode_workers", "weight_version", "ignored_fields"),
     }
     Completion.model_validate(whole)
 
@@ -102,7 +102,8 @@ def test_n_and_lists_of_prompts(pair, tokenizer):
     assert (
         pair.complete(body(tokenizer(texts).input_ids, 5, n=3, seed=10, temperature=3))["choices"] == reply["choices"]
     )
-    assert pair.complete(body(texts[1], 5, seed=12, temperature=3))["choices"][0] == reply["choices"][5] | {"index": 0}
+    last = reply["choices"][5]
+    assert pair.complete(body(texts[1], 5, seed=last["seed"], temperature=3))["choices"] == [last | {"index": 0}]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])

@@ -8,11 +8,11 @@ from pydantic_core import from_json
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai import schema
 from kvbaton.server.api.openai.conversation import offered_functions
-from kvbaton.server.api.openai.conversation_schema import AllowedToolsChoice, Function
-from kvbaton.server.api.openai.conversation_schema import Tool as NamedTool
+from kvbaton.server.api.openai.conversation_schema import CustomTool, Function, ResponseFormat
+from kvbaton.server.api.openai.conversation_schema import Tool as FunctionTool
 from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules
-from kvbaton.text.grammars import choice_rule, json_rule, regex_rule
+from kvbaton.text.grammars import choice_rule, grammar_rule, json_rule, regex_rule
 from kvbaton.text.schemas.limits import MAX_SCHEMA_BYTES
 
 _ANY_OBJECT = {"type": "object"}
@@ -34,11 +34,15 @@ def content_constraint(body: schema.GenerationBody) -> tuple[str, str | None]:
         "structured_outputs.json_object": (_ANY_OBJECT if outputs.json_object else None, _schema_rule),
         "structured_outputs.regex": (outputs.regex, regex_rule),
         "structured_outputs.choice": (outputs.choice, choice_rule),
+        "structured_outputs.grammar": (outputs.grammar or None, grammar_rule),
         "guided_json": (body.guided_json, _schema_rule),
         "guided_regex": (body.guided_regex, regex_rule),
         "guided_choice": (body.guided_choice, choice_rule),
+        "guided_grammar": (body.guided_grammar or None, grammar_rule),
         "json_schema": (body.json_schema, _schema_rule),
         "regex": (body.regex, regex_rule),
+        "ebnf": (body.ebnf or None, grammar_rule),
+        "grammar": (body.grammar or None, grammar_rule),
     }
     given = [name for name, (value, _) in fields.items() if value is not None]
     if not given:
@@ -72,17 +76,19 @@ def answer_rules(body: schema.ChatRequest, in_reasoning: bool) -> tuple[str, Ans
 
 def _tool_choice(body: schema.ChatRequest) -> _ToolChoice:
     match body.function_call if body.uses_functions else body.tool_choice:
-        case NamedTool(function=Function(name=name)) | Function(name=name):
+        case FunctionTool(name=name) | CustomTool(name=name) | Function(name=name):
             return _ToolChoice([name], must_call=True, single_call=True)
-        case AllowedToolsChoice(allowed_tools=allowed):
-            return _ToolChoice([tool.function.name for tool in allowed.tools], must_call=allowed.mode == "required")
-        case "none":
+        case schema.AllowedToolsChoice(allowed_tools=allowed):
+            return _ToolChoice([tool.name for tool in allowed.tools], must_call=allowed.mode == "required")
+        case "none" | schema.ModeChoice(type="none"):
             return _ToolChoice([])
-        case mode:
-            return _ToolChoice(None, must_call=mode == "required")
+        case "required" | schema.ModeChoice(type="required" | "any"):
+            return _ToolChoice(None, must_call=True)
+        case _:
+            return _ToolChoice(None)
 
 
-def _response_schema(wanted: schema.ResponseFormat | None) -> dict[str, Any] | None:
+def _response_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":

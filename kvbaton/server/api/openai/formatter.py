@@ -1,7 +1,6 @@
 """Deltas as OpenAI's JSON."""
 
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
@@ -14,7 +13,9 @@ from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
 from kvbaton.server.api.lazy_json import data_event, encode_lazily
 from kvbaton.server.api.logprobs import TokenLogprob, by_token_id, whole_prompt
+from kvbaton.server.api.openai.conversation import offered_tools
 from kvbaton.server.api.openai.schema import ChatRequest, GenerationBody
+from kvbaton.server.api.openai.tool_calls import ToolCallWriter
 from kvbaton.server.api.routed_experts import encode_experts
 from kvbaton.text.chat_parser import Part
 
@@ -35,7 +36,9 @@ class OpenAIFormatter:
         self._begun: set[int] = set()  # the choices whose prompt's fields have been written
         self._streaming: set[int] = set()  # those that have had their first event
         self._uses_functions = isinstance(body, ChatRequest) and body.uses_functions
-        self._num_calls: dict[int, int] = {}  # by choice, from its first delta on
+        tools = offered_tools(body) if isinstance(body, ChatRequest) else []
+        self._custom_names = {tool.name for tool in tools if tool.type == "custom"}
+        self._call_writers: dict[int, ToolCallWriter] = {}  # by choice, from its first delta on
         self._templates: dict[tuple[int, str], list[bytes]] = {}  # an event's bytes around its text, by choice and kind
         self._has_only_text = not (
             body.return_token_ids
@@ -63,9 +66,9 @@ class OpenAIFormatter:
 
     def _choice(self, index: int, total: Delta) -> Json:
         request = self._request
-        choice: Json = {"index": index}
+        choice: Json = {"index": index, "seed": request.choices[index].params.seed}
         if request.chat:
-            choice["delta" if request.stream else "message"] = self._message(index, total.parts)
+            choice["delta" if request.stream else "message"] = self._message(index, total)
         else:
             choice["text"] = "".join(part.text for part in total.parts)
         choice["logprobs"] = None
@@ -147,17 +150,17 @@ class OpenAIFormatter:
             figures["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
         return figures
 
-    def _message(self, index: int, parts: list[Part]) -> Json:
+    def _message(self, index: int, delta: Delta) -> Json:
         message: Json = {}
-        if index not in self._num_calls:
-            self._num_calls[index] = 0
+        if index not in self._call_writers:
+            self._call_writers[index] = ToolCallWriter(self._custom_names, self._request.stream)
             message = {"role": "assistant", "content": ""}
-        for kind, text in parts:
+        for kind, text in delta.parts:
             if kind in ("content", "reasoning"):
                 message[kind] = message.get(kind, "") + text
         if "reasoning" in message:  # vLLM's name for it, and SGLang's
             message["reasoning_content"] = message["reasoning"]
-        calls = self._tool_calls(index, parts)
+        calls = self._call_writers[index].add(delta.parts, is_last=delta.finish_reason is not None)
         if calls and self._uses_functions:
             message["function_call"] = calls[0]["function"]
         elif calls:
@@ -167,23 +170,6 @@ class OpenAIFormatter:
                 message["content"] = None
             message["refusal"] = None
         return message
-
-    def _tool_calls(self, index: int, parts: list[Part]) -> list[Json]:
-        calls: list[Json] = []
-        for kind, text in parts:
-            if kind == "call":
-                self._num_calls[index] += 1
-                function = {"name": text, "arguments": ""}
-                calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
-            elif kind == "arguments":
-                if not calls:  # more of a call that an earlier event began
-                    calls.append({"function": {"arguments": ""}})
-                calls[-1]["function"]["arguments"] += text
-            else:
-                continue
-            if self._request.stream:
-                calls[-1]["index"] = self._num_calls[index] - 1
-        return calls
 
     def _label(self, token: int) -> str:
         return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._tokenizer.token_label(token)

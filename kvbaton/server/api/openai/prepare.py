@@ -3,19 +3,22 @@
 Grammars are the exception: they are only written here, and `GrammarChecker` has them compiled.
 """
 
-import secrets
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 from kvbaton.engine.sequence import SamplingParams
+from kvbaton.server.api.endpoints import MAX_TOKENIZED
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.logprobs import check_kept_logprobs
 from kvbaton.server.api.openai.constraints import answer_rules, content_constraint
 from kvbaton.server.api.openai.conversation import to_conversation
 from kvbaton.server.api.openai.conversation_schema import Conversation
+from kvbaton.server.api.openai.sampling_params import check_token_ids, sampling_params, thinking_budget
 from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.server.api.request import ChoiceRequest, GenerationRequest
 from kvbaton.server.api.routed_experts import check_experts_fit
+from kvbaton.server.api.salts import narrow_salt
+from kvbaton.server.api.seeds import choice_seeds
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
 from kvbaton.text.formats.chat_format import AnswerRules, Prompt
 from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError
@@ -33,8 +36,9 @@ def prepare_completion(
     body: CompletionRequest,
     tokenizer: ModelTokenizer,
     context_length: int,
-    default_max_tokens: int = _DEFAULT_COMPLETION_TOKENS,
+    default_max_tokens: int | None = _DEFAULT_COMPLETION_TOKENS,
 ) -> GenerationRequest:
+    """A `default_max_tokens` of None stands for the rest of the context."""
     if body.suffix:
         raise ApiError(400, "is not supported", "suffix")
     if body.best_of not in (None, body.n):
@@ -43,46 +47,60 @@ def prepare_completion(
     given = cast(list[str | list[int]], body.prompt if is_batch else [body.prompt])
     if len(given) * body.n > MAX_CHOICES:
         raise ApiError(400, f"prompts times n may be at most {MAX_CHOICES}", "prompt")
+    limit = default_max_tokens if body.max_tokens is None else body.max_tokens
+    most_tokens = _most_tokenized(body, context_length)
     prompts = []
     for prompt in given:
         with bad_request_on_error("prompt"):
             tokens = (
-                tokenizer.encode(prompt, context_length, body.add_special_tokens) if isinstance(prompt, str) else prompt
+                tokenizer.encode(prompt, most_tokens, body.add_special_tokens) if isinstance(prompt, str) else prompt
             )
         check_token_ids(tokenizer, tokens, "prompt")
+        tokens = _truncate(body, tokens, context_length, limit)
         room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt")
-        max_tokens = min(default_max_tokens, room) if body.max_tokens is None else body.max_tokens
-        prompts.append(_Prompt(tokens, max_tokens))
+        prompts.append(_Prompt(tokens, room if limit is None else min(limit, room)))
     grammar_field, content_rule = content_constraint(body)
     with bad_request_on_error(grammar_field):
         grammar = tokenizer.chat_format.grammar(AnswerRules(content_rule=content_rule)) if content_rule else None
-    params = _sampling_params(body, tokenizer, grammar, body.logprobs)
+    params = sampling_params(body, tokenizer, grammar, body.logprobs)
     if body.echo and body.logprobs is not None:
         params = replace(params, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
-    _check_logprobs_fit(body, prompts, params)
+    _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
     if body.echo:
         prompts = [prompt._replace(echo=detokenize_prompt(tokenizer, prompt.tokens)) for prompt in prompts]
     return replace(_generation_request(body, tokenizer, prompts, params), grammar_field=grammar_field)
 
 
-def prepare_chat(body: ChatRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+def prepare_chat(
+    body: ChatRequest, tokenizer: ModelTokenizer, context_length: int, allow_prefill_only: bool = False
+) -> GenerationRequest:
+    """With `allow_prefill_only`, a limit of 0 tokens computes the prompt's pages, which warms the cache."""
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "needs logprobs to be true", "top_logprobs")
-    prompt, tokens = render_chat(body, tokenizer, context_length)
     limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    max_tokens: int | None = getattr(body, limit_field)
-    if max_tokens == 0:
+    limit: int | None = getattr(body, limit_field)
+    if limit == 0 and not allow_prefill_only:
         raise ApiError(400, "must be at least 1", limit_field)
+    prompt, all_tokens = render_chat(body, tokenizer, _most_tokenized(body, context_length))
+    tokens = _truncate(body, all_tokens, context_length, limit)
+    has_lost_its_end = len(tokens) < len(all_tokens) and body.truncation_side == "right"
     room = _check_fits(tokens, None, context_length, prompt_field="messages")
-    prompts = [_Prompt(tokens, min(max_tokens or room, room))]  # agents send one large limit, whatever the context
-    grammar_field, rules = answer_rules(body, prompt.in_reasoning)
+    max_tokens = room if limit is None else min(limit, room)  # agents send one large limit, whatever the context
+    grammar_field, rules = answer_rules(body, prompt.in_reasoning and not has_lost_its_end)
     with bad_request_on_error(grammar_field):
         grammar = tokenizer.chat_format.grammar(rules)
-    params = _sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    # Few answers come near the rest of the context, so without a limit their logprobs are counted as they grow.
-    _check_logprobs_fit(body, prompts if max_tokens else [_Prompt(tokens, 0)], params)
+    parser_config = tokenizer.chat_format.parser_config(rules)
+    params = sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
+    if 0 <= body.thinking_token_budget < max_tokens:
+        params = replace(params, thinking_budget=thinking_budget(body.thinking_token_budget, tokenizer, parser_config))
+    prompts = [_Prompt(tokens, max_tokens)]
+    _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
+    if max_tokens == 0:
+        # A sequence that wants nothing is never run. Scoring its last token needs every page before that.
+        params = replace(params, prompt_logprobs=0)
+        body = body.model_copy(update={"logprob_start_len": max(len(tokens) - 2, 0)})
     request = _generation_request(body, tokenizer, prompts, params)
-    return replace(request, chat=tokenizer.chat_format.parser_config(rules), grammar_field=grammar_field)
+    return replace(request, chat=parser_config, grammar_field=grammar_field)
 
 
 def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[Prompt, list[int]]:
@@ -93,23 +111,38 @@ def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: i
     return prompt, tokens
 
 
-def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
-    if tokens and max(tokens) >= tokenizer.vocab_size:
-        raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
+def _most_tokenized(body: GenerationBody, context_length: int) -> int:
+    """Returns the length past which a text is refused without being tokenised whole."""
+    return context_length if body.truncate_prompt_tokens is None else max(context_length, MAX_TOKENIZED)
 
 
-def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams) -> None:
-    """A stream keeps none of its answer's, but a prompt's are all in one event."""
+def _truncate(body: GenerationBody, tokens: list[int], context_length: int, max_tokens: int | None) -> list[int]:
+    num_kept = body.truncate_prompt_tokens
+    if num_kept == -1:
+        num_kept = context_length - (1 if max_tokens is None else max_tokens)
+        if num_kept < 1:
+            message = f"is -1, but {max_tokens} new tokens leave no room for a prompt in a context of {context_length}"
+            raise ApiError(400, message, "truncate_prompt_tokens")
+    if num_kept is None or len(tokens) <= num_kept:
+        return tokens
+    return tokens[:num_kept] if body.truncation_side == "right" else tokens[len(tokens) - num_kept :]
+
+
+def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams, has_limit: bool) -> None:
+    """A stream keeps none of its answer's logprobs, but a prompt's are all in one event.
+
+    Few answers come near the rest of the context, so those without a limit are only counted as they grow.
+    """
     count = 0
     if params.prompt_logprobs is not None:
         count += sum(len(prompt.tokens) for prompt in prompts) * (1 + params.prompt_logprobs)
-    if params.logprobs is not None and not body.stream:
+    if params.logprobs is not None and has_limit and not body.stream:
         count += sum(prompt.max_tokens for prompt in prompts) * (1 + params.logprobs)
     check_kept_logprobs(body.n * count)
 
 
 def _first_scored(body: GenerationBody, prompts: list[_Prompt]) -> list[int]:
-    """For each prompt."""
+    """Returns, for each prompt, the position of the first token that gets a logprob."""
     given = body.logprob_start_len
     starts = given if isinstance(given, list) else [given] * len(prompts)
     if len(starts) != len(prompts):
@@ -133,39 +166,12 @@ def _check_fits(prompt: list[int], max_tokens: int | None, context_length: int, 
     return room
 
 
-def _sampling_params(
-    body: GenerationBody, tokenizer: ModelTokenizer, grammar: str | None, logprobs: int | None
-) -> SamplingParams:
-    """All but `max_tokens` and `seed`, which each choice has for itself."""
-    left_out = {key: value for key, value in tokenizer.sampling_defaults.items() if key not in body.model_fields_set}
-    body = body.model_copy(update=left_out)
-    check_token_ids(tokenizer, list(body.logit_bias), "logit_bias")
-    check_token_ids(tokenizer, body.stop_token_ids, "stop_token_ids")
-    check_token_ids(tokenizer, body.allowed_token_ids or [], "allowed_token_ids")
-    if body.allowed_token_ids and grammar:  # together they might allow no token at all
-        raise ApiError(
-            400, "cannot be used with structured output, or with forced or strict tools", "allowed_token_ids"
-        )
-    ignore_eos = body.ignore_eos and not grammar  # a grammar that has ended allows nothing else
-    eos_token_ids = () if ignore_eos else tokenizer.eos_token_ids
-    return SamplingParams(
-        min_tokens=body.min_tokens,
-        temperature=body.temperature if body.temperature > 1e-5 else 0.0,
-        top_k=body.top_k if 0 < body.top_k < tokenizer.vocab_size else 0,
-        top_p=max(body.top_p, 1e-9),
-        min_p=body.min_p,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        repetition_penalty=body.repetition_penalty,
-        logit_bias=tuple(body.logit_bias.items()),
-        allowed_token_ids=tuple(body.allowed_token_ids or ()),
-        stop_token_ids=(*eos_token_ids, *body.stop_token_ids),
-        grammar=grammar,
-        logprobs=logprobs,
-        processed_logprobs=body.logprobs_mode == "processed_logprobs",
-        prompt_logprobs=body.prompt_logprobs,
-        routed_experts=body.return_routed_experts,
-    )
+def _prompt_ids(body: GenerationBody, num_prompts: int) -> list[str]:
+    given = body.rid or body.request_id or []
+    ids = [given] * num_prompts if isinstance(given, str) else given
+    if ids and len(ids) != num_prompts:
+        raise ApiError(400, f"has {len(ids)} ids for {num_prompts} prompts", "rid")
+    return ids
 
 
 def _generation_request(
@@ -178,8 +184,6 @@ def _generation_request(
             raise ApiError(400, "needs at least one new token", "return_routed_experts")
         num_tokens = body.n * sum(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
         check_experts_fit(tokenizer.experts_shape, num_tokens)
-    first_seed = secrets.randbits(48) if body.seed is None else body.seed
-    seeds = [_wrap_int64(first_seed + index) for index in range(body.n)]  # so that each choice can be asked for alone
     stop_strings = [body.stop] if isinstance(body.stop, str) else body.stop
     return GenerationRequest(
         tokenizer=tokenizer,
@@ -188,18 +192,14 @@ def _generation_request(
                 prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed, first_scored=first), prompt.echo
             )
             for prompt, first in zip(prompts, _first_scored(body, prompts), strict=True)
-            for seed in seeds
+            for seed in choice_seeds(body.seed, body.n)
         ],
         choices_per_prompt=body.n,
-        seed=first_seed,
-        cache_salt=body.cache_salt,
+        cache_salt=narrow_salt(body.cache_salt, "extra_key", body.extra_key) if body.extra_key else body.cache_salt,
         stream=body.stream,
         stop_strings=[text for text in stop_strings if text],
         include_stop=body.include_stop_str_in_output or body.no_stop_trim,
         skip_special_tokens=body.skip_special_tokens,
         ignored_fields=body.ignored_fields(),
+        prompt_ids=_prompt_ids(body, len(prompts)),
     )
-
-
-def _wrap_int64(number: int) -> int:
-    return (number + 2**63) % 2**64 - 2**63

@@ -10,6 +10,7 @@ from kvbaton.server.api.endpoints import MAX_TOKENIZED, generate, openapi_body, 
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai import prepare, schema
 from kvbaton.server.api.openai.formatter import OpenAIFormatter
+from kvbaton.server.api.openai.sampling_params import check_token_ids
 from kvbaton.server.router.process import Router, ServedModel
 
 BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)
@@ -54,7 +55,7 @@ async def detokenize(request: Request, router: RouterDependency) -> Response:
         max_tokens = max(context_length, MAX_TOKENIZED)
         if len(body.tokens) > max_tokens:
             raise ApiError(400, f"may have at most {max_tokens} ids", "tokens")
-        prepare.check_token_ids(model.tokenizer, body.tokens, "tokens")
+        check_token_ids(model.tokenizer, body.tokens, "tokens")
         return JSONResponse({"prompt": model.tokenizer.decode(body.tokens)})
 
     async with parsed(request, router, schema.DetokenizeRequest, handle) as response:

@@ -1,11 +1,21 @@
 """OpenAI's request bodies, with their limits."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.openai.conversation_schema import AllowedToolsChoice, Conversation, Function, Message, Tool
+from kvbaton.server.api.field_table import CHANGES_PROMPT, refuse_unhonoured
+from kvbaton.server.api.openai.conversation_schema import (
+    MAX_TOOLS,
+    Conversation,
+    CustomTool,
+    Function,
+    Message,
+    ResponseFormat,
+    Tool,
+)
+from kvbaton.server.api.salts import MAX_SALT_CHARS
 
 MAX_CHOICES = 1024  # prompts times n
 _INT64 = 2**63
@@ -14,27 +24,20 @@ Token = Annotated[int, Field(ge=0, strict=True)]
 Stop = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=_INT64)]
 Position = Annotated[int, Field(ge=-1, lt=_INT64)]  # -1 is the last
+Limit = Annotated[int, Field(ge=-1, lt=_INT64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Regex = Annotated[str, Field(min_length=1)]
 Choices = Annotated[List[str], Field(min_length=1)]
 Schema = dict[str, Any] | str  # a string holds it as JSON
+Salt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
+Rid = Annotated[str, Field(min_length=1, max_length=256)]
+BadWord = Annotated[str, Field(min_length=1, max_length=128)]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class JsonSchema(Body):
-    schema_: dict[str, Any] = Field({}, alias="schema")
-    name: Any = None  # these two change nothing: every schema is enforced
-    strict: Any = None
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
 
 
 class StructuredOutputs(Body):
@@ -44,9 +47,19 @@ class StructuredOutputs(Body):
     json_object: bool = False
     regex: Regex | None = None
     choice: Choices | None = None
+    grammar: str = ""
 
 
-class SamplingBody(Body):
+class CheckedBody(Body):
+    """A request for an answer. It is refused if a field that it does not declare would change that answer."""
+
+    @model_validator(mode="after")
+    def _refuse_unhonoured(self) -> Self:
+        refuse_unhonoured(self.undeclared_fields(), honoured=self.model_fields_set & type(self).model_fields.keys())
+        return self
+
+
+class SamplingBody(CheckedBody):
     """The fields that every API has, under these names."""
 
     model: str = ""
@@ -62,7 +75,13 @@ class SamplingBody(Body):
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
     ignore_eos: bool = False
     stream: bool = False
-    cache_salt: str = Field("", max_length=1024)
+    bad_words: List[BadWord] = Field([], max_length=1024)
+    truncate_prompt_tokens: Limit | None = None  # -1 keeps as many as leave room for the answer
+    truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
+    cache_salt: Salt = ""
+    extra_key: Salt = ""  # SGLang's second salt
+    rid: Rid | List[Rid] | None = None  # SGLang's name by which to abort it. A list is by prompt
+    request_id: str = Field("", max_length=256)  # vLLM's
 
 
 class GenerationBody(SamplingBody):
@@ -82,14 +101,17 @@ class GenerationBody(SamplingBody):
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     prompt_logprobs: Alternatives | None = None
     logprob_start_len: Position | List[Position] = 0  # the tokens after it are scored. A list is by prompt
-    # At most one of these constrains the answer. After OpenAI's come vLLM's, and then SGLang's.
+    # At most one of these constrains the answer. After OpenAI's come vLLM's, SGLang's and llama.cpp's.
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_regex: Regex | None = None
     guided_choice: Choices | None = None
+    guided_grammar: str = ""
     json_schema: Schema | None = None
     regex: Regex | None = None
+    ebnf: str = ""
+    grammar: str = ""
 
 
 class CompletionRequest(GenerationBody):
@@ -101,24 +123,47 @@ class CompletionRequest(GenerationBody):
     add_special_tokens: bool = True
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[Tool | CustomTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ModeChoice(Body):
+    """Clients that also speak Anthropic's API write `tool_choice`'s modes in its form."""
+
+    type: Literal["none", "auto", "required", "any"]
+
+
 class ChatRequest(GenerationBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Tool | AllowedToolsChoice | Literal["none", "auto", "required"] = "auto"
+    thinking_token_budget: Limit = -1  # which is no limit
+    tool_choice: Tool | CustomTool | AllowedToolsChoice | ModeChoice | Literal["none", "auto", "required"] = "auto"
     function_call: Function | Literal["none", "auto"] = "auto"
     parallel_tool_calls: bool = True
 
     @property
     def uses_functions(self) -> bool:
         """Then the reply has `function_call` in place of `tool_calls`."""
-        return bool(self.functions and not self.tools)
+        return bool(self.functions and not self.tools and not any(message.tools for message in self.messages))
 
 
 class TokenizeRequest(Conversation):
     messages: List[Message] = Field([], max_length=16384)
     prompt: str | None = None
     add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _refuse_unhonoured(self) -> Self:
+        """Clients count a whole request's tokens, so fields that change only the answer are welcome."""
+        refuse_unhonoured((path, value) for path, value in self.undeclared_fields() if path in CHANGES_PROMPT)
+        return self
 
 
 class DetokenizeRequest(Body):

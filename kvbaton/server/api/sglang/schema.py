@@ -1,16 +1,14 @@
 """SGLang's request bodies."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.openai.schema import Alternatives, Position, Token
-
-Rid = Annotated[str, Field(min_length=1, max_length=256)]
+from kvbaton.server.api.body import List
+from kvbaton.server.api.openai.schema import Alternatives, CheckedBody, Position, Rid, Salt, Token
 
 
-class GenerateRequest(Body):
+class GenerateRequest(CheckedBody):
     text: str | List[str] | None = None
     input_ids: List[Token] | List[List[Token]] | None = None
     sampling_params: dict[str, Any] = Field({})  # checked as a completion's fields, once they have those names
@@ -23,7 +21,8 @@ class GenerateRequest(Body):
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     return_routed_experts: bool = False
     routed_experts_start_len: Literal[0] = 0
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
 
     @property
     def is_batch(self) -> bool:
