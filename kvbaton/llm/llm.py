@@ -172,15 +172,19 @@ class LLM:
             scores.append(ScoreOutput(tail, logprobs, reply.num_cached_tokens))
         return scores
 
-    def update_weights(self, model_path: str | os.PathLike[str], weight_version: str | None = None) -> None:
-        """As `/update_weights_from_disk`. A missing, cut or misshapen checkpoint raises, and changes nothing."""
+    def update_weights(self, model_path: str | os.PathLike[str], weight_version: str | None = None) -> bool:
+        """Does what `/update_weights_from_disk` does, and returns whether the weights differ from the last ones.
+
+        A checkpoint that is missing, cut or misshapen, or that has NaN or infinity, raises and changes nothing.
+        """
         with self._turn:
             served = self._engine.runner.config.checkpoints["target"]
             checkpoint, source = open_update(served, WeightSource(os.fspath(model_path), self._draft_copy.path))
-            self._engine.update_weights(checkpoint, self._options.update_weights_in_place)
+            changed = self._engine.update_weights(checkpoint, self._options.update_weights_in_place)
             self._draft_copy.keep(checkpoint, source.draft_path)
             self._num_updates += 1
             self._version = weight_version or f"update-{self._num_updates}"
+        return changed
 
     def _body(self, kind: type[B], given: dict[str, Any]) -> B:
         """A caller has no `stats` in which to see an ignored field, so a name that nobody defines is an error."""

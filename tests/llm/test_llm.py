@@ -82,9 +82,10 @@ def test_an_update_gives_a_fresh_models_bits_and_keeps_the_drafts(tmp_path, in_p
         llm.update_weights(tmp_path / "missing")
     assert answer(llm) == first
     for seed in 1, 2:
-        llm.update_weights(tiny.save_as_a_trainer(tmp_path, seed), f"v{seed}")
+        assert llm.update_weights(tiny.save_as_a_trainer(tmp_path, seed), f"v{seed}")
         assert answer(llm) == answer(LLM(tmp_path, **options)) != first
     assert llm.generate("a")[0].weight_version == "v2"
+    assert llm.update_weights(tmp_path) is False
 
 
 def test_an_update_may_follow_dummy_weights(checkpoints, tmp_path, llm):
