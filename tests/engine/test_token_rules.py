@@ -1,9 +1,11 @@
-"""When a thinking budget is spent."""
+"""Bad words and thinking budgets, which depend on the answer so far."""
 
 import pytest
 
-from kvbaton.engine.sequence import ThinkingBudget
+from kvbaton.engine.scheduler import Scheduler
+from kvbaton.engine.sequence import SamplingParams, ThinkingBudget
 from kvbaton.engine.token_rules import has_spent_budget
+from tests.support import tiny
 
 OPEN, CLOSE, CALL = 100, 101, 102
 
@@ -24,3 +26,21 @@ OPEN, CLOSE, CALL = 100, 101, 102
 )
 def test_only_reasoning_that_is_still_open_spends_it(answer, is_spent):
     assert has_spent_budget(ThinkingBudget(3, OPEN, (CLOSE, CALL)), answer) == is_spent
+
+
+def test_drafts_that_stay_on_the_device_and_overlapping_steps_change_no_token(checkpoints):
+    bias = tuple((token, 50.0) for token in range(4))
+    rules = {"logit_bias": bias, "bad_words": ((0, 0), (1, 2, 1)), "temperature": 5, "max_tokens": 40}
+    requests = [
+        (tiny.prompt(9), SamplingParams(seed=budget, thinking_budget=ThinkingBudget(budget, None, (CLOSE,)), **rules))
+        for budget in range(8)
+    ]
+    expected = tiny.engine(checkpoints["deepseek"], speculative_algorithm="none").generate(requests)
+    engine = tiny.engine(checkpoints["deepseek"])
+    engine.runner.config.overlaps_steps = engine.runner.sampled.on_device = True
+    engine.scheduler = Scheduler(engine.runner.scheduler_config)
+    answers = engine.generate(requests)
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert [answer.tokens.index(CLOSE) for answer in answers] == list(range(8))
+    assert not any(bytes(word) in bytes(answer.tokens) for answer in answers for word in rules["bad_words"])
+    assert sum(answer.counts.accepted_tokens for answer in answers)
