@@ -49,8 +49,8 @@ class SimulatedWorker:
                     self._send(_description())
                 case {"type": "Poll"}:
                     self._send(messages.Report(False, [], {}, root_keys=[_WEIGHTS.root_key], role=self._role))
-                case {"type": "Submit", "id": id}:
-                    self.next_serials[id] = 0
+                case {"type": "Submit", "choices": choices}:
+                    self.next_serials |= {choice["id"]: 0 for choice in choices}
 
     def step(self) -> None:
         for message in self._outputs() if self.next_serials else []:
