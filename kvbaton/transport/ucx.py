@@ -8,7 +8,7 @@ from kvbaton.transport.base import Region
 from kvbaton.transport.nixl import Descriptor, NixlTransport
 
 # The environment for workers that share a host and a user. UCX then opens no TCP port, which any local user could
-# write to. Where cma is not allowed, pages go through POSIX shared memory; System V's would be open to the group.
+# write to. Its own messages go through POSIX shared memory, since System V's would be open to the user's group.
 ONE_HOST_ENVIRONMENT = {
     "UCX_TLS": "cma,posix,self,cuda_copy,cuda_ipc",  # beside an NVIDIA card, NIXL refuses a list without cuda_copy
     "UCX_KEEPALIVE_INTERVAL": "1s",  # in shared memory, only this check fails a write to a dead peer
