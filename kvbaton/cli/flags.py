@@ -30,7 +30,7 @@ GROUPS = {
     "serve": ("network", "workers", *_ENGINE, "api", "tracing"),
     "worker": ("role", "cluster", "network", *_ENGINE, "hosts", "sizing", "probes", "tracing"),
     "router": ("cluster", "network", "api", "start", "tracing"),
-    "bootstrap": ("network", "probes"),
+    "bootstrap": ("network", "state", "probes"),
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 _FIELDS = {field.name: field for field in fields(ServerOptions)}

@@ -142,6 +142,8 @@ def serve(options: ServerOptions, reserved: socket.socket) -> int:
     # Without a secret, any local process could join as a router, and so get round the API keys.
     options = replace(options, cluster_secret=options.cluster_secret or secrets.token_hex(16))
     with run_folder(options.weight_copy_dir) as folder:
+        # The bootstrap service finds the current weights there, even if all the children die at once.
+        options = replace(options, state_file=str(folder / "state.json"))
         return _supervise(_with_weight_copies(options, folder), reserved, began)
 
 

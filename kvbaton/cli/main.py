@@ -66,7 +66,11 @@ def _bootstrap(options: ServerOptions) -> int:
 
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # it has nothing to drain
     port = _port(options, BOOTSTRAP_PORT)
-    asyncio.run(run_bootstrap(options.host, port, options.cluster_secret, options.peer_timeout, options.health_port))
+    asyncio.run(
+        run_bootstrap(
+            options.host, port, options.cluster_secret, options.peer_timeout, options.health_port, options.state_file
+        )
+    )
     return 0
 
 

@@ -24,6 +24,9 @@ class ServerOptions(EngineOptions):
     health_port: int | None = flag(None, "probes", "answer GET /health here, with 200 once ready", low=1, high=65535)
     otlp_traces_endpoint: str | None = flag(None, "tracing", "an OpenTelemetry collector's HTTP address", metavar="URL")
     bootstrap: str | None = flag(None, "cluster", "the bootstrap service", metavar="HOST:PORT")
+    state_file: str | None = flag(
+        None, "state", "keep the current weights' name and a pause here, to outlast every process", metavar="FILE"
+    )
 
     prefill_workers: int = flag(1, "workers", "with 0, decode workers prefill for themselves", low=0, high=256)
     decode_workers: int = flag(1, "workers", "decode processes", low=1, high=256)

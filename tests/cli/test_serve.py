@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import socket
+import sys
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -102,26 +103,55 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
     assert ended(children)
 
 
-def serve_dummy(folder, checkpoints, *arguments):
-    """Serves dummy weights, from a folder that has only a config."""
-    (folder / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
-    return Served(
-        folder, f"--model-path={folder}", "--load-format=dummy", "--prefill-workers=0", "--threads=1", *arguments
-    )
+def test_serve_comes_back_paused_and_on_the_current_weights_when_all_its_children_die_at_once(tmp_path, checkpoints):
+    arguments = flags(WORKER | {"model_path": checkpoints["deepseek"], "prefill_workers": 0})
+    with Served(tmp_path, "--open-admin-routes", *arguments) as served:
+        request = body(20)
+        first = served.complete(request)
+        served.update(tiny.write_checkpoint(tmp_path / "trained", "deepseek", 1), "v1")
+        updated = served.complete(request)
+        served.complete({}, "/pause_generation")
+        children = served.children()
+        for blow in signal.SIGSTOP, signal.SIGKILL:  # so that none can tell another's successor anything
+            for child in children:
+                child.send_signal(blow)
+        until(lambda: ended(children))
+        until(served.healthy, 200)
+        assert served.http.get("/workers").json()["weight_version"] == "v1"
+        assert served.http.get("/server_info").json()["paused"]
+        served.complete({}, "/continue_generation")
+        assert served.complete(request)["choices"] == updated["choices"] != first["choices"]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP], ids=lambda blow: blow.name)
+# After SIGUSR1, this `kvbaton` gets a SIGTERM before every line that it runs, and so also wherever it holds a lock.
+SIGTERM_AT_EVERY_LINE = """
+import signal, sys
+from kvbaton.cli.main import main
+
+def trace(*_):
+    signal.raise_signal(signal.SIGTERM)
+    return trace
+
+signal.signal(signal.SIGUSR1, lambda *_: sys.settrace(trace))
+main()
+"""
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGUSR1, signal.SIGHUP], ids=["kill", "terms", "hang-up"])
 def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
+    """It serves dummy weights, from a folder that has only a config."""
+    (tmp_path / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
     copies = tmp_path / "copies"
-    with serve_dummy(tmp_path, checkpoints, "--open-admin-routes", f"--weight-copy-dir={copies}") as served:
+    options = {"model_path": tmp_path, "load_format": "dummy", "prefill_workers": 0, "threads": 1}
+    options |= {"open_admin_routes": True, "weight_copy_dir": copies}
+    with Served(tmp_path, *flags(options), command=[sys.executable, "-c", SIGTERM_AT_EVERY_LINE]) as served:
         children = served.children()
         assert "no tokenizer.json" in served.http.post("/v1/completions", json=body("text")).text
         with run_folder(str(copies)):  # another run's start must leave this run's copies alone
             assert len(list(copies.glob("*/first/config.json"))) == 1
         with served.stream(body(20, 300)) as events:
             next(events)
-            for _ in range(20_000):
-                served.process.send_signal(blow)
+            served.process.send_signal(blow)
             assert blow == signal.SIGKILL or len(list(events)) == 299
         until(lambda: ended(children), 20)
         assert served.process.wait(20) == (-blow if blow == signal.SIGKILL else 0)
