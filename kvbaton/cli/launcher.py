@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
+from kvbaton.cli.one_host_transport import with_one_host_transport
 from kvbaton.cli.run_folder import run_folder
 from kvbaton.cli.stop_signals import StopSignals
 from kvbaton.engine.config import EngineConfig
@@ -46,6 +47,7 @@ def share_devices(device: str, num_ranks: int) -> list[RankShare]:
 
 def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     """Divides this host's cores, memory and GPUs among the workers. Decode workers get the cores that are left over."""
+    options = with_one_host_transport(options)
     roles = options.worker_roles
     degrees = {role: options.for_role(role).degrees for role in roles}
     options = replace(options, tp_slices=options.tp_slices or math.lcm(*(each.tp for each in degrees.values())))
