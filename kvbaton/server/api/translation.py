@@ -2,55 +2,102 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import Field
-
-from kvbaton.server.api.body import MAX_LISTED_FIELDS, Body, validate_body
+from kvbaton.server.api.body import Body, list_fields, validate_body
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.openai.prepare import prepare_chat, render_chat
 from kvbaton.server.api.openai.schema import ChatRequest, SamplingBody
+from kvbaton.server.api.records import Json, Record, show
 from kvbaton.server.api.request import GenerationRequest
 from kvbaton.text.tokenizer import ModelTokenizer
 
-Json = dict[str, Any]
 
+@dataclass
+class DraftMessage:
+    """A chat message whose content and reasoning may still grow. Their pieces are joined once, at the end."""
 
-class ResultPart(Body):
-    """Of what a tool returned."""
+    role: str
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    call_id: str | None = None
 
-    type: str = Field(max_length=64)
-    text: str | None = None
+    def as_json(self) -> Json:
+        message = {
+            "role": self.role,
+            "content": "".join(self.content),
+            "reasoning_content": "".join(self.reasoning) or None,
+            "tool_calls": self.calls or None,
+            "tool_call_id": self.call_id,
+        }
+        return {key: value for key, value in message.items() if value is not None}
 
 
 class Translation:
     """A chat request in the making. `field_names` maps chat's names to the dialect's, where they differ."""
 
-    def __init__(self, body: Body, field_names: dict[str, str]) -> None:
-        self.messages: list[Json] = []
+    def __init__(self, body: Body, field_names: dict[str, str], is_first_turn: bool) -> None:
+        self.messages: list[DraftMessage] = []
         self.fields = body.model_dump(include={*SamplingBody.model_fields, "chat_template_kwargs"}, exclude_unset=True)
         self.ignored_fields = body.ignored_fields()
+        self.is_first_turn = is_first_turn
         self._field_names = field_names
 
+    @property
+    def answer(self) -> DraftMessage | None:
+        """The assistant's message, if the conversation so far ends with one."""
+        return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
+
+    def start_answer(self) -> DraftMessage:
+        self.messages.append(DraftMessage("assistant"))
+        return self.messages[-1]
+
     def add_text(self, role: str, texts: list[str]) -> None:
-        if texts:
-            self.messages.append({"role": role, "content": [{"type": "text", "text": text} for text in texts]})
+        """Joins the texts, since some templates put nothing between two parts, or between two system messages."""
+        if not texts:
+            return
+        text = "\n".join(texts)
+        if role == "system" and self.messages and self.messages[-1].role == "system":
+            self.messages[-1].content += ["\n\n", text]
+        else:
+            self.messages.append(DraftMessage(role, [text]))
 
-    def add_result(self, call_id: str, result: list[ResultPart] | str, path: str) -> None:
-        """An image becomes a note. Agents send their whole history, so refusing it would fail every later turn."""
-        texts = [result] if isinstance(result, str) else []
-        for index, part in enumerate([] if isinstance(result, str) else result):
-            if part.text is None:
-                self.ignored_fields.append(f"{path}[{index}]")
-            texts.append(f"[{part.type} left out: this model reads only text]" if part.text is None else part.text)
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": "\n".join(texts)})
+    def add_call(self, call_id: str, name: str, arguments: Json | str) -> None:
+        answer = self.answer or self.start_answer()
+        answer.calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def prepare(self, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+    def add_result(self, call_id: str, text: str) -> None:
+        self.messages.append(DraftMessage("tool", [text], call_id=call_id))
+
+    def offer(self, functions: list[Json]) -> None:
+        """A function is shown to the model as it is written, so what the client did not give is left out."""
+        given = [{key: value for key, value in function.items() if value is not None} for function in functions]
+        self.fields["tools"] = [{"type": "function", "function": function} for function in given]
+
+    def text_of(self, value: Any, path: str) -> str:
+        """Returns the text that the model sees of a value, and lists the path of each part that is not all text."""
+        if isinstance(value, list):
+            return "\n".join(self.text_of(part, f"{path}[{index}]") for index, part in enumerate(value))
+        shown = show(value)
+        if not shown.is_whole:
+            self.ignored_fields.append(path)
+        return shown.text
+
+    def text_of_attachment(self, attachment: Record, path: str) -> str:
+        """Refuses an image or a file that a conversation starts with, since its client has no history to lose yet."""
+        if self.is_first_turn and not show(attachment).is_whole:
+            raise ApiError(400, f"{attachment.type} is not supported: this model reads only text", f"{path}.type")
+        return self.text_of(attachment, path)
+
+    def prepare(self, tokenizer: ModelTokenizer, context_length: int, allow_prefill_only: bool) -> GenerationRequest:
         with self._errors_in_own_names():
-            request = prepare_chat(self._chat_request(), tokenizer, context_length)
+            request = prepare_chat(
+                self._chat_request(), tokenizer, context_length, allow_prefill_only=allow_prefill_only
+            )
         grammar_field = self._own_name(request.grammar_field)
-        return replace(request, grammar_field=grammar_field, ignored_fields=self.ignored_fields[:MAX_LISTED_FIELDS])
+        return replace(request, grammar_field=grammar_field, ignored_fields=list_fields(self.ignored_fields))
 
     def count_tokens(self, tokenizer: ModelTokenizer, max_tokens: int) -> int:
         with self._errors_in_own_names():
@@ -58,7 +105,7 @@ class Translation:
         return len(tokens)
 
     def _chat_request(self) -> ChatRequest:
-        return validate_body(ChatRequest, self.fields | {"messages": self.messages})
+        return validate_body(ChatRequest, self.fields | {"messages": [each.as_json() for each in self.messages]})
 
     def _own_name(self, path: str) -> str:
         """Only the top of the path is kept, since the client's messages and tools are not numbered as chat's are."""

@@ -51,6 +51,32 @@ def test_each_way_to_stop(forced, stream):
     assert ending(stop_sequences=["one"]) == ("", "stop_sequence", "one")
 
 
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_an_answer_that_reaches_the_end_of_the_context_says_so(pair, stream):
+    context_length = pair.http.get("/v1/models").json()["data"][0]["max_model_len"]
+    markup = pair.complete({"messages": HI}, f"{PATH}/count_tokens")["input_tokens"] - len("Hi")
+    options = {"messages": [{"role": "user", "content": "x" * (context_length - markup - 3)}]}
+    replies = [create(pair, stream, **options, max_tokens=limit, extra_body={"ignore_eos": True}) for limit in (3, 4)]
+    assert [reply.usage.output_tokens for reply in replies] == [3, 3]
+    assert [reply.stop_reason for reply in replies] == ["max_tokens", "model_context_window_exceeded"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_max_tokens_of_zero_fills_the_cache(forced, stream):
+    options = {"system": f"Warm, {stream}. " * 30, "tools": [READ]}
+    warming = create(forced, stream, **options, max_tokens=0)
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warming.usage.input_tokens > 300
+    assert create(forced, **options, max_tokens=1).usage.input_tokens <= forced.options["page_size"]
+
+
+def test_thinking_ends_at_its_budget(forced):
+    thinking = {"type": "enabled", "budget_tokens": 5}
+    reply = create(forced, thinking=thinking, max_tokens=40, extra_body={"seed": 1, "min_tokens": 40})
+    assert [block.type for block in reply.content] == ["thinking", "text"]
+    assert reply.usage.output_tokens_details.thinking_tokens <= 5 + len("</think>")
+
+
 def test_a_last_assistant_turn_is_continued(forced):
     forced.script.add("The answer is (", "B)")
     reply = create(forced, messages=[*HI, {"role": "assistant", "content": "The answer is ("}])
@@ -89,7 +115,7 @@ def test_results_go_before_the_users_text_and_an_image_in_one_becomes_a_note(for
     hidden = {"type": "redacted_thinking", "data": "secret"}
     turns = [{"role": "assistant", "content": [hidden, use]}, {"role": "user", "content": [text("And?"), result]}]
     reply = create(forced, messages=HI + turns, tools=[READ], thinking={"type": "enabled", "budget_tokens": 1024})
-    assert reply.stats["ignored_fields"][-2:] == ["messages[2].content[1].content[1]", "thinking.budget_tokens"]
+    assert reply.stats["ignored_fields"][-1] == "messages[2].content[1].content[1]"
     assert (
         "cat.png\n[image left out: this model reads only text]<|end|><|start|>user\nAnd?" in forced.script.prompts()[0]
     )
@@ -123,7 +149,8 @@ def test_a_prompt_past_the_context_is_counted_and_refused_in_the_words_that_clie
     ("change", "field"),
     [
         ({"max_tokens": None}, "max_tokens"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"mcp_servers": [{"type": "url", "name": "wiki", "url": "https://wiki.example"}]}, "mcp_servers"),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role"),

@@ -10,7 +10,7 @@ from kvbaton.server.api.blocks import Block, Blocks, json_object, named_event
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.translation import Json
+from kvbaton.server.api.records import Json
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
@@ -32,13 +32,6 @@ def _content_block(block: Block) -> Json:
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool_name, "input": arguments}
 
 
-def _stop_fields(last: Delta) -> Json:
-    assert last.finish_reason is not None
-    if last.finish_reason == "stop" and last.stop_string is not None:
-        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-    return {"stop_reason": _STOP_REASONS[last.finish_reason], "stop_sequence": None}
-
-
 def _delta_event(block: Block, kind: str, field: str, text: str) -> bytes:
     return named_event("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
@@ -46,13 +39,14 @@ def _delta_event(block: Block, kind: str, field: str, text: str) -> bytes:
 class MessagesFormatter:
     def __init__(self, generation: Generation, body: MessagesRequest) -> None:
         self._generation = generation
+        self._max_tokens = body.max_tokens
         self._blocks = Blocks()
         self._has_started = False
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         (total,) = totals
         content = [_content_block(block) for block in Blocks.of(total)]
-        yield encode(self._message() | {"content": content, **_stop_fields(total), **self._own_fields()})
+        yield encode(self._message() | {"content": content, **self._stop_fields(total), **self._own_fields()})
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         yield from self._start()
@@ -66,7 +60,9 @@ class MessagesFormatter:
                     yield _delta_event(block, "signature_delta", "signature", _SIGNATURE)
                 yield named_event("content_block_stop", index=block.index)
         if delta.finish_reason:
-            yield named_event("message_delta", delta=_stop_fields(delta), usage=self._usage(), **self._own_fields())
+            yield named_event(
+                "message_delta", delta=self._stop_fields(delta), usage=self._usage(), **self._own_fields()
+            )
             yield named_event("message_stop")
 
     def keep_alive(self) -> bytes:
@@ -92,6 +88,14 @@ class MessagesFormatter:
             "stop_sequence": None,
             "usage": self._usage(),
         }
+
+    def _stop_fields(self, last: Delta) -> Json:
+        assert last.finish_reason is not None
+        if last.finish_reason == "stop" and last.stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        if last.finish_reason == "length" and self._generation.usage().completion_tokens < self._max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[last.finish_reason], "stop_sequence": None}
 
     def _own_fields(self) -> Json:
         return {"system_fingerprint": self._generation.weights.system_fingerprint, "stats": self._generation.stats()}

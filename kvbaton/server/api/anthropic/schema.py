@@ -1,4 +1,4 @@
-"""The Messages API's request bodies."""
+"""The Messages API's request bodies, with every type of block that the anthropic SDK defines."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from kvbaton.server.api.body import Body, List
 from kvbaton.server.api.openai.conversation_schema import ToolName
 from kvbaton.server.api.openai.schema import Count, SamplingBody, Stop
-from kvbaton.server.api.translation import ResultPart
+from kvbaton.server.api.records import Record, ResultPart
 
 
 class TextBlock(Body):
@@ -23,31 +23,38 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
-    type: Literal["tool_use"]
+    type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
 class ToolResultBlock(Body):
-    type: Literal["tool_result"]
+    type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str
     content: List[ResultPart] | str = ""
+    is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
 
 
-class SystemTurn(Body):
-    role: Literal["system"]
-    content: List[TextBlock] | str
+class ServerResultBlock(Body):
+    """What one of Anthropic's own tools returned, in a conversation that began on its servers."""
+
+    type: Literal[
+        "advisor_tool_result",
+        "bash_code_execution_tool_result",
+        "code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "web_fetch_tool_result",
+        "web_search_tool_result",
+    ]
+    tool_use_id: str
+    content: List[Record] | Record
 
 
-class UserTurn(Body):
-    role: Literal["user"]
-    content: List[Annotated[TextBlock | ToolResultBlock, Field(discriminator="type")]] | str
-
-
-class AssistantTurn(Body):
-    role: Literal["assistant"]
-    content: List[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]] | str
+class AttachmentBlock(Record):
+    type: Literal["container_upload", "document", "image", "search_result"]
 
 
 class ClientTool(Body):
@@ -57,7 +64,64 @@ class ClientTool(Body):
     name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: List[dict[str, Any]] = Field([])
     strict: bool | None = None
+    defer_loading: bool = False
+
+
+class ChangedTool(Body):
+    type: Literal["tool_reference", "tool_definition", "mcp_tool_reference", "mcp_toolset_reference"]
+    name: str = ""
+    definition: Annotated[ClientTool | Record, Field(union_mode="left_to_right")] | None = None
+
+
+class ToolChangeBlock(Body):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+
+class CompactionBlock(Body):
+    """A summary, which replaces all that comes before it. Without content, the compaction failed."""
+
+    type: Literal["compaction"]
+    content: str = ""
+    tool_changes: List[ToolChangeBlock] = Field([])
+
+
+class ServerNoteBlock(Body):
+    """What Anthropic's servers noted for themselves: a change of model, or the tools of an MCP server."""
+
+    type: Literal["fallback", "mcp_tool_listing"]
+
+
+Block = Annotated[
+    TextBlock
+    | ThinkingBlock
+    | ToolUseBlock
+    | ToolResultBlock
+    | ServerResultBlock
+    | AttachmentBlock
+    | ToolChangeBlock
+    | CompactionBlock
+    | ServerNoteBlock,
+    Field(discriminator="type"),
+]
+
+
+class Turn(Body):
+    role: Literal["user", "assistant"]
+    content: List[Block] | str
+
+
+class EffortConfig(Body):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class SystemTurn(Body):
+    role: Literal["system"]
+    content: List[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]] | str = ""
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: EffortConfig = EffortConfig()
 
 
 class ModeChoice(Body):
@@ -81,13 +145,12 @@ class OutputFormat(Body):
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Body):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
 
 
 class CountTokensRequest(Body):
-    messages: List[Annotated[SystemTurn | UserTurn | AssistantTurn, Field(discriminator="role")]] = Field(min_length=1)
+    messages: List[Annotated[SystemTurn | Turn, Field(discriminator="role")]] = Field(min_length=1)
     system: List[TextBlock] | str = ""
     tools: List[ClientTool] = Field([])
     tool_choice: Annotated[ModeChoice | ToolChoice, Field(discriminator="type")] = ModeChoice(type="auto")

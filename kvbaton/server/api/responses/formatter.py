@@ -12,9 +12,12 @@ from kvbaton.server.api.blocks import Block, Blocks, json_object, named_event
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.responses.schema import CustomTool, HostedTool, ResponsesRequest
-from kvbaton.server.api.responses.tools import CUSTOM_ARGUMENT, flatten
-from kvbaton.server.api.translation import Json
+from kvbaton.server.api.openai.tool_calls import custom_input
+from kvbaton.server.api.records import Json
+from kvbaton.server.api.responses import builtin_tools
+from kvbaton.server.api.responses.schema import ResponsesRequest
+from kvbaton.server.api.responses.tool_schema import BuiltinTool, CustomTool
+from kvbaton.server.api.responses.tools import is_hosted, offered_tools
 
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
 # For each type of item, how its `.delta` and `.done` events are named, and the field of the second that has the text.
@@ -32,23 +35,25 @@ def _content_part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _custom_input(block: Block) -> str:
-    """Arguments that are cut, or are not the one string, are given as written, for the tool to refuse."""
-    value = (json_object(block.text) or {}).get(CUSTOM_ARGUMENT)
-    return value if isinstance(value, str) else block.text
+def _builtin_call(tool: BuiltinTool, block: Block) -> Json:
+    """A call that is cut or malformed stays an incomplete `function_call`, so that no client runs a part of it."""
+    arguments = json_object(block.text) if block.status == "completed" else None
+    fields = None if arguments is None else builtin_tools.call_fields(tool.type, arguments)
+    return fields or {"status": "incomplete", "name": tool.type, "arguments": block.text}
 
 
 def _echoed_fields(body: ResponsesRequest) -> Json:
     """A response repeats its request's settings. Hosted tools are missing, since the model never saw them."""
     names = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text", "tool_choice"}
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools if not isinstance(tool, HostedTool)]
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools if not is_hosted(tool)]
     return body.model_dump(include=names, by_alias=True) | {"tools": Raw(encode(tools))}
 
 
 class ResponsesFormatter:
     def __init__(self, generation: Generation, body: ResponsesRequest) -> None:
         self._generation = generation
-        self._tools = {tool.name: tool for tool in flatten(body.tools)}
+        self._tools = offered_tools(body)
+        self._only_warms_cache = body.prompt_cache_options.prewarm
         self._blocks = Blocks()
         self._sequence_numbers = itertools.count()
         self._has_started = False
@@ -71,7 +76,10 @@ class ResponsesFormatter:
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         yield from self._start()
         for change, block, text in self._blocks.add(delta):
-            if change == "opened":
+            if self._calls_builtin_tool(block):
+                if change == "closed":
+                    yield from self._at_once(block)
+            elif change == "opened":
                 yield from self._opened(block)
             elif change == "closed":
                 yield from self._closed(block)
@@ -101,10 +109,11 @@ class ResponsesFormatter:
         return self._header | {"status": status, "output": [], **unset}
 
     def _finished_response(self, blocks: list[Block], finish_reason: str | None) -> Json:
-        is_cut, usage = finish_reason in ("length", "abort"), self._generation.usage()
-        return self._response("incomplete" if is_cut else "completed") | {
+        is_at_limit = finish_reason == "length" and not self._only_warms_cache
+        usage = self._generation.usage()
+        return self._response("incomplete" if is_at_limit or finish_reason == "abort" else "completed") | {
             "output": [self._item(block) for block in blocks],
-            "incomplete_details": {"reason": "max_output_tokens"} if finish_reason == "length" else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_at_limit else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -115,6 +124,9 @@ class ResponsesFormatter:
             "system_fingerprint": self._generation.weights.system_fingerprint,
             "stats": self._generation.stats(),
         }
+
+    def _calls_builtin_tool(self, block: Block) -> bool:
+        return block.kind == "call" and isinstance(self._tools[block.tool_name].tool, BuiltinTool)
 
     def _item_type(self, block: Block) -> str:
         if block.kind != "call":
@@ -130,10 +142,15 @@ class ResponsesFormatter:
             item["content"] = [] if block.status == "in_progress" else [_content_part(block)]
             return (item | {"summary": []}) if block.kind == "reasoning" else (item | {"role": "assistant"})
         tool, namespace, _ = self._tools[block.tool_name]
-        item |= {"call_id": f"call_{block.id}", "name": tool.name}
+        item["call_id"] = f"call_{block.id}"
+        if isinstance(tool, BuiltinTool):
+            return item | _builtin_call(tool, block)
+        item["name"] = tool.name
         if namespace:
             item["namespace"] = namespace
-        return item | ({"input": _custom_input(block)} if isinstance(tool, CustomTool) else {"arguments": block.text})
+        return item | (
+            {"input": custom_input(block.text)} if isinstance(tool, CustomTool) else {"arguments": block.text}
+        )
 
     def _event(self, name: str, **fields: Any) -> bytes:
         return named_event(name, sequence_number=next(self._sequence_numbers), **fields)
@@ -155,6 +172,12 @@ class ResponsesFormatter:
             self._has_started = True
             for name in ("response.created", "response.in_progress"):
                 yield self._event(name, response=self._response("in_progress"))
+
+    def _at_once(self, block: Block) -> Iterator[bytes]:
+        """A built-in tool's call is announced only when it has ended, since the item's type depends on all of it."""
+        item = self._item(block)
+        yield self._event("response.output_item.added", output_index=block.index, item=item | {"status": "in_progress"})
+        yield self._event("response.output_item.done", output_index=block.index, item=item)
 
     def _opened(self, block: Block) -> Iterator[bytes]:
         yield self._event("response.output_item.added", output_index=block.index, item=self._item(block))

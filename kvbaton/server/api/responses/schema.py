@@ -1,13 +1,33 @@
-"""The Responses API's request body."""
+"""The Responses API's request body, with every type of input item that the openai SDK defines."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.openai.conversation_schema import ToolName
 from kvbaton.server.api.openai.schema import Count, SamplingBody
-from kvbaton.server.api.translation import ResultPart
+from kvbaton.server.api.records import Record, ResultPart
+from kvbaton.server.api.responses.tool_schema import AnyTool, ToolChoice, ToolUpdate
+
+
+class PlainFormat(Body):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Body):
+    type: Literal["json_schema"]
+    name: str = "answer"
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class TextConfig(Body):
+    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
+
+
+class ReasoningConfig(Body):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class InputText(Body):
@@ -15,10 +35,14 @@ class InputText(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class Attachment(Record):
+    type: Literal["input_image", "input_file", "input_audio", "input_video_reference"]
+
+
 class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: List[InputText] | str
+    content: List[Annotated[InputText | Attachment, Field(discriminator="type")]] | str
 
 
 class ReasoningItem(Body):
@@ -45,107 +69,125 @@ class CustomCallItem(Body):
 
 class CallOutputItem(Body):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""
+    name: str = ""  # of the tool, which may have spoken without being called
     output: List[ResultPart] | str
 
 
-class HostedCallItem(Body):
-    """From a conversation that began on OpenAI's servers."""
+class CallRecord(Record):
+    """A call or an output of one of the API's own tools."""
 
-    type: Literal["web_search_call"]
+    id: str | None = None
+    call_id: str | None = None
+    approval_request_id: str | None = None
+
+    @property
+    def id_of_call(self) -> str:
+        return self.call_id or self.approval_request_id or self.id or ""
 
 
-def _message_by_default(item: Any) -> Any:
-    return item | {"type": "message"} if isinstance(item, dict) and item.get("type") is None else item
+class OtherCallItem(CallRecord):
+    """A call whose output is a later item."""
+
+    type: Literal[
+        "apply_patch_call",
+        "clock_call",
+        "computer_call",
+        "local_shell_call",
+        "mcp_approval_request",
+        "multi_agent_call",
+        "program",
+        "shell_call",
+        "tool_search_call",
+        "video_metadata_call",
+        "video_read_call",
+    ]
+
+
+class OtherOutputItem(CallRecord):
+    type: Literal[
+        "apply_patch_call_output",
+        "clock_call_output",
+        "computer_call_output",
+        "local_shell_call_output",
+        "mcp_approval_response",
+        "multi_agent_call_output",
+        "program_output",
+        "shell_call_output",
+        "video_metadata_call_output",
+        "video_read_call_output",
+    ]
+
+
+class HostedCallItem(CallRecord):
+    """A call that holds its own output, from a conversation that began on OpenAI's servers."""
+
+    type: Literal[
+        "code_interpreter_call",
+        "file_search_call",
+        "image_generation_call",
+        "mcp_call",
+        "mcp_list_tools",
+        "web_search_call",
+    ]
+
+
+class NoticeItem(Record):
+    """Something that the model is told, by neither the user nor a tool."""
+
+    type: Literal["agent_message", "compaction", "current_time_reminder", "reasoning_deadline"]
+
+
+class ToolsItem(Body):
+    """Tools that the model may call from here on."""
+
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str = ""
+    tools: List[AnyTool]
+
+
+class ConfigurationItem(Body):
+    """Settings that replace the request's own from here on."""
+
+    type: Literal["configuration_update"]
+    reasoning: ReasoningConfig = ReasoningConfig()
+    text: TextConfig | None = None
+    tools: ToolUpdate = ToolUpdate()
+
+
+class ServerItem(Body):
+    """Asks the server for an item that it has stored, or to compact the conversation."""
+
+    type: Literal["item_reference", "compaction_trigger"]
+
+
+def _with_type(item: Any) -> Any:
+    """A message and a reference may leave their type out."""
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem | HostedCallItem,
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | CallOutputItem
+    | OtherCallItem
+    | OtherOutputItem
+    | HostedCallItem
+    | NoticeItem
+    | ToolsItem
+    | ConfigurationItem
+    | ServerItem,
     Field(discriminator="type"),
-    BeforeValidator(_message_by_default),
+    BeforeValidator(_with_type),
 ]
 
 
-class FunctionTool(Body):
-    type: Literal["function"]
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class CustomToolFormat(Body):
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
-
-
-class CustomTool(Body):
-    """Takes one free text in place of arguments."""
-
-    type: Literal["custom"]
-    name: ToolName
-    description: str | None = None
-    format: CustomToolFormat | None = None
-
-
-class NamespaceTool(Body):
-    type: Literal["namespace"]
-    name: ToolName
-    description: str = ""
-    tools: List[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
-
-
-class HostedTool(Body):
-    """Any other type, such as `web_search`, which OpenAI's servers would run themselves."""
-
-    type: str
-
-
-def _kind_of_tool(tool: Any) -> str:
-    """The tags are spelled unlike any key, or an error's path would take one for a step into the tool."""
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
-
-
-AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("function tool")]
-    | Annotated[CustomTool, Tag("custom tool")]
-    | Annotated[NamespaceTool, Tag("namespace tool")]
-    | Annotated[HostedTool, Tag("hosted tool")],
-    Discriminator(_kind_of_tool),
-]
-
-
-class NamedChoice(Body):
-    type: Literal["function", "custom"]
-    name: ToolName
-    namespace: str | None = None
-
-
-class AllowedChoice(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: List[NamedChoice]
-
-
-class PlainFormat(Body):
-    type: Literal["text", "json_object"]
-
-
-class SchemaFormat(Body):
-    type: Literal["json_schema"]
-    name: str = "answer"
-    schema_: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None
-
-
-class TextConfig(Body):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
-
-
-class ReasoningConfig(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+class PromptCacheOptions(Body):
+    prewarm: bool = False  # compute the prompt's pages, and generate nothing
 
 
 class ResponsesRequest(SamplingBody):
@@ -153,12 +195,11 @@ class ResponsesRequest(SamplingBody):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: List[AnyTool] = Field([])
-    tool_choice: (
-        Annotated[NamedChoice | AllowedChoice, Field(discriminator="type")] | Literal["none", "auto", "required"]
-    ) = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
     chat_template_kwargs: dict[str, Any] = Field({})
     metadata: dict[str, str] = Field({}, max_length=16)
     store: bool = False
@@ -167,3 +208,7 @@ class ResponsesRequest(SamplingBody):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+
+    @property
+    def items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input

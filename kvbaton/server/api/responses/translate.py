@@ -1,12 +1,15 @@
 """A Responses request as the chat request that means the same."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.field_table import refuse_unhonoured
+from kvbaton.server.api.records import Json
 from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.api.responses import schema
-from kvbaton.server.api.responses.tools import CUSTOM_ARGUMENT, flatten, qualified_name
-from kvbaton.server.api.translation import Json, Translation
+from kvbaton.server.api.responses import history, schema, tool_schema
+from kvbaton.server.api.responses.tools import flatten, is_hosted, offered_tools, qualified_name
+from kvbaton.server.api.translation import Translation
 from kvbaton.text.tokenizer import ModelTokenizer
 
 _FIELD_NAMES = {
@@ -21,83 +24,66 @@ _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "backgroun
 def prepare_response(
     body: schema.ResponsesRequest, tokenizer: ModelTokenizer, context_length: int
 ) -> GenerationRequest:
-    for name in _STATEFUL_FIELDS:
-        if getattr(body, name):
-            message = "is not supported: this server is stateless, so send the whole conversation as input"
-            raise ApiError(400, message, name)
-    chat = Translation(body, _FIELD_NAMES)
+    refuse_unhonoured((name, getattr(body, name)) for name in _STATEFUL_FIELDS)
+    items = body.items
+    chat = Translation(body, _FIELD_NAMES, history.is_first_turn(items))
     if body.store:
         chat.ignored_fields.append("store")
     if body.instructions:
         chat.add_text("system", [body.instructions])
-    items = [schema.MessageItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    for index, item in enumerate(items):
-        _add_item(chat, item, path=f"input[{index}]")
+    history.add_items(chat, items)
     _add_tools(chat, body)
-    wanted = body.text.format
+    effort, text = body.reasoning.effort, body.text
+    for item in items:
+        if isinstance(item, schema.ConfigurationItem):
+            effort = item.reasoning.effort or effort
+            text = item.text or text
+    only_warms_cache = body.prompt_cache_options.prewarm
     chat.fields |= {
-        "max_tokens": body.max_output_tokens,
-        "reasoning_effort": body.reasoning.effort,
-        "response_format": {"type": wanted.type},
+        "max_tokens": 0 if only_warms_cache else body.max_output_tokens,
+        "reasoning_effort": effort,
+        "response_format": _response_format(text.format),
     }
-    if isinstance(wanted, schema.SchemaFormat):
-        chat.fields["response_format"]["json_schema"] = wanted.model_dump(by_alias=True, exclude={"type"})
-    return chat.prepare(tokenizer, context_length)
+    return chat.prepare(tokenizer, context_length, allow_prefill_only=only_warms_cache)
 
 
-def _texts(content: list[schema.InputText] | str) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
-
-
-def _add_item(chat: Translation, item: schema.Item, path: str) -> None:
-    match item:
-        case schema.MessageItem(role="assistant"):
-            _assistant_turn(chat, for_call=False)["content"] += "".join(_texts(item.content))
-        case schema.MessageItem():
-            chat.add_text(item.role, _texts(item.content))
-        case schema.ReasoningItem():
-            if text := "\n\n".join(_texts(item.content or item.summary)):
-                turn = _assistant_turn(chat, for_call=False)
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-        case schema.FunctionCallItem() | schema.CustomCallItem():
-            arguments = item.arguments if isinstance(item, schema.FunctionCallItem) else {CUSTOM_ARGUMENT: item.input}
-            function = {"name": qualified_name(item.namespace, item.name), "arguments": arguments}
-            turn = _assistant_turn(chat, for_call=True)
-            turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
-        case schema.CallOutputItem():
-            chat.add_result(item.call_id, item.output, f"{path}.output")
-        case schema.HostedCallItem():
-            chat.ignored_fields.append(path)
-
-
-def _assistant_turn(chat: Translation, for_call: bool) -> Json:
-    """The message that an item belongs to. Reasoning, text and calls are separate items, but one turn to a model."""
-    last = chat.messages[-1] if chat.messages else {}
-    has_answered = last.get("content") and not last.get("tool_calls")
-    if last.get("role") != "assistant" or (has_answered and not for_call):
-        chat.messages.append({"role": "assistant", "content": ""})
-    return chat.messages[-1]
+def _response_format(wanted: schema.PlainFormat | schema.SchemaFormat) -> Json:
+    if isinstance(wanted, schema.PlainFormat):
+        return {"type": wanted.type}
+    return {"type": wanted.type, "json_schema": wanted.model_dump(by_alias=True, exclude={"type"}, exclude_unset=True)}
 
 
 def _add_tools(chat: Translation, body: schema.ResponsesRequest) -> None:
-    tools = list(flatten(body.tools))
-    for name, count in Counter(tool.name for tool in tools).items():
+    for name, count in Counter(tool.name for tool in flatten(body.tools)).items():
         if count > 1:  # a call could not be traced back to its namespace and type
             raise ApiError(400, f"{count} of them are named {name}", "tools")
-    hosted = [index for index, tool in enumerate(body.tools) if isinstance(tool, schema.HostedTool)]
-    chat.ignored_fields += [f"tools[{index}]" for index in hosted]
+    chat.ignored_fields += [path for path, tool in _definitions(body) if is_hosted(tool)]
+    chat.offer([tool.as_function() for tool in offered_tools(body).values()])
     chat.fields |= {
-        "tools": [{"type": "function", "function": tool.as_function()} for tool in tools],
         "tool_choice": _tool_choice(body.tool_choice),
         "parallel_tool_calls": body.parallel_tool_calls,
     }
 
 
-def _tool_choice(choice: schema.NamedChoice | schema.AllowedChoice | str) -> Json | str:
+def _definitions(body: schema.ResponsesRequest) -> Iterator[tuple[str, tool_schema.AnyTool]]:
+    """Yields every tool that the request defines, with its path."""
+    for index, tool in enumerate(body.tools):
+        yield f"tools[{index}]", tool
+    for position, item in enumerate(body.items):
+        if isinstance(item, schema.ToolsItem):
+            yield from ((f"input[{position}].tools[{index}]", tool) for index, tool in enumerate(item.tools))
+        elif isinstance(item, schema.ConfigurationItem):
+            entries = item.tools.replace or item.tools.add
+            yield from ((f"input[{position}].tools", entry.definition) for entry in entries if entry.definition)
+
+
+def _tool_choice(choice: tool_schema.ToolChoice) -> Json | str:
     match choice:
-        case schema.NamedChoice():
+        case tool_schema.NamedChoice():
             return {"type": "function", "function": {"name": qualified_name(choice.namespace, choice.name)}}
-        case schema.AllowedChoice():
+        case tool_schema.BuiltinChoice():
+            return {"type": "function", "function": {"name": choice.type}}
+        case tool_schema.AllowedChoice():
             tools = [_tool_choice(tool) for tool in choice.tools]
             return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}
         case _:
