@@ -68,6 +68,7 @@ def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
     app.add_middleware(
         WebGuardMiddleware,
         allowed_origins=origins,
+        own_host=options.host,
         checks_host=not options.api_key and resolve(options.host).is_loopback,
         open_admin_paths=admin.PATHS if options.open_admin_routes else (),
     )

@@ -59,12 +59,13 @@ class WebGuardMiddleware:
         self,
         app: ASGIApp,
         allowed_origins: Sequence[str],
+        own_host: str,
         checks_host: bool,
         open_admin_paths: Sequence[re.Pattern[str]],
     ) -> None:
         self._app = app
         self._allowed_origins = set(allowed_origins)
-        self._allowed_hosts = {_host_of(origin) for origin in allowed_origins}
+        self._allowed_hosts = {own_host.lower(), *map(_host_of, allowed_origins)}
         self._checks_host = checks_host
         self._open_admin_paths = open_admin_paths
 

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from kvbaton.server.api import connections
 from kvbaton.server.api.drain import Drain
 from kvbaton.server.api.http_server import HttpServer
+from kvbaton.server.options import ServerOptions
 from tests.support.deploy import KVBATON, Api, Cluster, body, free_port, until
 
 
@@ -79,6 +80,13 @@ def test_pipelined_requests_are_answered_in_order(cluster):
         connection.sendall(raw_post(body(5, 2)) * 20 + last)
         replies = connection.makefile("rb").read().split(b"HTTP/1.1 ")[1:]
     assert [reply[:3] for reply in replies] == [b"200"] * 20 + [b"404"]
+
+
+def test_the_keep_alive_is_a_flag_whose_default_outlasts_the_90_seconds_of_gos_pools(cluster):
+    assert ServerOptions().timeout_keep_alive > 90
+    with another_router(cluster, timeout_keep_alive=0.5) as (api, _), connect(api) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")  # it reads until the router closes
 
 
 def test_a_drain_refuses_new_requests_finishes_short_ones_and_ends_long_ones_with_an_error(cluster):

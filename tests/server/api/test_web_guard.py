@@ -1,13 +1,16 @@
 """A web page that is not allowed can cause nothing, while our page, allowed origins, SDKs and proxies keep working."""
 
 import asyncio
+from ipaddress import ip_address
 
 import httpx
 import pytest
+from playwright.sync_api import sync_playwright
 
 from kvbaton.server.api.app import make_app
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.router.process import Router
+from tests.support.deploy import need
 
 FLUSH = ("GET", "/flush_cache")
 CHAT = ("POST", "/v1/chat/completions")
@@ -76,3 +79,31 @@ def test_what_a_foreign_page_can_send_is_refused(name):
 def test_everyone_else_gets_in(name):
     route, headers, options = ADMITTED[name]
     assert status(route, headers, options) == (503 if route in (CHAT, MODELS) else 200)
+
+
+def test_a_name_for_loopback_that_was_given_as_host_is_ours(monkeypatch):
+    monkeypatch.setattr("kvbaton.server.api.app.resolve", lambda _: ip_address("127.0.1.1"))
+    options = {"host": "box.example"}
+    assert (status(MODELS, {"Host": "box.example:30000"}, options), status(MODELS, REBOUND, options)) == (503, 403)
+
+
+POST_AS_A_FORM = """url => fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "x", "max_tokens": 1}'})"""
+
+
+def test_a_real_browser_runs_a_request_only_for_our_own_page(pair):
+    """The browser resolves a.test to the test's own server, as it would a rebound name."""
+    ours, other_site, rebound = (pair.url.replace("127.0.0.1", host) for host in ("127.0.0.1", "localhost", "a.test"))
+    arguments = ["--host-resolver-rules=MAP a.test 127.0.0.1", "--no-proxy-server"]
+    arguments += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=need("chromium"), args=arguments).new_page()
+
+        def status_of_post(origin, server):
+            page.goto(f"{origin}/health")
+            with page.expect_response(f"{server}/v1/completions") as response:
+                page.evaluate(POST_AS_A_FORM, f"{server}/v1/completions")
+            return response.value.status
+
+        assert status_of_post(ours, ours) == 200
+        assert status_of_post(other_site, ours) == 403
+        assert status_of_post(rebound, rebound) == 403
