@@ -1,11 +1,14 @@
 """The model that is served when none is named: converted once, into the user's cache."""
 
 import hashlib
+import json
 import logging
+import uuid
 from pathlib import Path
 
 from filelock import FileLock
 
+from kvbaton.engine.models.weight_files import read_json
 from kvbaton.paths import cache_folder, require_disk_space
 
 log = logging.getLogger(__name__)
@@ -13,6 +16,7 @@ log = logging.getLogger(__name__)
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the fitted tensors are for these weights alone
 FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
+_SAMPLING_DEFAULTS = {"temperature": 0.2, "top_p": 0.9}  # from its model card; at 1.0 it writes nonsense
 _FIRST_START_BYTES = 750_000_000  # the download, the conversion and the kernels, which usually share a disk
 
 
@@ -23,8 +27,28 @@ def folder() -> Path:
 
 
 def prepare() -> bool:
-    """Convert it unless it is there. Returns whether this process did the work."""
+    """Converts the model unless it is there already. Returns whether this process converted it."""
     target = folder()
+    converted = _convert_once(target)
+    _add_sampling_defaults(target / "generation_config.json")
+    return converted
+
+
+def _add_sampling_defaults(file: Path) -> None:
+    """The source's file has none. Values that the user has put there are kept."""
+    settings = read_json(file) if file.exists() else {}
+    if settings.keys() >= _SAMPLING_DEFAULTS.keys():
+        return
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")  # other processes may be reading or writing too
+    try:
+        # transformers refuses to save a temperature without do_sample.
+        partial.write_text(json.dumps({"do_sample": True} | _SAMPLING_DEFAULTS | settings, indent=2) + "\n")
+        partial.replace(file)
+    except OSError as error:  # the model still works from a cache that is read-only
+        log.warning("cannot add %s to %s, so requests should give them: %s", _SAMPLING_DEFAULTS, file, error)
+
+
+def _convert_once(target: Path) -> bool:
     if (target / "config.json").exists():
         return False
     purpose = "the first start, which converts the default model,"
