@@ -221,8 +221,9 @@ class EngineConfig:
         if self.weight_bytes > budget:
             raise ValueError(
                 f"the weights do not fit: they take {self.weight_bytes / 1e9:.3g} GB on a rank, which may use "
-                f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has; free some memory, run fewer "
-                "workers on this host, divide the model with --tp-size or --pp-size, or use --quantization int8"
+                f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has (see --mem-fraction-static); "
+                "run fewer workers on this host, divide the model with --tp-size or --pp-size, "
+                "or use --quantization int8"
             )
 
     def _memory_budget(self, free_bytes: int) -> float:

@@ -40,6 +40,8 @@ class WeightUpdate:
 
     def close(self) -> None:
         self._dispatcher.update = None
+        if self.proposal is None:  # one that was proposed may yet become current
+            self._dispatcher.refused_update_id = self._update.id
 
     def outcome(self) -> WeightGeneration | Refusal | None:
         """None while it goes on."""

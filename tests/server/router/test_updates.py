@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
@@ -101,7 +102,7 @@ def test_twenty_updates_and_a_rolling_replacement_refuse_nothing_and_mix_nothing
     check(fresh, request, cluster.complete(request), seed=1)
 
 
-def test_a_bad_checkpoint_changes_nothing(deploy, fresh, tmp_path):
+def test_a_bad_checkpoint_changes_nothing_and_the_present_one_says_so(deploy, fresh, tmp_path):
     def edited(name, edit):
         file = Path(tiny.save_as_a_trainer(tmp_path / name, 1), "model.safetensors")
         tensors = load_file(file)
@@ -112,16 +113,19 @@ def test_a_bad_checkpoint_changes_nothing(deploy, fresh, tmp_path):
     cut = Path(tiny.save_as_a_trainer(tmp_path / "cut", 1), "model.safetensors")
     cut.write_bytes(cut.read_bytes()[:-100])
     norm = "model.norm.weight"
+    sharded = tiny.write_checkpoint(tmp_path / "sharded", "deepseek", 1, shards=2)
+    copies = tmp_path / "copies"
     bad = {
         tmp_path / "nowhere": "is neither a folder nor a hub id",
         tmp_path: "config.json",
         cut.parent: "is damaged",
         edited("short", lambda tensors: tensors.pop(norm)): f"lacks the tensor {norm}",
         edited("wide", lambda tensors: tensors.update({norm: tensors[norm].repeat(2)})): f"{norm} is [104]",
-        tiny.edit_config(edited("index", len), "model.safetensors.index.json", weight_map=[]): "does not map tensors",
+        edited("nan", lambda tensors: tensors[norm][-1:].fill_(torch.nan)): f"{norm} has NaN or infinity",
+        tiny.edit_config(sharded, "model.safetensors.index.json", weight_map=[]): "does not map tensors",
         tiny.write_checkpoint(tmp_path / "other", "deepseek", index_topk=16): "has index_topk 16, and the served",
     }
-    cluster = deploy(router=OPEN, update_weights_in_place=True, drain_timeout=0)
+    cluster = deploy(router=OPEN, update_weights_in_place=True, drain_timeout=0, weight_copy_dir=copies)
     cluster.decode.set(step_delay=0.02)
     request = body(30, max_tokens=200)
     with cluster.stream(request) as events:
@@ -133,6 +137,12 @@ def test_a_bad_checkpoint_changes_nothing(deploy, fresh, tmp_path):
         cluster.decode.set()
         check(fresh, request, join([first, *events]), seed=0)
     assert cluster.metric("weight_loads_total") == 0 and cluster.metric("num_weight_sets") == 2
+    until(lambda: [file.name for file in copies.iterdir()] == [".lock"])
+
+    same, other = (cluster.update(tiny.save_as_a_trainer(tmp_path / "good", seed), f"v{seed}") for seed in (0, 1))
+    assert (same["weights_changed"], same["weight_version"], other["weights_changed"]) == (False, "v0", True)
+    assert "nothing changed" in same["message"]
+    assert same["system_fingerprint"] == first["system_fingerprint"] != other["system_fingerprint"]
 
 
 def test_a_running_request_keeps_its_weights_even_if_its_worker_dies(deploy, fresh, tmp_path):

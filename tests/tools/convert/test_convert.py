@@ -2,23 +2,28 @@
 
 import json
 import os
+import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.models.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.sequence import SamplingParams
-from kvbaton.tools.convert import default_model
+from kvbaton.tools.convert import corpus, default_model
 from kvbaton.tools.convert.conversion import convert
 from kvbaton.tools.convert.fit import fit
 from kvbaton.tools.convert.fitted import Fitted
 from tests.support import tiny
 from tests.support.deploy import KVBATON, Served, run_kvbaton, until
+from tests.support.hub import mock_hub
+from tests.support.resources import leave_disk_space
 
 
 def logprobs(path, tokens):
@@ -115,6 +120,62 @@ def test_fit_adds_an_mtp_layer_that_guesses_well_and_changes_no_answer(llama, tm
     assert sum(a.counts.accepted_tokens for a in after) > 0.1 * sum(a.counts.drafted_tokens for a in after)
     convert(llama, tmp_path / "again", fitted=Fitted.load(model / "fitted.tensors"))
     assert (tmp_path / "again" / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("tokens", [200, 2500])
+def test_fit_generates_about_the_tokens_asked_for_with_a_bar_that_moves(llama, tmp_path, monkeypatch, tokens):
+    positions = set()
+
+    class Bar(tqdm):
+        def update(self, count):
+            super().update(count)
+            positions.add(self.n)
+
+    monkeypatch.setattr(corpus, "tqdm", Bar)
+    convert(llama, tmp_path / "model")
+    made, reused = (corpus.collect(tmp_path / "model", tokens, 1, tmp_path / "data") for _ in range(2))
+    assert tokens <= sum(len(each.tokens) - each.answer_start for each in made) < 1.15 * tokens
+    assert len(positions) > 100 and max(positions) == tokens
+    assert [each.tokens.tolist() for each in reused] == [each.tokens.tolist() for each in made]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
+def test_every_file_that_is_written_follows_the_umask(llama, tmp_path, umask, mode):
+    previous = os.umask(umask)
+    try:
+        convert(llama, tmp_path / "out", index_topk=None)
+        Fitted().save(tmp_path / "out" / "fitted.tensors")
+    finally:
+        os.umask(previous)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "out").rglob("*.*")} == {mode}
+
+
+def test_a_conversion_records_its_sources_commit_for_fit(llama, tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        commit = hub.push("someone/llama", llama)
+        shutil.copytree(llama, tmp_path / "later", ignore=shutil.ignore_patterns("*.safetensors"))
+        hub.after_download = lambda name: hub.push("someone/llama", tmp_path / "later")
+        convert("someone/llama", tmp_path / "out", index_topk=None)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["kvbaton"]["source"] == f"someone/llama@{commit}"
+
+
+def test_a_full_disk_is_refused_before_the_default_model_is_downloaded(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    leave_disk_space(monkeypatch, 1000)
+    with mock_hub(tmp_path / "hub", monkeypatch), pytest.raises(ValueError, match=r"needs 750\.0 MB.*XDG_CACHE_HOME"):
+        default_model.prepare()
+    with pytest.raises(ValueError, match=r"writing model\.safetensors needs .* MB of disk space"):
+        convert(llama, tmp_path / "out", index_topk=None)
+
+
+def test_an_earlier_conversion_of_the_default_model_gains_its_sampling_values(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder = default_model.folder()
+    tiny.edit_config(tiny.write_checkpoint(folder, "small"), "generation_config.json", eos_token_id=2, top_p=0.5)
+    assert default_model.prepare() is False
+    settings = GenerationConfig.from_pretrained(folder)
+    settings.validate(strict=True)
+    assert (settings.temperature, settings.top_p, settings.eos_token_id) == (0.2, 0.5, 2)
 
 
 @pytest.fixture(scope="module")

@@ -56,7 +56,6 @@ class WeightKeeper:
         self._preparing: _Load | None = None
         self._catching_up: _Load | None = None
         self._running: _Load | None = None  # whose command has not ended; it may have been given up meanwhile
-        self._ended_updates: dict[str, float] = {}  # when the router stopped asking for each, by its id
         self._leaving: list[bytes] = []  # they take no sequences, and are dropped when the last has gone
 
     @property
@@ -69,25 +68,12 @@ class WeightKeeper:
             self.failure = self._catching_up = None
             self._state.commands.append(commands.RemoveOldCopies(ledger))
             self._advance()
-        if ledger and ledger == self.ledger:
-            self._remove_refused_copies(ledger)
-
-    def _remove_refused_copies(self, ledger: Ledger) -> None:
-        """An update was refused if the ledger still lacks it a while after its router stopped asking for it.
-
-        The wait is there because a router can hear that its update has succeeded before this worker does.
-        """
-        for id, ended_at in list(self._ended_updates.items()):
-            if self._state.now - ended_at > self._state.peer_timeout_s:
-                del self._ended_updates[id]
-                if id != ledger.current.update_id:
-                    self._state.commands.append(commands.RemoveOldCopies(ledger, id))
 
     def on_poll(self, router_id: str, poll: Poll) -> Prepared | None:
         self._routers[router_id] = _RouterNeeds(poll.root_keys, self._state.now)
         if self._preparing and self._preparing.router_id == router_id and self._preparing.update != poll.update:
-            assert self._preparing.update is not None
-            self._ended_updates[self._preparing.update.id] = self._state.now
+            if self.ledger and poll.refused_update_id:
+                self._state.commands.append(commands.RemoveOldCopies(self.ledger, poll.refused_update_id))
             self._preparing = None
         if poll.update and not self._preparing:
             self._preparing = _Load(poll.update.source, poll.update, router_id)
