@@ -22,7 +22,6 @@ _DTYPE_ALIASES = {"float": "float32", "bf16": "bfloat16"}
 @dataclass(frozen=True)
 class EngineOptions:
     model_path: str | None = flag(None, "model", "a folder or hub id (default: SmolLM2-135M-Instruct, converted)")
-    revision: str | None = flag(None, "model", "the hub's branch, tag or commit (default: main)")
     context_length: int | None = flag(None, "model", "longest prompt plus answer (default: the model's)", low=2)
     load_format: str = flag(
         "auto", "model", "dummy makes seeded random weights", choices=("auto", "dummy"), aliases={"safetensors": "auto"}
@@ -31,6 +30,7 @@ class EngineOptions:
         "auto", "model", "how weights are stored; auto follows the checkpoint", choices=_DTYPES, aliases=_DTYPE_ALIASES
     )
     quantization: str | None = flag(None, "model", "weight-only quantization", choices=("int8",))
+    revision: str | None = flag(None, "model", "the hub's branch, tag or commit (default: main)")
 
     device: str = flag("cpu", "compute", "where the model runs", choices=("cpu", "cuda"))
     kernel_backend: str = flag(

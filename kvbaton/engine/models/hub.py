@@ -17,6 +17,7 @@ from kvbaton.paths import require_disk_space
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_MIN_BYTES_FOR_A_BAR = 50_000_000  # weights get a progress bar, and a config or a tokenizer gets none
 _OTHER_CACHE = "set HF_HUB_CACHE to another folder"
 
 
@@ -65,8 +66,9 @@ def fetch(model: str, *patterns: str, ignore: Sequence[str] = ()) -> Path:
     with _explaining_errors(model):
         num_bytes = _bytes_to_download(repository, selection)
     require_disk_space(Path(constants.HF_HUB_CACHE), num_bytes, f"downloading {repository}", _OTHER_CACHE)
+    bar = _HiddenBar if num_bytes < _MIN_BYTES_FOR_A_BAR else None
     with _explaining_errors(model):
-        folder: str = snapshot_download(repository, **selection, tqdm_class=None if num_bytes else _HiddenBar)
+        folder: str = snapshot_download(repository, **selection, tqdm_class=bar)
     return Path(folder)
 
 

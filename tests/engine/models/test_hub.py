@@ -47,20 +47,20 @@ def test_a_revision_may_be_a_branch_or_a_commit_and_needs_a_hub_id(hub, versions
     commit = hub.push(MODEL, versions[0], branch="v1")
     hub.push(MODEL, versions[1])
     for model, revision in (MODEL, "v1"), (MODEL, commit), (f"{MODEL}@v1", None):
-        assert has_weights_of(EngineConfig(EngineOptions(model, revision)).checkpoints["target"], versions[0])
+        assert has_weights_of(EngineConfig(EngineOptions(model, revision=revision)).checkpoints["target"], versions[0])
     for model, revision, message in (
         (MODEL, "v2", "(?s)the hub did not serve it.*v2"),
         (f"{MODEL}@v1", "main", "names a revision, and so does --revision"),
         (versions[0], "v1", "--revision is for a hub id"),
     ):
         with pytest.raises(ValueError, match=message):
-            EngineConfig(EngineOptions(model, revision))
+            EngineConfig(EngineOptions(model, revision=revision))
 
 
 def test_pinned_options_keep_the_model_and_its_draft_model_where_they_were(hub, versions):
     for repository in MODEL, DRAFT:
         hub.push(repository, versions[0])
-    options = pin_revisions(EngineOptions(MODEL, "main", speculative_draft_model_path=DRAFT))
+    options = pin_revisions(EngineOptions(MODEL, revision="main", speculative_draft_model_path=DRAFT))
     assert hub.weight_downloads == []
     for repository in MODEL, DRAFT:
         hub.push(repository, versions[1])
