@@ -14,6 +14,7 @@ from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download, pin_revisions
 from tests.support import tiny
+from tests.support.deploy import WORKER, Served, body, flags, run_kvbaton
 from tests.support.hub import mock_hub
 from tests.support.resources import leave_disk_space, leave_memory
 
@@ -144,4 +145,26 @@ def test_weights_that_do_not_fit_are_refused_before_the_download(hub, versions, 
     check_before_download([EngineOptions(MODEL)])
     with pytest.raises(ValueError, match=refusal):
         check_before_download([EngineOptions(MODEL)] * 2)
+    assert hub.weight_downloads == []
+
+
+def test_serve_gives_every_worker_the_commit_that_it_found_first(hub, checkpoints, reference, tmp_path):
+    hub.push(MODEL, checkpoints["deepseek"], branch="stable")
+    later = tiny.write_checkpoint(tmp_path / "later", "deepseek", seed=1)
+    hub.after_download = lambda name: hub.push(MODEL, later, branch="stable")
+    with Served(tmp_path, MODEL, "--revision=stable", *flags(WORKER)) as server:
+        request = body(30)
+        reply = server.complete(request)
+    assert (reply["model"], reply["choices"]) == (MODEL, reference.complete(request)["choices"])
+    assert hub.weight_downloads == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "command", [["serve", "--port=0"], ["worker", "--bootstrap=127.0.0.1:1", "--disaggregation-mode=decode"]], ids=str
+)
+def test_weights_that_do_not_fit_get_one_line_before_the_download(hub, tmp_path, command):
+    hub.push(MODEL, tiny.edit_config(tiny.write_checkpoint(tmp_path / "model", "small"), vocab_size=10**11))
+    done = run_kvbaton(*command, MODEL)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and line.startswith("kvbaton: the weights do not fit")
     assert hub.weight_downloads == []
