@@ -76,6 +76,8 @@ class JinjaTemplate:
     def render(self, conversation: Conversation) -> Prompt:
         if reserved := _RESERVED_KWARGS & set(conversation.variables):
             raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+        if "response_format" not in self.source and any(message.response_format for message in conversation.messages):
+            raise ValueError("this chat template ignores a message's response_format; give it as the request's")
         text = self._apply(
             [self._as_dict(message) for message in conversation.messages],
             tools=[_as_openai_tool(tool) for tool in conversation.tools] or None,
@@ -103,13 +105,13 @@ class JinjaTemplate:
         content: Any = message.text()
         if isinstance(message.content, list) and message.role in self._roles_with_parts:
             content = [{"type": "text", "text": text} for text in message.content]
+        calls = [_as_openai_call(call.id, call.name, self._arguments(call)) for call in message.calls]
         fields = {
             "role": message.role,
             "content": content,
             "name": message.name,
             "reasoning_content": message.reasoning,
-            "tool_calls": [_as_openai_call(call.id, call.name, self._arguments(call)) for call in message.calls]
-            or None,
+            "tool_calls": calls or None,
             "tool_call_id": message.call_id,
             "response_format": message.response_format,
         }

@@ -33,6 +33,7 @@ def to_conversation(body: schema.Conversation) -> Conversation:
         variables=_variables(body),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message or any(last.prefix for last in body.messages[-1:]),
+        response_format=_written_format(body.response_format),
     )
 
 

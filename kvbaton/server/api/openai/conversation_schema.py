@@ -100,16 +100,6 @@ class CustomTool(Body):
         return self.custom.name
 
 
-class AllowedTools(Body):
-    mode: Literal["auto", "required"] = "auto"
-    tools: List[Tool] = Field(max_length=512)
-
-
-class AllowedToolsChoice(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
 class JsonSchema(Body):
     schema_: dict[str, Any] = Field({}, alias="schema")
     name: Any = None
@@ -205,6 +195,7 @@ class Thinking(Body):
     """The switch of DeepSeek's and GLM's own APIs."""
 
     type: Literal["enabled", "disabled", "adaptive"] | None = None
+    budget_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
     clear_thinking: bool | None = None  # GLM's: false keeps the reasoning of earlier turns in the prompt
 
 
@@ -213,12 +204,14 @@ class Reasoning(Body):
 
     effort: str | None = Field(default=None, max_length=32)
     enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
 
 
 class Conversation(Body):
     messages: List[Message] = Field(min_length=1, max_length=16384)
     tools: List[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
     functions: List[Function] = Field([], max_length=MAX_TOOLS)  # the form before `tools`
+    response_format: ResponseFormat | None = None
     reasoning_effort: str | None = Field(None, max_length=32)
     reasoning: Reasoning = Reasoning()
     thinking: Thinking = Thinking()
