@@ -143,8 +143,8 @@ def test_a_bad_constraint_names_its_field(forced, fields, param):
 
 def test_fields_without_effect_are_listed(forced):
     messages = [HI[0] | {"cache_control": {}}] * 2
-    reply = forced.complete({"messages": messages, "max_tokens": 1, "user": "u", "guided_grammar": "x"}, CHAT)
-    assert reply["stats"]["ignored_fields"] == ["user", "guided_grammar", "messages[].cache_control"]
+    reply = forced.complete({"messages": messages, "max_tokens": 1, "user": "u", "colour": "x"}, CHAT)
+    assert reply["stats"]["ignored_fields"] == ["user", "colour", "messages[].cache_control"]
 
 
 @pytest.mark.parametrize("arguments", ["null", "", '{"city": "Os', "[1]"])
