@@ -201,6 +201,8 @@ class World:
             choices.append(routed)
             if rng.random() < 0.2:
                 router.later(start + rng.expovariate(8), partial(self.disconnect, routed, router))
+            elif rng.random() < 0.2:
+                router.later(start + rng.expovariate(8), partial(self.fall_behind, routed, router))
         router.unfinished += n
         router.later(start, partial(router.submit, choices))
 
@@ -208,6 +210,12 @@ class World:
         if routed in router.dispatcher.sequences:
             router.dispatcher.abort(routed)
             router.unfinished -= 1
+
+    def fall_behind(self, routed, router):
+        """Its reader stops reading for a while."""
+        if routed.decode and routed.answer:
+            router.dispatcher.hold(routed)
+            router.later(self.rng.uniform(0, 3), partial(router.dispatcher.release, routed))
 
     def check_output(self, routed, router, outputs, output):
         outputs.append(output)
