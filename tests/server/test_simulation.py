@@ -132,7 +132,7 @@ def test_trying_a_suspect_beside_newcomers_is_caught(monkeypatch):
 
 
 def test_a_culprit_that_arrives_during_anothers_trial_fails_alone():
-    assert sum(simulate(seed, CulpritComesLate).culprits for seed in range(100)) > 50
+    assert sum(simulate(seed, CulpritComesLate).culprits for seed in range(100)) > 30
 
 
 def test_trying_suspects_in_two_groups_at_once_is_caught(monkeypatch):

@@ -189,6 +189,8 @@ class Worker(Process):
     def receive(self, sender, message):
         if isinstance(message, messages.Refused):
             return self.joined or self.die()
+        if isinstance(message, messages.Grant) and self.core.state.num_switches:
+            self.world.late_grants += self.core.receiver.awaits_pages
         self.joined |= isinstance(message, messages.Members)
         self.handle(events.MessageReceived(sender, message))
 

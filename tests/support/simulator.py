@@ -54,6 +54,7 @@ class World:
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
         self.restarts, self.culprits, self.unfinished = 0, 0, 0
         self.unlucky_trials = set()  # the ids of suspects whose worker died in their trial, and not of the culprit
+        self.late_grants = 0  # which a worker refused, since it had switched to decode and awaited pages itself
         self.administrator, self.lost_bootstrap = Administrator(self), False
         self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
@@ -269,7 +270,8 @@ class World:
             assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)
             assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.groups.members)
             assert not (core.trials._newcomers or core.trials._suspects)
-            assert not (self.healthy and core.state.counters["kv_transfer_failures_total"]), "a healthy transfer failed"
+        num_failed = sum(worker.core.state.counters["kv_transfer_failures_total"] for worker in self.workers())
+        assert not self.healthy or num_failed <= self.late_grants, "a healthy transfer failed"
         assert not any(remote.loads for router in self.routers for remote in router.dispatcher.workers.values())
         return self
 

@@ -157,7 +157,7 @@ class WorkerCore:
                 self._on_poll(sender, message)
             # From a decode worker.
             case messages.Grant():
-                if seq := self.sender.on_grant(sender, message):
+                if seq := self.sender.on_grant(sender, message, self.receiver.awaits_pages):
                     self.trials.add(seq, message.suspect)
             case messages.GrantPoll():
                 self.sender.on_poll(sender, message)

@@ -3,7 +3,7 @@
 from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.sequence import SamplingParams
 from kvbaton.engine.step import StepResult
-from kvbaton.server.protocol.messages import Submit, SubmittedChoice
+from kvbaton.server.protocol.messages import Grant, GrantClosed, Peer, Submit, SubmittedChoice
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.state import WorkerState
@@ -31,3 +31,13 @@ def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
                 pending.append(events.StepDone([StepResult(tokens=[7]) for _ in command.sequences], 0.0))
     assert (core.idle, num_waits) == (True, 0)
     assert num_saved >= 4 * 30
+
+
+def test_a_worker_that_awaits_pages_refuses_a_grant_from_the_worker_that_it_awaits():
+    """Each was a prefill worker when the other's request was placed. With one slot each, neither could go on."""
+    scheduler = Scheduler(SchedulerConfig(20, page_size=2, chunk_size=8, max_running=1))
+    core = WorkerCore(WorkerState(scheduler, page_bytes=1, context_length=40, descriptor=b""))
+    submit = Submit([1, 2, 3], SamplingParams(), [SubmittedChoice("id", prefills=[Peer("other", "there:1")])])
+    core.handle(events.MessageReceived("router", submit), now=0.0)
+    issued = core.handle(events.MessageReceived("other", Grant(1, [4, 5, 6], "", 0, [0], b"")), now=0.0)
+    assert issued == [commands.Send(Peer("other"), GrantClosed(1, clean=True))]

@@ -80,6 +80,10 @@ class PageReceiver:
         return sum(len(each.pages) for each in self.transfers.values() if not each.seq and each.abandoned_at <= cutoff)
 
     @property
+    def awaits_pages(self) -> bool:
+        return any(transfer.seq for transfer in self.transfers.values())
+
+    @property
     def doubted_ids(self) -> list[str]:
         """Names the prefill workers that the bootstrap service should be asked about."""
         refusing = (transfer.peer.id for transfer in self.transfers.values() if transfer.refused_at is not None)
@@ -90,7 +94,7 @@ class PageReceiver:
         choices = self.choices.get(seq)
         threshold = 0 if choices and choices.always_hand_off else self._state.local_prefill_threshold
         worth_sending = seq.num_reusable - seq.num_computed > threshold
-        may_wait = self._state.role == "decode"  # two workers that waited for each other's pages would never end
+        may_wait = self._state.role == "decode"  # a prefill worker that awaited pages would refuse grants
         if not (choices and choices.peers and worth_sending and may_wait) or seq.needs_prompt_logprobs:
             return self._scheduler.start(seq)
         is_first_transfer = seq.recompute_below == 0

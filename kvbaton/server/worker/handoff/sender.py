@@ -71,13 +71,17 @@ class PageSender:
         ended = (each for each in self.transfers.values() if not each.seq and each.ended_at <= cutoff)
         return len({page for transfer in ended for page in transfer.pages_in_flight})  # grants may share a prefix
 
-    def on_grant(self, peer_id: str, grant: Grant) -> Sequence | None:
-        """Returns the grant's new sequence, unless it refuses the grant or has it already."""
+    def on_grant(self, peer_id: str, grant: Grant, awaits_pages: bool = False) -> Sequence | None:
+        """Returns the grant's new sequence, unless it refuses the grant or has it already.
+
+        A worker that awaits pages itself refuses, or two that have just changed roles might wait for each other.
+        """
         state = self._state
         if (peer_id, grant.grant_id) in self.transfers:
             return None
         is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
-        if is_stale or len(grant.tokens) - 1 > state.context_length or grant.root_key not in state.root_keys:
+        is_too_long = len(grant.tokens) - 1 > state.context_length
+        if is_stale or is_too_long or awaits_pages or grant.root_key not in state.root_keys:
             self._send_closed(peer_id, grant.grant_id)
             return None
         self._highest_grant_id[peer_id] = grant.grant_id
