@@ -161,6 +161,19 @@ def test_a_tool_choice_may_be_an_object_with_only_a_type(given, mode):
     assert (as_object.grammar, list(as_object.chat.tools)) == (as_string.grammar, list(as_string.chat.tools))
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_token_budget": 5},
+        {"thinking": {"type": "enabled", "budget_tokens": 5}},
+        {"reasoning": {"max_tokens": 5}},
+    ],
+)
+def test_a_thinking_budget_is_taken_under_each_of_its_names(fields):
+    assert prepare("chat", **fields).choices[0].params.thinking_budget.num_tokens == 5
+    assert prepare("chat", max_tokens=5, **fields).choices[0].params.thinking_budget is None
+
+
 def test_choices_share_their_prompt_and_their_parameters():
     fields = {"allowed_token_ids": list(range(200)), "logit_bias": {"1": 1.0}}
     first, second, third, _ = prepare("completions", prompt=["a", "b"], n=2, **fields).choices

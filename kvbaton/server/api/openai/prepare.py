@@ -91,8 +91,8 @@ def prepare_chat(
         grammar = tokenizer.chat_format.grammar(rules)
     parser_config = tokenizer.chat_format.parser_config(rules)
     params = sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    if 0 <= body.thinking_token_budget < max_tokens:
-        params = replace(params, thinking_budget=thinking_budget(body.thinking_token_budget, tokenizer, parser_config))
+    if body.max_reasoning_tokens is not None and body.max_reasoning_tokens < max_tokens:
+        params = replace(params, thinking_budget=thinking_budget(body.max_reasoning_tokens, tokenizer, parser_config))
     prompts = [_Prompt(tokens, max_tokens)]
     _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
     if max_tokens == 0:

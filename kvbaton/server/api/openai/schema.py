@@ -143,10 +143,16 @@ class ChatRequest(GenerationBody, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    thinking_token_budget: Limit = -1  # which is no limit
+    thinking_token_budget: Limit | None = None
     tool_choice: Tool | CustomTool | AllowedToolsChoice | ModeChoice | Literal["none", "auto", "required"] = "auto"
     function_call: Function | Literal["none", "auto"] = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def max_reasoning_tokens(self) -> int | None:
+        """Is None for no limit. vLLM, Anthropic and OpenRouter each have a name for it."""
+        spellings = (self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
+        return next((budget for budget in spellings if budget is not None and budget >= 0), None)
 
     @property
     def uses_functions(self) -> bool:

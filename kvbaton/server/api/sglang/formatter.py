@@ -17,7 +17,6 @@ from kvbaton.server.api.sglang.schema import GenerateRequest
 
 Json = dict[str, Any]
 
-
 MAX_REPEATED_BYTES = 256 << 20  # of the JSON that a stream keeps, for its unfinished choices' next events
 
 
