@@ -37,6 +37,14 @@ def _asks_for_no_logprobs(include: Any) -> bool:
     return not (isinstance(include, list) and "message.output_text.logprobs" in include)
 
 
+def _only_clears_thinking(management: Any) -> bool:
+    """Claude Code sends that edit unasked. Here the model's chat format decides which reasoning is kept."""
+    edits = management.get("edits") if isinstance(management, dict) else management
+    if not isinstance(edits, list):
+        return not edits
+    return all(isinstance(edit, dict) and str(edit.get("type")).startswith("clear_thinking") for edit in edits)
+
+
 _NEVER = _one_of()
 _HERE = " on this route"
 _TEXT_ONLY = ": this server reads and writes only text"
@@ -117,6 +125,7 @@ _HONOURED_NOWHERE = {
     **_rows(_STATELESS, "previous_input_messages", "background_options.continuation_id"),
     **_rows(_STATELESS, "resumption", neutral=_one_of({"type": "disabled"})),
     **_rows("; shorten the input, or set truncate_prompt_tokens", "truncation", neutral=_one_of("disabled")),
+    **_rows("; shorten the conversation yourself", "context_management", neutral=_only_clears_thinking),
     **_rows("; ask the model for a summary", "compaction"),
     **_rows(_NO_HOSTED_TOOLS, "mcp_servers", "container"),
     **_rows(_NO_HOSTED_TOOLS, "web_search_options", neutral=_NEVER),
@@ -143,8 +152,8 @@ NO_EFFECT = {
     *("length_penalty", "truncation_side", "max_tool_calls", "image", "mm_processor_kwargs", "media_io_kwargs"),
     *("guided_decoding_backend", "structured_outputs._backend", "structured_outputs._backend_was_auto"),
     *("structured_outputs.disable_fallback", "structured_outputs.disable_any_whitespace"),
-    # Codex and Claude Code send these unasked. They tune their makers' own models and servers.
-    *("text.verbosity", "reasoning.context", "context_management"),
+    # Codex sends these unasked. They tune OpenAI's own models.
+    *("text.verbosity", "reasoning.context"),
 }
 
 # Some clients send every server's name for a setting. The others do no harm beside the one that the route honours.

@@ -58,6 +58,8 @@ def seeds(request):
         ("include_reasoning", False, True),
         ("chat_template", "{{ 1 }}", ""),
         ("previous_response_id", "resp_1", None),
+        ("context_management", {"edits": [{"type": "compact_20260112"}]}, {"edits": [{"type": "clear_thinking_2025"}]}),
+        ("context_management", [{"type": "compaction"}], []),
         ("mcp_servers", [{"type": "url"}], []),
     ],
 )
