@@ -112,8 +112,8 @@ def test_a_reply_of_many_chunks_is_its_choices_asked_for_alone(pair):
     request = body(300, 3, n=3, logprobs=20, echo=True)
     response = pair.http.post("/v1/completions", json=request)
     assert response.headers["transfer-encoding"] == "chunked"
-    for index, choice in enumerate(response.json()["choices"]):
-        with pair.stream(request | {"n": 1, "seed": request["seed"] + index}) as events:
+    for choice in response.json()["choices"]:
+        with pair.stream(request | {"n": 1, "seed": choice["seed"]}) as events:
             assert join(list(events))["choices"] == [choice | {"index": 0}]
     small = pair.http.post("/v1/completions", json=body(5, 2))
     assert int(small.headers["content-length"]) == len(small.content)
@@ -130,7 +130,5 @@ def test_a_slow_reader_stops_its_own_request_and_no_other(deploy, reference):
         events = list(events)
     for index in 0, 31:
         own = join([event for event in events if event["choices"][0]["index"] == index])["choices"][0]
-        assert (
-            own | {"index": 0} == reference.complete(request | {"n": 1, "seed": request["seed"] + index})["choices"][0]
-        )
+        assert own | {"index": 0} == reference.complete(request | {"n": 1, "seed": own["seed"]})["choices"][0]
     cluster.wait_clean()
