@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.servers import serve
 from benchmarks.slice_model import SLICE
-from kvbaton.engine.models.checkpoint import TEXT_FILES
+from kvbaton.engine.checkpoint.checkpoint import TEXT_FILES
 from kvbaton.tools.clients.client import Json
 from kvbaton.tools.convert import default_model
 

@@ -28,7 +28,7 @@ from benchmarks.servers import (
     side_by_side,
 )
 from benchmarks.slices import mla_work
-from kvbaton.engine.models.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
 from kvbaton.tools.clients.client import Client, Json

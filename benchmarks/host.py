@@ -8,7 +8,7 @@ from benchmarks.questions import QUESTIONS
 from benchmarks.servers import Peers, show
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.tools.convert import default_model
 
 _NEW_TOKENS = 48

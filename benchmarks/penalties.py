@@ -16,9 +16,9 @@ from benchmarks.servers import Peers, in_turn, report
 from benchmarks.slice_model import SLICE
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 _CONTEXTS = (1000, 100_000)
 _STEPS, _ROUNDS = 8, 15

@@ -18,8 +18,8 @@ from benchmarks.servers import Peers, against_peers, by_url, in_turn, report, se
 from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client

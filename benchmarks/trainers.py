@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from benchmarks.neighbours import metric
 from benchmarks.servers import serve, show
-from kvbaton.engine.models.checkpoint import read_text_files, write_text_files
+from kvbaton.engine.checkpoint.checkpoint import read_text_files, write_text_files
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert import default_model
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
-from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, open_checkpoint
-from kvbaton.engine.models.loader import dummy_stored_tensor
+from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX, open_checkpoint
+from kvbaton.engine.checkpoint.loader import dummy_stored_tensor
 from kvbaton.kernels.ops import FP4_BLOCK
 
 FOLDER = Path(__file__).with_name("v4-slice")

@@ -17,9 +17,9 @@ from benchmarks.gpu.geometries import DEFAULT, REAL, SLICE, V4, Config
 from benchmarks.gpu.machine_code import MachineCode, read_machine_code
 from benchmarks.gpu.rank import Rank
 from benchmarks.gpu.tracing import Launch, TracingLauncher, build_launcher, compiling_for
-from kvbaton.engine.batch import Batch
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
+from kvbaton.engine.runner.batch import Batch
 from kvbaton.kernels.cards import CARDS, Card
 from kvbaton.kernels.ops import Draws
 from kvbaton.kernels.triton.backend import TritonOps

@@ -17,12 +17,12 @@ from safetensors.torch import save_file
 from benchmarks.gpu.geometries import Config, write_config
 from benchmarks.gpu.timing import Figures
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.models.loader import dummy_tensor
+from kvbaton.engine.checkpoint.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 
 
 class Steps:

@@ -19,11 +19,11 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.gpu.geometries import TINY, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.step_deltas import StepDecoder, StepEncoder
-from kvbaton.engine.warm_up import capture_graphs
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
+from kvbaton.engine.runner.warm_up import capture_graphs
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.kernels.cards import CARDS
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.launch import Launcher
@@ -72,7 +72,7 @@ def idle_runner(max_running: int, context: int) -> tuple[ModelRunner, IdleLaunch
     with tempfile.TemporaryDirectory() as folder, patch.dict("os.environ", TRITON_INTERPRET="1"):
         path = write_config(TINY, Path(folder))
         config = EngineConfig(EngineOptions(path, context, "dummy", kernel_backend="triton", **flags))
-    with patch("kvbaton.engine.runner.load_backend", lambda *_: TritonOps(launch, "bfloat16")):
+    with patch("kvbaton.engine.runner.runner.load_backend", lambda *_: TritonOps(launch, "bfloat16")):
         runner = ModelRunner(config)
     capture_graphs(runner)
     return runner, launch

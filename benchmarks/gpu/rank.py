@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.geometries import Config, write_config
-from kvbaton.engine.batch import Batch, BatchRunner, SequenceRows
 from kvbaton.engine.cache.pool import PagePool
+from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX
+from kvbaton.engine.checkpoint.loader import Region, WeightLoader, dummy_stored_tensor
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.device import SampledTokens
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
-from kvbaton.engine.models.checkpoint import SCALE_SUFFIX
 from kvbaton.engine.models.family import Activations
-from kvbaton.engine.models.loader import Region, WeightLoader, dummy_stored_tensor
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.runner.batch import Batch, BatchRunner, SequenceRows
+from kvbaton.engine.runner.device import SampledTokens
 from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.rounding import cdiv

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import WeightGeneration

@@ -16,9 +16,9 @@ from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.cli.one_host_transport import with_one_host_transport
 from kvbaton.cli.run_folder import run_folder
 from kvbaton.cli.stop_signals import StopSignals
+from kvbaton.engine.checkpoint.updates import copy_checkpoint
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory, num_cores
-from kvbaton.engine.models.updates import copy_checkpoint
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
 from kvbaton.server.worker import shared_cores

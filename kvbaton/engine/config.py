@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
-from kvbaton.engine.distributed.degrees import Stage, split_layers
+from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
-from kvbaton.engine.models import hub
-from kvbaton.engine.models.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
-from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
+from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.kernels.cards import find_card
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv, divisors

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint
+from kvbaton.engine.checkpoint.loader import weights_digest
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.fingerprint import root_key
-from kvbaton.engine.grammar import ConvertVocabulary
-from kvbaton.engine.models.checkpoint import Checkpoint
-from kvbaton.engine.models.loader import weights_digest
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.scheduler import Scheduler, StepOutcome
-from kvbaton.engine.sequence import Counts, Logprob, SamplingParams, Sequence
-from kvbaton.engine.weights import return_freed_memory
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.runner.weight_sets import return_freed_memory
+from kvbaton.engine.sampling.grammar import ConvertVocabulary
+from kvbaton.engine.scheduler.scheduler import Scheduler, StepOutcome
+from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams, Sequence
 
 log = logging.getLogger(__name__)
 

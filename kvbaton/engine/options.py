@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.engine.distributed.parallel_sizes import Degrees
 from kvbaton.rounding import divisors
 
 MAX_DRAFT_DEPTH = 16

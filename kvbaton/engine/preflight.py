@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory
-from kvbaton.engine.models import hub
 from kvbaton.engine.options import EngineOptions
 
 Options = TypeVar("Options", bound=EngineOptions)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 
 from kvbaton.engine.offline import Engine
-from kvbaton.engine.sequence import Sequence
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.scheduler.sequence import Sequence
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.grammar_checker import GrammarChecker
 from kvbaton.server.api.request import GenerationRequest

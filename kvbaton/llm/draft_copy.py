@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from kvbaton.engine.models.checkpoint import Checkpoint
-from kvbaton.engine.models.updates import draft_tensors
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint
+from kvbaton.engine.checkpoint.updates import draft_tensors
 
 _MAX_WEIGHTS = 1 << 29  # a larger layer is left where it is
 

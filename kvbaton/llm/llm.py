@@ -10,9 +10,9 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from kvbaton.cli.flags import OptionReader, flag_name
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.fingerprint import root_key
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.llm.batch import check_grammars, run_requests

@@ -5,7 +5,7 @@ import json
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE
+from kvbaton.engine.checkpoint.checkpoint import TIKTOKEN_FILE
 
 _NUM_RESERVED = 256  # ids after the file's last, for control tokens
 

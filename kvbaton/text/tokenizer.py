@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from kvbaton.engine.models.checkpoint import write_text_files
+from kvbaton.engine.checkpoint.checkpoint import write_text_files
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format

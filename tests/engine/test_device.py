@@ -11,8 +11,8 @@ from kvbaton.engine import config as engine_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.scheduler import Scheduler
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.kernels.cpu.backend import CpuOps
 from tests.support import tiny
 

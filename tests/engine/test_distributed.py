@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from kvbaton.engine.distributed.degrees import Degrees, split_layers
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
+from kvbaton.engine.distributed.parallel_sizes import Degrees, split_layers
 
 
 def test_ranks_stand_as_the_device_mesh_has_them():

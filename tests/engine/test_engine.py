@@ -12,7 +12,7 @@ from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import ROOT, tiny
 
 GREEDY = SamplingParams(max_tokens=30, logprobs=3)
@@ -132,7 +132,7 @@ def test_other_instruction_sets_give_the_same_bits(tmp_path, products):
     path = tiny.write_checkpoint(tmp_path / "model", "deepseek", index_n_heads=16)
     script = f"""
 from tests.support import tiny
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.kernels.cpu import index, panels
 engine = tiny.engine({path!r}, dtype="bfloat16", cpu_products={products!r})
 print(panels.PANEL, index.screens(16))

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import StepResult
 
 CHUNK, PAGE = 256, 16
 

@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from kvbaton.engine.grammar import MAX_CACHE_BYTES, GrammarMatchers
+from kvbaton.engine.sampling.grammar import MAX_CACHE_BYTES, GrammarMatchers
 from kvbaton.text import grammars
 from kvbaton.text.schemas.limits import MAX_OPTIONAL_PROPERTIES
 from tests.support import schemas, tiny

@@ -7,14 +7,14 @@ import msgspec
 import pytest
 import torch
 
-from kvbaton.engine.device import InputBuffer
-from kvbaton.engine.page_tables import PageTables
-from kvbaton.engine.penalties import TokenHistory
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.runner.device import InputBuffer
+from kvbaton.engine.runner.page_tables import PageTables
+from kvbaton.engine.runner.step_deltas import SequenceDelta, StepDecoder, StepEncoder
+from kvbaton.engine.runner.summaries import SummaryCache
+from kvbaton.engine.sampling.penalties import TokenHistory
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.engine.speculative.drafters import NgramDrafter
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder, StepEncoder
-from kvbaton.engine.summaries import SummaryCache
 from tests.support import tiny
 
 CPU = torch.device("cpu")

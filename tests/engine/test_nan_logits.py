@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import NAN_LOGITS_ERROR
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
 from tests.support import tiny
 
 BAD = 260  # in no prompt that `tiny` makes

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import SamplingParams, ThinkingBudget
-from kvbaton.engine.token_rules import has_spent_budget
+from kvbaton.engine.sampling.token_rules import has_spent_budget
+from kvbaton.engine.scheduler.scheduler import Scheduler
+from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
 from tests.support import tiny
 
 OPEN, CLOSE, CALL = 100, 101, 102

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import open_update
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.engine.models.deepseek_v4.test_checkpoints import WIDE, quantized
 from tests.support import tiny, tiny_v4
 

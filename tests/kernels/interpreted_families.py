@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 

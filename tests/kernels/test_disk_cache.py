@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.kernels.cpu import compiler
 from kvbaton.kernels.cpu.compiler import Compiler
 from tests.support import ROOT, tiny

@@ -9,10 +9,10 @@ import pytest
 from kvbaton import LLM
 from kvbaton import SamplingParams as LlmParams
 from kvbaton.engine.cache import keys
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import StepResult
-from kvbaton.engine.step_deltas import StepDecoder, StepEncoder
+from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher

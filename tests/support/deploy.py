@@ -22,7 +22,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.engine.distributed.parallel_sizes import Degrees
 from tests.support import ROOT, faults, forced, tiny
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.

@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
-from kvbaton.engine.lookahead import Lookahead
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import Logprob
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.runner.lookahead import Lookahead
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import Logprob
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol import messages

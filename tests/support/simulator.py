@@ -19,7 +19,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kvbaton.engine.distributed.degrees import Stage
+from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.layout import ALIGNMENT, PageLayout
-from kvbaton.engine.device import upload, use_device
+from kvbaton.engine.runner.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import upload
 from kvbaton.engine.distributed.mesh import Axis
+from kvbaton.engine.runner.device import upload
 from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvbaton.engine.distributed.mesh import Axis, reaching_ranks
 from kvbaton.engine.models.family import Activations
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 _NO_DRAFT = -1
 _NUM_TENSORS = len(Activations._fields)

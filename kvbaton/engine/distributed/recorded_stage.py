@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from kvbaton.engine.batch import Batch, BatchRunner, SequenceRows
-from kvbaton.engine.distributed.degrees import Stage
+from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.engine.models.family import Activations, Model
+from kvbaton.engine.runner.batch import Batch, BatchRunner, SequenceRows
 
 
 class RecordedStage:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
-from kvbaton.engine.models import hub_config
+from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.models.layers.mla import Indexer
 from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection

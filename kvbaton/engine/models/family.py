@@ -13,14 +13,14 @@ from kvbaton.engine.options import MAX_DRAFT_DEPTH
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.cache.layout import PageField
     from kvbaton.engine.cache.pool import ModelFields
-    from kvbaton.engine.columns import Column
-    from kvbaton.engine.distributed.degrees import Stage
-    from kvbaton.engine.models.loader import WeightLoader
+    from kvbaton.engine.checkpoint.loader import WeightLoader
+    from kvbaton.engine.distributed.parallel_sizes import Stage
     from kvbaton.engine.models.rope import RotaryTables
     from kvbaton.engine.models.routed_experts import RoutedExperts
+    from kvbaton.engine.runner.batch import Batch
+    from kvbaton.engine.runner.columns import Column
     from kvbaton.kernels.ops import Ops
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
-from kvbaton.engine.models import hub_config
+from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.mla_model import EMBEDDING, MlaBuilder, MlaModel
 from kvbaton.engine.models.routed_experts import RoutedExperts
@@ -15,7 +15,7 @@ from kvbaton.kernels.ops import Routing
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
-    from kvbaton.engine.models.loader import WeightLoader
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
 
 Tensors = dict[str, TensorSpec]

@@ -17,11 +17,11 @@ from kvbaton.kernels.ops import Norming
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.cache.pool import ModelFields
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
-    from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.engine.models.mla_config import MlaConfig
+    from kvbaton.engine.runner.batch import Batch
 
 EMBEDDING = "model.embed_tokens.weight"
 

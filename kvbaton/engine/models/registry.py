@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from kvbaton.engine.models import hub_config
+from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config

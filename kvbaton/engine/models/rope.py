@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.models.hub_config import RopeSettings, yarn_mscale
+from kvbaton.engine.checkpoint.hub_config import RopeSettings, yarn_mscale
 
 
 class RotaryTables:

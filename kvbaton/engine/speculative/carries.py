@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import SampledTokens
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.runner.device import SampledTokens
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 
 def carry_pages(

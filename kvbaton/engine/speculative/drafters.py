@@ -6,12 +6,12 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.batch import Batch, BatchRunner, ForwardPass, SequenceRows
-from kvbaton.engine.device import upload
 from kvbaton.engine.models.family import Model
-from kvbaton.engine.sampling import Sampler, SampleRows
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.summaries import SummaryCache
+from kvbaton.engine.runner.batch import Batch, BatchRunner, ForwardPass, SequenceRows
+from kvbaton.engine.runner.device import upload
+from kvbaton.engine.runner.summaries import SummaryCache
+from kvbaton.engine.sampling.sampler import Sampler, SampleRows
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 _LONGEST_NGRAM = 4
 

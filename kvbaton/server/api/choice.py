@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from kvbaton.engine.sequence import Counts, Logprob
+from kvbaton.engine.scheduler.sequence import Counts, Logprob
 from kvbaton.server.api.logprobs import LogprobTable
 from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.api.routed_experts import bytes_per_token

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from kvbaton.engine.sequence import Counts
-from kvbaton.engine.step import NAN_LOGITS_ERROR
+from kvbaton.engine.scheduler.sequence import Counts
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.dependencies import check_room
 from kvbaton.server.api.errors import ApiError

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kvbaton.engine.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import Logprob
 from kvbaton.server.api.errors import ApiError
 from kvbaton.server.api.request import ChoiceRequest
 from kvbaton.text.tokenizer import ModelTokenizer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.text.chat_parser import ChatParserConfig
 from kvbaton.text.detokenizer import PromptText
 from kvbaton.text.tokenizer import ModelTokenizer

@@ -1,7 +1,7 @@
 """What a worker tells a router of its model."""
 
+from kvbaton.engine.checkpoint.checkpoint import read_text_files
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import read_text_files
 from kvbaton.server.protocol.messages import Description
 
 

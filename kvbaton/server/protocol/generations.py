@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from kvbaton.engine.models.source import WeightSource
+from kvbaton.engine.checkpoint.source import WeightSource
 
 MAX_VERSION_CHARS = 128
 _MAX_REMEMBERED_UPDATES = 256

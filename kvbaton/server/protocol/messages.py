@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.orders import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.step_deltas import SequenceDelta
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.runner.step_deltas import SequenceDelta
 
 
 class ByteRange(NamedTuple):

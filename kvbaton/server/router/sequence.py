@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kvbaton.engine.cache.keys import chain_start
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import TRIAL_STEPS, Output
 from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, answer_keys, block_keys

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvbaton.engine.models.source import WeightSource
+from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Prepared, Update
 from kvbaton.server.router.dispatcher import Dispatcher

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Message, Peer, Update
 

@@ -5,9 +5,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from functools import partial
 
-from kvbaton.engine.scheduler import StepPlan
-from kvbaton.engine.sequence import Sequence, SequenceStatus
-from kvbaton.engine.step import NAN_LOGITS_ERROR, StepResult
+from kvbaton.engine.scheduler.scheduler import StepPlan
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, StepResult
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.protocol.messages import Message
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.messages import GrantsInProgress, Report

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from kvbaton.engine.cache.keys import digest
+from kvbaton.engine.checkpoint.checkpoint import TIKTOKEN_FILE
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.fingerprint import root_key
-from kvbaton.engine.models.checkpoint import TIKTOKEN_FILE
-from kvbaton.engine.scheduler import Scheduler
+from kvbaton.engine.scheduler.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.health import serve_health
 from kvbaton.server.options import ServerOptions

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from kvbaton.engine.scheduler import Scheduler
-from kvbaton.engine.sequence import SamplingParams, Sequence
+from kvbaton.engine.scheduler.scheduler import Scheduler
+from kvbaton.engine.scheduler.sequence import SamplingParams, Sequence
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Role, WorkerInfo
 from kvbaton.server.protocol.orders import Pause

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.server.protocol.timeouts import TIER_MIN_BYTES_PER_S, TIER_TIMEOUT_S
 from kvbaton.server.worker.commands import EndLoad, LoadPages
 from kvbaton.server.worker.events import PageLoaded

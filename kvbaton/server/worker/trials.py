@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton.engine.sequence import Priority, Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceStatus
 from kvbaton.server.protocol.messages import TRIAL_STEPS, Floor, FloorStatus, Peer, Suspect, Trial, TrialSeen
 from kvbaton.server.protocol.timeouts import ORPHAN_PEER_TIMEOUTS
 from kvbaton.server.worker.groups import OtherGroups

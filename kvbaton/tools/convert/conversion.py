@@ -12,8 +12,8 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from kvbaton.engine.models.checkpoint import read_text_files, write_text_files
-from kvbaton.engine.models.weight_files import read_json
+from kvbaton.engine.checkpoint.checkpoint import read_text_files, write_text_files
+from kvbaton.engine.checkpoint.weight_files import read_json
 from kvbaton.tools.convert import mla
 from kvbaton.tools.convert.compress import Survey, compressed, ladder, survey
 from kvbaton.tools.convert.fitted import Fitted

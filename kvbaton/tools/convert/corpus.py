@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.saving import save_tensors
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kvbaton.engine.models.weight_files import read_json
+from kvbaton.engine.checkpoint.weight_files import read_json
 from kvbaton.paths import cache_folder, require_disk_space
 
 log = logging.getLogger(__name__)

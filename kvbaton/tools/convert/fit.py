@@ -10,7 +10,7 @@ from torch.nn.functional import hardshrink, mse_loss
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from kvbaton.engine.models.weight_files import read_json
+from kvbaton.engine.checkpoint.weight_files import read_json
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.conversion import convert, converted_settings
 from kvbaton.tools.convert.corpus import Conversation, collect

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
-from kvbaton.engine.models import hub
-from kvbaton.engine.models.checkpoint import fetch_config
-from kvbaton.engine.models.weight_files import fetch_weight_files, read_headers, take_from_others
+from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.checkpoint import fetch_config
+from kvbaton.engine.checkpoint.weight_files import fetch_weight_files, read_headers, take_from_others
 from kvbaton.tools.convert import default_model
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.tools.convert.llama import Llama
 
 

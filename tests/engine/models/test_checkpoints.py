@@ -8,10 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
 
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.fingerprint import json_digest
-from kvbaton.engine.models.checkpoint import open_checkpoint
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 

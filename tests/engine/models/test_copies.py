@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from kvbaton.engine.models.checkpoint import open_checkpoint
-from kvbaton.engine.models.updates import copy_checkpoint
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint.updates import copy_checkpoint
 from tests.support import tiny
 from tests.support.resources import leave_disk_space
 

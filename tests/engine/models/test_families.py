@@ -9,7 +9,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models import registry
 from kvbaton.engine.models.mla_config import MlaConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import ROOT, tiny
 from tests.support.oracle import oracle, token_logprobs
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.engine.models.checkpoint import open_checkpoint
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 from tests.support import tiny

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.models.checkpoint import open_checkpoint
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import open_update
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download, pin_revisions
 from tests.support import tiny

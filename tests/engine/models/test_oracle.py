@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.oracle import oracle
 

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.deploy import body, join, run_kvbaton
 from tests.support.oracle import oracle, token_logprobs

@@ -9,9 +9,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.cache.pool import ModelFields
+from kvbaton.engine.checkpoint.loader import WeightLoader
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
-from kvbaton.engine.models.loader import WeightLoader
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions

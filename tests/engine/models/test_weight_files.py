@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kvbaton.engine.models.checkpoint import open_checkpoint
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import open_update
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 

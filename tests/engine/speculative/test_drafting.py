@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from kvbaton.engine.device import SampledTokens
+from kvbaton.engine.runner.device import SampledTokens
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH, DraftDepthTuner
 from kvbaton.engine.speculative.carries import carry_pages
 from kvbaton.engine.speculative.drafters import NgramDrafter
-from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH, DraftDepthTuner
-from kvbaton.engine.step import ScheduledSequence, StepResult
 
 
 def scheduled(tokens=(), depth=0, id=""):

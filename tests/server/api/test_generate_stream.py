@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvbaton.engine.sequence import Counts, Logprob
+from kvbaton.engine.scheduler.sequence import Counts, Logprob
 from kvbaton.server.api.body import validate_body
 from kvbaton.server.api.choice import Choice, Delta
 from kvbaton.server.api.errors import ApiError

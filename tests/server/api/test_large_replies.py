@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.engine.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import Logprob
 from kvbaton.server.api import logprobs
 from kvbaton.server.api.choice import Delta
 from kvbaton.server.api.lazy_json import encode_lazily

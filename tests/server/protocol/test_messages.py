@@ -7,10 +7,10 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.sequence import Counts, Logprob, SamplingParams
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.step_deltas import SequenceDelta
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.runner.step_deltas import SequenceDelta
+from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.orders import AbortOrder, AbortStatus, Pause, RouterStatus

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Gone, LoadFailure, Members, Output, Outputs, Report, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S

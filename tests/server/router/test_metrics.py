@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.server.protocol import step_times
 from kvbaton.server.protocol.messages import Members, Poll
 from kvbaton.server.router.metrics import Metrics

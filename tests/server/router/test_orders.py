@@ -5,8 +5,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Members, WorkerInfo

@@ -1,8 +1,8 @@
 """A worker's commands, for given events."""
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import StepResult
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.protocol.messages import Grant, GrantClosed, Peer, Submit, SubmittedChoice
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore

@@ -14,7 +14,7 @@ import torch
 
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny
 from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
@@ -76,7 +76,7 @@ def test_slices_agree_with_the_whole_model(checkpoints, tmp_path, variant):
     path, options = (checkpoints["plain"], {}) if variant == "plain" else (str(tmp_path), {"load_format": "dummy"})
     request = [(tiny.prompt(30), SamplingParams(0, prompt_logprobs=0))]
     with pytest.MonkeyPatch.context() as patch:
-        from kvbaton.engine.models.loader import WeightLoader
+        from kvbaton.engine.checkpoint.loader import WeightLoader
 
         dummy = WeightLoader._dummy
 

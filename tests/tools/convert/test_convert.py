@@ -13,9 +13,9 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.hardware import num_cores
-from kvbaton.engine.models.checkpoint import open_checkpoint, read_text_files
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.tools.convert import corpus, default_model
 from kvbaton.tools.convert.conversion import convert
 from kvbaton.tools.convert.fit import fit

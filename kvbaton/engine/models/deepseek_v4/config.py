@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from kvbaton.engine import columns
 from kvbaton.engine.cache.layout import PageField, token_fields
-from kvbaton.engine.models import hub_config
+from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.deepseek_v4.model import DeepseekV4Model
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.routed_experts import RoutedExperts
+from kvbaton.engine.runner import columns
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
-    from kvbaton.engine.models.loader import WeightLoader
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
 
 Tensors = dict[str, TensorSpec]

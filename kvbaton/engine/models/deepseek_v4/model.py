@@ -29,12 +29,12 @@ from kvbaton.kernels.ops import Routing
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.cache.pool import ModelFields
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
     from kvbaton.engine.models.deepseek_v4.config import DeepseekV4Config, LayerSpec
-    from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.engine.models.rope import RotaryTables
+    from kvbaton.engine.runner.batch import Batch
 
 
 class _Builder:

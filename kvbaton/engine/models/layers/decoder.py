@@ -10,10 +10,10 @@ from kvbaton.engine.models.family import Activations
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.models.layers.mla import MlaAttention
     from kvbaton.engine.models.layers.mlp import DenseMlp, Moe
     from kvbaton.engine.models.layers.norm import RMSNorm
+    from kvbaton.engine.runner.batch import Batch
     from kvbaton.kernels.ops import Matrix, Ops
 
 

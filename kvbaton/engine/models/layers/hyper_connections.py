@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.engine.columns import RowNumbers
 from kvbaton.engine.models.layers.decoder import previous_hidden_states
+from kvbaton.engine.runner.columns import RowNumbers
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.models.layers.mlp import Moe
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
+    from kvbaton.engine.runner.batch import Batch
     from kvbaton.kernels.ops import Matrix, Ops
 
 

@@ -10,9 +10,9 @@ from kvbaton.kernels.ops import Cache, Matrix, Norming, Ops, Rotation, Store
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.distributed.group import Sharded, TensorParallelGroup
     from kvbaton.engine.models.layers.norm import RMSNorm
+    from kvbaton.engine.runner.batch import Batch
 
 
 @dataclass(kw_only=True)

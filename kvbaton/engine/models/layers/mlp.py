@@ -12,9 +12,9 @@ from kvbaton.kernels.ops import ExpertTable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard, Sharded
-    from kvbaton.engine.models.loader import WeightLoader
+    from kvbaton.engine.runner.batch import Batch
     from kvbaton.kernels.ops import Matrix, Ops, Routing
 
 

@@ -9,8 +9,8 @@ from kvbaton.rounding import cdiv
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
-    from kvbaton.engine.models.loader import WeightLoader
     from kvbaton.kernels.ops import Matrix
 
 

@@ -10,16 +10,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.engine import columns
+from kvbaton.engine.runner import columns
 from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Snapshots, Window
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.batch import Batch
     from kvbaton.engine.distributed.group import Sharded, TensorParallelGroup
     from kvbaton.engine.models.layers.norm import RMSNorm
+    from kvbaton.engine.runner.batch import Batch
 
 KeyCache = tuple[Cache, "Tensor"]  # a key's latent, and its RoPE part, which is never FP8
 

@@ -6,7 +6,7 @@ Grammars are the exception: they are only written here, and `GrammarChecker` has
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.api.endpoints import MAX_TOKENIZED
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.logprobs import check_kept_logprobs

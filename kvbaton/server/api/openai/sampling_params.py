@@ -1,6 +1,6 @@
 """Turns a body's sampling fields into the engine's parameters."""
 
-from kvbaton.engine.sequence import SamplingParams, ThinkingBudget
+from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
 from kvbaton.server.api.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai.schema import GenerationBody
 from kvbaton.text.chat_parser import ChatParserConfig

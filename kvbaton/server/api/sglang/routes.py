@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.server.api.dependencies import RouterDependency, ready_model
 from kvbaton.server.api.endpoints import generate, openapi_body
 from kvbaton.server.api.errors import ApiError

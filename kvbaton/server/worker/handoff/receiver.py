@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvbaton.engine.sequence import Sequence
+from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.server.protocol.messages import (
     Gone,
     Grant,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvbaton.engine.sequence import Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
 from kvbaton.server.protocol.messages import (
     Grant,
     GrantClosed,

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvbaton.engine.models.loader import weights_digest
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.step_deltas import StepEncoder
+from kvbaton.engine.checkpoint.loader import weights_digest
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.runner.step_deltas import StepEncoder
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol import rank_messages as orders
 from kvbaton.server.worker.ranks.links import RankLinks
 from kvbaton.server.worker.ranks.local import LocalRank

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from kvbaton.engine.distributed.degrees import Degrees
+from kvbaton.engine.distributed.parallel_sizes import Degrees
 from kvbaton.server.protocol.addresses import join_address, resolve
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.distributed.mesh import RankUnreachableError
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import open_update
-from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.step import ScheduledSequence, StepResult
-from kvbaton.engine.step_deltas import SequenceDelta, StepDecoder
-from kvbaton.engine.weights import LoadedModel, return_freed_memory
+from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.runner.step_deltas import SequenceDelta, StepDecoder
+from kvbaton.engine.runner.weight_sets import LoadedModel, return_freed_memory
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.server.protocol import rank_messages as orders
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
 from kvbaton.server.worker.ranks.links import abort_worker

@@ -19,7 +19,7 @@ from kvbaton.transport.tcp import TcpTransport
 from kvbaton.transport.ucx import UcxTransport
 
 if TYPE_CHECKING:
-    from kvbaton.engine.runner import ModelRunner
+    from kvbaton.engine.runner.runner import ModelRunner
     from kvbaton.server.worker.ranks.local import LocalRank
 
 
@@ -33,8 +33,8 @@ def advertised_host(options: ServerOptions) -> str:
 def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "ModelRunner":
     import torch
 
-    from kvbaton.engine.runner import ModelRunner
-    from kvbaton.engine.weights import return_freed_memory
+    from kvbaton.engine.runner.runner import ModelRunner
+    from kvbaton.engine.runner.weight_sets import return_freed_memory
 
     # torch's idle threads spin, so it gets only the cores that are this rank's own, and after loading only one.
     cores = SharedCores.inherited()

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton.engine.models.source import WeightSource
+from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import LoadFailure, Poll, Prepared, Update
 from kvbaton.server.protocol.timeouts import LOAD_RETRY_S

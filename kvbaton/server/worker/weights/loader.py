@@ -6,10 +6,10 @@ import shutil
 import time
 from pathlib import Path
 
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import copy_checkpoint, open_update
 from kvbaton.engine.fingerprint import root_key
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.updates import copy_checkpoint, open_update
-from kvbaton.engine.runner import ModelRunner
+from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.refusals import is_refusal
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import Ledger

@@ -13,7 +13,7 @@ from benchmarks.gpu.geometries import V4, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from kvbaton.kernels.quantization import FP8
 from tests.support import ROOT, tiny, tiny_v4
 from tests.support.sizing import sizes

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.engine.models.deepseek_v4 import config as family
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SamplingParams
 from tests.support import tiny, tiny_v4
 
 ALONE = {"max_running_requests": 1, "chunked_prefill_size": 4096}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton.engine.scheduler import Scheduler, SchedulerConfig
+from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.server.protocol.messages import Grant
 from kvbaton.server.worker.commands import WritePages
 from kvbaton.server.worker.events import WriteDone

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import download
-from kvbaton.engine.sequence import Logprob
+from kvbaton.engine.runner.device import download
+from kvbaton.engine.scheduler.sequence import Logprob
 
 _LAST_ID = 0x7FFFFFFF
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import SampledTokens, upload
-from kvbaton.engine.grammar import GrammarMatchers
-from kvbaton.engine.penalties import TokenHistory
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import ScheduledSequence
-from kvbaton.engine.summaries import SummaryCache
-from kvbaton.engine.token_rules import TokenRules, TokenRulesCache, has_spent_budget, lengths_near_budget
+from kvbaton.engine.runner.device import SampledTokens, upload
+from kvbaton.engine.runner.summaries import SummaryCache
+from kvbaton.engine.sampling.grammar import GrammarMatchers
+from kvbaton.engine.sampling.penalties import TokenHistory
+from kvbaton.engine.sampling.token_rules import TokenRules, TokenRulesCache, has_spent_budget, lengths_near_budget
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.kernels.ops import Draws, Ops
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from kvbaton.engine.models import hub
+from kvbaton.engine.checkpoint import hub
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"

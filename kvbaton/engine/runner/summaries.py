@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 
 class Summary(Protocol):

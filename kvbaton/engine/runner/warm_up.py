@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from kvbaton.engine.batch import ForwardPass
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.device import upload
-from kvbaton.engine.sequence import SamplingParams
+from kvbaton.engine.runner.batch import ForwardPass
+from kvbaton.engine.runner.device import upload
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.engine.speculative.drafters import MtpDrafter, StandaloneDrafter
-from kvbaton.engine.step import ScheduledSequence, StepResult
-from kvbaton.engine.verifier import SCORED_ROWS
+from kvbaton.engine.speculative.verifier import SCORED_ROWS
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:
-    from kvbaton.engine.runner import ModelRunner
+    from kvbaton.engine.runner.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
-from kvbaton.engine.fairness import ChoiceGroups, pages_freed, share_chunk, should_wait_for_prefix
-from kvbaton.engine.sequence import Priority, SamplingParams, Sequence, SequenceStatus
-from kvbaton.engine.speculative.tuner import DraftDepthTuner
-from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.fairness import ChoiceGroups, pages_freed, share_chunk, should_wait_for_prefix
+from kvbaton.engine.scheduler.sequence import Priority, SamplingParams, Sequence, SequenceStatus
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.tuner import DraftDepthTuner
 from kvbaton.rounding import cdiv
 
 _SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import upload
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.runner.device import upload
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 
 class TokenHistory:

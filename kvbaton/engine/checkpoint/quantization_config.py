@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvbaton.engine.models.hub_config import require_values
+from kvbaton.engine.checkpoint.hub_config import require_values
 from kvbaton.kernels.ops import FP8_BLOCK
 
 MODELOPT_FILE = "hf_quant_config.json"  # NVIDIA's ModelOpt may name its scheme only there

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.device import upload
-from kvbaton.engine.sequence import SamplingParams, ThinkingBudget
+from kvbaton.engine.runner.device import upload
+from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
 
 _MAX_OPENING_TOKENS = 2  # the tag that opens the reasoning may follow a line break
 _MAX_CLOSING_DELAY = 4  # a grammar first completes a character, which has at most four bytes

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 
 
 class _Tokens(NamedTuple):

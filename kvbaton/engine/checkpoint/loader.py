@@ -10,11 +10,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvbaton.engine.cache.keys import digest
-from kvbaton.engine.distributed.degrees import Stage
+from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
 from kvbaton.engine.distributed.experts import DealtExperts
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
-from kvbaton.engine.models.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
+from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.engine.models.layers.mlp import ExpertStack
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Matrix, Ops
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_int8

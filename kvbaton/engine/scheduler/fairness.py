@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from kvbaton.engine.sequence import Priority, Sequence
+from kvbaton.engine.scheduler.sequence import Priority, Sequence
 
 _OLDEST_SHARE = 4  # the oldest prompt gets at least a quarter of every chunk
 _REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`

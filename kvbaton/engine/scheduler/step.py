@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, NamedTuple
 
-from kvbaton.engine.sequence import Logprob, SamplingParams
+from kvbaton.engine.scheduler.sequence import Logprob, SamplingParams
 
 NAN_LOGITS_ERROR = "the model's logits for this request are NaN or infinite"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kvbaton.engine.models import hub
-from kvbaton.engine.models.checkpoint import (
+from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.checkpoint import (
     TEXT_FILES,
     Checkpoint,
     check_headers,
@@ -19,11 +19,11 @@ from kvbaton.engine.models.checkpoint import (
     find_tensors,
     scale_name,
 )
+from kvbaton.engine.checkpoint.quantization_config import check_quantization
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.weight_files import Headers, fetch_weight_files
 from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.quantization_config import check_quantization
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.models.source import WeightSource
-from kvbaton.engine.models.weight_files import Headers, fetch_weight_files
 from kvbaton.paths import require_disk_space
 
 _MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only we read

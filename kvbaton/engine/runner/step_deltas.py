@@ -6,8 +6,8 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from kvbaton.engine.sequence import SamplingParams
-from kvbaton.engine.step import ScheduledSequence
+from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.step import ScheduledSequence
 
 
 def catch_up(copy: list[int], pages: list[int]) -> int:

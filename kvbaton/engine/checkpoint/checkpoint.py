@@ -5,12 +5,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvbaton.engine.models import hub
-from kvbaton.engine.models.eos import read_eos_token_ids
+from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.eos import read_eos_token_ids
+from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, check_modelopt_file, check_quantization
+from kvbaton.engine.checkpoint.weight_files import (
+    Headers,
+    fetch_weight_files,
+    read_headers,
+    read_json,
+    take_from_others,
+)
 from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.quantization_config import MODELOPT_FILE, check_modelopt_file, check_quantization
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.models.weight_files import Headers, fetch_weight_files, read_headers, read_json, take_from_others
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from kvbaton.engine.device import InputBuffer
-from kvbaton.engine.step_deltas import catch_up
+from kvbaton.engine.runner.device import InputBuffer
+from kvbaton.engine.runner.step_deltas import catch_up
 from kvbaton.lru import LRU
 
 

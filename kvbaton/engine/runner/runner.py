@@ -9,31 +9,31 @@ from typing import NamedTuple, cast
 
 import torch
 
-from kvbaton.engine.batch import BatchRunner, SequenceRows
 from kvbaton.engine.cache.pool import PagePool
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint
+from kvbaton.engine.checkpoint.loader import WeightLoader, weights_digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.device import SampledTokens, use_device
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.lockstep import agree_on_passes
 from kvbaton.engine.distributed.mesh import make_mesh
 from kvbaton.engine.distributed.pipeline import Handed, StageRing
 from kvbaton.engine.distributed.recorded_stage import RecordedStage
 from kvbaton.engine.fingerprint import Fingerprint, LoadedDigests, json_digest, make_fingerprint, root_key
-from kvbaton.engine.grammar import ConvertVocabulary, GrammarMatchers
 from kvbaton.engine.hardware import free_host_memory, num_cores
-from kvbaton.engine.lookahead import Lookahead
-from kvbaton.engine.models.checkpoint import Checkpoint
 from kvbaton.engine.models.family import Activations, Model
-from kvbaton.engine.models.loader import WeightLoader, weights_digest
 from kvbaton.engine.models.rope import RotaryTables
-from kvbaton.engine.sampling import Sampler
-from kvbaton.engine.scheduler import SchedulerConfig
+from kvbaton.engine.runner.batch import BatchRunner, SequenceRows
+from kvbaton.engine.runner.device import SampledTokens, use_device
+from kvbaton.engine.runner.lookahead import Lookahead
+from kvbaton.engine.runner.warm_up import warm_up
+from kvbaton.engine.runner.weight_sets import KeepNothing, LoadedModel, Weights, return_freed_memory
+from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarMatchers
+from kvbaton.engine.sampling.sampler import Sampler
+from kvbaton.engine.scheduler.scheduler import SchedulerConfig
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
-from kvbaton.engine.speculative.tuner import MAX_AUTO_DEPTH
-from kvbaton.engine.step import ScheduledSequence, StepResult
-from kvbaton.engine.verifier import Verifier
-from kvbaton.engine.warm_up import warm_up
-from kvbaton.engine.weights import KeepNothing, LoadedModel, Weights, return_freed_memory
+from kvbaton.engine.speculative.verifier import Verifier
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps, Ops
 

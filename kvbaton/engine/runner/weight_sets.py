@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.engine.batch import BatchRunner
 from kvbaton.engine.distributed.recorded_stage import RecordedStage
 from kvbaton.engine.fingerprint import Fingerprint
 from kvbaton.engine.models.family import Model
+from kvbaton.engine.runner.batch import BatchRunner
 from kvbaton.engine.speculative.drafters import Drafter
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.models.checkpoint import Checkpoint, read_text_files
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint, read_text_files
 from kvbaton.lru import LRU
 
 MAX_CACHE_BYTES = 256 << 20

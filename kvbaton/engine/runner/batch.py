@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.columns import SKIP, Column, Placement
-from kvbaton.engine.device import InputBuffer, SampledTokens
-from kvbaton.engine.page_tables import PageTables
+from kvbaton.engine.runner.columns import SKIP, Column, Placement
+from kvbaton.engine.runner.device import InputBuffer, SampledTokens
+from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.kernels.ops import Ops, Rows
 from kvbaton.rounding import cdiv
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.pool import ModelFields
-from kvbaton.engine.device import SampledTokens, download, upload
-from kvbaton.engine.grammar import GrammarMatchers
-from kvbaton.engine.logprobs import LogprobTable
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.engine.sampling import Sampler, SampleRows
+from kvbaton.engine.runner.device import SampledTokens, download, upload
+from kvbaton.engine.sampling.grammar import GrammarMatchers
+from kvbaton.engine.sampling.logprobs import LogprobTable
+from kvbaton.engine.sampling.sampler import Sampler, SampleRows
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 from kvbaton.engine.speculative.carries import carry_pages
-from kvbaton.engine.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 
 SCORED_ROWS = 128  # of a prompt, whose logits are held at once
 

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from statistics import median
 from typing import NamedTuple
 
-from kvbaton.engine.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 
 MAX_AUTO_DEPTH = 4
 _MIN_STEPS_BETWEEN_PROBES = 32

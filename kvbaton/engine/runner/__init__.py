@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans. Everything here may touch the device."""
