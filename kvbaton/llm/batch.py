@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.engine.scheduler.step import StepResult
-from kvbaton.server.api.choice import Choice, Delta
-from kvbaton.server.api.grammar_checker import GrammarChecker
-from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.generation.choice import Choice, Delta
+from kvbaton.server.api.generation.grammar_checker import GrammarChecker
+from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.protocol.messages import Output
 
 

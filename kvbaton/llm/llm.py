@@ -19,14 +19,14 @@ from kvbaton.llm.batch import check_grammars, run_requests
 from kvbaton.llm.draft_copy import DraftCopy
 from kvbaton.llm.outputs import RequestOutput, ScoreOutput, to_completion, to_logprobs
 from kvbaton.llm.params import SamplingParams
-from kvbaton.server.api.body import Body, validate_body
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.field_table import is_known
-from kvbaton.server.api.logprobs import whole_prompt
-from kvbaton.server.api.openai.prepare import prepare_chat, prepare_completion
+from kvbaton.server.api.generation.field_table import is_known
+from kvbaton.server.api.generation.logprobs import whole_prompt
+from kvbaton.server.api.generation.prepare import prepare_chat, prepare_completion
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.seeds import DRAW_SEED, SEED_BITS
+from kvbaton.server.api.http.body import Body, validate_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.openai.schema import ChatRequest, CompletionRequest
-from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.api.seeds import DRAW_SEED, SEED_BITS
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration

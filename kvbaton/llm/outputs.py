@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from kvbaton.engine.models.routed_experts import ID_TYPE
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.logprobs import TokenLogprob, by_token_id
-from kvbaton.server.api.request import GenerationRequest
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id
+from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.text.tokenizer import ModelTokenizer
 
 

@@ -7,9 +7,9 @@ from openai.types import chat as sdk
 from openai.types.chat.chat_completion_assistant_message_param import ContentArrayOfContentPart
 from transformers import PreTrainedTokenizerFast
 
-from kvbaton.server.api.body import validate_body
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.openai.prepare import prepare_chat
+from kvbaton.server.api.generation.prepare import prepare_chat
+from kvbaton.server.api.http.body import validate_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.openai.schema import ChatRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.messages import Description

@@ -17,18 +17,18 @@ from starlette.responses import Response
 
 from kvbaton.server.api import status
 from kvbaton.server.api.anthropic import routes as anthropic
-from kvbaton.server.api.connections import ConnectionLimit
-from kvbaton.server.api.drain import Drain, DrainMiddleware
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.grammar_checker import GrammarChecker
-from kvbaton.server.api.http_server import HttpServer
-from kvbaton.server.api.intake import Intake
-from kvbaton.server.api.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
+from kvbaton.server.api.generation.grammar_checker import GrammarChecker
+from kvbaton.server.api.http.connections import ConnectionLimit
+from kvbaton.server.api.http.drain import Drain, DrainMiddleware
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.intake import Intake
+from kvbaton.server.api.http.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
+from kvbaton.server.api.http.server import HttpServer
+from kvbaton.server.api.http.web_guard import WebGuardMiddleware, as_browsers_spell_it
 from kvbaton.server.api.openai import routes as openai
 from kvbaton.server.api.responses import routes as responses
 from kvbaton.server.api.sglang import admin
 from kvbaton.server.api.sglang import routes as sglang
-from kvbaton.server.api.web_guard import WebGuardMiddleware, as_browsers_spell_it
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, resolve
 from kvbaton.server.router.admin import Admin

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.dependencies import RouterDependency, ready_model
+from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
 from kvbaton.server.protocol.addresses import split_address
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher

@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 from starlette.responses import Response
 
-from kvbaton.server.api import connections
-from kvbaton.server.api.drain import Drain
-from kvbaton.server.api.http_server import HttpServer
+from kvbaton.server.api.http import connections
+from kvbaton.server.api.http.drain import Drain
+from kvbaton.server.api.http.server import HttpServer
 from kvbaton.server.options import ServerOptions
 from tests.support.deploy import KVBATON, Api, Cluster, body, free_port, until
 

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 
 from kvbaton.engine.scheduler.sequence import Counts, Logprob
-from kvbaton.server.api.body import validate_body
-from kvbaton.server.api.choice import Choice, Delta
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.generation.choice import Choice, Delta
+from kvbaton.server.api.http.body import validate_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.sglang import formatter
 from kvbaton.server.api.sglang.schema import GenerateRequest
 from kvbaton.server.api.sglang.translate import prepare_generate

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.server.api.body import MAX_CONTAINERS, Body, count_containers
-from kvbaton.server.api.intake import MAX_BODY_BYTES, MAX_PENDING_BYTES, Intake
+from kvbaton.server.api.http.body import MAX_CONTAINERS, Body, count_containers
+from kvbaton.server.api.http.intake import MAX_BODY_BYTES, MAX_PENDING_BYTES, Intake
 from tests.server.api.test_api import CHAT, HELLO
 from tests.support.deploy import body, until
 

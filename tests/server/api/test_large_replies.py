@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.engine.scheduler.sequence import Logprob
-from kvbaton.server.api import logprobs
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.lazy_json import encode_lazily
-from kvbaton.server.api.logprobs import LogprobTable, TokenLogprob
-from kvbaton.server.api.reply import Reply
+from kvbaton.server.api.generation import logprobs
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.logprobs import LogprobTable, TokenLogprob
+from kvbaton.server.api.http.lazy_json import encode_lazily
+from kvbaton.server.api.http.reply import Reply
 from kvbaton.text.chat_parser import Part
 from tests.server.api.test_api import CHAT, HELLO
 from tests.support import tiny

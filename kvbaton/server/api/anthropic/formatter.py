@@ -6,11 +6,11 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from kvbaton.server.api.anthropic.schema import MessagesRequest
-from kvbaton.server.api.blocks import Block, Blocks, json_object, named_event
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.records import Json
+from kvbaton.server.api.generation.blocks import Block, Blocks, json_object, named_event
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.generation import Generation
+from kvbaton.server.api.generation.records import Json
+from kvbaton.server.api.http.errors import ApiError
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvbaton.server.api.anthropic import schema
-from kvbaton.server.api.records import Record
-from kvbaton.server.api.translation import Translation
+from kvbaton.server.api.generation.records import Record
+from kvbaton.server.api.generation.translation import Translation
 
 # Claude Code's first system block. It differs in every request, so no prompt would share a page with the last one.
 _BILLING_HEADER = "x-anthropic-billing-header"

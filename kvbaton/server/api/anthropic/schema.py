@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.openai.conversation_schema import ToolName
+from kvbaton.server.api.generation.conversation_schema import ToolName
+from kvbaton.server.api.generation.records import Record, ResultPart
+from kvbaton.server.api.http.body import Body, List
 from kvbaton.server.api.openai.schema import Count, SamplingBody, Stop
-from kvbaton.server.api.records import Record, ResultPart
 
 
 class TextBlock(Body):

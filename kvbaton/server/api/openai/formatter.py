@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 from msgspec.json import encode
 
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.lazy_json import data_event, encode_lazily
-from kvbaton.server.api.logprobs import TokenLogprob, by_token_id, whole_prompt
-from kvbaton.server.api.openai.conversation import offered_tools
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.conversation import offered_tools
+from kvbaton.server.api.generation.generation import Generation
+from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id, whole_prompt
+from kvbaton.server.api.generation.routed_experts import encode_experts
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.lazy_json import data_event, encode_lazily
 from kvbaton.server.api.openai.schema import ChatRequest, GenerationBody
 from kvbaton.server.api.openai.tool_calls import ToolCallWriter
-from kvbaton.server.api.routed_experts import encode_experts
 from kvbaton.text.chat_parser import Part
 
 Json = dict[str, Any]

@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.field_table import CHANGES_PROMPT, refuse_unhonoured
-from kvbaton.server.api.openai.conversation_schema import (
+from kvbaton.server.api.generation.conversation_schema import (
     MAX_TOOLS,
     Conversation,
     CustomTool,
@@ -15,7 +13,9 @@ from kvbaton.server.api.openai.conversation_schema import (
     ResponseFormat,
     Tool,
 )
-from kvbaton.server.api.salts import MAX_SALT_CHARS
+from kvbaton.server.api.generation.field_table import CHANGES_PROMPT, refuse_unhonoured
+from kvbaton.server.api.generation.salts import MAX_SALT_CHARS
+from kvbaton.server.api.http.body import Body, List
 
 MAX_CHOICES = 1024  # prompts times n
 _INT64 = 2**63

@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Collection
 from typing import Any
 
-from kvbaton.server.api.blocks import json_object
-from kvbaton.server.api.openai.conversation_schema import CUSTOM_ARGUMENT
+from kvbaton.server.api.generation.blocks import json_object
+from kvbaton.server.api.generation.conversation_schema import CUSTOM_ARGUMENT
 from kvbaton.text.chat_parser import Part
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from kvbaton.server.api.records import Json
+from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.responses.tool_schema import BuiltinTool
 
 

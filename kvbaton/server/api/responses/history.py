@@ -1,11 +1,11 @@
 """The Responses API's input items as chat's messages."""
 
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.openai.conversation_schema import CUSTOM_ARGUMENT
-from kvbaton.server.api.records import Json
+from kvbaton.server.api.generation.conversation_schema import CUSTOM_ARGUMENT
+from kvbaton.server.api.generation.records import Json
+from kvbaton.server.api.generation.translation import DraftMessage, Translation
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.responses import builtin_tools, schema
 from kvbaton.server.api.responses.tools import flatten, qualified_name
-from kvbaton.server.api.translation import DraftMessage, Translation
 
 _OUTPUT_FIELDS = ("status", "output", "outputs", "result", "results", "tools", "error")  # of a hosted call
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Discriminator, Field, Tag
 
-from kvbaton.server.api.body import Body, List
-from kvbaton.server.api.openai.conversation_schema import ToolName
+from kvbaton.server.api.generation.conversation_schema import ToolName
+from kvbaton.server.api.http.body import Body, List
 
 BuiltinType = Literal["apply_patch", "local_shell", "shell", "tool_search"]
 

@@ -6,12 +6,12 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.routing import APIRoute
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.body import Body
-from kvbaton.server.api.dependencies import RouterDependency
-from kvbaton.server.api.endpoints import openapi_body
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.intake import Intake
-from kvbaton.server.api.middleware import has_key
+from kvbaton.server.api.http.body import Body
+from kvbaton.server.api.http.dependencies import RouterDependency
+from kvbaton.server.api.http.endpoints import openapi_body
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.intake import Intake
+from kvbaton.server.api.http.middleware import has_key
 from kvbaton.server.api.sglang.admin_schema import AbortRequest, PauseRequest, RoleRequest, UpdateRequest
 from kvbaton.server.router.admin import Admin
 from kvbaton.server.router.update import Refusal, changed_weights

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import Body
+from kvbaton.server.api.http.body import Body
 from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.lazy_json import GrowingJson, LazyString, data_event, encode_lazily
-from kvbaton.server.api.logprobs import LogprobTable
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.generation import Generation
+from kvbaton.server.api.generation.logprobs import LogprobTable
+from kvbaton.server.api.generation.routed_experts import encode_experts
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.lazy_json import GrowingJson, LazyString, data_event, encode_lazily
 from kvbaton.server.api.openai.formatter import END_OF_STREAM, KEEP_ALIVE
-from kvbaton.server.api.routed_experts import encode_experts
 from kvbaton.server.api.sglang.schema import GenerateRequest
 
 Json = dict[str, Any]

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.engine.scheduler.sequence import SamplingParams
-from kvbaton.server.api.dependencies import RouterDependency, ready_model
-from kvbaton.server.api.endpoints import generate, openapi_body
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
+from kvbaton.server.api.http.endpoints import generate, openapi_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.sglang.formatter import GenerateFormatter
 from kvbaton.server.api.sglang.schema import GenerateRequest
 from kvbaton.server.api.sglang.translate import prepare_generate

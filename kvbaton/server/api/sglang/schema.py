@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kvbaton.server.api.body import List
+from kvbaton.server.api.http.body import List
 from kvbaton.server.api.openai.schema import Alternatives, CheckedBody, Position, Rid, Salt, Token
 
 

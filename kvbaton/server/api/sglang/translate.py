@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from kvbaton.server.api.body import list_fields, validate_body
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.field_table import refuse_unhonoured
-from kvbaton.server.api.openai.prepare import prepare_completion
+from kvbaton.server.api.generation.field_table import refuse_unhonoured
+from kvbaton.server.api.generation.prepare import prepare_completion
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.http.body import list_fields, validate_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.openai.schema import CompletionRequest
-from kvbaton.server.api.request import GenerationRequest
 from kvbaton.server.api.sglang.schema import GenerateRequest
 from kvbaton.text.tokenizer import ModelTokenizer
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvbaton.server.api.errors import shutting_down_error
+from kvbaton.server.api.http.errors import shutting_down_error
 
 log = logging.getLogger(__name__)
 

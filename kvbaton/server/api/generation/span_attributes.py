@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.api.timeline import Phases
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.timeline import Phases
 
 if TYPE_CHECKING:
-    from kvbaton.server.api.generation import Generation
+    from kvbaton.server.api.generation.generation import Generation
 
 
 def span_attributes(generation: "Generation", request_id: str, outcome: str, phases: Phases) -> dict[str, Any]:

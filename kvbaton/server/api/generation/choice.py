@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from kvbaton.engine.scheduler.sequence import Counts, Logprob
-from kvbaton.server.api.logprobs import LogprobTable
-from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.api.routed_experts import bytes_per_token
+from kvbaton.server.api.generation.logprobs import LogprobTable
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.routed_experts import bytes_per_token
 from kvbaton.server.protocol.messages import Output
 from kvbaton.text.chat_parser import ChatParser, Part
 from kvbaton.text.detokenizer import Detokenizer

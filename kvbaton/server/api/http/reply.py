@@ -9,10 +9,10 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvbaton.server.api.choice import Delta
-from kvbaton.server.api.errors import ApiError, shutting_down_error
-from kvbaton.server.api.generation import Generation
-from kvbaton.server.api.logprobs import check_kept_logprobs
+from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.generation import Generation
+from kvbaton.server.api.generation.logprobs import check_kept_logprobs
+from kvbaton.server.api.http.errors import ApiError, shutting_down_error
 
 _UNREAD_TIMEOUT_S = 60.0  # for which a client may leave its socket full
 KEEP_ALIVE_S = 10.0  # proxies and agents give up on a silent stream, and a long prompt takes minutes

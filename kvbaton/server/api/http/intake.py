@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
-from kvbaton.server.api.body import Body, parse_body
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.body import Body, parse_body
+from kvbaton.server.api.http.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
 MAX_PENDING_BYTES = 256 << 20

@@ -11,8 +11,8 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvbaton.server.api.connections import Connection, ConnectionLimit
-from kvbaton.server.api.drain import Drain
+from kvbaton.server.api.http.connections import Connection, ConnectionLimit
+from kvbaton.server.api.http.drain import Drain
 
 _FLUSH_TIMEOUT_S = 2  # past the drain's deadline, for the bytes that clients have not read yet
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvbaton.server.api.openai.conversation_schema import left_out_note
+from kvbaton.server.api.generation.conversation_schema import left_out_note
 
 Json = dict[str, Any]
 

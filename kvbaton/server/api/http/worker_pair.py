@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.router.dispatcher import Dispatcher
 
 _HEADER = "x-kvbaton-workers"

@@ -12,7 +12,7 @@ So a field that only some routes honour, such as `stop`, is in the table too, an
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 
 
 class Row(NamedTuple):

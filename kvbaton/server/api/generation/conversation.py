@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kvbaton.server.api.body import MAX_CONTAINERS, count_containers
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.openai import conversation_schema as schema
+from kvbaton.server.api.generation import conversation_schema as schema
+from kvbaton.server.api.http.body import MAX_CONTAINERS, count_containers
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.text.formats.conversation import Conversation, Message, ToolCall
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 
 _HARMLESS_PATHS = re.compile(r"/(health|page/.*)?")  # so that a link from another site opens the page
 # What no public name server answers for: an IP address, a name without dots, or a name that is reserved for local use.

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvbaton.server.api.body import Body, list_fields, validate_body
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.openai.prepare import prepare_chat, render_chat
+from kvbaton.server.api.generation.prepare import prepare_chat, render_chat
+from kvbaton.server.api.generation.records import Json, Record, show
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.http.body import Body, list_fields, validate_body
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.openai.schema import ChatRequest, SamplingBody
-from kvbaton.server.api.records import Json, Record, show
-from kvbaton.server.api.request import GenerationRequest
 from kvbaton.text.tokenizer import ModelTokenizer
 
 

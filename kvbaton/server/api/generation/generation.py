@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from kvbaton.engine.scheduler.sequence import Counts
 from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
-from kvbaton.server.api.choice import Choice, Delta
-from kvbaton.server.api.dependencies import check_room
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.request import GenerationRequest
-from kvbaton.server.api.span_attributes import span_attributes
-from kvbaton.server.api.timeline import Phases, Timeline
-from kvbaton.server.api.worker_pair import requested_pair
+from kvbaton.server.api.generation.choice import Choice, Delta
+from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.span_attributes import span_attributes
+from kvbaton.server.api.generation.timeline import Phases, Timeline
+from kvbaton.server.api.http.dependencies import check_room
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.worker_pair import requested_pair
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR

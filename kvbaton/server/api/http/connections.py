@@ -11,7 +11,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 
 MAX_CONTAINERS = 100_000  # building millions would hold the GIL for seconds
 MAX_LISTED_FIELDS = 64

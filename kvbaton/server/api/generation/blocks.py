@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec.json import encode
 from pydantic_core import from_json
 
-from kvbaton.server.api.choice import Delta
+from kvbaton.server.api.generation.choice import Delta
 
 
 def json_object(text: str, allow_partial: bool = False) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 
 _OPEN_PATHS = re.compile(r"/(health|metrics|page/.*)?")
 _SAFE_ID = re.compile(r"[!-~]{1,128}")  # it goes into a header and the log

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
-from kvbaton.server.api.body import Body, List
+from kvbaton.server.api.http.body import Body, List
 
 MAX_TOOLS = 512
 CUSTOM_ARGUMENT = "input"  # a model sees a custom tool as a function with this one string

@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import json
 
 from kvbaton.lru import LRU
-from kvbaton.server.api.errors import ApiError
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.text import grammar_probe
 from kvbaton.text.tokenizer import ModelTokenizer
 

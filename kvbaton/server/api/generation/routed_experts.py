@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from kvbaton.engine.models.routed_experts import ID_TYPE
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.lazy_json import LazyString
+from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.lazy_json import LazyString
 
 MAX_EXPERT_IDS = 1 << 26
 _IDS_PER_PIECE = 3 << 12  # a multiple of three, so that the pieces' base64 joins up

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvbaton.engine.scheduler.sequence import Logprob
-from kvbaton.server.api.errors import ApiError
-from kvbaton.server.api.request import ChoiceRequest
+from kvbaton.server.api.generation.request import ChoiceRequest
+from kvbaton.server.api.http.errors import ApiError
 from kvbaton.text.tokenizer import ModelTokenizer
 
 MAX_KEPT_LOGPROBS = 1 << 24

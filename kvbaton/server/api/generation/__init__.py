@@ -1,0 +1,1 @@
+"""Prepares and follows a request, in terms that every dialect shares."""

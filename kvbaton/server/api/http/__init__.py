@@ -1,0 +1,1 @@
+"""Carries requests and replies over HTTP, whatever their dialect."""
