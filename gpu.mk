@@ -5,13 +5,13 @@ OLDEST_TRITON := $(VENV)-triton
 .PHONY: gpu-check gpu-compile
 
 gpu-check:
-	$(GPU_PYTHON) -m benchmarks.gpu.check $(ARGS)
+	$(GPU_PYTHON) -m gpu_checks.check $(ARGS)
 
 $(OLDEST_TRITON)/.installed: $(VENV)/.installed-test
 	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(@D) triton==3.6.0
 	touch $@
 
 gpu-compile: $(OLDEST_TRITON)/.installed
-	$(BIN)/python -m benchmarks.gpu.compile $(ARGS)
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m benchmarks.gpu.compile $(ARGS)
+	$(BIN)/python -m gpu_checks.compile $(ARGS)
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m gpu_checks.compile $(ARGS)
 	$(BIN)/python -m benchmarks.gpu.host

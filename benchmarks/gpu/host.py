@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.gpu.geometries import TINY, write_config
+from gpu_checks.geometries import TINY, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.cases import Case, Weight
 from benchmarks.gpu.timing import Figures, seconds
+from gpu_checks.cases import Case, Weight
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import Ops, Scaled
 from kvbaton.kernels.triton.common import INTERPRETED

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks.gpu.geometries import FP8_WEIGHTS, TINY, V32
-from benchmarks.gpu.rank import Rank
 from benchmarks.gpu.timing import DEVICE, Figures, microseconds_by_kernel, seconds
+from gpu_checks.geometries import FP8_WEIGHTS, TINY, V32
+from gpu_checks.rank import Rank
 from kvbaton.engine.distributed.mesh import all_gather_single
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import INTERPRETED

@@ -5,7 +5,7 @@ import re
 import pytest
 from transformers import DeepseekV32Config, GlmMoeDsaConfig
 
-from benchmarks.gpu.geometries import V4, write_config
+from gpu_checks.geometries import V4, write_config
 from kvbaton.engine.models.registry import parse_config
 from tests.support import ROOT
 from tests.support.sizing import sizes

@@ -73,14 +73,14 @@ def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies(tmp_path)
     start = f"import sys; sys.modules |= dict.fromkeys({absent})"
     (tmp_path / "sitecustomize.py").write_text(start)  # each part has a process of its own
     env = INTERPRET | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
-    python("-m", "benchmarks.gpu.check", "--output", tmp_path / "out.json", env=env)
+    python("-m", "gpu_checks.check", "--output", tmp_path / "out.json", env=env)
     parts = json.loads((tmp_path / "out.json").read_text())["parts"]
     assert len(parts) == 8 and all(part["checks"] for part in parts.values())
 
 
 def test_the_kernels_of_one_rank_of_eight_compile_within_their_limits():
     """`make gpu-compile` does the same for every card and model."""
-    arguments = ("-m", "benchmarks.gpu.compile", "--cards", "90", "--models", "V3.2/8")
+    arguments = ("-m", "gpu_checks.compile", "--cards", "90", "--models", "V3.2/8")
     (row,) = (line for line in python(*arguments, env={"TRITON_INTERPRET": "0"}).splitlines() if "| sm_90" in line)
     assert all(cell.strip() for cell in row.split("|")[1:-1])
 
@@ -103,9 +103,9 @@ def transformers_shapes(config):
 
 @pytest.mark.parametrize(("name", "billions"), [("V3.2", 672), ("GLM-5", 744)])
 def test_the_full_size_models_build_on_the_meta_device(name, billions):
-    from benchmarks.gpu.geometries import REAL
-    from benchmarks.gpu.rank import Rank
-    from benchmarks.gpu.tracing import TracingLauncher
+    from gpu_checks.geometries import REAL
+    from gpu_checks.rank import Rank
+    from gpu_checks.tracing import TracingLauncher
     from kvbaton.kernels.triton.backend import TritonOps
 
     config = parse_config(REAL[name])

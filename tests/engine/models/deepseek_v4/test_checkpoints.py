@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from benchmarks.gpu.geometries import V4, write_config
+from gpu_checks.geometries import V4, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions

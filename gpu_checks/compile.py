@@ -1,6 +1,6 @@
 """Compiles every kernel that the real models launch, for each supported card, and checks the result. Needs no GPU.
 
-python -m benchmarks.gpu.compile [--cards 90 100] [--models V3.2/8 default] [--kernels]
+python -m gpu_checks.compile [--cards 90 100] [--models V3.2/8 default] [--kernels]
 """
 
 import argparse
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu.geometries import DEFAULT, REAL, SLICE, V4, Config
-from benchmarks.gpu.machine_code import MachineCode, read_machine_code
-from benchmarks.gpu.rank import Rank
-from benchmarks.gpu.tracing import Launch, TracingLauncher, build_launcher, compiling_for
+from gpu_checks.geometries import DEFAULT, REAL, SLICE, V4, Config
+from gpu_checks.machine_code import MachineCode, read_machine_code
+from gpu_checks.rank import Rank
+from gpu_checks.tracing import Launch, TracingLauncher, build_launcher, compiling_for
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import Batch

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.gpu.geometries import Config, write_config
 from benchmarks.gpu.timing import Figures
+from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.checkpoint.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.geometries import Config, write_config
+from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX
 from kvbaton.engine.checkpoint.loader import Region, WeightLoader, dummy_stored_tensor

@@ -1,7 +1,7 @@
 """Checks and times the GPU path, and writes JSON. The exit status is 1 if a check fails; speed never fails one.
 
-python -m benchmarks.gpu.check [--parts engines layers] [--output FILE]
-TRITON_INTERPRET=1 python -m benchmarks.gpu.check    # the same code at toy shapes, whose times mean nothing
+python -m gpu_checks.check [--parts engines layers] [--output FILE]
+TRITON_INTERPRET=1 python -m gpu_checks.check    # the same code at toy shapes, whose times mean nothing
 
 Each part has a process of its own, since one bad access spoils a CUDA context, and is stopped before ten minutes.
 """
@@ -23,11 +23,11 @@ from typing import Any
 import torch
 
 from benchmarks.gpu import layers
-from benchmarks.gpu.cases import Sizes, cases
-from benchmarks.gpu.engines import Steps
-from benchmarks.gpu.geometries import DEFAULT, FP8_WEIGHTS, REAL, SLICE, TINY, V4_SLICE, V4_TINY
 from benchmarks.gpu.kernels import check_kernel
 from benchmarks.gpu.timing import DEVICE, Figures, ceilings
+from gpu_checks.cases import Sizes, cases
+from gpu_checks.engines import Steps
+from gpu_checks.geometries import DEFAULT, FP8_WEIGHTS, REAL, SLICE, TINY, V4_SLICE, V4_TINY
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.triton.backend import TritonOps, open_launcher
 from kvbaton.kernels.triton.common import INTERPRETED, triton
