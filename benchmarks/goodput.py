@@ -1,4 +1,4 @@
-"""Goodput against arrival rate, disaggregated and colocated on the same cores. Draws `docs/goodput.png`."""
+"""Goodput against arrival rate, disaggregated and colocated on the same cores. SamplingInputs `docs/goodput.png`."""
 
 from dataclasses import replace
 from functools import partial

@@ -8,7 +8,7 @@ from benchmarks.questions import QUESTIONS
 from benchmarks.servers import Peers, show
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.convert import default_model
 
 _NEW_TOKENS = 48
@@ -44,7 +44,7 @@ def host(peers: Peers) -> None:
             steps.clear()
             prompts = (list(QUESTIONS[i % len(QUESTIONS)].encode()[:16]) for i in range(streams))
             engine.generate(
-                (prompt, SamplingParams(_NEW_TOKENS, temperature=1, seed=i)) for i, prompt in enumerate(prompts)
+                (prompt, SequenceParams(_NEW_TOKENS, temperature=1, seed=i)) for i, prompt in enumerate(prompts)
             )
             whole, outside = (median(step[i] for step in steps if step[0] == streams) for i in (1, 2))
             show(f"Host work, {streams} at once, {drafts} drafts", f"{1000 * outside:.2f} ms of {1000 * whole:.1f}")

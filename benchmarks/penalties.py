@@ -17,12 +17,12 @@ from benchmarks.slice_model import SLICE
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 
 _CONTEXTS = (1000, 100_000)
 _STEPS, _ROUNDS = 8, 15
-_PENALTIES = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.3)
+_PENALTIES = SequenceParams(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.3)
 
 
 def _runner() -> ModelRunner:
@@ -41,7 +41,7 @@ def _runner() -> ModelRunner:
 
 class _Case(NamedTuple):
     context: int
-    params: SamplingParams
+    params: SequenceParams
 
 
 def penalties(peers: Peers) -> None:
@@ -72,7 +72,7 @@ def penalties(peers: Peers) -> None:
     for name in "process", "sample":
         setattr(runner.sampler, name, partial(timed, getattr(runner.sampler, name)))
     cases = {f"{context}": _Case(context, _PENALTIES) for context in _CONTEXTS}
-    cases |= {f"{context}, none": _Case(context, SamplingParams()) for context in _CONTEXTS}
+    cases |= {f"{context}, none": _Case(context, SequenceParams()) for context in _CONTEXTS}
     short, long = map(str, _CONTEXTS)
     report("Sampling with penalties", "microseconds a token", in_turn(microseconds, cases, _ROUNDS), (long, short))
     torch.set_num_threads(torch_threads)

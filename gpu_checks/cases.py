@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
-from kvbaton.kernels.ops import DeviceOps, Draws, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import DeviceOps, NormParams, Rotation, Routing, Rows, SamplingInputs, Scaled
 from kvbaton.kernels.quantization import quantize_fp8
 from kvbaton.rounding import cdiv
 
@@ -128,7 +128,7 @@ def _rowwise(c: DeepseekV32Config, rows: int, has_fp8: bool) -> Iterator[Case]:
 
     def store(ops: Any, x: Tensor, slots: Tensor, weight: Tensor, table: Tensor, field: Tensor) -> Tensor:
         rotation = Rotation(slots, table, c.model_type == "glm_moe_dsa")
-        ops.store(field, slots, x, Norming(weight, 1e-6, weight), rotation)
+        ops.store(field, slots, x, NormParams(weight, 1e-6, weight), rotation)
         return ops.read(field, slots)
 
     def store_fp8(ops: Any, x: Tensor, slots: Tensor, cache: Scaled) -> Tensor:
@@ -161,7 +161,9 @@ def _rowwise(c: DeepseekV32Config, rows: int, has_fp8: bool) -> Iterator[Case]:
     }
     for name, filters in ways.items():
         batch = (x, torch.tensor([filters] * rows), counters)
-        yield Case(f"sampling, {name}", lambda ops, x, *draws: ops.sample(x, Draws(*draws)), batch, (), 0, x.nbytes)
+        yield Case(
+            f"sampling, {name}", lambda ops, x, *draws: ops.sample(x, SamplingInputs(*draws)), batch, (), 0, x.nbytes
+        )
     pool = torch.randint(256, (rows, _PAGE * c.num_hidden_layers * c.kv_lora_rank), dtype=torch.uint8)
     yield Case("page checksums", checksums, (slots,), (pool,), 0, pool.nbytes)
 

@@ -21,7 +21,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import Batch
 from kvbaton.kernels.cards import CARDS, Card
-from kvbaton.kernels.ops import Draws
+from kvbaton.kernels.ops import SamplingInputs
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import triton
 from kvbaton.rounding import cdiv
@@ -47,8 +47,10 @@ def _models() -> dict[str, Model]:
     v4_layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1}
     short |= {name: config | v4_layers for name, config in V4.items()}
     fp8 = {"kv_cache_dtype": "fp8_e4m3"}
-    degrees = {"V3.2": (1, 8, 16), "GLM-5": (1, 8), "V4-Flash": (1, 8), "V4-Pro": (8,)}
-    models = {f"{name}/{ranks}": Model(short[name], ranks, fp8) for name in degrees for ranks in degrees[name]}
+    parallel_sizes = {"V3.2": (1, 8, 16), "GLM-5": (1, 8), "V4-Flash": (1, 8), "V4-Pro": (8,)}
+    models = {
+        f"{name}/{ranks}": Model(short[name], ranks, fp8) for name in parallel_sizes for ranks in parallel_sizes[name]
+    }
     models["V3.2/8-bfloat16"] = Model(short["V3.2"] | {"quantization_config": None}, 8, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
 
@@ -100,7 +102,7 @@ def _step(rank: Rank, batch: Batch) -> None:
     hidden = model.mtp.forward(model.embed(batch), model.forward(batch), batch)
     model.logits(hidden, draft=True)
     logits = model.logits(hidden)
-    ops.sample(logits, Draws(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
+    ops.sample(logits, SamplingInputs(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
     ops.log_softmax(logits)
     ops.write(model.mtp.carry, batch.slots, hidden)
     ops.checksums(rank.pool.data, batch.slots)

@@ -21,7 +21,7 @@ from kvbaton.engine.checkpoint.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 
 
@@ -34,7 +34,7 @@ class Steps:
             self.page = max(self.page, self.config.DEFAULT_PAGE_SIZE)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
         self.pages = list(range(self.length // self.page + 2))
-        self.params = SamplingParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
+        self.params = SequenceParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
 
     def engine(self, **changes: Any) -> Engine:
         """Its pool starts as NaN, so that a read of anything unwritten shows."""
@@ -63,7 +63,7 @@ class Steps:
         engine.runner.step([ScheduledSequence("", self.tokens, pages or self.pages, start=0, stop=self.length - 1)])
         engine.runner.finish_steps()
 
-    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SamplingParams) -> StepResult:
+    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SequenceParams) -> StepResult:
         """Always the same step, so it may be repeated."""
         seq = ScheduledSequence("", list(self.tokens), pages, start=self.length - 1, stop=self.length, samples=True)
         engine.runner.step([seq._replace(num_drafts=depth, prompt_length=self.length, params=params)])
@@ -161,7 +161,7 @@ class Steps:
         save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
         model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(self.device)
         engine, ids = self.engine(), torch.tensor([self.tokens], device=self.device)
-        (answer,) = engine.generate([(self.tokens, SamplingParams(max_tokens=0, prompt_logprobs=0))])
+        (answer,) = engine.generate([(self.tokens, SequenceParams(max_tokens=0, prompt_logprobs=0))])
         out = model(ids[:, :-1], use_cache=True)
         expected = out.logits[0].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
         error = (torch.tensor([logprob.value for logprob in answer.logprobs]) - expected).abs().median().item()
@@ -172,7 +172,7 @@ class Steps:
         self._prefill(engine)
 
         def ours(depth: int) -> float:
-            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SamplingParams(max_tokens=9)))
+            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SequenceParams(max_tokens=9)))
 
         steps = {"step, ms": ours(0), "with drafts, ms": ours(self.depth), "transformers' step, ms": theirs}
         return {"logprob error": error, **steps}

@@ -22,7 +22,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
 from kvbaton.engine.runner.warm_up import capture_graphs
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.kernels.cards import CARDS
 from kvbaton.kernels.triton.backend import TritonOps
@@ -78,7 +78,7 @@ def idle_runner(max_running: int, context: int) -> tuple[ModelRunner, IdleLaunch
     return runner, launch
 
 
-def decoding(count: int, length: int, params: SamplingParams, num_drafts: int = _DRAFTS) -> list[ScheduledSequence]:
+def decoding(count: int, length: int, params: SequenceParams, num_drafts: int = _DRAFTS) -> list[ScheduledSequence]:
     def one(id: str) -> ScheduledSequence:
         seq = ScheduledSequence(id, [0] * length, [0] * (length // _PAGE + 8), length - 1, length, samples=True)
         return seq._replace(num_drafts=num_drafts, prompt_length=length, params=params)
@@ -89,7 +89,7 @@ def decoding(count: int, length: int, params: SamplingParams, num_drafts: int = 
 def step_milliseconds(count: int, length: int) -> tuple[float, float]:
     """The leader encodes each step, and a follower decodes and runs it. Also, until the device gets its first graph."""
     (runner, launch), times = idle_runner(count, 2 * length), []
-    sequences = decoding(count, length, SamplingParams(999, temperature=1))
+    sequences = decoding(count, length, SequenceParams(999, temperature=1))
     encoder, decoder = StepEncoder(), StepDecoder()
     for _ in range(100):
         began, launch.first_replay = time.perf_counter(), 0.0

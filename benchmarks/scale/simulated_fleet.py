@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol import messages
@@ -80,7 +80,7 @@ class Fleet:
 
         for index, request in enumerate(requests):
             prompt = rng.choices(range(1, 50_000), k=request.prompt_tokens)
-            seq = RoutedSequence(prompt, SamplingParams(request.answer_tokens), "", partial(deliver, index))
+            seq = RoutedSequence(prompt, SequenceParams(request.answer_tokens), "", partial(deliver, index))
             self._later(request.arrival, partial(self._dispatcher.submit, seq))
         self._tick()
         while unfinished:

@@ -48,7 +48,7 @@ class SimulatedWorker:
                 case {"type": "Describe"}:
                     self._send(_description())
                 case {"type": "Poll"}:
-                    self._send(messages.Report(False, [], {}, root_keys=[_WEIGHTS.root_key], role=self._role))
+                    self._send(messages.Report(False, [], {}, weights_ids=[_WEIGHTS.weights_id], role=self._role))
                 case {"type": "Submit", "choices": choices}:
                     self.next_serials |= {choice["id"]: 0 for choice in choices}
 

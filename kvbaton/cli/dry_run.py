@@ -17,22 +17,22 @@ def dry_run(options: ServerOptions) -> str:
         memory = free_host_memory() // config.num_local_ranks
     pool_tokens = config.num_pool_pages(memory) * config.page_size
     token_bytes = config.layout.page_bytes / config.page_size
-    degrees, ranks = config.degrees, config.degrees.num_ranks
+    parallel_sizes, ranks = config.parallel_sizes, config.parallel_sizes.num_ranks
     rank_bytes = max(len(config.layout.bytes_of(stage)) for stage in config.stages) / config.page_size
-    handed_bytes = degrees.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
+    handed_bytes = parallel_sizes.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
     gbits_per_byte = options.prompt_rate * 8 / 1e9
-    shape = f"{ranks} (--tp-size {degrees.tp}, --dp-size {degrees.dp}, --pp-size {degrees.pp})"
+    shape = f"{ranks} (--tp-size {parallel_sizes.tp}, --dp-size {parallel_sizes.dp}, --pp-size {parallel_sizes.pp})"
     lines = {
         "ranks": f"{shape}, with {memory / 1e9:.1f} GB each",
         "layers per stage": ", ".join(str(len(stage.layers)) for stage in config.stages),
         "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB at most",
         "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
-        "pool capacity": f"{degrees.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
+        "pool capacity": f"{parallel_sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
         f"({pool_tokens * rank_bytes / 1e9:.2f} GB a rank), or {pool_tokens / config.context_length:.1f} full contexts",
-        "hand-off": f"{handed_bytes:,.0f} bytes a token into this worker, which is {degrees.tp} x its state",
-        "link speed": f"{gbits_per_byte * rank_bytes / degrees.dp:.2f} Gbit/s into each decode rank, at "
+        "hand-off": f"{handed_bytes:,.0f} bytes a token into this worker, which is {parallel_sizes.tp} x its state",
+        "link speed": f"{gbits_per_byte * rank_bytes / parallel_sizes.dp:.2f} Gbit/s into each decode rank, at "
         f"{options.prompt_rate:,.0f} prompt tokens a second; {gbits_per_byte * handed_bytes:.2f} in all",
     }
-    if degrees.pp == 1:
+    if parallel_sizes.pp == 1:
         del lines["layers per stage"]
     return "\n".join(f"{name:18}{value}" for name, value in lines.items())

@@ -49,12 +49,12 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     """Divides this host's cores, memory and GPUs among the workers. Decode workers get the cores that are left over."""
     options = with_one_host_transport(options)
     roles = options.worker_roles
-    degrees = {role: options.for_role(role).degrees for role in roles}
-    options = replace(options, tp_slices=options.tp_slices or math.lcm(*(each.tp for each in degrees.values())))
-    all_ranks = sum(degrees[role].num_ranks for role in roles)
+    parallel_sizes = {role: options.for_role(role).parallel_sizes for role in roles}
+    options = replace(options, tp_slices=options.tp_slices or math.lcm(*(each.tp for each in parallel_sizes.values())))
+    all_ranks = sum(parallel_sizes[role].num_ranks for role in roles)
     shares = share_devices(options.device, all_ranks)
     memory = min(share.memory for share in shares)
-    configs = {role: EngineConfig(options.for_role(role)) for role in degrees}
+    configs = {role: EngineConfig(options.for_role(role)) for role in parallel_sizes}
     num_pages = {role: config.num_pool_pages(memory) for role, config in configs.items()}
     # Workers load an update at the same moment, so none can tell alone whether the memory that it sees is its own.
     fits_twice = all(
@@ -66,7 +66,7 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
     cores_per_rank, spare_cores = divmod(num_cores(), all_ranks)
     workers = []
     for role in roles:
-        num_ranks = degrees[role].num_ranks
+        num_ranks = parallel_sizes[role].num_ranks
         own_shares, shares = shares[:num_ranks], shares[num_ranks:]
         gpus = [share.gpu for share in own_shares if share.gpu]
         if len(set(gpus)) < len(gpus):

@@ -88,7 +88,7 @@ def _worker(options: ServerOptions) -> int:
     check_before_download([options])
     rank, options = start_ranks(options)
     loop = asyncio.new_event_loop()  # not asyncio.run, which would put Ctrl-C off until the model had loaded
-    if not options.degrees.is_leader(rank):
+    if not options.parallel_sizes.is_leader(rank):
         from kvbaton.server.worker.ranks.follower import run_follower
 
         loop.run_until_complete(run_follower(options, rank))

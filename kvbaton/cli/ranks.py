@@ -28,8 +28,8 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
     if options.tp_size == 1:  # it takes up the ranks that the other degrees leave
         num_groups = 1 if options.enable_dp_attention else options.dp_size
         options = replace(options, tp_size=max(1, world_size // (num_groups * options.pp_size)))
-    if options.degrees.num_ranks != world_size:
-        raise ValueError(f"{_DEGREES} make {options.degrees.num_ranks} ranks, but WORLD_SIZE is {world_size}")
+    if options.parallel_sizes.num_ranks != world_size:
+        raise ValueError(f"{_DEGREES} make {options.parallel_sizes.num_ranks} ranks, but WORLD_SIZE is {world_size}")
     env[_RANK_VARIABLE] = env["RANK"]
     env[rendezvous.URL_VARIABLE] = "env://"
     return replace(
@@ -41,7 +41,7 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
 
 def start_ranks(options: ServerOptions) -> tuple[int, ServerOptions]:
     """Returns this process's rank, and its options. The first rank on each host starts the others there."""
-    num_ranks = options.degrees.num_ranks
+    num_ranks = options.parallel_sizes.num_ranks
     ranks_per_host, uneven = divmod(num_ranks, options.nnodes)
     if uneven:
         valid = ", ".join(map(str, divisors(num_ranks)))

@@ -44,17 +44,17 @@ class EngineConfig:
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
         self.product_dtype = self._choose_product_dtype()
         self.context_length = self._choose_context_length()
-        self.degrees = options.degrees
+        self.parallel_sizes = options.parallel_sizes
         self.num_shards = self._choose_num_shards()
         self._check_num_groups()
         self.stages = self._choose_stages()
-        self.num_local_ranks = max(1, self.degrees.num_ranks // options.nnodes)
+        self.num_local_ranks = max(1, self.parallel_sizes.num_ranks // options.nnodes)
         models = [checkpoint.config for checkpoint in self.checkpoints.values()]
         least_page_size = _LEAST_GPU_PAGE_SIZE if options.device == "cuda" else 1
         self.page_size = options.page_size or max(least_page_size, *(model.DEFAULT_PAGE_SIZE for model in models))
         self.chunk_size = options.chunked_prefill_size or DEFAULT_CHUNK_SIZES[options.device]
         # Stages have several steps in flight already, and groups wait for the device in every layer.
-        self.overlaps_steps = self.backend == "triton" and self.degrees.pp == self.degrees.dp == 1
+        self.overlaps_steps = self.backend == "triton" and self.parallel_sizes.pp == self.parallel_sizes.dp == 1
         self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
         self.batch_columns = list(dict.fromkeys(c for model in models for c in model.batch_columns(self.page_size)))
         page_fields = {
@@ -134,7 +134,7 @@ class EngineConfig:
         return length
 
     def _choose_num_shards(self) -> int:
-        tp_size = self.degrees.tp
+        tp_size = self.parallel_sizes.tp
         num_shards = self.options.tp_slices or tp_size
         valid = divisors(math.gcd(*self.model.sharded_sizes()))
         for flag, value in (("--tp-size", tp_size), ("--tp-slices", num_shards)):
@@ -146,7 +146,7 @@ class EngineConfig:
 
     def _check_num_groups(self) -> None:
         """Each rank gets at least one expert. They need not divide evenly."""
-        tp_size, dp_size, _ = self.degrees
+        tp_size, dp_size, _ = self.parallel_sizes
         if dp_size == 1:
             return
         if not self.model.routed_experts.layers:
@@ -159,9 +159,11 @@ class EngineConfig:
 
     def _choose_stages(self) -> list[Stage]:
         num_layers = self.model.num_hidden_layers
-        if self.degrees.pp > num_layers:
-            raise ValueError(f"--pp-size {self.degrees.pp} leaves a stage without layers; 1 to {num_layers} work")
-        return split_layers(num_layers, self.degrees.pp)
+        if self.parallel_sizes.pp > num_layers:
+            raise ValueError(
+                f"--pp-size {self.parallel_sizes.pp} leaves a stage without layers; 1 to {num_layers} work"
+            )
+        return split_layers(num_layers, self.parallel_sizes.pp)
 
     @property
     def fixed_draft_depth(self) -> int | None:
@@ -190,7 +192,11 @@ class EngineConfig:
             copies = tensor.copies * stage.has(tensor.layer)
             if tensor.is_embedding:  # its other copies are heads
                 copies = self.model.embeds_on(stage) + (tensor.copies - 1) * stage.is_last
-            return copies / (self.degrees.tp if tensor.sharded else 1) / (self.degrees.dp if tensor.is_expert else 1)
+            return (
+                copies
+                / (self.parallel_sizes.tp if tensor.sharded else 1)
+                / (self.parallel_sizes.dp if tensor.is_expert else 1)
+            )
 
         return self._count_bytes(checkpoint, share)
 

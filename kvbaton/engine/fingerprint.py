@@ -46,5 +46,5 @@ def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, Load
     return fingerprint
 
 
-def root_key(fingerprint: Fingerprint) -> bytes:
+def weights_id(fingerprint: Fingerprint) -> bytes:
     return digest(json.dumps(fingerprint, sort_keys=True).encode())

@@ -11,18 +11,18 @@ from torch import Tensor
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint
 from kvbaton.engine.checkpoint.loader import weights_digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download
 from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.runner.weight_sets import return_freed_memory
 from kvbaton.engine.sampling.grammar import ConvertVocabulary
 from kvbaton.engine.scheduler.scheduler import Scheduler, StepOutcome
-from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams, Sequence
+from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, Sequence, SequenceParams
 
 log = logging.getLogger(__name__)
 
-Requests = Iterable[tuple[list[int], SamplingParams]]
+Requests = Iterable[tuple[list[int], SequenceParams]]
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Answer:
     index: int
     counts: Counts
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # the prompt's first, if they were asked for
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # the prompt's first, if they were asked for
     drafts: list[list[int]] = field(default_factory=list)  # one run per step
     hidden: list[Tensor] = field(default_factory=list)  # one piece per step, if they were asked for
     finish_reason: str | None = None
@@ -91,10 +91,10 @@ class Engine:
             self.step()
 
     def add(
-        self, prompt: list[int], params: SamplingParams, salt: str = "", group: str = "", private: bool = False
+        self, prompt: list[int], params: SequenceParams, salt: str = "", group: str = "", private: bool = False
     ) -> Sequence:
         """The caller steps until it has finished, and then removes it from the scheduler."""
-        key = root_key(self.runner.newest.fingerprint)
+        key = weights_id(self.runner.newest.fingerprint)
         seq = self.scheduler.new_sequence(next(self._ids), list(prompt), len(prompt), params, key, salt, private)
         seq.group = group
         self.scheduler.add(seq)

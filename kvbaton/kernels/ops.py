@@ -33,7 +33,7 @@ class Scaled(NamedTuple):
 Cache: TypeAlias = "Tensor | Scaled"
 
 
-class Norming(NamedTuple):
+class NormParams(NamedTuple):
     weight: Tensor
     eps: float
     bias: Tensor | None = None
@@ -45,13 +45,13 @@ class Rotation(NamedTuple):
     interleaved: bool
 
 
-class Store(NamedTuple):
+class CacheWrite(NamedTuple):
     """The arguments of `Ops.store`."""
 
     cache: Cache
     slots: Tensor
     x: Tensor
-    norming: Norming | None
+    norming: NormParams | None
     rotation: Rotation | None
 
 
@@ -112,7 +112,7 @@ class ExpertTable(NamedTuple):
     experts: Tensor  # int32 [vocabulary, experts_per_token], each line in ascending order
 
 
-class Draws(NamedTuple):
+class SamplingInputs(NamedTuple):
     """How to sample each row."""
 
     filters: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
@@ -180,7 +180,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """RMS norm of the last of two or three dimensions; with a bias, layer norm."""
 
-    def norm_for(self, x: Tensor, norming: Norming, matrix: Matrix, stores: Sequence[Store] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         """`norm` of rows that go on to that matrix and must not be changed, and those stores of the same tokens."""
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
@@ -192,7 +192,9 @@ class Ops(Protocol):
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         """Store rows, rounded to the field's type. A negative slot is skipped."""
 
-    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+    def store(
+        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+    ) -> None:
         """`norm`, then `rope` on as many leading columns as the table has, then `write`. May overwrite `x`."""
 
     def select(
@@ -256,7 +258,7 @@ class Ops(Protocol):
         sums, with one by its row sums between each two (Sinkhorn). Every sum has `eps` added.
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties.
 
         A row with NaN or infinity still gets one of its tokens, since a draft is fed back before the host sees it.

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from kvbaton.kernels.ops import (
     Cache,
-    Draws,
     Entries,
     ExpertTable,
-    Norming,
+    NormParams,
     Rotation,
     Routing,
     Rows,
+    SamplingInputs,
     Scaled,
     Snapshots,
     Window,
@@ -212,7 +212,9 @@ class ReferenceOps(UnfusedOps):
         used = slots[slots >= 0]
         field[used // field.shape[1], used % field.shape[1]] = x[slots >= 0].to(field.dtype)
 
-    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+    def store(
+        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+    ) -> None:
         x = self.norm(x, *norming) if norming else x
         if rotation:
             self.rope(x[:, None, : rotation.table.shape[1]], *rotation)
@@ -308,7 +310,7 @@ class ReferenceOps(UnfusedOps):
             out.append(2 * gates[:count, None].sigmoid() * added + torch.from_numpy(mix).T @ row)
         return torch.stack(out).float()
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         out = []
         for row, (temperature, top_k, top_p, min_p), (seed, position) in zip(
             logits.double(), draws.filters.tolist(), draws.counters.tolist(), strict=True

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Matrix, Norming, Ops, Rotation, Store
+from kvbaton.kernels.ops import CacheWrite, Matrix, NormParams, Ops, Rotation
 
 
 class UnfusedOps(Ops):
@@ -18,7 +18,7 @@ class UnfusedOps(Ops):
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         """For rows of `[gate, up]`."""
 
-    def norm_for(self, x: Tensor, norming: Norming, matrix: Matrix, stores: Sequence[Store] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         for store in stores:
             self.store(*store)
         return self.norm(x, *norming)

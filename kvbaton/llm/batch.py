@@ -98,7 +98,7 @@ class _Run:
         for other in others:
             id, choice = f"{first.id}/{other.choice.index}", other.choice
             seq = self._engine.scheduler.new_sequence(
-                id, choice.prompt, len(choice.prompt), choice.params, first.root_key, salt, sibling=first
+                id, choice.prompt, len(choice.prompt), choice.params, first.weights_id, salt, sibling=first
             )
             seq.group, seq.num_scored = first.group, first.num_scored
             self._engine.scheduler.add(seq)

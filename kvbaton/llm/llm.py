@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from kvbaton.cli.flags import OptionReader, flag_name
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
-from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.llm.batch import check_grammars, run_requests
@@ -56,8 +56,10 @@ def _read_options(flags: dict[str, Any]) -> ServerOptions:
     for field in fields(options):
         if field.name not in _FLAGS and getattr(options, field.name) != getattr(ambient, field.name):
             raise ValueError(f"{field.name} is for `kvbaton serve`, and LLM runs in this process alone")
-    if (degrees := options.degrees).num_ranks > 1:
-        raise ValueError(f"LLM has one rank; tp_slices={degrees.tp} gives the bits of {degrees.num_ranks}")
+    if (parallel_sizes := options.parallel_sizes).num_ranks > 1:
+        raise ValueError(
+            f"LLM has one rank; tp_slices={parallel_sizes.tp} gives the bits of {parallel_sizes.num_ranks}"
+        )
     if options.model_path is None:
         default_model.prepare()
         return replace(options, model_path=str(default_model.folder()))
@@ -206,7 +208,7 @@ class LLM:
         with self._turn:
             if not self._engine.runner.weights:
                 raise RuntimeError("an update failed in place, so there are no weights until another succeeds")
-            weights = WeightGeneration(self._version, root_key=root_key(self._engine.runner.newest.fingerprint))
+            weights = WeightGeneration(self._version, weights_id=weights_id(self._engine.runner.newest.fingerprint))
             answers = run_requests(self._engine, requests, use_tqdm)
         replies = []
         for request, choices in zip(requests, answers, strict=True):

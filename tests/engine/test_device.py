@@ -12,7 +12,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.scheduler import Scheduler
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.cpu.backend import CpuOps
 from tests.support import tiny
 
@@ -23,7 +23,7 @@ LETTERS = json.dumps({"grammars": [{"lark_grammar": "start: /[a-z]{40}/"}]})
 
 def requests(**settings):
     return [
-        (tiny.prompt(15 + 7 * n), SamplingParams(max_tokens=30, temperature=n % 2, seed=n, **settings))
+        (tiny.prompt(15 + 7 * n), SequenceParams(max_tokens=30, temperature=n % 2, seed=n, **settings))
         for n in range(5)
     ]
 
@@ -106,11 +106,11 @@ def test_a_grammar_waits_once_more_if_there_are_drafts(checkpoints, depth, most_
 def test_the_triton_backend_reads_once_a_step_and_captures_nothing_after_its_start():
     (runner, launch), rng = idle_runner(max_running=150, context=300), random.Random(0)
     at_start = launch.num_captures
-    params = SamplingParams(50, temperature=1, top_p=0.9, processed_logprobs=True, **PROCESSED)
+    params = SequenceParams(50, temperature=1, top_p=0.9, processed_logprobs=True, **PROCESSED)
     runner.step(decoding(1, 5, params))
     for count, length, depth in (150, 200, 3), *((rng.randint(1, 150), rng.choice([3, 99]), n % 4) for n in range(8)):
         with HostReads() as reads:
-            runner.step(decoding(count, length, params if count < 60 else SamplingParams(), depth))
+            runner.step(decoding(count, length, params if count < 60 else SequenceParams(), depth))
         assert reads.count == 1
     assert launch.num_captures == at_start
     assert runner.newest.batch_runner._recorded.cache_info().hits == 1 + 3 + 4 + 2 * (1 + 2 + 3 + 4)  # none was eager

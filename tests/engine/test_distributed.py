@@ -6,16 +6,20 @@ import torch
 
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
-from kvbaton.engine.distributed.parallel_sizes import Degrees, split_layers
+from kvbaton.engine.distributed.parallel_sizes import ParallelSizes, split_layers
 
 
 def test_ranks_stand_as_the_device_mesh_has_them():
-    degrees = Degrees(tp=2, dp=3, pp=4)
+    parallel_sizes = ParallelSizes(tp=2, dp=3, pp=4)
     mesh = torch.arange(24).view(4, 3, 2)
     for rank in range(24):
-        stage, group, tp_rank = degrees.place_of(rank)
+        stage, group, tp_rank = parallel_sizes.place_of(rank)
         assert mesh[3 - stage, group, tp_rank] == rank
-    assert [degrees.ranks_of(group)[0] for group in range(3)] == list(filter(degrees.is_leader, range(24))) == [0, 2, 4]
+    assert (
+        [parallel_sizes.ranks_of(group)[0] for group in range(3)]
+        == list(filter(parallel_sizes.is_leader, range(24)))
+        == [0, 2, 4]
+    )
     assert [len(stage.layers) for stage in split_layers(61, 8)] == [8] * 5 + [7] * 3
 
 

@@ -12,10 +12,10 @@ from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import ROOT, tiny
 
-GREEDY = SamplingParams(max_tokens=30, logprobs=3)
+GREEDY = SequenceParams(max_tokens=30, logprobs=3)
 STYLES = [
     GREEDY,
     replace(GREEDY, temperature=1, seed=1),
@@ -119,7 +119,7 @@ def test_bfloat16_products_have_bits_of_their_own_on_every_path(checkpoints, var
 
     ours, theirs = (each.runner.first_fingerprint for each in (one_by_one, exact))
     assert [key for key in ours if ours[key] != theirs[key]] == ["kernel_backend"]
-    scoring = [(tiny.prompt(60), SamplingParams(0, prompt_logprobs=0))]
+    scoring = [(tiny.prompt(60), SequenceParams(0, prompt_logprobs=0))]
     ours, theirs = ([p.value for p in each.generate(scoring)[0].logprobs] for each in (one_by_one, exact))
     assert 0 < (torch.tensor(ours) - torch.tensor(theirs)).abs().median() < 0.05
 
@@ -132,11 +132,11 @@ def test_other_instruction_sets_give_the_same_bits(tmp_path, products):
     path = tiny.write_checkpoint(tmp_path / "model", "deepseek", index_n_heads=16)
     script = f"""
 from tests.support import tiny
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.cpu import index, panels
 engine = tiny.engine({path!r}, dtype="bfloat16", cpu_products={products!r})
 print(panels.PANEL, index.screens(16))
-print(engine.generate([(tiny.prompt(150), SamplingParams(20, temperature=1, logprobs=3))])[0].logprobs)
+print(engine.generate([(tiny.prompt(150), SequenceParams(20, temperature=1, logprobs=3))])[0].logprobs)
 """
 
     def run(**more):
@@ -150,9 +150,9 @@ print(engine.generate([(tiny.prompt(150), SamplingParams(20, temperature=1, logp
 
 def test_penalties_follow_their_definitions(checkpoints):
     prompt = tiny.prompt(20)
-    params = SamplingParams(40, repetition_penalty=1.3, frequency_penalty=-0.9, presence_penalty=0.6)
+    params = SequenceParams(40, repetition_penalty=1.3, frequency_penalty=-0.9, presence_penalty=0.6)
     engine = tiny.engine(checkpoints["plain"])
-    answer, plain = engine.generate([(prompt, params), (prompt, SamplingParams(40))])
+    answer, plain = engine.generate([(prompt, params), (prompt, SequenceParams(40))])
     tokens = torch.tensor([prompt + answer.tokens])
     model = AutoModelForCausalLM.from_pretrained(checkpoints["plain"], experts_implementation="eager")
     for n, logits in enumerate(model(tokens).logits[0, 19:-1].detach()):

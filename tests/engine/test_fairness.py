@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
 
 CHUNK, PAGE = 256, 16
@@ -19,7 +19,7 @@ class Loop:
 
     def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False):
         id = next(self.ids)
-        tokens, params = [*prefix, *[id] * length], None if prefill_only else SamplingParams(max_tokens)
+        tokens, params = [*prefix, *[id] * length], None if prefill_only else SequenceParams(max_tokens)
         seq = self.scheduler.new_sequence(str(id), tokens, len(tokens), params)
         seq.group = group
         self.scheduler.add(seq)

@@ -12,14 +12,14 @@ from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.engine.runner.step_deltas import SequenceDelta, StepDecoder, StepEncoder
 from kvbaton.engine.runner.summaries import SummaryCache
 from kvbaton.engine.sampling.penalties import TokenHistory
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.engine.speculative.drafters import NgramDrafter
 from tests.support import tiny
 
 CPU = torch.device("cpu")
 VOCABULARY = 70
-PENALTIES = SamplingParams(repetition_penalty=1.3, frequency_penalty=0.7, presence_penalty=-0.1)
+PENALTIES = SequenceParams(repetition_penalty=1.3, frequency_penalty=0.7, presence_penalty=-0.1)
 
 
 def random_steps(params=PENALTIES, count=300):
@@ -64,7 +64,7 @@ def penalize_from_scratch(logits, params, prompt, answer):
 
 
 @pytest.mark.parametrize(
-    "params", [PENALTIES, *(SamplingParams(repetition_penalty=penalty) for penalty in (0.7, 1e-300, 1e300))]
+    "params", [PENALTIES, *(SequenceParams(repetition_penalty=penalty) for penalty in (0.7, 1e-300, 1e300))]
 )
 def test_penalties_have_the_bits_of_a_count_from_scratch(params):
     histories, rng = SummaryCache(lambda seq: TokenHistory(seq, VOCABULARY, CPU)), random.Random(1)

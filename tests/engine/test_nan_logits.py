@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
 from tests.support import tiny
 
 BAD = 260  # in no prompt that `tiny` makes
-GREEDY = SamplingParams(max_tokens=12, logprobs=2)
+GREEDY = SequenceParams(max_tokens=12, logprobs=2)
 SHUNS_BAD = replace(GREEDY, logit_bias=((BAD, -100.0),))
 HEALTHY = [(tiny.prompt(9 + 7 * n), replace(SHUNS_BAD, temperature=n % 2, seed=n)) for n in range(3)]
 
@@ -54,7 +54,7 @@ def test_a_bad_embedding_fails_only_the_requests_that_meet_it(checkpoints, tmp_p
     doomed = [
         ([*tiny.prompt(20), BAD], GREEDY),
         ([1, BAD, 2, 3], replace(GREEDY, temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2, min_tokens=3)),
-        ([1, 2, BAD, 3], SamplingParams(max_tokens=0, prompt_logprobs=0)),
+        ([1, 2, BAD, 3], SequenceParams(max_tokens=0, prompt_logprobs=0)),
     ]
     answers = engine.generate(chain(*zip(doomed, HEALTHY, strict=True)), keep_going=True)
     assert [visible(answer) for answer in answers[::2]] == [([], [], "error", NAN_LOGITS_ERROR)] * 3

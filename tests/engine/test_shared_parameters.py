@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 
 
@@ -16,7 +16,7 @@ class CountsReads(tuple):
 
 def test_biases_and_allowed_tokens_are_read_once_for_all_choices_and_steps(checkpoints):
     allowed, bias = CountsReads(range(100, 120)), CountsReads([(119, 100.0), (101, 100.0), (5, 100.0)])
-    params = SamplingParams(max_tokens=10, temperature=5, allowed_token_ids=allowed, logit_bias=bias)
+    params = SequenceParams(max_tokens=10, temperature=5, allowed_token_ids=allowed, logit_bias=bias)
     requests = [(tiny.prompt(4), replace(params, seed=seed)) for seed in range(8)]
     answers = tiny.engine(checkpoints["deepseek"]).generate(requests)
     assert {token for answer in answers for token in answer.tokens} == {101, 119}

@@ -4,7 +4,7 @@ import pytest
 
 from kvbaton.engine.sampling.token_rules import has_spent_budget
 from kvbaton.engine.scheduler.scheduler import Scheduler
-from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
+from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
 from tests.support import tiny
 
 OPEN, CLOSE, CALL = 100, 101, 102
@@ -32,7 +32,7 @@ def test_drafts_that_stay_on_the_device_and_overlapping_steps_change_no_token(ch
     bias = tuple((token, 50.0) for token in range(4))
     rules = {"logit_bias": bias, "bad_words": ((0, 0), (1, 2, 1)), "temperature": 5, "max_tokens": 40}
     requests = [
-        (tiny.prompt(9), SamplingParams(seed=budget, thinking_budget=ThinkingBudget(budget, None, (CLOSE,)), **rules))
+        (tiny.prompt(9), SequenceParams(seed=budget, thinking_budget=ThinkingBudget(budget, None, (CLOSE,)), **rules))
         for budget in range(8)
     ]
     expected = tiny.engine(checkpoints["deepseek"], speculative_algorithm="none").generate(requests)

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.engine.models.deepseek_v4.test_checkpoints import WIDE, quantized
 from tests.support import tiny, tiny_v4
 
-REQUEST = [(tiny.prompt(20), SamplingParams(8, logprobs=0))]
+REQUEST = [(tiny.prompt(20), SequenceParams(8, logprobs=0))]
 
 
 def update(engine, path, in_place=False):

@@ -13,7 +13,7 @@ import torch
 
 from kvbaton.engine.distributed import group
 from kvbaton.kernels import load_backend, reference
-from kvbaton.kernels.ops import SCORINGS, Draws, Norming, Rotation, Routing, Rows, Store
+from kvbaton.kernels.ops import SCORINGS, CacheWrite, NormParams, Rotation, Routing, Rows, SamplingInputs
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8, quantize_int8
 from kvbaton.kernels.triton import paged as paged_ops
 from kvbaton.kernels.triton.tiling import num_parts
@@ -113,9 +113,9 @@ def test_fused_ops_give_the_bits_of_their_steps(kind, value_width):
         NARROW.join_heads(x, by_head, joint, NARROW.zero), NARROW.join_heads(x, by_head, joint, None).bfloat16()
     )
 
-    x, norming = torch.randn(19, 2 * value_width), Norming(torch.randn(2 * value_width), 1e-6)
+    x, norming = torch.randn(19, 2 * value_width), NormParams(torch.randn(2 * value_width), 1e-6)
     field, slots = torch.zeros(19, 1, 7), torch.arange(19).int().flip(0)
-    normed = NARROW.norm_for(x, norming, joint, [Store(field, slots, x[:, :7], None, None)])
+    normed = NARROW.norm_for(x, norming, joint, [CacheWrite(field, slots, x[:, :7], None, None)])
     assert torch.equal(normed, NARROW.norm(x, *norming)) and torch.equal(field[:, 0].flip(0), x[:, :7])
     assert torch.equal(NARROW.linear(normed[3:], joint), NARROW.linear(normed.clone(), joint)[3:])
 
@@ -157,11 +157,11 @@ class ThreadAxis:
 
 @cases(("num_shards", "degrees"), [(8, (2, 4, 8)), (12, (2, 3, 6))])
 @cases("gathered_bytes", [0, 1 << 20])
-def test_a_sum_has_the_same_bits_on_any_number_of_ranks(monkeypatch, num_shards, degrees, gathered_bytes):
+def test_a_sum_has_the_same_bits_on_any_number_of_ranks(monkeypatch, num_shards, parallel_sizes, gathered_bytes):
     monkeypatch.setattr(group, "_GATHERED_BYTES", gathered_bytes)
     parts, residual = torch.randn(num_shards, 5, 7).bfloat16(), torch.randn(5, 7)
     expected = NARROW.add_parts(parts.flatten(1), residual.flatten()).view(5, 7)
-    for size in 1, *degrees:
+    for size in 1, *parallel_sizes:
         sent, barrier = [None] * size, threading.Barrier(size, timeout=60)
         groups = [group.TensorParallelGroup(ThreadAxis(rank, sent, barrier), num_shards) for rank in range(size)]
         with ThreadPoolExecutor(size) as threads:
@@ -189,7 +189,7 @@ def test_rope_and_the_fused_store(rows, heads, pairs, interleaved):
         return out
 
     check(rotate, rows)
-    for norming in None, Norming(weight, 1e-6), Norming(weight, 1e-6, bias):
+    for norming in None, NormParams(weight, 1e-6), NormParams(weight, 1e-6, bias):
 
         def store(ops, r, norming=norming):
             field, slots = torch.zeros(5, 5, x.shape[2]), 24 - torch.arange(rows).int()[r]
@@ -395,12 +395,12 @@ def test_sampling(vocabulary, block, shortlist):
     logits = (torch.randn(10, vocabulary) * 16).round() / 8
     logits[:, 1::5] = -torch.inf
     counters = torch.stack([torch.randint(-(2**63), 2**63 - 1, (10,)), torch.arange(10)], 1)
-    check(lambda ops, r: ops.sample(logits[r], Draws(filters[r], counters[r])), 10, blocked)
+    check(lambda ops, r: ops.sample(logits[r], SamplingInputs(filters[r], counters[r])), 10, blocked)
     kept = (logits[1:] >= ops.lowest_kept(logits[1:], filters[1:])[:, None] for ops in (blocked, REFERENCE))
     assert torch.equal(*(each & logits[1:].isfinite() for each in kept))
     logits[:5], logits[5:8, 0], logits[8:, 0] = torch.nan, torch.nan, torch.inf
     with np.errstate(invalid="ignore"):
-        assert set(blocked.sample(logits, Draws(filters, counters)).tolist()) <= set(range(vocabulary))
+        assert set(blocked.sample(logits, SamplingInputs(filters, counters)).tolist()) <= set(range(vocabulary))
 
 
 def test_checksums():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.cpu import compiler
 from kvbaton.kernels.cpu.compiler import Compiler
 from tests.support import ROOT, tiny
@@ -74,7 +74,7 @@ def test_a_warm_up_leaves_no_kernel_for_a_request_to_load(tmp_path, monkeypatch)
     engine = tiny.engine(tiny.write_checkpoint(tmp_path, "plain", first_k_dense_replace=2), dtype="bfloat16")
     engine.runner.warm_up()
     monkeypatch.delattr(Compiler, "_load")
-    params = SamplingParams(max_tokens=9, temperature=1, prompt_logprobs=0)
+    params = SequenceParams(max_tokens=9, temperature=1, prompt_logprobs=0)
     answers = engine.generate((tiny.prompt(length), params) for length in (1, 5, 60))
     assert [len(answer.tokens) for answer in answers] == [9] * 3
 

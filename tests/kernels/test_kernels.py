@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.cpu.panels import SQUEEZES
-from kvbaton.kernels.ops import SCORINGS, Draws, ExpertTable, Norming, Rotation, Routing, Rows, Scaled
+from kvbaton.kernels.ops import SCORINGS, ExpertTable, NormParams, Rotation, Routing, Rows, SamplingInputs, Scaled
 from kvbaton.kernels.quantization import FP8, dequantize_fp4, quantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
 
@@ -179,7 +179,7 @@ def test_an_fp8_store_rounds_as_torch_does(backends):
 def test_a_store_norms_and_then_rotates_the_leading_columns(backends):
     x, weight, bias, table = torch.randn(3, 14), torch.randn(14), torch.randn(14), torch.randn(9, 6)
     slots, field = ints([2, 0, 1]), torch.zeros(1, 3, 14)
-    backends[1].store(field, slots, x.clone(), Norming(weight, 1e-6, bias), Rotation(slots + 4, table, False))
+    backends[1].store(field, slots, x.clone(), NormParams(weight, 1e-6, bias), Rotation(slots + 4, table, False))
     expected = REFERENCE.norm(x, weight, 1e-6, bias)
     REFERENCE.rope(expected[:, None, :6], slots + 4, table, False)
     torch.testing.assert_close(field[0, slots], expected)
@@ -335,7 +335,7 @@ def test_sampling(backends, vocabulary, temperature, top_k, top_p, min_p, seed):
     logits[:, 1::5] = -torch.inf
     filters = torch.tensor([[temperature, top_k, top_p, min_p]] * 30, dtype=torch.float32)
     counters = torch.tensor([[seed, position] for position in range(30)])
-    check(backends, lambda ops, r: ops.sample(logits[r], Draws(filters[r], counters[r])), 30)
+    check(backends, lambda ops, r: ops.sample(logits[r], SamplingInputs(filters[r], counters[r])), 30)
 
 
 def test_finite_rows(backends):
@@ -348,7 +348,7 @@ def test_samples_follow_the_softmax(backends):
     draws, logits = 40_000, torch.tensor([2.0, 1.0, 0.0, -1.0, -3.0])
     counters = torch.stack([torch.arange(draws) % 200, torch.arange(draws) // 200], 1)
     filters = torch.tensor([[0.8, 0, 1, 0]]).repeat(draws, 1)
-    counts = backends[1].sample(logits.repeat(draws, 1), Draws(filters, counters)).bincount(minlength=5)
+    counts = backends[1].sample(logits.repeat(draws, 1), SamplingInputs(filters, counters)).bincount(minlength=5)
     expected = (logits / 0.8).softmax(0) * draws
     assert ((counts - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees of freedom, p = 0.001
 

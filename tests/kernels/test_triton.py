@@ -60,8 +60,8 @@ def test_ranks_stages_and_groups_keep_one_ranks_bits_on_a_devices_pool(tmp_path)
     request, replies = body(10, 3), []
     options |= {"dtype": "bfloat16", "tp_slices": 2}
     several = {"prefill_pp_size": 2, "decode_dp_size": 2}, {"prefill_tp_size": 2, "decode_pp_size": 2}
-    for degrees in {"prefill_workers": 0}, *several:
-        with Served(tmp_path, *flags(options | degrees), env=INTERPRET) as server:
+    for parallel_sizes in {"prefill_workers": 0}, *several:
+        with Served(tmp_path, *flags(options | parallel_sizes), env=INTERPRET) as server:
             replies.append(server.complete(request))
     assert replies[0]["choices"] == replies[1]["choices"] == replies[2]["choices"]
     assert (replies[1]["stats"]["transferred_tokens"], replies[1]["stats"]["recomputed_tokens"]) == (9, 0)

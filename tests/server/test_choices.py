@@ -7,11 +7,11 @@ import msgspec
 import pytest
 
 from kvbaton import LLM
-from kvbaton import SamplingParams as LlmParams
+from kvbaton import SequenceParams as LlmParams
 from kvbaton.engine.cache import keys
 from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
@@ -95,18 +95,18 @@ class Pair:
 @pytest.mark.parametrize("groups", ["aaaa", "abcd"], ids=["one request", "four requests"])
 def test_a_long_prompt_is_sent_and_hashed_once_for_its_choices_and_a_short_request_passes_them(monkeypatch, groups):
     pair = Pair()
-    (warming,) = pair.submit(PROMPT, SamplingParams(1), n=1, group="warming")
+    (warming,) = pair.submit(PROMPT, SequenceParams(1), n=1, group="warming")
     pair.steps_until(lambda: warming.answer)
     once, pair.wire_bytes = pair.wire_bytes, Counter()
     hashes, digest = [], keys.digest
     monkeypatch.setattr(keys, "digest", lambda content: hashes.append(None) or digest(content))
 
-    choices = [seq for group in groups for seq in pair.submit(PROMPT, SamplingParams(24), n=128, group=group)]
+    choices = [seq for group in groups for seq in pair.submit(PROMPT, SequenceParams(24), n=128, group=group)]
     assert len(pair.cores["decode"].scheduler.running) <= 8  # each takes thousands of pages, so a few join each step
     pair.steps_until(lambda: len(pair.running_step) == MAX_RUNNING)
     streams = pair.cores["decode"].streams.values()
     assert len({id(stream.seq.tokens) for stream in streams}) <= 4 + MAX_RUNNING  # a choice that runs has its own
-    (short,) = pair.submit([1, 2, 3], SamplingParams(1), n=1, group="short")
+    (short,) = pair.submit([1, 2, 3], SequenceParams(1), n=1, group="short")
     assert pair.steps_until(lambda: short.answer) <= 3  # the running step, one in which a slot is freed, and its own
     pair.steps_until(lambda: not pair.dispatcher.sequences)
 
@@ -116,7 +116,7 @@ def test_a_long_prompt_is_sent_and_hashed_once_for_its_choices_and_a_short_reque
 
 
 def test_choices_share_their_parameters_on_the_wire_in_the_worker_and_on_its_other_ranks():
-    params = SamplingParams(4, allowed_token_ids=tuple(range(16_384)), logit_bias=tuple((n, 1.0) for n in range(4096)))
+    params = SequenceParams(4, allowed_token_ids=tuple(range(16_384)), logit_bias=tuple((n, 1.0) for n in range(4096)))
     size = len(msgspec.msgpack.encode(params))
     pair = Pair()
     choices = [seq for prompt in range(8) for seq in pair.submit([prompt] * 20, params, n=128, group="a")]

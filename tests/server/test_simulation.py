@@ -194,7 +194,7 @@ def test_a_live_writer_behind_a_firewall_keeps_its_pages(monkeypatch):
 
 
 def test_dropping_weights_that_another_group_runs_on_is_caught(monkeypatch):
-    monkeypatch.setattr(OtherGroups, "root_keys_in_use", property(lambda self: self._own_root_keys_in_use()))
+    monkeypatch.setattr(OtherGroups, "weights_ids_in_use", property(lambda self: self._own_weights_ids_in_use()))
     assert "its weights were dropped" in first_failure(GroupsWorld)
 
 

@@ -5,8 +5,8 @@ import pytest
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.state_file import StateFile
 
-FIRST = Ledger("deployment", 0, WeightGeneration(root_key=b"\xff\x00"))
-SECOND = FIRST.followed_by(WeightGeneration("v1", root_key=b"\x01"))
+FIRST = Ledger("deployment", 0, WeightGeneration(weights_id=b"\xff\x00"))
+SECOND = FIRST.followed_by(WeightGeneration("v1", weights_id=b"\x01"))
 
 
 def test_a_write_that_fails_is_logged_and_leaves_the_last_state_whole(tmp_path, caplog):

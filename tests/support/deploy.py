@@ -22,7 +22,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton.engine.distributed.parallel_sizes import Degrees
+from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
 from tests.support import ROOT, faults, forced, tiny
 
 # Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
@@ -183,9 +183,9 @@ class Role:
 class Ranks(list):
     """A worker's processes, rank 0 first."""
 
-    def __init__(self, roles, degrees):
+    def __init__(self, roles, parallel_sizes):
         super().__init__(roles)
-        self.leaders = [role for rank, role in enumerate(roles) if degrees.is_leader(rank)]
+        self.leaders = [role for rank, role in enumerate(roles) if parallel_sizes.is_leader(rank)]
 
     def set(self, **rules):
         for role in self:
@@ -220,9 +220,11 @@ class Cluster(Api):
 
     def add_ranks(self, role, **own):
         """A worker with each rank started as a host of its own. So all start quickly, and are watched and steered."""
-        degrees = Degrees(*(own.get(name, 1) for name in ("tp_size", "dp_size", "pp_size")))
-        own |= {"nnodes": degrees.num_ranks, "dist_init_addr": f"127.0.0.1:{free_port()}"}
-        return Ranks([self.add(role, **own, node_rank=rank) for rank in range(degrees.num_ranks)], degrees)
+        parallel_sizes = ParallelSizes(*(own.get(name, 1) for name in ("tp_size", "dp_size", "pp_size")))
+        own |= {"nnodes": parallel_sizes.num_ranks, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+        return Ranks(
+            [self.add(role, **own, node_rank=rank) for rank in range(parallel_sizes.num_ranks)], parallel_sizes
+        )
 
     def wait_for(self, *workers):
         def ready():

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvbaton.engine.runner.lookahead import Lookahead
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.bootstrap.registry import WorkerRegistry
@@ -37,14 +37,14 @@ def generation(weights, version=""):
     return WeightGeneration(version, {"protocol": "", "weights": str(weights)}, b"%d" % weights, origin=version)
 
 
-def states(tokens, root_key):
+def states(tokens, weights_id):
     """What each position's state must be: a pure function of the weights and the tokens up to it."""
-    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=int(root_key)))[1:]
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=int(weights_id)))[1:]
 
 
-def decode_step(tokens, depth, params, root_key):
+def decode_step(tokens, depth, params, weights_id):
     """A model that accepts about two drafts in three."""
-    state, drafts, sampled, agreeing = states(tokens, root_key)[-1], [], [], True
+    state, drafts, sampled, agreeing = states(tokens, weights_id)[-1], [], [], True
     for n in range(depth + 1):
         token = hash((state, params.seed)) % 23
         guess = token if hash((state, 1)) % 3 else token + 1
@@ -55,18 +55,18 @@ def decode_step(tokens, depth, params, root_key):
     return StepResult(drafts, sampled)
 
 
-def prompt_logprobs(tokens, root_key):
+def prompt_logprobs(tokens, weights_id):
     """Those of each token but the first, which follow from the state before it."""
-    return [Logprob(state, []) for state in states(tokens, root_key)[:-1]]
+    return [LogprobEntry(state, []) for state in states(tokens, weights_id)[:-1]]
 
 
 @lru_cache(64)
-def expected_answer(prompt, params, depth, root_key):
+def expected_answer(prompt, params, depth, weights_id):
     tokens, accepted = list(prompt), 0
     while (left := len(prompt) + params.max_tokens - len(tokens)) and (
         len(tokens) == len(prompt) or tokens[-1] != STOP
     ):
-        result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params, root_key)
+        result = decode_step(tokens, min(depth, left - 1) * (len(tokens) > 1), params, weights_id)
         tokens += result.tokens
         accepted += result.num_accepted
     return tokens, accepted
@@ -138,7 +138,7 @@ class Worker(Process):
         self.siblings = [self]  # the data-parallel groups of its worker
         self.ran_the_culprit, self.last_tried_id = False, None
         self.exit_by, self.joined, self.is_replaced = None, False, False
-        self.weights, self.fits_twice = {world.started_with.root_key}, rng.random() < 0.6
+        self.weights, self.fits_twice = {world.started_with.weights_id}, rng.random() < 0.6
         self.executors = {
             commands.Send: self.send,
             commands.RunStep: self.step,
@@ -149,13 +149,13 @@ class Worker(Process):
             commands.SavePages: self.save,
             commands.CheckWeights: self.check_weights,
             commands.LoadWeights: self.load_weights,
-            commands.DropWeights: lambda command: self.weights.remove(command.root_key),
+            commands.DropWeights: lambda command: self.weights.remove(command.weights_id),
             commands.RemoveOldCopies: lambda command: None,
         }
 
     def check_weights(self, command):
         """A path is the number of its weights. The bad ones are missing from some hosts, until they are current."""
-        is_needed = command.source.path.encode() == self.world.current.root_key and self.world.now > FAULTS_END
+        is_needed = command.source.path.encode() == self.world.current.weights_id and self.world.now > FAULTS_END
         is_missing = int(command.source.path) == BAD_WEIGHTS and self.role == "decode" and not is_needed
         event = (
             events.WeightsFailed("missing") if is_missing else events.WeightsChecked(command.source, self.fits_twice)
@@ -228,7 +228,7 @@ class Worker(Process):
             and self.allocator.num_held == len(pages) <= self.allocator.num_pages / 4
             and pages.issuperset(self.writers)
             and self.core.trials._floor.group is None
-            and (self.is_replaced or self.weights == {self.world.current.root_key})
+            and (self.is_replaced or self.weights == {self.world.current.weights_id})
         )
 
     def handle(self, event):
@@ -266,7 +266,7 @@ class Worker(Process):
         if any(seq.tokens[0] == POISON for seq in sequences):
             self.ran_the_culprit = True
             return self.die()
-        assert all(seq.root_key in self.weights for seq in sequences), "its weights were dropped"
+        assert all(seq.weights_id in self.weights for seq in sequences), "its weights were dropped"
         results = [self.compute(seq) for seq in sequences]
         if self.lookahead:
             results = self.lookahead.take_in(results)
@@ -276,7 +276,7 @@ class Worker(Process):
         self.handle(events.StepDone(results, 0.01, groups_are_busy))
 
     def compute(self, seq):
-        size, known = self.world.page_size, states(seq.tokens, seq.root_key)
+        size, known = self.world.page_size, states(seq.tokens, seq.weights_id)
         if seq.copy_from is not None:
             self.memory[seq.pages[seq.start // size]] = dict(self.memory[seq.copy_from])
             self.world.page_copies += 1
@@ -286,11 +286,11 @@ class Worker(Process):
                 assert page.get((field, position % size)) == known[position], f"{self.id}: read a wrong {field}"
         if seq.start:
             assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
-        result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.root_key) if seq.samples else StepResult()
+        result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.weights_id) if seq.samples else StepResult()
         if seq.score_from is not None:
-            result.logprobs = prompt_logprobs(seq.tokens, seq.root_key)[max(seq.start, seq.score_from) : seq.stop]
+            result.logprobs = prompt_logprobs(seq.tokens, seq.weights_id)[max(seq.start, seq.score_from) : seq.stop]
         written, committed = (
-            states(seq.tokens[: seq.stop] + result.drafts, seq.root_key),
+            states(seq.tokens[: seq.stop] + result.drafts, seq.weights_id),
             seq.stop + max(len(result.tokens) - 1, 0),
         )
         for position in range(seq.start, len(written)):

@@ -19,7 +19,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
@@ -196,7 +196,7 @@ class World:
         rid, scores = rng.choice(["a1", "a2", "b1", "b2"]), rng.choice([None, None, None, 0])
         pin, choices, routed = WeightsPin(), [], None
         for _ in range(n):
-            params = SamplingParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,), prompt_logprobs=scores)
+            params = SequenceParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,), prompt_logprobs=scores)
             routed = RoutedSequence(prompt, params, salt, None, group, pin, sibling=routed, rid=rid)
             routed.deliver = partial(self.check_output, routed, router, [])
             choices.append(routed)
@@ -221,12 +221,12 @@ class World:
     def check_output(self, routed, router, outputs, output):
         outputs.append(output)
         prompt, weights = routed.prompt, routed.pin.generation or self.started_with
-        tokens, accepted = expected_answer(tuple(prompt), routed.params, self.depth, weights.root_key)
+        tokens, accepted = expected_answer(tuple(prompt), routed.params, self.depth, weights.weights_id)
         received = prompt + [token for output in outputs for token in output.tokens]
         assert received == tokens[: len(received)], "a token was lost, repeated or changed"
         if output.tokens and routed.params.prompt_logprobs is not None:
             scores = [logprob for output in outputs for logprob in output.logprobs]
-            assert scores == prompt_logprobs(prompt, weights.root_key), "a prompt's logprob was lost or repeated"
+            assert scores == prompt_logprobs(prompt, weights.weights_id), "a prompt's logprob was lost or repeated"
         if output.error == WORKER_DEATHS_ERROR:
             self.culprits += prompt[0] == POISON
             assert prompt[0] == POISON or routed.id in self.unlucky_trials, "an innocent request was blamed"

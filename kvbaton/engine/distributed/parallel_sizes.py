@@ -12,7 +12,7 @@ class Place(NamedTuple):
     tp_rank: int
 
 
-class Degrees(NamedTuple):
+class ParallelSizes(NamedTuple):
     """Ranks are numbered stage by stage, so a host has whole stages where it can. With two of everything:
 
                        group 0    group 1

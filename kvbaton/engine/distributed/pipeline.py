@@ -16,7 +16,7 @@ _NUM_TENSORS = len(Activations._fields)
 _DTYPES = (torch.float32, torch.bfloat16, torch.int32)
 
 
-class Handed(NamedTuple):
+class IntermediateTensors(NamedTuple):
     """For one batch."""
 
     drafts: list[list[int]]
@@ -43,7 +43,7 @@ class StageRing:
                 work.wait()
         self._sending = []
 
-    def send(self, sequences: list[ScheduledSequence], handed: Handed) -> None:
+    def send(self, sequences: list[ScheduledSequence], handed: IntermediateTensors) -> None:
         tensors = handed.activations or [None] * _NUM_TENSORS
         header = [0 if tensor is None else tensor.shape[1] for tensor in tensors]
         header += [0 if tensor is None else _DTYPES.index(tensor.dtype) for tensor in tensors]
@@ -53,7 +53,7 @@ class StageRing:
             if tensor is not None:
                 self._send(tensor.contiguous())
 
-    def receive(self, sequences: list[ScheduledSequence]) -> Handed:
+    def receive(self, sequences: list[ScheduledSequence]) -> IntermediateTensors:
         size = 2 * _NUM_TENSORS + sum(seq.num_drafts for seq in sequences)
         header = iter(self._receive(torch.empty(size, dtype=torch.int64, device="cpu")).tolist())
         widths = list(islice(header, _NUM_TENSORS))
@@ -64,7 +64,7 @@ class StageRing:
             self._receive(torch.empty(num_rows, width, dtype=dtype, device=self._device)) if width else None
             for width, dtype in zip(widths, dtypes, strict=True)
         )
-        return Handed(drafts, None if hidden is None else Activations(hidden, selected, experts))
+        return IntermediateTensors(drafts, None if hidden is None else Activations(hidden, selected, experts))
 
     @reaching_ranks()
     def _send(self, tensor: Tensor) -> None:

@@ -12,7 +12,7 @@ from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.models.layers.mla import Indexer
 from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection
 from kvbaton.engine.models.mla_model import MlaBuilder
-from kvbaton.kernels.ops import Norming
+from kvbaton.kernels.ops import NormParams
 
 _KEY_NORM_EPS = 1e-6  # in every implementation, whatever the config says
 
@@ -33,7 +33,7 @@ class _Builder(MlaBuilder):
             topk=config.index_topk,
             query=weights.linear(f"{prefix}.wq_b"),
             head_weights=weights.linear(f"{prefix}.weights_proj"),
-            key_norm=Norming(norm_weight, _KEY_NORM_EPS, norm_bias),
+            key_norm=NormParams(norm_weight, _KEY_NORM_EPS, norm_bias),
             rotations=self.rotations,
             interleaved=config.indexer_rope_interleave,
             key_cache=self.fields.with_scales(f"{layer}.index"),

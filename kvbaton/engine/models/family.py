@@ -129,7 +129,7 @@ class MtpLayer(Protocol):
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         """The hidden state that predicts the next token, from each token and the hidden state before it."""
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         """In place of `forward`, when only other data-parallel groups have rows."""
 
 
@@ -152,7 +152,7 @@ class Model(Protocol):
     def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
         """To final hidden states, from the tokens or the stage before. Writes the MTP rows too, drafting or not."""
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         """In place of a pass, when only other data-parallel groups have rows: runs this rank's experts for them."""
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from kvbaton.engine.models.family import Activations
 from kvbaton.engine.models.layers.decoder import DecoderLayer, MtpDecoderLayer
 from kvbaton.engine.models.layers.mla import Indexer, MlaAttention, MlaHeads
-from kvbaton.engine.models.layers.mlp import DenseMlp, ExpertStack, Mlp, Moe, Router
+from kvbaton.engine.models.layers.mlp import DenseMlp, ExpertStack, Mlp, Moe, MoeRouter
 from kvbaton.engine.models.layers.norm import RMSNorm
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
-from kvbaton.kernels.ops import Norming
+from kvbaton.kernels.ops import NormParams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,7 +83,7 @@ class MlaBuilder:
             rope_dim=config.qk_rope_head_dim,
             down=weights.linear(*down_modules),
             q_norm=self.norm(f"{prefix}.q_a_layernorm", eps) if config.q_lora_rank else None,
-            latent_norm=Norming(weights.float32(f"{prefix}.kv_a_layernorm.weight"), eps),
+            latent_norm=NormParams(weights.float32(f"{prefix}.kv_a_layernorm.weight"), eps),
             heads=weights.group.shard(lambda shard: self._heads(prefix, shard)),
             indexer=indexer,
             rotations=self.rotations,
@@ -121,7 +121,7 @@ class MlaBuilder:
 
     def _moe(self, layer: int, prefix: str) -> Moe:
         config, weights = self.config, self.weights
-        router = Router(
+        router = MoeRouter(
             ops=weights.ops,
             routing=config.routing,
             gate=weights.ops.pack(weights.float32(f"{prefix}.gate.weight")),  # rounding it would change the experts
@@ -170,9 +170,9 @@ class MlaModel:
             self.mtp.store(self.embed(batch) if received else inputs.hidden, hidden, batch)
         return hidden
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         for layer in self.layers.values():
-            layer.mlp.serve_other_groups()
+            layer.mlp.run_idle_pass()
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
         return self.output_head(hidden, draft)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.runner.columns import SKIP, Column, Placement
+from kvbaton.engine.runner.columns import SKIP, Column, RowLayout
 from kvbaton.engine.runner.device import InputBuffer, SampledTokens
 from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.kernels.ops import Ops, Rows
@@ -158,7 +158,7 @@ class BatchRunner:
         lengths = [len(seq.tokens) for seq in sequences]
         lengths[-1] += num_padding
         _, slots, _, _, positions, _, *extras = self._columns.host[:, :num_rows]
-        placement = Placement(page_size, positions, slots, *np.repeat(spans, lengths, axis=0).T)
+        placement = RowLayout(page_size, positions, slots, *np.repeat(spans, lengths, axis=0).T)
         for column, values in zip(self._extra_columns, extras, strict=True):
             values[:] = column.values(placement)
 

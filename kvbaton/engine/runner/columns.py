@@ -15,7 +15,7 @@ import numpy as np
 SKIP = -1  # ops neither read nor write a negative slot
 
 
-class Placement(NamedTuple):
+class RowLayout(NamedTuple):
     """Where each row of a batch stands. Its *span* is its sequence's rows in this pass."""
 
     page_size: int
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
 
 class Column(Hashable, Protocol):
-    def values(self, rows: Placement) -> np.ndarray: ...
+    def values(self, rows: RowLayout) -> np.ndarray: ...
 
 
 def _in_ring(slots: np.ndarray, page_size: int, size: int) -> np.ndarray:
@@ -37,13 +37,13 @@ def _in_ring(slots: np.ndarray, page_size: int, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowNumbers:
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return np.arange(len(rows.positions))
 
 
 @dataclass(frozen=True)
 class SpanStarts:
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return rows.starts
 
 
@@ -60,7 +60,7 @@ class RingSlots:
 
     size: int
 
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         page_ends = (rows.positions // rows.page_size + 1) * rows.page_size
         is_kept = rows.positions + self.size >= np.minimum(rows.stops, page_ends)
         return np.where(is_kept, _in_ring(rows.slots, rows.page_size, self.size), SKIP)
@@ -72,7 +72,7 @@ class PreviousRingSlots:
 
     size: int
 
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return _in_ring(rows.previous_slots, rows.page_size, self.size)
 
 
@@ -82,7 +82,7 @@ class EntrySlots:
 
     ratio: int
 
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return np.where((rows.positions + 1) % self.ratio == 0, rows.slots // self.ratio, SKIP)
 
 
@@ -90,7 +90,7 @@ class EntrySlots:
 class GroupStarts:
     ratio: int
 
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return rows.positions - rows.positions % self.ratio
 
 
@@ -100,5 +100,5 @@ class LastEntries:
 
     ratio: int
 
-    def values(self, rows: Placement) -> np.ndarray:
+    def values(self, rows: RowLayout) -> np.ndarray:
         return (rows.positions + 1) // self.ratio - 1

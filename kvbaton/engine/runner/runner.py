@@ -16,9 +16,9 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.lockstep import agree_on_passes
 from kvbaton.engine.distributed.mesh import make_mesh
-from kvbaton.engine.distributed.pipeline import Handed, StageRing
+from kvbaton.engine.distributed.pipeline import IntermediateTensors, StageRing
 from kvbaton.engine.distributed.recorded_stage import RecordedStage
-from kvbaton.engine.fingerprint import Fingerprint, LoadedDigests, json_digest, make_fingerprint, root_key
+from kvbaton.engine.fingerprint import Fingerprint, LoadedDigests, json_digest, make_fingerprint, weights_id
 from kvbaton.engine.hardware import free_host_memory, num_cores
 from kvbaton.engine.models.family import Activations, Model
 from kvbaton.engine.models.rope import RotaryTables
@@ -26,7 +26,7 @@ from kvbaton.engine.runner.batch import BatchRunner, SequenceRows
 from kvbaton.engine.runner.device import SampledTokens, use_device
 from kvbaton.engine.runner.lookahead import Lookahead
 from kvbaton.engine.runner.warm_up import warm_up
-from kvbaton.engine.runner.weight_sets import KeepNothing, LoadedModel, Weights, return_freed_memory
+from kvbaton.engine.runner.weight_sets import KeepNothing, LoadedModel, WeightSet, return_freed_memory
 from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarMatchers
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.scheduler.scheduler import SchedulerConfig
@@ -45,7 +45,7 @@ _USABLE_SHARE = 0.8  # of free memory, for new weights. Loading and steps need s
 class _WeightsBatch(NamedTuple):
     """A step's sequences that run on one set of weights. There may be none, if another group has some."""
 
-    weights: Weights
+    weights: WeightSet
     sequences: list[ScheduledSequence]
     drafts: list[list[int]]
 
@@ -70,8 +70,8 @@ class ModelRunner:
     def __init__(self, config: EngineConfig, convert_vocabulary: ConvertVocabulary = dict) -> None:
         options = config.options
         self.config = config
-        self.mesh = make_mesh(**config.degrees._asdict())
-        self.stage = config.stages[config.degrees.place_of(self.mesh.rank).stage]
+        self.mesh = make_mesh(**config.parallel_sizes._asdict())
+        self.stage = config.stages[config.parallel_sizes.place_of(self.mesh.rank).stage]
         self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.product_dtype)
         self.page_size = config.page_size
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(self.free_memory())))
@@ -101,12 +101,12 @@ class ModelRunner:
         self.draft_model = loaded["draft"].model if "draft" in loaded else None
         digests = {owner: self._gather_digests(loaded.get(owner)) for owner in config.checkpoints}
         self.first_fingerprint = make_fingerprint(config, self.ops.numerics, digests)
-        self.weights: dict[bytes, Weights] = {}  # by root key, oldest first
+        self.weights: dict[bytes, WeightSet] = {}  # by root key, oldest first
         self.add_weights(loaded["target"].model, digests["target"].weights)
         self._check_ranks_agree()
 
     @property
-    def newest(self) -> Weights:
+    def newest(self) -> WeightSet:
         return next(reversed(self.weights.values()))
 
     @property
@@ -168,7 +168,7 @@ class ModelRunner:
     def add_weights(self, model: Model, weights_digest: str) -> None:
         """Weights that it already has are kept as they are, since a step may be using them."""
         fingerprint = self.fingerprint_with(weights_digest)
-        if root_key(fingerprint) in self.weights:
+        if weights_id(fingerprint) in self.weights:
             return
         use_device(self.ops.device)
         max_sequences = self.config.options.max_running_requests
@@ -190,8 +190,8 @@ class ModelRunner:
         # Routed experts pass from stage to stage in tensors that grow with each layer.
         records_stage = self.sampled.on_device and not self.config.options.enable_return_routed_experts
         stage = RecordedStage(model, batch_runner, self.stage) if records_stage and self.mesh.pp.size > 1 else None
-        weights = Weights(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner), stage)
-        self.weights[root_key(fingerprint)] = weights
+        weights = WeightSet(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner), stage)
+        self.weights[weights_id(fingerprint)] = weights
 
     def drop_weights(self, key: bytes) -> None:
         """No step may be using them."""
@@ -276,26 +276,26 @@ class ModelRunner:
         self.sampler.keep_only(sequences)
         self._ngram_drafter.keep_only(sequences)
 
-    def _by_weights(self, sequences: list[ScheduledSequence]) -> list[tuple[Weights, list[ScheduledSequence], int]]:
+    def _by_weights(self, sequences: list[ScheduledSequence]) -> list[tuple[WeightSet, list[ScheduledSequence], int]]:
         """With the number of passes that the MTP layer makes in the group that drafts deepest."""
         by_key: dict[bytes, list[ScheduledSequence]] = {}
         for seq in sequences:
-            by_key.setdefault(seq.root_key or next(reversed(self.weights)), []).append(seq)
+            by_key.setdefault(seq.weights_id or next(reversed(self.weights)), []).append(seq)
         uses_mtp = self.config.speculative_algorithm == "mtp"
         wanted = {key: max(seq.num_drafts for seq in own) if uses_mtp else 0 for key, own in by_key.items()}
         agreed = agree_on_passes(self.mesh.dp, wanted, self.weights)
         return [(self.weights[key], by_key.get(key, []), num_passes) for key, num_passes in agreed.items()]
 
-    def _begin(self, weights: Weights, sequences: list[ScheduledSequence], num_mtp_passes: int) -> _WeightsBatch:
+    def _begin(self, weights: WeightSet, sequences: list[ScheduledSequence], num_mtp_passes: int) -> _WeightsBatch:
         drafts = self._draft(weights.drafter, sequences)
         if any(seq.num_drafts and seq.params and seq.params.grammar for seq in sequences):
             self.sampled.send_to_host()  # so that their masks are made while the model runs
         if mtp := weights.model.mtp:
             for _ in range(max((seq.num_drafts for seq in sequences), default=0), num_mtp_passes):
-                mtp.serve_other_groups()
+                mtp.run_idle_pass()
         if sequences and not self.stage.is_first:
             drafts = [self.sampled.to_host(run) for run in drafts]
-            self._ring.send(sequences, Handed(drafts))
+            self._ring.send(sequences, IntermediateTensors(drafts))
         return _WeightsBatch(weights, sequences, drafts)
 
     def _draft(self, drafter: Drafter, sequences: list[ScheduledSequence]) -> list[list[int]]:
@@ -308,17 +308,17 @@ class ModelRunner:
                 drafts[index] = run
         return drafts
 
-    def _run_early_stage(self, weights: Weights, sequences: list[ScheduledSequence]) -> None:
+    def _run_early_stage(self, weights: WeightSet, sequences: list[ScheduledSequence]) -> None:
         if not sequences:
-            return weights.model.serve_other_groups()
+            return weights.model.run_idle_pass()
         drafts, received = self._ring.receive(sequences)
         activations = self._run_stage(weights, _WeightsBatch(weights, sequences, drafts).rows, received)
-        self._ring.send(sequences, Handed(drafts, activations))
+        self._ring.send(sequences, IntermediateTensors(drafts, activations))
 
     def _verify(self, begun: _WeightsBatch) -> Callable[[], list[StepResult]]:
         model, batch_runner, rows = begun.weights.model, begun.weights.batch_runner, begun.rows
         if not rows:
-            model.serve_other_groups()
+            model.run_idle_pass()
             return list
         if self.stage.is_first:
             hidden = batch_runner.run(model.forward, rows)
@@ -328,7 +328,7 @@ class ModelRunner:
             batch_runner.run(self.draft_model.forward, rows)
         return self._verifier.launch(model, begun.sequences, begun.drafts, hidden)
 
-    def _run_stage(self, weights: Weights, rows: list[SequenceRows], received: Activations | None) -> Activations:
+    def _run_stage(self, weights: WeightSet, rows: list[SequenceRows], received: Activations | None) -> Activations:
         """One of several."""
         if weights.recorded_stage and weights.batch_runner.num_recorded_rows(rows):
             return weights.recorded_stage.run(rows, received)

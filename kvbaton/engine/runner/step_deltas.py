@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 
 
@@ -34,7 +34,7 @@ class SequenceDelta(NamedTuple):
     seed: int = 0
 
 
-def _differ_only_in_seed(params: SamplingParams, other: SamplingParams | None) -> bool:
+def _differ_only_in_seed(params: SequenceParams, other: SequenceParams | None) -> bool:
     return other is not None and (params is other or replace(params, seed=other.seed) == other)
 
 
@@ -43,7 +43,7 @@ class _Sent:
     tokens: list[int]  # the sequence's own list, which only ever grows
     num_tokens: int
     pages: list[int]  # a copy
-    params: SamplingParams | None = None
+    params: SequenceParams | None = None
 
 
 class StepEncoder:

@@ -11,7 +11,7 @@ import torch
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.runner.batch import ForwardPass
 from kvbaton.engine.runner.device import upload
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.engine.speculative.drafters import MtpDrafter, StandaloneDrafter
 from kvbaton.engine.speculative.verifier import SCORED_ROWS
@@ -51,7 +51,7 @@ def _run(runner: ModelRunner, seq: ScheduledSequence) -> list[StepResult]:
     return runner.step([seq]) + runner.finish_steps()
 
 
-def _sequence(runner: ModelRunner, length: int, num_drafts: int, params: SamplingParams) -> ScheduledSequence:
+def _sequence(runner: ModelRunner, length: int, num_drafts: int, params: SequenceParams) -> ScheduledSequence:
     """One that decodes."""
     num_tokens, pages = length - num_drafts, [0] * cdiv(length, runner.page_size)
     seq = ScheduledSequence("", [0] * num_tokens, pages, start=num_tokens - 1, stop=num_tokens, samples=True)
@@ -62,7 +62,7 @@ def _load_kernels(runner: ModelRunner) -> None:
     sparse_length = max(*runner.dense_contexts, 1) + 1  # so that any indexer runs
     length = min(runner.context_length, sparse_length + runner.max_drafts)
     num_drafts = min(runner.max_drafts, length - 2)
-    for result in _run(runner, _sequence(runner, length, num_drafts, SamplingParams(max_tokens=num_drafts + 1))):
+    for result in _run(runner, _sequence(runner, length, num_drafts, SequenceParams(max_tokens=num_drafts + 1))):
         # As a step does when its batch has prompt rows too, and when it reports logprobs.
         hidden = runner.ops.read(result.hidden[:, None], upload([0], runner.ops.device))
         runner.ops.log_softmax(runner.newest.model.logits(hidden))
@@ -91,7 +91,7 @@ def run_large_steps(runner: ModelRunner) -> None:
     most_rows = min(runner.config.chunk_size + runner.max_decode_rows, length - 1)
     if not any(runner.dense_contexts):  # without an indexer, a longer context takes only more time
         length = most_rows + 1
-    seq = _sequence(runner, length, 0, SamplingParams(prompt_logprobs=1))
+    seq = _sequence(runner, length, 0, SequenceParams(prompt_logprobs=1))
     for halvings in range(most_rows.bit_length()):
         start = length - 1 - (most_rows >> halvings)
         chunk = seq._replace(start=start, stop=length - 1, samples=False, score_from=length - 1 - SCORED_ROWS)

@@ -19,7 +19,7 @@ class LoadedModel(NamedTuple):
     read_digests: list[int]  # this rank's
 
 
-class Weights(NamedTuple):
+class WeightSet(NamedTuple):
     """With all that refers to them, such as recorded passes, so that dropping this frees them."""
 
     fingerprint: Fingerprint

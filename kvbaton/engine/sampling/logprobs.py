@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.runner.device import download
-from kvbaton.engine.scheduler.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import LogprobEntry
 
 _LAST_ID = 0x7FFFFFFF
 
@@ -25,7 +25,7 @@ def _ranks(logprobs: Tensor, tokens: Tensor) -> Tensor:
     return 1 + torch.where(is_earlier, logprobs >= own, logprobs > own).sum(1, dtype=torch.int32)
 
 
-class LogprobTable:
+class DeviceLogprobs:
     """Of each row's token, and of the most likely ones. `read` it once the host has waited for the device."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, num_alternatives: int, ranked: bool = False) -> None:
@@ -35,11 +35,11 @@ class LogprobTable:
             ids = torch.cat([ids, _best_tokens(logprobs, min(num_alternatives, logprobs.shape[1]))], 1)
         self._ids, self._values = download(ids), download(logprobs.gather(1, ids))
 
-    def read(self, rows: slice, num_alternatives: int) -> list[Logprob]:
+    def read(self, rows: slice, num_alternatives: int) -> list[LogprobEntry]:
         """Alternatives that cannot be sampled are left out."""
         ids, values = (table.numpy()[rows, : 1 + num_alternatives].tolist() for table in (self._ids, self._values))
         ranks = [0] * len(ids) if self._ranks is None else self._ranks.numpy()[rows].tolist()
         return [
-            Logprob(own, [pair for pair in zip(tokens[1:], others, strict=True) if pair[1] > -math.inf], rank)
+            LogprobEntry(own, [pair for pair in zip(tokens[1:], others, strict=True) if pair[1] > -math.inf], rank)
             for tokens, (own, *others), rank in zip(ids, values, ranks, strict=True)
         ]

@@ -12,9 +12,9 @@ from kvbaton.engine.runner.summaries import SummaryCache
 from kvbaton.engine.sampling.grammar import GrammarMatchers
 from kvbaton.engine.sampling.penalties import TokenHistory
 from kvbaton.engine.sampling.token_rules import TokenRules, TokenRulesCache, has_spent_budget, lengths_near_budget
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
-from kvbaton.kernels.ops import Draws, Ops
+from kvbaton.kernels.ops import Ops, SamplingInputs
 
 
 class SampleRows(NamedTuple):
@@ -25,7 +25,7 @@ class SampleRows(NamedTuple):
     num_rows: int = 1
 
     @property
-    def params(self) -> SamplingParams:
+    def params(self) -> SequenceParams:
         assert self.seq.params is not None
         return self.seq.params
 
@@ -68,7 +68,7 @@ def _allow_only(logits: Tensor, allowed: np.ndarray) -> None:
     logits.masked_fill_(upload(~allowed[: len(logits)], logits.device, np.bool_), -torch.inf)
 
 
-def _reads_answer(params: SamplingParams, answer_length: int) -> bool:
+def _reads_answer(params: SequenceParams, answer_length: int) -> bool:
     """Returns whether the next token's mask depends on the answer's tokens, which the host must then have."""
     budget = params.thinking_budget
     return bool(params.grammar or params.bad_words or (budget and answer_length in lengths_near_budget(budget)))
@@ -85,7 +85,7 @@ def _needs_processing(rows: SampleRows) -> bool:
     return _reads_answer(params, answer_length)
 
 
-def _filters(params: SamplingParams) -> tuple[float, ...]:
+def _filters(params: SequenceParams) -> tuple[float, ...]:
     return params.temperature, params.top_k, params.top_p, params.min_p
 
 
@@ -127,11 +127,13 @@ class Sampler:
             for position in range(last + 1 - num_rows, last + 1):
                 counters += seq.params.seed, position
         device = logits.device
-        draws = Draws(upload(filters, device, np.float32).view(-1, 4), upload(counters, device, np.int64).view(-1, 2))
+        draws = SamplingInputs(
+            upload(filters, device, np.float32).view(-1, 4), upload(counters, device, np.int64).view(-1, 2)
+        )
         return self._sampled.add(self._ops.sample(logits, draws))
 
     def _process(
-        self, logits: Tensor, seq: ScheduledSequence, params: SamplingParams, drafts: list[int], drafting: bool
+        self, logits: Tensor, seq: ScheduledSequence, params: SequenceParams, drafts: list[int], drafting: bool
     ) -> None:
         """Changes one row in place.
 
@@ -154,7 +156,7 @@ class Sampler:
         if answer_length < params.min_tokens:
             _forbid(logits, params.stop_token_ids)
 
-    def as_sampled(self, processed: Tensor, params: SamplingParams, tokens: list[int]) -> Tensor:
+    def as_sampled(self, processed: Tensor, params: SequenceParams, tokens: list[int]) -> Tensor:
         """The logits of the distributions that those tokens were drawn from. A greedy one is left unscaled."""
         if not params.temperature:
             return processed

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.runner.device import upload
-from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
+from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
 
 _MAX_OPENING_TOKENS = 2  # the tag that opens the reasoning may follow a line break
 _MAX_CLOSING_DELAY = 4  # a grammar first completes a character, which has at most four bytes
@@ -21,7 +21,7 @@ class TokenRules:
     The logits of a draft head may stop short of the vocabulary.
     """
 
-    def __init__(self, params: SamplingParams, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, params: SequenceParams, vocab_size: int, device: torch.device) -> None:
         bias = sorted(params.logit_bias)
         self._biased_tokens = [token for token, _ in bias]
         self._bias_indices = upload(self._biased_tokens, device, np.int64)
@@ -58,7 +58,7 @@ class TokenRulesCache:
         self._device = device
         self._in_use: WeakValueDictionary[tuple[object, ...], TokenRules] = WeakValueDictionary()
 
-    def get(self, params: SamplingParams) -> TokenRules:
+    def get(self, params: SequenceParams) -> TokenRules:
         key = (params.logit_bias, params.allowed_token_ids, params.bad_words)
         rules = self._in_use.get(key)
         if rules is None:

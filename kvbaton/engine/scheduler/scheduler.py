@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.engine.scheduler.fairness import ChoiceGroups, pages_freed, share_chunk, should_wait_for_prefix
-from kvbaton.engine.scheduler.sequence import Priority, SamplingParams, Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceParams, SequenceStatus
 from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.engine.scheduler.tuner import DraftDepthTuner
 from kvbaton.rounding import cdiv
@@ -118,8 +118,8 @@ class Scheduler:
         id: str,
         tokens: list[int],
         prompt_length: int,
-        params: SamplingParams | None,
-        root_key: bytes = b"",
+        params: SequenceParams | None,
+        weights_id: bytes = b"",
         salt: str = "",
         private: bool = False,
         sibling: Sequence | None = None,
@@ -127,8 +127,8 @@ class Scheduler:
         """Makes a sequence, which never changes the list `tokens`. A `sibling` has the same prompt, hashed already."""
         page_size = self.config.page_size
         shares_pages = self.config.prefix_caching and not private
-        start = chain_start(root_key, salt, private_to=None if shares_pages else id)
-        seq = Sequence(id, tokens, prompt_length, params, page_size, root_key, start, shares_pages)
+        start = chain_start(weights_id, salt, private_to=None if shares_pages else id)
+        seq = Sequence(id, tokens, prompt_length, params, page_size, weights_id, start, shares_pages)
         if sibling and sibling.chain_start == start:
             seq.prompt_keys = sibling.prompt_keys
         elif shares_pages:
@@ -358,14 +358,14 @@ class Scheduler:
             params=seq.params,
             score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
             copy_from=None if first_page == seq.pages[index] else first_page,  # the step takes over the hold on it
-            root_key=seq.root_key,
+            weights_id=seq.weights_id,
         )
         plan.sequences.append(scheduled)
 
     def _can_follow_itself(self, seq: Sequence) -> bool:
         return self.config.overlaps_steps and seq.num_left > 1
 
-    def _schedule_ahead(self, seq: Sequence, params: SamplingParams, depth: int, plan: StepPlan) -> None:
+    def _schedule_ahead(self, seq: Sequence, params: SequenceParams, depth: int, plan: StepPlan) -> None:
         """With pages for wherever the running step may leave it. If they are not free, it waits for that step."""
         running = self._steps[0].sequences[seq]
         start, num_drafts = seq.num_computed + 1, min(depth, seq.num_left - 2)

@@ -19,7 +19,7 @@ class ThinkingBudget(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SamplingParams:
+class SequenceParams:
     max_tokens: int = 16
     min_tokens: int = 0
     temperature: float = 0.0
@@ -43,7 +43,7 @@ class SamplingParams:
     routed_experts: bool = False
 
 
-class Logprob(NamedTuple):
+class LogprobEntry(NamedTuple):
     value: float
     top: list[tuple[int, float]]
     rank: int = 0  # of a prompt's token, from 1
@@ -112,9 +112,9 @@ class Sequence:
     id: str
     tokens: list[int]  # only ever appended to, so the runner can cache what follows from them
     prompt_length: int
-    params: SamplingParams | None  # None on a prefill worker, which never samples
+    params: SequenceParams | None  # None on a prefill worker, which never samples
     page_size: int
-    root_key: bytes  # its fingerprint's digest, which says whose weights it runs on
+    weights_id: bytes  # its fingerprint's digest, which says whose weights it runs on
     chain_start: bytes  # of its pages' keys
     shares_pages: bool = True  # False if no other sequence has that start
     prompt_keys: list[bytes] = field(default_factory=list)  # of its first whole pages; never changed

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, NamedTuple
 
-from kvbaton.engine.scheduler.sequence import Logprob, SamplingParams
+from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceParams
 
 NAN_LOGITS_ERROR = "the model's logits for this request are NaN or infinite"
 
@@ -20,16 +20,27 @@ class ScheduledSequence(NamedTuple):
     samples: bool = False
     num_drafts: int = 0
     prompt_length: int = 0
-    params: SamplingParams | None = None
+    params: SequenceParams | None = None
     score_from: int | None = None  # report the logprob of each prompt token after this position
     copy_from: int | None = None  # first copy this shared page to the one that `start` is in
-    root_key: bytes = b""  # which weights; by default, the newest
+    weights_id: bytes = b""  # which weights; by default, the newest
 
-    def with_parts(self, tokens: list[int], pages: list[int], params: SamplingParams | None) -> "ScheduledSequence":
+    def with_parts(self, tokens: list[int], pages: list[int], params: SequenceParams | None) -> "ScheduledSequence":
         """Does what `_replace` would, but faster, since this runs for every sequence of every step."""
-        id, _, _, start, stop, samples, num_drafts, prompt_length, _, score_from, copy_from, root_key = self
+        id, _, _, start, stop, samples, num_drafts, prompt_length, _, score_from, copy_from, weights_id = self
         return ScheduledSequence(
-            id, tokens, pages, start, stop, samples, num_drafts, prompt_length, params, score_from, copy_from, root_key
+            id,
+            tokens,
+            pages,
+            start,
+            stop,
+            samples,
+            num_drafts,
+            prompt_length,
+            params,
+            score_from,
+            copy_from,
+            weights_id,
         )
 
 
@@ -39,7 +50,7 @@ class StepResult:
 
     drafts: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, then the model's own next token
-    logprobs: list[Logprob] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
     error: str | None = None
     routed_experts: bytes = b""  # of the rows that were committed; with the first token, of the prompt too
     batch_hidden: Any = None  # the final hidden states of the whole batch

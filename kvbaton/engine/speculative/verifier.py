@@ -13,7 +13,7 @@ from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.engine.runner.device import SampledTokens, download, upload
 from kvbaton.engine.sampling.grammar import GrammarMatchers
-from kvbaton.engine.sampling.logprobs import LogprobTable
+from kvbaton.engine.sampling.logprobs import DeviceLogprobs
 from kvbaton.engine.sampling.sampler import Sampler, SampleRows
 from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
 from kvbaton.engine.speculative.carries import carry_pages
@@ -23,7 +23,7 @@ SCORED_ROWS = 128  # of a prompt, whose logits are held at once
 
 class _Scored(NamedTuple):
     finite: Tensor
-    table: LogprobTable
+    table: DeviceLogprobs
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class _Verified(NamedTuple):
 
     samples: list[int]
     finite: list[int]  # whether the row's logits are
-    logprobs: LogprobTable | None
+    logprobs: DeviceLogprobs | None
 
 
 def _read_scores(parts: list[_Scored], num_alternatives: int, result: StepResult) -> None:
@@ -110,7 +110,7 @@ class Verifier:
 
     def _report(
         self, model: Model, entries: list[_Entry], logits: Tensor, processed: Tensor, samples: list[int]
-    ) -> LogprobTable | None:
+    ) -> DeviceLogprobs | None:
         """For each row that may turn out to be kept, of the sequences that ask."""
         parts: list[Tensor] = []
         tokens: list[int] = []
@@ -131,7 +131,7 @@ class Verifier:
             most_alternatives = max(most_alternatives, params.logprobs)
         if not parts:
             return None
-        return LogprobTable(model.ops.log_softmax(torch.cat(parts)), self._sampled.tensor(tokens), most_alternatives)
+        return DeviceLogprobs(model.ops.log_softmax(torch.cat(parts)), self._sampled.tensor(tokens), most_alternatives)
 
     def _score_prompt(self, model: Model, entry: _Entry, hidden: Tensor, first: int) -> None:
         seq = entry.seq
@@ -140,7 +140,7 @@ class Verifier:
             next_tokens = seq.tokens[start + 1 : min(start + SCORED_ROWS, seq.stop) + 1]
             logits = model.logits(hidden[entry.first_row + start - seq.start :][: len(next_tokens)])
             tokens, num_alternatives = upload(next_tokens, hidden.device), seq.params.prompt_logprobs or 0
-            table = LogprobTable(model.ops.log_softmax(logits), tokens, num_alternatives, ranked=True)
+            table = DeviceLogprobs(model.ops.log_softmax(logits), tokens, num_alternatives, ranked=True)
             entry.scored.append(_Scored(download(model.ops.finite_rows(logits)), table))
 
     def _results(self, model: Model, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> list[StepResult]:

@@ -20,13 +20,13 @@ from kvbaton.kernels.ops import (
     FP8_BLOCK,
     SCORINGS,
     Cache,
-    Draws,
     Entries,
     ExpertTable,
-    Norming,
+    NormParams,
     Rotation,
     Routing,
     Rows,
+    SamplingInputs,
     Scaled,
     Snapshots,
     Window,
@@ -40,7 +40,7 @@ _QUERIES_AT_ONCE = 144  # in a task of attention, so that they and their sums st
 _SCORES = 1 << 20  # index scores held at once
 
 
-def _norm_args(norming: Norming) -> tuple[Tensor, Tensor, bool, float]:
+def _norm_args(norming: NormParams) -> tuple[Tensor, Tensor, bool, float]:
     weight, eps, bias = norming
     return weight, weight if bias is None else bias, bias is not None, eps
 
@@ -149,7 +149,7 @@ class CpuOps(UnfusedOps):
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         out = self.empty(*x.shape) if out is None else out
-        self._rowwise(rowwise.norm, out, x, *_norm_args(Norming(weight, eps, bias)))
+        self._rowwise(rowwise.norm, out, x, *_norm_args(NormParams(weight, eps, bias)))
         return out
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
@@ -163,8 +163,10 @@ class CpuOps(UnfusedOps):
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         self.store(field, slots, x, None, None)
 
-    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
-        norm = _norm_args(norming or Norming(self._no_floats.flatten(), 0.0))
+    def store(
+        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+    ) -> None:
+        norm = _norm_args(norming or NormParams(self._no_floats.flatten(), 0.0))
         rotate = rotation or Rotation(slots, self._no_floats, False)
         self._rowwise(rowwise.write, x, slots, *self._parts(cache), norming is not None, *norm, *rotate)
 
@@ -265,7 +267,7 @@ class CpuOps(UnfusedOps):
         self._launch(mix_streams, len(out), out, *inputs, scratch=logits.shape[1])
         return out
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         out = self._ints(logits.shape[0])
         self._launch(choose.sample, logits.shape[0], out, logits, *draws, scratch=logits.shape[1])
         return out

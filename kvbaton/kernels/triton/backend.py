@@ -15,14 +15,14 @@ from kvbaton.kernels.cards import CARDS, find_card
 from kvbaton.kernels.ops import (
     FP8_BLOCK,
     Cache,
-    Draws,
+    CacheWrite,
     ExpertTable,
-    Norming,
+    NormParams,
     Rotation,
     Routing,
+    SamplingInputs,
     Scaled,
     Snapshots,
-    Store,
 )
 from kvbaton.kernels.triton import choose, compress, matmul, routing, rowwise
 from kvbaton.kernels.triton.common import triton
@@ -169,7 +169,7 @@ class TritonOps:
         cache: Cache,
         slots: Tensor | None,
         x: Tensor,
-        norming: Norming | None,
+        norming: NormParams | None,
         rotation: Rotation | None = None,
         copy: Cache | None = None,
     ) -> rowwise.Job:
@@ -197,7 +197,9 @@ class TritonOps:
         _, widest = streaming(rows, max(job.COLUMNS.value for job in jobs), whole=True)
         self.launch(rowwise.store, grid, jobs, rows, len(jobs), num_warps=widest["num_warps"])
 
-    def store(self, cache: Cache, slots: Tensor, x: Tensor, norming: Norming | None, rotation: Rotation | None) -> None:
+    def store(
+        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+    ) -> None:
         self._do(len(x), self._job(cache, slots, x, norming, rotation))
 
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
@@ -207,10 +209,10 @@ class TritonOps:
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         out = self.empty(*x.shape) if out is None else out
-        self._do(len(x), self._job(out, None, x, Norming(weight, eps, bias)))
+        self._do(len(x), self._job(out, None, x, NormParams(weight, eps, bias)))
         return out
 
-    def norm_for(self, x: Tensor, norming: Norming, matrix: Packed, stores: Sequence[Store] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norming: NormParams, matrix: Packed, stores: Sequence[CacheWrite] = ()) -> Tensor:
         out, copy = self.empty(*x.shape), None
         if self._products.operand_type(matrix) != torch.float32:
             copy = self._products.empty_operand(matrix, len(x))
@@ -263,7 +265,7 @@ class TritonOps:
     def lowest_kept(self, logits: Tensor, filters: Tensor) -> Tensor:
         return self._bounds(logits, filters)[::2]
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
         (rows, count), (size, blocks) = logits.shape, self._logit_blocks(logits)
         out, records = self.empty(rows, dtype=torch.int32), self.empty(rows * blocks, dtype=torch.int64)
         inputs = (logits, *draws, self._bounds(logits, draws.filters), records, self.launch.counters(rows), count)

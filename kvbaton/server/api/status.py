@@ -56,7 +56,7 @@ def _describe(worker: RemoteWorker, current: WeightGeneration, dead_links: list[
         "max_model_len": worker.info.context_length,
         "dead_links": [link.prefill for link in dead_links if link.decode == worker.info.id],
         "has_current_weights": worker.runs(current),
-        "load_error": failure.reason if failure and failure.root_key == current.root_key else None,
+        "load_error": failure.reason if failure and failure.weights_id == current.weights_id else None,
     }
 
 

@@ -143,7 +143,7 @@ class WorkerRegistry:
             return self._admit_new_generation(info, ledger)
         if ledger and ledger.has_use_for(started):
             return None
-        if ledger and ledger.has_superseded(started.root_key) and started.root_key != ledger.current.root_key:
+        if ledger and ledger.has_superseded(started.weights_id) and started.weights_id != ledger.current.weights_id:
             if joined_before:  # it may still have requests to finish
                 return None
             return f"its weights were superseded by {ledger.current.name!r}; {_NEW_VERSION_HINT}"

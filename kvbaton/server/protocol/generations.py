@@ -17,7 +17,7 @@ _MAX_REMEMBERED_UPDATES = 256
 class WeightGeneration(Struct, frozen=True):
     version: str = ""  # as --weight-version or an update gave it, if either did
     fingerprint: dict[str, str] = {}
-    root_key: bytes = b""  # the digest of those fields that pages depend on
+    weights_id: bytes = b""  # the digest of those fields that pages depend on
     origin: str = ""  # names the generation that workers were started with, which this is or descends from by updates
     source: WeightSource | None = None  # of an update
     update_id: str = ""
@@ -28,7 +28,7 @@ class WeightGeneration(Struct, frozen=True):
 
     @property
     def system_fingerprint(self) -> str:
-        return f"fp_{self.root_key.hex()[:16]}"
+        return f"fp_{self.weights_id.hex()[:16]}"
 
     def differs_only_in_weights(self, other: Self) -> bool:
         return self.fingerprint | {"weights": ""} == other.fingerprint | {"weights": ""}
@@ -39,7 +39,7 @@ class WeightGeneration(Struct, frozen=True):
 
 class Superseded(NamedTuple):
     version: str
-    root_key: bytes
+    weights_id: bytes
     was_update: bool
 
 
@@ -52,7 +52,7 @@ class Ledger(Struct, frozen=True):
     def followed_by(self, generation: WeightGeneration) -> "Ledger":
         """Old updates are forgotten. What workers were started with is not, since one may be started so again."""
         last = self.current
-        superseded = [*self.superseded, Superseded(last.version, last.root_key, was_update=last.source is not None)]
+        superseded = [*self.superseded, Superseded(last.version, last.weights_id, was_update=last.source is not None)]
         updates = [entry for entry in superseded if entry.was_update]
         if len(updates) > _MAX_REMEMBERED_UPDATES:
             superseded.remove(updates[0])
@@ -65,12 +65,14 @@ class Ledger(Struct, frozen=True):
     def is_new(self, version: str) -> bool:
         return version not in ("", self.current.version, *(entry.version for entry in self.superseded))
 
-    def has_superseded(self, root_key: bytes) -> bool:
-        return any(entry.root_key == root_key for entry in self.superseded)
+    def has_superseded(self, weights_id: bytes) -> bool:
+        return any(entry.weights_id == weights_id for entry in self.superseded)
 
     def has_use_for(self, started: WeightGeneration) -> bool:
         """Whether a worker that was started with these weights has the current ones, or is to load them."""
         current = self.current
         if self.is_new(started.version) or not started.differs_only_in_weights(current):
             return False
-        return started.root_key == current.root_key or bool(current.source and self.has_superseded(started.root_key))
+        return started.weights_id == current.weights_id or bool(
+            current.source and self.has_superseded(started.weights_id)
+        )

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, SequenceParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.orders import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
@@ -139,12 +139,12 @@ class Submit(_Message):
     """Router to decode: run these choices of one prompt. Moving one to another worker is submitting it again."""
 
     prompt: list[int]
-    params: SamplingParams  # but for the seed
+    params: SequenceParams  # but for the seed
     choices: list[SubmittedChoice]
     salt: str = ""
     num_scored: int = 0
     group: str = ""  # the same for all the choices of a request
-    root_key: bytes = b""  # of the weights to run them on
+    weights_id: bytes = b""  # of the weights to run them on
     trace_context: str = ""  # if the request is traced
     always_hand_off: bool = False  # even a prompt within --local-prefill-threshold
 
@@ -184,7 +184,7 @@ class Output(Struct, array_like=True, gc=False):
     id: str
     serial: int  # counts from 0, so that a lost output is noticed
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # of the tokens; without tokens, of the prompt
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # of the tokens; without tokens, of the prompt
     counts: Counts = field(default_factory=Counts)  # since the last output
     finish_reason: str | None = None
     error: str | None = None
@@ -217,7 +217,7 @@ class Prepared(Struct, frozen=True):
 
 
 class LoadFailure(NamedTuple):
-    root_key: bytes
+    weights_id: bytes
     reason: str
 
 
@@ -225,7 +225,7 @@ class Poll(_Message):
     """Router to worker: all that I want of you. Drop any other sequence of mine, and any other update."""
 
     wanted: list[str]
-    root_keys: list[bytes] = field(default_factory=list)  # the weights that I have requests on, or give new ones
+    weights_ids: list[bytes] = field(default_factory=list)  # the weights that I have requests on, or give new ones
     update: Update | None = None
     flush_id: str = ""  # forget the cached pages, once for each id
     pause: Pause = Pause()
@@ -249,7 +249,7 @@ class Report(_Message):
     capacity: int | None = None  # the longest sequence that it can hold now, in tokens
     num_other_sequences: int = 0  # that other routers have submitted
     num_prefill_tokens: int = 0  # that its grants still need
-    root_keys: list[bytes] = field(default_factory=list)  # the weights that it runs sequences on
+    weights_ids: list[bytes] = field(default_factory=list)  # the weights that it runs sequences on
     is_loading: bool = False  # the current weights, or it is making room for them
     load_failure: LoadFailure | None = None
     prepared: Prepared | None = None
@@ -276,7 +276,7 @@ class Grant(_Message):
     first_page_index: int  # decode has the sequence's pages before this one
     pages: list[int]  # where that page and those after it go
     descriptor: bytes  # how to write to that pool
-    root_key: bytes = b""
+    weights_id: bytes = b""
     trace_context: str = ""
     suspect: Suspect | None = None
 
@@ -313,8 +313,8 @@ class GrantClosed(_Message):
 
 
 class WeightsStatus(Struct):
-    serial: int = 0  # rises when `root_keys` changes
-    root_keys: list[bytes] = field(default_factory=list)
+    serial: int = 0  # rises when `weights_ids` changes
+    weights_ids: list[bytes] = field(default_factory=list)
     is_loading: bool = False
     failure: LoadFailure | None = None
     prepared: Prepared | None = None
@@ -340,7 +340,7 @@ class GroupStatus(_Message):
     serial: int = 0
     num_steps: int = 0  # that it has begun
     weights: WeightsStatus = field(default_factory=WeightsStatus)  # group 0's; from another, the latest that it knows
-    root_keys_in_use: list[bytes] = field(default_factory=list)
+    weights_ids_in_use: list[bytes] = field(default_factory=list)
     is_draining: bool = False
     has_drained: bool = False
     floor: FloorStatus = FloorStatus()
@@ -353,6 +353,6 @@ Message = (
 )  # fmt: skip
 
 
-def checksum_labels(root_key: bytes, grant_id: int, page_indices: range) -> list[bytes]:
+def checksum_labels(weights_id: bytes, grant_id: int, page_indices: range) -> list[bytes]:
     """What binds each page's checksum to the fingerprint, the grant, and the page's place in its sequence."""
-    return [b"%s %d %d" % (root_key, grant_id, index) for index in page_indices]
+    return [b"%s %d %d" % (weights_id, grant_id, index) for index in page_indices]

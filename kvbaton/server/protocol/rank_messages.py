@@ -73,7 +73,7 @@ class KeepWeights(_Order):
 
 
 class DropWeights(_Order):
-    root_key: bytes
+    weights_id: bytes
 
 
 # Both ways

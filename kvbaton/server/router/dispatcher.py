@@ -151,12 +151,14 @@ class Dispatcher:
     def _poll(self, workers: list[RemoteWorker]) -> None:
         generations = [seq.pin.generation for seq in (*self.unassigned, *self._held) if seq.pin.is_fixed]
         generations.append(self.ledger.current if self.ledger else None)
-        root_keys = {seq.root_key for seq in self.assigned.values()} | {each.root_key for each in generations if each}
+        weights_ids = {seq.weights_id for seq in self.assigned.values()} | {
+            each.weights_id for each in generations if each
+        }
         updated = self.ready_workers() if self.update else []
         for worker in workers:
             wanted = [id for id in worker.loads if self.assigned[id].decode is worker]
             update = self.update if worker in updated else None
-            poll = messages.Poll(wanted, sorted(root_keys), update, self.flush_id, self.pause, self.refused_update_id)
+            poll = messages.Poll(wanted, sorted(weights_ids), update, self.flush_id, self.pause, self.refused_update_id)
             self._send(worker.info.peer, poll)
 
     def _place_later(self, *sequences: RoutedSequence) -> None:
@@ -186,7 +188,7 @@ class Dispatcher:
         decodes = _preferred(seq, self._fleet.fitting("decode", generation, seq.room_needed))
         prefills = _preferred(seq, self._fleet.fitting("prefill", generation, seq.length - 1))
         if not decodes:
-            if self.ledger and generation.root_key != self.ledger.current.root_key:
+            if self.ledger and generation.weights_id != self.ledger.current.weights_id:
                 self.end_as_aborted([seq], _OUTLIVED_WEIGHTS)
             return
         if seq.is_suspect:  # a worker tries one at a time, so more would only take its streams' pages
@@ -203,7 +205,7 @@ class Dispatcher:
             decodes, prefills = scorers, []
         decode, prefills = best_first(decodes, keys)[0], best_first(prefills, keys)[:_MAX_PREFILL_CHOICES]
         self._num_attempts += 1
-        seq.begin_attempt(f"{self._router_id}/{self._num_attempts}", generation.root_key, decode, prefills)
+        seq.begin_attempt(f"{self._router_id}/{self._num_attempts}", generation.weights_id, decode, prefills)
         for worker in seq.workers:
             worker.assign(seq.id, keys, turn=self._num_attempts)
             seq.note_cached_on(worker)
@@ -261,7 +263,9 @@ class Dispatcher:
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
         if output.serial != seq.next_serial:  # one was lost
             return self._migrate(seq)
-        if seq.pin.generation and seq.root_key != seq.pin.generation.root_key:  # another choice has moved the pin on
+        if (
+            seq.pin.generation and seq.weights_id != seq.pin.generation.weights_id
+        ):  # another choice has moved the pin on
             self.abort(seq)
             return self._place_later(seq)
         was_suspect = seq.is_suspect
@@ -294,7 +298,7 @@ class Dispatcher:
 
     def _on_returned(self, seq: RoutedSequence, decode: RemoteWorker, returned: messages.Returned) -> None:
         if returned.lacks_weights:
-            decode.report.root_keys = [key for key in decode.report.root_keys if key != seq.root_key]
+            decode.report.weights_ids = [key for key in decode.report.weights_ids if key != seq.weights_id]
             return self._migrate(seq)
         if returned.dead_prefill_id is None:
             decode.capacity = min(decode.capacity, seq.room_needed - 1)  # until its next report says how much

@@ -62,7 +62,7 @@ class RemoteWorker:
         return sum(self.loads.values()) + self.other_load
 
     def runs(self, generation: WeightGeneration) -> bool:
-        has_weights = generation.root_key in self.report.root_keys
+        has_weights = generation.weights_id in self.report.weights_ids
         return has_weights and self.info.started_with.differs_only_in_weights(generation)
 
     def take_report(self, report: Report) -> None:
@@ -70,7 +70,7 @@ class RemoteWorker:
         if not self.has_reported or report.num_switches > self.info.num_switches:
             self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.state = "draining" if report.draining else "ready"
-        if report.flush_id or report.root_keys[-1:] != self.report.root_keys[-1:]:
+        if report.flush_id or report.weights_ids[-1:] != self.report.weights_ids[-1:]:
             self._prefixes.clear()
         self.report = report
         self.has_reported = True

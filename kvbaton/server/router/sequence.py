@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kvbaton.engine.cache.keys import chain_start
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import TRIAL_STEPS, Output
 from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, answer_keys, block_keys
@@ -46,7 +46,7 @@ class RoutedSequence:
     """Its tokens and parameters are all there is to know, so any worker can take it over."""
 
     prompt: list[int]  # never changed
-    params: SamplingParams
+    params: SequenceParams
     salt: str
     deliver: Callable[[Output], None]  # gets every step's output once, in order
     group: str = ""  # the same for all the choices of a request
@@ -70,7 +70,7 @@ class RoutedSequence:
     # Of the present attempt. Each has a new id, so that an earlier worker's late outputs are ignored.
     id: str = ""
     next_serial: int = 0
-    root_key: bytes = b""
+    weights_id: bytes = b""
     decode: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
     only_scores: bool = False
     prefill: RemoteWorker | None = None  # until the first token
@@ -122,9 +122,9 @@ class RoutedSequence:
         if not any(worker is other.decode or worker is other.prefill for other in self.siblings):
             worker.remember(keys.prompt)
 
-    def begin_attempt(self, id: str, root_key: bytes, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
+    def begin_attempt(self, id: str, weights_id: bytes, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
         self.id = id
-        self.root_key = root_key
+        self.weights_id = weights_id
         self.next_serial = 0
         self.decode = decode
         self.prefill = prefills[0] if prefills else None

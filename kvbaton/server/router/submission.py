@@ -24,7 +24,7 @@ class Submissions:
                 salt=seq.salt,
                 num_scored=seq.shared.num_scored,
                 group=seq.group,
-                root_key=seq.root_key,
+                weights_id=seq.weights_id,
                 trace_context=seq.trace_context,
                 always_hand_off=bool(seq.pair),
             )

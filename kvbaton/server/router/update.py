@@ -18,7 +18,7 @@ class Refusal(NamedTuple):
 def changed_weights(ledger: Ledger | None) -> bool:
     """Whether the update that has just succeeded brought other weights than those that were being served."""
     assert ledger is not None
-    return ledger.current.root_key != ledger.superseded[-1].root_key
+    return ledger.current.weights_id != ledger.superseded[-1].weights_id
 
 
 class WeightUpdate:
@@ -70,7 +70,7 @@ class WeightUpdate:
         if len(verdicts) < len(workers):
             return None
         first, *others = (prepared.generation for prepared in verdicts.values() if prepared.generation)
-        if any(other.root_key != first.root_key for other in others):
+        if any(other.weights_id != first.weights_id for other in others):
             return Refusal(400, f"the workers found different weights in {self._update.source.path}")
         origin = self._before.current.origin
         generation = replace(first, version=self._version, origin=origin, update_id=self._update.id)
@@ -81,7 +81,7 @@ class WeightUpdate:
         """The caller may overwrite the files as soon as it has its answer, so every worker must be done with them."""
         workers = self._dispatcher.ready_workers()
         lacking = [worker.report.load_failure for worker in workers if not worker.runs(generation)]
-        reasons = [failure.reason for failure in lacking if failure and failure.root_key == generation.root_key]
+        reasons = [failure.reason for failure in lacking if failure and failure.weights_id == generation.weights_id]
         if len(reasons) < len(lacking):
             return None
         if reasons:

@@ -100,7 +100,7 @@ class LoadWeights(NamedTuple):
 
 
 class DropWeights(NamedTuple):
-    root_key: bytes
+    weights_id: bytes
 
 
 class RemoveOldCopies(NamedTuple):

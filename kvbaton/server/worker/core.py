@@ -57,7 +57,7 @@ class WorkerCore:
         self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
         self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
         self.sender = PageSender(state, remove_sequence=self._remove)
-        self.groups = OtherGroups(state, self._root_keys_in_use)
+        self.groups = OtherGroups(state, self._weights_ids_in_use)
         self.trials = Trials(state, self.groups)
         self._keeper = WeightKeeper(state, self.groups) if state.group == 0 else None
         self.weights = self._keeper or WeightMirror(self.groups)
@@ -133,7 +133,7 @@ class WorkerCore:
             "kv_pages": allocator.num_pages,
             "kv_pages_held": allocator.num_held,
             "kv_pages_quarantined": self._num_quarantined(),
-            "num_weight_sets": len(self.state.root_keys),
+            "num_weight_sets": len(self.state.weights_ids),
         }
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
@@ -187,10 +187,10 @@ class WorkerCore:
         num_pages = len(set[int]().union(*(seq.pages for seq in running)))
         return max(len(running) / config.max_running, num_pages / config.num_pages)
 
-    def _root_keys_in_use(self) -> set[bytes]:
+    def _weights_ids_in_use(self) -> set[bytes]:
         sent = (transfer.seq for transfer in self.sender.transfers.values() if transfer.seq)
         streamed = (stream.seq for stream in self.streams.values())
-        return {seq.root_key for seq in itertools.chain(sent, streamed, self.scheduler.in_flight)}
+        return {seq.weights_id for seq in itertools.chain(sent, streamed, self.scheduler.in_flight)}
 
     def _num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         return self.receiver.num_quarantined(for_at_least_s) + self.sender.num_quarantined(for_at_least_s)
@@ -215,7 +215,7 @@ class WorkerCore:
             seq = stream.seq
             if self.state.now - stream.last_polled > ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s:
                 self._remove(seq)
-            elif seq.root_key not in self.state.root_keys:
+            elif seq.weights_id not in self.state.weights_ids:
                 self._output(stream, StepResult(), messages.Returned(lacks_weights=True))
             elif seq.status is SequenceStatus.WAITING and seq.room_needed > capacity:
                 self._output(stream, StepResult(), messages.Returned())
@@ -227,7 +227,9 @@ class WorkerCore:
             if choice.id not in self.streams:
                 tokens = prompt + choice.answer if choice.answer else prompt
                 params = replace(submit.params, seed=choice.seed)
-                seq = self.state.new_sequence(choice.id, tokens, len(prompt), params, submit.root_key, submit.salt, seq)
+                seq = self.state.new_sequence(
+                    choice.id, tokens, len(prompt), params, submit.weights_id, submit.salt, seq
+                )
                 self._begin_stream(seq, router_id, submit, choice)
 
     def _begin_stream(
@@ -240,7 +242,7 @@ class WorkerCore:
         seq.group = "" if suspect else submit.group  # or it might come last, as a surplus choice
         stream = OutputStream(seq, router_id, submit.trace_context, began=state.now, last_polled=state.now)
         self.streams[seq.id] = stream
-        lacks_weights = seq.root_key not in state.root_keys
+        lacks_weights = seq.weights_id not in state.weights_ids
         self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
         if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
             return
@@ -275,7 +277,7 @@ class WorkerCore:
             capacity=self._lasting_capacity(),
             num_other_sequences=sum(stream.router_id != router_id for stream in self.streams.values()),
             num_prefill_tokens=self.sender.num_tokens_to_compute,
-            root_keys=list(self.state.root_keys),
+            weights_ids=list(self.state.weights_ids),
             is_loading=self.weights.is_loading,
             load_failure=self.weights.failure,
             prepared=prepared,

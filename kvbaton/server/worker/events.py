@@ -61,7 +61,7 @@ class WeightsChecked(NamedTuple):
 
 class WeightsLoaded(NamedTuple):
     digest: str  # the fingerprint's `weights`
-    root_key: bytes
+    weights_id: bytes
 
 
 class WeightsFailed(NamedTuple):

@@ -112,8 +112,8 @@ class CommandExecutor:
                 prepared = self._weights_thread.submit(self._updates.prepare, command)
                 self._watchdog.watch("loading weights", prepared, at_least_s=LOAD_TIMEOUT_S)
                 self._when_done(prepared, lambda event: event)
-            case commands.DropWeights(root_key):
-                self._when_done(self._weights_thread.submit(self._ranks.drop_weights, root_key), None)
+            case commands.DropWeights(weights_id):
+                self._when_done(self._weights_thread.submit(self._ranks.drop_weights, weights_id), None)
             case commands.RemoveOldCopies():
                 self._when_done(self._weights_thread.submit(self._updates.remove_old_copies, *command), None)
 

@@ -15,14 +15,14 @@ class OtherGroups:
     to have work again says so, and each group that is woken by that passes it on.
     """
 
-    def __init__(self, state: WorkerState, root_keys_in_use: Callable[[], set[bytes]]) -> None:
+    def __init__(self, state: WorkerState, weights_ids_in_use: Callable[[], set[bytes]]) -> None:
         self._state = state
-        self._own_root_keys_in_use = root_keys_in_use
+        self._own_weights_ids_in_use = weights_ids_in_use
         self._heard: dict[str, GroupStatus] = {peer.id: GroupStatus() for peer in state.other_groups}
         self._serial = 0
         self._num_steps = 0  # begun
         self._is_paused = True
-        self.weights = WeightsStatus(root_keys=list(state.root_keys))  # as group 0 has last stated them
+        self.weights = WeightsStatus(weights_ids=list(state.weights_ids))  # as group 0 has last stated them
         self._floor_status = FloorStatus(state.group)
 
     @property
@@ -38,9 +38,9 @@ class OtherGroups:
         return all(status.has_drained for status in self._heard.values())
 
     @property
-    def root_keys_in_use(self) -> set[bytes]:
+    def weights_ids_in_use(self) -> set[bytes]:
         """By any group."""
-        return self._own_root_keys_in_use().union(*(status.root_keys_in_use for status in self._heard.values()))
+        return self._own_weights_ids_in_use().union(*(status.weights_ids_in_use for status in self._heard.values()))
 
     @property
     def floor_statuses(self) -> list[FloorStatus]:
@@ -54,7 +54,7 @@ class OtherGroups:
 
     def know_the_weights(self) -> bool:
         """For group 0. Once they do, none will take a new sequence on weights that it has given up."""
-        is_stated = self.weights.root_keys == self._state.root_keys
+        is_stated = self.weights.weights_ids == self._state.weights_ids
         return all(is_stated and status.weights.serial == self.weights.serial for status in self._heard.values())
 
     def on_step_begun(self) -> None:
@@ -71,14 +71,14 @@ class OtherGroups:
         self._heard[sender] = status
         if self._state.group > 0:
             self.weights = status.weights
-            self._state.root_keys = list(status.weights.root_keys)
+            self._state.weights_ids = list(status.weights.weights_ids)
 
     def state_weights(
-        self, root_keys: list[bytes], is_loading: bool, failure: LoadFailure | None, prepared: Prepared | None
+        self, weights_ids: list[bytes], is_loading: bool, failure: LoadFailure | None, prepared: Prepared | None
     ) -> None:
         """For group 0, whose keeper speaks for all."""
-        serial = self.weights.serial + (root_keys != self.weights.root_keys)
-        self.weights = WeightsStatus(serial, root_keys, is_loading, failure, prepared)
+        serial = self.weights.serial + (weights_ids != self.weights.weights_ids)
+        self.weights = WeightsStatus(serial, weights_ids, is_loading, failure, prepared)
 
     def send_status(self) -> None:
         self._serial += 1
@@ -87,7 +87,7 @@ class OtherGroups:
                 serial=self._serial,
                 num_steps=self._num_steps,
                 weights=self.weights,
-                root_keys_in_use=sorted(self._own_root_keys_in_use()),
+                weights_ids_in_use=sorted(self._own_weights_ids_in_use()),
                 is_draining=self._state.draining,
                 has_drained=self._state.has_drained,
                 floor=self._floor_status,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.checkpoint.checkpoint import TIKTOKEN_FILE
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.scheduler.scheduler import Scheduler
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.health import serve_health
@@ -70,7 +70,9 @@ class WorkerProcess:
             cast("CpuOps", runner.ops).share_cores(self._cores.is_busy, self._cores.own)
             log.info("it owns %d of the cores, and borrows the others while they are idle", len(self._cores.own))
         self._ranks = RankGroup(local, links)
-        leaders = [links.ranks[config.degrees.leader_of(group)].peer for group in range(config.degrees.dp)]
+        leaders = [
+            links.ranks[config.parallel_sizes.leader_of(group)].peer for group in range(config.parallel_sizes.dp)
+        ]
         self._executor = CommandExecutor(
             runner,
             self._ranks,
@@ -118,7 +120,7 @@ class WorkerProcess:
             "transfer_backend": options.disaggregation_transfer_backend,
             "tokenizer": digest(vocabulary).hex()[:16],
         }
-        version, key = options.weight_version or "", root_key(runner.first_fingerprint)
+        version, key = options.weight_version or "", weights_id(runner.first_fingerprint)
         depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
         return messages.WorkerInfo(
             id=self._channel.id,

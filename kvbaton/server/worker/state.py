@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvbaton.engine.scheduler.scheduler import Scheduler
-from kvbaton.engine.scheduler.sequence import SamplingParams, Sequence
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Role, WorkerInfo
 from kvbaton.server.protocol.orders import Pause
@@ -30,7 +30,7 @@ class WorkerState:
     group: int = 0  # of the worker's data-parallel groups
     other_groups: tuple[Peer, ...] = ()  # for group 0, the rest; for those, group 0
 
-    root_keys: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
+    weights_ids: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
     pause: Pause = field(default_factory=Pause)  # it only remembers this, for routers that restart
     draining: bool = False
     has_drained: bool = False  # and waits only for the other groups
@@ -42,7 +42,7 @@ class WorkerState:
     queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
 
     def __post_init__(self) -> None:
-        self.root_keys = [self.started_with.root_key]
+        self.weights_ids = [self.started_with.weights_id]
 
     def with_role(self, info: WorkerInfo) -> WorkerInfo:
         return replace(info, role=self.role, num_switches=self.num_switches)
@@ -70,12 +70,12 @@ class WorkerState:
         id: str,
         tokens: list[int],
         prompt_length: int,
-        params: SamplingParams | None,
-        root_key: bytes,
+        params: SequenceParams | None,
+        weights_id: bytes,
         salt: str,
         sibling: Sequence | None = None,
     ) -> Sequence:
-        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, root_key, salt, sibling=sibling)
+        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, weights_id, salt, sibling=sibling)
         self.queued_since[seq] = self.now
         self.counters["prefix_cache_queries_total"] += seq.num_cacheable
         return seq

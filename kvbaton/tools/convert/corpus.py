@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.saving import save_tensors
 
@@ -56,8 +56,8 @@ def _round(
     eos = engine.eos_token_ids
     rng = random.Random(seed)
 
-    def params(tokens: int, temperature: float) -> SamplingParams:
-        return SamplingParams(
+    def params(tokens: int, temperature: float) -> SequenceParams:
+        return SequenceParams(
             tokens, _MIN_ANSWER_TOKENS, temperature, min_p=0.02, seed=rng.getrandbits(63), stop_token_ids=eos
         )
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.convert.llama import Llama
 
 
@@ -18,7 +18,7 @@ def compare(llama: Llama, converted: Path, passages: Tensor) -> str:
     source, c = AutoModelForCausalLM.from_pretrained(llama.folder, dtype=torch.float32), llama.config
     before = torch.stack([source(tokens[None], labels=tokens[None]).loss for tokens in passages]).mean().exp().item()
     engine = Engine(EngineOptions(str(converted), speculative_algorithm="none"))
-    answers = engine.generate((tokens, SamplingParams(0, prompt_logprobs=0)) for tokens in passages.tolist())
+    answers = engine.generate((tokens, SequenceParams(0, prompt_logprobs=0)) for tokens in passages.tolist())
     after = torch.tensor([-logprob.value for answer in answers for logprob in answer.logprobs]).mean().exp().item()
     fields = engine.runner.pool.fields
     cached = {name: field[0, 0].nbytes * c.num_hidden_layers for name, field in fields.items() if ".0." in name}

@@ -11,7 +11,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.fingerprint import json_digest
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 
@@ -20,12 +20,12 @@ MTP = "model.layers.3."
 
 
 def scored(path):
-    (answer,) = tiny.engine(path).generate([(TOKENS, SamplingParams(0, prompt_logprobs=0))])
+    (answer,) = tiny.engine(path).generate([(TOKENS, SequenceParams(0, prompt_logprobs=0))])
     return [logprob.value for logprob in answer.logprobs]
 
 
 def answer_of(path):
-    (answer,) = tiny.engine(str(path)).generate([(TOKENS, SamplingParams(20, logprobs=1))])
+    (answer,) = tiny.engine(str(path)).generate([(TOKENS, SequenceParams(20, logprobs=1))])
     return answer.logprobs, answer.drafts
 
 

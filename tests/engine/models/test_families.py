@@ -9,7 +9,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models import registry
 from kvbaton.engine.models.mla_config import MlaConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import ROOT, tiny
 from tests.support.oracle import oracle, token_logprobs
 
@@ -23,7 +23,7 @@ def test_a_new_family_needs_only_its_module_and_a_line_in_the_registry(tmp_path,
     monkeypatch.setitem(registry.FAMILIES, "youtu", DenseConfig)
     changes = tiny.NO_MTP | {"model_type": "youtu", "first_k_dense_replace": 3}
     path, tokens = tiny.write_checkpoint(tmp_path, "v3", **changes), tiny.prompt(40)
-    (answer,) = tiny.engine(path).generate([(tokens, SamplingParams(0, prompt_logprobs=0))])
+    (answer,) = tiny.engine(path).generate([(tokens, SequenceParams(0, prompt_logprobs=0))])
     expected = token_logprobs(oracle(path), tokens)
     assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 from tests.support import tiny
@@ -16,7 +16,7 @@ from tests.support.deploy import body
 
 # Wide enough for several blocks, with partial ones at every edge and in the middle of every joined matrix.
 WIDE = {"hidden_size": 150, "q_lora_rank": 140, "kv_lora_rank": 135, "v_head_dim": 40, "moe_intermediate_size": 130}
-SCORED = SamplingParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs=1)
+SCORED = SequenceParams(max_tokens=3, temperature=1, logprobs=1, prompt_logprobs=1)
 
 
 def in_blocks(weight):
@@ -128,7 +128,7 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
 
 
 def test_the_fp8_cache_stays_close(twins):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
+    request = [(tiny.prompt(60), SequenceParams(max_tokens=0, prompt_logprobs=0))]
     (narrow,), (wide,) = (tiny.engine(twins[1], kv_cache_dtype=kind).generate(request) for kind in ("fp8_e4m3", "auto"))
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])
     assert 0 < errors.median() < 0.1
@@ -136,7 +136,7 @@ def test_the_fp8_cache_stays_close(twins):
 
 def test_the_fp8_cache_is_exact_across_chunks_batches_drafts_and_retraction(twins):
     requests = [
-        (tiny.prompt(20 + n), SamplingParams(max_tokens=40, temperature=1, seed=n, logprobs=1)) for n in range(4)
+        (tiny.prompt(20 + n), SequenceParams(max_tokens=40, temperature=1, seed=n, logprobs=1)) for n in range(4)
     ]
     plain = tiny.engine(twins[0], kv_cache_dtype="fp8_e4m3", speculative_algorithm="none", max_running_requests=1)
     pressed = tiny.engine(twins[0], kv_cache_dtype="fp8_e4m3", chunked_prefill_size=7, max_total_tokens=128)

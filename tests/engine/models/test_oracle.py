@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.oracle import oracle
 
@@ -24,7 +24,7 @@ def oracle_drafts(model, mtp, tokens, depth):
 @pytest.mark.parametrize("variant", ["deepseek", "glm", "plain", *tiny.PLAIN_MLA])
 def test_logprobs_match_transformers(checkpoints, variant, backend):
     prompt = tiny.prompt(70)
-    params = SamplingParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=5)
+    params = SequenceParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=5)
     engine = tiny.engine(checkpoints[variant], kernel_backend=backend, chunked_prefill_size=33)
     (answer,) = engine.generate([(prompt, params)])
     tokens = torch.tensor(prompt + answer.tokens)
@@ -43,7 +43,7 @@ def test_drafts_match_transformers_mtp(checkpoints, variant):
     if variant == "glm":
         mtp.layers[0].mtp_block.register_forward_hook(lambda module, args, output: output[0])
     tokens = tiny.prompt(30)
-    (answer,) = tiny.engine(checkpoints[variant]).generate([(tokens, SamplingParams(max_tokens=40))])
+    (answer,) = tiny.engine(checkpoints[variant]).generate([(tokens, SequenceParams(max_tokens=40))])
     assert 0 < answer.counts.accepted_tokens < answer.counts.drafted_tokens
     done = 0
     for drafts in filter(None, answer.drafts):
@@ -55,7 +55,7 @@ def test_drafts_match_transformers_mtp(checkpoints, variant):
 
 def test_a_checkpoint_saved_by_transformers_runs_without_its_mtp_layer(checkpoints, tmp_path):
     oracle(checkpoints["deepseek"]).save_pretrained(tmp_path)
-    request = [(tiny.prompt(30), SamplingParams(logprobs=1))]
+    request = [(tiny.prompt(30), SequenceParams(logprobs=1))]
     (saved,), (whole,) = (tiny.engine(path).generate(request) for path in (str(tmp_path), checkpoints["deepseek"]))
     assert saved.logprobs == whole.logprobs
     assert saved.counts.drafted_tokens == 0
@@ -63,7 +63,7 @@ def test_a_checkpoint_saved_by_transformers_runs_without_its_mtp_layer(checkpoin
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "bfloat16"}, {"quantization": "int8"}])
 def test_narrow_storage_stays_close(checkpoints, options):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
+    request = [(tiny.prompt(60), SequenceParams(max_tokens=0, prompt_logprobs=0))]
     (narrow,), (wide,) = (tiny.engine(checkpoints["glm"], **flags).generate(request) for flags in (options, {}))
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])
     assert 0 < errors.median() < 0.1

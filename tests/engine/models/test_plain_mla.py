@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.deploy import body, join, run_kvbaton
 from tests.support.oracle import oracle, token_logprobs
@@ -27,7 +27,7 @@ def test_a_hand_off_gives_transformers_logprobs_and_a_lone_engines_bits(deploy, 
 
     engine = tiny.engine(checkpoints[variant], speculative_algorithm="none", max_running_requests=1)
     alone = engine.generate(
-        (r["prompt"], SamplingParams(20, temperature=0.7, seed=r["seed"], logprobs=2)) for r in requests
+        (r["prompt"], SequenceParams(20, temperature=0.7, seed=r["seed"], logprobs=2)) for r in requests
     )
     for reply, answer in zip(replies, alone, strict=True):
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == [logprob.value for logprob in answer.logprobs]
@@ -68,14 +68,14 @@ def test_two_ranks_give_transformers_logprobs_and_pass_verify(deploy, checkpoint
 def test_slices_agree_with_transformers(checkpoints, variant):
     tokens = tiny.prompt(40)
     (answer,) = tiny.engine(checkpoints[variant], tp_slices=2).generate(
-        [(tokens, SamplingParams(0, prompt_logprobs=0))]
+        [(tokens, SequenceParams(0, prompt_logprobs=0))]
     )
     expected = token_logprobs(oracle(checkpoints[variant]), tokens)
     assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_plain_model_drafts_for_a_sparse_one(checkpoints):
-    requests = [(tiny.prompt(30, n), SamplingParams(30, temperature=1, seed=n, logprobs=1)) for n in range(3)]
+    requests = [(tiny.prompt(30, n), SequenceParams(30, temperature=1, seed=n, logprobs=1)) for n in range(3)]
     drafted = tiny.engine(checkpoints["deepseek"], speculative_draft_model_path=checkpoints["v3"]).generate(requests)
     plain = tiny.engine(checkpoints["deepseek"], speculative_algorithm="none").generate(requests)
     assert [answer.logprobs for answer in drafted] == [answer.logprobs for answer in plain]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 
@@ -20,7 +20,7 @@ NORM = "model.norm.weight"
 
 
 def scored(engine):
-    (answer,) = engine.generate([(TOKENS, SamplingParams(0, prompt_logprobs=0))])
+    (answer,) = engine.generate([(TOKENS, SequenceParams(0, prompt_logprobs=0))])
     return [logprob.value for logprob in answer.logprobs]
 
 

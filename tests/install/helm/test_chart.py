@@ -63,10 +63,15 @@ def test_values_reach_the_commands_as_they_were_written(pair):
 
 
 def test_stages_and_groups_take_their_share_of_the_gpus():
-    degrees = {"prefill": {"gpus": 8, "flags": {"pp-size": 4}}, "decode": {"gpus": 8, "flags": {"dp-size": 8}}}
-    objects = render(degrees)
-    prefill, decode = (options_of(each) for role in degrees for each in pod_templates(objects, role))
-    assert (prefill.degrees, decode.degrees, prefill.tp_slices, decode.tp_slices) == ((2, 1, 4), (1, 8, 1), 2, 2)
+    parallel_sizes = {"prefill": {"gpus": 8, "flags": {"pp-size": 4}}, "decode": {"gpus": 8, "flags": {"dp-size": 8}}}
+    objects = render(parallel_sizes)
+    prefill, decode = (options_of(each) for role in parallel_sizes for each in pod_templates(objects, role))
+    assert (prefill.parallel_sizes, decode.parallel_sizes, prefill.tp_slices, decode.tp_slices) == (
+        (2, 1, 4),
+        (1, 8, 1),
+        2,
+        2,
+    )
 
 
 def worker_container(values, role="decode"):

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvbaton.engine.scheduler.sequence import Counts, Logprob
+from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry
 from kvbaton.server.api.generation.choice import Choice, Delta
 from kvbaton.server.api.http.body import validate_body
 from kvbaton.server.api.http.errors import ApiError
@@ -25,7 +25,7 @@ def answered():
     """Returns a formatter, and the deltas of its one choice."""
     body = validate_body(GenerateRequest, {"text": PROMPT, "stream": True} | FIELDS)
     request = prepare_generate(body, model(), 1000)
-    choice, logprob, tokens = Choice(request, 0), Logprob(-1.5, [(7, -0.5)]), encode(model(), ANSWER)
+    choice, logprob, tokens = Choice(request, 0), LogprobEntry(-1.5, [(7, -0.5)]), encode(model(), ANSWER)
     deltas = [
         *choice.take(Output("id", 0, [], [logprob] * (len(PROMPT) - 1), Counts(), None)),
         *choice.take(Output("id", 1, tokens, [logprob] * len(tokens), Counts(), "length")),

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.engine.scheduler.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.server.api.generation import logprobs
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.logprobs import LogprobTable, TokenLogprob
@@ -24,7 +24,9 @@ from tests.support.deploy import body, join, until
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 ids = st.integers(0, 1 << 20)
 floats = st.floats(allow_nan=False)
-rows = st.builds(TokenLogprob, ids, st.none() | st.builds(Logprob, floats, st.lists(st.tuples(ids, floats)), ids), ids)
+rows = st.builds(
+    TokenLogprob, ids, st.none() | st.builds(LogprobEntry, floats, st.lists(st.tuples(ids, floats)), ids), ids
+)
 
 
 def table_of(rows):
@@ -52,7 +54,9 @@ def test_lazy_arrays_are_written_as_lists_are(text, length):
 
 
 def test_a_kept_logprob_takes_under_16_bytes():
-    delta = Delta([Part("content", "word")], table_of([(1, Logprob(-1.0, [(2, -2.0)] * 20), 0)]), draft_marks=[False])
+    delta = Delta(
+        [Part("content", "word")], table_of([(1, LogprobEntry(-1.0, [(2, -2.0)] * 20), 0)]), draft_marks=[False]
+    )
     total = Delta()
     tracemalloc.start()
     for _ in range(5000):
@@ -87,7 +91,7 @@ def test_a_chat_without_max_tokens_is_counted_as_it_grows(monkeypatch):
         submit = wait = AsyncMock()
 
         def take_deltas(self):
-            yield 0, Delta(logprobs=table_of([(1, Logprob(-1.0, [(2, -2.0)] * 20), 0)]))
+            yield 0, Delta(logprobs=table_of([(1, LogprobEntry(-1.0, [(2, -2.0)] * 20), 0)]))
 
         def end(self, outcome):
             outcomes.append(outcome)

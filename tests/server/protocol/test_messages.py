@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.runner.step_deltas import SequenceDelta
-from kvbaton.engine.scheduler.sequence import Counts, Logprob, SamplingParams
+from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
@@ -26,13 +26,15 @@ EXAMPLES = [
     messages.Members([INFO], Ledger("id", 0, WEIGHTS).followed_by(WEIGHTS)),
     messages.Poll(["id"], [b"key"], messages.Update("update", 1, WeightSource("path", "draft")), "flush"),
     messages.Members([], pause=PAUSE, routers={"router": RouterStatus(PAUSE, ABORTS)}),
-    messages.Submit([1, 2], SamplingParams(logit_bias=((1, 2.0),)), [CHOICE], "salt"),
-    messages.Outputs([messages.Output("id", 0, [1], [Logprob(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]),
+    messages.Submit([1, 2], SequenceParams(logit_bias=((1, 2.0),)), [CHOICE], "salt"),
+    messages.Outputs(
+        [messages.Output("id", 0, [1], [LogprobEntry(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]
+    ),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
     messages.PagesWritten(1, 0, [2**64 - 1], Counts(1), [64]),
     messages.GroupStatus(1, 2, messages.WeightsStatus(1, [b"key"]), [b"key"]),
-    RankRequest(0, Step([SequenceDelta(1, 1, ScheduledSequence("id", [2], [3], 1, 2, params=SamplingParams()))])),
+    RankRequest(0, Step([SequenceDelta(1, 1, ScheduledSequence("id", [2], [3], 1, 2, params=SequenceParams()))])),
     RankReply(0, 0, [2**64 - 1, -(2**63)]),
 ]
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Gone, LoadFailure, Members, Output, Outputs, Report, WorkerInfo
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
@@ -13,7 +13,7 @@ from kvbaton.server.router.sequence import RoutedSequence
 
 PREFIX = list(range(8192))
 WEIGHTS = WeightGeneration()
-REPORT = Report(False, [], {}, root_keys=[WEIGHTS.root_key])
+REPORT = Report(False, [], {}, weights_ids=[WEIGHTS.weights_id])
 
 
 def dispatcher_with(contexts, role="decode", clock=lambda: 0.0):
@@ -32,7 +32,7 @@ def add_workers(dispatcher, contexts, role):
 
 
 def submit(dispatcher, tokens, max_tokens=16, deliver=None):
-    seq = RoutedSequence(list(tokens), SamplingParams(max_tokens), "", deliver)
+    seq = RoutedSequence(list(tokens), SequenceParams(max_tokens), "", deliver)
     dispatcher.submit(seq)
     return seq
 
@@ -92,9 +92,9 @@ def test_a_stream_whose_reader_is_behind_keeps_its_weights_loaded_through_an_upd
     seq = submit(dispatcher, [1, 2], deliver=lambda output: None)
     dispatcher.receive("decode0", Outputs([Output(seq.id, 0, [5])]))
     dispatcher.hold(seq)
-    dispatcher.ledger = dispatcher.ledger.followed_by(WeightGeneration(root_key=b"new"))
+    dispatcher.ledger = dispatcher.ledger.followed_by(WeightGeneration(weights_id=b"new"))
     dispatcher.poll()
-    assert sent[-1].root_keys == [WEIGHTS.root_key, b"new"]
+    assert sent[-1].weights_ids == [WEIGHTS.weights_id, b"new"]
 
 
 def test_a_worker_that_refused_the_router_is_tried_again_while_the_bootstrap_service_lists_it():

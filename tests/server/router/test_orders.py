@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Members, WorkerInfo
@@ -43,7 +43,7 @@ class Deployment:
         self.queue.append((sender, to.id, message))
 
     def request(self, router_id, rid="", ids=()):
-        seq = RoutedSequence([1, 2], SamplingParams(), "", lambda output: None, rid=rid, ids=ids)
+        seq = RoutedSequence([1, 2], SequenceParams(), "", lambda output: None, rid=rid, ids=ids)
         self.routers[router_id][0].submit(seq)
         return seq
 

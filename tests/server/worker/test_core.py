@@ -1,7 +1,7 @@
 """A worker's commands, for given events."""
 
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.server.protocol.messages import Grant, GrantClosed, Peer, Submit, SubmittedChoice
 from kvbaton.server.worker import commands, events
@@ -15,7 +15,7 @@ def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
         scheduler.allocator.publish(page, b"old %d" % page)
         scheduler.allocator.release(page)
     core = WorkerCore(WorkerState(scheduler, page_bytes=1, context_length=400, descriptor=b"", tiers=("host",)))
-    submits = [Submit([n], SamplingParams(60), [SubmittedChoice(str(n))]) for n in range(4)]
+    submits = [Submit([n], SequenceParams(60), [SubmittedChoice(str(n))]) for n in range(4)]
     pending = [events.MessageReceived("router", submit) for submit in submits]
     num_saved = num_waits = 0
     while pending:
@@ -37,7 +37,7 @@ def test_a_worker_that_awaits_pages_refuses_a_grant_from_the_worker_that_it_awai
     """Each was a prefill worker when the other's request was placed. With one slot each, neither could go on."""
     scheduler = Scheduler(SchedulerConfig(20, page_size=2, chunk_size=8, max_running=1))
     core = WorkerCore(WorkerState(scheduler, page_bytes=1, context_length=40, descriptor=b""))
-    submit = Submit([1, 2, 3], SamplingParams(), [SubmittedChoice("id", prefills=[Peer("other", "there:1")])])
+    submit = Submit([1, 2, 3], SequenceParams(), [SubmittedChoice("id", prefills=[Peer("other", "there:1")])])
     core.handle(events.MessageReceived("router", submit), now=0.0)
     issued = core.handle(events.MessageReceived("other", Grant(1, [4, 5, 6], "", 0, [0], b"")), now=0.0)
     assert issued == [commands.Send(Peer("other"), GrantClosed(1, clean=True))]

@@ -83,9 +83,9 @@ def test_a_store_has_the_same_objects_at_any_degree_and_each_finds_the_others(de
     options = {"enable_return_routed_experts": True}
     request = body(41, return_routed_experts=True)
     replies = {}
-    for name, degrees in {"one": {}, "two": {"pp_size": 2}}.items():
+    for name, parallel_sizes in {"one": {}, "two": {"pp_size": 2}}.items():
         cluster = deploy(prefill=(), decode=(), hicache_storage=tmp_path / name, **options)
-        cluster.wait_for(*cluster.add_ranks("decode", **degrees).leaders)
+        cluster.wait_for(*cluster.add_ranks("decode", **parallel_sizes).leaders)
         replies[name] = cluster.complete(request)
         until(lambda cluster=cluster: cluster.metric("store_writes_total") == 6)
     assert stored(tmp_path / "one") == stored(tmp_path / "two")
@@ -206,8 +206,8 @@ def test_groups_keep_their_role_and_drain_together(deploy, reference):
 
 
 def test_serve_with_sglangs_flags(tmp_path, checkpoints, reference):
-    degrees = {"prefill_pp_size": 2, "decode_tp_size": 2, "decode_dp_size": 2, "enable_dp_attention": True}
-    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]} | degrees)) as served:
+    parallel_sizes = {"prefill_pp_size": 2, "decode_tp_size": 2, "decode_dp_size": 2, "enable_dp_attention": True}
+    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]} | parallel_sizes)) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
         reference.check(served, [body(30), body(31)])
         children = served.children()

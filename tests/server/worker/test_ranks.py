@@ -14,7 +14,7 @@ import torch
 
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
@@ -74,7 +74,7 @@ def test_slices_agree_with_the_whole_model(checkpoints, tmp_path, variant):
     config = tiny.BASE | tiny.VARIANTS["deepseek"] | {"intermediate_size": 512, "moe_intermediate_size": 150}
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
     path, options = (checkpoints["plain"], {}) if variant == "plain" else (str(tmp_path), {"load_format": "dummy"})
-    request = [(tiny.prompt(30), SamplingParams(0, prompt_logprobs=0))]
+    request = [(tiny.prompt(30), SequenceParams(0, prompt_logprobs=0))]
     with pytest.MonkeyPatch.context() as patch:
         from kvbaton.engine.checkpoint.loader import WeightLoader
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.hardware import num_cores
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.convert import corpus, default_model
 from kvbaton.tools.convert.conversion import convert
 from kvbaton.tools.convert.fit import fit
@@ -32,7 +32,7 @@ def logprobs(path, tokens):
 
 
 def scored(path, tokens, **options):
-    (answer,) = tiny.engine(str(path), **options).generate([(tokens, SamplingParams(0, prompt_logprobs=0))])
+    (answer,) = tiny.engine(str(path), **options).generate([(tokens, SequenceParams(0, prompt_logprobs=0))])
     return torch.tensor([logprob.value for logprob in answer.logprobs])
 
 
@@ -111,7 +111,7 @@ def test_convert_replaces_only_its_own_work(llama, tmp_path):
 
 def test_fit_adds_an_mtp_layer_that_guesses_well_and_changes_no_answer(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvbaton.tools.convert.corpus._ANSWER_TOKENS", 40)
-    model, request = tmp_path / "model", [(tiny.prompt(20, n), SamplingParams(40, logprobs=0)) for n in range(8)]
+    model, request = tmp_path / "model", [(tiny.prompt(20, n), SequenceParams(40, logprobs=0)) for n in range(8)]
     convert(llama, model)
     before = tiny.engine(str(model)).generate(request)
     fit(model, tokens=4000, epochs=6, vocabulary=250, threads=1, keep=None)
@@ -242,7 +242,7 @@ def test_its_mtp_layer_guesses_a_third_or_more(first_start):
         for q in questions
     ]
     answers = tiny.engine(str(first_start.model), speculative_num_steps="1").generate(
-        (p, SamplingParams(64)) for p in prompts
+        (p, SequenceParams(64)) for p in prompts
     )
     assert sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) > 1 / 3
 

@@ -12,7 +12,7 @@ from kvbaton.engine.models.layers.hyper_connections import (
     HyperMtpLayer,
     join_streams,
 )
-from kvbaton.engine.models.layers.mlp import ExpertStack, Mlp, Moe, Router
+from kvbaton.engine.models.layers.mlp import ExpertStack, Mlp, Moe, MoeRouter
 from kvbaton.engine.models.layers.norm import RMSNorm
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.engine.models.layers.windowed_attention import (
@@ -156,9 +156,9 @@ class _Builder:
             snapshots=self.fields[f"{layer.prefix}.{snapshots}"],
         )
 
-    def _router(self, layer: LayerSpec) -> Router:
+    def _router(self, layer: LayerSpec) -> MoeRouter:
         config, weights, prefix = self.config, self.weights, f"{layer.prefix}.ffn.gate"
-        return Router(
+        return MoeRouter(
             ops=self.ops,
             routing=Routing(
                 experts_per_token=config.num_experts_per_tok,
@@ -232,9 +232,9 @@ class DeepseekV4Model:
             self.mtp.store(self.embed(batch) if received else inputs.hidden, streams, batch)
         return streams
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         for layer in self.layers.values():
-            layer.moe.serve_other_groups()
+            layer.moe.run_idle_pass()
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
         head = self.mtp.head if draft and self.mtp else self.head

@@ -51,8 +51,8 @@ class MtpDecoderLayer:
         activations = Activations(self._combine(embedded, previous_hidden))
         return self.final_norm(self.layer(activations, batch).hidden)
 
-    def serve_other_groups(self) -> None:
-        self.layer.mlp.serve_other_groups()
+    def run_idle_pass(self) -> None:
+        self.layer.mlp.run_idle_pass()
 
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true hidden states. Slot 0 gets filler that nothing reads."""

@@ -86,8 +86,8 @@ class HyperMtpLayer:
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
         return self.layer(self._combine(embedded, previous_hidden, batch), batch)
 
-    def serve_other_groups(self) -> None:
-        self.layer.moe.serve_other_groups()
+    def run_idle_pass(self) -> None:
+        self.layer.moe.run_idle_pass()
 
     def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
         """Write its keys from the target model's true streams. Slot 0 gets filler that nothing reads."""

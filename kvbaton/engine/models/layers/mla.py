@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.kernels.ops import Cache, Matrix, Norming, Ops, Rotation, Store
+from kvbaton.kernels.ops import Cache, CacheWrite, Matrix, NormParams, Ops, Rotation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,14 +26,14 @@ class Indexer:
     topk: int
     query: Matrix
     head_weights: Matrix
-    key_norm: Norming
+    key_norm: NormParams
     rotations: Tensor
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     key_cache: Cache
 
-    def store_of(self, key: Tensor, batch: Batch) -> Store:
+    def store_of(self, key: Tensor, batch: Batch) -> CacheWrite:
         rotation = Rotation(batch.rows.positions, self.rotations, self.interleaved)
-        return Store(self.key_cache, batch.slots, key, self.key_norm, rotation)
+        return CacheWrite(self.key_cache, batch.slots, key, self.key_norm, rotation)
 
     def select(self, x: Tensor, q_lora: Tensor, batch: Batch, first_position: int) -> Tensor | None:
         """`[rows, topk]` positions, or None while every position fits."""
@@ -73,7 +73,7 @@ class MlaAttention:
     rope_dim: int
     down: Matrix  # to the low-rank query, the latent, the RoPE key and any index key, side by side
     q_norm: RMSNorm | None
-    latent_norm: Norming
+    latent_norm: NormParams
     heads: Sharded[MlaHeads]
     indexer: Indexer | None
     rotations: Tensor
@@ -89,8 +89,8 @@ class MlaAttention:
         widths = [self.q_lora_rank, self.kv_lora_rank, self.rope_dim, self.indexer.head_dim if self.indexer else 0]
         q_lora, latent, k_rope, index_key = ops.linear(x, self.down).split(widths, 1)
         stores = [
-            Store(self.latent_cache, batch.slots, latent, self.latent_norm, None),
-            Store(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch)),
+            CacheWrite(self.latent_cache, batch.slots, latent, self.latent_norm, None),
+            CacheWrite(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch)),
         ]
         if self.indexer:
             stores.append(self.indexer.store_of(index_key, batch))

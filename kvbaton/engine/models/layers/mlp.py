@@ -42,12 +42,12 @@ class DenseMlp:
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Tensor:
         return self.shards.sum(lambda mlp, residual: mlp(x, residual), residual)
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         """Every group has all of it."""
 
 
 @dataclass(kw_only=True)
-class Router:
+class MoeRouter:
     ops: Ops
     routing: Routing
     gate: Matrix
@@ -91,7 +91,7 @@ class Moe:
     def __init__(
         self,
         weights: WeightLoader,
-        router: Router,
+        router: MoeRouter,
         *,
         num_experts: int,
         width: int,
@@ -130,6 +130,6 @@ class Moe:
 
         return self.shards.sum(run, residual)
 
-    def serve_other_groups(self) -> None:
+    def run_idle_pass(self) -> None:
         assert self._dealt is not None
         self._dealt.serve_others()

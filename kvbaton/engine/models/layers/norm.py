@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.kernels.ops import Norming
+from kvbaton.kernels.ops import NormParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.kernels.ops import Matrix, Ops, Store
+    from kvbaton.kernels.ops import CacheWrite, Matrix, Ops
 
 
 @dataclass
@@ -23,6 +23,6 @@ class RMSNorm:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self.ops.norm(x, self.weight, self.eps, out=out)
 
-    def before(self, matrix: Matrix, x: Tensor, stores: Sequence[Store] = ()) -> Tensor:
+    def before(self, matrix: Matrix, x: Tensor, stores: Sequence[CacheWrite] = ()) -> Tensor:
         """A GPU rounds the rows for that matrix, and does those stores, in the same launch."""
-        return self.ops.norm_for(x, Norming(self.weight, self.eps), matrix, stores)
+        return self.ops.norm_for(x, NormParams(self.weight, self.eps), matrix, stores)

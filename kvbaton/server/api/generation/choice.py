@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from kvbaton.engine.scheduler.sequence import Counts, Logprob
+from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry
 from kvbaton.server.api.generation.logprobs import LogprobTable
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.routed_experts import bytes_per_token
@@ -110,11 +110,11 @@ class Choice:
                 return
             yield delta
 
-    def _add_prompt_logprob(self, logprob: Logprob | None) -> None:
+    def _add_prompt_logprob(self, logprob: LogprobEntry | None) -> None:
         position = self.params.first_scored - 1 + len(self._prompt_logprobs)
         self._prompt_logprobs.append(self.prompt[position], logprob, self._echo.offsets[position] if self._echo else 0)
 
-    def _add_token(self, token: int, logprob: Logprob | None, was_draft: bool, finish_reason: str | None) -> Delta:
+    def _add_token(self, token: int, logprob: LogprobEntry | None, was_draft: bool, finish_reason: str | None) -> Delta:
         self.num_generated += 1
         delta = Delta(tokens=array("I", [token]), draft_marks=[was_draft])
         if logprob:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kvbaton.engine.scheduler.sequence import Logprob
+from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.server.api.generation.request import ChoiceRequest
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.text.tokenizer import ModelTokenizer
@@ -21,7 +21,7 @@ def check_kept_logprobs(count: int) -> None:
 
 class TokenLogprob(NamedTuple):
     token: int
-    logprob: Logprob | None  # the first token of a prompt has none
+    logprob: LogprobEntry | None  # the first token of a prompt has none
     text_offset: int
 
 
@@ -59,10 +59,10 @@ class LogprobTable:
         ):
             end = start + size
             top = list(zip(self._ids[start + 1 : end], self._values[start + 1 : end], strict=True))
-            yield TokenLogprob(token, Logprob(self._values[start], top, rank) if size else None, text_offset)
+            yield TokenLogprob(token, LogprobEntry(self._values[start], top, rank) if size else None, text_offset)
             start = end
 
-    def append(self, token: int, logprob: Logprob | None, text_offset: int) -> None:
+    def append(self, token: int, logprob: LogprobEntry | None, text_offset: int) -> None:
         row = [(token, logprob.value), *logprob.top] if logprob else []
         self._tokens.append(token)
         self._text_offsets.append(text_offset)

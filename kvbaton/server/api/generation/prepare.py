@@ -6,7 +6,7 @@ Grammars are the exception: they are only written here, and `GrammarChecker` has
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.api.generation.constraints import answer_rules, content_constraint
 from kvbaton.server.api.generation.conversation import to_conversation
 from kvbaton.server.api.generation.conversation_schema import Conversation
@@ -128,7 +128,7 @@ def _truncate(body: GenerationBody, tokens: list[int], context_length: int, max_
     return tokens[:num_kept] if body.truncation_side == "right" else tokens[len(tokens) - num_kept :]
 
 
-def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SamplingParams, has_limit: bool) -> None:
+def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SequenceParams, has_limit: bool) -> None:
     """A stream keeps none of its answer's logprobs, but a prompt's are all in one event.
 
     Few answers come near the rest of the context, so those without a limit are only counted as they grow.
@@ -175,7 +175,7 @@ def _prompt_ids(body: GenerationBody, num_prompts: int) -> list[str]:
 
 
 def _generation_request(
-    body: GenerationBody, tokenizer: ModelTokenizer, prompts: list[_Prompt], params: SamplingParams
+    body: GenerationBody, tokenizer: ModelTokenizer, prompts: list[_Prompt], params: SequenceParams
 ) -> GenerationRequest:
     if any(body.min_tokens > prompt.max_tokens for prompt in prompts):
         raise ApiError(400, "is more than max_tokens", "min_tokens")

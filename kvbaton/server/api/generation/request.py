@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.text.chat_parser import ChatParserConfig
 from kvbaton.text.detokenizer import PromptText
 from kvbaton.text.tokenizer import ModelTokenizer
@@ -12,7 +12,7 @@ from kvbaton.text.tokenizer import ModelTokenizer
 
 class ChoiceRequest(NamedTuple):
     prompt: list[int]
-    params: SamplingParams
+    params: SequenceParams
     echo: PromptText | None  # what its text starts with; the choices of one prompt share it
 
 

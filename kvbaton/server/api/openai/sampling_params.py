@@ -1,6 +1,6 @@
 """Turns a body's sampling fields into the engine's parameters."""
 
-from kvbaton.engine.scheduler.sequence import SamplingParams, ThinkingBudget
+from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai.schema import GenerationBody
 from kvbaton.text.chat_parser import ChatParserConfig
@@ -17,7 +17,7 @@ def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) ->
 
 def sampling_params(
     body: GenerationBody, tokenizer: ModelTokenizer, grammar: str | None, logprobs: int | None
-) -> SamplingParams:
+) -> SequenceParams:
     """Returns what all the choices share, which leaves out `max_tokens`, `first_scored` and `seed`."""
     left_out = {key: value for key, value in tokenizer.sampling_defaults.items() if key not in body.model_fields_set}
     body = body.model_copy(update=left_out)
@@ -27,7 +27,7 @@ def sampling_params(
     _check_one_mask(body, grammar)
     ignore_eos = body.ignore_eos and not grammar  # a grammar that has ended allows nothing else
     eos_token_ids = () if ignore_eos else tokenizer.eos_token_ids
-    return SamplingParams(
+    return SequenceParams(
         min_tokens=body.min_tokens,
         temperature=body.temperature if body.temperature > 1e-5 else 0.0,
         top_k=body.top_k if 0 < body.top_k < tokenizer.vocab_size else 0,

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
 from kvbaton.server.api.http.endpoints import generate, openapi_body
 from kvbaton.server.api.http.errors import ApiError
@@ -37,7 +37,7 @@ async def health_generate(router: RouterDependency) -> Response:
     await ready_model(router)
     if not router.dispatcher.is_paused:
         outputs: asyncio.Queue[Output] = asyncio.Queue()
-        seq = RoutedSequence([0], SamplingParams(max_tokens=1), "", outputs.put_nowait, group=uuid.uuid4().hex)
+        seq = RoutedSequence([0], SequenceParams(max_tokens=1), "", outputs.put_nowait, group=uuid.uuid4().hex)
         router.dispatcher.submit(seq)
         try:
             async with asyncio.timeout(_HEALTH_TIMEOUT_S):

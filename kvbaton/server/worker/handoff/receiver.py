@@ -185,7 +185,7 @@ class PageReceiver:
             first_page_index=seq.next_page_index,
             pages=pages,
             descriptor=state.descriptor,
-            root_key=seq.root_key,
+            weights_id=seq.weights_id,
             trace_context=choices.trace_context,
             suspect=choices.suspect,
         )
@@ -221,7 +221,7 @@ class PageReceiver:
         seq.counts.add(written.counts)
         transfer.verifying = written
         pages = list(itertools.islice(transfer.pages, count))
-        labels = checksum_labels(seq.root_key, transfer.grant_id, range(first, first + count))
+        labels = checksum_labels(seq.weights_id, transfer.grant_id, range(first, first + count))
         self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels, written.cuts))
 
     def _take_pages(

@@ -81,12 +81,12 @@ class PageSender:
             return None
         is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
         is_too_long = len(grant.tokens) - 1 > state.context_length
-        if is_stale or is_too_long or awaits_pages or grant.root_key not in state.root_keys:
+        if is_stale or is_too_long or awaits_pages or grant.weights_id not in state.weights_ids:
             self._send_closed(peer_id, grant.grant_id)
             return None
         self._highest_grant_id[peer_id] = grant.grant_id
         id = f"{peer_id}/{grant.grant_id}"
-        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.root_key, grant.salt)
+        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.weights_id, grant.salt)
         transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, began=state.now, last_polled=state.now)
         self.transfers[peer_id, grant.grant_id] = transfer
         self._scheduler.add(seq)
@@ -149,7 +149,7 @@ class PageSender:
             write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
             seq = transfer.seq
             cannot_fit = seq and seq.status is SequenceStatus.WAITING and seq.room_needed > capacity
-            lacks_weights = transfer.grant.root_key not in self._state.root_keys
+            lacks_weights = transfer.grant.weights_id not in self._state.weights_ids
             if peer_is_silent or write_is_stuck or cannot_fit or lacks_weights:
                 self._end(transfer)
 
@@ -167,7 +167,7 @@ class PageSender:
             descriptor=grant.descriptor,
             sources=transfer.pages_in_flight,
             targets=[grant.pages[index - grant.first_page_index] for index in indices],
-            labels=checksum_labels(seq.root_key, grant.grant_id, indices),
+            labels=checksum_labels(seq.weights_id, grant.grant_id, indices),
         )
         state.commands.append(write)
 

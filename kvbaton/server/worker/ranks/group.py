@@ -65,13 +65,15 @@ class RankGroup:
     """
 
     def __init__(self, local: LocalRank, links: RankLinks) -> None:
-        config, degrees = local.runner.config, local.runner.config.degrees
+        config, parallel_sizes = local.runner.config, local.runner.config.parallel_sizes
         self.local = local
         self.links = links
-        self.number = degrees.place_of(local.runner.mesh.rank).group
-        self.leader, *self.followers = ranks = degrees.ranks_of(self.number)
+        self.number = parallel_sizes.place_of(local.runner.mesh.rank).group
+        self.leader, *self.followers = ranks = parallel_sizes.ranks_of(self.number)
         self.stages = [
-            StageRanks(config.layout.bytes_of(stage), [rank for rank in ranks if degrees.place_of(rank).stage == index])
+            StageRanks(
+                config.layout.bytes_of(stage), [rank for rank in ranks if parallel_sizes.place_of(rank).stage == index]
+            )
             for index, stage in enumerate(config.stages)
         ]
         pools = [
@@ -81,9 +83,9 @@ class RankGroup:
         ]
         self.descriptor = msgspec.msgpack.encode(pools)
         self.addresses = tuple(links.ranks[rank].peer.address for rank in self.followers)
-        self._other_ranks = range(1, degrees.num_ranks)
+        self._other_ranks = range(1, parallel_sizes.num_ranks)
         self._write_turns = itertools.count()
-        self._step_encoder = StepEncoder(degrees.pp)
+        self._step_encoder = StepEncoder(parallel_sizes.pp)
         self._expecting_writes = False
 
     def announce_step(self, sequences: list[ScheduledSequence]) -> None:
@@ -105,9 +107,9 @@ class RankGroup:
             _results([self.links.ask(rank, keep) for rank in self._other_ranks])
             self.local.keep_weights(keep.digest)
 
-    def drop_weights(self, root_key: bytes) -> None:
-        replies = [self.links.ask(rank, orders.DropWeights(root_key)) for rank in self._other_ranks]
-        self.local.runner.drop_weights(root_key)
+    def drop_weights(self, weights_id: bytes) -> None:
+        replies = [self.links.ask(rank, orders.DropWeights(weights_id)) for rank in self._other_ranks]
+        self.local.runner.drop_weights(weights_id)
         _results(replies)
 
     def write(self, descriptor: bytes, sources: list[int], targets: list[int]) -> "Future[None]":

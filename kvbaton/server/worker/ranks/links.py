@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from kvbaton.engine.distributed.parallel_sizes import Degrees
+from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
 from kvbaton.server.protocol.addresses import join_address, resolve
 from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
@@ -35,11 +35,11 @@ def abort_worker(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def _watched_by(rank: int, degrees: Degrees) -> list[int]:
+def _watched_by(rank: int, parallel_sizes: ParallelSizes) -> list[int]:
     """Rank 0 watches all, a leader its group and rank 0, and a follower its leader. So one exit brings all down."""
-    leader, *followers = degrees.ranks_of(degrees.place_of(rank).group)
+    leader, *followers = parallel_sizes.ranks_of(parallel_sizes.place_of(rank).group)
     if rank == 0:
-        return list(range(1, degrees.num_ranks))
+        return list(range(1, parallel_sizes.num_ranks))
     return [0, *followers] if rank == leader else [leader]
 
 
@@ -52,7 +52,7 @@ class RankLinks:
     def __init__(
         self,
         mesh: "Mesh",
-        degrees: Degrees,
+        parallel_sizes: ParallelSizes,
         host: str,
         own: RankInfo,
         carry_out: Callable[[Order], "Future[Any] | None"],
@@ -63,11 +63,11 @@ class RankLinks:
         self._channel = Channel(
             "rank", None if resolve(host).is_loopback else secret, self._receive, RANK_DEAD_CONNECTION_S
         )
-        port = self._channel.listen(host, 0) if degrees.num_ranks > 1 else 0
+        port = self._channel.listen(host, 0) if parallel_sizes.num_ranks > 1 else 0
         self._peers = mesh.gather_from_all(Peer(self._channel.id, join_address(host, port)))
         self.ranks = mesh.gather_from_all(own)
         self._rank = rank
-        self._watched = _watched_by(rank, degrees)
+        self._watched = _watched_by(rank, parallel_sizes)
         self._carry_out = carry_out
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock()

@@ -30,14 +30,14 @@ class LocalRank:
 
     def __init__(self, runner: ModelRunner, transport: Transport) -> None:
         """All the ranks must make theirs at the same time."""
-        degrees = runner.config.degrees
+        parallel_sizes = runner.config.parallel_sizes
         self.runner = runner
         self.transport = transport
         self._pool = runner.pool.memory
-        self._leader = degrees.leader_of(degrees.place_of(runner.mesh.rank).group)
+        self._leader = parallel_sizes.leader_of(parallel_sizes.place_of(runner.mesh.rank).group)
         # Pages have a process group of their own, so that no step waits behind one.
-        self._page_group = dist.new_group(backend="gloo") if degrees.num_ranks > 1 else None
-        self._step_decoder = StepDecoder(degrees.pp)
+        self._page_group = dist.new_group(backend="gloo") if parallel_sizes.num_ranks > 1 else None
+        self._step_decoder = StepDecoder(parallel_sizes.pp)
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
         self._page_thread = ThreadPoolExecutor(1, "page")
@@ -64,8 +64,8 @@ class LocalRank:
                 return self._weights_thread.submit(self.load_weights, source, only_read)
             case orders.KeepWeights(digest):
                 return self._weights_thread.submit(self.keep_weights, digest)
-            case orders.DropWeights(root_key):
-                return self._weights_thread.submit(self.runner.drop_weights, root_key)
+            case orders.DropWeights(weights_id):
+                return self._weights_thread.submit(self.runner.drop_weights, weights_id)
         return None
 
     def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:

@@ -44,7 +44,7 @@ def own_address(options: ServerOptions) -> str:
 
 
 def join(rank: int, options: ServerOptions) -> None:
-    if options.degrees.num_ranks == 1:
+    if options.parallel_sizes.num_ranks == 1:
         return
     import psutil
     import torch.distributed as dist
@@ -58,7 +58,7 @@ def join(rank: int, options: ServerOptions) -> None:
         backend="cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo",
         init_method=os.environ[URL_VARIABLE],
         timeout=timedelta(seconds=RANK_JOIN_TIMEOUT_S),
-        world_size=options.degrees.num_ranks,
+        world_size=options.parallel_sizes.num_ranks,
         rank=rank,
     )
 

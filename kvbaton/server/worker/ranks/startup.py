@@ -67,7 +67,7 @@ def start_rank(options: ServerOptions, config: EngineConfig, rank: int, own: Pee
     runner = load_runner(options, config, rank)
     local = LocalRank(runner, open_transport(options, runner))
     info = RankInfo(own, local.transport.descriptor)
-    links = RankLinks(runner.mesh, config.degrees, rendezvous.own_address(options), info, local.carry_out)
+    links = RankLinks(runner.mesh, config.parallel_sizes, rendezvous.own_address(options), info, local.carry_out)
     rendezvous.calm_gloo_threads()
     if rank == 0:
         rendezvous.clean_up()

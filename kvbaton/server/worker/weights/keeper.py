@@ -31,7 +31,7 @@ class _Load:
 
 
 class _RouterNeeds(NamedTuple):
-    root_keys: list[bytes]
+    weights_ids: list[bytes]
     last_polled: float
 
 
@@ -70,7 +70,7 @@ class WeightKeeper:
             self._advance()
 
     def on_poll(self, router_id: str, poll: Poll) -> Prepared | None:
-        self._routers[router_id] = _RouterNeeds(poll.root_keys, self._state.now)
+        self._routers[router_id] = _RouterNeeds(poll.weights_ids, self._state.now)
         if self._preparing and self._preparing.router_id == router_id and self._preparing.update != poll.update:
             if self.ledger and poll.refused_update_id:
                 self._state.commands.append(commands.RemoveOldCopies(self.ledger, poll.refused_update_id))
@@ -95,7 +95,7 @@ class WeightKeeper:
             self._preparing = None
         self._advance()
         prepared = self._preparing.prepared if self._preparing else None
-        self._groups.state_weights(list(self._state.root_keys), self.is_loading, self.failure, prepared)
+        self._groups.state_weights(list(self._state.weights_ids), self.is_loading, self.failure, prepared)
 
     def on_event(self, event: events.WeightEvent) -> None:
         load, self._running = self._running, None
@@ -111,14 +111,14 @@ class WeightKeeper:
 
     def _on_loaded(self, load: _Load, event: events.WeightsLoaded) -> None:
         state = self._state
-        if not load.only_reads and event.root_key not in state.root_keys:
-            state.root_keys.append(event.root_key)
+        if not load.only_reads and event.weights_id not in state.weights_ids:
+            state.weights_ids.append(event.weights_id)
             state.counters["weight_loads_total"] += 1
         if load.update:
             fingerprint = state.started_with.fingerprint | {"weights": event.digest}
-            generation = WeightGeneration(fingerprint=fingerprint, root_key=event.root_key, source=load.source)
+            generation = WeightGeneration(fingerprint=fingerprint, weights_id=event.weights_id, source=load.source)
             load.prepared = Prepared(load.update.id, generation)
-        elif self.ledger and event.root_key != self.ledger.current.root_key:
+        elif self.ledger and event.weights_id != self.ledger.current.weights_id:
             self._on_failed(load, f"{load.source.path} has changed since the update (see --weight-copy-dir)")
 
     def _on_failed(self, load: _Load, reason: str) -> None:
@@ -130,7 +130,7 @@ class WeightKeeper:
             )
             self._state.counters["weight_load_failures_total"] += 1
             self._catching_up = None
-            self.failure, self._failed_at = LoadFailure(self.ledger.current.root_key, reason), self._state.now
+            self.failure, self._failed_at = LoadFailure(self.ledger.current.weights_id, reason), self._state.now
 
     def _advance(self) -> None:
         if self._running:
@@ -151,7 +151,7 @@ class WeightKeeper:
     def _catch_up_if_behind(self) -> None:
         state, ledger = self._state, self.ledger
         has_just_failed = self.failure and state.now - self._failed_at < LOAD_RETRY_S
-        if ledger is None or ledger.current.root_key in state.root_keys:
+        if ledger is None or ledger.current.weights_id in state.weights_ids:
             self._catching_up = self.failure = None
         elif ledger.current.source and ledger.has_use_for(state.started_with) and not has_just_failed:
             self._catching_up = self._catching_up or _Load(ledger.current.source)
@@ -159,21 +159,21 @@ class WeightKeeper:
     def _make_room(self, load: _Load) -> bool:
         num_kept = 1 if load.fits_beside else 0
         self._drop_down_to(num_kept, force=self._state.now - load.checked_at > self._state.drain_timeout_s)
-        return len(self._state.root_keys) <= num_kept and not self._leaving
+        return len(self._state.weights_ids) <= num_kept and not self._leaving
 
     def _drop_down_to(self, num_kept: int, force: bool = False) -> None:
         state = self._state
-        if len(state.root_keys) <= num_kept and not self._leaving:
+        if len(state.weights_ids) <= num_kept and not self._leaving:
             return
-        in_use = self._groups.root_keys_in_use
-        kept = {self.ledger.current.root_key} if self.ledger else set(state.root_keys)
+        in_use = self._groups.weights_ids_in_use
+        kept = {self.ledger.current.weights_id} if self.ledger else set(state.weights_ids)
         if self._preparing and self._preparing.prepared and self._preparing.prepared.generation and not self.is_loading:
-            kept.add(self._preparing.prepared.generation.root_key)
+            kept.add(self._preparing.prepared.generation.weights_id)
         if not force:
-            kept |= in_use | {key for needs in self._routers.values() for key in needs.root_keys}
-        for key in list(state.root_keys):
-            if key not in kept and len(state.root_keys) > num_kept:
-                state.root_keys.remove(key)
+            kept |= in_use | {key for needs in self._routers.values() for key in needs.weights_ids}
+        for key in list(state.weights_ids):
+            if key not in kept and len(state.weights_ids) > num_kept:
+                state.weights_ids.remove(key)
                 self._leaving.append(key)
         for key in [key for key in self._leaving if key not in in_use and self._groups.know_the_weights()]:
             self._leaving.remove(key)

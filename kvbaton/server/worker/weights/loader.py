@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import copy_checkpoint, open_update
-from kvbaton.engine.fingerprint import root_key
+from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.refusals import is_refusal
 from kvbaton.server.options import ServerOptions
@@ -56,7 +56,7 @@ class UpdateLoader:
         began = time.monotonic()
         digest = self._ranks.load_weights(source, only_read)
         log.info("%s %r in %.1f s", "read" if only_read else "loaded", source.path, time.monotonic() - began)
-        return events.WeightsLoaded(digest, root_key(self._runner.fingerprint_with(digest)))
+        return events.WeightsLoaded(digest, weights_id(self._runner.fingerprint_with(digest)))
 
     def remove_old_copies(self, ledger: Ledger, refused_update_id: str = "") -> None:
         """Workers may share the folder, so any other copy for a later ledger may be another's work in progress."""

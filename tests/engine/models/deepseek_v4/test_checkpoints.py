@@ -13,12 +13,12 @@ from gpu_checks.geometries import V4, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.quantization import FP8
 from tests.support import ROOT, tiny, tiny_v4
 from tests.support.sizing import sizes
 
-SCORED = SamplingParams(max_tokens=4, temperature=1, logprobs=1, prompt_logprobs=1)
+SCORED = SequenceParams(max_tokens=4, temperature=1, logprobs=1, prompt_logprobs=1)
 # Several blocks, with partial ones of FP8. A group's rows of `wo_a` end inside a block.
 WIDE = tiny_v4.SHORT | {"hidden_size": 160, "moe_intermediate_size": 64, "q_lora_rank": 140, "o_lora_rank": 70}
 WIDE |= {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1}

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny, tiny_v4
 from tests.support.oracle import oracle
 
-SCORED = SamplingParams(max_tokens=12, temperature=1, logprobs=5, prompt_logprobs=5)
+SCORED = SequenceParams(max_tokens=12, temperature=1, logprobs=5, prompt_logprobs=5)
 
 
 def assert_matches(path, length, **options):
@@ -111,7 +111,7 @@ def test_drafts_and_their_logits_match_the_assembled_mtp(
         return result
 
     monkeypatch.setattr(engine.runner.newest.batch_runner, "run", watched)
-    (answer,) = engine.generate([(tokens, SamplingParams(max_tokens=20))])
+    (answer,) = engine.generate([(tokens, SequenceParams(max_tokens=20))])
     assert 0 < answer.counts.accepted_tokens < answer.counts.drafted_tokens
     done = 0
     for drafts in filter(None, answer.drafts):
@@ -129,7 +129,7 @@ def test_drafts_and_their_logits_match_the_assembled_mtp(
     ids=str,
 )
 def test_narrow_storage_stays_close(checkpoints, options):
-    request = [(tiny.prompt(60), SamplingParams(max_tokens=0, prompt_logprobs=0))]
+    request = [(tiny.prompt(60), SequenceParams(max_tokens=0, prompt_logprobs=0))]
     engines = (tiny.engine(checkpoints["v4 short"], page_size=32, **flags) for flags in (options, {}))
     (narrow,), (wide,) = (engine.generate(request) for engine in engines)
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.engine.models.deepseek_v4 import config as family
 from kvbaton.engine.models.registry import parse_config
-from kvbaton.engine.scheduler.sequence import SamplingParams
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny, tiny_v4
 
 ALONE = {"max_running_requests": 1, "chunked_prefill_size": 4096}
@@ -22,7 +22,7 @@ SWEEPS = {
 
 def request(prompt, max_tokens=8, seed=0):
     prompt = tiny.prompt(prompt) if isinstance(prompt, int) else prompt
-    return prompt, SamplingParams(max_tokens, temperature=len(prompt) % 2 * 0.7, seed=seed, logprobs=2)
+    return prompt, SequenceParams(max_tokens, temperature=len(prompt) % 2 * 0.7, seed=seed, logprobs=2)
 
 
 def full_pages(engine):
