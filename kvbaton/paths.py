@@ -4,6 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+from kvbaton.refusals import InputError
+
 
 def cache_folder() -> Path:
     """Returns the folder of the converted default model and the compiled kernels."""
@@ -18,7 +20,7 @@ def require_disk_space(folder: Path, num_bytes: int, purpose: str, other_folder:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if free < num_bytes:
-        raise ValueError(
+        raise InputError(
             f"{purpose} needs {num_bytes / 1e6:,.1f} MB of disk space in {folder}, and {free / 1e6:,.1f} MB are free; "
             f"make room there, or {other_folder}"
         )

@@ -14,6 +14,7 @@ from typing import Any, get_args, get_origin
 from kvbaton.cli import foreign_flags
 from kvbaton.cli.hints import hint
 from kvbaton.cli.settings import Setting, from_command_line, from_file, parse_json_object, split_list
+from kvbaton.refusals import InputError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import MAX_VERSION_CHARS
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S, check_order
@@ -78,16 +79,16 @@ def _parse(field: Field[Any], text: str) -> Any:
     if kind is bool:
         truths = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
         if text.lower() not in truths:
-            raise ValueError(f"takes true or false, not {text!r}")
+            raise InputError(f"takes true or false, not {text!r}")
         return truths[text.lower()]
     if "choices" in rules:
         choice = rules.get("aliases", {}).get(text.lower(), text.lower())
         if choice not in rules["choices"]:
-            raise ValueError(f"takes one of {', '.join(rules['choices'])}, not {text!r}")
+            raise InputError(f"takes one of {', '.join(rules['choices'])}, not {text!r}")
         return choice
     if kind is str:
         if not text:
-            raise ValueError("is empty")
+            raise InputError("is empty")
         if field.name in _JSON_FLAGS:
             parse_json_object(text)
         return text
@@ -98,17 +99,17 @@ def _parse(field: Field[Any], text: str) -> Any:
     except ValueError:
         pass
     span = f"from {low} to {high}" if "high" in rules else f"of at least {low}"
-    raise ValueError(f"takes a {'whole number' if kind is int else 'number'} {span}, not {text!r}")
+    raise InputError(f"takes a {'whole number' if kind is int else 'number'} {span}, not {text!r}")
 
 
 def _parse_values(field: Field[Any], values: list[str]) -> Any:
     if _is_list(field):
         items = [item for value in values if value != "[]" for item in split_list(value)]
         if not items and field.name == "api_key":  # as from `--api-key $UNSET`, which must not leave the API open
-            raise ValueError("takes at least one key")
+            raise InputError("takes at least one key")
         return tuple(_parse(field, item) for item in items)
     if len(values) != 1:
-        raise ValueError("takes one value")
+        raise InputError("takes one value")
     return _parse(field, values[0])
 
 
@@ -159,8 +160,8 @@ class OptionReader:
         if not self._problems:
             return ServerOptions(**{name: value for name, value in self._values.items() if name in self._ours})
         if len(self._problems) == 1:
-            raise ValueError(self._problems[0])
-        error = ValueError(f"the flags have {len(self._problems)} problems:")
+            raise InputError(self._problems[0])
+        error = InputError(f"the flags have {len(self._problems)} problems:")
         for problem in self._problems:
             error.add_note(problem)
         raise error
@@ -228,10 +229,10 @@ class OptionReader:
         if _is_list(_FIELDS[name]):
             return earlier + value
         if source.is_shared:
-            raise ValueError("takes one value, and an earlier line has set it")
+            raise InputError("takes one value, and an earlier line has set it")
         if value != earlier:  # scripts put a user's flags after their own, so the last one wins, as in vLLM
             if name in SECRET_VARIABLES:
-                raise ValueError("takes one value, and is given twice")
+                raise InputError("takes one value, and is given twice")
             self.overridden.append(f"{flag_name(name)} is given twice, and {value} replaces {earlier}")
         return value
 
@@ -244,13 +245,13 @@ class OptionReader:
 
     def _check_name(self, name: str, shared: bool) -> None:
         if name.partition(".")[0] in _FIELDS and "." in name:
-            raise ValueError("takes one value")
+            raise InputError("takes one value")
         if name not in _FIELDS:
             known = [*_FIELDS, *foreign_flags.ALIASES, *foreign_flags.TRANSLATED, *foreign_flags.IGNORED, "config"]
-            raise ValueError(f"is not a flag{hint(name, known, prefix='' if shared else '--')}")
+            raise InputError(f"is not a flag{hint(name, known, prefix='' if shared else '--')}")
         if name not in self._ours and not shared:
             takers = " and ".join(f"`kvbaton {command}`" for command in GROUPS if _FIELDS[name] in fields_of(command))
-            raise ValueError(f"is for {takers}, not `kvbaton {self._command}`")
+            raise InputError(f"is for {takers}, not `kvbaton {self._command}`")
 
     def _check_together(self) -> None:
         values = self._values

@@ -6,6 +6,7 @@ A flag is ignored only if it asks for what kvbaton does anyway, or tunes machine
 import re
 
 from kvbaton.cli.settings import Setting, normal_name, parse_json_object
+from kvbaton.refusals import InputError
 
 _RENAMED = {
     "model_path": "model",
@@ -109,18 +110,18 @@ def translate(setting: Setting) -> Setting:
     """As our own flag would say it, which it may be already."""
     name, values, where = setting
     if advice := REFUSED.get(name.partition(".")[0]):
-        raise ValueError(f"is not supported; {advice}")
+        raise InputError(f"is not supported; {advice}")
     if len(values) != 1:
         return Setting(TRANSLATED[name][0] if name in TRANSLATED else ALIASES.get(name, name), values, where)
     (value,) = values
     if name in TRANSLATED:
         name, words = TRANSLATED[name]
         if value.lower() not in words:
-            raise ValueError(f"takes one of {', '.join(words)}, not {value!r}")
+            raise InputError(f"takes one of {', '.join(words)}, not {value!r}")
         value = words[value.lower()]
     elif name in ("max_model_len", "max_num_batched_tokens") and (size := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
         value = str(int(size[1]) * _MULTIPLES[size[2]])
     name = ALIASES.get(name, name)
     if advice := _REFUSED_VALUES.get((name, value.lower())):
-        raise ValueError(f"{value} is not supported; {advice}")
+        raise InputError(f"{value} is not supported; {advice}")
     return Setting(name, [value], where)

@@ -19,6 +19,7 @@ from kvbaton.cli.stop_signals import StopSignals
 from kvbaton.engine.checkpoint.updates import copy_checkpoint
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory, num_cores
+from kvbaton.refusals import InputError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import join_address, listen, resolve
 from kvbaton.server.worker import shared_cores
@@ -70,7 +71,7 @@ def _plan_workers(options: ServerOptions, bootstrap: str) -> list[ChildProcess]:
         own_shares, shares = shares[:num_ranks], shares[num_ranks:]
         gpus = [share.gpu for share in own_shares if share.gpu]
         if len(set(gpus)) < len(gpus):
-            raise ValueError(
+            raise InputError(
                 f"a worker of {num_ranks} ranks needs {num_ranks} GPUs, and this host has {len(set(gpus))}"
             )
         spare_cores -= num_ranks

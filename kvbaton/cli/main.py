@@ -16,7 +16,7 @@ from kvbaton.cli import flags, tool_commands
 from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
 from kvbaton.cli.hints import hint
 from kvbaton.cli.settings import normal_name
-from kvbaton.refusals import is_refusal
+from kvbaton.refusals import USER_ERRORS, InputError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
 
@@ -28,7 +28,7 @@ BOOTSTRAP_PORT = 8998
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see `{self.prog} --help`)")
+        raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
 def _port(options: ServerOptions, default: int) -> int:
@@ -168,7 +168,7 @@ def _run(argv: list[str]) -> int:
 
 def _report(error: Exception) -> int:
     """Returns the exit status."""
-    if not (is_refusal(error) or isinstance(error, OSError)):
+    if not isinstance(error, USER_ERRORS):
         logging.error("crashed", exc_info=error)
         return 1
     log.debug("where it was raised:", exc_info=error)

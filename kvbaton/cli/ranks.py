@@ -8,6 +8,7 @@ from dataclasses import replace
 from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, num_cores
+from kvbaton.refusals import InputError
 from kvbaton.rounding import divisors
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.worker.ranks import rendezvous
@@ -29,7 +30,7 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
         num_groups = 1 if options.enable_dp_attention else options.dp_size
         options = replace(options, tp_size=max(1, world_size // (num_groups * options.pp_size)))
     if options.parallel_sizes.num_ranks != world_size:
-        raise ValueError(f"{_DEGREES} make {options.parallel_sizes.num_ranks} ranks, but WORLD_SIZE is {world_size}")
+        raise InputError(f"{_DEGREES} make {options.parallel_sizes.num_ranks} ranks, but WORLD_SIZE is {world_size}")
     env[_RANK_VARIABLE] = env["RANK"]
     env[rendezvous.URL_VARIABLE] = "env://"
     return replace(
@@ -45,11 +46,11 @@ def start_ranks(options: ServerOptions) -> tuple[int, ServerOptions]:
     ranks_per_host, uneven = divmod(num_ranks, options.nnodes)
     if uneven:
         valid = ", ".join(map(str, divisors(num_ranks)))
-        raise ValueError(f"--nnodes must divide the {num_ranks} ranks that {_DEGREES} make; these do: {valid}")
+        raise InputError(f"--nnodes must divide the {num_ranks} ranks that {_DEGREES} make; these do: {valid}")
     if options.node_rank >= options.nnodes:
-        raise ValueError("--node-rank must be below --nnodes")
+        raise InputError("--node-rank must be below --nnodes")
     if options.nnodes > 1 and not options.dist_init_addr:
-        raise ValueError("--nnodes needs --dist-init-addr, where node 0 listens for the others")
+        raise InputError("--nnodes needs --dist-init-addr, where node 0 listens for the others")
     if num_ranks == 1:
         return 0, options
     options = replace(options, threads=options.threads or max(1, num_cores() // ranks_per_host))
@@ -85,4 +86,4 @@ def _check_num_gpus(ranks_per_host: int) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = len(visible.split(",") if visible else find_gpus())
     if count < ranks_per_host:
-        raise ValueError(f"{ranks_per_host} ranks on this host need {ranks_per_host} GPUs, and {count} are visible")
+        raise InputError(f"{ranks_per_host} ranks on this host need {ranks_per_host} GPUs, and {count} are visible")

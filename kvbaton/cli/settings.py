@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvbaton.refusals import InputError
+
 _FLAG = re.compile(r"--?[A-Za-z]")  # so -1 is a value
 
 
@@ -25,7 +27,7 @@ def parse_json_object(text: str) -> dict[str, Any]:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise ValueError(f"takes a JSON object, not {text!r}")
+        raise InputError(f"takes a JSON object, not {text!r}")
     return value
 
 
@@ -68,14 +70,14 @@ def from_file(path: str, json_flags: Container[str]) -> list[Setting]:
     try:
         root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
-            raise ValueError(f"{path} must hold lines of `flag: value`")
+            raise InputError(f"{path} must hold lines of `flag: value`")
         for key, value in root.value if root else ():
             if value.id == "mapping" and normal_name(str(key.value)) in json_flags:
                 mapping = yaml.safe_load(yaml.serialize(value))
                 value = yaml.ScalarNode("tag:yaml.org,2002:str", json.dumps(mapping, default=str))
             settings += _from_line(path, key, value)
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {error}") from None
     return settings
 
 

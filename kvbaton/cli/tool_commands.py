@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cli.settings import split_list
+from kvbaton.refusals import InputError
 
 _URL = "http://127.0.0.1:30000"
 
@@ -56,7 +57,7 @@ def _bench(args: argparse.Namespace) -> int:
     from kvbaton.tools.clients.client import Client
 
     if args.plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+        raise InputError("--plot needs matplotlib: pip install matplotlib")
     workload = Workload(args.num_prompts, args.prompt_chars, args.max_tokens, args.ttft_target, args.tpot_target)
     loads = args.request_rate or args.max_concurrency
     bench(Client(args.url, args.api_key), workload, loads, bool(args.request_rate), args.output_file, args.plot)

@@ -15,6 +15,7 @@ from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.kernels.cards import find_card
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv, divisors
 
 _DEFAULT_POOL_TOKENS = 32768
@@ -32,7 +33,7 @@ class EngineConfig:
     def __init__(self, options: EngineOptions, check_gpus: bool = True) -> None:
         """Without `check_gpus`, this host need not have any."""
         if options.model_path is None:
-            raise ValueError("--model-path is missing")
+            raise InputError("--model-path is missing")
         self.options = options
         self.backend = self._choose_backend()
         self.checkpoints = {"target": self._open(hub.pin(options.model_path, options.revision))}
@@ -63,7 +64,7 @@ class EngineConfig:
         }
         if options.enable_return_routed_experts:
             if not self.model.routed_experts.layers:
-                raise ValueError(f"--enable-return-routed-experts is set, but {options.model_path} has no experts")
+                raise InputError(f"--enable-return-routed-experts is set, but {options.model_path} has no experts")
             page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
         if "draft" in page_fields:  # the last stage has all of a draft model
             page_fields["draft"] = [field._replace(layer=None) for field in page_fields["draft"]]
@@ -76,9 +77,9 @@ class EngineConfig:
             if find_card(gpu.model, gpu.capability).has_fp8:
                 continue
             if self.cache_dtype == "fp8_e4m3":
-                raise ValueError(f"the {gpu.model} has no FP8, so it cannot take --kv-cache-dtype fp8_e4m3")
+                raise InputError(f"the {gpu.model} has no FP8, so it cannot take --kv-cache-dtype fp8_e4m3")
             if self.options.quantization != "int8" and any(each.fp8_weights for each in self.checkpoints.values()):
-                raise ValueError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
+                raise InputError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
     def _open(self, path: str) -> Checkpoint:
         return open_checkpoint(path, dummy=self.options.load_format == "dummy")
@@ -86,7 +87,7 @@ class EngineConfig:
     def _open_draft_model(self, path: str) -> Checkpoint:
         draft = self._open(path)
         if draft.config.vocab_size != self.model.vocab_size:
-            raise ValueError(f"the draft model's vocab_size is {draft.config.vocab_size}, not {self.model.vocab_size}")
+            raise InputError(f"the draft model's vocab_size is {draft.config.vocab_size}, not {self.model.vocab_size}")
         return replace(draft, config=draft.config.without_mtp())
 
     def _choose_backend(self) -> str:
@@ -94,18 +95,18 @@ class EngineConfig:
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         if self.options.device == "cpu":
             if backend == "triton" and not interpreted:
-                raise ValueError("--kernel-backend triton needs --device cuda, or TRITON_INTERPRET=1 to run on the CPU")
+                raise InputError("--kernel-backend triton needs --device cuda, or TRITON_INTERPRET=1 to run on the CPU")
             return "cpu" if backend == "auto" else backend
         if backend not in ("auto", "triton"):
-            raise ValueError(f"--kernel-backend {backend} runs only on --device cpu")
+            raise InputError(f"--kernel-backend {backend} runs only on --device cpu")
         if interpreted:
-            raise ValueError("TRITON_INTERPRET=1 runs only on --device cpu")
+            raise InputError("TRITON_INTERPRET=1 runs only on --device cpu")
         return "triton"
 
     def _choose_product_dtype(self) -> str:
         """Tensor cores multiply in the weights' type."""
         if self.options.cpu_products == "bfloat16" and self.backend != "cpu":
-            raise ValueError(f"--cpu-products bfloat16 needs the cpu backend, and this is {self.backend}")
+            raise InputError(f"--cpu-products bfloat16 needs the cpu backend, and this is {self.backend}")
         return self.options.cpu_products if self.backend == "cpu" else self.dtype
 
     def _choose_speculative_algorithm(self) -> str:
@@ -116,21 +117,21 @@ class EngineConfig:
                 return "standalone"
             return "mtp" if self.model.has_mtp else "none"
         if algorithm == "mtp" and not self.model.has_mtp:
-            raise ValueError(f"--speculative-algorithm is mtp, but {self.options.model_path} has no MTP layer")
+            raise InputError(f"--speculative-algorithm is mtp, but {self.options.model_path} has no MTP layer")
         if (algorithm == "standalone") != has_draft_model:
-            raise ValueError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
+            raise InputError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
         return algorithm
 
     def _check_draft_depth(self, limit: int) -> None:
         depth = MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
         if depth > limit:
-            raise ValueError(f"--speculative-num-steps {depth} is past this model's limit of {limit}")
+            raise InputError(f"--speculative-num-steps {depth} is past this model's limit of {limit}")
 
     def _choose_context_length(self) -> int:
         limit = self.model.max_position_embeddings
         length = self.options.context_length or limit
         if length > limit:
-            raise ValueError(f"--context-length {length} is past the model's limit of {limit}")
+            raise InputError(f"--context-length {length} is past the model's limit of {limit}")
         return length
 
     def _choose_num_shards(self) -> int:
@@ -139,9 +140,9 @@ class EngineConfig:
         valid = divisors(math.gcd(*self.model.sharded_sizes()))
         for flag, value in (("--tp-size", tp_size), ("--tp-slices", num_shards)):
             if value not in valid:
-                raise ValueError(f"{flag} {value} does not divide this model; these do: {', '.join(map(str, valid))}")
+                raise InputError(f"{flag} {value} does not divide this model; these do: {', '.join(map(str, valid))}")
         if num_shards % tp_size:
-            raise ValueError(f"--tp-slices {num_shards} is not a multiple of --tp-size {tp_size}")
+            raise InputError(f"--tp-slices {num_shards} is not a multiple of --tp-size {tp_size}")
         return num_shards
 
     def _check_num_groups(self) -> None:
@@ -150,17 +151,17 @@ class EngineConfig:
         if dp_size == 1:
             return
         if not self.model.routed_experts.layers:
-            raise ValueError("--dp-size must be 1 for a model without experts; use --decode-workers for replicas")
+            raise InputError("--dp-size must be 1 for a model without experts; use --decode-workers for replicas")
         most = self.model.n_routed_experts // tp_size
         if dp_size > most:
-            raise ValueError(f"--dp-size {dp_size} leaves a rank without experts; at this --tp-size, 1 to {most} work")
+            raise InputError(f"--dp-size {dp_size} leaves a rank without experts; at this --tp-size, 1 to {most} work")
         if self.backend == "reference":
-            raise ValueError("--dp-size must be 1 with --kernel-backend reference, which rounds no expert's output")
+            raise InputError("--dp-size must be 1 with --kernel-backend reference, which rounds no expert's output")
 
     def _choose_stages(self) -> list[Stage]:
         num_layers = self.model.num_hidden_layers
         if self.parallel_sizes.pp > num_layers:
-            raise ValueError(
+            raise InputError(
                 f"--pp-size {self.parallel_sizes.pp} leaves a stage without layers; 1 to {num_layers} work"
             )
         return split_layers(num_layers, self.parallel_sizes.pp)
@@ -225,7 +226,7 @@ class EngineConfig:
     def check_weights_fit(self, free_bytes: int) -> None:
         budget = self._memory_budget(free_bytes)
         if self.weight_bytes > budget:
-            raise ValueError(
+            raise InputError(
                 f"the weights do not fit: they take {self.weight_bytes / 1e9:.3g} GB on a rank, which may use "
                 f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has (see --mem-fraction-static); "
                 "run fewer workers on this host, divide the model with --tp-size or --pp-size, "
@@ -245,7 +246,7 @@ class EngineConfig:
         weight_bytes = self.stage_weight_bytes(stage)
         fitting = int(budget - weight_bytes) // page_bytes
         if fitting < required:
-            raise ValueError(
+            raise InputError(
                 f"the pool does not fit: {required * self.page_size} tokens take "
                 f"{required * page_bytes / 1e9:.3g} GB and the weights {weight_bytes / 1e9:.3g} GB, "
                 f"of {budget / 1e9:.3g} GB for a rank (see --max-total-tokens and --mem-fraction-static)"

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from kvbaton.engine import cgroups
+from kvbaton.refusals import InputError
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # the driver's numbers for its major and minor parts
 
@@ -33,11 +34,11 @@ def find_gpus() -> dict[str, Gpu]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        raise ValueError("--device cuda needs an NVIDIA GPU, and this host has no driver (libcuda.so.1)") from None
+        raise InputError("--device cuda needs an NVIDIA GPU, and this host has no driver (libcuda.so.1)") from None
     count = ctypes.c_int()
     error = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if error or not count.value:
-        raise ValueError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
+        raise InputError(f"--device cuda needs an NVIDIA GPU, and the driver shows none (CUDA error {error})")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = {}
     for index in range(count.value):
@@ -49,7 +50,7 @@ def find_gpus() -> dict[str, Gpu]:
         for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
             error = error or driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
         if error:
-            raise ValueError(f"the driver does not describe GPU {index} (CUDA error {error})")
+            raise InputError(f"the driver does not describe GPU {index} (CUDA error {error})")
         name = visible.split(",")[index].strip() if visible else str(index)
         gpus[name] = Gpu(model.value.decode(), 10 * major.value + minor.value, size.value)
     return gpus

@@ -19,6 +19,7 @@ from kvbaton.engine.runner.weight_sets import return_freed_memory
 from kvbaton.engine.sampling.grammar import ConvertVocabulary
 from kvbaton.engine.scheduler.scheduler import Scheduler, StepOutcome
 from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, Sequence, SequenceParams
+from kvbaton.refusals import InputError
 
 log = logging.getLogger(__name__)
 
@@ -58,19 +59,19 @@ class Engine:
     ) -> Iterator[Answer]:
         """Answers, as they finish. No page holds hidden states, so requests for those share no pages.
 
-        A request that fails raises ValueError, or with `keep_going` ends its own answer with that error.
+        A request that fails raises InputError, or with `keep_going` ends its own answer with that error.
         `on_tokens` is told how many tokens each step has added to an answer.
         """
         answers = {}
         for index, (prompt, params) in enumerate(requests):
             if len(prompt) + params.max_tokens > self.runner.context_length:
-                raise ValueError(f"request {index} does not fit in {self.runner.context_length} tokens")
+                raise InputError(f"request {index} does not fit in {self.runner.context_length} tokens")
             seq = self.add(prompt, params, private=hidden)
             answers[seq] = Answer(index, seq.counts)
         while answers:
             for seq, result in self.step().advanced:
                 if result.error and not keep_going:
-                    raise ValueError(result.error)
+                    raise InputError(result.error)
                 answer = answers[seq]
                 answer.tokens += result.tokens
                 answer.logprobs += result.logprobs

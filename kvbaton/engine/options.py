@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
+from kvbaton.refusals import InputError
 from kvbaton.rounding import divisors
 
 MAX_DRAFT_DEPTH = 16
@@ -97,5 +98,5 @@ class EngineOptions:
         tp_size, uneven = divmod(self.tp_size, self.dp_size if self.enable_dp_attention else 1)
         if uneven:
             valid = ", ".join(map(str, divisors(self.tp_size)))
-            raise ValueError(f"with --enable-dp-attention, --dp-size must divide --tp-size; these do: {valid}")
+            raise InputError(f"with --enable-dp-attention, --dp-size must divide --tp-size; these do: {valid}")
         return ParallelSizes(tp_size, self.dp_size, self.pp_size)

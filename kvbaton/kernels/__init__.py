@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from kvbaton.refusals import InputError
+
 if TYPE_CHECKING:
     from kvbaton.kernels.ops import Ops
 
@@ -22,4 +24,4 @@ def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "flo
         from kvbaton.kernels.reference import ReferenceOps
 
         return ReferenceOps()
-    raise ValueError(f"unknown kernel backend {name!r}")
+    raise InputError(f"unknown kernel backend {name!r}")

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from kvbaton.refusals import InputError
+
 
 class Card(NamedTuple):
     capability: int  # 90 is sm_90
@@ -28,5 +30,5 @@ CARDS = {
 def find_card(name: str, capability: int) -> Card:
     if capability not in CARDS:
         supported = "; ".join(f"{card.names} ({card.target})" for card in CARDS.values())
-        raise ValueError(f"--device cuda does not support the {name} (sm_{capability}). It supports: {supported}")
+        raise InputError(f"--device cuda does not support the {name} (sm_{capability}). It supports: {supported}")
     return CARDS[capability]

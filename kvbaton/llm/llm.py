@@ -19,6 +19,7 @@ from kvbaton.llm.batch import check_grammars, run_requests
 from kvbaton.llm.draft_copy import DraftCopy
 from kvbaton.llm.outputs import RequestOutput, ScoreOutput, to_completion, to_logprobs
 from kvbaton.llm.params import SamplingParams
+from kvbaton.refusals import InputError
 from kvbaton.server.api.generation.field_table import is_known
 from kvbaton.server.api.generation.logprobs import whole_prompt
 from kvbaton.server.api.generation.prepare import prepare_chat, prepare_completion
@@ -55,9 +56,9 @@ def _read_options(flags: dict[str, Any]) -> ServerOptions:
     ambient = OptionReader("serve").read([])  # a server's secrets may be in the environment
     for field in fields(options):
         if field.name not in _FLAGS and getattr(options, field.name) != getattr(ambient, field.name):
-            raise ValueError(f"{field.name} is for `kvbaton serve`, and LLM runs in this process alone")
+            raise InputError(f"{field.name} is for `kvbaton serve`, and LLM runs in this process alone")
     if (parallel_sizes := options.parallel_sizes).num_ranks > 1:
-        raise ValueError(
+        raise InputError(
             f"LLM has one rank; tp_slices={parallel_sizes.tp} gives the bits of {parallel_sizes.num_ranks}"
         )
     if options.model_path is None:
@@ -84,7 +85,7 @@ def _as_batch(prompts: Any) -> list[Any]:
 def _fields_for_each(params: Params, count: int) -> list[dict[str, Any]]:
     each = params if isinstance(params, Sequence) else [params or SamplingParams()] * count
     if len(each) != count:
-        raise ValueError(f"there are {len(each)} SamplingParams for {count} prompts")
+        raise InputError(f"there are {len(each)} SamplingParams for {count} prompts")
     return [one.as_body() for one in each]
 
 
@@ -100,7 +101,7 @@ def _refusing(what: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        raise ValueError(f"{what}: {error.openai_body()['error']['message']}") from None
+        raise InputError(f"{what}: {error.openai_body()['error']['message']}") from None
 
 
 class LLM:
@@ -160,9 +161,9 @@ class LLM:
         tails = [self._token_ids(continuation, add_special_tokens=False) for continuation in _as_batch(continuations)]
         heads *= len(tails) if len(heads) == 1 else 1
         if len(heads) != len(tails):
-            raise ValueError(f"there are {len(heads)} prompts for {len(tails)} continuations")
+            raise InputError(f"there are {len(heads)} prompts for {len(tails)} continuations")
         if not all(heads):
-            raise ValueError("a prompt has no tokens, and nothing predicts a sequence's first")
+            raise InputError("a prompt has no tokens, and nothing predicts a sequence's first")
         params = [SamplingParams(max_tokens=0, prompt_logprobs=0, logprob_start_len=len(head) - 1) for head in heads]
         replies = self.generate(
             [head + tail for head, tail in zip(heads, tails, strict=True)], params, use_tqdm=use_tqdm

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from kvbaton.refusals import InputError
+
 log = logging.getLogger(__name__)
 
 State = TypeVar("State")
@@ -23,7 +25,7 @@ class StateFile(Generic[State]):
             try:
                 self.state = msgspec.json.decode(self._path.read_bytes(), type=kind)
             except msgspec.DecodeError as error:
-                raise ValueError(f"{path} is not a state file of this release: {error}") from None
+                raise InputError(f"{path} is not a state file of this release: {error}") from None
 
     def save(self, state: State | None) -> None:
         """Writes only a state that has changed, so it may be called for every message."""

@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from kvbaton.refusals import InputError
+
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
@@ -31,7 +33,7 @@ class Tracer:
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
         except ImportError:
-            raise ValueError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'kvbaton[otel]'") from None
+            raise InputError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'kvbaton[otel]'") from None
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = endpoint.rstrip("/") + "/v1/traces"
         defaults = Resource.create({"service.name": f"kvbaton-{service}", "service.instance.id": instance})

@@ -11,6 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from llguidance import gbnf_to_lark as syntax
 
+from kvbaton.refusals import InputError
 from kvbaton.text.schemas.values import quoted
 
 _RULE_START = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
@@ -24,17 +25,17 @@ def is_gbnf(text: str) -> bool:
 
 
 def gbnf_to_lark(text: str) -> str:
-    """Raises ValueError, with the line if there is one, for a grammar that is not valid."""
+    """Raises InputError, with the line if there is one, for a grammar that is not valid."""
     try:
         rules = syntax.GrammarParser().parse(_ESCAPE.sub(_plain_escape, text))
         names = _lark_names(rules)
         lines = [f"{names[name]}: {_expression(rule.alternatives, names)}" for name, rule in rules.items()]
     except syntax.GbnfToLarkError as error:
-        raise ValueError(f"is not valid GBNF: {error}") from None
+        raise InputError(f"is not valid GBNF: {error}") from None
     except IndexError:  # the parser reads past a final backslash
-        raise ValueError("is not valid GBNF: it ends inside an escape") from None
+        raise InputError("is not valid GBNF: it ends inside an escape") from None
     except RecursionError:
-        raise ValueError("has parentheses that are nested too deep") from None
+        raise InputError("has parentheses that are nested too deep") from None
     return "\n".join([f"start: {names['root']}", *lines])
 
 
@@ -52,7 +53,7 @@ def _lark_names(rules: dict[str, syntax.RuleNode]) -> dict[str, str]:
     """
     used = {name: set(_references(rule)) for name, rule in rules.items()}
     if missing := {"root"}.union(*used.values()) - rules.keys():
-        raise ValueError(f"has no rule named {min(missing)[:64]}")
+        raise InputError(f"has no rule named {min(missing)[:64]}")
     order = TopologicalSorter(used)
     with suppress(CycleError):  # it still gives every rule that leads to no cycle
         order.prepare()

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from llguidance import LLMatcher, regex_to_lark
 
+from kvbaton.refusals import InputError
 from kvbaton.text.gbnf import gbnf_to_lark, is_gbnf
 from kvbaton.text.markup import Markup
 from kvbaton.text.schemas.limits import MAX_SCHEMA_BYTES, check_limits
@@ -45,7 +46,7 @@ def grammar_rule(grammar: str) -> str:
 
 def _within_limit(rule: str) -> str:
     if len(rule.encode()) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"may have at most {MAX_SCHEMA_BYTES} bytes")
+        raise InputError(f"may have at most {MAX_SCHEMA_BYTES} bytes")
     return rule
 
 
@@ -103,5 +104,5 @@ class Lark:
             self._names[pattern, body] = pattern.removesuffix("[lazy]").format(len(self._names))
             self._num_chars += len(body)
             if self._num_chars > MAX_GRAMMAR_CHARS:
-                raise ValueError(f"a grammar may have at most {MAX_GRAMMAR_CHARS} characters, with its references")
+                raise InputError(f"a grammar may have at most {MAX_GRAMMAR_CHARS} characters, with its references")
         return self._names[pattern, body]

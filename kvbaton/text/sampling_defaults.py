@@ -3,6 +3,8 @@
 import json
 import logging
 
+from kvbaton.refusals import InputError
+
 log = logging.getLogger(__name__)
 
 # The keys that vLLM and SGLang take from that file. Each has the name and the range of a request's field.
@@ -29,7 +31,7 @@ def read_sampling_defaults(files: dict[str, bytes], source: str) -> dict[str, fl
         low, high = _RANGES[key]
         kinds = (int,) if key == "top_k" else (int, float)
         if type(value) not in kinds or not low <= value <= high:
-            raise ValueError(
+            raise InputError(
                 f"generation_config.json's {key} of {value!r} is not valid; "
                 "correct it, or ignore that file with --sampling-defaults openai"
             )

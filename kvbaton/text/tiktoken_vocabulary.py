@@ -6,6 +6,7 @@ import json
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from kvbaton.engine.checkpoint.checkpoint import TIKTOKEN_FILE
+from kvbaton.refusals import InputError
 
 _NUM_RESERVED = 256  # ids after the file's last, for control tokens
 
@@ -59,10 +60,10 @@ def _read_ranks(content: bytes) -> dict[str, int]:
             token, rank = line.split()
             ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(_RESPELLED)] = int(rank)
         except ValueError:
-            raise ValueError(f"{TIKTOKEN_FILE}, line {number}: this is not a token in base64 and its rank") from None
+            raise InputError(f"{TIKTOKEN_FILE}, line {number}: this is not a token in base64 and its rank") from None
     has_every_byte = ranks.keys() >= set(pre_tokenizers.ByteLevel.alphabet())
     if not has_every_byte or sorted(ranks.values()) != list(range(len(ranks))):
-        raise ValueError(f"{TIKTOKEN_FILE} must have a token for every byte, and ranks from 0 with no gap")
+        raise InputError(f"{TIKTOKEN_FILE} must have a token for every byte, and ranks from 0 with no gap")
     return ranks
 
 
@@ -76,6 +77,6 @@ def _add_control_tokens(tokenizer: Tokenizer, files: dict[str, bytes]) -> None:
     tokenizer.add_tokens([AddedToken(t["content"], special=t.get("special", True), normalized=False) for t in tokens])
     for id, token in named.items():
         if tokenizer.token_to_id(token["content"]) != id:
-            raise ValueError(
+            raise InputError(
                 f"{token['content']} has id {id} in tokenizer_config.json, which {TIKTOKEN_FILE} rules out"
             )

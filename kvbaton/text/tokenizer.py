@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvbaton.engine.checkpoint.checkpoint import write_text_files
+from kvbaton.refusals import InputError
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
@@ -28,7 +29,7 @@ _CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)To
 _MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
 
 
-class TextTooLongError(ValueError):
+class TextTooLongError(InputError):
     def __init__(self, context_length: int, detail: str) -> None:
         # OpenAI's words, which clients look for to know that they must shorten the history.
         super().__init__(f"This model's maximum context length is {context_length} tokens; {detail}")
@@ -96,7 +97,7 @@ class ModelTokenizer:
 
     def require_text(self) -> None:
         if self._loaded is None:
-            raise ValueError("this checkpoint has no tokenizer.json, so it takes only prompts of token ids")
+            raise InputError("this checkpoint has no tokenizer.json, so it takes only prompts of token ids")
 
     @property
     def _tokenizer(self) -> Any:
@@ -142,7 +143,7 @@ class ModelTokenizer:
             if at_least > max_tokens:
                 return True
             if len(text) > _HUGE_TEXT_CHARS and start > _FREE_CHARS + _MAX_CHARS_PER_TOKEN * num_counted:
-                raise ValueError(
+                raise InputError(
                     f"a text of over {_HUGE_TEXT_CHARS} characters may average at most "
                     f"{_MAX_CHARS_PER_TOKEN} of them a token; this one is mostly padding"
                 )

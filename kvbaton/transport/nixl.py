@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from kvbaton.refusals import InputError
 from kvbaton.transport.base import Range, Region
 
 # Between polls that found nothing to do. Each takes a core from a step, so they thin out as a wait goes on.
@@ -62,12 +63,12 @@ def _start_agent(name: str, backend: str) -> Any:
     try:
         from nixl import nixl_agent, nixl_agent_config
     except ImportError as error:
-        raise ValueError(f"{backend} needs nixl ({error}); {_HINT}") from None
+        raise InputError(f"{backend} needs nixl ({error}); {_HINT}") from None
     try:
         agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, backends=[]))  # that thread never sleeps
         agent.create_backend(backend)
     except Exception as error:  # NIXL's errors have no common base
-        raise ValueError(f"NIXL cannot start its {backend} backend ({error}); {_REMEDIES[backend]}, {_HINT}") from None
+        raise InputError(f"NIXL cannot start its {backend} backend ({error}); {_REMEDIES[backend]}, {_HINT}") from None
     return agent
 
 
@@ -83,7 +84,7 @@ class NixlTransport:
         try:
             self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory_type(gpu))
         except Exception as error:
-            raise ValueError(f"{backend} cannot register the pool as {_memory_type(gpu)} ({error}); {_HINT}") from None
+            raise InputError(f"{backend} cannot register the pool as {_memory_type(gpu)} ({error}); {_HINT}") from None
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._own = Descriptor(name, self._agent.get_agent_metadata(), address, gpu, boot_id)
         self.descriptor = msgspec.msgpack.encode(self._own)

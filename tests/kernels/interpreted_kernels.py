@@ -155,7 +155,7 @@ class ThreadAxis:
         return self._exchange(rows, lambda each: each[self.rank][None])
 
 
-@cases(("num_shards", "degrees"), [(8, (2, 4, 8)), (12, (2, 3, 6))])
+@cases(("num_shards", "parallel_sizes"), [(8, (2, 4, 8)), (12, (2, 3, 6))])
 @cases("gathered_bytes", [0, 1 << 20])
 def test_a_sum_has_the_same_bits_on_any_number_of_ranks(monkeypatch, num_shards, parallel_sizes, gathered_bytes):
     monkeypatch.setattr(group, "_GATHERED_BYTES", gathered_bytes)

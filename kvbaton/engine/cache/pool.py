@@ -10,6 +10,7 @@ from torch import Tensor
 from kvbaton.engine.cache.layout import ALIGNMENT, PageLayout
 from kvbaton.engine.runner.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
+from kvbaton.refusals import InputError
 
 
 class DeviceMemory:
@@ -63,7 +64,7 @@ class DeviceMemory:
         if self._data.is_cuda and memory.size:  # torch's own pinned allocator would round the size up to a power of two
             error = int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
             if error:
-                raise ValueError(f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})")
+                raise InputError(f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})")
         return memory
 
 

@@ -18,6 +18,7 @@ from kvbaton.engine.checkpoint.weight_files import (
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 
 TIKTOKEN_FILE = "tiktoken.model"
@@ -71,7 +72,7 @@ def fetch_config(model: str) -> tuple[Path, dict[str, Any]]:
     folder = hub.fetch(model, "config.json", MODELOPT_FILE, _ADAPTER_CONFIG, *TEXT_FILES)
     for name in _ADAPTER_FILES:
         if (folder / name).exists():
-            raise ValueError(
+            raise InputError(
                 f"{model} has a PEFT adapter ({name}), which is not supported; "
                 "merge it into the weights with merge_and_unload, and save them in a folder of their own"
             )
@@ -118,15 +119,15 @@ def check_headers(model: str, config: ModelConfig, headers: Headers) -> tuple[fr
 
     def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:
         if name not in headers:
-            raise ValueError(f"{model} lacks the tensor {name}")
+            raise InputError(f"{model} lacks the tensor {name}")
         if headers[name].shape != shape:
-            raise ValueError(f"{model}: {name} is {list(headers[name].shape)}, but {source} {list(shape)}")
+            raise InputError(f"{model}: {name} is {list(headers[name].shape)}, but {source} {list(shape)}")
         if headers[name].dtype not in dtypes:
-            raise ValueError(f"{model}: {name} is stored as {headers[name].dtype}, which is not supported")
+            raise InputError(f"{model}: {name} is stored as {headers[name].dtype}, which is not supported")
 
     def check_scales(name: str, shape: tuple[int, ...], blocks: str, dtypes: tuple[str, ...]) -> None:
         if scale_name(name, headers) not in headers:
-            raise ValueError(f"{model} lacks the tensor with the scales of {name}, such as {name}{SCALE_SUFFIX}")
+            raise InputError(f"{model} lacks the tensor with the scales of {name}, such as {name}{SCALE_SUFFIX}")
         check(scale_name(name, headers), shape, f"blocks of {blocks} make it", dtypes)
 
     fp8_weights, fp4_weights = set(), set()
@@ -156,7 +157,7 @@ def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
         read_if_there = cache(lambda name: read_json(folder / name) if (folder / name).exists() else {})
         eos_token_ids = read_eos_token_ids(read_if_there, config.vocab_size)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{model}: {error}") from None
+        raise InputError(f"{model}: {error}") from None
     if dummy:
         fp8_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp8 and tensor.usually_fp8)
         is_fp4 = is_fp8 and (raw | raw["quantization_config"]).get("expert_dtype") == "fp4"

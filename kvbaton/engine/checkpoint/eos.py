@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvbaton.refusals import InputError
+
 Json = dict[str, Any]
 
 
@@ -13,7 +15,7 @@ def read_eos_token_ids(read: Callable[[str], Json], vocab_size: int) -> tuple[in
         given = read(file).get("eos_token_id")
         for token in given if isinstance(given, list) else [given]:
             if token is not None and type(token) is not int:
-                raise ValueError(f"eos_token_id in {file} is {given!r}, not an id or a list of them")
+                raise InputError(f"eos_token_id in {file} is {given!r}, not an id or a list of them")
             ids.append(token)
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
         given = read(file).get("eos_token")

@@ -14,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from kvbaton.paths import require_disk_space
+from kvbaton.refusals import InputError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -35,15 +36,15 @@ def pin(model: str, revision: str | None = None) -> str:
     """Returns a folder as it is, and a hub id as `owner/name@commit`."""
     if not is_hub_id(model):
         if not Path(model).expanduser().is_dir():
-            raise ValueError(f"{model} is neither a folder nor a hub id (owner/name)")
+            raise InputError(f"{model} is neither a folder nor a hub id (owner/name)")
         if revision:
-            raise ValueError(f"--revision is for a hub id, and {model} is a folder")
+            raise InputError(f"--revision is for a hub id, and {model} is a folder")
         return model
     from huggingface_hub import snapshot_download
 
     repository, _, own_revision = model.partition("@")
     if own_revision and revision:
-        raise ValueError(f"{model} names a revision, and so does --revision; give only one")
+        raise InputError(f"{model} names a revision, and so does --revision; give only one")
     revision = revision or own_revision or "main"
     if not _COMMIT.fullmatch(revision):
         with _explaining_errors(model):
@@ -91,8 +92,8 @@ def _explaining_errors(model: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub's client has no common base for its errors
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise ValueError(
+            raise InputError(
                 f"cannot download {model}, because the disk of {constants.HF_HUB_CACHE} is full; "
                 f"make room there, or {_OTHER_CACHE}"
             ) from None
-        raise ValueError(f"{model} is not a folder, and the hub did not serve it: {error}") from None
+        raise InputError(f"{model} is not a folder, and the hub did not serve it: {error}") from None

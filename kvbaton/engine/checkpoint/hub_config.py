@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
+from kvbaton.refusals import InputError
+
 RopeSettings = dict[str, Any]  # as transformers' `rope_parameters`
 
 
@@ -55,7 +57,7 @@ def require_values(raw: dict[str, Any], supported: dict[str, Any]) -> None:
     """Refuse a config that gives one of these keys another value."""
     for key, value in supported.items():
         if raw.get(key, value) != value:
-            raise ValueError(f"{key} is {raw[key]!r}, and only {value!r} is supported")
+            raise InputError(f"{key} is {raw[key]!r}, and only {value!r} is supported")
 
 
 def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[str]:
@@ -67,7 +69,7 @@ def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[
     others = {key: value for key, value in raw.items() if key not in known and value is not None}
     for key in sorted(others.keys() & _VARIATIONS):
         if (others[key] or None) != _VARIATIONS[key]:
-            raise ValueError(f"{key} is {others[key]!r}, which is not supported for {raw['model_type']}")
+            raise InputError(f"{key} is {others[key]!r}, which is not supported for {raw['model_type']}")
     unknown = sorted(others.keys() - _VARIATIONS)
     return [f"these keys of config.json are unknown, and have no effect: {unknown}"] if unknown else []
 
@@ -76,10 +78,10 @@ def read_layer_kinds(raw: dict[str, Any], key: str, allowed: Collection[str], nu
     """A key that has an entry for each layer. Empty if the config lacks it."""
     kinds = list(raw.get(key, ()))[:num_layers]
     if kinds and len(kinds) < num_layers:
-        raise ValueError(f"{key} must cover every layer")
+        raise InputError(f"{key} must cover every layer")
     for kind in kinds:
         if kind not in allowed:
-            raise ValueError(f"{key} has {kind!r}, not one of {', '.join(allowed)}")
+            raise InputError(f"{key} has {kind!r}, not one of {', '.join(allowed)}")
     return kinds
 
 
@@ -92,12 +94,12 @@ def read_scalars(config_class: type, raw: dict[str, Any], may_be_zero: Collectio
             continue
         value = raw.get(field.name)
         if value is None:
-            raise ValueError(f"{field.name} is missing")
+            raise InputError(f"{field.name} is missing")
         valid = type(value) in _SCALAR_TYPES[kind]
         if valid and kind != "bool":
             valid = value >= 0 if field.name in may_be_zero else value > 0
         if not valid:
-            raise ValueError(f"{field.name} is {value!r}, which is not valid")
+            raise InputError(f"{field.name} is {value!r}, which is not valid")
         values[field.name] = value
     return values
 
@@ -124,16 +126,16 @@ def read_rope(raw: dict[str, Any]) -> RopeSettings:
     """
     rope = _merge_rope_keys(raw)
     if rope["rope_type"] not in _ROPE_TYPES:
-        raise ValueError(f"rope_type is {rope['rope_type']!r}, not one of {', '.join(_ROPE_TYPES)}")
+        raise InputError(f"rope_type is {rope['rope_type']!r}, not one of {', '.join(_ROPE_TYPES)}")
     for key in _ROPE_TYPES[rope["rope_type"]]:
         if key not in rope:
-            raise ValueError(f"{rope['rope_type']} RoPE needs {key}")
+            raise InputError(f"{rope['rope_type']} RoPE needs {key}")
     require_values(rope, _NEUTRAL_ROPE)
     for key in sorted(rope.keys() - _ROPE_KEYS - _NEUTRAL_ROPE.keys()):
         if rope[key]:
-            raise ValueError(f"RoPE's {key} is {rope[key]!r}, which is not supported")
+            raise InputError(f"RoPE's {key} is {rope[key]!r}, which is not supported")
     if rope.get("mscale") not in (None, 1) and not rope.get("mscale_all_dim") and not rope.get("attention_factor"):
-        raise ValueError("RoPE has mscale without mscale_all_dim, which transformers and vLLM read differently")
+        raise InputError("RoPE has mscale without mscale_all_dim, which transformers and vLLM read differently")
     return rope
 
 
@@ -144,7 +146,7 @@ def check_rope_spellings(raw: dict[str, Any]) -> None:
     rope = _merge_rope_keys(raw)
     for key, value in (raw.get("rope_parameters") or {}).items():
         if value != "default" and rope.get("rope_type" if key == "type" else key) != value:
-            raise ValueError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
+            raise InputError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
 
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:

@@ -18,6 +18,7 @@ from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.engine.models.layers.mlp import ExpertStack
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Matrix, Ops
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_int8
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 
 Region = tuple[slice, ...]  # rows, then columns; a dimension that is left out is whole
@@ -138,7 +139,7 @@ class WeightLoader:
         """As int32. Kernels index by them unchecked, so they are checked here."""
         ids, limit = self.read_raw(name), self._checkpoint.config.tensors[name].ids_below
         if ids.min() < 0 or ids.max() >= limit:
-            raise ValueError(f"{name} has a value outside 0 to {limit - 1}")
+            raise InputError(f"{name} has a value outside 0 to {limit - 1}")
         return ids.to(self.ops.device, torch.int32, copy=True)
 
     def float32(self, name: str) -> Tensor:
@@ -173,7 +174,7 @@ class WeightLoader:
             tensor = self._open(self._headers[name].file).get_slice(name)[region or slice(None)].contiguous()
             self._bytes_since_open += tensor.nbytes
             if self._checkpoint.must_be_finite and not _is_finite(tensor):
-                raise ValueError(f"{name} has NaN or infinity in it")
+                raise InputError(f"{name} has NaN or infinity in it")
         bounds = [(part.start, part.stop) for part in region]
         checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
         read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)
@@ -186,7 +187,7 @@ class WeightLoader:
         for module in modules:
             names = (f"{prefix}.{number}.{module}.weight" for number in numbers)
             if len({(name in self._fp8_weights, name in self._fp4_weights) for name in names}) > 1:
-                raise ValueError(f"--dp-size must be 1, since only some of {prefix}.*.{module} are quantized")
+                raise InputError(f"--dp-size must be 1, since only some of {prefix}.*.{module} are quantized")
 
     def _dummy(self, name: str) -> Tensor:
         return dummy_stored_tensor(self._checkpoint, name)

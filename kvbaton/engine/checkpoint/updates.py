@@ -25,6 +25,7 @@ from kvbaton.engine.checkpoint.weight_files import Headers, fetch_weight_files
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.paths import require_disk_space
+from kvbaton.refusals import InputError
 
 _MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only we read
 
@@ -35,11 +36,11 @@ def _check_same_model(served: ModelConfig, path: str) -> None:
         check_quantization(raw.get("quantization_config"))
         theirs = parse_config(raw).without_mtp().fingerprint_values()
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
     ours = served.without_mtp().fingerprint_values()
     for key in ours | theirs:
         if key not in _MAY_DIFFER and ours.get(key) != theirs.get(key):
-            raise ValueError(f"{path} has {key} {theirs.get(key)!r}, and the served model has {ours.get(key)!r}")
+            raise InputError(f"{path} has {key} {theirs.get(key)!r}, and the served model has {ours.get(key)!r}")
 
 
 def draft_tensors(config: ModelConfig, headers: Headers) -> Headers:
@@ -51,7 +52,7 @@ def draft_tensors(config: ModelConfig, headers: Headers) -> Headers:
 def _old_draft_tensors(folder: str, config: ModelConfig) -> Headers:
     headers, _ = find_tensors(folder, config)
     if not headers.keys() >= draft_weight_names(config):
-        raise ValueError(f"the new weights have no MTP layer, and {folder} has lost the old (see --weight-copy-dir)")
+        raise InputError(f"the new weights have no MTP layer, and {folder} has lost the old (see --weight-copy-dir)")
     return draft_tensors(config, headers)
 
 
@@ -112,7 +113,7 @@ def copy_checkpoint(model: str, target: Path) -> None:
 
 def _copy_privately(file: Path, folder: Path, target: Path) -> None:
     if not file.is_relative_to(folder) or ".." in file.relative_to(folder).parts:
-        raise ValueError(f"cannot copy {folder}, because its index names {file}, which is outside it")
+        raise InputError(f"cannot copy {folder}, because its index names {file}, which is outside it")
     copy = target / file.relative_to(folder)
     copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     copy.touch(mode=0o600)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from kvbaton.engine.checkpoint import hub
+from kvbaton.refusals import InputError
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
@@ -38,9 +39,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} is not a JSON object")
+        raise InputError(f"{path} is not a JSON object")
     return content
 
 
@@ -69,13 +70,13 @@ def _entry_file(folder: Path) -> Path | None:
     for file in (*folder.glob("*.safetensors"), *folder.glob(f"*{_INDEX_SUFFIX}")):
         if file.name == named:
             return file
-    raise ValueError(f"transformers_weights is {named!r}, and {folder} has no such safetensors file or index")
+    raise InputError(f"transformers_weights is {named!r}, and {folder} has no such safetensors file or index")
 
 
 def _fetch_shards(model: str, index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise ValueError(f"{index} does not map tensors to files")
+        raise InputError(f"{index} does not map tensors to files")
     names = sorted(set(weight_map.values()))
     if in_subfolders := [glob.escape(name) for name in names if "/" in name]:
         hub.fetch(model, *in_subfolders)
@@ -87,10 +88,10 @@ def read_headers(files: WeightFiles) -> Headers:
     headers: Headers = {}
     for file in files.chosen:
         if files.index_file and not file.is_file():
-            raise ValueError(f"{files.index_file} names {file.name}, which is missing")
+            raise InputError(f"{files.index_file} names {file.name}, which is missing")
         _add_once(headers, _read_file_headers(file))
     if not headers:
-        raise ValueError(f"{files.folder} has no .safetensors files (--load-format dummy runs without)")
+        raise InputError(f"{files.folder} has no .safetensors files (--load-format dummy runs without)")
     return headers
 
 
@@ -119,7 +120,7 @@ def take_from_others(files: WeightFiles, wanted: Collection[str]) -> tuple[Heade
 def _add_once(headers: Headers, more: Headers) -> None:
     if twice := headers.keys() & more.keys():
         name = min(twice)
-        raise ValueError(f"{name} is in both {headers[name].file} and {more[name].file}; remove the stale one")
+        raise InputError(f"{name} is in both {headers[name].file} and {more[name].file}; remove the stale one")
     headers.update(more)
 
 
@@ -129,4 +130,4 @@ def _read_file_headers(file: Path) -> Headers:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
             return {name: TensorHeader(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except SafetensorError as error:
-        raise ValueError(f"{file} is damaged: {error}") from None
+        raise InputError(f"{file} is damaged: {error}") from None

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kvbaton.refusals import InputError
+
 T = TypeVar("T")
 
 # The second is its name before torch 2.13.
@@ -86,7 +88,7 @@ def make_mesh(*, pp: int, dp: int, tp: int) -> Mesh:
     everyones = [(pp, dp, tp)] * dist.get_world_size()
     dist.all_gather_object(everyones, (pp, dp, tp))
     if len(set(everyones)) > 1:  # they would wait for each other in different groups
-        raise ValueError("the ranks of this worker were started with different --tp-size, --dp-size or --pp-size")
+        raise InputError("the ranks of this worker were started with different --tp-size, --dp-size or --pp-size")
     names = ("pp", "dp", "tp")
     # Its groups take the default group's backends, so GPU tensors still go by NCCL.
     mesh = init_device_mesh("cpu", (pp, dp, tp), mesh_dim_names=names)

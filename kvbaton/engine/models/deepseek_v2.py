@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from kvbaton.engine.models.mla_config import MlaConfig
 from kvbaton.kernels.ops import Routing
+from kvbaton.refusals import InputError
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class DeepseekV2Config(MlaConfig):
     def with_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
         raw = super().with_defaults(raw)
         if raw["topk_method"] not in ("greedy", "group_limited_greedy"):
-            raise ValueError(f"topk_method is {raw['topk_method']!r}, not one of greedy, group_limited_greedy")
+            raise InputError(f"topk_method is {raw['topk_method']!r}, not one of greedy, group_limited_greedy")
         return raw | {"n_group": 1, "topk_group": 1} if raw["topk_method"] == "greedy" else raw
 
     @property

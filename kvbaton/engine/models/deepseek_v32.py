@@ -13,6 +13,7 @@ from kvbaton.engine.models.layers.mla import Indexer
 from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection
 from kvbaton.engine.models.mla_model import MlaBuilder
 from kvbaton.kernels.ops import NormParams
+from kvbaton.refusals import InputError
 
 _KEY_NORM_EPS = 1e-6  # in every implementation, whatever the config says
 
@@ -68,7 +69,7 @@ class DeepseekV32Config(MlaConfig):
             key, every, offset = "index_skip_topk_offset", max(raw["index_topk_freq"], 1), raw["index_skip_topk_offset"]
             has_indexer = [max(layer - offset + 1, 0) % every == 0 for layer in range(num_layers)]
         if not has_indexer[0]:
-            raise ValueError(f"{key} leaves the first layer without an indexer")
+            raise InputError(f"{key} leaves the first layer without an indexer")
         if has_mtp:
             has_indexer.append(True)
         return super().read_layers(raw, has_mtp) | {"has_indexer": tuple(has_indexer)}
@@ -76,9 +77,9 @@ class DeepseekV32Config(MlaConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.qk_rope_head_dim > self.index_head_dim:
-            raise ValueError("qk_rope_head_dim must be at most index_head_dim")
+            raise InputError("qk_rope_head_dim must be at most index_head_dim")
         if not self.q_lora_rank:
-            raise ValueError("q_lora_rank is 0, and the indexer's queries come from it")
+            raise InputError("q_lora_rank is 0, and the indexer's queries come from it")
 
     def without_mtp(self) -> Self:
         return replace(super().without_mtp(), has_indexer=self.has_indexer[: self.num_hidden_layers])

@@ -61,7 +61,7 @@ class ModelConfig(ABC):
     @classmethod
     @abstractmethod
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
-        """Raises ValueError, naming the key, for what cannot be served. Dummy weights have no `tensor_names`."""
+        """Raises InputError, naming the key, for what cannot be served. Dummy weights have no `tensor_names`."""
 
     @property
     @abstractmethod

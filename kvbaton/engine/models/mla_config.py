@@ -12,6 +12,7 @@ from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.mla_model import EMBEDDING, MlaBuilder, MlaModel
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.kernels.ops import Routing
+from kvbaton.refusals import InputError
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -140,13 +141,13 @@ class MlaConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         if self.qk_rope_head_dim % 2:
-            raise ValueError("qk_rope_head_dim must be even")
+            raise InputError("qk_rope_head_dim must be even")
         if self.draft_vocab_size > self.vocab_size:
-            raise ValueError("draft_vocab_size is larger than vocab_size")
+            raise InputError("draft_vocab_size is larger than vocab_size")
         group_size, uneven = divmod(self.n_routed_experts, self.n_group)
         too_few = self.topk_group > self.n_group or self.num_experts_per_tok > self.topk_group * group_size
         if any(self.has_experts) and (uneven or too_few):
-            raise ValueError(
+            raise InputError(
                 "n_group must divide n_routed_experts, and topk_group groups must hold num_experts_per_tok"
             )
 
@@ -314,7 +315,7 @@ def _find_mtp_layer(raw: dict[str, Any], tensor_names: Collection[str] | None) -
     key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in raw else "num_mtp_layers"
     count = raw.get(key, 0)
     if not isinstance(count, int) or count < 0:
-        raise ValueError(f"{key} is {count!r}, which is not valid")
+        raise InputError(f"{key} is {count!r}, which is not valid")
     if count == 0:
         return False, []
     # When transformers saves a model, it drops that layer's tensors and keeps the key.

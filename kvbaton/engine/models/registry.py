@@ -12,6 +12,7 @@ from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig
 from kvbaton.engine.models.mla_config import MlaConfig
+from kvbaton.refusals import InputError
 
 FAMILIES: dict[str, type[ModelConfig]] = {
     "deepseek_v2": DeepseekV2Config,
@@ -29,7 +30,7 @@ def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = Non
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "; `kvbaton convert` rewrites Llama models" if model_type == "llama" else ""
-        raise ValueError(f"model_type is {model_type!r}, not one of {', '.join(FAMILIES)}{hint}")
+        raise InputError(f"model_type is {model_type!r}, not one of {', '.join(FAMILIES)}{hint}")
     family = FAMILIES[model_type]
     notices = hub_config.check_other_keys(raw, family.config_keys())
     hub_config.check_rope_spellings(raw)

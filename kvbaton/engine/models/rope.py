@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.checkpoint.hub_config import RopeSettings, yarn_mscale
+from kvbaton.refusals import InputError
 
 
 class RotaryTables:
@@ -66,7 +67,7 @@ def _longrope(rope: RopeSettings, periods: Tensor, context_length: int, max_leng
     key = "long_factor" if context_length > original_length else "short_factor"
     factors = torch.tensor(rope[key], dtype=torch.float32)
     if factors.shape != periods.shape:
-        raise ValueError(f"longrope needs {len(periods)} factors, and the config has {len(factors)}")
+        raise InputError(f"longrope needs {len(periods)} factors, and the config has {len(factors)}")
     stretch = rope.get("factor") or max_length / original_length
     gain = math.sqrt(1 + math.log(stretch, original_length)) if stretch > 1 else 1.0
     return 1 / (factors * periods), rope.get("attention_factor") or gain

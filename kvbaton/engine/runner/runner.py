@@ -36,6 +36,7 @@ from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafte
 from kvbaton.engine.speculative.verifier import Verifier
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import DeviceOps, Ops
+from kvbaton.refusals import InputError
 
 log = logging.getLogger(__name__)
 
@@ -215,7 +216,7 @@ class ModelRunner:
         limits = [self.context_length, self.config.chunk_size, options.max_running_requests]
         summary = json_digest([self.first_fingerprint, drafting, limits])
         if len(set(self.mesh.gather_from_all(summary))) > 1:
-            raise ValueError("the ranks of this worker were started with different models or flags")
+            raise InputError("the ranks of this worker were started with different models or flags")
 
     def warm_up(self) -> None:
         warm_up(self)

@@ -15,6 +15,7 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.engine.speculative.drafters import MtpDrafter, StandaloneDrafter
 from kvbaton.engine.speculative.verifier import SCORED_ROWS
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def warm_up(runner: ModelRunner) -> None:
         num_graphs = capture_graphs(runner)
         run_large_steps(runner)
     except torch.OutOfMemoryError:
-        raise ValueError(
+        raise InputError(
             f"the graphs and the largest step do not fit in the {free / 1e9:.3g} GB beside the weights and the pool; "
             "lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
         ) from None

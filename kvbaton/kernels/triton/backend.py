@@ -31,6 +31,7 @@ from kvbaton.kernels.triton.paged import PagedOps
 from kvbaton.kernels.triton.products import ExpertLists, Packed, Prerounded, Products
 from kvbaton.kernels.triton.streams import collapse_streams, mix_streams
 from kvbaton.kernels.triton.tiling import power_of_two, streaming
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv, round_up
 
 _CHUNK = 2048
@@ -48,7 +49,7 @@ def open_launcher(device: str) -> Launcher:
     if device != "cuda":
         return Launcher(torch.device(device), CARDS[90])
     if not torch.cuda.is_available():
-        raise ValueError(f"--device cuda: torch {torch.__version__} cannot use this host's GPUs")
+        raise InputError(f"--device cuda: torch {torch.__version__} cannot use this host's GPUs")
     major, minor = torch.cuda.get_device_capability()
     card = find_card(torch.cuda.get_device_name(), 10 * major + minor)
     return Launcher(torch.device("cuda", torch.cuda.current_device()), card)

@@ -4,11 +4,13 @@ import ipaddress
 import os
 import socket
 
+from kvbaton.refusals import InputError
+
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError(f"{address!r} is not HOST:PORT")
+        raise InputError(f"{address!r} is not HOST:PORT")
     return host.strip("[]"), int(port)
 
 
@@ -21,7 +23,7 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
-        raise ValueError(f"the host {host!r} has no address") from None
+        raise InputError(f"the host {host!r} has no address") from None
     return min((ipaddress.ip_address(address[0]) for *_, address in found), key=lambda ip: ip.version)
 
 

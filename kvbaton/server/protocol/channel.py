@@ -14,6 +14,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
+from kvbaton.refusals import InputError
 from kvbaton.server.protocol import timeouts
 from kvbaton.server.protocol.addresses import join_address, resolve, resolve_address, split_address
 from kvbaton.server.protocol.messages import Gone, Message, Peer
@@ -101,7 +102,7 @@ class Channel:
         """Returns the port, which the system picks if it is given as 0."""
         ip = resolve(host)
         if not (ip.is_loopback or self._keys):
-            raise ValueError(f"listening on {host} needs --cluster-secret (or KVBATON_CLUSTER_SECRET)")
+            raise InputError(f"listening on {host} needs --cluster-secret (or KVBATON_CLUSTER_SECRET)")
         options: SocketOptions = {zmq.ROUTER_HANDOVER: 1, zmq.CURVE_SERVER: int(bool(self._keys))}
         self._listener = self._open(zmq.ROUTER, str(ip), options)
         try:

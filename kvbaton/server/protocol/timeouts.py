@@ -1,5 +1,7 @@
 """Every timeout between processes, in seconds, and the order that keeps pages safe."""
 
+from kvbaton.refusals import InputError
+
 # Whoever waits for something asks for it again this often.
 POLL_INTERVAL_S = 0.5
 
@@ -62,7 +64,7 @@ def check_order(peer_timeout_s: float, watchdog_timeout_s: float) -> None:
     """For the two that are flags. No page's safety rests on either, so processes need not agree on them."""
     if peer_timeout_s <= WRITE_STALL_TIMEOUT_S:
         reason = "after which a prefill worker gives up on a stalled write"
-        raise ValueError(f"--peer-timeout must be above {WRITE_STALL_TIMEOUT_S} s, {reason}")
+        raise InputError(f"--peer-timeout must be above {WRITE_STALL_TIMEOUT_S} s, {reason}")
     if watchdog_timeout_s <= peer_timeout_s:
         reason = "so that a worker outlasts any pause that its peers would wait out"
-        raise ValueError(f"--watchdog-timeout must be above --peer-timeout ({peer_timeout_s:g} s), {reason}")
+        raise InputError(f"--watchdog-timeout must be above --peer-timeout ({peer_timeout_s:g} s), {reason}")

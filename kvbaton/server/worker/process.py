@@ -11,6 +11,7 @@ from kvbaton.engine.checkpoint.checkpoint import TIKTOKEN_FILE
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.scheduler.scheduler import Scheduler
+from kvbaton.refusals import InputError
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.health import serve_health
 from kvbaton.server.options import ServerOptions
@@ -156,7 +157,7 @@ class WorkerProcess:
         try:
             while not self._failure.done() and not self._may_exit():
                 if self._refusal:
-                    raise ValueError(f"the bootstrap service refused this worker: {self._refusal}")
+                    raise InputError(f"the bootstrap service refused this worker: {self._refusal}")
                 if not self._state.has_drained:
                     self._bootstrap.send(self._core.heartbeat(info))
                 self._channel.tick()

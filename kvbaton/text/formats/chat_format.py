@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
 
 class Template(Protocol):
     def render(self, conversation: Conversation) -> Prompt:
-        """Raises ValueError for a conversation that the model cannot take."""
+        """Raises InputError for a conversation that the model cannot take."""
 
 
 @dataclass(frozen=True)

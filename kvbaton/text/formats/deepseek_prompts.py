@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import groupby, zip_longest
 from typing import Any
 
+from kvbaton.refusals import InputError
 from kvbaton.text.formats.chat_format import Prompt
 from kvbaton.text.formats.conversation import Conversation, Message, ToolJson, function_of, with_system_first
 from kvbaton.text.formats.deepseek_v3 import special_token
@@ -155,7 +156,7 @@ class DeepSeekTemplate(ABC):
     def _tools_block(self, tools: list[ToolJson]) -> str:
         template = self._constants.get(self.tools_constant)
         if not isinstance(template, str):
-            raise ValueError(f"tools need {self.tools_constant} from {self.encoder_file}, which this checkpoint lacks")
+            raise InputError(f"tools need {self.tools_constant} from {self.encoder_file}, which this checkpoint lacks")
         try:
             return template.format(
                 dsml_token=DSML,
@@ -164,7 +165,7 @@ class DeepSeekTemplate(ABC):
                 tool_schemas="\n".join(to_json(function_of(tool)) for tool in tools),
             )
         except (LookupError, AttributeError, ValueError) as error:
-            raise ValueError(f"{self.tools_constant} in {self.encoder_file} has an unknown field: {error}") from None
+            raise InputError(f"{self.tools_constant} in {self.encoder_file} has an unknown field: {error}") from None
 
 
 def _with_late_system_messages(messages: list[Message]) -> list[tuple[Message, list[Message]]]:

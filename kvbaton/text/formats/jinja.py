@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerFast
 
+from kvbaton.refusals import InputError
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import Prompt
 from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall, ToolJson
@@ -35,7 +36,7 @@ def read_template(path: str | None) -> str | None:
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
     except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.message}") from None
+        raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
     return template
 
 
@@ -75,9 +76,9 @@ class JinjaTemplate:
 
     def render(self, conversation: Conversation) -> Prompt:
         if reserved := _RESERVED_KWARGS & set(conversation.variables):
-            raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}")
         if "response_format" not in self.source and any(message.response_format for message in conversation.messages):
-            raise ValueError("this chat template ignores a message's response_format; give it as the request's")
+            raise InputError("this chat template ignores a message's response_format; give it as the request's")
         text = self._apply(
             [self._as_dict(message) for message in conversation.messages],
             tools=[_as_openai_tool(tool) for tool in conversation.tools] or None,
@@ -89,11 +90,11 @@ class JinjaTemplate:
 
     def _apply(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
         if not self.source:
-            raise ValueError("this checkpoint has no chat template; start the server with --chat-template")
+            raise InputError("this checkpoint has no chat template; start the server with --chat-template")
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template refused them: {error}".replace(ESCAPE, "")) from None
+            raise InputError(f"the chat template refused them: {error}".replace(ESCAPE, "")) from None
 
     def _shows(self, messages: list[dict[str, Any]], text: str) -> bool:
         with suppress(ValueError):

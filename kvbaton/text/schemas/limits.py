@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
+from kvbaton.refusals import InputError
 from kvbaton.text.schemas.tree import Schema
 
 MAX_SCHEMA_BYTES = 256 << 10
@@ -30,11 +31,11 @@ def _longest_optional_run(node: Schema) -> int:
 
 def check_limits(schema: Schema) -> None:
     if _size(schema) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"a schema may have at most {MAX_SCHEMA_BYTES} bytes")
+        raise InputError(f"a schema may have at most {MAX_SCHEMA_BYTES} bytes")
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
         if any(_longest_optional_run(node) > MAX_OPTIONAL_PROPERTIES for node in level if isinstance(node, dict)):
-            raise ValueError(f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties in a row")
+            raise InputError(f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties in a row")
         level = [
             child
             for node in level
@@ -42,11 +43,11 @@ def check_limits(schema: Schema) -> None:
             if isinstance(child, dict | list)
         ]
     if level:
-        raise ValueError(f"a schema may be nested at most {MAX_SCHEMA_DEPTH} deep")
+        raise InputError(f"a schema may be nested at most {MAX_SCHEMA_DEPTH} deep")
 
 
 def check_tool_limits(schemas: Collection[Schema]) -> None:
     if sum(map(_size, schemas)) > MAX_TOOLS_BYTES:
-        raise ValueError(f"the tools' schemas may have at most {MAX_TOOLS_BYTES} bytes together")
+        raise InputError(f"the tools' schemas may have at most {MAX_TOOLS_BYTES} bytes together")
     for schema in schemas:
         check_limits(schema)

@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES
+from kvbaton.refusals import InputError
 from kvbaton.tools.clients.client import Client, Json
 
 _NEW_TOKENS = 24
@@ -33,7 +34,7 @@ def _prompts(client: Client, deployment: Json) -> list[list[int]]:
     topk = topk or DEFAULT_CHUNK_SIZES["cpu"]  # without an indexer, past a chunk will do
     longest = client.model["max_model_len"] - _NEW_TOKENS
     if longest < 2:  # a prompt's last token is never handed off
-        raise ValueError(f"the probes need a context of at least {_NEW_TOKENS + 2} tokens")
+        raise InputError(f"the probes need a context of at least {_NEW_TOKENS + 2} tokens")
     try:
         tokens = client.call("/tokenize", {"prompt": _TEXT})["tokens"]
     except OSError:  # a checkpoint without a tokenizer

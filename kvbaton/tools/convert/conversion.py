@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from kvbaton.engine.checkpoint.checkpoint import read_text_files, write_text_files
 from kvbaton.engine.checkpoint.weight_files import read_json
+from kvbaton.refusals import InputError
 from kvbaton.tools.convert import mla
 from kvbaton.tools.convert.compress import Survey, compressed, ladder, survey
 from kvbaton.tools.convert.fitted import Fitted
@@ -112,11 +113,11 @@ def _check(llama: Llama, fitted: Fitted, widths: tuple[int, int] | None) -> None
     shape = (c.num_hidden_layers + bool(fitted.mtp), c.num_attention_heads + 1, c.hidden_size)
     other_width = fitted.mtp and len(fitted.mtp["enorm.weight"]) != c.hidden_size
     if other_width or (fitted.regressions is not None and fitted.regressions.shape != shape):
-        raise ValueError(f"the fitted tensors were not made for {llama.source}")
+        raise InputError(f"the fitted tensors were not made for {llama.source}")
     keys = c.num_key_value_heads * c.head_dim
     most = min(keys, c.hidden_size)
     if widths and (widths[0] % 2 or widths[0] >= keys or not 2 <= widths[1] <= most):
-        raise ValueError(f"--compress takes an even RoPE width below {keys}, and a latent width from 2 to {most}")
+        raise InputError(f"--compress takes an even RoPE width below {keys}, and a latent width from 2 to {most}")
 
 
 def convert(
@@ -130,14 +131,14 @@ def convert(
     """Lossless, unless the `widths` of the RoPE key and the latent are given. No `index_topk` means no indexer."""
     output = output.resolve()
     if output.exists() and any(output.iterdir()) and not converted_settings(output):
-        raise ValueError(f"{output} is not empty, and is not an earlier conversion")
+        raise InputError(f"{output} is not empty, and is not an earlier conversion")
     llama, fitted = Llama(source), fitted or Fitted()
     layers = llama.layers + [fitted.mtp] * bool(fitted.mtp)
     _check(llama, fitted, widths)
     if widths or (index_topk and fitted.regressions is None):
         passages = llama.passages(text or sample_text(), _PASSAGES * (2 if widths else 1))
         if widths and len(passages) < 2:
-            raise ValueError("compression needs at least two passages of text: one to calibrate on, one to test")
+            raise InputError("compression needs at least two passages of text: one to calibrate on, one to test")
         surveys = _calibrate(llama, layers, fitted, passages[::2] if widths else passages, bool(widths))
     frequencies = llama.rotary.inv_freq
     speeds = frequencies.repeat(llama.config.num_key_value_heads)

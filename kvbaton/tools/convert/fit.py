@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from kvbaton.engine.checkpoint.weight_files import read_json
+from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.conversion import convert, converted_settings
 from kvbaton.tools.convert.corpus import Conversation, collect
@@ -127,7 +128,7 @@ def train(draft: Draft, data: list[Conversation], held_out: list[Conversation], 
 
 def fit(model: Path, tokens: int, epochs: int, vocabulary: int, threads: int | None, keep: Path | None) -> None:
     if not (settings := converted_settings(model)):
-        raise ValueError(f"{model} was not written by `kvbaton convert`")
+        raise InputError(f"{model} was not written by `kvbaton convert`")
     if threads:
         torch.set_num_threads(threads)
     torch.manual_seed(0)

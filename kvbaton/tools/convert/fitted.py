@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from kvbaton.refusals import InputError
 from kvbaton.tools.convert.llama import Tensors, with_prefix
 from kvbaton.tools.convert.saving import save_tensors
 
@@ -33,9 +34,9 @@ class Fitted:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
         except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
+            raise InputError(f"{path} is damaged: {error}") from None
         if metadata.get("kvbaton_fitted") != str(FORMAT):
-            raise ValueError(f"{path} is not a file of fitted tensors in format {FORMAT}")
+            raise InputError(f"{path} is not a file of fitted tensors in format {FORMAT}")
         tensors = load_file(path)
         return cls(
             with_prefix(tensors, "mtp."),

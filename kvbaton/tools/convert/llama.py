@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRot
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import fetch_config
 from kvbaton.engine.checkpoint.weight_files import fetch_weight_files, read_headers, take_from_others
+from kvbaton.refusals import InputError
 from kvbaton.tools.convert import default_model
 
 log = logging.getLogger(__name__)
@@ -42,14 +43,14 @@ class Llama:
         self.source = hub.pin(source, default_model.REVISION if is_default else None)
         self.folder, raw = fetch_config(self.source)
         if raw.get("model_type") != "llama":
-            raise ValueError(f"{source}: model_type is {raw.get('model_type')!r}, and only llama can be converted")
+            raise InputError(f"{source}: model_type is {raw.get('model_type')!r}, and only llama can be converted")
         for key in ("attention_bias", "mlp_bias", "quantization_config"):
             if raw.get(key):
-                raise ValueError(f"{source}: {key} is set, which cannot be converted")
+                raise InputError(f"{source}: {key} is set, which cannot be converted")
         self.config: Any = AutoConfig.from_pretrained(self.folder, attn_implementation="sdpa")
         self.rotary = LlamaRotaryEmbedding(self.config)
         if self.rotary.rope_type not in ("default", "linear", "llama3"):
-            raise ValueError(f"{source}: {self.rotary.rope_type} RoPE cannot be converted")
+            raise InputError(f"{source}: {self.rotary.rope_type} RoPE cannot be converted")
         files = fetch_weight_files(self.source)
         self.tensors: Tensors = {}
         for file in {stored.file for stored in read_headers(files).values()}:
@@ -66,7 +67,7 @@ class Llama:
         tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
         window = min(WINDOW, self.config.max_position_embeddings)
         if len(tokens) < window:
-            raise ValueError(f"the text has {len(tokens)} tokens, and calibration needs at least {window}")
+            raise InputError(f"the text has {len(tokens)} tokens, and calibration needs at least {window}")
         return tokens.unfold(0, window, max(window, len(tokens) // count))[:count]
 
     def module(self, layer: Tensors | None) -> Any:

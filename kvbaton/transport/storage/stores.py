@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from kvbaton.refusals import InputError
 from kvbaton.transport.base import checksum
 
 FORMAT = 1
@@ -112,10 +113,10 @@ def open_store(url: str, limit: int, page_bytes: int, ttl_s: int) -> Store:
     if not found or scheme == "file":
         return FolderStore(Path(rest if found else url).expanduser(), limit)
     if scheme not in ("redis", "rediss", "valkey", "valkeys"):
-        raise ValueError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
+        raise InputError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
     from kvbaton.transport.storage.redis_store import RedisStore  # importing the client is slow
 
     try:
         return RedisStore(f"{scheme.replace('valkey', 'redis')}://{rest}", f"kvbaton:v{FORMAT}:", page_bytes, ttl_s)
     except ValueError as error:
-        raise ValueError(f"--hicache-storage is not a valid URL: {error}") from None
+        raise InputError(f"--hicache-storage is not a valid URL: {error}") from None

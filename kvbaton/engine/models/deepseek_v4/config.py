@@ -13,6 +13,7 @@ from kvbaton.engine.models.deepseek_v4.model import DeepseekV4Model
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.engine.runner import columns
+from kvbaton.refusals import InputError
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -159,11 +160,11 @@ class DeepseekV4Config(ModelConfig):
     def __post_init__(self) -> None:
         rope_dim = self.qk_rope_head_dim
         if rope_dim % 2 or rope_dim >= self.head_dim or rope_dim > self.index_head_dim:
-            raise ValueError("qk_rope_head_dim must be even, less than head_dim, and at most index_head_dim")
+            raise InputError("qk_rope_head_dim must be even, less than head_dim, and at most index_head_dim")
         if self.num_attention_heads % self.o_groups:
-            raise ValueError("o_groups must divide num_attention_heads")
+            raise InputError("o_groups must divide num_attention_heads")
         if self.num_experts_per_tok > self.n_routed_experts:
-            raise ValueError("num_experts_per_tok is larger than n_routed_experts")
+            raise InputError("num_experts_per_tok is larger than n_routed_experts")
 
     @property
     def has_mtp(self) -> bool:
@@ -208,7 +209,7 @@ class DeepseekV4Config(ModelConfig):
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         whole_groups = math.lcm(*self._ratios)
         if page_size % whole_groups:
-            raise ValueError(f"--page-size {page_size} is not a multiple of {whole_groups}, as this model's must be")
+            raise InputError(f"--page-size {page_size} is not a multiple of {whole_groups}, as this model's must be")
         window_slots, snapshot_slots = self._ring_sizes(page_size)
 
         def keys(name: str, slots: int) -> Iterator[PageField]:
@@ -324,10 +325,10 @@ def _for_each_layer(raw: dict[str, Any], key: str, allowed: Collection[Any]) -> 
     """The hub's `compress_ratios` goes on past the last layer, for the drafter."""
     values, num_layers = raw[key], raw["num_hidden_layers"]
     if not isinstance(values, list) or len(values) < num_layers:
-        raise ValueError(f"{key} must cover every layer")
+        raise InputError(f"{key} must cover every layer")
     for value in values[:num_layers]:
         if value not in list(allowed):
-            raise ValueError(f"{key} has {value!r}, which is not one of {', '.join(map(str, allowed))}")
+            raise InputError(f"{key} has {value!r}, which is not one of {', '.join(map(str, allowed))}")
     return values[:num_layers]
 
 
@@ -337,7 +338,7 @@ def _read_layers(raw: dict[str, Any]) -> list[LayerSpec]:
     elif "compress_ratios" in raw:
         kinds = [_LAYER_TYPES[ratio] for ratio in _for_each_layer(raw, "compress_ratios", _LAYER_TYPES)]
     else:
-        raise ValueError("compress_ratios is missing")
+        raise InputError("compress_ratios is missing")
     if "mlp_layer_types" in raw:
         hashed = [kind == "hash_moe" for kind in _for_each_layer(raw, "mlp_layer_types", ("hash_moe", "moe"))]
     else:
@@ -345,7 +346,7 @@ def _read_layers(raw: dict[str, Any]) -> list[LayerSpec]:
     rates = {_CSA: 4, _HCA: 128} | raw.get("compress_rates", {})
     rates = {_CSA: raw.get("compress_rate_csa", rates[_CSA]), _HCA: raw.get("compress_rate_hca", rates[_HCA])}
     if not all(type(rate) is int and rate > 0 for rate in rates.values()):
-        raise ValueError(f"compress_rates is {rates!r}, which is not valid")
+        raise InputError(f"compress_rates is {rates!r}, which is not valid")
     return [
         LayerSpec(f"layers.{number}", rates.get(kind, 0), has_indexer=kind == _CSA, hash_routed=hashed[number])
         for number, kind in enumerate(kinds)
@@ -379,5 +380,5 @@ def _read_rope(raw: dict[str, Any], given: hub_config.RopeSettings) -> hub_confi
     settings = dict(given)
     share = settings.pop("partial_rotary_factor", None)
     if share is not None and int(raw["head_dim"] * share) != raw["qk_rope_head_dim"]:
-        raise ValueError(f"RoPE's partial_rotary_factor is {share!r}, which disagrees with qk_rope_head_dim")
+        raise InputError(f"RoPE's partial_rotary_factor is {share!r}, which disagrees with qk_rope_head_dim")
     return hub_config.read_rope(raw | {"rope_scaling": None, "rope_parameters": settings})

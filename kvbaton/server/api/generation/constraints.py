@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from kvbaton.refusals import InputError
 from kvbaton.server.api.generation.conversation import offered_functions
 from kvbaton.server.api.generation.conversation_schema import CustomTool, Function, ResponseFormat
 from kvbaton.server.api.generation.conversation_schema import Tool as FunctionTool
@@ -102,8 +103,8 @@ def _schema_rule(given: schema.Schema) -> str:
     if isinstance(given, dict):
         return json_rule(given)
     if len(given) > 4 * MAX_SCHEMA_BYTES:  # with room for indentation
-        raise ValueError(f"a schema in a string may have at most {4 * MAX_SCHEMA_BYTES} characters")
+        raise InputError(f"a schema in a string may have at most {4 * MAX_SCHEMA_BYTES} characters")
     parsed = from_json(given, allow_inf_nan=False)
     if not isinstance(parsed, dict):
-        raise ValueError("a schema must be a JSON object")
+        raise InputError("a schema must be a JSON object")
     return json_rule(parsed)

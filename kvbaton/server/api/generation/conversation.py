@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kvbaton.refusals import InputError
 from kvbaton.server.api.generation import conversation_schema as schema
 from kvbaton.server.api.http.body import MAX_CONTAINERS, count_containers
 from kvbaton.server.api.http.errors import ApiError
@@ -26,7 +27,7 @@ def to_conversation(body: schema.Conversation) -> Conversation:
     _check_arguments(body.messages)
     _check_new_turn_is_text(body.messages)
     if len(offered_tools(body)) > schema.MAX_TOOLS:
-        raise ValueError(f"a request may have at most {schema.MAX_TOOLS} tools, with those of its messages")
+        raise InputError(f"a request may have at most {schema.MAX_TOOLS} tools, with those of its messages")
     return Conversation(
         messages=[_message(message) for message in body.messages],
         tools=_written_tools(body.tools) or [function.written for function in body.functions],
@@ -131,7 +132,7 @@ def _check_arguments(messages: list[schema.Message]) -> None:
     calls = [call for message in messages for call in _calls(message) if isinstance(call, schema.ToolCall)]
     arguments = [call.function.arguments for call in calls]
     if sum(count_containers(text.encode()) for text in arguments if isinstance(text, str)) > MAX_CONTAINERS:
-        raise ValueError(f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects")
+        raise InputError(f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects")
 
 
 def _check_new_turn_is_text(messages: list[schema.Message]) -> None:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
+from kvbaton.refusals import InputError
 from kvbaton.server.api.http.body import Body, List
 
 MAX_TOOLS = 512
@@ -137,7 +138,7 @@ class MediaPart(Body):
     def _is_not_text(cls, kind: str) -> str:
         """Without this, a text part that lacks its text would pass for media."""
         if kind in (*get_args(_TextType), "thinking", "refusal"):
-            raise ValueError(f"a part of type {kind} needs its text")
+            raise InputError(f"a part of type {kind} needs its text")
         return kind
 
 
@@ -182,12 +183,12 @@ class Message(Body):
     def _fits_its_role(self) -> Self:
         has_instructions = bool(self.tools or self.response_format)
         if has_instructions and self.role not in ("system", "developer"):
-            raise ValueError("only a system or developer message may have tools or response_format")
+            raise InputError("only a system or developer message may have tools or response_format")
         if self.prefix and self.role != "assistant":
-            raise ValueError("only an assistant message may have prefix")
+            raise InputError("only an assistant message may have prefix")
         needs_content = self.role not in ("assistant", "function") and not has_instructions
         if needs_content and "content" not in self.model_fields_set:
-            raise ValueError("content is required")
+            raise InputError("content is required")
         return self
 
 

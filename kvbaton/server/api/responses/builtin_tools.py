@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from kvbaton.refusals import InputError
 from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.responses.tool_schema import BuiltinTool
 
@@ -40,7 +41,7 @@ class _PatchOperation(_Arguments):
     @model_validator(mode="after")
     def _has_diff(self) -> Self:
         if self.diff is None and self.type != "delete_file":
-            raise ValueError("diff is required")
+            raise InputError("diff is required")
         return self
 
 

@@ -10,7 +10,7 @@ from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import copy_checkpoint, open_update
 from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.refusals import is_refusal
+from kvbaton.refusals import USER_ERRORS, InputError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Update
@@ -33,7 +33,7 @@ class UpdateLoader:
         try:
             return self._check(*command) if isinstance(command, commands.CheckWeights) else self._load(*command)
         except Exception as error:  # nothing that is being served has been touched, so the worker can go on
-            if is_refusal(error) or isinstance(error, OSError):
+            if isinstance(error, USER_ERRORS):
                 return events.WeightsFailed(str(error))
             log.exception("cannot load %r", command.source.path)
             return events.WeightsFailed(repr(error))
@@ -45,7 +45,7 @@ class UpdateLoader:
             log.warning("update: %s", notice)
         fits_beside = self._runner.has_room_for(checkpoint, num_kept=1) and not self._in_place
         if not fits_beside and not self._runner.has_room_for(checkpoint, num_kept=0):
-            raise ValueError(f"{source.path} does not fit beside the pool, even in place of the present weights")
+            raise InputError(f"{source.path} does not fit beside the pool, even in place of the present weights")
         if update and self._copy_dir:
             copy = self._copy_dir / f"update-{update.serial}-{update.id}"
             copy_checkpoint(checked.path, copy)
