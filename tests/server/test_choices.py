@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from kvbaton import LLM
-from kvbaton import SequenceParams as LlmParams
+from kvbaton import SamplingParams as LlmParams
 from kvbaton.engine.cache import keys
 from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
