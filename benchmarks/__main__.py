@@ -1,4 +1,4 @@
-"""Measures the figures of docs/performance.md. A peer is any OpenAI-compatible server that is already running."""
+"""Measures the figures of docs/reference/performance.md. A peer is any running OpenAI-compatible server."""
 
 import argparse
 from functools import partial

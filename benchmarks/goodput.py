@@ -1,4 +1,4 @@
-"""Goodput against arrival rate, disaggregated and colocated on the same cores. SamplingInputs `docs/goodput.png`."""
+"""Goodput against arrival rate, disaggregated and colocated on the same cores. Draws `docs/reference/goodput.png`."""
 
 from dataclasses import replace
 from functools import partial
@@ -35,4 +35,4 @@ def goodput(peers: Peers) -> None:
         )
         axes.legend()
     axes.set_ylim(bottom=0)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "goodput.png", dpi=100)
+    figure.savefig(Path(__file__).parents[1] / "docs/reference/goodput.png", dpi=100)

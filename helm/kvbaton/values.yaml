@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. `flags` are the commands' own, without the dashes: {kv-cache-dtype: fp8_e4m3}.
+# docs/guides/kubernetes.md explains these. `flags` are the commands' own, without the dashes: {kv-cache-dtype: fp8_e4m3}.
 
 image:
   name: kvbaton:cpu # build it from docker/Dockerfile, and push it to your registry

@@ -1,4 +1,4 @@
-"""Codex, Claude Code and opencode, unmodified and set up as docs/agents.md says, each read a file through a tool call.
+"""Codex, Claude Code and opencode each read a file through a tool call, set up as docs/guides/agents.md says.
 
 `make agents` installs them, and runs this in a network namespace that has only loopback.
 """
@@ -25,7 +25,7 @@ IDLE_TIMEOUT_MS = int(1500 * KEEP_ALIVE_S)  # in place of the agents' five minut
 
 
 def documented(language, url):
-    (settings,) = re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / "agents.md").read_text(), re.S)
+    (settings,) = re.findall(f"```{language}\n(.*?)```", (ROOT / "docs/guides/agents.md").read_text(), re.S)
     return settings.replace("http://127.0.0.1:30000", url)
 
 

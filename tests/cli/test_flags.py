@@ -26,7 +26,7 @@ def test_help_is_grouped_and_imports_nothing_heavy():
 
 
 def test_every_flag_is_documented():
-    manual = (ROOT / "docs" / "flags.md").read_text()
+    manual = (ROOT / "docs/reference/flags.md").read_text()
     assert not [f.name for command in GROUPS for f in fields_of(command) if f"`{flag_name(f.name)}" not in manual]
 
 

@@ -190,5 +190,5 @@ def test_the_tables_name_only_flags_that_exist_and_hide_none_of_ours():
 
 def test_the_manual_names_only_flags_that_are_known():
     known = OURS.union(foreign_flags.ALIASES, foreign_flags.TRANSLATED, foreign_flags.IGNORED, foreign_flags.REFUSED)
-    named = set(re.findall(r"(?<![\w-])--[a-z][\w-]+", (ROOT / "docs" / "migrating.md").read_text()))
+    named = set(re.findall(r"(?<![\w-])--[a-z][\w-]+", (ROOT / "docs/getting-started/migrating.md").read_text()))
     assert named - set(map(flag_name, known)) == {"--config", "--speculative-config"}

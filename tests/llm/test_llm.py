@@ -157,7 +157,7 @@ def test_importing_the_package_imports_nothing_heavy():
 
 
 def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/rollouts.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/rollouts.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Paris" in done.stdout, done.stderr

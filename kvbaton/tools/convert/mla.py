@@ -1,4 +1,4 @@
-"""Writes one attention layer as the tensors of MLA and its indexer. `docs/models.md` explains the construction."""
+"""Writes one attention layer as the tensors of MLA and its indexer, as `docs/guides/convert.md` explains."""
 
 from typing import NamedTuple
 
