@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +22,25 @@ Matrix = Any  # whatever the backend's `pack` returns
 FP8_BLOCK = 128  # adjacent FP8 values that share a scale, in pages and checkpoints; a row's last block may be shorter
 FP4_BLOCK = 32  # the same for MXFP4 weights, whose rows are whole blocks
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
+
+
+# The keys that `Ops.select` chose, as int32 `[rows, k]`. A backend whose pool is on the host lists their positions,
+# and any other their slots. So a selection means something only to the attention ops of the backend that made it.
+Selection = NewType("Selection", "Tensor")
+
+
+class Quantization(Enum):
+    """The quantized forms in which `Ops.pack` takes a weight."""
+
+    INT8 = auto()  # int8 values, and a float32 scale for each output
+    FP8 = auto()  # e4m3 values, and a float32 scale for each FP8_BLOCK inputs of each output
+    MXFP4 = auto()  # uint8 values with two inputs in each, and an E8M0 byte for each FP4_BLOCK inputs of each output
+
+
+class QuantizedWeight(NamedTuple):
+    quantization: Quantization
+    values: Tensor
+    scales: Tensor
 
 
 class Scaled(NamedTuple):
@@ -122,6 +142,11 @@ class SamplingInputs(NamedTuple):
 class Ops(Protocol):
     numerics: str  # changes whenever the bits of a result do; part of every page's name
     device: torch.device  # where every tensor that an op takes must be, except those for `pack`
+    # Results stay on the device, and reading one makes the host wait. So the host should plan ahead without them.
+    defers_results: bool
+    # True: `capture` records torch's collectives, but not a `call`. False: it records a `call`, but no collective.
+    records_collectives: bool
+    pool_is_on_host: bool  # the host reads and writes pages in place. If not, the backend is a `DeviceOps`
 
     def recorded_rows(self, rows: int) -> int:
         """The size, at least `rows`, at which such a batch is worth capturing; 0 if it is not."""
@@ -135,7 +160,7 @@ class Ops(Protocol):
     def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
         """float32, unless `dtype` is given."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
         """Prepare `[outputs, inputs]`, or a stack of them (heads, experts).
 
         int8 weights have a `scale` for each output, and FP8 weights one for each block of each output's inputs.
@@ -206,7 +231,7 @@ class Ops(Protocol):
         first: int,
         k: int,
         rotation: Rotation | None = None,
-    ) -> Tensor:
+    ) -> Selection:
         """The `k` positions in `first..position` with the highest `sum(weights * relu(query . key))` over heads.
 
         They come in ascending order, and ties go to the earlier position. A row that sees fewer than `k` keys

@@ -16,11 +16,13 @@ from kvbaton.kernels.ops import (
     Entries,
     ExpertTable,
     NormParams,
+    QuantizedWeight,
     Rotation,
     Routing,
     Rows,
     SamplingInputs,
     Scaled,
+    Selection,
     Snapshots,
     Window,
 )
@@ -128,7 +130,9 @@ class ReferenceOps(UnfusedOps):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
+        if isinstance(weight, QuantizedWeight):
+            weight, scale = weight.values, weight.scales
         bias = torch.zeros(weight.shape[-2]) if bias is None else bias
         if weight.ndim == 2:
             weight, scale = weight[None], None if scale is None else scale[None]
@@ -230,14 +234,14 @@ class ReferenceOps(UnfusedOps):
         first: int,
         k: int,
         rotation: Rotation | None = None,
-    ) -> Tensor:
+    ) -> Selection:
         self.rotate_query(query, rotation)
         out = torch.zeros(len(query), k, dtype=torch.int32)
         for row, position in enumerate(rows.positions.tolist()):
             visible = _gather(keys, rows, row, torch.arange(first, position + 1))
             scores = (weights[row].double() @ (query[row].double() @ visible.T).relu()).float()
             out[row, : min(k, len(scores))] = first + _best(scores, k)
-        return out
+        return Selection(out)
 
     def attend(
         self,

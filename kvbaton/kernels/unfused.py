@@ -14,6 +14,10 @@ from kvbaton.kernels.ops import CacheWrite, Matrix, NormParams, Ops, Rotation
 class UnfusedOps(Ops):
     """For backends on the host, where a launch costs next to nothing."""
 
+    defers_results = False
+    records_collectives = False
+    pool_is_on_host = True
+
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         """For rows of `[gate, up]`."""

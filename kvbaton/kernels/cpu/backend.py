@@ -23,11 +23,13 @@ from kvbaton.kernels.ops import (
     Entries,
     ExpertTable,
     NormParams,
+    QuantizedWeight,
     Rotation,
     Routing,
     Rows,
     SamplingInputs,
     Scaled,
+    Selection,
     Snapshots,
     Window,
 )
@@ -79,7 +81,9 @@ class CpuOps(UnfusedOps):
     def _rowwise(self, kernel: Kernel, x: Tensor, *args: Tensor | float) -> None:
         self._launch(kernel, x.shape[0], x, *args)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+        if isinstance(weight, QuantizedWeight):
+            weight, scale = weight.values, weight.scales
         return self._packer.pack(weight, bias, scale)
 
     def _multiply(
@@ -182,7 +186,7 @@ class CpuOps(UnfusedOps):
         first: int,
         k: int,
         rotation: Rotation | None = None,
-    ) -> Tensor:
+    ) -> Selection:
         """A few rows at a time, so that their scores stay in cache and a longer context takes no more memory."""
         self.rotate_query(query, rotation)
         count, heads, width = query.shape
@@ -201,7 +205,7 @@ class CpuOps(UnfusedOps):
             tasks = cdiv(size, index.ROWS) * key_blocks
             self._launch(index.index_scores, tasks, scores, longest, *coarse, *where, k, scratch=scratch)
             self._launch(index.top_k, size, selected[part], scores, longest, reach, *exact, *where, scratch=scratch)
-        return selected
+        return Selection(selected)
 
     def _heads_per_task(self, rows: int, heads: int) -> int:
         """Whole vectors of them, and all if the rows alone keep the threads busy."""

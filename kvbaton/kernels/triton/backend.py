@@ -18,6 +18,7 @@ from kvbaton.kernels.ops import (
     CacheWrite,
     ExpertTable,
     NormParams,
+    QuantizedWeight,
     Rotation,
     Routing,
     SamplingInputs,
@@ -60,6 +61,10 @@ def _addend(residual: Tensor | None) -> Tensor | None:
 
 
 class TritonOps:
+    defers_results = True
+    records_collectives = True
+    pool_is_on_host = False
+
     def __init__(self, launch: Launcher, dtype: str) -> None:
         self.launch, self.device = launch, launch.device
         hardware = "interpreter" if self.device.type == "cpu" else launch.card.target
@@ -77,7 +82,9 @@ class TritonOps:
     def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
         function(*tensors)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
+        if isinstance(weight, QuantizedWeight):
+            weight, scale = weight.values, weight.scales
         return self._products.pack(weight, bias, scale)
 
     def _empty_sum(self, residual: Tensor | None, *shape: int) -> Tensor:

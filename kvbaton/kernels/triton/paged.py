@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Entries, Rotation, Rows, Scaled, Window
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Entries, Rotation, Rows, Scaled, Selection, Window
 from kvbaton.kernels.triton import attention, index
 from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.keys import Columns
@@ -77,7 +77,7 @@ class PagedOps:
         first: int,
         k: int,
         rotation: Rotation | None = None,
-    ) -> Tensor:
+    ) -> Selection:
         launch, page_size = self._launch, values_of(keys).shape[1]
         tile = max(launch.tiling.top_k_tile, 4 * power_of_two(k, 1))
         fan_in = tile // power_of_two(k, 1)
@@ -95,7 +95,7 @@ class PagedOps:
             inputs = (scores, numbers, launch.counters(count * nodes), *some[:3], first, nodes)
             shape = (k, page_size, fan_in, tile)
             launch(index.top_k, (count, nodes), selected[part].flatten(), *inputs, *shape, num_warps=16)
-        return selected
+        return Selection(selected)
 
     def _selection(self, selected: Tensor | None) -> tuple[Tensor, int]:
         """A width of 0 stands for no selection, so that the same code runs either way."""
