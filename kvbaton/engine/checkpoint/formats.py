@@ -1,0 +1,155 @@
+"""The ways in which a checkpoint can store a weight, as far as the files' headers tell. Imports no torch.
+
+The launcher checks and sizes a checkpoint without torch, so a format has two halves. Its `WeightFormat` here
+recognizes a weight, checks its shapes and counts its bytes. Its `FormatReader`, in `format_readers.py`, reads a region
+of the weight and makes a dummy.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kvbaton.engine.checkpoint.weight_files import Headers
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.refusals import InputError
+from kvbaton.rounding import cdiv
+
+Shape = tuple[int, ...]
+
+SCALE_SUFFIX = "_scale_inv"
+
+# The dtypes are spelled as in a safetensors header.
+_FLOAT_DTYPES = ("F32", "BF16", "F16")
+_E4M3 = "F8_E4M3"
+_E8M0 = "F8_E8M0"  # a power of two
+_BYTE_DTYPES = ("I8", "U8")
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class HeaderChecker:
+    """Refuses a checkpoint whose headers lack a tensor, or give it the wrong shape or dtype."""
+
+    model: str  # names the checkpoint in each refusal
+    headers: Headers
+
+    def require(self, name: str, shape: Shape, dtypes: Collection[str], because: str = "its config says") -> None:
+        header = self.headers.get(name)
+        if header is None:
+            raise InputError(f"{self.model} lacks the tensor {name}")
+        if header.shape != shape:
+            raise InputError(f"{self.model}: {name} is {list(header.shape)}, but {because} {list(shape)}")
+        if header.dtype not in dtypes:
+            raise InputError(f"{self.model}: {name} is stored as {header.dtype}, which is not supported")
+
+    def require_scales(self, weight: str, shape: Shape, dtypes: Collection[str], block: str) -> None:
+        name = scale_name(weight, self.headers)
+        if name not in self.headers:
+            raise InputError(f"{self.model} lacks the tensor with the scales of {weight}, such as {name}")
+        self.require(name, shape, dtypes, because=f"blocks of {block} make it")
+
+
+class WeightFormat(ABC):
+    """One way to store a weight. In every method, `shape` is the weight's shape according to the model's config."""
+
+    stays_with_int8 = False  # whether the format is smaller than int8, so that `--quantization int8` leaves it alone
+
+    @abstractmethod
+    def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
+        """Tells whether the weight is stored in this format."""
+
+    @abstractmethod
+    def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
+        """Raises InputError if one of the weight's tensors is missing, or has the wrong shape or dtype."""
+
+    @abstractmethod
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        """Returns the memory that one loaded element takes, where an element in `--dtype` takes `float_bytes`."""
+
+    def tensor_names(self, name: str, headers: Headers) -> list[str]:
+        """Returns the names of all the tensors that store the weight."""
+        return [name]
+
+
+class PlainFormat(WeightFormat):
+    """A weight that is one tensor of unquantized numbers."""
+
+    def __init__(self, dtypes: Collection[str]) -> None:
+        self._dtypes = dtypes
+
+    def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
+        return _dtype_of(name, headers) in self._dtypes
+
+    def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
+        checker.require(name, shape, self._dtypes)
+
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        return float_bytes
+
+
+class Fp8Format(WeightFormat):
+    """A matrix of e4m3 values, with one scale for each block of 128 x 128."""
+
+    def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
+        return len(shape) == 2 and _dtype_of(name, headers) == _E4M3
+
+    def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
+        checker.require(name, shape, [_E4M3])
+        scale_dtypes = [*_FLOAT_DTYPES, _E8M0]
+        block = f"{FP8_BLOCK} x {FP8_BLOCK}"
+        checker.require_scales(name, fp8_scale_shape(shape), scale_dtypes, block)
+
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        return 1 + _FLOAT32_BYTES / FP8_BLOCK  # in memory, each row has scales of its own
+
+    def tensor_names(self, name: str, headers: Headers) -> list[str]:
+        return [name, scale_name(name, headers)]
+
+
+class Mxfp4Format(WeightFormat):
+    """A matrix with two 4-bit floats in each byte, and a power of two as the scale of each 32 inputs."""
+
+    stays_with_int8 = True
+
+    def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
+        return _dtype_of(name, headers) in _BYTE_DTYPES and shape[1] % FP4_BLOCK == 0
+
+    def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
+        outputs, inputs = shape
+        pairs_shape = (outputs, inputs // 2)
+        scales_shape = (outputs, inputs // FP4_BLOCK)
+        checker.require(name, pairs_shape, _BYTE_DTYPES, because="its config and MXFP4 make it")
+        checker.require_scales(name, scales_shape, [_E8M0], block=f"1 x {FP4_BLOCK}")
+
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        return 1 / 2 + 1 / FP4_BLOCK
+
+    def tensor_names(self, name: str, headers: Headers) -> list[str]:
+        return [name, scale_name(name, headers)]
+
+
+FLOAT: WeightFormat = PlainFormat(_FLOAT_DTYPES)
+IDS: WeightFormat = PlainFormat(("I64", "I32"))
+FP8: WeightFormat = Fp8Format()
+MXFP4: WeightFormat = Mxfp4Format()
+
+
+def scale_spellings(weight: str) -> list[str]:
+    """Returns the names that DeepSeek-V3, compressed-tensors and DeepSeek-V4 give a weight's block scales."""
+    return [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
+
+
+def scale_name(weight: str, headers: Headers) -> str:
+    """Returns the name of the tensor that has a quantized weight's block scales."""
+    for name in scale_spellings(weight):
+        if name in headers:
+            return name
+    return weight + SCALE_SUFFIX
+
+
+def fp8_scale_shape(shape: Shape) -> Shape:
+    return tuple(cdiv(size, FP8_BLOCK) for size in shape)
+
+
+def _dtype_of(name: str, headers: Headers) -> str | None:
+    return headers[name].dtype if name in headers else None
