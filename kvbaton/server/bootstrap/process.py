@@ -7,11 +7,11 @@ from typing import NamedTuple
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.health import serve_health
 from kvbaton.server.protocol.addresses import join_address, listen
+from kvbaton.server.protocol.admin_state import Pause
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID, Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Message, Peer
-from kvbaton.server.protocol.orders import Pause
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, POLL_INTERVAL_S
 from kvbaton.server.state_file import StateFile
 

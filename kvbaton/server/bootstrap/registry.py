@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvbaton.server.protocol.admin_state import Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, Switch, WorkerInfo
-from kvbaton.server.protocol.orders import Pause, RouterStatus
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, LATE_WRITE_WINDOW_S
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,13 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.errors import SequenceError
 from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, SequenceParams
+from kvbaton.server.protocol.admin_state import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.orders import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
-PROTOCOL = "3"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
+PROTOCOL = "4"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
 TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
 
 Role = Literal["prefill", "decode"]
@@ -184,13 +185,14 @@ class Output(Struct, array_like=True, gc=False):
     id: str
     serial: int  # counts from 0, so that a lost output is noticed
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[LogprobEntry] = field(default_factory=list)  # of the tokens; without tokens, of the prompt
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # one for each of `tokens`
     counts: Counts = field(default_factory=Counts)  # since the last output
     finish_reason: str | None = None
-    error: str | None = None
+    error: SequenceError | None = None
     prefill_id: str | None = None  # the worker whose pages have arrived since the last output
     returned: Returned | None = None  # the worker has dropped the sequence, for the router to place again
     routed_experts: bytes = b""
+    prompt_logprobs: list[LogprobEntry] = field(default_factory=list)  # all precede the first token
 
 
 class Outputs(_Message):

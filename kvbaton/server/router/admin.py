@@ -87,24 +87,24 @@ class Admin:
 
     async def abort(self, name: str, reason: str) -> int | Refusal:
         """Ends the requests of that name, or without one all, on every router. Returns how many sequences that was."""
-        orders = self._router.orders
-        abort = orders.abort(name, reason)
+        admin_sync = self._router.admin_sync
+        abort = admin_sync.abort(name, reason)
         try:
-            is_done = await self._ask_until(lambda: orders.abort_is_done(abort))
+            is_done = await self._ask_until(lambda: admin_sync.abort_is_done(abort))
         finally:
             abort.is_awaited = False
         return sum(abort.num_aborted.values()) if is_done else _UNCONFIRMED
 
     async def set_paused(self, is_paused: bool, abort_running: bool = False) -> Refusal | None:
         """Returns once every router has paused, or has resumed."""
-        orders, dispatcher = self._router.orders, self._dispatcher
-        if not await self._ask_until(lambda: orders.knows_the_routers):
+        admin_sync, dispatcher = self._router.admin_sync, self._dispatcher
+        if not await self._ask_until(lambda: admin_sync.knows_the_routers):
             return Refusal(503, "the bootstrap service has not answered this router yet")
         was_paused = dispatcher.is_paused
-        pause = orders.set_paused(is_paused)
+        pause = admin_sync.set_paused(is_paused)
         if abort_running and not was_paused and isinstance(await self.abort("", "generation was paused"), Refusal):
             return _UNCONFIRMED
-        if not await self._ask_until(lambda: orders.pause_is_done(pause)):
+        if not await self._ask_until(lambda: admin_sync.pause_is_done(pause)):
             return _UNCONFIRMED
         await self._router.refresh_reports()  # the workers remember the pause for routers that restart
         if dispatcher.is_paused != is_paused:

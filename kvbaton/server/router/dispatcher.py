@@ -4,10 +4,11 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.admin_state import Pause
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Peer
-from kvbaton.server.protocol.orders import Pause
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.router.fleet import Fleet
 from kvbaton.server.router.placement import RemoteWorker, best_first
@@ -17,7 +18,10 @@ from kvbaton.server.router.submission import Submissions
 log = logging.getLogger(__name__)
 
 _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
-WORKER_DEATHS_ERROR = "workers keep dying while they have this request, so it is not given to another"
+WORKER_DEATHS_ERROR = SequenceError(
+    ErrorKind.WORKER_DEATHS, "workers keep dying while they have this request, so it is not given to another"
+)
+_NO_WORKER_ERROR = SequenceError(ErrorKind.NO_WORKER, "no decode worker with room for this request is available")
 _OUTLIVED_WEIGHTS = "no worker with room for this request has its weights any more"
 
 
@@ -56,14 +60,14 @@ class Dispatcher:
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
         self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
-        self._held: dict[RoutedSequence, None] = {}  # off the workers, until they are released
+        self._suspended: dict[RoutedSequence, None] = {}  # off the workers, until they are resumed
         self._to_place: list[RoutedSequence] = []  # at the end of this call, so that choices travel together
         self._placed_suspects: set[RoutedSequence] = set()  # some may have been cleared since
         self._num_attempts = 0
 
     @property
     def sequences(self) -> list[RoutedSequence]:
-        return [*self.assigned.values(), *self.unassigned, *self._held]
+        return [*self.assigned.values(), *self.unassigned, *self._suspended]
 
     @property
     def is_paused(self) -> bool:
@@ -90,20 +94,20 @@ class Dispatcher:
     def abort(self, *sequences: RoutedSequence) -> None:
         ids: defaultdict[Peer, list[str]] = defaultdict(list)
         for seq in sequences:
-            if seq.decode:
-                ids[seq.decode.info.peer].append(seq.id)
+            if seq.worker:
+                ids[seq.worker.info.peer].append(seq.id)
             self._detach(seq)
         for peer, own_ids in ids.items():
             self._send(peer, messages.Abort(own_ids))
 
-    def hold(self, *sequences: RoutedSequence) -> None:
-        """Keeps sequences off the workers until `release`, which is a move like any other."""
+    def suspend(self, *sequences: RoutedSequence) -> None:
+        """Keeps sequences off the workers until `resume`, which is a move like any other."""
         self.abort(*sequences)
-        self._held |= dict.fromkeys(sequences)
+        self._suspended |= dict.fromkeys(sequences)
 
-    def release(self, *sequences: RoutedSequence) -> None:
-        """Submits those that are still held."""
-        self.submit(*[seq for seq in sequences if seq in self._held])
+    def resume(self, *sequences: RoutedSequence) -> None:
+        """Submits those that are still suspended."""
+        self.submit(*[seq for seq in sequences if seq in self._suspended])
 
     def end_as_aborted(self, sequences: list[RoutedSequence], reason: str) -> None:
         """Their clients get the tokens that they have so far."""
@@ -145,25 +149,25 @@ class Dispatcher:
             if self.is_paused or is_loading:  # which may take longer than any restart
                 self.unassigned[seq] = now
             elif now - since > NO_WORKER_TIMEOUT_S:
-                self._fail(seq, "no decode worker with room for this request is available")
+                self._fail(seq, _NO_WORKER_ERROR)
         self.poll()
 
     def _poll(self, workers: list[RemoteWorker]) -> None:
-        generations = [seq.pin.generation for seq in (*self.unassigned, *self._held) if seq.pin.is_fixed]
+        generations = [seq.pin.generation for seq in (*self.unassigned, *self._suspended) if seq.pin.is_fixed]
         generations.append(self.ledger.current if self.ledger else None)
         weights_ids = {seq.weights_id for seq in self.assigned.values()} | {
             each.weights_id for each in generations if each
         }
         updated = self.ready_workers() if self.update else []
         for worker in workers:
-            wanted = [id for id in worker.loads if self.assigned[id].decode is worker]
+            wanted = [id for id in worker.loads if self.assigned[id].worker is worker]
             update = self.update if worker in updated else None
             poll = messages.Poll(wanted, sorted(weights_ids), update, self.flush_id, self.pause, self.refused_update_id)
             self._send(worker.info.peer, poll)
 
     def _place_later(self, *sequences: RoutedSequence) -> None:
         for seq in sequences:
-            self._held.pop(seq, None)
+            self._suspended.pop(seq, None)
             self.unassigned.setdefault(seq, self._clock())
         self._to_place += sequences
 
@@ -192,9 +196,9 @@ class Dispatcher:
                 self.end_as_aborted([seq], _OUTLIVED_WEIGHTS)
             return
         if seq.is_suspect:  # a worker tries one at a time, so more would only take its streams' pages
-            busy = {other.decode for other in self._placed_suspects if other.is_suspect}
+            busy = {other.worker for other in self._placed_suspects if other.is_suspect}
             decodes = [worker for worker in decodes if worker not in busy]
-        if not decodes or (seq.needs_prompt_logprobs and any(other.decode for other in seq.siblings)):
+        if not decodes or (seq.needs_prompt_logprobs and any(other.worker for other in seq.siblings)):
             self.unassigned[seq] = self._clock()  # waiting for a turn, or for a sibling's scores, has no time limit
             return
         if self._fleet.has_had_prefill and not prefills:
@@ -218,13 +222,13 @@ class Dispatcher:
     def _detach(self, seq: RoutedSequence) -> None:
         for worker in seq.workers:
             worker.loads.pop(seq.id, None)
-        seq.decode = seq.prefill = None
+        seq.worker = seq.prefill = None
         self._placed_suspects.discard(seq)
-        self._held.pop(seq, None)
+        self._suspended.pop(seq, None)
         self.assigned.pop(seq.id, None)
         self.unassigned.pop(seq, None)
 
-    def _fail(self, seq: RoutedSequence, error: str) -> None:
+    def _fail(self, seq: RoutedSequence, error: SequenceError) -> None:
         self.abort(seq)
         seq.deliver(Output(seq.id, serial=0, finish_reason="error", error=error))
 
@@ -274,17 +278,17 @@ class Dispatcher:
             output.finish_reason = None  # only the scoring is over
             seq.was_scored_on_prefill = True
             self._place_again(seq)
-        if output.logprobs and not output.tokens:
+        if output.prompt_logprobs:
             self._share_scores(seq, output)
-        if seq.prefill and (output.tokens or output.logprobs):
+        if seq.prefill and (output.tokens or output.prompt_logprobs):
             del seq.prefill.loads[seq.id]
             seq.prefill = None
-        if output.finish_reason and seq.decode:
-            seq.note_cached_on(seq.decode)  # the next turn of a chat starts with all this
+        if output.finish_reason and seq.worker:
+            seq.note_cached_on(seq.worker)  # the next turn of a chat starts with all this
             self._detach(seq)
         seq.deliver(output)
-        if output.returned and seq.decode:
-            self._on_returned(seq, seq.decode, output.returned)
+        if output.returned and seq.worker:
+            self._on_returned(seq, seq.worker, output.returned)
         if was_suspect and (output.finish_reason or not seq.is_suspect):
             self._place_later(*self.unassigned)  # the next suspect's turn
 
@@ -292,7 +296,7 @@ class Dispatcher:
         """One choice scores the prompt for all. The others wait, and then find its pages."""
         waiting = [other for other in seq.siblings if other in self.unassigned]
         for other in seq.siblings:
-            other.deliver(Output(other.id, serial=0, logprobs=scores.logprobs))
+            other.deliver(Output(other.id, serial=0, prompt_logprobs=scores.prompt_logprobs))
         if not seq.needs_prompt_logprobs:
             self._place_later(*waiting)
 
@@ -305,7 +309,7 @@ class Dispatcher:
             return self._migrate(seq)
         if prefill := self.workers.get(returned.dead_prefill_id):
             self._on_gone(prefill)
-        if seq.decode is None:  # that death has convicted it
+        if seq.worker is None:  # that death has convicted it
             return
         seq.recompute_below = seq.length - 1
         if seq.survives_death(worker_had_it=True):
@@ -333,7 +337,7 @@ class Dispatcher:
         A sequence finishes where it is if no other worker could take it, and so does a suspect.
         """
         self._fleet.has_had_prefill = True
-        for seq in [seq for seq in self.assigned.values() if seq.decode is worker and not seq.only_scores]:
+        for seq in [seq for seq in self.assigned.values() if seq.worker is worker and not seq.only_scores]:
             others = self._fleet.fitting("decode", seq.pin.generation or WeightGeneration(), seq.room_needed)
             if others and not seq.is_suspect:
                 seq.note_cached_on(worker)
@@ -348,7 +352,7 @@ class Dispatcher:
         on_trial = self.assigned.get(worker.trial.id or "")
         if crashed and on_trial and on_trial.is_suspect:
             self._fail(on_trial, WORKER_DEATHS_ERROR)
-        sequences = [seq for seq in self.assigned.values() if seq.decode is worker]
+        sequences = [seq for seq in self.assigned.values() if seq.worker is worker]
         log.warning("%s is %s, with %d requests", worker.info.id, why, len(sequences))
         worker.state = "lost"
         worker.trial = messages.Trial(worker.trial.serial)  # the notice of its end may be what went unheard

@@ -15,9 +15,9 @@ from kvbaton.server.protocol.channel import Channel
 from kvbaton.server.protocol.clock import AwakeClock
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
+from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
-from kvbaton.server.router.orders import Orders
 from kvbaton.server.router.placement import RemoteWorker
 from kvbaton.server.router.roles import RolePolicy
 from kvbaton.server.router.tokenizer import make_tokenizer
@@ -51,7 +51,7 @@ class Router:
         self.tracer = Tracer(endpoint, "router", self._channel.id) if endpoint else None
         self.bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
         self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
-        self.orders = Orders(self._channel.id, self.dispatcher, self._clock)
+        self.admin_sync = AdminSync(self._channel.id, self.dispatcher, self._clock)
         self._last_heartbeat = messages.Heartbeat()
         self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
         self.metrics = Metrics(self.dispatcher)
@@ -114,7 +114,7 @@ class Router:
                     await self._report_arrived.wait()
 
     def send_heartbeat(self, proposal: Ledger | None = None) -> None:
-        self._last_heartbeat = heartbeat = self.orders.heartbeat()
+        self._last_heartbeat = heartbeat = self.admin_sync.heartbeat()
         self.bootstrap.send(replace(heartbeat, ledger=proposal) if proposal else heartbeat)
 
     async def run(self) -> None:
@@ -142,8 +142,8 @@ class Router:
         match message:
             case messages.Members():
                 self.bootstrap.on_answer()
-                self.orders.on_members(message)
-                if self.orders.heartbeat() != self._last_heartbeat:  # another router may be waiting to hear it
+                self.admin_sync.on_members(message)
+                if self.admin_sync.heartbeat() != self._last_heartbeat:  # another router may be waiting to hear it
                     self.send_heartbeat()
             case messages.Report():
                 self._report_arrived.set()

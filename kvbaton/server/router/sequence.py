@@ -71,7 +71,7 @@ class RoutedSequence:
     id: str = ""
     next_serial: int = 0
     weights_id: bytes = b""
-    decode: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
+    worker: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
     only_scores: bool = False
     prefill: RemoteWorker | None = None  # until the first token
 
@@ -96,7 +96,7 @@ class RoutedSequence:
 
     @property
     def workers(self) -> list[RemoteWorker]:
-        return [worker for worker in (self.decode, self.prefill) if worker]
+        return [worker for worker in (self.worker, self.prefill) if worker]
 
     @property
     def is_suspect(self) -> bool:
@@ -119,14 +119,14 @@ class RoutedSequence:
         """The prompt is noted only for the first choice that comes to a worker, and the last that leaves it."""
         keys = self.prefix_keys()
         worker.remember(keys.answer)
-        if not any(worker is other.decode or worker is other.prefill for other in self.siblings):
+        if not any(worker is other.worker or worker is other.prefill for other in self.siblings):
             worker.remember(keys.prompt)
 
     def begin_attempt(self, id: str, weights_id: bytes, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
         self.id = id
         self.weights_id = weights_id
         self.next_serial = 0
-        self.decode = decode
+        self.worker = decode
         self.prefill = prefills[0] if prefills else None
         self.only_scores = decode.info.role == "prefill"
         if self.only_scores:
@@ -150,11 +150,11 @@ class RoutedSequence:
     def take(self, output: Output) -> None:
         self.next_serial += 1
         self.answer += output.tokens
-        self.pin.is_fixed |= bool(output.tokens or output.logprobs or output.finish_reason)
+        self.pin.is_fixed |= bool(output.tokens or output.prompt_logprobs or output.finish_reason)
         if self.was_scored_on_prefill:
             output.counts.cached_tokens = 0  # finding the pages that scoring made is no cache hit
         self.last_prefill_id = output.prefill_id or self.last_prefill_id
         if output.tokens:
             self.trial_steps_left = max(0, self.trial_steps_left - 1)
         else:
-            self.shared.num_scored += len(output.logprobs)
+            self.shared.num_scored += len(output.prompt_logprobs)

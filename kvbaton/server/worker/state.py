@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from kvbaton.engine.scheduler.scheduler import Scheduler
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams
+from kvbaton.server.protocol.admin_state import Pause
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Role, WorkerInfo
-from kvbaton.server.protocol.orders import Pause
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker.commands import Command, RecordSpan, Send
 

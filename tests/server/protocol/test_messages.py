@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.runner.step_deltas import SequenceDelta
 from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.admin_state import AbortCommand, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.orders import AbortOrder, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest, Step
 from tests.support.edits import EDITS, edited
 
@@ -21,14 +22,19 @@ WEIGHTS = WeightGeneration("v1", {"a": "b"}, b"key", "origin", WeightSource("pat
 INFO = messages.WorkerInfo("id", "decode", "here:1", 1, WEIGHTS, 2, 3, 4, "mtp 3", ("there:2",))
 CHOICE = messages.SubmittedChoice("id", 7, [3], [INFO.peer])
 PAUSE = Pause(1, "router", True)
-ABORTS = AbortStatus(1, (AbortOrder(1, "job", "why", ("other",)),), {"other": {2: 3}})
+ABORTS = AbortStatus(1, (AbortCommand(1, "job", "why", ("other",)),), {"other": {2: 3}})
 EXAMPLES = [
     messages.Members([INFO], Ledger("id", 0, WEIGHTS).followed_by(WEIGHTS)),
     messages.Poll(["id"], [b"key"], messages.Update("update", 1, WeightSource("path", "draft")), "flush"),
     messages.Members([], pause=PAUSE, routers={"router": RouterStatus(PAUSE, ABORTS)}),
     messages.Submit([1, 2], SequenceParams(logit_bias=((1, 2.0),)), [CHOICE], "salt"),
     messages.Outputs(
-        [messages.Output("id", 0, [1], [LogprobEntry(-1.0, [(1, -1.0)])], returned=messages.Returned("id"))]
+        [
+            messages.Output("id", 0, [1], [LogprobEntry(-1.0, [(1, -1.0)])], returned=messages.Returned("id")),
+            messages.Output(
+                "id", 1, error=SequenceError(ErrorKind.GRAMMAR, "why"), prompt_logprobs=[LogprobEntry(-1.0, [])]
+            ),
+        ]
     ),
     messages.Report(False, ["id"], {"kv_pages": 1.0}, capacity=8),
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),

@@ -39,7 +39,7 @@ def submit(dispatcher, tokens, max_tokens=16, deliver=None):
 
 def test_a_shared_prefix_gives_way_to_load():
     dispatcher = dispatcher_with([32768] * 4)
-    placed = [submit(dispatcher, [*PREFIX, n]).decode.info.id for n in range(32)]
+    placed = [submit(dispatcher, [*PREFIX, n]).worker.info.id for n in range(32)]
     assert len(set(placed[:3])) == 1  # while there is little load, the cache wins
     assert len(Counter(placed)) == 4 and min(Counter(placed).values()) >= 4
 
@@ -60,7 +60,7 @@ def test_other_routers_load_counts_for_both_roles():
 
 def test_open_ended_requests_spread_over_workers_whose_contexts_differ():
     dispatcher = dispatcher_with([4112, 4096, 4096, 4096])
-    placed = Counter(submit(dispatcher, [n] * 12, max_tokens=4100).decode.info.id for n in range(200))
+    placed = Counter(submit(dispatcher, [n] * 12, max_tokens=4100).worker.info.id for n in range(200))
     assert list(placed.values()) == [50] * 4
 
 
@@ -71,7 +71,7 @@ def test_a_request_waits_for_a_worker_and_then_fails():
     for now[0], count in (NO_WORKER_TIMEOUT_S - 1, 0), (NO_WORKER_TIMEOUT_S + 1, 1):
         dispatcher.tick()
         assert len(outputs) == count
-    assert "no decode worker" in outputs[0].error
+    assert "no decode worker" in outputs[0].error.message
 
 
 def test_a_request_outwaits_a_long_load_but_not_the_retries_of_a_failed_one():
@@ -91,7 +91,7 @@ def test_a_stream_whose_reader_is_behind_keeps_its_weights_loaded_through_an_upd
     add_workers(dispatcher, [64], "decode")
     seq = submit(dispatcher, [1, 2], deliver=lambda output: None)
     dispatcher.receive("decode0", Outputs([Output(seq.id, 0, [5])]))
-    dispatcher.hold(seq)
+    dispatcher.suspend(seq)
     dispatcher.ledger = dispatcher.ledger.followed_by(WeightGeneration(weights_id=b"new"))
     dispatcher.poll()
     assert sent[-1].weights_ids == [WEIGHTS.weights_id, b"new"]

@@ -11,8 +11,8 @@ from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Members, WorkerInfo
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S
+from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.router.dispatcher import Dispatcher
-from kvbaton.server.router.orders import Orders
 from kvbaton.server.router.sequence import RoutedSequence
 from kvbaton.server.worker import commands, events
 from kvbaton.server.worker.core import WorkerCore
@@ -37,7 +37,7 @@ class Deployment:
 
     def start_router(self, id):
         dispatcher = Dispatcher(id, partial(self.post, id), lambda: self.now)
-        self.routers[id] = dispatcher, Orders(id, dispatcher, lambda: self.now)
+        self.routers[id] = dispatcher, AdminSync(id, dispatcher, lambda: self.now)
 
     def post(self, sender, to, message):
         self.queue.append((sender, to.id, message))
@@ -53,9 +53,9 @@ class Deployment:
             age = self.now - self.started
             self.registry.tick(age)
             self.registry.receive("worker", replace(self.worker.heartbeat(WORKER), joined=True), age)
-            for id, (dispatcher, orders) in self.routers.items():
+            for id, (dispatcher, admin_sync) in self.routers.items():
                 if id not in self.frozen:
-                    self.registry.receive(id, orders.heartbeat(), age)
+                    self.registry.receive(id, admin_sync.heartbeat(), age)
                     dispatcher.poll()
             while self.queue:
                 self.deliver(*self.queue.popleft())
@@ -66,10 +66,10 @@ class Deployment:
                 if isinstance(command, commands.Send):
                     self.post("worker", *command)
         elif to_id in self.routers and to_id not in self.frozen:
-            dispatcher, orders = self.routers[to_id]
+            dispatcher, admin_sync = self.routers[to_id]
             dispatcher.receive(sender, message)
             if isinstance(message, Members):
-                orders.on_members(message)
+                admin_sync.on_members(message)
 
 
 def test_a_pause_outlasts_the_restart_of_every_router_together_with_the_bootstrap_service():
@@ -92,21 +92,21 @@ def test_a_router_that_was_frozen_obeys_the_abort_that_it_missed_and_a_new_one_d
     missed = deployment.request("frozen", rid="job1_0")
     deployment.frozen.add("frozen")
     deployment.wait(PEER_TIMEOUT_S + 1)
-    orders = deployment.routers["a"][1]
-    abort = orders.abort("job1", "why")
+    admin_sync = deployment.routers["a"][1]
+    abort = admin_sync.abort("job1", "why")
     deployment.wait(1)
-    assert orders.abort_is_done(abort) and not missed.abort_reason
+    assert admin_sync.abort_is_done(abort) and not missed.abort_reason
     abort.is_awaited = False
     deployment.start_router("new")
     later = deployment.request("new", rid="job1_1")
     deployment.frozen.clear()
     deployment.wait(2)
     assert (missed.abort_reason, later.abort_reason) == ("why", None)
-    assert not orders.heartbeat().aborts.unfinished
+    assert not admin_sync.heartbeat().aborts.unfinished
 
 
 def test_a_generated_id_must_be_given_whole():
     deployment = Deployment("a")
-    seq, orders = deployment.request("a", ids=("cmpl-b7", "b7e1")), deployment.routers["a"][1]
-    assert [orders.abort(name, "why").num_aborted["a"] for name in ("b", "cmpl", "b7e1")] == [0, 0, 1]
+    seq, admin_sync = deployment.request("a", ids=("cmpl-b7", "b7e1")), deployment.routers["a"][1]
+    assert [admin_sync.abort(name, "why").num_aborted["a"] for name in ("b", "cmpl", "b7e1")] == [0, 0, 1]
     assert seq.abort_reason == "why"

@@ -5,7 +5,7 @@ from kvbaton.server.protocol.messages import LoadFailure, Poll, Prepared
 from kvbaton.server.worker.groups import OtherGroups
 
 
-class WeightMirror:
+class WeightManagerProxy:
     def __init__(self, groups: OtherGroups) -> None:
         self._groups = groups
         self.ledger: Ledger | None = None

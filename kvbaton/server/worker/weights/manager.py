@@ -35,7 +35,7 @@ class _RouterNeeds(NamedTuple):
     last_polled: float
 
 
-class WeightKeeper:
+class WeightManager:
     """A worker has at most two sets of weights. It loads for two reasons, in the same way: check, make room, load.
 
     - A router is **preparing** an update. If two sets do not fit, the new one is only read, for its fingerprint.

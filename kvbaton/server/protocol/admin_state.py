@@ -17,7 +17,7 @@ class Pause(NamedTuple):
     is_paused: bool = False
 
 
-class AbortOrder(Struct, frozen=True):
+class AbortCommand(Struct, frozen=True):
     number: int  # rises with each order that a router gives
     name: str  # of the requests to end; empty for all
     reason: str
@@ -28,7 +28,7 @@ class AbortStatus(Struct, frozen=True):
     """A router's own aborts, and what it has done about the others'."""
 
     num_given: int = 0
-    unfinished: tuple[AbortOrder, ...] = ()
+    unfinished: tuple[AbortCommand, ...] = ()
     num_aborted: dict[str, dict[int, int]] = {}  # sequences, by the router that gave the order and its number
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvbaton.server.protocol.admin_state import AbortCommand, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.messages import Heartbeat, Members
-from kvbaton.server.protocol.orders import AbortOrder, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
 
@@ -21,7 +21,7 @@ class GivenAbort:
     is_awaited: bool = True  # by the administrator. Until then, it is also for any router that turns up
 
 
-class Orders:
+class AdminSync:
     """Gives this router's orders to the others, and obeys theirs.
 
     An order is obeyed here at once. It is *done* when the bootstrap service has seen it, and every router that the
@@ -46,7 +46,7 @@ class Orders:
 
     def heartbeat(self) -> Heartbeat:
         unfinished = tuple(
-            AbortOrder(abort.number, abort.name, abort.reason, router_ids)
+            AbortCommand(abort.number, abort.name, abort.reason, router_ids)
             for abort in self._given
             if (router_ids := tuple(sorted(self._yet_to_obey(abort))))
         )
@@ -95,7 +95,7 @@ class Orders:
             if abort.number in num_aborted:
                 abort.num_aborted.setdefault(router_id, num_aborted[abort.number])
 
-    def _obey(self, giver_id: str, orders: tuple[AbortOrder, ...]) -> None:
+    def _obey(self, giver_id: str, orders: tuple[AbortCommand, ...]) -> None:
         """Obeys each order once, and goes on answering it for as long as it is repeated."""
         before = self._num_aborted.pop(giver_id, {})
         for order in orders:
