@@ -64,7 +64,7 @@ def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
     """Where a reply in progress runs; if it has several choices, one of them."""
     for seq in dispatcher.sequences:
         if seq.group == reply_id:
-            return {"decode_worker": seq.decode.info.id if seq.decode else None, "migrations": seq.num_migrations}
+            return {"decode_worker": seq.worker.info.id if seq.worker else None, "migrations": seq.num_migrations}
     return None
 
 

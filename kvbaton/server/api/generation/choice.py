@@ -79,9 +79,8 @@ class Choice:
     def take(self, output: Output) -> Iterator[Delta]:
         """Stops at a stop string, so the rest of an accepted run leaves no trace."""
         self.counts.add(output.counts)
-        if not output.tokens:
-            for logprob in output.logprobs:
-                self._add_prompt_logprob(logprob)
+        for logprob in output.prompt_logprobs:
+            self._add_prompt_logprob(logprob)
         prompt_is_done = output.tokens or output.finish_reason
         if prompt_is_done and not self.num_generated:
             self.num_cached = min(self.counts.cached_tokens, len(self.prompt) - 1)

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import Counts
-from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
 from kvbaton.server.api.generation.choice import Choice, Delta
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.span_attributes import span_attributes
@@ -21,7 +21,6 @@ from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.worker_pair import requested_pair
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
-from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.process import Router
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
 from kvbaton.server.tracing import end_span
@@ -47,10 +46,14 @@ class WorkerShare:
     transferred_tokens: int = 0
 
 
-def _api_error(error: str, grammar_field: str) -> ApiError:
-    if error.startswith("the grammar"):
-        return ApiError(400, error, grammar_field)
-    return ApiError(500 if error in (WORKER_DEATHS_ERROR, NAN_LOGITS_ERROR) else 503, error)
+def _api_error(error: SequenceError, grammar_field: str) -> ApiError:
+    match error.kind:
+        case ErrorKind.GRAMMAR:
+            return ApiError(400, error.message, grammar_field)
+        case ErrorKind.NAN_LOGITS | ErrorKind.WORKER_DEATHS:
+            return ApiError(500, error.message)
+        case ErrorKind.NO_WORKER:
+            return ApiError(503, error.message)
 
 
 class Generation:
@@ -82,7 +85,7 @@ class Generation:
         self._outputs: deque[tuple[Choice, Output, str | None]] = deque()  # each with its decode worker's id
         self._shares: defaultdict[str | None, WorkerShare] = defaultdict(WorkerShare)
         self._max_unread = _MAX_UNREAD_OUTPUTS + 4 * len(self._choices)
-        self._held: list[RoutedSequence] = []
+        self._suspended: list[RoutedSequence] = []
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._last_token_at: dict[Choice, float] = {}
@@ -108,18 +111,18 @@ class Generation:
         dispatcher, size = self._router.dispatcher, self.request.choices_per_prompt
         for choice in self._choices:
             self._sequences.append(self._new_sequence(choice, self._sequences[-1] if choice.index % size else None))
-        dispatcher.hold(*self._sequences)  # so that an abort finds those that are still to be submitted
+        dispatcher.suspend(*self._sequences)  # so that an abort finds those that are still to be submitted
         for start in range(0, len(self._sequences), size):
-            dispatcher.release(*self._sequences[start : start + size])
+            dispatcher.resume(*self._sequences[start : start + size])
             await asyncio.sleep(0)
 
     def wait(self) -> Awaitable[None]:
         """Until there are outputs, or `wake` is called. Other requests get a turn even if there are some already."""
         if self._outputs:
             return asyncio.sleep(0)
-        if self._held:
-            held, self._held = self._held, []
-            self._router.dispatcher.release(*held)
+        if self._suspended:
+            suspended, self._suspended = self._suspended, []
+            self._router.dispatcher.resume(*suspended)
         self._waiter = self._loop.create_future()
         if self._outputs:  # a sequence may end on being released
             self.wake()
@@ -223,7 +226,7 @@ class Generation:
     def _on_output(self, choice: Choice, output: Output) -> None:
         now, metrics = time.monotonic(), self._router.metrics
         self._timeline.on_output(output, now)
-        if self._span and output.serial == 0 and (worker := self._sequences[choice.index].decode):
+        if self._span and output.serial == 0 and (worker := self._sequences[choice.index].worker):
             self._span.add_event("placed", {"kvbaton.choice": choice.index, "kvbaton.worker": worker.info.id})
         if output.tokens:
             if choice in self._last_token_at:
@@ -233,8 +236,8 @@ class Generation:
             self._last_token_at[choice] = now
             self._last_choice = choice.index
             if len(self._outputs) >= self._max_unread and not output.finish_reason:
-                self._held.append(self._sequences[choice.index])
-                self._router.dispatcher.hold(self._held[-1])
+                self._suspended.append(self._sequences[choice.index])
+                self._router.dispatcher.suspend(self._suspended[-1])
                 self._router.dispatcher.counters["num_held_for_reader_total"] += 1
         self._outputs.append((choice, output, self._sequences[choice.index].last_decode_id))
         self.wake()
