@@ -106,7 +106,7 @@ class Steps:
         for pages in self.pages, [engine.runner.num_pages - 1 - page for page in self.pages]:
             self._prefill(engine, pages)
             result = self._decode(engine, pages, self.depth, self.params)
-            results.append((result.drafts, result.tokens, result.logprobs))
+            results.append((result.drafts, result.tokens, result.prompt_logprobs + result.logprobs))
         assert results[0] == results[1]
         return {"pool, GB": engine.runner.pool.data.nbytes / 1e9}
 

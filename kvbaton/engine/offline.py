@@ -71,10 +71,10 @@ class Engine:
         while answers:
             for seq, result in self.step().advanced:
                 if result.error and not keep_going:
-                    raise InputError(result.error)
+                    raise InputError(result.error.message)
                 answer = answers[seq]
                 answer.tokens += result.tokens
-                answer.logprobs += result.logprobs
+                answer.logprobs += result.prompt_logprobs + result.logprobs
                 if on_tokens:
                     on_tokens(len(result.tokens))
                 if result.tokens:
@@ -83,7 +83,7 @@ class Engine:
                     answer.hidden.append(result.hidden.clone())
                 if result.error and not answer.tokens:
                     answer.logprobs.clear()  # how much of the prompt was scored first depends on the chunks
-                answer.error = result.error
+                answer.error = result.error.message if result.error else None
                 answer.finish_reason = "error" if result.error else seq.finish_reason
                 if answer.finish_reason:
                     self.scheduler.remove(seq)

@@ -76,10 +76,19 @@ class _Run:
 
     def _take(self, seq: Sequence, result: StepResult) -> None:
         if result.error:
-            raise RuntimeError(result.error)
+            raise RuntimeError(result.error.message)
         answered = self._running[seq]
         counts, experts = seq.take_counts(), result.routed_experts
-        output = Output(seq.id, 0, result.tokens, result.logprobs, counts, seq.finish_reason, routed_experts=experts)
+        output = Output(
+            seq.id,
+            0,
+            result.tokens,
+            result.logprobs,
+            counts,
+            seq.finish_reason,
+            routed_experts=experts,
+            prompt_logprobs=result.prompt_logprobs,
+        )
         answered.take(output)
         if seq in self._waiting:
             self._share_scores(seq, result)
@@ -91,7 +100,7 @@ class _Run:
     def _share_scores(self, first: Sequence, result: StepResult) -> None:
         others, salt = self._waiting[first]
         for other in others:
-            other.take(Output(first.id, 0, logprobs=result.logprobs))
+            other.take(Output(first.id, 0, prompt_logprobs=result.prompt_logprobs))
         if first.needs_prompt_logprobs:
             return
         del self._waiting[first]

@@ -57,7 +57,7 @@ def test_a_bad_embedding_fails_only_the_requests_that_meet_it(checkpoints, tmp_p
         ([1, 2, BAD, 3], SequenceParams(max_tokens=0, prompt_logprobs=0)),
     ]
     answers = engine.generate(chain(*zip(doomed, HEALTHY, strict=True)), keep_going=True)
-    assert [visible(answer) for answer in answers[::2]] == [([], [], "error", NAN_LOGITS_ERROR)] * 3
+    assert [visible(answer) for answer in answers[::2]] == [([], [], "error", NAN_LOGITS_ERROR.message)] * 3
     assert [(visible(a), a.drafts) for a in answers[1::2]] == [(visible(a), a.drafts) for a in expected]
     assert engine.scheduler.allocator.num_held == 0
 
@@ -65,7 +65,7 @@ def test_a_bad_embedding_fails_only_the_requests_that_meet_it(checkpoints, tmp_p
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf])
 def test_one_infinite_logit_is_an_error(checkpoints, tmp_path, value):
     engine = tiny.engine(damaged(checkpoints["deepseek"], tmp_path, BAD, value, "lm_head.weight"))
-    with pytest.raises(ValueError, match=NAN_LOGITS_ERROR):
+    with pytest.raises(ValueError, match=NAN_LOGITS_ERROR.message):
         engine.generate([([1, 2], GREEDY)])
 
 
@@ -96,5 +96,5 @@ def test_an_accepted_draft_of_the_bad_token_leaves_the_same_tokens_and_carry(che
 
         engine.runner.step = watched
         (answer,) = engine.generate([request], keep_going=True)
-        assert visible(answer) == (whole.tokens[:2], whole.logprobs[:2], "error", NAN_LOGITS_ERROR)
+        assert visible(answer) == (whole.tokens[:2], whole.logprobs[:2], "error", NAN_LOGITS_ERROR.message)
     assert torch.equal(*carries)

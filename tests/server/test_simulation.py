@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.messages import Floor, FloorStatus, Outputs, Trial
-from kvbaton.server.router.orders import Orders
+from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
@@ -147,12 +147,12 @@ def test_trying_suspects_in_two_groups_at_once_is_caught(monkeypatch):
 
 
 def test_a_pause_that_one_router_keeps_to_itself_is_caught(monkeypatch):
-    monkeypatch.setattr(Orders, "pause_is_done", lambda self, pause: True)
+    monkeypatch.setattr(AdminSync, "pause_is_done", lambda self, pause: True)
     assert "submitted during a pause" in first_failure()
 
 
 def test_an_abort_that_another_router_ignores_is_caught(monkeypatch):
-    monkeypatch.setattr(Orders, "abort_is_done", lambda self, abort: True)
+    monkeypatch.setattr(AdminSync, "abort_is_done", lambda self, abort: True)
     assert "an aborted request goes on" in first_failure()
 
 

@@ -51,14 +51,14 @@ class Administrator:
     def set_paused(self, is_paused, then):
         """Tries again, as a client would, if its router dies or had not heard of the latest pause."""
         router, again = self.world.rng.choice(self.world.routers), partial(self.set_paused, is_paused, then)
-        if not router.orders.knows_the_routers or self.world.now < router.thaws:
+        if not router.admin_sync.knows_the_routers or self.world.now < router.thaws:
             return self.world.at(self.world.now + 0.1, again)
-        pause = router.orders.set_paused(is_paused)
+        pause = router.admin_sync.set_paused(is_paused)
 
         def on_done():
             return then(router) if router.dispatcher.is_paused == is_paused else again()
 
-        self.ask_until(router, partial(router.orders.pause_is_done, pause), on_done, on_death=again)
+        self.ask_until(router, partial(router.admin_sync.pause_is_done, pause), on_done, on_death=again)
 
     def abort(self, prefix):
         world, router = self.world, self.world.rng.choice(self.world.routers)
@@ -66,7 +66,7 @@ class Administrator:
             return world.at(router.thaws, partial(self.abort, prefix))
         self.aborts.append(abort := Abort(prefix))
         running = [(each, seq) for each in world.routers for seq in each.dispatcher.sequences]
-        given = router.orders.abort(prefix, ADMIN_REASON)
+        given = router.admin_sync.abort(prefix, ADMIN_REASON)
 
         def on_done():
             given.is_awaited = False
@@ -80,11 +80,11 @@ class Administrator:
         def end():
             world.unfinished -= 1
 
-        self.ask_until(router, partial(router.orders.abort_is_done, given), on_done, on_death=end)
+        self.ask_until(router, partial(router.admin_sync.abort_is_done, given), on_done, on_death=end)
 
     def absent_ids(self, router):
         """Without faults, no router is."""
-        absent = {each.id for each in self.world.routers} - router.orders._routers.keys()
+        absent = {each.id for each in self.world.routers} - router.admin_sync._routers.keys()
         return frozenset(absent if self.world.faulty else ())
 
     def ask_until(self, router, is_done, then, on_death):

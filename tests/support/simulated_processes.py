@@ -15,8 +15,8 @@ from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
+from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.router.dispatcher import Dispatcher
-from kvbaton.server.router.orders import Orders
 from kvbaton.server.router.roles import propose_switch
 from kvbaton.server.router.update import Refusal, WeightUpdate
 from kvbaton.server.worker import commands, events
@@ -288,7 +288,8 @@ class Worker(Process):
             assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
         result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.weights_id) if seq.samples else StepResult()
         if seq.score_from is not None:
-            result.logprobs = prompt_logprobs(seq.tokens, seq.weights_id)[max(seq.start, seq.score_from) : seq.stop]
+            scores = prompt_logprobs(seq.tokens, seq.weights_id)
+            result.prompt_logprobs = scores[max(seq.start, seq.score_from) : seq.stop]
         written, committed = (
             states(seq.tokens[: seq.stop] + result.drafts, seq.weights_id),
             seq.stop + max(len(result.tokens) - 1, 0),
@@ -403,7 +404,7 @@ class Router(Process):
         super().__init__(world, "router")
         self.is_successor, self.unfinished = is_successor, 0  # its requests and updates, which die with it
         self.dispatcher = Dispatcher(self.id, self.send, self.clock)
-        self.orders = Orders(self.id, self.dispatcher, self.clock)
+        self.admin_sync = AdminSync(self.id, self.dispatcher, self.clock)
 
     def send(self, to, message):
         if isinstance(message, messages.Submit):
@@ -411,13 +412,13 @@ class Router(Process):
         self.world.post(self, to, message)
 
     def send_heartbeat(self, proposal=None):
-        heartbeat = self.orders.heartbeat()
+        heartbeat = self.admin_sync.heartbeat()
         self.world.heartbeat(self, replace(heartbeat, ledger=proposal or heartbeat.ledger))
 
     def receive(self, sender, message):
         self.dispatcher.receive(sender, message)
         if isinstance(message, messages.Members):
-            self.orders.on_members(message)
+            self.admin_sync.on_members(message)
 
     def submit(self, sequences):
         """As the HTTP routes do, a router takes no request before the bootstrap service has answered it."""

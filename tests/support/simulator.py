@@ -214,9 +214,9 @@ class World:
 
     def fall_behind(self, routed, router):
         """Its reader stops reading for a while."""
-        if routed.decode and routed.answer:
-            router.dispatcher.hold(routed)
-            router.later(self.rng.uniform(0, 3), partial(router.dispatcher.release, routed))
+        if routed.worker and routed.answer:
+            router.dispatcher.suspend(routed)
+            router.later(self.rng.uniform(0, 3), partial(router.dispatcher.resume, routed))
 
     def check_output(self, routed, router, outputs, output):
         outputs.append(output)
@@ -225,7 +225,7 @@ class World:
         received = prompt + [token for output in outputs for token in output.tokens]
         assert received == tokens[: len(received)], "a token was lost, repeated or changed"
         if output.tokens and routed.params.prompt_logprobs is not None:
-            scores = [logprob for output in outputs for logprob in output.logprobs]
+            scores = [logprob for output in outputs for logprob in output.prompt_logprobs]
             assert scores == prompt_logprobs(prompt, weights.weights_id), "a prompt's logprob was lost or repeated"
         if output.error == WORKER_DEATHS_ERROR:
             self.culprits += prompt[0] == POISON

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, read_text_files
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.lru import LRU
 
 MAX_CACHE_BYTES = 256 << 20
@@ -55,7 +56,7 @@ class GrammarMatchers:
         self._checkpoint = checkpoint
         self._convert_vocabulary = convert_vocabulary
         self._progress: dict[str, _Progress] = {}  # by sequence
-        self.errors: dict[str, str] = {}  # by sequence: why its grammar cannot go on
+        self.errors: dict[str, SequenceError] = {}  # by sequence: why its grammar cannot go on
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._lock = threading.Lock()  # of the three below, which are by grammar
         self._compiling: dict[str, Future[CompiledGrammar]] = {}
@@ -147,5 +148,6 @@ class GrammarMatchers:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         if matcher.is_error():
             compiled.is_broken = True
-            self.errors[id] = f"the grammar cannot go on: {matcher.get_error().splitlines()[0]}"
+            message = f"the grammar cannot go on: {matcher.get_error().splitlines()[0]}"
+            self.errors[id] = SequenceError(ErrorKind.GRAMMAR, message)
         return torch.from_numpy(bits.view(np.bool_))

@@ -452,7 +452,7 @@ def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) ->
         seq.num_computed = scheduled.start + len(result.tokens)
     else:
         seq.num_computed = scheduled.stop
-        seq.num_scored += len(result.logprobs)
+        seq.num_scored += len(result.prompt_logprobs)
     seq.counts.drafted_tokens += len(result.drafts)
     seq.counts.accepted_tokens += result.num_accepted
     seq.counts.recomputed_tokens += max(0, min(scheduled.stop, seq.recompute_below) - scheduled.start)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, NamedTuple
 
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceParams
 
-NAN_LOGITS_ERROR = "the model's logits for this request are NaN or infinite"
+NAN_LOGITS_ERROR = SequenceError(ErrorKind.NAN_LOGITS, "the model's logits for this request are NaN or infinite")
 
 
 class ScheduledSequence(NamedTuple):
@@ -50,8 +51,9 @@ class StepResult:
 
     drafts: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # the accepted drafts, then the model's own next token
-    logprobs: list[LogprobEntry] = field(default_factory=list)  # of `tokens`; without tokens, of the prompt
-    error: str | None = None
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # one for each of `tokens`
+    prompt_logprobs: list[LogprobEntry] = field(default_factory=list)
+    error: SequenceError | None = None
     routed_experts: bytes = b""  # of the rows that were committed; with the first token, of the prompt too
     batch_hidden: Any = None  # the final hidden states of the whole batch
     rows: range = range(0)  # this sequence's there, but for its drafts

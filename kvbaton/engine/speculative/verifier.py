@@ -51,7 +51,7 @@ class _Verified(NamedTuple):
 def _read_scores(parts: list[_Scored], num_alternatives: int, result: StepResult) -> None:
     if all(part.finite.numpy().all() for part in parts):
         for part in parts:
-            result.logprobs += part.table.read(slice(None), num_alternatives)
+            result.prompt_logprobs += part.table.read(slice(None), num_alternatives)
     else:
         result.error = NAN_LOGITS_ERROR
 

@@ -20,8 +20,8 @@ from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
 from kvbaton.server.worker.tier_saver import TierSaver
 from kvbaton.server.worker.trials import Trials
-from kvbaton.server.worker.weights.keeper import WeightKeeper
-from kvbaton.server.worker.weights.mirror import WeightMirror
+from kvbaton.server.worker.weights.manager import WeightManager
+from kvbaton.server.worker.weights.proxy import WeightManagerProxy
 
 _MAX_QUARANTINED_SHARE = 0.25  # of the pool
 _MAX_FLUSHES_AT_ONCE = 64  # one for each router
@@ -59,8 +59,8 @@ class WorkerCore:
         self.sender = PageSender(state, remove_sequence=self._remove)
         self.groups = OtherGroups(state, self._weights_ids_in_use)
         self.trials = Trials(state, self.groups)
-        self._keeper = WeightKeeper(state, self.groups) if state.group == 0 else None
-        self.weights = self._keeper or WeightMirror(self.groups)
+        self._weight_manager = WeightManager(state, self.groups) if state.group == 0 else None
+        self.weights = self._weight_manager or WeightManagerProxy(self.groups)
         self.streams: dict[str, OutputStream] = {}
         self.is_stepping = False
         self.tier_saver = TierSaver(state)
@@ -104,8 +104,8 @@ class WorkerCore:
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
-            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed() if self._keeper:
-                self._keeper.on_event(event)
+            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed() if self._weight_manager:
+                self._weight_manager.on_event(event)
         self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
         self.trials.advance()
@@ -203,8 +203,8 @@ class WorkerCore:
         return self._capacity(self._num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
 
     def _tick(self) -> None:
-        if self._keeper:
-            self._keeper.tick()
+        if self._weight_manager:
+            self._weight_manager.tick()
         self.groups.send_status()
         self.trials.tick()
         self.tier_loader.tick()
@@ -309,7 +309,7 @@ class WorkerCore:
         for seq, result in outcome.advanced:
             if result.tokens:
                 self.trials.on_sampled(seq)
-            if seq.id in self.streams and (result.tokens or result.logprobs or result.error):
+            if seq.id in self.streams and (result.tokens or result.prompt_logprobs or result.error):
                 self._output(self.streams[seq.id], result)
 
     def _output(self, stream: OutputStream, result: StepResult, returned: messages.Returned | None = None) -> None:
@@ -327,6 +327,7 @@ class WorkerCore:
             serial=stream.next_serial,
             tokens=result.tokens,
             logprobs=result.logprobs,
+            prompt_logprobs=result.prompt_logprobs,
             counts=counts,
             finish_reason="error" if result.error else None if returned else seq.finish_reason,
             error=result.error,
