@@ -47,6 +47,10 @@ class Engine:
         self.scheduler = Scheduler(self.runner.scheduler_config)
         self._ids = map(str, itertools.count())
 
+    def warm_up(self) -> None:
+        """Does now all that a first request would wait for. No sequence may have been added."""
+        self.runner.warm_up()
+
     def generate(self, requests: Requests, keep_going: bool = False) -> list[Answer]:
         return sorted(self.stream(requests, keep_going=keep_going), key=lambda answer: answer.index)
 

@@ -1,0 +1,10 @@
+"""Lists the drafters by their names in `--speculative-algorithm`.
+
+Each is given as `module:class`, so that reading the flags imports no drafter, and so no torch.
+"""
+
+DRAFTERS = {
+    "mtp": "kvbaton.engine.speculative.drafters:MtpDrafter",
+    "ngram": "kvbaton.engine.speculative.drafters:NgramDrafter",
+    "standalone": "kvbaton.engine.speculative.drafters:StandaloneDrafter",
+}
