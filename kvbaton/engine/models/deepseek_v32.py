@@ -10,8 +10,8 @@ from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.family import TensorSpec
 from kvbaton.engine.models.layers.mla import Indexer
+from kvbaton.engine.models.mla_builder import MlaBuilder
 from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection
-from kvbaton.engine.models.mla_model import MlaBuilder
 from kvbaton.kernels.ops import NormParams
 from kvbaton.refusals import InputError
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
-from kvbaton.engine.models.mla_model import EMBEDDING, MlaBuilder, MlaModel
+from kvbaton.engine.models.mla_builder import EMBEDDING, MlaBuilder, MlaModel
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.kernels.ops import Routing
 from kvbaton.refusals import InputError

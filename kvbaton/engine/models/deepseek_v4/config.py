@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
-from kvbaton.engine.models.deepseek_v4.model import DeepseekV4Model
+from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Model
 from kvbaton.engine.models.family import ModelConfig, TensorSpec
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.engine.runner import columns
