@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
-from kvbaton.engine.models.family import TensorSpec
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.layers.mla import Indexer
 from kvbaton.engine.models.mla_builder import MlaBuilder
 from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection
@@ -110,5 +110,7 @@ class DeepseekV32Config(MlaConfig):
             tensors["indexer.wq_b.weight"] = projection(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
             tensors["indexer.wk.weight"] = projection(self.index_head_dim, self.hidden_size)
             tensors["indexer.k_norm.weight"] = tensors["indexer.k_norm.bias"] = TensorSpec((self.index_head_dim,))
-            tensors["indexer.weights_proj.weight"] = TensorSpec((self.index_n_heads, self.hidden_size))
+            tensors["indexer.weights_proj.weight"] = TensorSpec(
+                (self.index_n_heads, self.hidden_size), Split.REPLICATED
+            )
         return tensors

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
+from kvbaton.engine.checkpoint.tensor_spec import TensorSpec as TensorSpec
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 
 if TYPE_CHECKING:
@@ -22,19 +23,6 @@ if TYPE_CHECKING:
     from kvbaton.engine.runner.batch import Batch
     from kvbaton.engine.runner.columns import Column
     from kvbaton.kernels.ops import Ops
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    sharded: bool = False  # divided among tensor-parallel ranks
-    usually_fp8: bool = False  # in an FP8 checkpoint. Only dummy weights and `--dry-run` go by this
-    widened: bool = False  # kept in `--dtype`, even if the checkpoint has it in FP8
-    may_be_fp4: bool = False  # MXFP4, which stays four bits in memory
-    ids_below: int = 0  # if set, it holds integers from 0 up to this
-    copies: float = 1  # in memory
-    layer: int | None = None  # which says on which pipeline stage it is; without one, on the last
-    is_embedding: bool = False  # see `ModelConfig.embeds_on`
-    is_expert: bool = False  # a routed one, which only one data-parallel group has
 
 
 @dataclass(frozen=True)

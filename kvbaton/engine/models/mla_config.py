@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
-from kvbaton.engine.models.family import ModelConfig, TensorSpec
+from kvbaton.engine.checkpoint.formats import FP8
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
+from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.mla_builder import EMBEDDING, MlaBuilder, MlaModel
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.kernels.ops import Routing
@@ -243,13 +245,16 @@ class MlaConfig(ModelConfig):
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         vector = TensorSpec((self.hidden_size,))
-        vocabulary = TensorSpec((self.vocab_size, self.hidden_size), sharded=True)
+        vocabulary = TensorSpec((self.vocab_size, self.hidden_size), Split.ROWS)
+        draft_rows = self.draft_vocab_size if self.draft_vocab_size < self.vocab_size else 0
+        head = vocabulary._replace(draft_rows=draft_rows)
+        embedding = head if self.tie_word_embeddings else vocabulary
         # A tied head is packed apart from the embedding, and a draft head is some of its rows again, in int8.
         draft_head = self.draft_vocab_size / self.vocab_size / 2 if self.draft_vocab_size < self.vocab_size else 0
-        yield EMBEDDING, vocabulary._replace(copies=1 + self.tie_word_embeddings + draft_head, is_embedding=True)
+        yield EMBEDDING, embedding._replace(copies=1 + self.tie_word_embeddings + draft_head, is_embedding=True)
         yield "model.norm.weight", vector
         if not self.tie_word_embeddings:
-            yield "lm_head.weight", vocabulary
+            yield "lm_head.weight", head
         for layer in range(len(self.has_experts)):
             tensors = {"input_layernorm.weight": vector, "post_attention_layernorm.weight": vector}
             tensors |= {f"self_attn.{name}": spec for name, spec in self.attention_tensors(layer).items()}
@@ -258,25 +263,25 @@ class MlaConfig(ModelConfig):
             )
             if layer == self.num_hidden_layers:
                 tensors |= {f"{norm}.weight": vector for norm in ("enorm", "hnorm", "shared_head.norm")}
-                tensors["eh_proj.weight"] = TensorSpec((self.hidden_size, 2 * self.hidden_size))
+                tensors["eh_proj.weight"] = TensorSpec((self.hidden_size, 2 * self.hidden_size), Split.REPLICATED)
             yield from ((f"model.layers.{layer}.{name}", spec._replace(layer=layer)) for name, spec in tensors.items())
 
     def attention_tensors(self, layer: int) -> Tensors:
         hidden, heads = self.hidden_size, self.num_attention_heads
         q_width = heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
         kv_width = heads * (self.qk_nope_head_dim + self.v_head_dim)
-        tensors = {"q_proj.weight": projection(q_width, hidden, sharded=True)}
+        tensors = {"q_proj.weight": projection(q_width, hidden, Split.OUTPUTS)}
         if self.q_lora_rank:
             tensors = {
                 "q_a_proj.weight": projection(self.q_lora_rank, hidden),
                 "q_a_layernorm.weight": TensorSpec((self.q_lora_rank,)),
-                "q_b_proj.weight": projection(q_width, self.q_lora_rank, sharded=True),
+                "q_b_proj.weight": projection(q_width, self.q_lora_rank, Split.OUTPUTS),
             }
         tensors |= {
             "kv_a_proj_with_mqa.weight": projection(self.kv_lora_rank + self.qk_rope_head_dim, hidden),
             "kv_a_layernorm.weight": TensorSpec((self.kv_lora_rank,)),
-            "kv_b_proj.weight": projection(kv_width, self.kv_lora_rank, sharded=True)._replace(widened=True),
-            "o_proj.weight": projection(hidden, heads * self.v_head_dim, sharded=True),
+            "kv_b_proj.weight": projection(kv_width, self.kv_lora_rank, Split.ROWS)._replace(widened=True),
+            "o_proj.weight": projection(hidden, heads * self.v_head_dim, Split.INPUTS),
         }
         for module in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj"):
             if self.attention_bias and f"{module}.weight" in tensors:
@@ -285,9 +290,9 @@ class MlaConfig(ModelConfig):
 
     def _mlp_tensors(self, prefix: str, inner: int) -> Tensors:
         return {
-            f"{prefix}.gate_proj.weight": projection(inner, self.hidden_size, sharded=True),
-            f"{prefix}.up_proj.weight": projection(inner, self.hidden_size, sharded=True),
-            f"{prefix}.down_proj.weight": projection(self.hidden_size, inner, sharded=True),
+            f"{prefix}.gate_proj.weight": projection(inner, self.hidden_size, Split.OUTPUTS),
+            f"{prefix}.up_proj.weight": projection(inner, self.hidden_size, Split.OUTPUTS),
+            f"{prefix}.down_proj.weight": projection(self.hidden_size, inner, Split.INPUTS),
         }
 
     def _moe_tensors(self) -> Tensors:
@@ -296,7 +301,7 @@ class MlaConfig(ModelConfig):
             tensors["mlp.gate.e_score_correction_bias"] = TensorSpec((self.n_routed_experts,))
         for expert in range(self.n_routed_experts):
             own = self._mlp_tensors(f"mlp.experts.{expert}", self.moe_intermediate_size)
-            tensors |= {name: spec._replace(is_expert=True) for name, spec in own.items()}
+            tensors |= {name: spec._replace(expert=expert, split=Split.REPLICATED) for name, spec in own.items()}
         if self.n_shared_experts:
             tensors |= self._mlp_tensors("mlp.shared_experts", self.moe_intermediate_size * self.n_shared_experts)
         return tensors
@@ -306,8 +311,8 @@ class MlaConfig(ModelConfig):
         return MlaModel(self.BUILDER(self, weights, fields, rotations))
 
 
-def projection(outputs: int, inputs: int, sharded: bool = False) -> TensorSpec:
-    return TensorSpec((outputs, inputs), sharded, usually_fp8=True)
+def projection(outputs: int, inputs: int, split: Split = Split.REPLICATED) -> TensorSpec:
+    return TensorSpec((outputs, inputs), split, quantized_as=FP8)
 
 
 def _find_mtp_layer(raw: dict[str, Any], tensor_names: Collection[str] | None) -> tuple[bool, list[str]]:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint import hub_config
+from kvbaton.engine.checkpoint.formats import FP8, MXFP4
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Model
-from kvbaton.engine.models.family import ModelConfig, TensorSpec
+from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.routed_experts import RoutedExperts
 from kvbaton.engine.runner import columns
 from kvbaton.refusals import InputError
@@ -251,7 +253,7 @@ class DeepseekV4Config(ModelConfig):
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         hidden, vector = self.hidden_size, TensorSpec((self.hidden_size,))
-        vocabulary = TensorSpec((self.vocab_size, hidden), sharded=True)
+        vocabulary = TensorSpec((self.vocab_size, hidden), Split.ROWS)
         head = {"norm.weight": vector} | self._connection_tensors("hc_head", self.hc_mult, num_scales=1)
         yield "embed.weight", vocabulary._replace(is_embedding=True)
         yield from ({"head.weight": vocabulary} | head).items()
@@ -262,7 +264,9 @@ class DeepseekV4Config(ModelConfig):
                 tensors |= self._connection_tensors(f"hc_{block}", (2 + self.hc_mult) * self.hc_mult, num_scales=3)
             if number == self.num_hidden_layers:
                 tensors |= head | {"enorm.weight": vector, "hnorm.weight": vector}
-                tensors["e_proj.weight"] = tensors["h_proj.weight"] = TensorSpec((hidden, hidden), usually_fp8=True)
+                tensors["e_proj.weight"] = tensors["h_proj.weight"] = TensorSpec(
+                    (hidden, hidden), Split.REPLICATED, FP8
+                )
             yield from ((f"{layer.prefix}.{name}", spec._replace(layer=number)) for name, spec in tensors.items())
 
     def _connection_tensors(self, prefix: str, num_gates: int, num_scales: int) -> Tensors:
@@ -276,26 +280,26 @@ class DeepseekV4Config(ModelConfig):
         hidden, q_rank, o_rank = self.hidden_size, self.q_lora_rank, self.o_groups * self.o_lora_rank
         all_heads = self.num_attention_heads * self.head_dim
         tensors = {
-            "wq_a.weight": TensorSpec((q_rank, hidden), usually_fp8=True),
+            "wq_a.weight": TensorSpec((q_rank, hidden), Split.REPLICATED, FP8),
             "q_norm.weight": TensorSpec((q_rank,)),
-            "wq_b.weight": TensorSpec((all_heads, q_rank), sharded=True, usually_fp8=True),
-            "wkv.weight": TensorSpec((self.head_dim, hidden), usually_fp8=True),
+            "wq_b.weight": TensorSpec((all_heads, q_rank), Split.OUTPUTS, FP8),
+            "wkv.weight": TensorSpec((self.head_dim, hidden), Split.REPLICATED, FP8),
             "kv_norm.weight": TensorSpec((self.head_dim,)),
             "attn_sink": TensorSpec((self.num_attention_heads,)),
-            "wo_a.weight": TensorSpec((o_rank, all_heads // self.o_groups), sharded=True, usually_fp8=True),
-            "wo_b.weight": TensorSpec((hidden, o_rank), sharded=True, usually_fp8=True),
+            "wo_a.weight": TensorSpec((o_rank, all_heads // self.o_groups), Split.OUTPUTS, FP8),
+            "wo_b.weight": TensorSpec((hidden, o_rank), Split.INPUTS, FP8),
         }
         if layer.ratio:
             tensors |= self._compressor_tensors("compressor", layer, self.head_dim)
         if layer.has_indexer:
             tensors |= self._compressor_tensors("indexer.compressor", layer, self.index_head_dim)
             index_heads = self.index_n_heads * self.index_head_dim
-            tensors["indexer.wq_b.weight"] = TensorSpec((index_heads, q_rank), usually_fp8=True)
-            tensors["indexer.weights_proj.weight"] = TensorSpec((self.index_n_heads, hidden))
+            tensors["indexer.wq_b.weight"] = TensorSpec((index_heads, q_rank), Split.REPLICATED, FP8)
+            tensors["indexer.weights_proj.weight"] = TensorSpec((self.index_n_heads, hidden), Split.REPLICATED)
         return {f"attn.{name}": spec for name, spec in tensors.items()}
 
     def _compressor_tensors(self, prefix: str, layer: LayerSpec, width: int) -> Tensors:
-        projection = TensorSpec((layer.overlap * width, self.hidden_size))
+        projection = TensorSpec((layer.overlap * width, self.hidden_size), Split.REPLICATED)
         return {
             f"{prefix}.wkv.weight": projection,
             f"{prefix}.wgate.weight": projection,
@@ -311,10 +315,12 @@ class DeepseekV4Config(ModelConfig):
         else:
             tensors["ffn.gate.bias"] = TensorSpec((num_experts,))
         for name, shape in ("w1", (inner, hidden)), ("w3", (inner, hidden)), ("w2", (hidden, inner)):
-            shared = TensorSpec(shape, sharded=True, usually_fp8=True)
-            routed = shared._replace(may_be_fp4=True, is_expert=True)
+            shared = TensorSpec(shape, Split.INPUTS if name == "w2" else Split.OUTPUTS, FP8)
+            routed = TensorSpec(shape, Split.REPLICATED, MXFP4)
             tensors[f"ffn.shared_experts.{name}.weight"] = shared
-            tensors |= {f"ffn.experts.{expert}.{name}.weight": routed for expert in range(num_experts)}
+            tensors |= {
+                f"ffn.experts.{expert}.{name}.weight": routed._replace(expert=expert) for expert in range(num_experts)
+            }
         return tensors
 
     def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> DeepseekV4Model:
