@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from kvbaton.engine.scheduler.fairness import share_chunk
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
@@ -155,3 +156,17 @@ def test_sequences_in_different_stages_all_yield_to_an_earlier_one():
     assert all(seq.status.name == "RUNNING" for seq in later)
     assert loop.steps_to_finish(large) < 20
     assert all(seq.counts.retractions for seq in later)
+
+
+def test_a_token_that_is_scored_takes_three_of_a_chunk():
+    scheduler = Loop().scheduler
+
+    def prompt(length, **settings):
+        return scheduler.new_sequence(str(length), [length] * length, length, SequenceParams(**settings))
+
+    scored, short = prompt(2000, prompt_logprobs=0), prompt(41)
+    scored_late = prompt(1000, prompt_logprobs=0, first_scored=101)
+    assert share_chunk([scored], CHUNK) == {scored: CHUNK // 3}
+    assert share_chunk([scored, short], CHUNK) == {short: 40, scored: (CHUNK - 40) // 3}
+    assert share_chunk([scored_late], CHUNK) == {scored_late: 100 + (CHUNK - 100) // 3}
+    assert share_chunk([scored, short], 1) == {scored: 1}

@@ -1,4 +1,4 @@
-"""Who goes first when sequences compete for a step's tokens, or for the pool. Integers only."""
+"""Decides who goes first when sequences compete for a step's tokens, or for the pool."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,20 +7,21 @@ from kvbaton.engine.scheduler.sequence import Priority, Sequence
 
 _OLDEST_SHARE = 4  # the oldest prompt gets at least a quarter of every chunk
 _REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
+_SCORED_TOKEN_COST = 3  # in plain tokens. Its logprob takes the output head and a softmax as well
 
 
 class ChoiceGroups:
-    """Knows the choices of each request, and makes those beyond the request's share of the worker come last.
+    """Knows each request's choices, and puts those beyond its share of the worker last in the order.
 
-    A request is *large* once it has had more choices than its share. Four large requests would together fill the
-    worker for as long as any of their choices was left. So the first three have a whole share, and later ones have one
-    choice each until it is their turn.
+    A request is *large* once it has had more choices than its share. Four large requests would
+    together fill the worker for as long as any of their choices was left. So the first three have a
+    whole share, and later ones have one choice each until it is their turn.
     """
 
     def __init__(self, max_running: int, set_priority: Callable[[Sequence, Priority], None]) -> None:
         self._share = max(1, max_running // _REQUEST_SHARE)
         self._set_priority = set_priority
-        self.members: dict[str, list[Sequence]] = {}  # each request's, in order of arrival
+        self.members: dict[str, list[Sequence]] = {}  # each request's choices, in order of arrival
         self._large: list[str] = []  # in order of arrival
 
     def join(self, seq: Sequence) -> None:
@@ -31,7 +32,7 @@ class ChoiceGroups:
             if seq.group not in self._large:
                 self._large.append(seq.group)
         if seq.group in self._large:
-            self._rank(seq.group)
+            self._update_priorities(seq.group)
 
     def leave(self, seq: Sequence) -> None:
         members = self.members.get(seq.group, [])
@@ -43,51 +44,77 @@ class ChoiceGroups:
         if seq.group not in self._large:
             return
         if members:
-            return self._rank(seq.group)
+            self._update_priorities(seq.group)
+            return
         self._large.remove(seq.group)
         for group in self._large[: _REQUEST_SHARE - 1]:
-            self._rank(group)
+            self._update_priorities(group)
 
-    def _rank(self, group: str) -> None:
+    def _update_priorities(self, group: str) -> None:
         has_whole_share = group in self._large[: _REQUEST_SHARE - 1]
         for index, seq in enumerate(self.members[group][: self._share]):
-            self._set_priority(seq, Priority.NORMAL if has_whole_share or index == 0 else Priority.SURPLUS)
+            keeps_its_place = has_whole_share or index == 0
+            self._set_priority(seq, Priority.NORMAL if keeps_its_place else Priority.SURPLUS)
 
 
 def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, int]:
-    """How many prompt tokens each sequence runs in the next step. They are given in the scheduler's order.
+    """Returns how many prompt tokens each sequence runs next. They come in the scheduler's order.
 
-    The prompt with the least left goes first, so a short one waits only for the running step. The oldest keeps a
-    share of its own, so a long one still finishes. A page that several sequences lack is computed by one of them,
-    and the others then find it in the cache.
+    The prompt with the least left goes first, so a short one waits only for the running step. The
+    oldest keeps a share of its own, so a long one still finishes. A page that several sequences lack
+    is computed by one of them, and the others then find it in the cache.
     """
-    keys_taken = {seq.shareable_key(seq.next_page_index) for seq in prefilling if seq.num_in_flight} - {None}
+    keys_taken = {seq.shareable_key(seq.next_page_index) for seq in prefilling if seq.num_in_flight}
     prefilling = [seq for seq in prefilling if seq.num_unscheduled]
     if not prefilling:
         return {}
     oldest = prefilling[0]
-    reserved = min(oldest.num_unscheduled, max(1, chunk_size // _OLDEST_SHARE))
+    oldest_tokens = max(1, _tokens_within(oldest, chunk_size // _OLDEST_SHARE))
+    reserved = _cost(oldest, oldest_tokens)
     budget = chunk_size - reserved
     shares: dict[Sequence, int] = {}
     for seq in sorted(prefilling, key=lambda seq: seq.num_unscheduled):
         if seq is oldest:
             budget += reserved
-        if not budget:
+        num_tokens = _tokens_within(seq, budget)
+        if seq is oldest:
+            num_tokens = max(1, num_tokens)  # one scored token may cost more than a tiny chunk
+        if not num_tokens:
             continue
         key = seq.shareable_key(seq.next_page_index)
-        if key in keys_taken and not seq.num_in_flight:
+        if key and key in keys_taken and not seq.num_in_flight:
             continue
-        if key:
-            keys_taken.add(key)
-        shares[seq] = min(budget, seq.num_unscheduled)
-        budget -= shares[seq]
+        keys_taken.add(key)
+        shares[seq] = num_tokens
+        budget -= _cost(seq, num_tokens)
     return shares
 
 
-def should_wait_for_prefix(seq: Sequence, filling: list[Sequence], chunk_size: int) -> bool:
-    """Whether one of these is being sent a page that `seq` needs too, so that waiting saves a second transfer.
+def _num_plain_tokens(seq: Sequence) -> int:
+    """Counts the sequence's next unscheduled tokens, up to the first that gets a logprob."""
+    if not seq.needs_prompt_logprobs:
+        return seq.num_unscheduled
+    return max(0, seq.num_scored - seq.num_computed - seq.num_in_flight)
 
-    It does not wait for a much longer prompt, which the prefill worker would serve later than its own.
+
+def _cost(seq: Sequence, num_tokens: int) -> int:
+    num_plain = min(num_tokens, _num_plain_tokens(seq))
+    return num_plain + _SCORED_TOKEN_COST * (num_tokens - num_plain)
+
+
+def _tokens_within(seq: Sequence, budget: int) -> int:
+    if budget <= 0:
+        return 0
+    num_plain = min(budget, _num_plain_tokens(seq))
+    num_scored = (budget - num_plain) // _SCORED_TOKEN_COST
+    return min(seq.num_unscheduled, num_plain + num_scored)
+
+
+def should_wait_for_prefix(seq: Sequence, filling: list[Sequence], chunk_size: int) -> bool:
+    """Returns whether one of `filling` is being sent a page that `seq` needs too.
+
+    Waiting then saves a second transfer. But `seq` does not wait for a much longer prompt, which
+    the prefill worker would serve later than its own.
     """
     for other in filling:
         index = other.next_page_index
@@ -100,7 +127,7 @@ def should_wait_for_prefix(seq: Sequence, filling: list[Sequence], chunk_size: i
 
 
 def pages_freed(victims: list[Sequence], ref_counts: list[int], keep: set[int]) -> Iterator[int]:
-    """How many pages would be available if the first victim let go of its pages, the first two, and so on."""
+    """Yields how many pages retracting the first victim would free, then the first two, and so on."""
     num_released: Counter[int] = Counter()
     total = 0
     for seq in victims:
