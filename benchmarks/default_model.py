@@ -29,6 +29,7 @@ from benchmarks.servers import (
 )
 from benchmarks.slices import mla_work
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
 from kvbaton.tools.clients.client import Client, Json
@@ -98,7 +99,7 @@ def _work(prompt: str, new_tokens: int) -> Work:
     sizes = {name: int(tensor.count_nonzero()) for file in weights for name, tensor in file.items()}
     length = len(AutoTokenizer.from_pretrained(folder)(prompt).input_ids)
     context = length + new_tokens // 2 if new_tokens else length // 2
-    return mla_work(open_checkpoint(str(folder)).config, context, sizes)
+    return mla_work(open_checkpoint(str(folder), parse_config).config, context, sizes)
 
 
 def throughput(peers: Peers) -> None:

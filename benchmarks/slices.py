@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from benchmarks import v4_slice
 from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
 from kvbaton.engine.checkpoint.checkpoint import TEXT_FILES, read_text_files, write_text_files
+from kvbaton.engine.checkpoint.format_readers import dummy_tensor
 from kvbaton.engine.checkpoint.hub import fetch
-from kvbaton.engine.checkpoint.loader import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.index import screens
 from kvbaton.tools.convert.default_model import REVISION, SOURCE

@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
-from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX, open_checkpoint
-from kvbaton.engine.checkpoint.loader import dummy_stored_tensor
-from kvbaton.kernels.ops import FP4_BLOCK
+from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.checkpoint.formats import FP8, MXFP4, SCALE_SUFFIX
+from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
+from kvbaton.engine.models.registry import parse_config
 
 FOLDER = Path(__file__).with_name("v4-slice")
 _CACHE_ITEM_BYTES = 2
@@ -23,8 +24,8 @@ def work(config: Any, context: int) -> Work:
     for name, tensor in config.tensors.items():
         only_selects = name.endswith("indexer.wq_b.weight")
         if name.startswith("layers.") and name.endswith((".weight", "_fn")) and (selects or not only_selects):
-            share = config.num_experts_per_tok / config.n_routed_experts if tensor.may_be_fp4 else 1
-            each = 1 / 2 + 1 / FP4_BLOCK if tensor.may_be_fp4 else 1 if tensor.usually_fp8 else BFLOAT16_WEIGHT_BYTES
+            share = config.num_experts_per_tok / config.n_routed_experts if tensor.is_expert else 1
+            each = 1 if tensor.quantized_as is FP8 else tensor.quantized_as.bytes_per_weight(BFLOAT16_WEIGHT_BYTES)
             products += math.prod(tensor.shape) * share
             num_bytes += math.prod(tensor.shape) * share * each
     for layer in config.layers:
@@ -40,11 +41,13 @@ def work(config: Any, context: int) -> Work:
 
 
 def write_weights(config: Any, folder: Path) -> None:
-    checkpoint = open_checkpoint(str(FOLDER), dummy=True)
+    checkpoint = open_checkpoint(str(FOLDER), parse_config, dummy=True)
     tensors = {name: dummy_stored_tensor(checkpoint, name) for name in config.tensors}
-    for name in checkpoint.fp8_weights | checkpoint.fp4_weights:
+    for name, weight_format in checkpoint.formats.items():
+        if weight_format not in (FP8, MXFP4):
+            continue
         scales = dummy_stored_tensor(checkpoint, name + SCALE_SUFFIX)
-        if name in checkpoint.fp4_weights:
+        if weight_format is MXFP4:
             tensors[name], scales = tensors[name].view(torch.int8), scales.view(torch.float8_e8m0fnu)
         tensors[name.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -8,13 +8,15 @@ from dataclasses import replace
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8
+from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
-from kvbaton.engine.models.family import TensorSpec
+from kvbaton.engine.models.family import ModelConfig
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.kernels.cards import find_card
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv, divisors
 
@@ -78,13 +80,14 @@ class EngineConfig:
                 continue
             if self.cache_dtype == "fp8_e4m3":
                 raise InputError(f"the {gpu.model} has no FP8, so it cannot take --kv-cache-dtype fp8_e4m3")
-            if self.options.quantization != "int8" and any(each.fp8_weights for each in self.checkpoints.values()):
+            has_fp8_weights = any(FP8 in each.formats.values() for each in self.checkpoints.values())
+            if has_fp8_weights and self.options.quantization != "int8":
                 raise InputError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
-    def _open(self, path: str) -> Checkpoint:
-        return open_checkpoint(path, dummy=self.options.load_format == "dummy")
+    def _open(self, path: str) -> Checkpoint[ModelConfig]:
+        return open_checkpoint(path, parse_config, dummy=self.options.load_format == "dummy")
 
-    def _open_draft_model(self, path: str) -> Checkpoint:
+    def _open_draft_model(self, path: str) -> Checkpoint[ModelConfig]:
         draft = self._open(path)
         if draft.config.vocab_size != self.model.vocab_size:
             raise InputError(f"the draft model's vocab_size is {draft.config.vocab_size}, not {self.model.vocab_size}")
@@ -186,7 +189,7 @@ class EngineConfig:
             total += self._count_bytes(draft, lambda tensor: tensor.copies)
         return total
 
-    def bytes_of(self, checkpoint: Checkpoint, stage: Stage) -> int:
+    def bytes_of(self, checkpoint: Checkpoint[ModelConfig], stage: Stage) -> int:
         """Of the served model, or an update of it, on each rank of that stage."""
 
         def share(tensor: TensorSpec) -> float:
@@ -201,22 +204,16 @@ class EngineConfig:
 
         return self._count_bytes(checkpoint, share)
 
-    def _count_bytes(self, checkpoint: Checkpoint, share: Callable[[TensorSpec], float]) -> int:
+    def _count_bytes(self, checkpoint: Checkpoint[ModelConfig], share: Callable[[TensorSpec], float]) -> int:
         total = 0.0
         for name, tensor in checkpoint.config.tensors.items():
-            stays_fp8 = name in checkpoint.fp8_weights and not tensor.widened
-            size = math.prod(tensor.shape) * self._bytes_per_weight(stays_fp8, name in checkpoint.fp4_weights)
-            total += share(tensor) * size
+            weight_format = FLOAT if tensor.widened else checkpoint.formats[name]
+            if self.options.quantization == "int8" and not weight_format.stays_with_int8:
+                bytes_per_weight = 1.0
+            else:
+                bytes_per_weight = weight_format.bytes_per_weight(ITEM_BYTES[self.dtype])
+            total += share(tensor) * (math.prod(tensor.shape) * bytes_per_weight)
         return int(total)
-
-    def _bytes_per_weight(self, fp8: bool, fp4: bool) -> float:
-        if fp4:
-            return 1 / 2 + 1 / FP4_BLOCK
-        if self.options.quantization == "int8":
-            return 1
-        if fp8:
-            return 1 + ITEM_BYTES["float32"] / FP8_BLOCK  # with its share of a scale
-        return ITEM_BYTES[self.dtype]
 
     def num_pool_pages(self, free_bytes: int) -> int:
         """How many pages to allocate. `free_bytes` is a rank's, measured before the weights are loaded."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
+from kvbaton.engine.speculative.registry import DRAFTERS
 from kvbaton.refusals import InputError
 from kvbaton.rounding import divisors
 
@@ -81,7 +82,7 @@ class EngineOptions:
         "auto",
         "speculation",
         "auto is mtp if the checkpoint has that layer",
-        choices=("auto", "mtp", "ngram", "standalone", "none"),
+        choices=("auto", *DRAFTERS, "none"),
         aliases={"nextn": "mtp", "eagle": "mtp", "deepseek_mtp": "mtp", "draft_model": "standalone"},
     )
     speculative_draft_model_path: str | None = flag(None, "speculation", "the smaller model, for standalone")

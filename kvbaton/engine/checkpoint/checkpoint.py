@@ -1,13 +1,20 @@
 """Finds a checkpoint and checks it against its config, from the file headers alone. Imports no torch."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, Self
+
+from typing_extensions import TypeVar
 
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
-from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, check_modelopt_file, check_quantization
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, MXFP4, HeaderChecker, WeightFormat, scale_spellings
+from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX as SCALE_SUFFIX
+from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, check_modelopt_file, read_usual_formats
+from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles, TensorSource
+from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.checkpoint.weight_files import (
     Headers,
     fetch_weight_files,
@@ -15,14 +22,10 @@ from kvbaton.engine.checkpoint.weight_files import (
     read_json,
     take_from_others,
 )
-from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.registry import parse_config
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
-from kvbaton.rounding import cdiv
 
 TIKTOKEN_FILE = "tiktoken.model"
-# What turns text into tokens, by its path in the checkpoint. The Python files are parsed as data, and never run.
+# The files that turn text into tokens. The Python files are parsed as data, and never run.
 TEXT_FILES = (
     "tokenizer.json",
     TIKTOKEN_FILE,
@@ -36,32 +39,89 @@ TEXT_FILES = (
 )
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
-_FLOATS = ("F32", "BF16", "F16")
-_FP8 = "F8_E4M3"
-_FP4_PAIRS = ("I8", "U8")
-_E8M0 = "F8_E8M0"  # a power of two
-SCALE_SUFFIX = "_scale_inv"
+
+
+class CheckpointConfig(Protocol):
+    """What this package needs to know of a model's config. `ModelConfig` documents each member."""
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def num_hidden_layers(self) -> int: ...
+
+    @property
+    def n_routed_experts(self) -> int: ...
+
+    def without_mtp(self) -> Self: ...
+
+    def fingerprint_values(self) -> dict[str, Any]: ...
+
+
+Config_co = TypeVar("Config_co", bound=CheckpointConfig, covariant=True, default=Any)
+Config = TypeVar("Config", bound=CheckpointConfig)
+
+
+class ParseConfig(Protocol[Config_co]):
+    def __call__(self, raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> Config_co:
+        """Parses a `config.json`. The tensors' names tell whether the checkpoint has its optional layers."""
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Generic[Config_co]):
+    """A checkpoint whose headers agree with its config. None of its tensors has been read yet."""
+
     folder: Path
-    config: ModelConfig
-    headers: Headers | None  # a tensor that has none is seeded and random
+    config: Config_co
+    parse_config: ParseConfig[Config_co]  # made `config`, and will parse the config of any update
+    source: TensorSource  # a tensor that the source lacks is a dummy: random, and seeded by its name
+    formats: dict[str, WeightFormat]  # has each of `config.tensors`
     eos_token_ids: tuple[int, ...]
-    fp8_weights: frozenset[str]  # those that are e4m3, each with its scales beside it
-    fp4_weights: frozenset[str]  # those that are MXFP4, likewise
     file_notices: tuple[str, ...] = ()  # about weight files that were left out, or only partly read
     must_be_finite: bool = False  # an update with NaN or infinity is refused, so that it cannot replace good weights
 
+    @property
+    def headers(self) -> Headers:
+        return self.source.headers
+
+    @property
+    def fp8_weights(self) -> set[str]:
+        return {name for name, each in self.formats.items() if each is FP8}
+
+    @property
+    def fp4_weights(self) -> set[str]:
+        return {name for name, each in self.formats.items() if each is MXFP4}
+
+    def tensor_names(self, weight: str) -> list[str]:
+        """Returns the names of the tensors that store a weight: its values, and then any scales."""
+        return self.formats[weight].tensor_names(weight, self.headers)
+
+    def check_experts_stored_alike(self) -> None:
+        """Refuses expert parallelism if a layer's experts differ in format.
+
+        A stack of mixed formats is dequantized, so an expert's bits would depend on which others its rank has.
+        """
+        first_formats: dict[str, WeightFormat] = {}
+        for name, spec in self.config.tensors.items():
+            if spec.expert is None:
+                continue
+            prefix, _, module = name.removesuffix(".weight").rpartition(f".{spec.expert}.")
+            every_expert = f"{prefix}.*.{module}"
+            first_format = first_formats.setdefault(every_expert, self.formats[name])
+            if self.formats[name] is not first_format:
+                raise InputError(f"--dp-size must be 1, since only some of {every_expert} are quantized")
+
 
 def read_text_files(folder: Path) -> dict[str, bytes]:
-    """Those of `TEXT_FILES` that it has."""
+    """Returns the content of each of `TEXT_FILES` that the folder has."""
     return {name: (folder / name).read_bytes() for name in TEXT_FILES if (folder / name).exists()}
 
 
 def write_text_files(folder: Path, files: dict[str, bytes]) -> None:
-    """Other names are left out, since `files` may have come from another process."""
+    """Writes only names that are in `TEXT_FILES`, since `files` may have come from another process."""
     for name in files.keys() & TEXT_FILES:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(files[name])
@@ -81,12 +141,12 @@ def fetch_config(model: str) -> tuple[Path, dict[str, Any]]:
     return folder, read_json(folder / "config.json")
 
 
-def draft_weight_names(config: ModelConfig) -> set[str]:
+def draft_weight_names(config: CheckpointConfig) -> set[str]:
     """Returns the names of the MTP layer's tensors, without those of their scales."""
     return config.tensors.keys() - config.without_mtp().tensors.keys()
 
 
-def find_tensors(model: str, config: ModelConfig) -> tuple[Headers, tuple[str, ...]]:
+def find_tensors(model: str, config: CheckpointConfig) -> tuple[Headers, tuple[str, ...]]:
     """Returns the tensors that transformers would load, and notices about the folder's other weight files.
 
     Quantizers leave the MTP layer in a file that the index does not list, so that layer alone may come from any file.
@@ -94,75 +154,77 @@ def find_tensors(model: str, config: ModelConfig) -> tuple[Headers, tuple[str, .
     files = fetch_weight_files(model)
     headers = read_headers(files)
     lacking = draft_weight_names(config) - headers.keys()
-    scales = {scale for name in lacking for scale in _scale_spellings(name)}
+    scales = {scale for name in lacking for scale in scale_spellings(name)}
     draft_headers, notices = take_from_others(files, lacking | scales)
     return headers | draft_headers, tuple(notices)
 
 
-def _scale_spellings(weight: str) -> list[str]:
-    """Returns the names that DeepSeek-V3, compressed-tensors and DeepSeek-V4 give a weight's block scales."""
-    return [weight + SCALE_SUFFIX, f"{weight}_scale", f"{weight.removesuffix('weight')}scale"]
+def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict[str, WeightFormat]:
+    """Returns each tensor's format, and refuses a tensor that is missing or has the wrong shape.
+
+    Only a tensor's own header tells its format, because the skip lists in configs are unreliable.
+    """
+    checker = HeaderChecker(model, headers)
+    formats = {}
+    for name, spec in config.tensors.items():
+        formats[name] = _recognize_format(name, spec, headers)
+        formats[name].check(name, spec.shape, checker)
+    return formats
 
 
-def scale_name(weight: str, headers: Headers | None) -> str:
-    """Returns the name of the tensor that has a quantized weight's block scales."""
-    names = _scale_spellings(weight)
-    return next((name for name in names if headers and name in headers), names[0])
+def _recognize_format(name: str, spec: TensorSpec, headers: Headers) -> WeightFormat:
+    if spec.ids_below:
+        return IDS
+    for candidate in (spec.quantized_as, FP8):
+        if candidate.recognizes(name, spec.shape, headers):
+            return candidate
+    return FLOAT  # its check refuses any other dtype
 
 
-def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(cdiv(size, FP8_BLOCK) for size in shape)
-
-
-def check_headers(model: str, config: ModelConfig, headers: Headers) -> tuple[frozenset[str], frozenset[str]]:
-    """Returns the FP8 and the FP4 weights. Each tensor's own type says so: configs' skip lists are unreliable."""
-
-    def check(name: str, shape: tuple[int, ...], source: str, dtypes: tuple[str, ...]) -> None:
-        if name not in headers:
-            raise InputError(f"{model} lacks the tensor {name}")
-        if headers[name].shape != shape:
-            raise InputError(f"{model}: {name} is {list(headers[name].shape)}, but {source} {list(shape)}")
-        if headers[name].dtype not in dtypes:
-            raise InputError(f"{model}: {name} is stored as {headers[name].dtype}, which is not supported")
-
-    def check_scales(name: str, shape: tuple[int, ...], blocks: str, dtypes: tuple[str, ...]) -> None:
-        if scale_name(name, headers) not in headers:
-            raise InputError(f"{model} lacks the tensor with the scales of {name}, such as {name}{SCALE_SUFFIX}")
-        check(scale_name(name, headers), shape, f"blocks of {blocks} make it", dtypes)
-
-    fp8_weights, fp4_weights = set(), set()
-    for name, tensor in config.tensors.items():
-        shape, stored = tensor.shape, headers[name].dtype if name in headers else None
-        if tensor.ids_below:
-            check(name, shape, "its config says", ("I64", "I32"))
-        elif tensor.may_be_fp4 and stored in _FP4_PAIRS and shape[1] % FP4_BLOCK == 0:
-            check(name, (shape[0], shape[1] // 2), "its config and MXFP4 make it", _FP4_PAIRS)
-            check_scales(name, (shape[0], shape[1] // FP4_BLOCK), f"1 x {FP4_BLOCK}", (_E8M0,))
-            fp4_weights.add(name)
-        elif len(shape) == 2 and stored == _FP8:
-            check(name, shape, "its config says", (_FP8,))
-            check_scales(name, scale_shape(shape), f"{FP8_BLOCK} x {FP8_BLOCK}", (*_FLOATS, _E8M0))
-            fp8_weights.add(name)
+def dummy_formats(config: CheckpointConfig, usual_formats: Collection[WeightFormat] = ()) -> dict[str, WeightFormat]:
+    """Returns the formats that a checkpoint would have if its config named `usual_formats`."""
+    formats = {}
+    for name, spec in config.tensors.items():
+        if spec.ids_below:
+            formats[name] = IDS
+        elif spec.quantized_as is FLOAT or not usual_formats:
+            formats[name] = FLOAT
+        elif spec.quantized_as in usual_formats:
+            formats[name] = spec.quantized_as
         else:
-            check(name, shape, "its config says", _FLOATS)
-    return frozenset(fp8_weights), frozenset(fp4_weights)
+            formats[name] = FP8
+    return formats
 
 
-def open_checkpoint(model: str, dummy: bool = False) -> Checkpoint:
+def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool = False) -> Checkpoint[Config]:
+    """Opens a folder or a hub id, whose files it downloads. With `dummy`, only the config and text files are needed."""
     model = hub.pin(model)
     folder, raw = fetch_config(model)
+
+    @cache
+    def read_if_there(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
     try:  # before any weights are downloaded
         config = parse_config(raw)
-        is_fp8 = check_quantization(raw.get("quantization_config"))
-        read_if_there = cache(lambda name: read_json(folder / name) if (folder / name).exists() else {})
+        usual_formats = read_usual_formats(raw)
         eos_token_ids = read_eos_token_ids(read_if_there, config.vocab_size)
     except (ValueError, TypeError) as error:
         raise InputError(f"{model}: {error}") from None
+    headers: Headers = {}
+    notices: tuple[str, ...] = ()
     if dummy:
-        fp8_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp8 and tensor.usually_fp8)
-        is_fp4 = is_fp8 and (raw | raw["quantization_config"]).get("expert_dtype") == "fp4"
-        fp4_weights = frozenset(name for name, tensor in config.tensors.items() if is_fp4 and tensor.may_be_fp4)
-        return Checkpoint(folder, config, None, eos_token_ids, fp8_weights - fp4_weights, fp4_weights)
-    headers, notices = find_tensors(model, config)
-    config = parse_config(raw, headers.keys())
-    return Checkpoint(folder, config, headers, eos_token_ids, *check_headers(model, config, headers), notices)
+        formats = dummy_formats(config, usual_formats)
+    else:
+        headers, notices = find_tensors(model, config)
+        config = parse_config(raw, headers.keys())
+        formats = find_formats(model, config, headers)
+    return Checkpoint(
+        folder=folder,
+        config=config,
+        parse_config=parse_config,
+        source=SafetensorsFiles(headers),
+        formats=formats,
+        eos_token_ids=eos_token_ids,
+        file_notices=notices,
+    )

@@ -52,6 +52,7 @@ class HeaderChecker:
 class WeightFormat(ABC):
     """One way to store a weight. In every method, `shape` is the weight's shape according to the model's config."""
 
+    block_size = 0  # how many adjacent inputs share a scale, or 0 if the format is not quantized
     stays_with_int8 = False  # whether the format is smaller than int8, so that `--quantization int8` leaves it alone
 
     @abstractmethod
@@ -90,6 +91,8 @@ class PlainFormat(WeightFormat):
 class Fp8Format(WeightFormat):
     """A matrix of e4m3 values, with one scale for each block of 128 x 128."""
 
+    block_size = FP8_BLOCK
+
     def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
         return len(shape) == 2 and _dtype_of(name, headers) == _E4M3
 
@@ -109,6 +112,7 @@ class Fp8Format(WeightFormat):
 class Mxfp4Format(WeightFormat):
     """A matrix with two 4-bit floats in each byte, and a power of two as the scale of each 32 inputs."""
 
+    block_size = FP4_BLOCK
     stays_with_int8 = True
 
     def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:

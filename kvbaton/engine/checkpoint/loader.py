@@ -1,83 +1,37 @@
-"""Reads this rank's share of a checkpoint a tensor at a time, packs it for a backend, and digests what it read."""
+"""Reads this rank's share of a checkpoint one tensor at a time, and packs it for a backend."""
 
-import math
-import zlib
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from kvbaton.engine.cache.keys import digest
-from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX, Checkpoint, scale_name, scale_shape
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
+from kvbaton.engine.checkpoint.digests import weights_digest as weights_digest
+from kvbaton.engine.checkpoint.format_readers import dequantize
+from kvbaton.engine.checkpoint.format_readers import dummy_tensor as dummy_tensor
+from kvbaton.engine.checkpoint.reader import WeightReader
+from kvbaton.engine.checkpoint.reader import dummy_stored_tensor as dummy_stored_tensor
+from kvbaton.engine.checkpoint.tensor_source import Region as Region
 from kvbaton.engine.distributed.experts import DealtExperts
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.engine.models.layers.mlp import ExpertStack
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Matrix, Ops
-from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_int8
-from kvbaton.refusals import InputError
-from kvbaton.rounding import cdiv
-
-Region = tuple[slice, ...]  # rows, then columns; a dimension that is left out is whole
-_DUMMY_FP8_SCALE = 2.0**-8
-_REOPEN_BYTES = 16 << 20  # opening a file parses its whole header, but what is read stays resident until it is closed
+from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
+from kvbaton.kernels.quantization import quantize_int8
 
 
-def dummy_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
-    """Seeded by its name, so every worker makes the same one."""
-    if len(shape) == 1:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    return ((torch.rand(shape, generator=generator) - 0.5) * (12 / shape[1]) ** 0.5).bfloat16()
-
-
-def dummy_stored_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
-    """Any tensor of a checkpoint that has only a config, scales too, in the form that such a checkpoint stores it."""
-    weight = name.removesuffix(SCALE_SUFFIX)
-    spec, generator = checkpoint.config.tensors[weight], torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    if spec.ids_below:  # consecutive in each row, so that they differ
-        firsts = torch.randint(spec.ids_below, (spec.shape[0], 1), generator=generator, device="cpu")
-        return (firsts + torch.arange(spec.shape[1], device="cpu")) % spec.ids_below
-    if weight in checkpoint.fp4_weights:
-        outputs, inputs = spec.shape
-        if name == weight:
-            return torch.randint(256, (outputs, inputs // 2), generator=generator, dtype=FP4_PAIR)
-        exponent = 127 - round(math.log2(3 * inputs**0.5))  # random codes have a deviation of about 3
-        return torch.full((outputs, inputs // FP4_BLOCK), exponent, dtype=torch.uint8)
-    if name != weight:
-        return torch.full(scale_shape(spec.shape), _DUMMY_FP8_SCALE)
-    tensor = dummy_tensor(name, spec.shape)
-    return (tensor / _DUMMY_FP8_SCALE).to(FP8) if name in checkpoint.fp8_weights else tensor
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    """Neither 8-bit float has an infinity, and their NaN has every bit set, apart from a sign."""
-    if not tensor.is_floating_point() or not tensor.numel():
-        return True
-    if tensor.itemsize == 1:
-        nan = 0x7F if tensor.dtype == FP8 else 0xFF
-        return int((tensor.view(torch.uint8) & nan).max()) != nan
-    return all(math.isfinite(extreme) for extreme in tensor.aminmax())  # a NaN makes both of them NaN
-
-
-def weights_digest(read_digests: list[int]) -> str:
-    """Of all that any rank has read, so it is the same for any number of ranks."""
-    return digest(repr(sorted(set(read_digests))).encode(), size=8).hex()
-
-
-class WeightLoader:
-    """A family calls `linear`, `experts` and `float32` for what it needs, by the checkpoint's names.
+class WeightLoader(WeightReader):
+    """Gives a model family the weights that it asks for, by the checkpoint's names, on the backend's device.
 
     The weights' digest covers the name, region and bytes of each read. So a released family must go on reading the
-    same regions, in any order and any number of times, or its stored pages are orphaned.
+    same regions, in any order and any number of times, or its stored pages are no longer found. Each tensor's `Split`
+    must say which regions those are.
     """
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint[CheckpointConfig],
         ops: Ops,
         dtype: str,
         quantization: str | None,
@@ -85,148 +39,127 @@ class WeightLoader:
         stage: Stage | None = None,
         data_parallel: Axis | None = None,
     ) -> None:
-        """Without the last two, it loads every layer and deals out no experts."""
+        """By default there is one pipeline stage, and one data-parallel group."""
+        super().__init__(checkpoint)
         self.ops = ops
+        self.dtype: torch.dtype = getattr(torch, dtype)
         self.group = group
         self.stage = stage or Stage(range(checkpoint.config.num_hidden_layers), is_last=True)
-        self._data_parallel = data_parallel or Axis()
-        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.data_parallel = data_parallel or Axis()
         self._int8 = quantization == "int8"
-        self._checkpoint = checkpoint
-        self._headers = checkpoint.headers
-        self._shapes = checkpoint.config.tensor_shapes
-        self._fp8_weights = checkpoint.fp8_weights
-        self._fp4_weights = checkpoint.fp4_weights
-        self._open = lru_cache(1)(lambda file: safe_open(file, "pt"))
-        self._bytes_since_open = 0
-        self.read_digests: list[int] = []
+        if self.data_parallel.size > 1:
+            checkpoint.check_experts_stored_alike()
 
     def linear(self, *modules: str, outputs: Shard = WHOLE, inputs: Shard = WHOLE) -> Matrix:
-        """One matrix for modules that take the same input; their outputs come side by side."""
+        """Returns one matrix for modules that take the same input. Their outputs come side by side."""
         bias = None
-        if any(f"{module}.bias" in self._shapes for module in modules):
+        if any(f"{module}.bias" in self._specs for module in modules):
             bias = torch.cat([self._bias(module, outputs) for module in modules])
-        if inputs.number > 0:  # such shards' outputs are added up, and the bias must count once
+        if inputs.number > 0:  # the outputs of such shards are added up, and the bias must count once
             bias = None
-        return self._pack_stack([modules], bias, outputs, inputs)
+        return self._pack_stack(list(modules), num_matrices=1, bias=bias, outputs=outputs, inputs=inputs)
 
     def grouped(self, module: str, num_groups: int, outputs: Shard) -> Matrix:
-        """A stack of matrices that the checkpoint has as one, with their outputs one after another."""
-        return self._pack_stack([(module,)], None, outputs, WHOLE, num_groups)
+        """Returns a stack of matrices that the checkpoint has as one, with their outputs one after another."""
+        return self._pack_stack([module], num_matrices=num_groups, outputs=outputs)
 
     def experts(self, prefix: str, experts: slice, *modules: str) -> Matrix:
-        """A stack with such a matrix for each of those experts."""
+        """Returns a stack that has, for each of these experts, the matrix that `linear` would make of its modules."""
         numbers = range(experts.start, experts.stop)
-        stack = [tuple(f"{prefix}.{number}.{module}" for module in modules) for number in numbers]
-        names = [f"{module}.weight" for joined in stack for module in joined]
-        if self._data_parallel.size > 1:
-            self._check_stored_alike(prefix, modules)
-        if not self._fp4_weights.issuperset(names):
-            return self._pack_stack(stack, None, WHOLE, WHOLE)
-        parts = zip(*map(self._read_fp4, names), strict=True)
-        pairs, scales = (torch.cat(tensors).unflatten(0, (len(numbers), -1)) for tensors in parts)
-        return self.ops.pack(pairs, None, scales)
+        all_modules = [f"{prefix}.{number}.{module}" for number in numbers for module in modules]
+        return self._pack_stack(all_modules, num_matrices=len(numbers))
 
     def deal_experts(self, load: Callable[[slice], ExpertStack], width: int) -> DealtExperts | None:
-        """One layer's. None if there are no other groups to deal them to."""
-        if self._data_parallel.size == 1:
+        if self.data_parallel.size == 1:
             return None
         ranks = self.group.ranks
         experts = Shard(ranks.rank, ranks.size).part_of(self._checkpoint.config.n_routed_experts)
-        return DealtExperts(self.ops, self._data_parallel, experts, width, load)
+        return DealtExperts(self.ops, self.data_parallel, experts, width, load)
 
     def ids(self, name: str) -> Tensor:
-        """As int32. Kernels index by them unchecked, so they are checked here."""
-        ids, limit = self.read_raw(name), self._checkpoint.config.tensors[name].ids_below
-        if ids.min() < 0 or ids.max() >= limit:
-            raise InputError(f"{name} has a value outside 0 to {limit - 1}")
-        return ids.to(self.ops.device, torch.int32, copy=True)
+        """Returns a table of ids as int32."""
+        return self.read(name).to(torch.int32, copy=True)
 
     def float32(self, name: str) -> Tensor:
         return self.read(name).to(torch.float32, copy=True)
 
+    def read(self, name: str, region: Region = ()) -> Tensor:
+        """Returns a region of a weight, dequantized. The result may map the file, so keep only copies of it."""
+        device = self.ops.device
+        stored = self.read_stored(name, region)
+        if not isinstance(stored, QuantizedWeight):
+            return stored.to(device)
+        on_device = stored._replace(values=stored.values.to(device), scales=stored.scales.to(device))
+        first_column = region[1].start if len(region) > 1 else 0
+        return dequantize(on_device, first_column)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None, force_int8: bool = False) -> Matrix:
+        """Packs an unquantized weight in `--dtype`, or as `--quantization` says."""
         if self._int8 or force_int8:
-            rounded, scale = quantize_int8(weight)
-            return self.ops.pack(rounded, bias, scale)
+            values, scales = quantize_int8(weight)
+            return self.ops.pack(QuantizedWeight(Quantization.INT8, values, scales), bias)
         return self.ops.pack(weight.to(self.dtype), bias)
 
-    def read(self, name: str, region: Region = ()) -> Tensor:
-        """On the device, and widened if it is quantized. It may map the file, so keep only copies of it."""
-        if name in self._fp4_weights:
-            return dequantize_fp4(*self._read_fp4(name))[region]
-        tensor = self.read_raw(name, region).to(self.ops.device)
-        if name not in self._fp8_weights:
-            return tensor
-        first_column = region[1].start if len(region) > 1 else 0
-        first_block, offset_in_block = divmod(first_column, FP8_BLOCK)
-        from_block_edge = torch.nn.functional.pad(tensor.float(), (offset_in_block, 0))
-        return dequantize_fp8(from_block_edge, self._row_scales(name, region)[:, first_block:])[:, offset_in_block:]
-
-    def read_raw(self, name: str, region: Region = ()) -> Tensor:
-        """As the checkpoint has it."""
-        if self._bytes_since_open > _REOPEN_BYTES:
-            self._open.cache_clear()
-            self._bytes_since_open = 0
-        if self._headers is None or name not in self._headers:
-            tensor = self._dummy(name)[region].contiguous()
-        else:
-            tensor = self._open(self._headers[name].file).get_slice(name)[region or slice(None)].contiguous()
-            self._bytes_since_open += tensor.nbytes
-            if self._checkpoint.must_be_finite and not _is_finite(tensor):
-                raise InputError(f"{name} has NaN or infinity in it")
-        bounds = [(part.start, part.stop) for part in region]
-        checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
-        read_digest = digest(repr((name, bounds, checksum)).encode(), size=8)
-        self.read_digests.append(int.from_bytes(read_digest, "little", signed=True))
-        return tensor
-
-    def _check_stored_alike(self, prefix: str, modules: tuple[str, ...]) -> None:
-        """A stack of mixed types is widened, so such experts' bits would depend on how they are dealt."""
-        numbers = range(self._checkpoint.config.n_routed_experts)
-        for module in modules:
-            names = (f"{prefix}.{number}.{module}.weight" for number in numbers)
-            if len({(name in self._fp8_weights, name in self._fp4_weights) for name in names}) > 1:
-                raise InputError(f"--dp-size must be 1, since only some of {prefix}.*.{module} are quantized")
-
-    def _dummy(self, name: str) -> Tensor:
-        return dummy_stored_tensor(self._checkpoint, name)
-
-    def _read_fp4(self, name: str) -> tuple[Tensor, Tensor]:
-        pairs, scales = self.read_raw(name), self.read_raw(scale_name(name, self._headers))
-        return pairs.view(FP4_PAIR).to(self.ops.device), scales.view(torch.uint8).to(self.ops.device)
-
     def _bias(self, module: str, outputs: Shard) -> Tensor:
-        """Zeros for a module that has none."""
-        if f"{module}.bias" in self._shapes:
+        """Returns zeros for a module that has no bias."""
+        if f"{module}.bias" in self._specs:
             bias = self.float32(f"{module}.bias")
         else:
-            bias = torch.zeros(self._shapes[f"{module}.weight"][0], device=self.ops.device)
+            num_outputs = self._specs[f"{module}.weight"].shape[0]
+            bias = torch.zeros(num_outputs, device=self.ops.device)
         return bias[outputs.part_of(len(bias))]
 
-    def _row_scales(self, name: str, region: Region) -> Tensor:
-        """`[rows, blocks]`. With scales of its own for each row, a matrix can be joined or cut at any row."""
-        block_scales = self.read_raw(scale_name(name, self._headers)).to(self.ops.device, torch.float32)
-        num_rows = self._shapes[name][0]
-        return block_scales.repeat_interleave(FP8_BLOCK, 0)[:num_rows][region[:1]]
-
     def _pack_stack(
-        self, stack: list[tuple[str, ...]], bias: Tensor | None, outputs: Shard, inputs: Shard, num_groups: int = 1
+        self,
+        modules: list[str],
+        num_matrices: int,
+        bias: Tensor | None = None,
+        outputs: Shard = WHOLE,
+        inputs: Shard = WHOLE,
     ) -> Matrix:
-        """Each matrix of the stack is several modules' weights, joined by their outputs, or one of their groups."""
-        names = [f"{module}.weight" for modules in stack for module in modules]
-        columns = inputs.part_of(self._shapes[names[0]][1])
-        num_columns = columns.stop - columns.start
-        regions = {name: (outputs.part_of(self._shapes[name][0]), columns) for name in names}
-        shape = (len(stack) * num_groups, -1, num_columns)
-        stays_fp8 = not self._int8 and self._fp8_weights.issuperset(names) and columns.start % FP8_BLOCK == 0
-        if not stays_fp8:
-            return self.pack(torch.cat([self.read(name, regions[name]) for name in names]).view(shape), bias)
+        """Joins the modules' weights by their outputs, and cuts the result into a stack of equal matrices."""
+        names = [f"{module}.weight" for module in modules]
+        columns = inputs.part_of(self._specs[names[0]].shape[1])
+        rows = {name: outputs.part_of(self._specs[name].shape[0]) for name in names}
+        stack_shape = (num_matrices, -1)
+        if not self._stays_quantized(names, columns.start):
+            weight = torch.cat([self.read(name, (rows[name], columns)) for name in names])
+            return self.pack(weight.unflatten(0, stack_shape), bias)
 
-        heights = [rows.stop - rows.start for rows, _ in regions.values()]
-        weight = torch.empty(sum(heights), num_columns, dtype=FP8, device=self.ops.device)
-        for name, part in zip(names, weight.split(heights), strict=True):
-            part.copy_(self.read_raw(name, regions[name]))
-        blocks = slice(columns.start // FP8_BLOCK, cdiv(columns.stop, FP8_BLOCK))
-        scales = torch.cat([self._row_scales(name, regions[name])[:, blocks] for name in names])
-        return self.ops.pack(weight.view(shape), bias, scales.unflatten(0, shape[:2]))
+        parts = (self._read_quantized(name, (rows[name], columns)) for name in names)
+        num_rows = sum(part.stop - part.start for part in rows.values())
+        joined = _join_rows(parts, num_rows, self.ops.device)
+        values = joined.values.unflatten(0, stack_shape)
+        scales = joined.scales.unflatten(0, stack_shape)
+        return self.ops.pack(QuantizedWeight(joined.quantization, values, scales), bias)
+
+    def _stays_quantized(self, names: list[str], first_column: int) -> bool:
+        """Tells whether these weights, from that column on, can be packed together as they are stored."""
+        weight_format, *other_formats = {self._checkpoint.formats[name] for name in names}
+        if other_formats or not weight_format.block_size:
+            return False
+        if self._int8 and not weight_format.stays_with_int8:
+            return False
+        return first_column % weight_format.block_size == 0
+
+    def _read_quantized(self, name: str, region: Region) -> QuantizedWeight:
+        stored = self.read_stored(name, region)
+        assert isinstance(stored, QuantizedWeight)
+        return stored
+
+
+def _join_rows(parts: Iterator[QuantizedWeight], num_rows: int, device: torch.device) -> QuantizedWeight:
+    """Copies each part before it asks for the next, because a part keeps its file's mapped pages resident."""
+    joined = None
+    start = 0
+    for part in parts:
+        if joined is None:
+            values = part.values.new_empty(num_rows, part.values.shape[1], device=device)
+            scales = part.scales.new_empty(num_rows, part.scales.shape[1], device=device)
+            joined = QuantizedWeight(part.quantization, values, scales)
+        stop = start + len(part.values)
+        joined.values[start:stop] = part.values
+        joined.scales[start:stop] = part.scales
+        start = stop
+    assert joined is not None
+    return joined

@@ -1,7 +1,11 @@
-"""Tells from a checkpoint's configs how its weights are quantized, and refuses the schemes that cannot be served."""
+"""Reads which quantization scheme a checkpoint's configs name, and refuses the schemes that cannot be served.
+
+This happens before any weights are downloaded. The format of each real tensor is told by its header, in `formats.py`.
+"""
 
 from typing import Any
 
+from kvbaton.engine.checkpoint.formats import FP8, MXFP4, WeightFormat
 from kvbaton.engine.checkpoint.hub_config import require_values
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.refusals import InputError
@@ -17,10 +21,17 @@ _COMPRESSED_WEIGHTS = {
 }
 
 
-def check_quantization(settings: Any) -> bool:
-    """Whether the checkpoint is FP8. Refuses any other scheme, by the key that tells it."""
+def read_usual_formats(raw: dict[str, Any]) -> list[WeightFormat]:
+    """Returns the quantized formats that a `config.json` names. Refuses any other scheme, by the key that tells it."""
+    settings = raw.get("quantization_config")
     if not settings:
-        return False
+        return []
+    _check_quantization(settings)
+    expert_dtype = settings.get("expert_dtype", raw.get("expert_dtype"))
+    return [FP8, MXFP4] if expert_dtype == "fp4" else [FP8]
+
+
+def _check_quantization(settings: Any) -> None:
     try:
         _check_modelopt_keys(settings)
         method = settings.get("quant_method")
@@ -34,7 +45,6 @@ def check_quantization(settings: Any) -> bool:
         raise InputError("quantization_config is malformed: it and its groups must be objects") from None
     except ValueError as error:
         raise InputError(f"quantization_config: {error}") from None
-    return True
 
 
 def check_modelopt_file(model: str, content: dict[str, Any]) -> None:
@@ -49,17 +59,22 @@ def check_modelopt_file(model: str, content: dict[str, Any]) -> None:
 
 
 def _check_modelopt_keys(settings: dict[str, Any]) -> None:
-    """ModelOpt names a scheme for the whole model, for the experts or for each layer, and may leave `fp8` beside it."""
-    for group in (settings, *(settings.get("quantized_layers") or {}).values()):
+    """Checks the scheme that ModelOpt names for the whole model, for the experts or for each layer.
+
+    Such a config may still have `quant_method: fp8`, whatever its scheme is.
+    """
+    layers = settings.get("quantized_layers") or {}
+    for scope in (settings, *layers.values()):
         for key in ("quant_algo", "moe_quant_algo"):
-            if group.get(key) not in (None, "FP8_BLOCK_SCALES", "MIXED_PRECISION"):
-                raise InputError(f"{key} is {group[key]!r}, which is not supported; use the FP8 or bfloat16 checkpoint")
+            if scope.get(key) not in (None, "FP8_BLOCK_SCALES", "MIXED_PRECISION"):
+                raise InputError(f"{key} is {scope[key]!r}, which is not supported; use the FP8 or bfloat16 checkpoint")
 
 
 def _check_fp8(settings: dict[str, Any]) -> None:
-    """In vLLM's format, which always has `activation_scheme`, no block size means one scale for each tensor.
+    """Refuses FP8 whose scales are not for blocks of 128 x 128.
 
-    Only transformers reads a config that has neither key, and it assumes our blocks.
+    In vLLM's format, which always has `activation_scheme`, no block size means one scale for each tensor. Only
+    transformers reads a config that has neither key, and it assumes blocks of 128 x 128.
     """
     if "activation_scheme" in settings and settings.get("weight_block_size") is None:
         raise InputError(

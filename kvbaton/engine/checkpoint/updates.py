@@ -1,6 +1,6 @@
-"""A checkpoint that brings new weights for the model that is being served. Imports no torch.
+"""Opens and copies a checkpoint that brings new weights for the served model. Imports no torch.
 
-Only its tensors are taken. The config, the tokenizer and the types in memory stay the served model's.
+Only an update's tensors are taken. The config, the tokenizer and the dtypes in memory stay the served model's.
 """
 
 import shutil
@@ -13,70 +13,71 @@ from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import (
     TEXT_FILES,
     Checkpoint,
-    check_headers,
+    CheckpointConfig,
+    Config,
     draft_weight_names,
+    dummy_formats,
     fetch_config,
+    find_formats,
     find_tensors,
-    scale_name,
 )
-from kvbaton.engine.checkpoint.quantization_config import check_quantization
+from kvbaton.engine.checkpoint.formats import scale_name
+from kvbaton.engine.checkpoint.quantization_config import read_usual_formats
 from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles
 from kvbaton.engine.checkpoint.weight_files import Headers, fetch_weight_files
-from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.registry import parse_config
 from kvbaton.paths import require_disk_space
 from kvbaton.refusals import InputError
 
-_MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only we read
+_MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only kvbaton reads
 
 
-def _check_same_model(served: ModelConfig, path: str) -> None:
+def _check_same_model(served: Checkpoint[CheckpointConfig], path: str) -> None:
     _, raw = fetch_config(path)
     try:
-        check_quantization(raw.get("quantization_config"))
-        theirs = parse_config(raw).without_mtp().fingerprint_values()
+        read_usual_formats(raw)  # for its refusals
+        theirs = served.parse_config(raw).without_mtp().fingerprint_values()
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: {error}") from None
-    ours = served.without_mtp().fingerprint_values()
+    ours = served.config.without_mtp().fingerprint_values()
     for key in ours | theirs:
         if key not in _MAY_DIFFER and ours.get(key) != theirs.get(key):
             raise InputError(f"{path} has {key} {theirs.get(key)!r}, and the served model has {ours.get(key)!r}")
 
 
-def draft_tensors(config: ModelConfig, headers: Headers) -> Headers:
+def draft_tensors(config: CheckpointConfig, headers: Headers) -> Headers:
     """Returns the MTP layer's tensors, with their scales."""
-    names = draft_weight_names(config)
-    return {name: headers[name] for name in headers.keys() & {*names, *(scale_name(name, headers) for name in names)}}
+    weights = draft_weight_names(config)
+    scales = {scale_name(weight, headers) for weight in weights}
+    return {name: headers[name] for name in headers.keys() & (weights | scales)}
 
 
-def _old_draft_tensors(folder: str, config: ModelConfig) -> Headers:
+def _old_draft_tensors(folder: str, config: CheckpointConfig) -> Headers:
     headers, _ = find_tensors(folder, config)
     if not headers.keys() >= draft_weight_names(config):
         raise InputError(f"the new weights have no MTP layer, and {folder} has lost the old (see --weight-copy-dir)")
     return draft_tensors(config, headers)
 
 
-def open_update(served: Checkpoint, source: WeightSource) -> tuple[Checkpoint, WeightSource]:
+def open_update(served: Checkpoint[Config], source: WeightSource) -> tuple[Checkpoint[Config], WeightSource]:
     """Checks an update from its headers alone.
 
     It also returns the source with a hub id pinned, and with the `draft_path` that later updates should fall back on.
     """
     config = served.config
     source = source._replace(path=hub.pin(source.path))
-    _check_same_model(config, source.path)
+    _check_same_model(served, source.path)
     headers, notices = find_tensors(source.path, config)
     if draft_tensors(config, headers):
         source = source._replace(draft_path=source.path)
-    elif served.headers is None and source.draft_path is None:  # its draft tensors were random, and stay so
+    elif not served.headers and source.draft_path is None:  # the MTP layer had dummy weights, and keeps dummy ones
         config = config.without_mtp()
-    elif config.has_mtp:
+    elif draft_weight_names(config):
         headers |= _old_draft_tensors(source.draft_path or str(served.folder), config)
-    fp8_weights, fp4_weights = check_headers(source.path, config, headers)
     checkpoint = replace(
         served,
-        headers=headers,
-        fp8_weights=fp8_weights,
-        fp4_weights=fp4_weights,
+        source=SafetensorsFiles(headers),
+        formats=dummy_formats(served.config) | find_formats(source.path, config, headers),
         file_notices=notices,
         must_be_finite=True,
     )
@@ -92,8 +93,10 @@ def copy_checkpoint(model: str, target: Path) -> None:
     folder, _ = fetch_config(model)
     weights = fetch_weight_files(model)
     candidates = [folder / name for name in ("config.json", *TEXT_FILES)]
-    candidates += [weights.index_file, *weights.chosen] if weights.index_file else weights.chosen
-    files = [file for file in candidates + weights.others if file.is_file()]
+    if weights.index_file:
+        candidates.append(weights.index_file)
+    candidates += weights.chosen + weights.others
+    files = [file for file in candidates if file.is_file()]
     partial = target.with_name(".partial")
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(target.with_name(".lock"), mode=0o600):

@@ -151,13 +151,13 @@ def test_every_file_that_names_an_eos_counts(tmp_path, files, expected):
     path = tiny.write_checkpoint(tmp_path, "small")
     for name, changes in files.items():
         tiny.edit_config(path, f"{name}.json", **changes)
-    assert open_checkpoint(path).eos_token_ids == expected
+    assert open_checkpoint(path, parse_config).eos_token_ids == expected
 
 
 def test_an_eos_that_is_no_id_is_refused(tmp_path):
     path = tiny.edit_config(tiny.write_checkpoint(tmp_path, "small"), "generation_config.json", eos_token_id="</s>")
     with pytest.raises(ValueError, match=r"eos_token_id in generation_config\.json is '</s>'"):
-        open_checkpoint(path)
+        open_checkpoint(path, parse_config)
 
 
 def test_an_answer_stops_at_the_tokenizers_eos_with_or_without_a_grammar(deploy, tmp_path):
@@ -193,7 +193,7 @@ def test_an_mtp_layer_beside_the_index_is_loaded_and_the_index_wins(mtp_apart, c
 def test_two_such_files_are_refused_and_none_is_logged(mtp_apart, caplog):
     shutil.copy(mtp_apart / "mtp.safetensors", mtp_apart / "mtp-old.safetensors")
     with pytest.raises(ValueError, match=r"is in both .*mtp-old\.safetensors and .*mtp\.safetensors"):
-        open_checkpoint(str(mtp_apart))
+        open_checkpoint(str(mtp_apart), parse_config)
     for file in mtp_apart.glob("mtp*"):
         file.unlink()
     assert not any(answer_of(mtp_apart)[1])
@@ -222,4 +222,4 @@ def test_each_missing_or_misshapen_tensor_is_refused_by_name(checkpoints, tmp_pa
         ):
             save_file(damaged, tmp_path / "model.safetensors")
             with pytest.raises(ValueError, match=message):
-                open_checkpoint(str(tmp_path))
+                open_checkpoint(str(tmp_path), parse_config)

@@ -9,6 +9,7 @@ import pytest
 
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.updates import copy_checkpoint
+from kvbaton.engine.models.registry import parse_config
 from tests.support import tiny
 from tests.support.resources import leave_disk_space
 
@@ -54,4 +55,4 @@ def test_a_checkpoint_for_dummy_weights_can_be_copied(tmp_path):
     for shard in (tmp_path / "model").glob("*.safetensors"):
         shard.unlink()
     copy_checkpoint(str(tmp_path / "model"), tmp_path / "copies" / "first")
-    assert open_checkpoint(str(tmp_path / "copies" / "first"), dummy=True).config.num_hidden_layers == 1
+    assert open_checkpoint(str(tmp_path / "copies" / "first"), parse_config, dummy=True).config.num_hidden_layers == 1

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
@@ -116,7 +117,7 @@ def test_compressed_tensors_block_scales_are_read_under_their_own_name(twins, tm
 def test_other_schemes_are_refused_by_name_before_any_weight_is_read(tmp_path, settings, message):
     path = tiny.edit_config(tmp_path, **tiny.BASE | tiny.VARIANTS["deepseek"], quantization_config=settings)
     with pytest.raises(ValueError, match=f"quantization_config.*{message}"):
-        open_checkpoint(path)
+        open_checkpoint(path, parse_config)
 
 
 def test_dummy_weights_follow_the_quantization_config(tmp_path):

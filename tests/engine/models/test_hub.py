@@ -11,6 +11,7 @@ from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download, pin_revisions
 from tests.support import tiny
@@ -40,8 +41,8 @@ def has_weights_of(checkpoint, folder):
 def test_the_weights_are_of_the_configs_commit_though_main_moves_between_them(hub, versions):
     hub.push(MODEL, versions[0])
     hub.after_download = lambda name: hub.push(MODEL, versions[1])
-    assert has_weights_of(open_checkpoint(MODEL), versions[0])
-    assert has_weights_of(open_checkpoint(MODEL), versions[1])
+    assert has_weights_of(open_checkpoint(MODEL, parse_config), versions[0])
+    assert has_weights_of(open_checkpoint(MODEL, parse_config), versions[1])
 
 
 def test_a_revision_may_be_a_branch_or_a_commit_and_needs_a_hub_id(hub, versions):
@@ -70,7 +71,7 @@ def test_pinned_options_keep_the_model_and_its_draft_model_where_they_were(hub, 
 
 
 def test_a_worker_that_catches_up_gets_the_commit_that_the_update_found(hub, versions):
-    served = open_checkpoint(versions[0])
+    served = open_checkpoint(versions[0], parse_config)
     hub.push(MODEL, versions[1])
     _, source = open_update(served, WeightSource(MODEL))
     hub.push(MODEL, versions[0])
@@ -81,21 +82,21 @@ def test_no_subfolders_weights_are_fetched_unless_the_index_names_them(hub, vers
     folder = Path(versions[0])
     shutil.copytree(versions[1], folder / "checkpoint-500")
     hub.push(MODEL, folder)
-    open_checkpoint(MODEL)
+    open_checkpoint(MODEL, parse_config)
     assert hub.weight_downloads == ["model.safetensors"]
 
     (folder / "model.safetensors").unlink()
     index = {"weight_map": {"model.norm.weight": "checkpoint-500/model.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     hub.push(MODEL, folder)
-    assert has_weights_of(open_checkpoint(MODEL), versions[1])
+    assert has_weights_of(open_checkpoint(MODEL, parse_config), versions[1])
 
 
 @pytest.mark.parametrize("keeps_listings", [True, False])
 def test_a_cached_model_opens_offline(hub, versions, monkeypatch, tmp_path, keeps_listings):
     """Older clients cached the files without a listing of their commit."""
     hub.push(MODEL, versions[0])
-    open_checkpoint(MODEL)
+    open_checkpoint(MODEL, parse_config)
     if not keeps_listings:
         (tmp_path / "cache").rename(tmp_path / "old cache")  # the client also remembers listings by their path
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "old cache"))
@@ -103,7 +104,7 @@ def test_a_cached_model_opens_offline(hub, versions, monkeypatch, tmp_path, keep
             shutil.rmtree(listings)
     hub.push(MODEL, versions[1])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert has_weights_of(open_checkpoint(MODEL), versions[0])
+    assert has_weights_of(open_checkpoint(MODEL, parse_config), versions[0])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_cached_model_opens_offline(hub, versions, monkeypatch, tmp_path, keep
 def test_what_a_second_config_shows_is_refused_before_any_weight_is_fetched(hub, versions, file, content, message):
     hub.push(MODEL, tiny.edit_config(versions[0], file, **content))
     with pytest.raises(ValueError, match=message):
-        open_checkpoint(MODEL)
+        open_checkpoint(MODEL, parse_config)
     assert hub.weight_downloads == []
 
 
@@ -125,12 +126,12 @@ def test_a_download_that_the_disk_cannot_hold_is_not_begun(hub, versions, monkey
     size = Path(versions[0], "model.safetensors").stat().st_size
     leave_disk_space(monkeypatch, size - 1)
     with pytest.raises(ValueError, match=r"downloading someone/model needs .* MB of disk space.*HF_HUB_CACHE"):
-        open_checkpoint(MODEL)
+        open_checkpoint(MODEL, parse_config)
     assert hub.weight_downloads == []
     leave_disk_space(monkeypatch, size)
-    open_checkpoint(MODEL)
+    open_checkpoint(MODEL, parse_config)
     leave_disk_space(monkeypatch, 0)  # what is cached needs no more room
-    assert has_weights_of(open_checkpoint(MODEL), versions[0])
+    assert has_weights_of(open_checkpoint(MODEL, parse_config), versions[0])
 
 
 def test_weights_that_do_not_fit_are_refused_before_the_download(hub, versions, monkeypatch):

@@ -10,6 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.cache.pool import ModelFields
 from kvbaton.engine.checkpoint.loader import WeightLoader
+from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.models.registry import parse_config
@@ -49,7 +50,7 @@ PUBLISHED = {
 class MetaOps(ReferenceOps):
     device = torch.device("meta")
 
-    def pack(self, weight, bias=None, scale=None):
+    def pack(self, weight, bias=None):
         return weight
 
 
@@ -58,16 +59,18 @@ class MetaLoader(WeightLoader):
         super().__init__(*arguments)
         self.names = set()
 
-    def _pack_stack(self, stack, bias, outputs, inputs):
+    def experts(self, prefix, experts, *modules):
         """Tens of thousands of experts would take minutes one by one, so only each stack's first is really packed."""
-        self.names |= {f"{module}.weight" for modules in stack for module in modules}
-        return super()._pack_stack(stack[:1], bias, outputs, inputs)
+        numbers = range(experts.start, experts.stop)
+        self.names |= {f"{prefix}.{number}.{module}.weight" for number in numbers for module in modules}
+        return super().experts(prefix, slice(experts.start, experts.start + 1), *modules)
 
     def read_raw(self, name, region=()):
         self.names.add(name)
         with torch.device("meta"):
-            is_scale = name not in self._shapes
-            return (self._dummy(name) if is_scale else torch.empty(self._shapes[name]))[region]
+            is_scale = name not in self._specs
+            tensor = dummy_stored_tensor(self._checkpoint, name) if is_scale else torch.empty(self._specs[name].shape)
+        return tensor[region]
 
 
 @pytest.fixture(params=PUBLISHED)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
@@ -67,33 +68,33 @@ def test_of_two_whole_copies_transformers_choice_is_loaded_and_the_other_is_logg
 def test_a_stale_file_supplies_no_tensor_but_the_mtp_layers(tmp_path):
     tiny.write_checkpoint(tmp_path, "deepseek", shards=2)
     tiny.save_as_a_trainer(tmp_path, seed=1)
-    checkpoint = open_checkpoint(str(tmp_path))
+    checkpoint = open_checkpoint(str(tmp_path), parse_config)
     from_shards = {name for name, header in checkpoint.headers.items() if header.file.name != "model.safetensors"}
     assert from_shards == {name for name in checkpoint.config.tensors if name.startswith("model.layers.3.")} != set()
 
     tensors = load_file(tmp_path / "model.safetensors")
     save_file({name: tensors[name] for name in tensors.keys() - {NORM}}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=f"lacks the tensor {NORM}"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(str(tmp_path), parse_config)
 
 
 @pytest.mark.parametrize("has_index", [False, True])
 def test_two_copies_of_a_tensor_that_nothing_decides_between_are_refused(tmp_path, has_index):
     Path(tiny.write_checkpoint(tmp_path, "small"), "model.safetensors").rename(tmp_path / "a.safetensors")
-    open_checkpoint(str(tmp_path))
+    open_checkpoint(str(tmp_path), parse_config)
     save_file({NORM: load_file(tmp_path / "a.safetensors")[NORM] * 2}, tmp_path / "b.safetensors")
     if has_index:
         weight_map = {NORM: "a.safetensors", "lm_head.weight": "b.safetensors"}
         (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(ValueError, match=rf"{NORM} is in both .*a\.safetensors and .*b\.safetensors"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(str(tmp_path), parse_config)
 
 
 def test_a_shard_that_is_gone_is_named(tmp_path):
     tiny.write_checkpoint(tmp_path, "small", shards=2)
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(ValueError, match=r"index\.json names model-00002-of-00002\.safetensors, which is missing"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(str(tmp_path), parse_config)
 
 
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
@@ -103,6 +104,6 @@ def test_a_peft_adapter_is_refused_by_name_at_start_and_as_an_update(checkpoints
         shutil.copytree(checkpoints["small"], tmp_path, dirs_exist_ok=True)
     (tmp_path / file).write_text("{}")
     with pytest.raises(ValueError, match=f"PEFT adapter .{file}"):
-        open_checkpoint(str(tmp_path))
+        open_checkpoint(str(tmp_path), parse_config)
     with pytest.raises(ValueError, match=f"PEFT adapter .{file}"):
-        open_update(open_checkpoint(checkpoints["small"]), WeightSource(str(tmp_path)))
+        open_update(open_checkpoint(checkpoints["small"], parse_config), WeightSource(str(tmp_path)))

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint, read_text_files
 from kvbaton.engine.hardware import num_cores
+from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.convert import corpus, default_model
 from kvbaton.tools.convert.conversion import convert
@@ -77,11 +78,11 @@ def test_without_an_indexer_it_is_its_source_at_any_length_and_can_be_fitted(lla
     model = tmp_path / "model"
     convert(llama, model, index_topk=None)
     fit(model, tokens=100, epochs=1, vocabulary=250, threads=1, keep=None)
-    config = open_checkpoint(str(model)).config
+    config = open_checkpoint(str(model), parse_config).config
     assert (config.model_type, config.has_mtp, config.notices) == ("deepseek_v3", True, ())
     assert_lossless(llama, model, tiny.prompt(400))
     convert(llama, tmp_path / "sparse", fitted=Fitted.load(model / "fitted.tensors"))
-    assert open_checkpoint(str(tmp_path / "sparse")).config.has_indexer == (True, True, True)
+    assert open_checkpoint(str(tmp_path / "sparse"), parse_config).config.has_indexer == (True, True, True)
 
 
 def test_compression_shrinks_the_cache_and_loses_more_the_further_it_goes(llama, tmp_path, capsys):
