@@ -16,7 +16,7 @@ from kvbaton.engine.checkpoint.format_readers import dummy_tensor
 from kvbaton.engine.checkpoint.hub import fetch
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.index import screens
-from kvbaton.tools.convert.default_model import REVISION, SOURCE
+from kvbaton.tools.convert.default_source import REVISION, SOURCE
 
 _CACHE_ITEM_BYTES = 2
 

@@ -1,1 +1,1 @@
-"""`kvbaton convert` and `kvbaton fit`, which make a checkpoint that we serve out of a Llama model."""
+"""Implements `kvbaton convert` and `kvbaton fit`, which turn a Llama model into a checkpoint that kvbaton serves."""

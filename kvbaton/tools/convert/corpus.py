@@ -19,9 +19,10 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.saving import save_tensors
 
-_MAX_ROUND = 128  # conversations per file
+_MAX_ROUND = 128  # a round is the conversations that are generated together, and saved in one file
 _MIN_CONVERSATIONS = 8  # a small corpus has shorter answers, so that some of them can be held out
-_QUESTION_TOKENS, _ANSWER_TOKENS = 40, 200
+_QUESTION_TOKENS = 40
+_ANSWER_TOKENS = 200
 _MIN_ANSWER_TOKENS = 2
 # The model finishes each opening into a question of its own.
 _OPENINGS = (
@@ -42,36 +43,55 @@ class Conversation(NamedTuple):
 
 
 def chat_tokens(tokenizer: Any, text: str, open_ended: bool = False) -> list[int]:
-    """A user's turn: complete, or left for the model to go on with. A model without a template gets plain text."""
+    """Returns the tokens of a user's turn, which is complete or left for the model to go on with.
+
+    A model without a chat template gets plain text.
+    """
     if not tokenizer.chat_template:
         return list(tokenizer(text).input_ids)
     ending = {"continue_final_message": True} if open_ended else {"add_generation_prompt": True}
     return list(tokenizer.apply_chat_template([{"role": "user", "content": text}], return_dict=False, **ending))
 
 
-def _round(
+def _generate_round(
     engine: Engine, tokenizer: Any, seed: str, size: int, answer_tokens: int, on_tokens: Callable[[int], None]
 ) -> Iterator[Conversation]:
     """Generates `size` conversations, whose answers have at most `answer_tokens` each."""
-    eos = engine.eos_token_ids
     rng = random.Random(seed)
 
     def params(tokens: int, temperature: float) -> SequenceParams:
         return SequenceParams(
-            tokens, _MIN_ANSWER_TOKENS, temperature, min_p=0.02, seed=rng.getrandbits(63), stop_token_ids=eos
+            max_tokens=tokens,
+            min_tokens=_MIN_ANSWER_TOKENS,
+            temperature=temperature,
+            min_p=0.02,
+            seed=rng.getrandbits(63),
+            stop_token_ids=engine.eos_token_ids,
         )
 
     openings = rng.choices(_OPENINGS, k=size)
-    asked = engine.generate((chat_tokens(tokenizer, text, True), params(_QUESTION_TOKENS, 1.0)) for text in openings)
+    open_turns = [chat_tokens(tokenizer, opening, open_ended=True) for opening in openings]
+    asked = engine.generate((turn, params(_QUESTION_TOKENS, temperature=1.0)) for turn in open_turns)
     prompts = []
     for opening, rest in zip(openings, asked, strict=True):
         question = opening + tokenizer.decode(rest.tokens, skip_special_tokens=True)
-        end = max(question.rfind(mark) for mark in ".?!") if rest.finish_reason == "length" else -1
-        prompts.append(chat_tokens(tokenizer, question[: end + 1] or question))
+        if rest.finish_reason == "length":
+            question = _whole_sentences(question)
+        prompts.append(chat_tokens(tokenizer, question))
     requests = [(prompt, params(answer_tokens, rng.choice([0, 0.5, 0.8]))) for prompt in prompts]
     for answer in engine.stream(requests, hidden=True, on_tokens=on_tokens):
         prompt = prompts[answer.index]
-        yield Conversation(torch.tensor(prompt + answer.tokens), torch.cat(answer.hidden).bfloat16(), len(prompt))
+        yield Conversation(
+            tokens=torch.tensor(prompt + answer.tokens),
+            hidden=torch.cat(answer.hidden).bfloat16(),
+            answer_start=len(prompt),
+        )
+
+
+def _whole_sentences(text: str) -> str:
+    """Drops an unfinished last sentence, unless it is the only one."""
+    end = max(text.rfind(mark) for mark in ".?!")
+    return text[: end + 1] or text
 
 
 def _save_round(conversations: Iterator[Conversation], path: Path) -> None:
@@ -99,7 +119,8 @@ def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) ->
     Rounds that are already in the folder `keep` are used whole, and are not made again.
     """
     options = EngineOptions(str(model), threads=threads, page_size=8, speculative_algorithm="none")
-    engine, tokenizer = Engine(options), AutoTokenizer.from_pretrained(model)
+    engine = Engine(options)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = max(tokens, _MIN_CONVERSATIONS * _MIN_ANSWER_TOKENS)
     answer_tokens = min(_ANSWER_TOKENS, tokens // _MIN_CONVERSATIONS)
     conversations: list[Conversation] = []
@@ -116,7 +137,7 @@ def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) ->
             path = next(paths)
             if not path.exists():
                 size = min(_MAX_ROUND, cdiv(tokens - done, answer_tokens))
-                _save_round(_round(engine, tokenizer, path.name, size, answer_tokens, advance), path)
+                _save_round(_generate_round(engine, tokenizer, path.name, size, answer_tokens, advance), path)
             conversations += _load_round(path)
             done = sum(len(each.tokens) - each.answer_start for each in conversations)
             advance(done - progress.n)

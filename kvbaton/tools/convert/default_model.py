@@ -1,4 +1,4 @@
-"""The model that is served when none is named: converted once, into the user's cache."""
+"""Prepares the model that is served when none is named. It is converted once, into the user's cache."""
 
 import hashlib
 import json
@@ -10,18 +10,21 @@ from filelock import FileLock
 
 from kvbaton.engine.checkpoint.weight_files import read_json
 from kvbaton.paths import cache_folder, require_disk_space
+from kvbaton.tools.convert import default_source
 
 log = logging.getLogger(__name__)
 
-SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the fitted tensors are for these weights alone
+SOURCE = default_source.SOURCE
 FITTED = Path(__file__).with_name("smollm2-135m-instruct.safetensors")
 _SAMPLING_DEFAULTS = {"temperature": 0.2, "top_p": 0.9}  # from its model card; at 1.0 it writes nonsense
 _FIRST_START_BYTES = 750_000_000  # the download, the conversion and the kernels, which usually share a disk
 
 
 def folder() -> Path:
-    """Named after the fitted tensors, so a release with new ones converts again and leaves the old folder usable."""
+    """Returns the converted model's folder, whose name depends on the fitted tensors.
+
+    So a release with new fitted tensors converts again, and leaves the old folder usable.
+    """
     version = hashlib.sha256(FITTED.read_bytes()).hexdigest()[:8]
     return cache_folder() / "models" / f"{SOURCE.split('/')[1]}-{version}"
 
@@ -35,7 +38,7 @@ def prepare() -> bool:
 
 
 def _add_sampling_defaults(file: Path) -> None:
-    """The source's file has none. Values that the user has put there are kept."""
+    """Adds the sampling values that the source's file lacks. Values that the user has put there are kept."""
     settings = read_json(file) if file.exists() else {}
     if settings.keys() >= _SAMPLING_DEFAULTS.keys():
         return

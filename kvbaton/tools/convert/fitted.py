@@ -39,8 +39,8 @@ class Fitted:
             raise InputError(f"{path} is not a file of fitted tensors in format {FORMAT}")
         tensors = load_file(path)
         return cls(
-            with_prefix(tensors, "mtp."),
-            int(metadata["draft_vocab_size"]),
-            tensors.get("regressions"),
-            metadata["note"],
+            mtp=with_prefix(tensors, "mtp."),
+            draft_vocab_size=int(metadata["draft_vocab_size"]),
+            regressions=tensors.get("regressions"),
+            note=metadata["note"],
         )

@@ -10,7 +10,7 @@ from kvbaton.paths import require_disk_space
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    """The file's mode follows the umask. safetensors alone would let only the owner read it."""
+    """Saves a file whose mode follows the umask. safetensors alone would let only the owner read it."""
     num_bytes = sum(tensor.nbytes for tensor in tensors.values())
     require_disk_space(path.parent, num_bytes, f"writing {path.name}", "choose another folder")
     path.touch()
