@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -110,6 +111,21 @@ def test_convert_replaces_only_its_own_work(llama, tmp_path):
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
 
 
+def test_a_conversion_that_is_killed_leaves_no_model_and_can_be_run_again(llama, tmp_path):
+    script = f"""
+import os, pathlib, signal
+from kvbaton.tools.convert import conversion
+conversion.write_text_files = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+conversion.convert({llama!r}, pathlib.Path({str(tmp_path / "out")!r}), index_topk=None)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGKILL
+    assert (tmp_path / ".out.partial" / "model.safetensors").exists()
+    assert not (tmp_path / "out").exists()
+    convert(llama, tmp_path / "out", index_topk=None)
+    assert open_checkpoint(str(tmp_path / "out"), parse_config).config.model_type == "deepseek_v3"
+    assert not (tmp_path / ".out.partial").exists()
+
+
 def test_fit_adds_an_mtp_layer_that_guesses_well_and_changes_no_answer(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("kvbaton.tools.convert.corpus._ANSWER_TOKENS", 40)
     model, request = tmp_path / "model", [(tiny.prompt(20, n), SequenceParams(40, logprobs=0)) for n in range(8)]
@@ -121,6 +137,11 @@ def test_fit_adds_an_mtp_layer_that_guesses_well_and_changes_no_answer(llama, tm
     assert sum(a.counts.accepted_tokens for a in after) > 0.1 * sum(a.counts.drafted_tokens for a in after)
     convert(llama, tmp_path / "again", fitted=Fitted.load(model / "fitted.tensors"))
     assert (tmp_path / "again" / "model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+
+    done = run_kvbaton("convert", llama, tmp_path / "v3", "--no-indexer", "--fitted", model / "fitted.tensors")
+    assert done.returncode == 0, done.stderr
+    config = open_checkpoint(str(tmp_path / "v3"), parse_config).config
+    assert (config.model_type, config.has_mtp, config.notices) == ("deepseek_v3", True, ())
 
 
 @pytest.mark.parametrize("tokens", [200, 2500])
@@ -179,21 +200,21 @@ def test_an_earlier_conversion_of_the_default_model_gains_its_sampling_values(tm
     assert (settings.temperature, settings.top_p, settings.eos_token_id) == (0.2, 0.5, 2)
 
 
-@pytest.fixture(scope="module")
-def first_start(tmp_path_factory):
-    """An empty cache, apart from the compiled kernels and the download."""
-    folder, home = tmp_path_factory.mktemp("first"), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+def empty_cache(folder):
+    """Returns the environment of a cache with only the compiled kernels and the download, and its models' folder."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     (home / "kvbaton" / "kernels").mkdir(parents=True, exist_ok=True)
     (folder / "kvbaton").mkdir()
     (folder / "kvbaton" / "kernels").symlink_to(home / "kvbaton" / "kernels")
     env = {"XDG_CACHE_HOME": str(folder), "HF_HOME": os.environ.get("HF_HOME", str(home / "huggingface"))}
-    models = folder / "kvbaton" / "models"
-    with subprocess.Popen(
-        [*KVBATON, "serve", "--port=0"], env=os.environ | env, stderr=subprocess.DEVNULL
-    ) as interrupted:
-        until(lambda: list(models.glob(".*.partial")) or interrupted.poll() is not None, 250)
-        interrupted.kill()
-    assert not list(models.glob("[!.]*"))
+    return env, folder / "kvbaton" / "models"
+
+
+@pytest.fixture(scope="module")
+def first_start(tmp_path_factory):
+    """Two processes need the default model at once, and only one converts it."""
+    folder = tmp_path_factory.mktemp("first")
+    env, models = empty_cache(folder)
     script = "from kvbaton.tools.convert import default_model; print(default_model.prepare())"
     with (
         subprocess.Popen(
@@ -248,6 +269,20 @@ def test_its_mtp_layer_guesses_a_third_or_more(first_start):
     assert sum(a.counts.accepted_tokens for a in answers) / sum(a.counts.drafted_tokens for a in answers) > 1 / 3
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_first_start_that_is_killed_leaves_nothing_in_the_next_ones_way(tmp_path):
+    env, models = empty_cache(tmp_path)
+    with subprocess.Popen([*KVBATON, "serve", "--port=0"], env=os.environ | env, stderr=subprocess.DEVNULL) as killed:
+        until(lambda: list(models.glob(".*.partial")) or killed.poll() is not None, 250)
+        killed.kill()
+    assert not list(models.glob("[!.]*"))
+    with Served(tmp_path, env=env) as served:
+        assert "Converting" in served.log()
+    assert not list(models.glob(".*.partial"))
+
+
+@pytest.mark.slow
 def test_the_default_model_chats_as_a_deepseek_v3(deploy, tmp_path):
     done = run_kvbaton("convert", default_model.SOURCE, tmp_path / "v3", "--no-indexer")
     assert done.returncode == 0, done.stderr
