@@ -1,4 +1,4 @@
-"""The limits that Linux control groups put on this process: a container's, a systemd unit's or a Slurm job's.
+"""Reads the limits that Linux control groups put on this process: a container's, a systemd unit's or a Slurm job's.
 
 A limit can be on the process's own group or on any parent of it, in version 1 or version 2 of the interface.
 """
@@ -27,7 +27,8 @@ def memory_left() -> Iterator[int]:
     """Yields the bytes that each memory limit still allows. The page cache gives way, so it counts as free."""
     for group in _groups("memory"):
         for files in _MEMORY_FILES:
-            if limit := _read_numbers(group / files.limit):
+            limit = _read_numbers(group / files.limit)
+            if limit:
                 (usage,) = _read_numbers(group / files.usage) or [0]
                 stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 cached = sum(int(stats.get(files.stat_prefix + name, 0)) for name in ("active_file", "inactive_file"))

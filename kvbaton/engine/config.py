@@ -1,4 +1,4 @@
-"""Everything about a worker that can be settled, or refused, before it loads a weight. Imports no torch."""
+"""Settles, or refuses, all that can be known of a worker before it loads a weight. Imports no torch."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8, WeightFormat
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
@@ -23,7 +23,7 @@ from kvbaton.rounding import cdiv, divisors
 _DEFAULT_POOL_TOKENS = 32768
 _DEFAULT_MEMORY_SHARE = 0.8
 _MIN_POOL_PAGES = 2
-_LEAST_GPU_PAGE_SIZE = 64  # by default. A tile of keys then lies in one page
+_LEAST_GPU_PAGE_SIZE = 64  # only for the default size. An attention kernel's tile of keys then lies in one page
 
 
 class EngineConfig:
@@ -33,7 +33,7 @@ class EngineConfig:
     """
 
     def __init__(self, options: EngineOptions, check_gpus: bool = True) -> None:
-        """Without `check_gpus`, this host need not have any."""
+        """Without `check_gpus`, this host need not have the GPUs that the options ask for."""
         if options.model_path is None:
             raise InputError("--model-path is missing")
         self.options = options
@@ -49,38 +49,47 @@ class EngineConfig:
         self.context_length = self._choose_context_length()
         self.parallel_sizes = options.parallel_sizes
         self.num_shards = self._choose_num_shards()
-        self._check_num_groups()
+        self._check_dp_size()
         self.stages = self._choose_stages()
         self.num_local_ranks = max(1, self.parallel_sizes.num_ranks // options.nnodes)
-        models = [checkpoint.config for checkpoint in self.checkpoints.values()]
-        least_page_size = _LEAST_GPU_PAGE_SIZE if options.device == "cuda" else 1
-        self.page_size = options.page_size or max(least_page_size, *(model.DEFAULT_PAGE_SIZE for model in models))
+        self._models = [checkpoint.config for checkpoint in self.checkpoints.values()]
+        self.page_size = self._choose_page_size()
         self.chunk_size = options.chunked_prefill_size or DEFAULT_CHUNK_SIZES[options.device]
         # Stages have several steps in flight already, and groups wait for the device in every layer.
         self.overlaps_steps = self.backend == "triton" and self.parallel_sizes.pp == self.parallel_sizes.dp == 1
-        self._check_draft_depth(min(model.MAX_DRAFT_DEPTH for model in models))
-        self.batch_columns = list(dict.fromkeys(c for model in models for c in model.batch_columns(self.page_size)))
+        self._check_draft_depth()
+        columns = [column for model in self._models for column in model.batch_columns(self.page_size)]
+        self.batch_columns = list(dict.fromkeys(columns))  # without repeats
+        self.layout = self._lay_out_pages()
+        if options.device == "cuda" and check_gpus:
+            self._check_gpus()
+
+    def _choose_page_size(self) -> int:
+        if self.options.page_size:
+            return self.options.page_size
+        page_size = max(model.DEFAULT_PAGE_SIZE for model in self._models)
+        return max(page_size, _LEAST_GPU_PAGE_SIZE) if self.options.device == "cuda" else page_size
+
+    def _lay_out_pages(self) -> PageLayout:
         page_fields = {
             owner: list(checkpoint.config.page_fields(self.cache_dtype, self.page_size))
             for owner, checkpoint in self.checkpoints.items()
         }
-        if options.enable_return_routed_experts:
+        if self.options.enable_return_routed_experts:
             if not self.model.routed_experts.layers:
-                raise InputError(f"--enable-return-routed-experts is set, but {options.model_path} has no experts")
+                raise InputError(f"--enable-return-routed-experts is set, but {self.options.model_path} has no experts")
             page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
         if "draft" in page_fields:  # the last stage has all of a draft model
             page_fields["draft"] = [field._replace(layer=None) for field in page_fields["draft"]]
-        self.layout = PageLayout(page_fields, self.page_size, pad_slots=self.backend == "triton")
-        if options.device == "cuda" and check_gpus:
-            self._check_gpus()
+        return PageLayout(page_fields, self.page_size, pad_slots=self.backend == "triton")
 
     def _check_gpus(self) -> None:
+        has_fp8_weights = any(FP8 in checkpoint.formats.values() for checkpoint in self.checkpoints.values())
         for gpu in list(find_gpus().values())[: self.num_local_ranks]:
             if find_card(gpu.model, gpu.capability).has_fp8:
                 continue
             if self.cache_dtype == "fp8_e4m3":
                 raise InputError(f"the {gpu.model} has no FP8, so it cannot take --kv-cache-dtype fp8_e4m3")
-            has_fp8_weights = any(FP8 in each.formats.values() for each in self.checkpoints.values())
             if has_fp8_weights and self.options.quantization != "int8":
                 raise InputError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
@@ -107,7 +116,7 @@ class EngineConfig:
         return "triton"
 
     def _choose_product_dtype(self) -> str:
-        """Tensor cores multiply in the weights' type."""
+        """Returns the dtype that matmuls multiply in. Tensor cores multiply in the weights' dtype."""
         if self.options.cpu_products == "bfloat16" and self.backend != "cpu":
             raise InputError(f"--cpu-products bfloat16 needs the cpu backend, and this is {self.backend}")
         return self.options.cpu_products if self.backend == "cpu" else self.dtype
@@ -125,7 +134,8 @@ class EngineConfig:
             raise InputError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
         return algorithm
 
-    def _check_draft_depth(self, limit: int) -> None:
+    def _check_draft_depth(self) -> None:
+        limit = min(model.MAX_DRAFT_DEPTH for model in self._models)
         depth = MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
         if depth > limit:
             raise InputError(f"--speculative-num-steps {depth} is past this model's limit of {limit}")
@@ -148,14 +158,14 @@ class EngineConfig:
             raise InputError(f"--tp-slices {num_shards} is not a multiple of --tp-size {tp_size}")
         return num_shards
 
-    def _check_num_groups(self) -> None:
-        """Each rank gets at least one expert. They need not divide evenly."""
-        tp_size, dp_size, _ = self.parallel_sizes
+    def _check_dp_size(self) -> None:
+        """Checks that each rank gets at least one expert. The experts need not divide evenly."""
+        dp_size = self.parallel_sizes.dp
         if dp_size == 1:
             return
         if not self.model.routed_experts.layers:
             raise InputError("--dp-size must be 1 for a model without experts; use --decode-workers for replicas")
-        most = self.model.n_routed_experts // tp_size
+        most = self.model.n_routed_experts // self.parallel_sizes.tp
         if dp_size > most:
             raise InputError(f"--dp-size {dp_size} leaves a rank without experts; at this --tp-size, 1 to {most} work")
         if self.backend == "reference":
@@ -163,15 +173,14 @@ class EngineConfig:
 
     def _choose_stages(self) -> list[Stage]:
         num_layers = self.model.num_hidden_layers
-        if self.parallel_sizes.pp > num_layers:
-            raise InputError(
-                f"--pp-size {self.parallel_sizes.pp} leaves a stage without layers; 1 to {num_layers} work"
-            )
-        return split_layers(num_layers, self.parallel_sizes.pp)
+        pp_size = self.parallel_sizes.pp
+        if pp_size > num_layers:
+            raise InputError(f"--pp-size {pp_size} leaves a stage without layers; 1 to {num_layers} work")
+        return split_layers(num_layers, pp_size)
 
     @property
     def fixed_draft_depth(self) -> int | None:
-        """None if the depth is tuned while serving."""
+        """Returns the number of drafts in a step, or None if that number is tuned while serving."""
         if self.speculative_algorithm == "none":
             return 0
         steps = self.options.speculative_num_steps
@@ -179,44 +188,50 @@ class EngineConfig:
 
     @property
     def weight_bytes(self) -> int:
-        """On the rank that has most."""
+        """Returns the bytes of weights on the rank that has most."""
         return max(map(self.stage_weight_bytes, self.stages))
 
     def stage_weight_bytes(self, stage: Stage) -> int:
-        """On each of its ranks. A draft model is small, so every rank of the last stage has all of it."""
+        """Returns the bytes of weights on each rank of a stage."""
         total = self.bytes_of(self.checkpoints["target"], stage)
-        if stage.is_last and (draft := self.checkpoints.get("draft")):
+        draft = self.checkpoints.get("draft")
+        if draft and stage.is_last:  # a draft model is small, so every rank of the last stage has all of it
             total += self._count_bytes(draft, lambda tensor: tensor.copies)
         return total
 
     def bytes_of(self, checkpoint: Checkpoint[ModelConfig], stage: Stage) -> int:
-        """Of the served model, or an update of it, on each rank of that stage."""
+        """Returns the bytes that the served model, or an update of it, takes on each rank of a stage."""
+        return self._count_bytes(checkpoint, lambda tensor: self._copies_on_rank(tensor, stage))
 
-        def share(tensor: TensorSpec) -> float:
-            copies = tensor.copies * stage.has(tensor.layer)
-            if tensor.is_embedding:  # its other copies are heads
-                copies = self.model.embeds_on(stage) + (tensor.copies - 1) * stage.is_last
-            return (
-                copies
-                / (self.parallel_sizes.tp if tensor.sharded else 1)
-                / (self.parallel_sizes.dp if tensor.is_expert else 1)
-            )
+    def _copies_on_rank(self, tensor: TensorSpec, stage: Stage) -> float:
+        """Returns how many copies of a tensor each rank of a stage has, which is a fraction if ranks divide it."""
+        if tensor.is_embedding:
+            copies = float(self.model.embeds_on(stage))
+            if stage.is_last:
+                copies += tensor.copies - 1  # the embedding's other copies are output heads
+        else:
+            copies = tensor.copies if stage.has(tensor.layer) else 0
+        if tensor.sharded:
+            copies /= self.parallel_sizes.tp
+        if tensor.is_expert:
+            copies /= self.parallel_sizes.dp
+        return copies
 
-        return self._count_bytes(checkpoint, share)
-
-    def _count_bytes(self, checkpoint: Checkpoint[ModelConfig], share: Callable[[TensorSpec], float]) -> int:
+    def _count_bytes(self, checkpoint: Checkpoint[ModelConfig], copies_of: Callable[[TensorSpec], float]) -> int:
         total = 0.0
         for name, tensor in checkpoint.config.tensors.items():
             weight_format = FLOAT if tensor.widened else checkpoint.formats[name]
-            if self.options.quantization == "int8" and not weight_format.stays_with_int8:
-                bytes_per_weight = 1.0
-            else:
-                bytes_per_weight = weight_format.bytes_per_weight(ITEM_BYTES[self.dtype])
-            total += share(tensor) * (math.prod(tensor.shape) * bytes_per_weight)
+            num_bytes = math.prod(tensor.shape) * self._bytes_per_weight(weight_format)
+            total += copies_of(tensor) * num_bytes
         return int(total)
 
+    def _bytes_per_weight(self, weight_format: WeightFormat) -> float:
+        if self.options.quantization == "int8" and not weight_format.stays_with_int8:
+            return 1
+        return weight_format.bytes_per_weight(ITEM_BYTES[self.dtype])
+
     def num_pool_pages(self, free_bytes: int) -> int:
-        """How many pages to allocate. `free_bytes` is a rank's, measured before the weights are loaded."""
+        """Returns how many pages to allocate, given the bytes that a rank has free before it loads its weights."""
         self.check_weights_fit(free_bytes)
         return min(self._num_pages_on(stage, free_bytes) for stage in self.stages)
 
@@ -253,5 +268,5 @@ class EngineConfig:
         if options.mem_fraction_static or options.device == "cuda":
             return fitting
         for_tokens = cdiv(max(_DEFAULT_POOL_TOKENS, self.context_length), self.page_size)
-        for_requests = 2 * options.max_running_requests  # with large pages: one each, and one to grow into
+        for_requests = 2 * options.max_running_requests  # matters with large pages: one each, and one to grow into
         return min(fitting, max(for_tokens, for_requests))

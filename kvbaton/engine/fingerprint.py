@@ -1,4 +1,4 @@
-"""The fingerprint: everything that decides a page's bytes.
+"""The fingerprint names everything that decides a page's bytes.
 
 Workers compare it field by field before they work together, and its digest is the root of every page's key. So its
 field names and the spelling of its values are a stored format: changing one orphans every page that users have stored.
@@ -14,7 +14,7 @@ Fingerprint = dict[str, str]
 
 
 class LoadedDigests(NamedTuple):
-    """What is known of a model only once it is loaded."""
+    """Holds the digests that are known only once a model is loaded."""
 
     rope: str
     weights: str
@@ -25,7 +25,10 @@ def json_digest(value: object) -> str:
 
 
 def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, LoadedDigests]) -> Fingerprint:
-    """`numerics` names the kernels' arithmetic. `loaded` has an entry for each of `config.checkpoints`."""
+    """Returns a worker's fingerprint.
+
+    `numerics` names the kernels' arithmetic. `loaded` has an entry for each of `config.checkpoints`.
+    """
     fingerprint = {
         "page_size": str(config.layout.page_size),
         "kv_cache_dtype": config.cache_dtype,
@@ -47,4 +50,5 @@ def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, Load
 
 
 def weights_id(fingerprint: Fingerprint) -> bytes:
+    """Returns the fingerprint's digest, which identifies a set of loaded weights and is the root of its pages' keys."""
     return digest(json.dumps(fingerprint, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""The cores, memory and GPUs that this process may use. Imports no torch."""
+"""Finds the cores, memory and GPUs that this process may use. Imports no torch."""
 
 import ctypes
 import os
@@ -7,13 +7,15 @@ from typing import NamedTuple
 from kvbaton.engine import cgroups
 from kvbaton.refusals import InputError
 
-_CAPABILITY_ATTRIBUTES = (75, 76)  # the driver's numbers for its major and minor parts
+# The driver's numbers for the two attributes that make up a GPU's compute capability.
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
 
 
 class Gpu(NamedTuple):
     model: str
     capability: int  # 90 is sm_90
-    memory: int
+    memory: int  # in bytes
 
 
 def num_cores() -> int:
@@ -30,7 +32,7 @@ def free_host_memory() -> int:
 
 
 def find_gpus() -> dict[str, Gpu]:
-    """By their names in CUDA_VISIBLE_DEVICES. Asks the driver, so that no CUDA context is made."""
+    """Returns the GPUs by their names in CUDA_VISIBLE_DEVICES. It asks the driver, so that no CUDA context is made."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -42,15 +44,24 @@ def find_gpus() -> dict[str, Gpu]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = {}
     for index in range(count.value):
-        device, major, minor, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-        model = ctypes.create_string_buffer(256)
-        error = driver.cuDeviceGet(ctypes.byref(device), index)
-        error = error or driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-        error = error or driver.cuDeviceGetName(model, len(model), device)
-        for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
-            error = error or driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
+        name = visible.split(",")[index].strip() if visible else str(index)
+        gpus[name] = _describe_gpu(driver, index)
+    return gpus
+
+
+def _describe_gpu(driver: ctypes.CDLL, index: int) -> Gpu:
+    def check(error: int) -> None:
         if error:
             raise InputError(f"the driver does not describe GPU {index} (CUDA error {error})")
-        name = visible.split(",")[index].strip() if visible else str(index)
-        gpus[name] = Gpu(model.value.decode(), 10 * major.value + minor.value, size.value)
-    return gpus
+
+    device = ctypes.c_int()
+    check(driver.cuDeviceGet(ctypes.byref(device), index))
+    memory = ctypes.c_size_t()
+    check(driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device))
+    model = ctypes.create_string_buffer(256)
+    check(driver.cuDeviceGetName(model, len(model), device))
+    major = ctypes.c_int()
+    check(driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device))
+    minor = ctypes.c_int()
+    check(driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device))
+    return Gpu(model=model.value.decode(), capability=10 * major.value + minor.value, memory=memory.value)

@@ -1,4 +1,4 @@
-"""The engine's flags. Each field is one; the command line and config files are built from them."""
+"""The engine's flags. Each field of `EngineOptions` is a flag of the command line, and a key of a config file."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,10 @@ DEFAULT_CHUNK_SIZES = {"cpu": 256, "cuda": 4096}
 
 
 def flag(default: Any, group: str, text: str, **rules: Any) -> Any:
-    """`rules` are `choices`, `aliases`, `low`, `high` and `metavar`."""
+    """Declares a flag, with its section and text in `--help`.
+
+    `rules` may have `choices`, `aliases` (other spellings of the choices), the bounds `low` and `high`, and `metavar`.
+    """
     return field(default=default, metadata={"group": group, "help": text, **rules})
 
 
@@ -96,8 +99,10 @@ class EngineOptions:
 
     @property
     def parallel_sizes(self) -> ParallelSizes:
-        tp_size, uneven = divmod(self.tp_size, self.dp_size if self.enable_dp_attention else 1)
-        if uneven:
-            valid = ", ".join(map(str, divisors(self.tp_size)))
-            raise InputError(f"with --enable-dp-attention, --dp-size must divide --tp-size; these do: {valid}")
+        tp_size = self.tp_size
+        if self.enable_dp_attention:  # then --tp-size counts the ranks of all the data-parallel groups
+            if tp_size % self.dp_size:
+                valid = ", ".join(map(str, divisors(tp_size)))
+                raise InputError(f"with --enable-dp-attention, --dp-size must divide --tp-size; these do: {valid}")
+            tp_size //= self.dp_size
         return ParallelSizes(tp_size, self.dp_size, self.pp_size)

@@ -1,4 +1,4 @@
-"""What is settled about a hub's model before its weights are downloaded. Imports no torch."""
+"""Settles what can be known of a hub's model before its weights are downloaded. Imports no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,8 @@ Options = TypeVar("Options", bound=EngineOptions)
 
 def pin_revisions(options: Options) -> Options:
     """Names each hub model by its commit, so that every process that gets these options loads the same files."""
-    model, draft = options.model_path, options.speculative_draft_model_path
+    model = options.model_path
+    draft = options.speculative_draft_model_path
     return replace(
         options,
         model_path=model and hub.pin(model, options.revision),

@@ -1,4 +1,7 @@
-"""The tokens that end an answer. A checkpoint names them in up to four files, which often disagree; each one counts."""
+"""Finds the tokens that end an answer.
+
+A checkpoint names such tokens in up to four files. The files often disagree, and a token counts if any file names it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +12,7 @@ Json = dict[str, Any]
 
 
 def read_eos_token_ids(read: Callable[[str], Json], vocab_size: int) -> tuple[int, ...]:
-    """`read` gives a file of the checkpoint, or nothing for one that it lacks."""
+    """Returns the ids without repeats. `read` parses a file of the checkpoint, and returns `{}` for a missing one."""
     ids = []
     for file in ("generation_config.json", "config.json"):
         given = read(file).get("eos_token_id")
@@ -19,9 +22,11 @@ def read_eos_token_ids(read: Callable[[str], Json], vocab_size: int) -> tuple[in
             ids.append(token)
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
         given = read(file).get("eos_token")
-        if text := given.get("content") if isinstance(given, dict) else given:
+        text = given.get("content") if isinstance(given, dict) else given
+        if text:
             ids.append(_token_id(read, text))
-    return tuple(dict.fromkeys(token for token in ids if token is not None and 0 <= token < vocab_size))
+    valid_ids = [token for token in ids if token is not None and 0 <= token < vocab_size]
+    return tuple(dict.fromkeys(valid_ids))
 
 
 def _token_id(read: Callable[[str], Json], text: str) -> int | None:
@@ -33,7 +38,7 @@ def _token_id(read: Callable[[str], Json], text: str) -> int | None:
         if token["content"] == text:
             return int(id)
     vocabulary = tokenizer.get("model", {}).get("vocab", {})
-    if isinstance(vocabulary, list):  # a unigram model's, of tokens and their scores
+    if isinstance(vocabulary, list):  # a unigram model lists each token with its score
         vocabulary = {token: id for id, (token, _) in enumerate(vocabulary)}
     found: int | None = vocabulary.get(text)
     return found

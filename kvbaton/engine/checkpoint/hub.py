@@ -28,7 +28,7 @@ class _HiddenBar(tqdm):
 
 
 def is_hub_id(model: str) -> bool:
-    """A local path wins over a hub id that is spelled the same."""
+    """Tells whether `model` names a repository on the hub. A local path that is spelled the same wins."""
     return not Path(model).expanduser().exists() and bool(_HUB_ID.fullmatch(model))
 
 

@@ -14,15 +14,17 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ROPE_TYPES = {"default": (), "yarn": ("factor",), "longrope": ("short_factor", "long_factor")}  # and their keys
+# Each supported type of RoPE, with the keys that it requires.
+_ROPE_TYPES = {"default": (), "yarn": ("factor",), "longrope": ("short_factor", "long_factor")}
 _SCALAR_TYPES = {"int": (int,), "float": (int, float), "bool": (bool,)}
-# Within the RoPE settings, the keys that are applied, and those that may only have the value that does nothing.
+# These keys of the RoPE settings are applied.
 _ROPE_KEYS = _words(
     """type rope_type rope_theta original_max_position_embeddings factor attention_factor beta_fast beta_slow mscale
     mscale_all_dim truncate short_factor long_factor finetuned"""
 )
+# These keys of the RoPE settings may only have the value that does nothing.
 _NEUTRAL_ROPE = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "attn_factor": 1, "apply_yarn_scaling": True}
-# Keys that are read here or by `open_checkpoint`, then those that have no bearing on an answer.
+# The first two lines' keys are read here or by `open_checkpoint`. The other keys have no bearing on an answer.
 _COMMON_KEYS = _words(
     """torch_dtype rope_theta rope_scaling rope_parameters original_max_position_embeddings quantization_config
     eos_token_id transformers_weights
@@ -32,7 +34,8 @@ _COMMON_KEYS = _words(
     pretraining_tp problem_type qk_head_dim return_dict router_aux_loss_coef seq_aux transformers_version
     use_cache"""
 )
-# Keys with which related models change the arithmetic, and the value that does nothing. None stands for any false one.
+# Related models change the arithmetic with these keys. Each is given with the value that does nothing, where None
+# stands for any false value.
 _VARIATIONS = dict.fromkeys(
     _words(
         """attention_multiplier attn_logit_softcapping clip_qkv compression_config final_logit_softcapping index_topk
@@ -54,16 +57,16 @@ _VARIATIONS = dict.fromkeys(
 
 
 def require_values(raw: dict[str, Any], supported: dict[str, Any]) -> None:
-    """Refuse a config that gives one of these keys another value."""
+    """Refuses a config that gives one of these keys another value."""
     for key, value in supported.items():
         if raw.get(key, value) != value:
             raise InputError(f"{key} is {raw[key]!r}, and only {value!r} is supported")
 
 
 def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[str]:
-    """Of the keys that a family does not read, refuses those that would change its arithmetic.
+    """Refuses any key that a family does not read, and that would change the model's arithmetic.
 
-    Returns a notice that names any unknown ones. Tools leave keys of their own in configs, so these cannot be refused.
+    Returns a notice that names any unknown keys. Those cannot be refused, since tools leave their own keys in configs.
     """
     known = {*family_keys, *_COMMON_KEYS}
     others = {key: value for key, value in raw.items() if key not in known and value is not None}
@@ -86,7 +89,7 @@ def read_layer_kinds(raw: dict[str, Any], key: str, allowed: Collection[str], nu
 
 
 def read_scalars(config_class: type, raw: dict[str, Any], may_be_zero: Collection[str]) -> dict[str, Any]:
-    """The values for a dataclass's int, float and bool fields, from the keys of the same names."""
+    """Returns the values for a dataclass's int, float and bool fields, from the keys of the same names."""
     values = {}
     for field in fields(config_class):
         kind = getattr(field.type, "__name__", str(field.type))  # postponed annotations are strings
@@ -140,15 +143,16 @@ def read_rope(raw: dict[str, Any]) -> RopeSettings:
 
 
 def check_rope_spellings(raw: dict[str, Any]) -> None:
-    """`rope_scaling` replaces `rope_parameters`, so a config that has both must not lose a setting by that."""
+    """Refuses a config that would lose a setting because its `rope_scaling` replaces its `rope_parameters`."""
     if not raw.get("rope_scaling"):
         return
     rope = _merge_rope_keys(raw)
     for key, value in (raw.get("rope_parameters") or {}).items():
-        if value != "default" and rope.get("rope_type" if key == "type" else key) != value:
+        merged_key = "rope_type" if key == "type" else key
+        if value != "default" and rope.get(merged_key) != value:
             raise InputError(f"rope_scaling replaces rope_parameters, whose {key} of {value!r} would be lost")
 
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:
-    """How much YaRN sharpens attention for a context that is stretched by `factor`."""
+    """Returns how much YaRN sharpens attention for a context that is stretched by `factor`."""
     return 0.1 * weight * math.log(factor) + 1.0 if factor > 1 else 1.0

@@ -22,7 +22,7 @@ _INDEX_FILE = f"model{_INDEX_SUFFIX}"
 class TensorHeader(NamedTuple):
     file: Path
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # as safetensors spells it, such as "BF16"
 
 
 Headers = dict[str, TensorHeader]
@@ -30,8 +30,8 @@ Headers = dict[str, TensorHeader]
 
 class WeightFiles(NamedTuple):
     folder: Path
-    index_file: Path | None  # the one that was followed
-    chosen: list[Path]
+    index_file: Path | None  # the index that named the chosen files, if there is one
+    chosen: list[Path]  # the files that hold the weights
     others: list[Path]  # the folder's other safetensors files
 
 
@@ -66,7 +66,10 @@ def _entry_file(folder: Path) -> Path | None:
     config = folder / "config.json"
     named = read_json(config).get("transformers_weights") if config.exists() else None
     if named is None:
-        return next((folder / name for name in (_SINGLE_FILE, _INDEX_FILE) if (folder / name).exists()), None)
+        for name in (_SINGLE_FILE, _INDEX_FILE):
+            if (folder / name).exists():
+                return folder / name
+        return None
     for file in (*folder.glob("*.safetensors"), *folder.glob(f"*{_INDEX_SUFFIX}")):
         if file.name == named:
             return file
@@ -78,7 +81,8 @@ def _fetch_shards(model: str, index: Path) -> list[Path]:
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise InputError(f"{index} does not map tensors to files")
     names = sorted(set(weight_map.values()))
-    if in_subfolders := [glob.escape(name) for name in names if "/" in name]:
+    in_subfolders = [glob.escape(name) for name in names if "/" in name]
+    if in_subfolders:
         hub.fetch(model, *in_subfolders)
     return [index.parent / name for name in names]
 
@@ -118,7 +122,8 @@ def take_from_others(files: WeightFiles, wanted: Collection[str]) -> tuple[Heade
 
 
 def _add_once(headers: Headers, more: Headers) -> None:
-    if twice := headers.keys() & more.keys():
+    twice = headers.keys() & more.keys()
+    if twice:
         name = min(twice)
         raise InputError(f"{name} is in both {headers[name].file} and {more[name].file}; remove the stale one")
     headers.update(more)

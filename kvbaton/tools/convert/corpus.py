@@ -36,7 +36,7 @@ _OPENINGS = (
 )  # fmt: skip
 
 
-class Conversation(NamedTuple):
+class TrainingConversation(NamedTuple):
     tokens: Tensor
     hidden: Tensor  # bfloat16 [tokens - 1, width]
     answer_start: int
@@ -55,7 +55,7 @@ def chat_tokens(tokenizer: Any, text: str, open_ended: bool = False) -> list[int
 
 def _generate_round(
     engine: Engine, tokenizer: Any, seed: str, size: int, answer_tokens: int, on_tokens: Callable[[int], None]
-) -> Iterator[Conversation]:
+) -> Iterator[TrainingConversation]:
     """Generates `size` conversations, whose answers have at most `answer_tokens` each."""
     rng = random.Random(seed)
 
@@ -81,7 +81,7 @@ def _generate_round(
     requests = [(prompt, params(answer_tokens, rng.choice([0, 0.5, 0.8]))) for prompt in prompts]
     for answer in engine.stream(requests, hidden=True, on_tokens=on_tokens):
         prompt = prompts[answer.index]
-        yield Conversation(
+        yield TrainingConversation(
             tokens=torch.tensor(prompt + answer.tokens),
             hidden=torch.cat(answer.hidden).bfloat16(),
             answer_start=len(prompt),
@@ -94,7 +94,7 @@ def _whole_sentences(text: str) -> str:
     return text[: end + 1] or text
 
 
-def _save_round(conversations: Iterator[Conversation], path: Path) -> None:
+def _save_round(conversations: Iterator[TrainingConversation], path: Path) -> None:
     parts = {
         f"{number}.{name}": torch.as_tensor(value)
         for number, conversation in enumerate(conversations)
@@ -105,15 +105,15 @@ def _save_round(conversations: Iterator[Conversation], path: Path) -> None:
     partial.rename(path)
 
 
-def _load_round(path: Path) -> list[Conversation]:
+def _load_round(path: Path) -> list[TrainingConversation]:
     parts = load_file(path)
     return [
-        Conversation(parts[f"{number}.tokens"], parts[f"{number}.hidden"], int(parts[f"{number}.answer_start"]))
-        for number in range(len(parts) // len(Conversation._fields))
+        TrainingConversation(parts[f"{number}.tokens"], parts[f"{number}.hidden"], int(parts[f"{number}.answer_start"]))
+        for number in range(len(parts) // len(TrainingConversation._fields))
     ]
 
 
-def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) -> list[Conversation]:
+def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) -> list[TrainingConversation]:
     """Returns conversations whose answers have `tokens` in all, or up to one answer more.
 
     Rounds that are already in the folder `keep` are used whole, and are not made again.
@@ -123,7 +123,7 @@ def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) ->
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = max(tokens, _MIN_CONVERSATIONS * _MIN_ANSWER_TOKENS)
     answer_tokens = min(_ANSWER_TOKENS, tokens // _MIN_CONVERSATIONS)
-    conversations: list[Conversation] = []
+    conversations: list[TrainingConversation] = []
     with tempfile.TemporaryDirectory() as scratch, tqdm(desc="Generating", total=tokens, unit="token") as progress:
 
         def advance(count: int) -> None:

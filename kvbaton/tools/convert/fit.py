@@ -14,7 +14,7 @@ from kvbaton.engine.checkpoint.weight_files import read_json
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 from kvbaton.tools.convert.conversion import convert, converted_settings
-from kvbaton.tools.convert.corpus import Conversation, collect
+from kvbaton.tools.convert.corpus import TrainingConversation, collect
 from kvbaton.tools.convert.fitted import Fitted
 from kvbaton.tools.convert.llama import Llama, Tensors, ridge, rms_norm
 
@@ -57,7 +57,7 @@ class TrainableMtpLayer(torch.nn.Module):
         """Returns `eh_proj`'s inputs. Row j has token j + 1 and hidden state j, and predicts hidden state j + 1."""
         return self.llama.mtp_input(self.tensors(), tokens[..., 1:-1], hidden[..., :-1, :].float())
 
-    def forward(self, batch: list[Conversation]) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: list[TrainingConversation]) -> tuple[Tensor, Tensor]:
         """Returns the predicted and the true hidden states of the rows that draft the answers."""
         tokens = pad_sequence([each.tokens for each in batch], batch_first=True)
         hidden = pad_sequence([each.hidden for each in batch], batch_first=True)
@@ -69,14 +69,14 @@ class TrainableMtpLayer(torch.nn.Module):
         return self.norm(predicted[in_answer]), hidden[:, 1:][in_answer].float()
 
     @torch.no_grad()
-    def start_from_regression(self, data: list[Conversation]) -> None:
+    def start_from_regression(self, data: list[TrainingConversation]) -> None:
         """Sets `eh_proj` to the best linear prediction."""
         x = torch.cat([self.inputs(each.tokens, each.hidden)[each.answer_start - 2 :] for each in data])
         y = torch.cat([each.hidden[each.answer_start - 1 :] for each in data]).float() / self.norm.weight
         unit_y = rms_norm(y, torch.ones(y.shape[1]), 1e-6)
         self.eh_proj.weight.copy_(ridge(x, unit_y, 1e-2))
 
-    def loss(self, batch: list[Conversation]) -> Tensor:
+    def loss(self, batch: list[TrainingConversation]) -> Tensor:
         """Returns a value whose gradient is that of cross-entropy with the model, plus the hidden states' error."""
         predicted, true = self(batch)
         with torch.no_grad():  # by hand, to leave out the denormals that slow a CPU many times over
@@ -87,7 +87,7 @@ class TrainableMtpLayer(torch.nn.Module):
         return distillation + _HIDDEN_LOSS_WEIGHT * mse_loss(predicted, true) / true.var()
 
     @torch.no_grad()
-    def agreement(self, data: list[Conversation]) -> float:
+    def agreement(self, data: list[TrainingConversation]) -> float:
         """Returns how often the layer's best token is the model's."""
         whole_head = self.llama.head.float()
         agrees = []
@@ -97,9 +97,9 @@ class TrainableMtpLayer(torch.nn.Module):
         return torch.cat(agrees).float().mean().item()
 
 
-def _batches(data: list[Conversation], rng: random.Random) -> list[list[Conversation]]:
+def _batches(data: list[TrainingConversation], rng: random.Random) -> list[list[TrainingConversation]]:
     """Returns shuffled batches. Each has conversations of similar lengths, so that little is padding."""
-    batches: list[list[Conversation]] = [[]]
+    batches: list[list[TrainingConversation]] = [[]]
     for conversation in sorted(data, key=lambda each: len(each.tokens) + 10 * rng.random()):
         if len(batches[-1]) * len(conversation.tokens) >= _BATCH_TOKENS:
             batches.append([])
@@ -126,7 +126,9 @@ def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
     weight.data.sub_(update, alpha=0.2 * rate * math.sqrt(max(weight.shape)))
 
 
-def train(layer: TrainableMtpLayer, data: list[Conversation], held_out: list[Conversation], epochs: int) -> float:
+def train(
+    layer: TrainableMtpLayer, data: list[TrainingConversation], held_out: list[TrainingConversation], epochs: int
+) -> float:
     """Returns the trained layer's agreement with the model on the held-out conversations."""
     rng = random.Random(0)
     layer.start_from_regression(data[:_MAX_REGRESSED])
