@@ -33,9 +33,9 @@ def in_blocks(weight):
     return values, scales, exact
 
 
-def write_twins(root, skipped=("embed_tokens", "lm_head", "mlp.gate.", "weights_proj", "eh_proj")):
+def write_twins(root, skipped=("embed_tokens", "lm_head", "mlp.gate.", "weights_proj", "eh_proj"), **changes):
     narrow, wide = root / "narrow", root / "wide"
-    tiny.write_checkpoint(wide, "deepseek", **WIDE)
+    tiny.write_checkpoint(wide, "deepseek", **WIDE | changes)
     shutil.copytree(wide, narrow)
     exact = {name: tensor.clone() for name, tensor in load_file(wide / "model.safetensors").items()}
     tensors = dict(exact)
@@ -65,6 +65,14 @@ def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
     moe = layer.mlp.shards.shards[0].stack
     assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
     assert narrow.runner.newest.fingerprint["weights"] != wide.runner.newest.fingerprint["weights"]
+
+
+def test_shards_agree_with_the_whole_model_wherever_they_cut_the_blocks(tmp_path):
+    """The dense layer is cut at a block's edge, and the shared expert inside a block."""
+    narrow, _ = write_twins(tmp_path, intermediate_size=512, moe_intermediate_size=150)
+    request = [(tiny.prompt(30), SequenceParams(0, prompt_logprobs=0))]
+    whole, sharded = (tiny.engine(narrow, tp_slices=n).generate(request)[0] for n in (1, 2))
+    assert [p.value for p in sharded.logprobs] == pytest.approx([p.value for p in whole.logprobs], abs=1e-4)
 
 
 def test_each_tensor_goes_by_its_own_type(tmp_path):
