@@ -1,1 +1,1 @@
-"""Tensor parallelism: process groups, shards and collectives."""
+"""Runs one model on several ranks, with tensor, expert and pipeline parallelism."""

@@ -1,14 +1,13 @@
-"""Expert parallelism: a layer's experts are dealt among the groups, and rows travel to them by all-to-all.
+"""Expert parallelism: a layer's experts are spread over the data-parallel groups.
 
-Only an expert's own output comes back, unweighted and in float32. The row's owner adds those up in the order that one
-rank does, so the bits do not depend on where an expert is.
+A row travels to each of its experts by all-to-all. Only the expert's own output comes back,
+unweighted and in float32. The row's owner adds those outputs up in the order that a single rank
+would use, so the bits do not depend on where an expert is.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,59 +17,93 @@ from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.runner.device import upload
 from kvbaton.kernels.ops import Ops
 
-if TYPE_CHECKING:
-    from kvbaton.engine.models.layers.mlp import ExpertStack
+# Takes rows, each row's experts, their weights and a residual, and returns the weighted sum.
+RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class DealtExperts:
-    """Those of one layer and one tensor-parallel rank. That rank of each group loads a run of them."""
+class ExpertOutputs(NamedTuple):
+    outputs: Tensor  # [rows * experts_per_token, hidden], of which only the first rows are filled
+    # [rows, experts_per_token]: which row of `outputs` each chosen expert gave. It is -1 for an
+    # expert that belongs to another tensor-parallel rank.
+    output_rows: Tensor
+
+
+class ExpertParallel:
+    """Runs one layer's `experts`, which are one tensor-parallel rank's share.
+
+    The rank with that number in each data-parallel group loads a range of those experts. All
+    these ranks must call in every pass, if only with `run_idle_pass`.
+    """
 
     def __init__(
-        self, ops: Ops, groups: Axis, experts: slice, width: int, load: Callable[[slice], ExpertStack]
+        self,
+        ops: Ops,
+        data_parallel: Axis,
+        experts: slice,
+        hidden_size: int,
+        load_experts: Callable[[slice], RunExperts],
     ) -> None:
         self._ops = ops
-        self._groups = groups
-        self._first, self._count = experts.start, experts.stop - experts.start
-        self._width = width
-        edges = [group * self._count // groups.size for group in range(groups.size + 1)]
-        self._runs = [slice(start, stop) for start, stop in pairwise(edges)]
-        self._own_run = self._runs[groups.rank]
-        self._stack = load(slice(self._first + self._own_run.start, self._first + self._own_run.stop))
+        self._data_parallel = data_parallel
+        self._hidden_size = hidden_size
+        self._first_expert = experts.start
+        self._num_experts = experts.stop - experts.start
+        num_groups = data_parallel.size
+        edges = [group * self._num_experts // num_groups for group in range(num_groups + 1)]
+        # These ranges count from `_first_expert`.
+        self._experts_by_group = [slice(start, stop) for start, stop in pairwise(edges)]
+        own = self._experts_by_group[data_parallel.rank]
+        self._own_experts = own
+        self._run_experts = load_experts(slice(experts.start + own.start, experts.start + own.stop))
 
-    def __call__(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs of the rows' experts, and for each choice which output is its, or -1 if it is another rank's."""
-        outputs = self._ops.empty(chosen.numel(), self._width)
-        places = self._ops.empty(*chosen.shape, dtype=torch.int32)
-        self._ops.call(self._fetch_outputs, x, chosen, outputs, places)
-        return outputs, places
+    def __call__(self, x: Tensor, chosen: Tensor) -> ExpertOutputs:
+        outputs = self._ops.empty(chosen.numel(), self._hidden_size)
+        output_rows = self._ops.empty(*chosen.shape, dtype=torch.int32)
+        self._ops.call(self._fetch_outputs, x, chosen, outputs, output_rows)
+        return ExpertOutputs(outputs, output_rows)
 
-    def serve_others(self) -> None:
-        """In a pass for which this group has no rows."""
-        self._exchange(torch.empty(0, self._width, device=self._ops.device), np.zeros(self._count, np.int64))
+    def run_idle_pass(self) -> None:
+        """Runs this rank's experts for the other groups, when its own group has no rows."""
+        no_rows = torch.empty(0, self._hidden_size, device=self._ops.device)
+        self._exchange(no_rows, np.zeros(self._num_experts, np.int64))
 
-    def _fetch_outputs(self, x: Tensor, chosen: Tensor, outputs: Tensor, places: Tensor) -> None:
-        experts = chosen.cpu().numpy().ravel() - self._first
-        choices = np.flatnonzero((experts >= 0) & (experts < self._count))
+    def _fetch_outputs(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        outputs: Tensor,
+        output_rows: Tensor,
+    ) -> None:
+        # A *choice* is one expert of one row, and is numbered as in the flattened `chosen`.
+        experts = chosen.cpu().numpy().ravel() - self._first_expert
+        choices = np.flatnonzero((experts >= 0) & (experts < self._num_experts))
         choices = choices[experts[choices].argsort(kind="stable")]
         rows = x[upload(choices // chosen.shape[1], x.device)]
-        outputs[: len(rows)] = self._exchange(rows, np.bincount(experts[choices], minlength=self._count))
-        by_choice = np.full(len(experts), -1)
-        by_choice[choices] = np.arange(len(choices))
-        places.copy_(upload(by_choice.reshape(chosen.shape), x.device))
+        rows_per_expert = np.bincount(experts[choices], minlength=self._num_experts)
+        outputs[: len(rows)] = self._exchange(rows, rows_per_expert)
+
+        row_by_choice = np.full(len(experts), -1)
+        row_by_choice[choices] = np.arange(len(choices))
+        output_rows.copy_(upload(row_by_choice.reshape(chosen.shape), x.device))
 
     def _exchange(self, rows: Tensor, rows_per_expert: np.ndarray) -> Tensor:
-        """`rows` are sorted by expert, and so are their outputs."""
-        counts = self._groups.all_gather(upload(rows_per_expert[None], rows.device)).cpu().numpy()  # [groups, experts]
-        own_counts = counts[:, self._own_run]
-        num_sent = [int(rows_per_expert[run].sum()) for run in self._runs]
+        """Sends `rows`, which are sorted by expert, and returns their outputs in the same order."""
+        groups = self._data_parallel
+        counts = groups.all_gather(upload(rows_per_expert[None], rows.device))  # [groups, experts]
+        own_counts = counts.cpu().numpy()[:, self._own_experts]
+        num_sent = [int(rows_per_expert[experts].sum()) for experts in self._experts_by_group]
         num_received = own_counts.sum(1).tolist()
-        received = self._groups.all_to_all(rows, num_sent, num_received)
-        num_groups, num_own = own_counts.shape
-        experts = np.tile(np.arange(num_own), num_groups).repeat(own_counts.ravel())
-        outputs = self._run(received, experts) if len(received) else received
-        return self._groups.all_to_all(outputs, num_received, num_sent)
+        received = groups.all_to_all(rows, num_sent, num_received)
 
-    def _run(self, rows: Tensor, experts: np.ndarray) -> Tensor:
-        chosen = upload(experts[:, None], rows.device)
-        # Times 1, plus -0, leaves every bit of an output as it is. Plus 0 would change a -0.
-        return self._stack(rows, chosen, rows.new_ones(len(rows), 1), torch.full_like(rows, -0.0))
+        # The rows arrive group by group, and each group's rows are sorted by expert.
+        num_groups, num_own_experts = own_counts.shape
+        expert_by_row = np.tile(np.arange(num_own_experts), num_groups).repeat(own_counts.ravel())
+        outputs = self._run(received, expert_by_row) if len(received) else received
+        return groups.all_to_all(outputs, num_received, num_sent)
+
+    def _run(self, rows: Tensor, expert_by_row: np.ndarray) -> Tensor:
+        chosen = upload(expert_by_row[:, None], rows.device)
+        # A weight of 1 and a residual of -0 keep an output's bits. Adding +0 would change a -0.
+        weights = rows.new_ones(len(rows), 1)
+        residual = torch.full_like(rows, -0.0)
+        return self._run_experts(rows, chosen, weights, residual)

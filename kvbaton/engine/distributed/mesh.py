@@ -13,7 +13,7 @@ from kvbaton.refusals import InputError
 
 T = TypeVar("T")
 
-# The second is its name before torch 2.13.
+# Before torch 2.13, this function is named `all_gather_into_tensor`.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
@@ -23,7 +23,7 @@ class RankUnreachableError(Exception):
 
 @contextmanager
 def reaching_ranks() -> Iterator[None]:
-    """Around calls of `torch.distributed`, whose errors have no type of their own."""
+    """Wraps calls of `torch.distributed`, whose errors have no type of their own."""
     try:
         yield
     except RuntimeError as error:
@@ -32,14 +32,17 @@ def reaching_ranks() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ from this one in only one coordinate. All must make the same calls in the same order."""
+    """The ranks that differ from this rank in only one coordinate of the mesh.
+
+    They must all make the same calls in the same order.
+    """
 
     rank: int = 0
     size: int = 1
     process_group: Any = None
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's tensor, joined along the first dimension."""
+        """Returns every rank's tensor, joined along the first dimension."""
         if self.size == 1:
             return x
         out = x.new_empty(self.size * len(x), *x.shape[1:])
@@ -51,20 +54,26 @@ class Axis:
         return self.all_gather(torch.tensor([values], dtype=torch.int64, device="cpu")).tolist()
 
     def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
-        """Each list has the number of rows for each rank, or from it."""
+        """Sends `num_sent[i]` rows to rank i, and returns the `num_received[i]` rows from each."""
         received = rows.new_empty(sum(num_received), *rows.shape[1:])
         with reaching_ranks():
-            dist.all_to_all_single(received, rows.contiguous(), num_received, num_sent, self.process_group)
+            dist.all_to_all_single(
+                received,
+                rows.contiguous(),
+                num_received,
+                num_sent,
+                self.process_group,
+            )
         return received
 
     def barrier(self) -> None:
         if self.size > 1:
-            self.all_gather_ints([0])  # on the host, unlike `dist.barrier` with NCCL
+            self.all_gather_ints([0])  # this waits on the host, unlike NCCL's `dist.barrier`
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """`pp` counts from the last stage, as ranks do."""
+    """Has an axis for each kind of parallelism. `pp` counts from the last stage, as ranks do."""
 
     rank: int = 0
     pp: Axis = field(default_factory=Axis)
@@ -72,7 +81,10 @@ class Mesh:
     tp: Axis = field(default_factory=Axis)
 
     def gather_from_all(self, value: T) -> list[T]:
-        """Every rank's, in order. For use at start: it waits for the slowest to load its weights."""
+        """Returns every rank's value, in the ranks' order.
+
+        It is meant for start-up, and waits until the slowest rank has loaded its weights.
+        """
         values = [value] * (self.pp.size * self.dp.size * self.tp.size)
         if len(values) > 1:
             dist.all_gather_object(values, value)
@@ -80,17 +92,23 @@ class Mesh:
 
 
 def make_mesh(*, pp: int, dp: int, tp: int) -> Mesh:
-    """With more than one rank, `torch.distributed` must have been initialised."""
+    """Makes this rank's mesh. With several ranks, `torch.distributed` must be initialised."""
     if pp * dp * tp == 1:
         return Mesh()
     from torch.distributed.device_mesh import init_device_mesh
 
-    everyones = [(pp, dp, tp)] * dist.get_world_size()
-    dist.all_gather_object(everyones, (pp, dp, tp))
-    if len(set(everyones)) > 1:  # they would wait for each other in different groups
-        raise InputError("the ranks of this worker were started with different --tp-size, --dp-size or --pp-size")
-    names = ("pp", "dp", "tp")
-    # Its groups take the default group's backends, so GPU tensors still go by NCCL.
-    mesh = init_device_mesh("cpu", (pp, dp, tp), mesh_dim_names=names)
-    axes = (Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name)) for name in names)
-    return Mesh(dist.get_rank(), *axes)
+    shape = (pp, dp, tp)
+    shape_by_rank = [shape] * dist.get_world_size()
+    dist.all_gather_object(shape_by_rank, shape)
+    if len(set(shape_by_rank)) > 1:
+        # Such ranks would wait for each other in different process groups, for ever.
+        raise InputError(
+            "the ranks of this worker were started with different --tp-size, --dp-size or --pp-size",
+        )
+    # The mesh's process groups take the default group's backends, so GPU tensors still go by NCCL.
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp"))
+
+    def axis(name: str) -> Axis:
+        return Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name))
+
+    return Mesh(dist.get_rank(), pp=axis("pp"), dp=axis("dp"), tp=axis("tp"))

@@ -4,22 +4,24 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class RankCoordinates(NamedTuple):
     """Where a rank stands in its worker."""
 
-    stage: int
-    group: int
+    stage: int  # the pipeline stage
+    group: int  # the data-parallel group
     tp_rank: int
 
 
 class ParallelSizes(NamedTuple):
-    """Ranks are numbered stage by stage, so a host has whole stages where it can. With two of everything:
+    """The sizes of tensor, data and pipeline parallelism. A *group* here is a data-parallel group.
+
+    Ranks are numbered stage by stage, so a host has whole stages where it can. With two of each:
 
                        group 0    group 1
         last stage     0  1       2  3        ranks 0 and 2 lead their groups
         first stage    4  5       6  7
 
-    The last stage comes first because it samples, so a step's results arise where the scheduler is.
+    The last stage comes first because it samples, so a step's results arise beside the scheduler.
     """
 
     tp: int = 1
@@ -30,12 +32,13 @@ class ParallelSizes(NamedTuple):
     def num_ranks(self) -> int:
         return self.tp * self.dp * self.pp
 
-    def place_of(self, rank: int) -> Place:
+    def place_of(self, rank: int) -> RankCoordinates:
         stages_from_last, rank_in_stage = divmod(rank, self.dp * self.tp)
-        return Place(self.pp - 1 - stages_from_last, *divmod(rank_in_stage, self.tp))
+        group, tp_rank = divmod(rank_in_stage, self.tp)
+        return RankCoordinates(stage=self.pp - 1 - stages_from_last, group=group, tp_rank=tp_rank)
 
     def ranks_of(self, group: int) -> list[int]:
-        """Its leader comes first."""
+        """Returns a data-parallel group's ranks, with its leader first."""
         return [rank for rank in range(self.num_ranks) if self.place_of(rank).group == group]
 
     def leader_of(self, group: int) -> int:
@@ -46,7 +49,10 @@ class ParallelSizes(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """The last stage also has all that follows the layers: the head, the MTP layer and any draft model."""
+    """One pipeline stage's layers.
+
+    The last stage also has what follows the layers: the head, the MTP layer and any draft model.
+    """
 
     layers: range
     is_last: bool
@@ -56,14 +62,16 @@ class Stage(NamedTuple):
         return self.layers.start == 0
 
     def has(self, layer: int | None) -> bool:
-        """None, or a number past the layers, stands for what follows them."""
+        """Tells whether a layer is here. None, or too high a number, means what follows them."""
         if layer is None or layer >= self.layers.stop:
             return self.is_last
         return layer in self.layers
 
 
 def split_layers(num_layers: int, num_stages: int) -> list[Stage]:
-    """Layers that are left over go to the earlier stages, since the last has other work."""
-    each, left_over = divmod(num_layers, num_stages)
-    edges = accumulate((each + (number < left_over) for number in range(num_stages)), initial=0)
-    return [Stage(range(start, stop), is_last=stop == num_layers) for start, stop in pairwise(edges)]
+    """Splits the layers evenly. Extra ones go to the first stages, as the last has other work."""
+    per_stage, left_over = divmod(num_layers, num_stages)
+    sizes = [per_stage + 1] * left_over + [per_stage] * (num_stages - left_over)
+    edges = accumulate(sizes, initial=0)
+    ranges = [range(start, stop) for start, stop in pairwise(edges)]
+    return [Stage(layers, is_last=layers.stop == num_layers) for layers in ranges]

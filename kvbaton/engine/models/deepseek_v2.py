@@ -26,16 +26,20 @@ class DeepseekV2Config(MlaConfig):
     ONLY_SUPPORTED: ClassVar[dict[str, Any]] = {
         **{key: value for key, value in MlaConfig.ONLY_SUPPORTED.items() if key != "topk_method"},
         "scoring_func": "softmax",
-        "norm_topk_prob": False,  # DeepSeek's code, transformers and vLLM each do something else if it is set
+        # DeepSeek's code, transformers and vLLM all disagree about what True would do.
+        "norm_topk_prob": False,
     }
     ROUTER_HAS_BIAS: ClassVar[bool] = False
 
     @classmethod
     def with_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:
         raw = super().with_defaults(raw)
-        if raw["topk_method"] not in ("greedy", "group_limited_greedy"):
-            raise InputError(f"topk_method is {raw['topk_method']!r}, not one of greedy, group_limited_greedy")
-        return raw | {"n_group": 1, "topk_group": 1} if raw["topk_method"] == "greedy" else raw
+        method = raw["topk_method"]
+        if method not in ("greedy", "group_limited_greedy"):
+            raise InputError(f"topk_method is {method!r}, not one of greedy, group_limited_greedy")
+        if method == "greedy":
+            return raw | {"n_group": 1, "topk_group": 1}
+        return raw
 
     @property
     def routing(self) -> Routing:

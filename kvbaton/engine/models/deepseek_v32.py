@@ -7,37 +7,49 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
-from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
-from kvbaton.engine.models.layers.mla import Indexer
+from kvbaton.engine.models.family import TensorSpecs
+from kvbaton.engine.models.layer_kinds import read_optional_layer_kinds
+from kvbaton.engine.models.layers.mla import TokenIndexer
+from kvbaton.engine.models.layers.selection import KeySelector
 from kvbaton.engine.models.mla_builder import MlaBuilder
-from kvbaton.engine.models.mla_config import MlaConfig, Tensors, projection
+from kvbaton.engine.models.mla_config import MlaConfig, projection
 from kvbaton.kernels.ops import NormParams
 from kvbaton.refusals import InputError
 
-_KEY_NORM_EPS = 1e-6  # in every implementation, whatever the config says
+_KEY_NORM_EPS = 1e-6  # every implementation uses this, whatever the config says
+_HAS_INDEXER = {"full": True, "shared": False, "F": True, "S": False}  # by a layer's kind
 
 
-class _Builder(MlaBuilder):
+class DeepseekV32Builder(MlaBuilder):
     config: DeepseekV32Config
 
-    def indexer(self, prefix: str, layer: int) -> Indexer | None:
-        config, weights = self.config, self.weights
+    def indexer(self, prefix: str, layer: int) -> TokenIndexer | None:
+        config = self.config
+        weights = self.weights
         if not config.has_indexer[layer]:
             return None
-        norm_weight, norm_bias = (weights.float32(f"{prefix}.k_norm.{name}") for name in ("weight", "bias"))
-        return Indexer(
+        selector = KeySelector(
             ops=weights.ops,
-            group=weights.group,
+            tp_group=weights.group,
             num_heads=config.index_n_heads,
-            head_dim=config.index_head_dim,
             topk=config.index_topk,
-            query=weights.linear(f"{prefix}.wq_b"),
-            head_weights=weights.linear(f"{prefix}.weights_proj"),
-            key_norm=NormParams(norm_weight, _KEY_NORM_EPS, norm_bias),
-            rotations=self.rotations,
-            interleaved=config.indexer_rope_interleave,
+            q_up=weights.linear(f"{prefix}.wq_b"),
             key_cache=self.fields.with_scales(f"{layer}.index"),
+        )
+        key_norm = NormParams(
+            weight=weights.float32(f"{prefix}.k_norm.weight"),
+            eps=_KEY_NORM_EPS,
+            bias=weights.float32(f"{prefix}.k_norm.bias"),
+        )
+        return TokenIndexer(
+            ops=weights.ops,
+            selector=selector,
+            head_dim=config.index_head_dim,
+            head_weights=weights.linear(f"{prefix}.weights_proj"),
+            key_norm=key_norm,
+            rope_table=self.rope_table,
+            interleaved=config.indexer_rope_interleave,
         )
 
 
@@ -47,7 +59,7 @@ class DeepseekV32Config(MlaConfig):
     index_head_dim: int
     index_topk: int
     indexer_rope_interleave: bool
-    has_indexer: tuple[bool, ...]  # a layer that has none attends to the positions that the last indexer chose
+    has_indexer: tuple[bool, ...]  # a layer without one reuses the last indexer's selection
 
     DEFAULTS: ClassVar[dict[str, Any]] = MlaConfig.DEFAULTS | {
         "max_position_embeddings": 163840,
@@ -56,18 +68,25 @@ class DeepseekV32Config(MlaConfig):
         "index_skip_topk_offset": 2,
     }
     NULL_MEANS: ClassVar[dict[str, Any]] = {}
-    OTHER_KEYS: ClassVar[tuple[str, ...]] = (*MlaConfig.OTHER_KEYS, "indexer_types", "index_topk_pattern")
-    BUILDER: ClassVar[type[MlaBuilder]] = _Builder
+    OTHER_KEYS: ClassVar[tuple[str, ...]] = (
+        *MlaConfig.OTHER_KEYS,
+        "indexer_types",
+        "index_topk_pattern",
+    )
+    BUILDER: ClassVar[type[MlaBuilder]] = DeepseekV32Builder
 
     @classmethod
     def read_layers(cls, raw: dict[str, Any], has_mtp: bool) -> dict[str, Any]:
         num_layers = raw["num_hidden_layers"]
         key = "indexer_types" if raw.get("indexer_types") else "index_topk_pattern"
-        if kinds := hub_config.read_layer_kinds(raw, key, ("full", "shared", "F", "S"), num_layers):
-            has_indexer = [kind in ("full", "F") for kind in kinds]
+        kinds = read_optional_layer_kinds(raw, key, _HAS_INDEXER, num_layers)
+        if kinds:
+            has_indexer = [_HAS_INDEXER[kind] for kind in kinds]
         else:
-            key, every, offset = "index_skip_topk_offset", max(raw["index_topk_freq"], 1), raw["index_skip_topk_offset"]
-            has_indexer = [max(layer - offset + 1, 0) % every == 0 for layer in range(num_layers)]
+            key = "index_skip_topk_offset"
+            offset = raw[key]
+            period = max(raw["index_topk_freq"], 1)
+            has_indexer = [max(layer - offset + 1, 0) % period == 0 for layer in range(num_layers)]
         if not has_indexer[0]:
             raise InputError(f"{key} leaves the first layer without an indexer")
         if has_mtp:
@@ -82,7 +101,8 @@ class DeepseekV32Config(MlaConfig):
             raise InputError("q_lora_rank is 0, and the indexer's queries come from it")
 
     def without_mtp(self) -> Self:
-        return replace(super().without_mtp(), has_indexer=self.has_indexer[: self.num_hidden_layers])
+        has_indexer = self.has_indexer[: self.num_hidden_layers]
+        return replace(super().without_mtp(), has_indexer=has_indexer)
 
     @property
     def dense_context(self) -> int:
@@ -100,17 +120,21 @@ class DeepseekV32Config(MlaConfig):
             "index_head_dim": self.index_head_dim,
             "index_topk": self.index_topk,
         }
-        if self.indexer_rope_interleave != self.DEFAULTS["indexer_rope_interleave"]:  # which the first release assumed
+        # The first release assumed the default. Leaving that out keeps its stored pages valid.
+        if self.indexer_rope_interleave != self.DEFAULTS["indexer_rope_interleave"]:
             values["indexer_rope_interleave"] = self.indexer_rope_interleave
         return values
 
-    def attention_tensors(self, layer: int) -> Tensors:
+    def attention_tensors(self, layer: int) -> TensorSpecs:
         tensors = super().attention_tensors(layer)
-        if self.has_indexer[layer]:
-            tensors["indexer.wq_b.weight"] = projection(self.index_n_heads * self.index_head_dim, self.q_lora_rank)
-            tensors["indexer.wk.weight"] = projection(self.index_head_dim, self.hidden_size)
-            tensors["indexer.k_norm.weight"] = tensors["indexer.k_norm.bias"] = TensorSpec((self.index_head_dim,))
-            tensors["indexer.weights_proj.weight"] = TensorSpec(
-                (self.index_n_heads, self.hidden_size), Split.REPLICATED
-            )
-        return tensors
+        if not self.has_indexer[layer]:
+            return tensors
+        heads = self.index_n_heads
+        head_dim = self.index_head_dim
+        return tensors | {
+            "indexer.wq_b.weight": projection(heads * head_dim, self.q_lora_rank),
+            "indexer.wk.weight": projection(head_dim, self.hidden_size),
+            "indexer.k_norm.weight": TensorSpec((head_dim,)),
+            "indexer.k_norm.bias": TensorSpec((head_dim,)),
+            "indexer.weights_proj.weight": TensorSpec((heads, self.hidden_size), Split.REPLICATED),
+        }

@@ -1,4 +1,7 @@
-"""What a model family provides. The rest of the engine knows a model only through these types. Imports no torch."""
+"""What a model family provides. The rest of the engine knows a model only through these types.
+
+Imports no torch, so that the launcher can refuse a bad checkpoint at once.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
-from kvbaton.engine.checkpoint.tensor_spec import TensorSpec as TensorSpec
+from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 
 if TYPE_CHECKING:
@@ -24,10 +27,12 @@ if TYPE_CHECKING:
     from kvbaton.engine.runner.columns import Column
     from kvbaton.kernels.ops import Ops
 
+TensorSpecs = dict[str, TensorSpec]
+
 
 @dataclass(frozen=True)
 class ModelConfig(ABC):
-    """A checkpoint's `config.json`, checked, and all that follows from it. Each family has a subclass."""
+    """Holds a checked `config.json`, and all that follows from it. Each family has a subclass."""
 
     model_type: str
     vocab_size: int
@@ -35,21 +40,26 @@ class ModelConfig(ABC):
     n_routed_experts: int
     max_position_embeddings: int
     dtype: str
-    # What the checkpoint has and the model leaves unused, or the other way round. A worker logs these as it starts.
+    # A worker logs these as it starts. They say what the checkpoint has and the model leaves
+    # unused, or what the config promises and the checkpoint lacks.
     notices: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
 
     DEFAULT_PAGE_SIZE: ClassVar[int] = 16
-    MAX_DRAFT_DEPTH: ClassVar[int] = MAX_DRAFT_DEPTH  # lower if rejected drafts could overwrite state that is needed
+    # A family lowers this if more rejected drafts could overwrite state that is still needed.
+    MAX_DRAFT_DEPTH: ClassVar[int] = MAX_DRAFT_DEPTH
 
     @classmethod
     @abstractmethod
     def config_keys(cls) -> set[str]:
-        """Returns the keys of `config.json` that `from_hub` reads or checks, or that cannot change an answer."""
+        """Returns the config keys that `from_hub` reads, and those that cannot change an answer."""
 
     @classmethod
     @abstractmethod
     def from_hub(cls, raw: dict[str, Any], tensor_names: Collection[str] | None) -> Self:
-        """Raises InputError, naming the key, for what cannot be served. Dummy weights have no `tensor_names`."""
+        """Reads `config.json`. Raises InputError, naming the key, for what cannot be served.
+
+        `tensor_names` is None before the weights are fetched, and with dummy weights.
+        """
 
     @property
     @abstractmethod
@@ -61,7 +71,7 @@ class ModelConfig(ABC):
     @property
     @abstractmethod
     def dense_context(self) -> int:
-        """The longest context in which attention still reads every token, or 0 if no length changes how it attends."""
+        """Returns the longest context in which attention reads every key. 0 means any context."""
 
     @property
     @abstractmethod
@@ -69,33 +79,40 @@ class ModelConfig(ABC):
 
     @abstractmethod
     def sharded_sizes(self) -> list[int]:
-        """The sizes that tensor parallelism divides. The number of shards must divide them all."""
+        """Returns the sizes that tensor parallelism splits, which the shard count must divide."""
 
     @abstractmethod
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
-        """Every tensor that the model reads, by its name in the checkpoint."""
+        """Yields every tensor that the model reads, with its name in the checkpoint."""
 
     @abstractmethod
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
-        """All the state that outlives a step. The order is part of the stored format. May refuse the page size."""
+        """Yields all the state that outlives a step, in an order that is part of the stored format.
+
+        Raises InputError for a page size that the family cannot use.
+        """
 
     def batch_columns(self, page_size: int) -> Iterator[Column]:
-        """Those that its layers look up in `batch.columns`."""
+        """Yields the columns that the model's layers look up in `batch.columns`."""
         return iter(())
 
     @abstractmethod
     def fingerprint_values(self) -> dict[str, Any]:
-        """Every setting that affects the arithmetic, as JSON. Once released, its keys and values must not change."""
+        """Returns every setting that affects the arithmetic, as JSON.
+
+        Stored pages are found by these keys and values, so they must not change once released.
+        """
 
     @abstractmethod
-    def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> Model: ...
+    def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> Model:
+        """Loads this rank's share of the model, which is usually a `CausalLM`."""
 
     def embeds_on(self, stage: Stage) -> bool:
-        """The MTP layer takes embeddings too."""
+        """Tells whether a pipeline stage needs the embedding, which an MTP layer also takes."""
         return stage.is_first or (stage.is_last and self.has_mtp)
 
     @cached_property
-    def tensors(self) -> dict[str, TensorSpec]:
+    def tensors(self) -> TensorSpecs:
         return dict(self.list_tensors())
 
     @property
@@ -104,27 +121,54 @@ class ModelConfig(ABC):
 
 
 class Activations(NamedTuple):
-    """All that one layer passes to the next."""
+    """All that passes from layer to layer, and from one pipeline stage to the next.
+
+    Each field has a row for each token. Use the fields by name: a block replaces those that it
+    computes, and passes on the others untouched.
+    """
 
     hidden: Tensor
-    selected: Tensor | None = None  # the positions that the last indexer chose, for layers that have none
-    experts: Tensor | None = None  # between stages: those of the layers so far, if pages keep them
+    selected: Tensor | None = None  # the last indexer's selection, for layers without an indexer
+    experts: Tensor | None = None  # the earlier stages' routed experts, if pages keep those
+
+    def with_hidden(self, hidden: Tensor) -> Activations:
+        return self._replace(hidden=hidden)
+
+
+class DraftStateWriter(Protocol):
+    """Writes the page fields that a drafter reads, from the target model's true hidden states.
+
+    The checkpoint decides whether a model has one, and no flag does. So pages have the same bytes
+    with speculation on or off, and any worker can use any other worker's pages.
+    """
+
+    def observe(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
+        """Writes the state of every row of a pass. `Model.forward` calls this before it returns."""
+
+    def commit(self, pages: Tensor, hidden: Tensor) -> None:
+        """Writes the state that depends on which drafts were accepted, after sampling.
+
+        `pages[i]` is the page whose last committed token is row i of `hidden`, or -1.
+        """
 
 
 class MtpLayer(Protocol):
+    """What a drafter needs in order to propose tokens with a model's MTP layer."""
+
     carry: Tensor  # the page field with the hidden state of each page's last committed token
 
     def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
-        """The hidden state that predicts the next token, from each token and the hidden state before it."""
+        """Returns each token's hidden state, given the hidden state of the token before."""
 
     def run_idle_pass(self) -> None:
-        """In place of `forward`, when only other data-parallel groups have rows."""
+        """Takes the place of `forward` when only other data-parallel groups have rows."""
 
 
 class Model(Protocol):
-    """One pipeline stage of a loaded model, which is usually all of it. Only the last has `mtp`, and gives logits.
+    """One pipeline stage of a loaded model, which is usually the whole model.
 
-    With one shard, its passes may only call ops and take views, so that they can be recorded.
+    Only the last stage has `mtp` and `draft_state`, and gives logits. With one tensor-parallel
+    shard, a pass may only call ops and take views, so that it can be captured and replayed.
     """
 
     ops: Ops
@@ -132,16 +176,25 @@ class Model(Protocol):
     @property
     def mtp(self) -> MtpLayer | None: ...
 
+    @property
+    def draft_state(self) -> DraftStateWriter | None: ...
+
     def embed(self, batch: Batch) -> Tensor: ...
 
     def forward_layers(self, activations: Activations, batch: Batch) -> Activations:
-        """This stage's. Writes their page fields, and no others."""
+        """Runs this stage's layers, which write their own page fields and no others."""
 
     def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
-        """To final hidden states, from the tokens or the stage before. Writes the MTP rows too, drafting or not."""
+        """Returns final hidden states, from the tokens or from what the stage before has sent.
+
+        It also lets `draft_state` observe the pass, so that no caller can leave that state stale.
+        """
 
     def run_idle_pass(self) -> None:
-        """In place of a pass, when only other data-parallel groups have rows: runs this rank's experts for them."""
+        """Runs this rank's experts for the other data-parallel groups, when its own has no rows."""
 
     def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
-        """Whole on every rank, so each samples the same tokens for itself. A draft's may cover only the first ids."""
+        """Returns all the logits on every rank, so that each rank samples the same tokens itself.
+
+        A draft's logits may cover only the first token ids.
+        """

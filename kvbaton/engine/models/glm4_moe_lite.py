@@ -19,4 +19,5 @@ class Glm4MoeLiteConfig(MlaConfig):
         "max_position_embeddings": 202752,
         "first_k_dense_replace": 1,
     }
-    LATENT_NORMS_TAKE_RMS_NORM_EPS: ClassVar[bool] = True  # as in vLLM and SGLang, though not in transformers
+    # vLLM and SGLang do this too, though transformers does not.
+    LATENT_NORMS_TAKE_RMS_NORM_EPS: ClassVar[bool] = True

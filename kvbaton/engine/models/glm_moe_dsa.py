@@ -15,4 +15,5 @@ class GlmMoeDsaConfig(DeepseekV32Config):
         "max_position_embeddings": 202752,
         "indexer_rope_interleave": True,
     }
-    LATENT_NORMS_TAKE_RMS_NORM_EPS: ClassVar[bool] = True  # as in vLLM and SGLang, though not in transformers
+    # vLLM and SGLang do this too, though transformers does not.
+    LATENT_NORMS_TAKE_RMS_NORM_EPS: ClassVar[bool] = True

@@ -26,7 +26,10 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 
 
 def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> ModelConfig:
-    """The keys that a family does not read are checked here, so that no family can skip that check."""
+    """Reads a `config.json` with its family's class.
+
+    The keys that the family does not read are checked here, so that no family can skip that check.
+    """
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "; `kvbaton convert` rewrites Llama models" if model_type == "llama" else ""

@@ -1,7 +1,8 @@
-"""Extra int32 columns of a batch, for page fields that do not have one slot for each token. Imports no torch.
+"""Extra int32 columns of a batch, which address page fields that lack a slot for each token.
 
-A family lists the columns that it needs, the host fills them for every pass, and a layer finds one in `batch.columns`
-by an equal object. So layers with the same settings share it.
+A *column* has a value for each row of the batch. A family lists the columns that it needs, and the
+host fills them for every pass. A layer looks one up in `batch.columns` by an equal object, so
+layers with the same settings share a column. Imports no torch.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ SKIP = -1  # ops neither read nor write a negative slot
 
 
 class RowLayout(NamedTuple):
-    """Where each row of a batch stands. Its *span* is its sequence's rows in this pass."""
+    """Where each row of a batch stands. A row's *span* is its sequence's rows in this pass."""
 
     page_size: int
     positions: np.ndarray
     slots: np.ndarray  # page * page_size + offset
     starts: np.ndarray  # the span's first position
-    stops: np.ndarray  # one past its last
+    stops: np.ndarray  # one past the span's last position
     previous_slots: np.ndarray  # the slot of the token before the span
 
 
@@ -37,22 +38,26 @@ def _in_ring(slots: np.ndarray, page_size: int, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowNumbers:
+    """Numbers the rows, so that `ops.read` and `ops.write` can copy them."""
+
     def values(self, rows: RowLayout) -> np.ndarray:
         return np.arange(len(rows.positions))
 
 
 @dataclass(frozen=True)
 class SpanStarts:
+    """Gives the first position of each row's span."""
+
     def values(self, rows: RowLayout) -> np.ndarray:
         return rows.starts
 
 
 @dataclass(frozen=True)
 class RingSlots:
-    """Where a row goes in its page's ring of `size` slots.
+    """Gives the slot that each row writes in its page's ring buffer of `size` slots.
 
-    A row that a later row of the same pass would overwrite is skipped, so that no two rows race. With pages of 8
-    tokens and rings of 3, a span from position 2 to 9 gives:
+    A row that a later row of the same pass would overwrite is skipped, so that no two rows race.
+    With pages of 8 tokens and rings of 3, a span from position 2 to 9 gives:
 
         position     2  3  4  5  6  7 | 8  9
         slot         -  -  -  2  0  1 | 0  1
@@ -68,7 +73,7 @@ class RingSlots:
 
 @dataclass(frozen=True)
 class PreviousRingSlots:
-    """Where the token before the span is in such a ring, which may be the page before's."""
+    """Gives the ring slot of the token before each row's span, which may be in the page before."""
 
     size: int
 
@@ -78,16 +83,22 @@ class PreviousRingSlots:
 
 @dataclass(frozen=True)
 class EntrySlots:
-    """In a field with a slot for each group of `ratio` tokens. Only a group's last token writes it."""
+    """Gives the slot that each row writes in a field of entries.
+
+    An *entry* stands for a run of `ratio` tokens, and only the last of those writes it.
+    """
 
     ratio: int
 
     def values(self, rows: RowLayout) -> np.ndarray:
-        return np.where((rows.positions + 1) % self.ratio == 0, rows.slots // self.ratio, SKIP)
+        ends_run = (rows.positions + 1) % self.ratio == 0
+        return np.where(ends_run, rows.slots // self.ratio, SKIP)
 
 
 @dataclass(frozen=True)
-class GroupStarts:
+class EntryStarts:
+    """Gives the first position of each row's run of `ratio` tokens."""
+
     ratio: int
 
     def values(self, rows: RowLayout) -> np.ndarray:
@@ -96,7 +107,7 @@ class GroupStarts:
 
 @dataclass(frozen=True)
 class LastEntries:
-    """The number of the last group that is complete once the row is in, or -1."""
+    """Gives the number of the last entry that each row can see, which is -1 if there is none."""
 
     ratio: int
 

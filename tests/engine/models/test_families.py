@@ -42,7 +42,7 @@ def test_the_stages_bytes_tile_a_page_and_each_field_is_on_its_layers_stage(chec
             assert offset in parts[owners[0] if owners else -1], field.name
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "glm", *tiny.PLAIN_MLA])
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
     config = registry.parse_config(tiny.BASE | tiny.VARIANTS[variant])
     for field in filter(lambda field: field.name != "notices", fields(config)):
@@ -61,4 +61,5 @@ def test_only_its_module_its_chat_format_and_the_converter_name_a_family():
     names, source = re.compile("|".join(registry.FAMILIES)), ROOT / "kvbaton"
     files = set(source.rglob("*.py")) - {source / "server/options.py"}  # --tool-call-parser has a format named kimi_k2
     folders = {str(path.parent.relative_to(source)) for path in files if names.search(path.read_text())}
-    assert folders == {"engine/models", "engine/models/deepseek_v4", "text/formats", "tools/convert"}
+    families_own = {f"engine/models/{model_type}" for model_type in registry.FAMILIES}
+    assert folders - families_own == {"engine/models", "text/formats", "tools/convert"}

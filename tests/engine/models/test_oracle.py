@@ -21,7 +21,7 @@ def oracle_drafts(model, mtp, tokens, depth):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("variant", ["deepseek", "glm", "plain", *tiny.PLAIN_MLA])
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_logprobs_match_transformers(checkpoints, variant, backend):
     prompt = tiny.prompt(70)
     params = SequenceParams(max_tokens=20, temperature=1, logprobs=5, prompt_logprobs=5)

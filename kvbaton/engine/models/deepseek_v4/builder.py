@@ -2,240 +2,228 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import partial
 from typing import TYPE_CHECKING
 
-from kvbaton.engine.models.family import Activations
-from kvbaton.engine.models.layers.hyper_connections import (
-    HyperConnection,
-    HyperDecoderLayer,
-    HyperMtpLayer,
-    join_streams,
-)
-from kvbaton.engine.models.layers.mlp import ExpertStack, Mlp, Moe, MoeRouter
-from kvbaton.engine.models.layers.norm import RMSNorm
-from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
-from kvbaton.engine.models.layers.windowed_attention import (
+from kvbaton.engine.models.layers.compressed_keys import (
     CompressedHistory,
     Compressor,
     EntryIndexer,
-    GroupedHeads,
     KeyCache,
     TrailingRope,
-    WindowedAttention,
 )
-from kvbaton.kernels.ops import Routing
+from kvbaton.engine.models.layers.decoder import Block, DecoderLayer
+from kvbaton.engine.models.layers.hyper_connections import (
+    HyperFinalNorm,
+    HyperResidual,
+    StreamGates,
+)
+from kvbaton.engine.models.layers.mtp import MtpDecoderLayer, PerStreamProjection
+from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
+from kvbaton.engine.models.layers.selection import KeySelector
+from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
+from kvbaton.engine.models.layers.windowed_attention import GroupedHeads, WindowedAttention
+from kvbaton.engine.models.mlp_builder import MlpBuilder, MlpModules
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from kvbaton.engine.cache.pool import ModelFields
+    from kvbaton.engine.checkpoint.hub_config import RopeSettings
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
-    from kvbaton.engine.models.deepseek_v4.config import DeepseekV4Config, LayerSpec
+    from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
+    from kvbaton.engine.models.layers.moe import Moe
     from kvbaton.engine.models.rope import RotaryTables
-    from kvbaton.engine.runner.batch import Batch
 
 
-class _Builder:
+class DeepseekV4Builder:
+    """The `ModelBuilder` of DeepSeek-V4."""
+
     def __init__(
-        self, config: DeepseekV4Config, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables
+        self,
+        config: DeepseekV4Settings,
+        weights: WeightLoader,
+        fields: ModelFields,
+        rotary: RotaryTables,
     ) -> None:
         self.config = config
         self.weights = weights
         self.fields = fields
-        self.ops = ops = weights.ops
-        self.window_rope, self.compress_rope = (
-            TrailingRope(ops, rotary.table(rope, config.qk_rope_head_dim, config.max_position_embeddings))
-            for rope in (config.window_rope, config.compress_rope)
+        self.ops = weights.ops
+        # The fingerprint has the tables' frequencies in the order in which they are made.
+        self.window_rope = self._rope(rotary, config.window_rope)
+        self.compress_rope = self._rope(rotary, config.compress_rope)
+        self.streams_norm = self._unweighted_norm(config.hc_mult * config.hidden_size)
+        self.head_norm = self._unweighted_norm(config.head_dim)
+        self.mlps = MlpBuilder(
+            weights=weights,
+            fields=fields,
+            modules=MlpModules(gate="w1", up="w3", down="w2"),
+            hidden_size=config.hidden_size,
+            num_experts=config.n_routed_experts,
+            has_shared_expert=True,
+            routing=config.routing,
+            routed_experts=config.routed_experts,
+            swiglu_limit=config.swiglu_limit,
         )
-        self.unweighted_norm = cache(lambda width: RMSNorm(ops, ops.empty(width).fill_(1), float(config.rms_norm_eps)))
 
-    def norm(self, module: str) -> RMSNorm:
-        return RMSNorm(self.ops, self.weights.float32(f"{module}.weight"), float(self.config.rms_norm_eps))
+    def embedding(self) -> Embedding:
+        return Embedding(self.weights, "embed.weight", self.config.vocab_size)
 
-    def connection(self, prefix: str, norm: str) -> HyperConnection:
-        config, count = self.config, self.config.hc_mult
-        gates, base, scales = (self.weights.float32(f"{prefix}_{name}") for name in ("fn", "base", "scale"))
-        for number, scale in enumerate(scales):  # for the reading gates, the writing gates, and all the rest
-            gates[number * count : (number + 1) * count if number < 2 else None] *= scale
-        return HyperConnection(
+    def final_norm(self) -> HyperFinalNorm:
+        return HyperFinalNorm(self._gates("hc_head"), self._norm("norm"))
+
+    def output_head(self) -> OutputHead:
+        vocab_size = self.config.vocab_size
+        return OutputHead(self.weights, "head.weight", vocab_size, draft_vocab_size=vocab_size)
+
+    def decoder_layer(self, number: int) -> DecoderLayer:
+        layer = self.config.layers[number]
+        is_mtp_layer = number == self.config.num_hidden_layers
+        first_position = 1 if is_mtp_layer else 0  # the MTP layer has no row for token 0
+        attention = self._attention(layer, first_position)
+        moe = self._moe(layer, number)
+        return DecoderLayer(
+            attention_residual=self._residual(layer, "attn", attention),
+            attention=attention,
+            mlp_residual=self._residual(layer, "ffn", moe),
+            mlp=moe,
+        )
+
+    def mtp_layer(self) -> MtpDecoderLayer:
+        number = self.config.num_hidden_layers
+        prefix = self.config.layers[number].prefix
+        projection = PerStreamProjection(
             ops=self.ops,
-            num_streams=count,
-            streams_norm=self.unweighted_norm(count * config.hidden_size),
-            gates=self.ops.pack(gates, base),
-            norm=self.norm(norm),
-            iterations=config.hc_sinkhorn_iters,
-            eps=config.hc_eps,
-        )
-
-    def decoder_layer(self, layer: LayerSpec, first_position: int = 0) -> HyperDecoderLayer:
-        prefix = layer.prefix
-        return HyperDecoderLayer(
-            attention_connection=self.connection(f"{prefix}.hc_attn", f"{prefix}.attn_norm"),
-            attention=self._attention(layer, first_position),
-            moe_connection=self.connection(f"{prefix}.hc_ffn", f"{prefix}.ffn_norm"),
-            moe=self._moe(layer),
-        )
-
-    def mtp_layer(self, layer: LayerSpec) -> HyperMtpLayer:
-        prefix = layer.prefix
-        return HyperMtpLayer(
-            ops=self.ops,
-            embedding_norm=self.norm(f"{prefix}.enorm"),
+            embedding_norm=self._norm(f"{prefix}.enorm"),
             embedding_projection=self.weights.linear(f"{prefix}.e_proj"),
-            hidden_norm=self.norm(f"{prefix}.hnorm"),
+            hidden_norm=self._norm(f"{prefix}.hnorm"),
             hidden_projection=self.weights.linear(f"{prefix}.h_proj"),
-            layer=self.decoder_layer(layer, first_position=1),  # it has no row for token 0
-            head=self.connection(f"{prefix}.hc_head", f"{prefix}.norm"),
+        )
+        return MtpDecoderLayer(
+            projection=projection,
+            layer=self.decoder_layer(number),
+            final_norm=HyperFinalNorm(
+                self._gates(f"{prefix}.hc_head"),
+                self._norm(f"{prefix}.norm"),
+            ),
             carry=self.fields["carry"],
         )
 
-    def _keys(self, name: str) -> KeyCache:
+    def _rope(self, rotary: RotaryTables, rope: RopeSettings) -> TrailingRope:
+        config = self.config
+        table = rotary.table(rope, config.qk_rope_head_dim, config.max_position_embeddings)
+        return TrailingRope(self.ops, table)
+
+    def _norm(self, module: str) -> RMSNorm:
+        weight = self.weights.float32(f"{module}.weight")
+        return RMSNorm(self.ops, weight, float(self.config.rms_norm_eps))
+
+    def _unweighted_norm(self, width: int) -> RMSNorm:
+        return RMSNorm(self.ops, self.ops.empty(width).fill_(1), float(self.config.rms_norm_eps))
+
+    def _residual(self, layer: LayerSpec, block_name: str, block: Block) -> HyperResidual:
+        gates = self._gates(f"{layer.prefix}.hc_{block_name}")
+        norm = self._norm(f"{layer.prefix}.{block_name}_norm")
+        return HyperResidual(gates, FusedRMSNorm(norm, block.input_matrix))
+
+    def _gates(self, prefix: str) -> StreamGates:
+        num_streams = self.config.hc_mult
+        weight = self.weights.float32(f"{prefix}_fn")
+        bias = self.weights.float32(f"{prefix}_base")
+        scales = self.weights.float32(f"{prefix}_scale")
+        # Each kind of gate has a scale, which is folded into its rows of the weight. The kinds are
+        # for reading, for writing and for mixing the streams. A final norm has only the first kind.
+        rows_by_kind = weight.tensor_split([num_streams, 2 * num_streams])
+        for rows, scale in zip(rows_by_kind, scales, strict=False):
+            rows.mul_(scale)
+        return StreamGates(
+            ops=self.ops,
+            num_streams=num_streams,
+            norm=self.streams_norm,
+            projection=self.ops.pack(weight, bias),
+            sinkhorn_iterations=self.config.hc_sinkhorn_iters,
+            eps=self.config.hc_eps,
+        )
+
+    def _moe(self, layer: LayerSpec, number: int) -> Moe:
+        prefix = f"{layer.prefix}.ffn"
+        if layer.hash_routed:
+            table = self.weights.ids(f"{prefix}.gate.tid2eid").sort().values
+            return self.mlps.moe(prefix, number, router_bias=None, experts_by_token=table)
+        return self.mlps.moe(prefix, number, self.weights.float32(f"{prefix}.gate.bias"))
+
+    def _key_cache(self, name: str) -> KeyCache:
         return self.fields.with_scales(f"{name}.latent"), self.fields[f"{name}.rope"]
 
     def _attention(self, layer: LayerSpec, first_position: int) -> WindowedAttention:
-        config, prefix = self.config, f"{layer.prefix}.attn"
+        config = self.config
+        prefix = f"{layer.prefix}.attn"
+        heads = self.weights.group.shard(partial(self._heads, prefix))
         return WindowedAttention(
             ops=self.ops,
             q_lora_rank=config.q_lora_rank,
             head_dim=config.head_dim,
             down=self.weights.linear(f"{prefix}.wq_a", f"{prefix}.wkv"),
-            q_norm=self.norm(f"{prefix}.q_norm"),
-            key_norm=self.norm(f"{prefix}.kv_norm"),
-            head_norm=self.unweighted_norm(config.head_dim),
+            q_norm=FusedRMSNorm(self._norm(f"{prefix}.q_norm"), heads.first.q_up),
+            key_norm=self._norm(f"{prefix}.kv_norm"),
+            head_norm=self.head_norm,
             rope=self.compress_rope if layer.ratio else self.window_rope,
-            heads=self.weights.group.shard(lambda shard: self._heads(prefix, shard)),
+            heads=heads,
             history=self._history(layer) if layer.ratio else None,
-            ring=self._keys(f"{layer.prefix}.window"),
+            ring=self._key_cache(f"{layer.prefix}.window"),
             window_size=config.sliding_window,
             page_size=self.fields.page_size,
             first_position=first_position,
         )
 
     def _heads(self, prefix: str, shard: Shard) -> GroupedHeads:
-        weights, num_groups = self.weights, self.config.o_groups // shard.num_shards
+        weights = self.weights
+        num_head_groups = self.config.o_groups // shard.num_shards
+        own_heads = shard.part_of(self.config.num_attention_heads)
         return GroupedHeads(
-            num_groups=num_groups,
+            num_head_groups=num_head_groups,
             q_up=weights.linear(f"{prefix}.wq_b", outputs=shard),
-            sinks=weights.float32(f"{prefix}.attn_sink")[shard.part_of(self.config.num_attention_heads)].clone(),
-            out_down=weights.grouped(f"{prefix}.wo_a", num_groups, outputs=shard),
+            sinks=weights.float32(f"{prefix}.attn_sink")[own_heads].clone(),
+            out_down=weights.grouped(f"{prefix}.wo_a", num_head_groups, outputs=shard),
             out_up=weights.linear(f"{prefix}.wo_b", inputs=shard),
         )
 
     def _history(self, layer: LayerSpec) -> CompressedHistory:
         prefix = f"{layer.prefix}.attn"
-        modules, indexer = ["compressor.wkv", "compressor.wgate"], None
+        modules = ["compressor.wkv", "compressor.wgate"]
         if layer.has_indexer:
-            modules += ["indexer.compressor.wkv", "indexer.compressor.wgate", "indexer.weights_proj"]
-            indexer = EntryIndexer(
-                ops=self.ops,
-                group=self.weights.group,
-                num_heads=self.config.index_n_heads,
-                topk=self.config.index_topk,
-                query=self.weights.linear(f"{prefix}.indexer.wq_b"),
-                compressor=self._compressor(f"{prefix}.indexer.compressor", layer, "index_snapshots"),
-                key_cache=self.fields.with_scales(f"{layer.prefix}.index"),
-            )
+            modules += [
+                "indexer.compressor.wkv",
+                "indexer.compressor.wgate",
+                "indexer.weights_proj",
+            ]
         return CompressedHistory(
             ops=self.ops,
             projection=self.weights.linear(*(f"{prefix}.{module}" for module in modules)),
             compressor=self._compressor(f"{prefix}.compressor", layer, "snapshots"),
-            indexer=indexer,
-            cache=self._keys(f"{layer.prefix}.entries"),
+            indexer=self._indexer(f"{prefix}.indexer", layer) if layer.has_indexer else None,
+            cache=self._key_cache(f"{layer.prefix}.entries"),
         )
 
-    def _compressor(self, prefix: str, layer: LayerSpec, snapshots: str) -> Compressor:
+    def _indexer(self, prefix: str, layer: LayerSpec) -> EntryIndexer:
+        selector = KeySelector(
+            ops=self.ops,
+            tp_group=self.weights.group,
+            num_heads=self.config.index_n_heads,
+            topk=self.config.index_topk,
+            q_up=self.weights.linear(f"{prefix}.wq_b"),
+            key_cache=self.fields.with_scales(f"{layer.prefix}.index"),
+        )
+        compressor = self._compressor(f"{prefix}.compressor", layer, "index_snapshots")
+        return EntryIndexer(ops=self.ops, selector=selector, compressor=compressor)
+
+    def _compressor(self, prefix: str, layer: LayerSpec, snapshots_field: str) -> Compressor:
         return Compressor(
             ops=self.ops,
             ratio=layer.ratio,
             overlap=layer.overlap,
             position_bias=self.weights.float32(f"{prefix}.ape"),
-            norm=self.norm(f"{prefix}.norm"),
+            norm=self._norm(f"{prefix}.norm"),
             rope=self.compress_rope,
-            snapshots=self.fields[f"{layer.prefix}.{snapshots}"],
+            snapshots=self.fields[f"{layer.prefix}.{snapshots_field}"],
         )
-
-    def _router(self, layer: LayerSpec) -> MoeRouter:
-        config, weights, prefix = self.config, self.weights, f"{layer.prefix}.ffn.gate"
-        return MoeRouter(
-            ops=self.ops,
-            routing=Routing(
-                experts_per_token=config.num_experts_per_tok,
-                groups=1,
-                groups_per_token=1,
-                normalize=True,
-                scale=config.routed_scaling_factor,
-                scoring="sqrtsoftplus",
-            ),
-            gate=self.ops.pack(weights.float32(f"{prefix}.weight")),  # rounding it would change the experts
-            bias=None if layer.hash_routed else weights.float32(f"{prefix}.bias"),
-            experts_by_token=weights.ids(f"{prefix}.tid2eid").sort().values if layer.hash_routed else None,
-            kept_experts=config.routed_experts.columns_of(config.layers.index(layer), self.fields),
-        )
-
-    def _moe(self, layer: LayerSpec) -> Moe:
-        config, weights = self.config, self.weights
-        routed, shared = f"{layer.prefix}.ffn.experts", f"{layer.prefix}.ffn.shared_experts"
-        return Moe(
-            weights,
-            self._router(layer),
-            num_experts=config.n_routed_experts,
-            width=config.hidden_size,
-            load_stack=lambda experts: ExpertStack(
-                ops=self.ops,
-                gate_up=weights.experts(routed, experts, "w1", "w3"),
-                down=weights.experts(routed, experts, "w2"),
-                swiglu_limit=config.swiglu_limit,
-            ),
-            load_shared=lambda shard: Mlp(
-                ops=self.ops,
-                gate_up=weights.linear(f"{shared}.w1", f"{shared}.w3", outputs=shard),
-                down=weights.linear(f"{shared}.w2", inputs=shard),
-                swiglu_limit=config.swiglu_limit,
-            ),
-        )
-
-
-class DeepseekV4Model:
-    """Its hidden state is all the streams, because the MTP layer goes on from those. `logits` collapses them."""
-
-    def __init__(
-        self, config: DeepseekV4Config, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables
-    ) -> None:
-        builder, stage = _Builder(config, weights, fields, rotary), weights.stage
-        self.ops = weights.ops
-        self._num_streams = config.hc_mult
-        if stage.is_last:  # first, as in `MlaModel`
-            self.head = builder.connection("hc_head", "norm")
-            self.output_head = OutputHead(weights, "head.weight", config.vocab_size, draft_size=config.vocab_size)
-        if config.embeds_on(stage):
-            self.embedding = Embedding(weights, "embed.weight", config.vocab_size)
-        self.layers = {number: builder.decoder_layer(config.layers[number]) for number in stage.layers}
-        self.mtp = builder.mtp_layer(config.layers[-1]) if config.has_mtp and stage.is_last else None
-
-    def embed(self, batch: Batch) -> Tensor:
-        return self.embedding(batch.tokens)
-
-    def forward_layers(self, activations: Activations, batch: Batch) -> Activations:
-        streams = activations.hidden
-        for number, layer in self.layers.items():
-            if number == 0:  # every stream starts as the embedding
-                streams = join_streams(self.ops, [streams] * self._num_streams, batch)
-            streams = layer(streams, batch)
-        return Activations(streams)
-
-    def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
-        inputs = received or Activations(self.embed(batch))
-        streams = self.forward_layers(inputs, batch).hidden
-        if self.mtp:
-            self.mtp.store(self.embed(batch) if received else inputs.hidden, streams, batch)
-        return streams
-
-    def run_idle_pass(self) -> None:
-        for layer in self.layers.values():
-            layer.moe.run_idle_pass()
-
-    def logits(self, hidden: Tensor, draft: bool = False) -> Tensor:
-        head = self.mtp.head if draft and self.mtp else self.head
-        return self.output_head(head.read(hidden), draft)

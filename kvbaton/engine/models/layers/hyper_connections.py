@@ -1,26 +1,28 @@
-"""Layers whose residual is several streams, side by side in a row: `[rows, streams * hidden]`."""
+"""Hyper-connections: a residual of several streams, side by side in `[rows, streams * hidden]`.
+
+The streams themselves decide, through learned gates, how a block reads them and writes them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.engine.models.layers.decoder import previous_hidden_states
 from kvbaton.engine.runner.columns import RowNumbers
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.models.layers.mlp import Moe
-    from kvbaton.engine.models.layers.norm import RMSNorm
-    from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
+    from kvbaton.engine.models.family import Activations
+    from kvbaton.engine.models.layers.decoder import Block
+    from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
     from kvbaton.engine.runner.batch import Batch
     from kvbaton.kernels.ops import Matrix, Ops
 
 
 def join_streams(ops: Ops, streams: Sequence[Tensor], batch: Batch) -> Tensor:
-    """`torch.cat`, by an op that can be recorded."""
+    """Does `torch.cat(streams, 1)` with an op, so that the pass can be captured."""
     num_rows, width = streams[0].shape
     joined = ops.empty(num_rows, len(streams) * width)
     for stream, part in zip(streams, joined.split(width, 1), strict=True):
@@ -29,73 +31,71 @@ def join_streams(ops: Ops, streams: Sequence[Tensor], batch: Batch) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class HyperConnection:
-    """Takes the place of a block's pre-norm and residual sum. The streams themselves decide how they are mixed."""
+class StreamGates:
+    """Weighs the streams, to collapse them into a block's input and to mix in its output."""
 
     ops: Ops
     num_streams: int
-    streams_norm: RMSNorm
-    gates: Matrix  # to a logit for reading each stream, then (but for a head) those that `mix_streams` takes
     norm: RMSNorm
-    iterations: int
+    projection: Matrix  # gives a logit for reading each stream, then any logits for `mix`
+    sinkhorn_iterations: int
     eps: float
 
-    def read(self, streams: Tensor) -> Tensor:
-        """The block's normed input."""
-        return self.norm(self._collapse(streams)[0])
+    def logits(self, streams: Tensor) -> Tensor:
+        return self.ops.linear(self.norm(streams), self.projection)
 
-    def __call__(self, streams: Tensor, first_matrix: Matrix, block: Callable[[Tensor], Tensor]) -> Tensor:
-        x, logits = self._collapse(streams)
-        x = self.norm.before(first_matrix, x)
-        return self.ops.mix_streams(self._split(streams), block(x), logits, self.iterations, self.eps).flatten(1)
+    def collapse(self, streams: Tensor, logits: Tensor) -> Tensor:
+        """Returns the weighted sum of the streams: `[rows, hidden]`."""
+        read_logits = logits[:, : self.num_streams]
+        return self.ops.collapse_streams(self._split(streams), read_logits, self.eps)
 
-    def _collapse(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.ops.linear(self.streams_norm(streams), self.gates)
-        x = self.ops.collapse_streams(self._split(streams), logits[:, : self.num_streams], self.eps)
-        return x, logits[:, self.num_streams :]
+    def mix(self, streams: Tensor, update: Tensor, logits: Tensor) -> Tensor:
+        """Returns new streams, each a blend of the old streams plus a share of `update`."""
+        mix_logits = logits[:, self.num_streams :]
+        mixed = self.ops.mix_streams(
+            self._split(streams),
+            update,
+            mix_logits,
+            self.sinkhorn_iterations,
+            self.eps,
+        )
+        return mixed.flatten(1)
 
     def _split(self, streams: Tensor) -> Tensor:
-        return streams.unflatten(1, (self.num_streams, -1))
+        return streams.unflatten(1, (self.num_streams, -1))  # [rows, streams, hidden]
 
 
-@dataclass(kw_only=True)
-class HyperDecoderLayer:
-    attention_connection: HyperConnection
-    attention: WindowedAttention
-    moe_connection: HyperConnection
-    moe: Moe
+@dataclass
+class HyperResidual:
+    """Computes `mix(streams, block(norm(collapse(streams))))`."""
 
-    def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
-        streams = self.attention_connection(streams, self.attention.down, lambda x: self.attention(x, batch))
-        return self.moe_connection(streams, self.moe.first_matrix, lambda x: self.moe(x, None, batch))
+    gates: StreamGates
+    norm: FusedRMSNorm
+
+    def start(self, embedded: Tensor, batch: Batch) -> Tensor:
+        """Starts every stream as a copy of the embedding."""
+        return join_streams(self.gates.ops, [embedded] * self.gates.num_streams, batch)
+
+    def read(self, hidden: Tensor) -> Tensor:
+        return self.norm.unfused(self.gates.collapse(hidden, self.gates.logits(hidden)))
+
+    def __call__(self, block: Block, x: Activations, batch: Batch) -> Activations:
+        streams = x.hidden  # [rows, streams * hidden]
+        logits = self.gates.logits(streams)
+        normed = self.norm(self.gates.collapse(streams, logits))  # [rows, hidden]
+        output = block(x.with_hidden(normed), batch, residual=None)
+        return output.with_hidden(self.gates.mix(streams, output.hidden, logits))
 
 
-@dataclass(kw_only=True)
-class HyperMtpLayer:
-    """As `MtpDecoderLayer`, but its hidden state is all the streams, before a head collapses them."""
+@dataclass
+class HyperFinalNorm:
+    """The final hidden state is all the streams, because the MTP layer goes on from them all."""
 
-    ops: Ops
-    embedding_norm: RMSNorm
-    embedding_projection: Matrix
-    hidden_norm: RMSNorm
-    hidden_projection: Matrix
-    layer: HyperDecoderLayer
-    head: HyperConnection
-    carry: Tensor
+    gates: StreamGates
+    norm: RMSNorm
 
-    def forward(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
-        return self.layer(self._combine(embedded, previous_hidden, batch), batch)
+    def final_hidden(self, residual: Tensor) -> Tensor:
+        return residual
 
-    def run_idle_pass(self) -> None:
-        self.layer.moe.run_idle_pass()
-
-    def store(self, embedded: Tensor, hidden: Tensor, batch: Batch) -> None:
-        """Write its keys from the target model's true streams. Slot 0 gets filler that nothing reads."""
-        streams = self._combine(embedded, previous_hidden_states(self.ops, hidden, self.carry, batch), batch)
-        self.layer.attention.store(self.layer.attention_connection.read(streams), batch)
-
-    def _combine(self, embedded: Tensor, previous_hidden: Tensor, batch: Batch) -> Tensor:
-        token = self.ops.linear(self.embedding_norm(embedded), self.embedding_projection)
-        normed = self.hidden_norm(previous_hidden.unflatten(1, (-1, embedded.shape[1])))
-        streams = [self.ops.linear(stream, self.hidden_projection, residual=token) for stream in normed.unbind(1)]
-        return join_streams(self.ops, streams, batch)
+    def head_input(self, final_hidden: Tensor) -> Tensor:
+        return self.norm(self.gates.collapse(final_hidden, self.gates.logits(final_hidden)))

@@ -1,4 +1,4 @@
-"""RMS norm."""
+"""RMS norm, alone or fused with the work that follows it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,19 @@ class RMSNorm:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self.ops.norm(x, self.weight, self.eps, out=out)
 
-    def before(self, matrix: Matrix, x: Tensor, stores: Sequence[CacheWrite] = ()) -> Tensor:
-        """A GPU rounds the rows for that matrix, and does those stores, in the same launch."""
-        return self.ops.norm_for(x, NormParams(self.weight, self.eps), matrix, stores)
+
+@dataclass
+class FusedRMSNorm:
+    """An RMS norm whose output goes on to a known matrix, and must not be changed on the way.
+
+    A GPU then rounds the rows to that matrix's type in the norm's own launch, and does any cache
+    writes in that launch too. Builders pair a norm with its matrix, so layers need not.
+    """
+
+    unfused: RMSNorm
+    next_matrix: Matrix
+
+    def __call__(self, x: Tensor, cache_writes: Sequence[CacheWrite] = ()) -> Tensor:
+        norm = self.unfused
+        params = NormParams(norm.weight, norm.eps)
+        return norm.ops.norm_for(x, params, self.next_matrix, cache_writes)

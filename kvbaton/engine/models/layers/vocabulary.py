@@ -1,7 +1,8 @@
-"""The embedding and the output head, sharded by token id."""
+"""The embedding and the output head. Tensor parallelism shards both by token id."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvbaton.rounding import cdiv
@@ -15,53 +16,69 @@ if TYPE_CHECKING:
 
 
 class Embedding:
-    def __init__(self, weights: WeightLoader, name: str, size: int) -> None:
-        self._shards = weights.group.shard(lambda shard: _EmbeddingShard(weights, name, size, shard))
+    def __init__(self, weights: WeightLoader, name: str, vocab_size: int) -> None:
+        self._shards = weights.group.shard(partial(_EmbeddingShard, weights, name, vocab_size))
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        return self._shards.sum(lambda shard, _: shard(tokens), residual=None)
-
-
-class OutputHead:
-    """Drafts get a head of only `draft_size` ids."""
-
-    def __init__(self, weights: WeightLoader, name: str, size: int, draft_size: int) -> None:
-        self._ops = weights.ops
-        self._size = size
-        self._draft_size = draft_size
-        self._head = weights.group.shard(lambda shard: _load_head(weights, name, size, shard, force_int8=False))
-        self._draft_head = self._head
-        if draft_size < size:  # int8 makes drafting cheaper, and a draft changes no answer
-            self._draft_head = weights.group.shard(
-                lambda shard: _load_head(weights, name, draft_size, shard, force_int8=True)
-            )
-
-    def __call__(self, hidden: Tensor, draft: bool) -> Tensor:
-        head, size = (self._draft_head, self._draft_size) if draft else (self._head, self._size)
-        return head.concat(lambda matrix: self._ops.linear(hidden, matrix), size)
+        return self._shards.sum(lambda shard, _: shard(tokens), residual=None)  # [rows, hidden]
 
 
 class _EmbeddingShard:
-    def __init__(self, weights: WeightLoader, name: str, size: int, shard: Shard) -> None:
+    def __init__(self, weights: WeightLoader, name: str, vocab_size: int, shard: Shard) -> None:
         self._ops = weights.ops
-        self._ids = shard.part_of(size)
+        self._ids = shard.part_of(vocab_size)
         self._is_whole = shard.num_shards == 1
         rows = weights.read(name, (self._ids,)).to(weights.dtype, copy=True)
-        self._table = rows[:, None]  # shaped like a page field with one slot, so that `read` can gather from it
+        # Shaped like a page field with one slot a page, so that `ops.read` can gather from it.
+        self._table = rows[:, None]
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """Zeros for the tokens of other shards."""
+        """Returns the tokens' embeddings, with zeros for the tokens of other shards."""
         if self._is_whole:
             return self._ops.read(self._table, tokens)
-        slots = (tokens - self._ids.start).masked_fill(tokens >= self._ids.stop, -1)  # negative slots are skipped
+        # `ops.read` skips negative slots, which the tokens of earlier shards get by subtraction.
+        slots = (tokens - self._ids.start).masked_fill(tokens >= self._ids.stop, -1)
         zeros = self._ops.empty(len(tokens), self._table.shape[2]).zero_()
         return self._ops.read(self._table, slots, out=zeros)
 
 
-def _load_head(weights: WeightLoader, name: str, size: int, shard: Shard, force_int8: bool) -> Matrix:
-    rows = weights.read(name, (shard.part_of(size),))
-    shard_size = cdiv(size, shard.num_shards)
-    if len(rows) < shard_size:  # the last shard is padded, so that all give the same number of logits
+class OutputHead:
+    """Computes logits. A draft's logits cover only the first `draft_vocab_size` ids."""
+
+    def __init__(
+        self,
+        weights: WeightLoader,
+        name: str,
+        vocab_size: int,
+        draft_vocab_size: int,
+    ) -> None:
+        self._ops = weights.ops
+        self._vocab_size = vocab_size
+        self._draft_vocab_size = draft_vocab_size
+        load = partial(_load_head, weights, name)
+        self._head = weights.group.shard(partial(load, vocab_size, force_int8=False))
+        self._draft_head = self._head
+        if draft_vocab_size < vocab_size:
+            # int8 makes drafting cheaper, and a draft changes no answer.
+            self._draft_head = weights.group.shard(partial(load, draft_vocab_size, force_int8=True))
+
+    def __call__(self, hidden: Tensor, draft: bool) -> Tensor:
+        head = self._draft_head if draft else self._head
+        num_ids = self._draft_vocab_size if draft else self._vocab_size
+        return head.concat(lambda matrix: self._ops.linear(hidden, matrix), num_ids)  # [rows, ids]
+
+
+def _load_head(
+    weights: WeightLoader,
+    name: str,
+    num_ids: int,
+    shard: Shard,
+    force_int8: bool,
+) -> Matrix:
+    rows = weights.read(name, (shard.part_of(num_ids),))
+    shard_size = cdiv(num_ids, shard.num_shards)
+    if len(rows) < shard_size:
+        # The last shard is padded, so that all shards give the same number of logits.
         padded = rows.new_zeros(shard_size, rows.shape[1])
         padded[: len(rows)] = rows
         rows = padded

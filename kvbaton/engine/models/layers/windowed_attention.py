@@ -1,8 +1,9 @@
-"""Attention over a sliding window and over entries that each stand for a group of tokens, as in DeepSeek-V4.
+"""DeepSeek-V4's attention, over a sliding window and over a compressed history.
 
-Each page has a ring of its own for the window, and one for the compressors' snapshots. So any page is a place to go
-on from, and nothing is freed or rolled back: the rings are longer than they need be by more than a run of drafts,
-and a rejected draft spoils only slots that are too old to matter or are rewritten before they are read.
+Each page has a ring buffer of its own for the window, and another for the compressors' snapshots.
+So a sequence can go on from any page, and nothing is freed or rolled back. The rings have more
+spare slots than a step has drafts. A rejected draft therefore spoils only slots that are too old to
+matter, or that are rewritten before they are read.
 """
 
 from __future__ import annotations
@@ -10,136 +11,44 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kvbaton.engine.models.layers.compressed_keys import store_keys
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Snapshots, Window
-from kvbaton.rounding import cdiv
+from kvbaton.kernels.ops import Cache, Matrix, Ops, Scaled, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.distributed.group import Sharded, TensorParallelGroup
-    from kvbaton.engine.models.layers.norm import RMSNorm
+    from kvbaton.engine.distributed.group import Sharded
+    from kvbaton.engine.models.family import Activations
+    from kvbaton.engine.models.layers.compressed_keys import (
+        CompressedHistory,
+        KeyCache,
+        TrailingRope,
+    )
+    from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
     from kvbaton.engine.runner.batch import Batch
-
-KeyCache = tuple[Cache, "Tensor"]  # a key's latent, and its RoPE part, which is never FP8
-
-
-@dataclass
-class TrailingRope:
-    """Interleaved RoPE on the last channels."""
-
-    ops: Ops
-    table: Tensor
-
-    def __call__(self, x: Tensor, positions: Tensor, inverse: bool = False) -> Tensor:
-        heads = x if x.ndim == 3 else x[:, None]
-        self.ops.rope(heads[..., -self.table.shape[1] :], positions, self.table, True, inverse)
-        return x
-
-
-def _store_keys(ops: Ops, cache: KeyCache, slots: Tensor, keys: Tensor) -> None:
-    latent_cache, rope_cache = cache
-    rope_dim = rope_cache.shape[2]
-    ops.store(latent_cache, slots, keys[:, :-rope_dim], None, None)
-    ops.write(rope_cache, slots, keys[:, -rope_dim:])
-
-
-@dataclass(kw_only=True)
-class Compressor:
-    """Pools each group of `ratio` tokens into an entry. With an overlap of 2, the group before it counts too."""
-
-    ops: Ops
-    ratio: int
-    overlap: int
-    position_bias: Tensor  # [ratio, overlap * width]
-    norm: RMSNorm
-    rope: TrailingRope
-    snapshots: Tensor
-
-    @property
-    def input_width(self) -> int:
-        return 2 * self.position_bias.shape[1]
-
-    def __call__(self, values_and_scores: Tensor, batch: Batch) -> Tensor:
-        """A row for each token. Only those that finish a group are entries."""
-        ring_size = self.snapshots.shape[1]
-        previous_slots = batch.columns[columns.PreviousRingSlots(ring_size)]
-        snapshots = Snapshots(self.snapshots, previous_slots, batch.columns[columns.RingSlots(ring_size)], self.overlap)
-        starts = batch.columns[columns.SpanStarts()]
-        pooled = self.ops.compress(values_and_scores, self.position_bias, snapshots, batch.rows.positions, starts)
-        return self.rope(self.norm(pooled), batch.columns[columns.GroupStarts(self.ratio)])
-
-
-@dataclass(kw_only=True)
-class EntryIndexer:
-    """Picks the `topk` entries that a row attends to. Constant factors are left out, since they change no order."""
-
-    ops: Ops
-    group: TensorParallelGroup
-    num_heads: int
-    topk: int
-    query: Matrix
-    compressor: Compressor
-    key_cache: Cache
-
-    def __call__(self, inputs: Tensor, q_lora: Tensor, batch: Batch) -> Tensor | None:
-        """`inputs` is the compressor's, then the heads' weights. Returns None while every entry fits."""
-        ops, ratio = self.ops, self.compressor.ratio
-        keys = self.compressor(inputs[:, : -self.num_heads], batch)
-        ops.store(self.key_cache, batch.columns[columns.EntrySlots(ratio)], keys, None, None)
-        most_entries = cdiv(batch.rows.context, ratio)
-        if most_entries <= self.topk:
-            return None
-        by_entry = batch.rows._replace(positions=batch.columns[columns.LastEntries(ratio)], context=most_entries)
-
-        def select_for(part: slice) -> Tensor:
-            query = ops.linear(q_lora[part], self.query).unflatten(1, (self.num_heads, -1))
-            self.compressor.rope(query, batch.rows.positions[part])
-            head_weights = inputs[part, -self.num_heads :]
-            return ops.select(query, head_weights, self.key_cache, by_entry.only(part), 0, self.topk)
-
-        return self.group.deal_rows(len(inputs), select_for)
-
-
-@dataclass(kw_only=True)
-class CompressedHistory:
-    """What a layer sees beyond its window: every entry, or those that its indexer picks."""
-
-    ops: Ops
-    projection: Matrix  # to the compressor's inputs and any indexer's, side by side
-    compressor: Compressor
-    indexer: EntryIndexer | None
-    cache: KeyCache
-
-    def __call__(self, x: Tensor, q_lora: Tensor, batch: Batch) -> Entries:
-        ratio, width = self.compressor.ratio, self.compressor.input_width
-        inputs = self.ops.linear(x, self.projection)
-        entries = self.compressor(inputs[:, :width], batch)
-        _store_keys(self.ops, self.cache, batch.columns[columns.EntrySlots(ratio)], entries)
-        selected = self.indexer(inputs[:, width:], q_lora, batch) if self.indexer else None
-        return Entries(self.cache, batch.columns[columns.LastEntries(ratio)], selected)
 
 
 @dataclass(kw_only=True)
 class GroupedHeads:
-    """One shard of a layer's heads, in whole groups."""
+    """One tensor-parallel shard of a layer's heads. Each group of heads has its own `out_down`."""
 
-    num_groups: int
+    num_head_groups: int
     q_up: Matrix
     sinks: Tensor
-    out_down: Matrix  # for each group, from its heads to a low rank
+    out_down: Matrix  # for each group of heads, from their outputs to a low rank
     out_up: Matrix
 
 
 @dataclass(kw_only=True)
 class WindowedAttention:
-    """All heads share one key for each token, which is also its value, and which every rank has."""
+    """All heads share one key for each token. The key is also the value, and every rank has it."""
 
     ops: Ops
     q_lora_rank: int
     head_dim: int
-    down: Matrix  # to the low-rank query and the key, side by side
-    q_norm: RMSNorm
+    down: Matrix  # gives the low-rank query and the key, side by side
+    q_norm: FusedRMSNorm
     key_norm: RMSNorm
     head_norm: RMSNorm
     rope: TrailingRope
@@ -148,48 +57,76 @@ class WindowedAttention:
     ring: KeyCache
     window_size: int
     page_size: int
-    first_position: int  # the first that has a key
+    first_position: int  # the first position that has a key
 
-    def store(self, x: Tensor, batch: Batch) -> None:
-        """Only write the rows' keys. For a layer that has no history."""
-        self._write_ring(self._project(x, batch)[1], batch)
+    @property
+    def input_matrix(self) -> Matrix:
+        return self.down
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        ops, positions = self.ops, batch.rows.positions
-        q_lora, keys = self._project(x, batch)
-        q_lora = self.q_norm.before(self.heads.shards[0].q_up, q_lora)
-        entries = self.history(x, q_lora, batch) if self.history else None
-        starts = batch.columns[columns.SpanStarts()]
-        window = Window(
-            self.ring, self._as_stored(keys, batch), starts, self.window_size, self.first_position, self.page_size
-        )
+    def __call__(self, x: Activations, batch: Batch, residual: Tensor | None) -> Activations:
+        ops = self.ops
+        positions = batch.rows.positions
+        scale = self.head_dim**-0.5
+        q_lora, keys = self._project(x.hidden, batch)  # [rows, q_lora_rank], [rows, head_dim]
+        q_lora = self.q_norm(q_lora)
+        entries = self.history(x.hidden, q_lora, batch) if self.history else None
+        window = self._window(keys, batch)
 
         def attend(heads: GroupedHeads, residual: Tensor | None) -> Tensor:
-            query = self.head_norm(ops.linear(q_lora, heads.q_up).unflatten(1, (-1, self.head_dim)))
-            self.rope(query, positions)
-            mixed = ops.attend_window(query, window, entries, batch.rows, heads.sinks, self.head_dim**-0.5)
-            self.rope(mixed, positions, inverse=True)  # the values were rotated too, so this leaves their distances
-            by_group = mixed.flatten(1).unflatten(1, (heads.num_groups, -1))
-            return ops.join_heads(by_group, heads.out_down, heads.out_up, residual)
+            query = ops.linear(q_lora, heads.q_up).unflatten(1, (-1, self.head_dim))
+            query = self.rope(self.head_norm(query), positions)  # [rows, heads, head_dim]
+            attended = ops.attend_window(query, window, entries, batch.rows, heads.sinks, scale)
+            # The values were rotated too, so rotating back leaves only their distance from the row.
+            attended = self.rope(attended, positions, inverse=True)
+            by_group = attended.flatten(1).unflatten(1, (heads.num_head_groups, -1))
+            return ops.join_heads(
+                by_group,
+                heads.out_down,
+                heads.out_up,
+                residual,
+            )  # [rows, hidden]
 
-        out = self.heads.sum(attend, residual=None)
-        self._write_ring(keys, batch)  # only now: a long span's last keys replace those that its first rows needed
-        return out
+        output = self.heads.sum(attend, residual)
+        # The ring is written last: a long chunk's last keys replace keys that its first rows need.
+        self._write_ring(keys, batch)
+        return x.with_hidden(output)
+
+    def write_cache(self, x: Tensor, batch: Batch) -> None:
+        assert self.history is None, "only an MTP layer is asked, and that has only a window"
+        _, keys = self._project(x, batch)
+        self._write_ring(keys, batch)
 
     def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         q_lora, keys = self.ops.linear(x, self.down).split([self.q_lora_rank, self.head_dim], 1)
         return q_lora, self.rope(self.key_norm(keys), batch.rows.positions)
 
     def _write_ring(self, keys: Tensor, batch: Batch) -> None:
-        _store_keys(self.ops, self.ring, batch.columns[columns.RingSlots(self.ring[1].shape[1])], keys)
+        _, rope_ring = self.ring
+        ring_slots = batch.columns[columns.RingSlots(rope_ring.shape[1])]
+        store_keys(self.ops, self.ring, ring_slots, keys)
+
+    def _window(self, keys: Tensor, batch: Batch) -> Window:
+        return Window(
+            ring=self.ring,
+            fresh=self._as_stored(keys, batch),
+            starts=batch.columns[columns.SpanStarts()],
+            size=self.window_size,
+            first=self.first_position,
+            page_size=self.page_size,
+        )
 
     def _as_stored(self, keys: Tensor, batch: Batch) -> KeyCache:
-        """Rounded as the ring will round them, so that a key is the same in its own step as in a later one."""
+        """Rounds keys as the ring will, so that a key is the same in every step that reads it."""
 
-        def like(field: Tensor) -> Tensor:
+        def empty_like(field: Tensor) -> Tensor:
             return self.ops.empty(len(keys), 1, field.shape[2], dtype=field.dtype)
 
-        latents, ropes = self.ring
-        fresh = (Scaled(*map(like, latents)) if isinstance(latents, Scaled) else like(latents), like(ropes))
-        _store_keys(self.ops, fresh, batch.columns[columns.RowNumbers()], keys)
-        return fresh
+        latent_ring, rope_ring = self.ring
+        latents: Cache
+        if isinstance(latent_ring, Scaled):
+            latents = Scaled(empty_like(latent_ring.values), empty_like(latent_ring.scales))
+        else:
+            latents = empty_like(latent_ring)
+        stored = (latents, empty_like(rope_ring))
+        store_keys(self.ops, stored, batch.columns[columns.RowNumbers()], keys)
+        return stored

@@ -55,7 +55,7 @@ def test_fp8_and_fp4_stay_narrow_and_give_the_bits_of_their_float32_twin(tmp_pat
     assert scored(narrow) == scored(wide)
     for layer in narrow.runner.newest.model.layers[0], narrow.runner.newest.model.mtp.layer:
         assert layer.attention.down[0].dtype == layer.attention.heads.shards[0].out_down[0].dtype == FP8
-        assert sum(shard.stack.gate_up[0].nbytes for shard in layer.moe.shards.shards) <= 8 * 2 * 64 * 160 * 17 / 32
+        assert sum(shard.stack.gate_up[0].nbytes for shard in layer.mlp.shards.shards) <= 8 * 2 * 64 * 160 * 17 / 32
 
 
 def test_an_expert_that_is_wider_than_the_others_widens_its_stack(tmp_path):
@@ -71,7 +71,7 @@ def test_an_expert_that_is_wider_than_the_others_widens_its_stack(tmp_path):
 def test_dummy_weights_follow_the_config(tmp_path):
     raw = tiny_v4.HUB | WIDE | {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
     engine = tiny.engine(write_config(raw, tmp_path), load_format="dummy", page_size=16)
-    assert engine.runner.newest.model.layers[0].moe.shards.shards[0].stack.down.data.dtype == torch.int32
+    assert engine.runner.newest.model.layers[0].mlp.shards.shards[0].stack.down.data.dtype == torch.int32
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 

@@ -1,0 +1,119 @@
+"""Lists the tensors of a DeepSeek-V4 checkpoint."""
+
+from collections.abc import Iterator
+
+from kvbaton.engine.checkpoint.formats import FP8, MXFP4
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
+from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
+from kvbaton.engine.models.family import TensorSpecs
+
+
+def list_tensors(config: DeepseekV4Settings) -> Iterator[tuple[str, TensorSpec]]:
+    vocabulary = TensorSpec((config.vocab_size, config.hidden_size), Split.ROWS)
+    yield "embed.weight", vocabulary._replace(is_embedding=True)
+    yield "head.weight", vocabulary
+    yield from _final_norm(config).items()
+    for number, layer in enumerate(config.layers):
+        tensors = _decoder_layer(config, layer)
+        if number == config.num_hidden_layers:
+            tensors |= _final_norm(config) | _mtp_projection(config)
+        for name, spec in tensors.items():
+            yield f"{layer.prefix}.{name}", spec._replace(layer=number)
+
+
+def _final_norm(config: DeepseekV4Settings) -> TensorSpecs:
+    norm = TensorSpec((config.hidden_size,))
+    return {"norm.weight": norm} | _gates(config, "hc_head", config.hc_mult, num_scales=1)
+
+
+def _mtp_projection(config: DeepseekV4Settings) -> TensorSpecs:
+    norm = TensorSpec((config.hidden_size,))
+    matrix = TensorSpec((config.hidden_size, config.hidden_size), Split.REPLICATED, FP8)
+    return {
+        "enorm.weight": norm,
+        "hnorm.weight": norm,
+        "e_proj.weight": matrix,
+        "h_proj.weight": matrix,
+    }
+
+
+def _decoder_layer(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
+    tensors = _attention(config, layer) | _moe(config, layer)
+    # Each stream has a gate for reading it, one for writing it, and one towards every stream.
+    num_gates = config.hc_mult * (2 + config.hc_mult)
+    for block in ("attn", "ffn"):
+        tensors[f"{block}_norm.weight"] = TensorSpec((config.hidden_size,))
+        tensors |= _gates(config, f"hc_{block}", num_gates, num_scales=3)
+    return tensors
+
+
+def _gates(config: DeepseekV4Settings, prefix: str, num_gates: int, num_scales: int) -> TensorSpecs:
+    return {
+        f"{prefix}_fn": TensorSpec((num_gates, config.hc_mult * config.hidden_size)),
+        f"{prefix}_base": TensorSpec((num_gates,)),
+        f"{prefix}_scale": TensorSpec((num_scales,)),
+    }
+
+
+def _attention(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
+    hidden = config.hidden_size
+    q_rank = config.q_lora_rank
+    out_rank = config.o_groups * config.o_lora_rank
+    q_width = config.num_attention_heads * config.head_dim
+    tensors = {
+        "wq_a.weight": TensorSpec((q_rank, hidden), Split.REPLICATED, FP8),
+        "q_norm.weight": TensorSpec((q_rank,)),
+        "wq_b.weight": TensorSpec((q_width, q_rank), Split.OUTPUTS, FP8),
+        "wkv.weight": TensorSpec((config.head_dim, hidden), Split.REPLICATED, FP8),
+        "kv_norm.weight": TensorSpec((config.head_dim,)),
+        "attn_sink": TensorSpec((config.num_attention_heads,)),
+        "wo_a.weight": TensorSpec((out_rank, q_width // config.o_groups), Split.OUTPUTS, FP8),
+        "wo_b.weight": TensorSpec((hidden, out_rank), Split.INPUTS, FP8),
+    }
+    if layer.ratio:
+        tensors |= _compressor(config, "compressor", layer, config.head_dim)
+    if layer.has_indexer:
+        heads = config.index_n_heads
+        index_q_width = heads * config.index_head_dim
+        tensors |= _compressor(config, "indexer.compressor", layer, config.index_head_dim)
+        tensors["indexer.wq_b.weight"] = TensorSpec((index_q_width, q_rank), Split.REPLICATED, FP8)
+        tensors["indexer.weights_proj.weight"] = TensorSpec((heads, hidden), Split.REPLICATED)
+    return {f"attn.{name}": spec for name, spec in tensors.items()}
+
+
+def _compressor(
+    config: DeepseekV4Settings,
+    prefix: str,
+    layer: LayerSpec,
+    width: int,
+) -> TensorSpecs:
+    projection = TensorSpec((layer.overlap * width, config.hidden_size), Split.REPLICATED)
+    return {
+        f"{prefix}.wkv.weight": projection,
+        f"{prefix}.wgate.weight": projection,
+        f"{prefix}.ape": TensorSpec((layer.ratio, layer.overlap * width)),
+        f"{prefix}.norm.weight": TensorSpec((width,)),
+    }
+
+
+def _moe(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    num_experts = config.n_routed_experts
+    tensors = {"ffn.gate.weight": TensorSpec((num_experts, hidden))}
+    if layer.hash_routed:
+        table_shape = (config.vocab_size, config.num_experts_per_tok)
+        tensors["ffn.gate.tid2eid"] = TensorSpec(table_shape, ids_below=num_experts)
+    else:
+        tensors["ffn.gate.bias"] = TensorSpec((num_experts,))
+    shared_expert = {
+        "w1": TensorSpec((inner, hidden), Split.OUTPUTS, FP8),
+        "w3": TensorSpec((inner, hidden), Split.OUTPUTS, FP8),
+        "w2": TensorSpec((hidden, inner), Split.INPUTS, FP8),
+    }
+    for module, spec in shared_expert.items():
+        tensors[f"ffn.shared_experts.{module}.weight"] = spec
+        for expert in range(num_experts):
+            routed = TensorSpec(spec.shape, Split.REPLICATED, MXFP4, expert=expert)
+            tensors[f"ffn.experts.{expert}.{module}.weight"] = routed
+    return tensors
