@@ -77,17 +77,6 @@ def check_other_keys(raw: dict[str, Any], family_keys: Collection[str]) -> list[
     return [f"these keys of config.json are unknown, and have no effect: {unknown}"] if unknown else []
 
 
-def read_layer_kinds(raw: dict[str, Any], key: str, allowed: Collection[str], num_layers: int) -> list[str]:
-    """A key that has an entry for each layer. Empty if the config lacks it."""
-    kinds = list(raw.get(key, ()))[:num_layers]
-    if kinds and len(kinds) < num_layers:
-        raise InputError(f"{key} must cover every layer")
-    for kind in kinds:
-        if kind not in allowed:
-            raise InputError(f"{key} has {kind!r}, not one of {', '.join(allowed)}")
-    return kinds
-
-
 def read_scalars(config_class: type, raw: dict[str, Any], may_be_zero: Collection[str]) -> dict[str, Any]:
     """Returns the values for a dataclass's int, float and bool fields, from the keys of the same names."""
     values = {}

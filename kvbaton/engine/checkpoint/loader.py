@@ -1,6 +1,6 @@
 """Reads this rank's share of a checkpoint one tensor at a time, and packs it for a backend."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from kvbaton.engine.checkpoint.format_readers import dummy_tensor as dummy_tenso
 from kvbaton.engine.checkpoint.reader import WeightReader
 from kvbaton.engine.checkpoint.reader import dummy_stored_tensor as dummy_stored_tensor
 from kvbaton.engine.checkpoint.tensor_source import Region as Region
-from kvbaton.engine.distributed.experts import DealtExperts
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
-from kvbaton.engine.models.layers.mlp import ExpertStack
 from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import quantize_int8
 
@@ -68,13 +66,6 @@ class WeightLoader(WeightReader):
         numbers = range(experts.start, experts.stop)
         all_modules = [f"{prefix}.{number}.{module}" for number in numbers for module in modules]
         return self._pack_stack(all_modules, num_matrices=len(numbers))
-
-    def deal_experts(self, load: Callable[[slice], ExpertStack], width: int) -> DealtExperts | None:
-        if self.data_parallel.size == 1:
-            return None
-        ranks = self.group.ranks
-        experts = Shard(ranks.rank, ranks.size).part_of(self._checkpoint.config.n_routed_experts)
-        return DealtExperts(self.ops, self.data_parallel, experts, width, load)
 
     def ids(self, name: str) -> Tensor:
         """Returns a table of ids as int32."""
