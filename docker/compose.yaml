@@ -1,4 +1,4 @@
-# A prefill node, a decode node, the router and the bootstrap service. See docs/guides/deployment.md.
+# A prefill node, a decode node, the router and the bootstrap service. See docs/guides/docker.md.
 #   export KVBATON_CLUSTER_SECRET=$(openssl rand -hex 16)
 #   docker compose -f docker/compose.yaml up --build
 
