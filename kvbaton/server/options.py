@@ -1,14 +1,15 @@
-"""The servers' flags, on top of the engine's. Each field is one, and its group says which commands take it."""
+"""The servers' flags. Each field is one flag, and its group says which commands take it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kvbaton.engine.options import EngineOptions, flag
+from kvbaton.engine.options import flag
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S
+from kvbaton.text.options import TextOptions
 
 
 @dataclass(frozen=True)
-class ServerOptions(EngineOptions):
+class ServerOptions(TextOptions):
     host: str = flag("127.0.0.1", "network", "the address to listen on")
     port: int | None = flag(
         None, "network", "default: 30000 for HTTP, 8998 for bootstrap, any for a worker", low=0, high=65535
@@ -94,24 +95,6 @@ class ServerOptions(EngineOptions):
     timeout_keep_alive: float = flag(
         120.0, "api", "an HTTP connection is closed after this long without a request", low=0.1, metavar="SECONDS"
     )
-    chat_template: str | None = flag(None, "api", "a Jinja file to use instead of the checkpoint's", metavar="FILE")
-    default_chat_template_kwargs: str | None = flag(
-        None, "api", "chat_template_kwargs for requests that do not set them", metavar="JSON"
-    )
-    tool_call_parser: str = flag(
-        "auto",
-        "api",
-        "the model's tool-call format; auto goes by its template",
-        choices=("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes"),
-        aliases={f"deepseek_{version}": f"deepseek{version}" for version in ("v3", "v31", "v32", "v4")}
-        | {"glm45": "glm", "glm47": "glm", "qwen": "hermes", "qwen25": "hermes"},
-    )
-    sampling_defaults: str = flag(
-        "model",
-        "api",
-        "model fills in a request from generation_config.json; openai uses OpenAI's defaults",
-        choices=("model", "openai"),
-    )
     auto_roles: bool = flag(False, "api", "switch workers between prefill and decode as the load changes")
     max_queued_requests: int = flag(1024, "api", "requests beyond the running ones, past which 429 is returned", low=0)
     min_workers: int = flag(
@@ -124,6 +107,11 @@ class ServerOptions(EngineOptions):
         return ["decode"] * self.decode_workers + ["prefill"] * self.prefill_workers
 
     def for_role(self, role: str) -> Self:
-        """With the degrees that `serve` gives a worker of that role."""
-        sizes = {name: getattr(self, f"{role}_{name}") for name in ("tp_size", "dp_size", "pp_size")}
-        return replace(self, disaggregation_mode=role, **{name: size for name, size in sizes.items() if size})
+        """Returns the options of a worker of that role, with the parallel sizes that `serve` gives it."""
+        return replace(
+            self,
+            disaggregation_mode=role,
+            tp_size=getattr(self, f"{role}_tp_size") or self.tp_size,
+            dp_size=getattr(self, f"{role}_dp_size") or self.dp_size,
+            pp_size=getattr(self, f"{role}_pp_size") or self.pp_size,
+        )

@@ -5,7 +5,7 @@ import re
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -15,6 +15,8 @@ from kvbaton.refusals import InputError
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
+from kvbaton.text.options import TextOptions
+from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
@@ -175,3 +177,30 @@ class ModelTokenizer:
             return bytes.fromhex(byte_fallback[1])
         first: str = backend.decode([token])
         return (first if at_start else backend.decode([token, token])[len(first) :]).encode()
+
+
+class ModelDescription(Protocol):
+    """Has what a tokenizer needs to know of a model. A worker sends this to a router, which has no checkpoint."""
+
+    name: str
+    model_type: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    files: dict[str, bytes]
+    experts_shape: tuple[int, int] | None
+
+
+def make_tokenizer(description: ModelDescription, options: TextOptions, template: str | None) -> ModelTokenizer:
+    """`template` is the content of the `--chat-template` file, which the caller has read and checked at its start."""
+    return ModelTokenizer(
+        description.files,
+        model_name=description.name,
+        model_type=description.model_type,
+        vocab_size=description.vocab_size,
+        eos_token_ids=description.eos_token_ids,
+        chat_template=template,
+        chat_template_kwargs=json.loads(options.default_chat_template_kwargs or "{}"),
+        tool_format=options.tool_call_parser,
+        sampling_defaults=read_sampling_defaults(description.files, options.sampling_defaults),
+        experts_shape=description.experts_shape,
+    )

@@ -13,8 +13,8 @@ from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.openai.schema import ChatRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.messages import Description
-from kvbaton.server.router.tokenizer import make_tokenizer
 from kvbaton.text.chat_parser import ChatParser
+from kvbaton.text.tokenizer import make_tokenizer
 from tests.support import forced
 from tests.support.chat_models import EOS, PLAIN_TEMPLATE, add_up, detokenized, encode, model
 
