@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
-from kvbaton.cli.flags import command_line
+from kvbaton.cli.command_line import write_command_line
 from kvbaton.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class ChildProcess:
     back_off_s: float = 0.0
 
     def start(self) -> None:
-        arguments, secrets = command_line(self.command, self.options)
+        arguments, secrets = write_command_line(self.command, self.options)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,

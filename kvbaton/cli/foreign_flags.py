@@ -4,10 +4,12 @@ A flag is ignored only if it asks for what kvbaton does anyway, or tunes machine
 """
 
 import re
+from typing import Any, NamedTuple
 
-from kvbaton.cli.settings import Setting, normal_name, parse_json_object
+from kvbaton.cli.settings import Setting, field_name, parse_json_object
 from kvbaton.refusals import InputError
 
+# For a flag of ours, the other names under which it takes the same values.
 _RENAMED = {
     "model_path": "model",
     "tp_size": "tp tensor_parallel_size",
@@ -27,14 +29,20 @@ _RENAMED = {
 }
 ALIASES = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
 
-# Their values are other words too.
-_TRUTHS = {"true": "false", "yes": "false", "on": "false", "false": "true", "no": "true", "off": "true"}
+
+class TranslatedFlag(NamedTuple):
+    our_name: str
+    our_values: dict[str, str]  # by the foreign flag's value
+
+
+_NEGATIONS = {"true": "false", "yes": "false", "on": "false", "false": "true", "no": "true", "off": "true"}
+# The foreign flags whose values differ from ours too.
 TRANSLATED = {
-    "enable_prefix_caching": ("disable_radix_cache", _TRUTHS),
-    "generation_config": ("sampling_defaults", {"auto": "model", "vllm": "openai"}),
+    "enable_prefix_caching": TranslatedFlag("disable_radix_cache", _NEGATIONS),
+    "generation_config": TranslatedFlag("sampling_defaults", {"auto": "model", "vllm": "openai"}),
 }
 
-_IGNORED_SWITCHES = """
+_IGNORED_WITHOUT_VALUES = """
     trust_remote_code enable_metrics enable_cache_report enable_prompt_tokens_details enable_request_id_headers
     enable_auto_tool_choice enable_reasoning enable_chunked_prefill enable_mixed_chunk enable_hierarchical_cache
     enable_deterministic_inference enable_expert_parallel enable_eplb enable_dp_lm_head
@@ -54,8 +62,8 @@ _IGNORED_WITH_VALUES = """
     speculative_config.prompt_lookup_min speculative_config.prompt_lookup_max
     decode_log_interval log_requests_level log_level_http uvicorn_log_level max_log_len
 """
-_SWITCHES = {f"{negation}{name}" for name in _IGNORED_SWITCHES.split() for negation in ("", "no_")}
-IGNORED = _SWITCHES | set(_IGNORED_WITH_VALUES.split())
+IGNORED_SWITCHES = {f"{negation}{name}" for name in _IGNORED_WITHOUT_VALUES.split() for negation in ("", "no_")}
+IGNORED = IGNORED_SWITCHES | set(_IGNORED_WITH_VALUES.split())
 
 _ALTERNATIVES = {
     "tokenizer tokenizer_path": "put the tokenizer's files in the model's folder",
@@ -82,46 +90,65 @@ _REFUSED_VALUES = {
     ("quantization", "fp8"): "leave it out: an FP8 checkpoint is served as FP8",
     ("chunked_prefill_size", "-1"): "prompts are always chunked, which changes no answer; give a size",
 }
-_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_FLAGS_WITH_SUFFIXES = ("max_model_len", "max_num_batched_tokens")
+_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
-def is_switch(name: str) -> bool:
-    return name in _SWITCHES or name in ("enable_prefix_caching", "no_enable_prefix_caching")
+def our_name(name: str) -> str:
+    """Returns the name of the flag of ours that a flag sets. A name that is not foreign is returned as it is."""
+    if name in TRANSLATED:
+        return TRANSLATED[name].our_name
+    return ALIASES.get(name, name)
+
+
+def _without_key(name: str) -> str:
+    """vLLM sets one key of a JSON flag with a dot, as in `--compilation-config.mode`."""
+    return name.partition(".")[0]
+
+
+def is_always_ignored(name: str) -> bool:
+    return name in IGNORED or _without_key(name) in IGNORED
 
 
 def is_ignored(setting: Setting) -> bool:
-    name, values, _ = setting
-    if name == "max_model_len":
-        return values in (["-1"], ["auto"])  # as much as fits
-    return name in IGNORED or name.partition(".")[0] in IGNORED
+    if setting.name == "max_model_len":
+        return setting.values in ([-1], ["-1"], ["auto"])  # these ask for as much as fits
+    return is_always_ignored(setting.name)
 
 
 def expand(setting: Setting) -> list[Setting]:
-    """vLLM's `--speculative-config JSON`, as a setting for each key."""
+    """Turns vLLM's `--speculative-config JSON` into a setting for each key. Any other setting stays whole."""
     if setting.name != "speculative_config":
         return [setting]
-    keys = parse_json_object("".join(setting.values)).items()
+    given = setting.values[0] if len(setting.values) == 1 else setting.values
     return [
-        Setting(f"{setting.name}.{normal_name(key)}", [str(value)], f"{setting.where}.{key}") for key, value in keys
+        Setting(f"{setting.name}.{field_name(key)}", [value], f"{setting.where}.{key}")
+        for key, value in parse_json_object(given).items()
     ]
 
 
 def translate(setting: Setting) -> Setting:
-    """As our own flag would say it, which it may be already."""
-    name, values, where = setting
-    if advice := REFUSED.get(name.partition(".")[0]):
+    """Returns the setting with our name and our value for it. One of our own flags passes unchanged."""
+    if advice := REFUSED.get(_without_key(setting.name)):
         raise InputError(f"is not supported; {advice}")
-    if len(values) != 1:
-        return Setting(TRANSLATED[name][0] if name in TRANSLATED else ALIASES.get(name, name), values, where)
-    (value,) = values
-    if name in TRANSLATED:
-        name, words = TRANSLATED[name]
-        if value.lower() not in words:
-            raise InputError(f"takes one of {', '.join(words)}, not {value!r}")
-        value = words[value.lower()]
-    elif name in ("max_model_len", "max_num_batched_tokens") and (size := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
-        value = str(int(size[1]) * _MULTIPLES[size[2]])
-    name = ALIASES.get(name, name)
-    if advice := _REFUSED_VALUES.get((name, value.lower())):
+    name = our_name(setting.name)
+    if len(setting.values) != 1:
+        return setting._replace(name=name)
+    value = _our_value(setting.name, setting.values[0])
+    if advice := _REFUSED_VALUES.get((name, str(value).lower())):
         raise InputError(f"{value} is not supported; {advice}")
-    return Setting(name, [value], where)
+    return Setting(name, [value], setting.where)
+
+
+def _our_value(name: str, value: Any) -> Any:
+    if name in TRANSLATED:
+        our_values = TRANSLATED[name].our_values
+        word = str(value).lower()
+        if word not in our_values:
+            raise InputError(f"takes one of {', '.join(our_values)}, not {value!r}")
+        return our_values[word]
+    if name in _FLAGS_WITH_SUFFIXES:
+        size = re.fullmatch(r"(?P<count>\d{1,9})(?P<suffix>[kKmM])", str(value))
+        if size:
+            return int(size["count"]) * _SUFFIXES[size["suffix"]]
+    return value

@@ -12,11 +12,13 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvbaton.cli import flags, tool_commands
+from kvbaton.cli import tool_commands
 from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
+from kvbaton.cli.command_line import DESCRIPTIONS, Parser
+from kvbaton.cli.flags import OptionReader
 from kvbaton.cli.hints import hint
-from kvbaton.cli.settings import normal_name
-from kvbaton.refusals import USER_ERRORS, InputError
+from kvbaton.cli.settings import field_name
+from kvbaton.refusals import USER_ERRORS
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
 
@@ -24,11 +26,6 @@ log = logging.getLogger("kvbaton")
 
 HTTP_PORT = 30000
 BOOTSTRAP_PORT = 8998
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
 def _port(options: ServerOptions, default: int) -> int:
@@ -39,14 +36,17 @@ def _with_model(options: ServerOptions) -> ServerOptions:
     """Settles which files every process will load, and the name that the model has in replies."""
     from kvbaton.engine.preflight import pin_revisions
 
-    path = name = options.model_path
+    path = options.model_path
+    name = options.model_path
     if not path:
         from kvbaton.tools.convert import default_model
 
         if default_model.prepare():  # start afresh, without the converter's memory
             os.execv(sys.executable, sys.orig_argv)
-        path, name = str(default_model.folder()), default_model.SOURCE
-    return pin_revisions(replace(options, model_path=path, served_model_name=options.served_model_name or name))
+        path = str(default_model.folder())
+        name = default_model.SOURCE
+    options = replace(options, model_path=path, served_model_name=options.served_model_name or name)
+    return pin_revisions(options)
 
 
 def _serve(options: ServerOptions) -> int:
@@ -64,7 +64,7 @@ def _bootstrap(options: ServerOptions) -> int:
 
     from kvbaton.server.bootstrap.process import run_bootstrap
 
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # it has nothing to drain
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # the service has no requests to drain
     port = _port(options, BOOTSTRAP_PORT)
     asyncio.run(
         run_bootstrap(
@@ -111,26 +111,28 @@ def _router(options: ServerOptions) -> int:
         return uvloop.run(run_router(options, listener))
 
 
-_SERVERS: dict[str, tuple[Callable[[ServerOptions], int], str]] = {
-    "serve": (_serve, "run a router, a bootstrap service and workers on this host"),
-    "bootstrap": (_bootstrap, "run the bootstrap service, through which the other processes find each other"),
-    "worker": (_worker, "run one prefill or decode worker"),
-    "router": (_router, "run the OpenAI-compatible HTTP server"),
+_SERVERS: dict[str, Callable[[ServerOptions], int]] = {
+    "serve": _serve,
+    "bootstrap": _bootstrap,
+    "worker": _worker,
+    "router": _router,
 }
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="kvbaton", description="A prefill/decode disaggregated inference server.")
+    """Parses a tool's command line. The server commands are only listed here, since each has a parser of its own."""
+    parser = Parser(prog="kvbaton", description="A prefill/decode disaggregated inference server.")
     parser.add_argument("--version", action="version", version=version("kvbaton"))
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, text) in _SERVERS.items():
-        flags.add_flags(subparsers.add_parser(name, help=text, description=text, allow_abbrev=False), name)
+    for command, description in DESCRIPTIONS.items():
+        subparsers.add_parser(command, help=description)
     tool_commands.add_commands(subparsers)
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        word = unknown[0].partition("=")[0]
-        name = normal_name(word)  # if it is known, it is that of a positional argument
-        parser.error(f"{args.command} does not take {word}{hint(name, vars(args).keys() - {name})}")
+        spelling, _, _ = unknown[0].partition("=")
+        name = field_name(spelling)
+        other_names = vars(args).keys() - {name}  # a positional argument may have this very name
+        parser.error(f"{args.command} does not take {spelling}{hint(name, other_names)}")
     return args
 
 
@@ -144,7 +146,7 @@ def _run_server(command: str, words: list[str]) -> int:
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # the usual soft limit is only 1,024
     gc.set_threshold(50_000)  # imports and tokens make many objects, and next to no cycles
-    reader = flags.OptionReader(command)
+    reader = OptionReader(command)
     options = reader.read(words)
     _start_logging(options.disaggregation_mode or command, options.log_level)
     if reader.ignored:
@@ -152,22 +154,22 @@ def _run_server(command: str, words: list[str]) -> int:
     for notice in reader.overridden:
         log.warning("%s", notice)
     for address in filter(None, (options.bootstrap, options.dist_init_addr)):
-        split_address(address)
-    return _SERVERS[command][0](options)
+        split_address(address)  # refuses a malformed address before anything starts
+    return _SERVERS[command](options)
 
 
 def _run(argv: list[str]) -> int:
     if argv and argv[0] in _SERVERS:
-        if not {"-h", "--help"} & set(argv):
-            return _run_server(argv[0], argv[1:])
-        argv = [argv[0], "--help"]
+        command, *words = argv
+        asks_for_help = "-h" in words or "--help" in words  # which wins over any mistake in the other words
+        return _run_server(command, ["--help"] if asks_for_help else words)
     args = parse(argv)
     _start_logging(args.command, "info")
     return int(args.run(args))
 
 
 def _report(error: Exception) -> int:
-    """Returns the exit status."""
+    """Prints a user's mistake in one line, and our own fault with its traceback. Returns the exit status."""
     if not isinstance(error, USER_ERRORS):
         logging.error("crashed", exc_info=error)
         return 1

@@ -1,6 +1,5 @@
 """The Python entry point. A call becomes the HTTP body that means the same, so it has HTTP's defaults and bits."""
 
-import json
 import os
 import random
 import threading
@@ -9,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from kvbaton.cli.flags import OptionReader, flag_name
+from kvbaton.cli.flags import OptionReader
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.offline import Engine
-from kvbaton.engine.options import EngineOptions
 from kvbaton.llm.batch import check_grammars, run_requests
 from kvbaton.llm.draft_copy import DraftCopy
 from kvbaton.llm.outputs import RequestOutput, ScoreOutput, to_completion, to_logprobs
@@ -31,9 +29,10 @@ from kvbaton.server.api.openai.schema import ChatRequest, CompletionRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration
-from kvbaton.server.router.tokenizer import make_tokenizer
 from kvbaton.text.formats.jinja import read_template
+from kvbaton.text.options import TextOptions
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
+from kvbaton.text.tokenizer import make_tokenizer
 from kvbaton.tools.convert import default_model
 
 Prompt = (
@@ -44,23 +43,18 @@ Params = SamplingParams | Sequence[SamplingParams] | None  # for all the prompts
 
 B = TypeVar("B", bound=Body)
 
-_TEXT_FLAGS = ("chat_template", "tool_call_parser", "sampling_defaults", "default_chat_template_kwargs")
-_FLAGS = {*(field.name for field in fields(EngineOptions)), *_TEXT_FLAGS, "weight_version", "update_weights_in_place"}
+# The flags that mean something without a server.
+_LLM_FLAGS = {field.name for field in fields(TextOptions)} | {"weight_version", "update_weights_in_place"}
 
 
-def _read_options(flags: dict[str, Any]) -> ServerOptions:
-    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in flags.items()}
-    options = OptionReader("serve").read(
-        [f"{flag_name(name)}={text}" for name, text in texts.items() if text is not None]
-    )
-    ambient = OptionReader("serve").read([])  # a server's secrets may be in the environment
+def _read_options(keywords: dict[str, Any]) -> ServerOptions:
+    options = OptionReader("serve").read_keywords(keywords)
     for field in fields(options):
-        if field.name not in _FLAGS and getattr(options, field.name) != getattr(ambient, field.name):
+        if field.name not in _LLM_FLAGS and getattr(options, field.name) != field.default:
             raise InputError(f"{field.name} is for `kvbaton serve`, and LLM runs in this process alone")
-    if (parallel_sizes := options.parallel_sizes).num_ranks > 1:
-        raise InputError(
-            f"LLM has one rank; tp_slices={parallel_sizes.tp} gives the bits of {parallel_sizes.num_ranks}"
-        )
+    sizes = options.parallel_sizes
+    if sizes.num_ranks > 1:
+        raise InputError(f"LLM has one rank; tp_slices={sizes.tp} gives the bits of {sizes.num_ranks}")
     if options.model_path is None:
         default_model.prepare()
         return replace(options, model_path=str(default_model.folder()))

@@ -3,10 +3,15 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from kvbaton.cli.flags import GROUPS, OptionReader, command_line, fields_of, flag_name
+from kvbaton.cli.command_line import write_command_line
+from kvbaton.cli.flag_table import GROUPS, fields_of
+from kvbaton.cli.flags import OptionReader
+from kvbaton.cli.settings import flag_name
 from kvbaton.server.options import ServerOptions
 from tests.support import ROOT
 
@@ -81,7 +86,7 @@ def test_children_get_their_options_and_secrets_stay_off_the_command_line(monkey
     given = ServerOptions(
         bootstrap="a:1", api_key=("key", '["a,b"'), cluster_secret="s" * 16, drain_timeout=0.5, min_workers=3
     )
-    arguments, environment = command_line("router", given)
+    arguments, environment = write_command_line("router", given)
     assert not [argument for argument in arguments if "key" in argument or "s" * 16 in argument]
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
@@ -136,3 +141,44 @@ def test_no_repeated_flag_is_lost_in_silence(tmp_path):
     assert reader.overridden == ["--tp-size is given twice, and 4 replaces 2"]
     with pytest.raises(ValueError, match=r"^--admin-api-key takes one value, and is given twice$"):
         options("serve", "--admin-api-key=k1", "--admin-api-key=k2")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--disable-radix-cache a/b", {"disable_radix_cache": True}),
+        ("--disable-radix-cache --disable_radix_cache=False a/b", {}),
+        ("--enable-prefix-caching=no a/b", {"disable_radix_cache": True}),
+        ("--api-key k1 a/b", {"api_key": ("k1",)}),
+        ("-tp=2 --Page_Size 8 -cc.mode 3 a/b", {"tp_size": 2, "page_size": 8}),
+        ("--max-model-len -1 a/b --weight-version=--a=b", {"weight_version": "--a=b"}),
+    ],
+)
+def test_spellings_that_plain_argparse_would_misread(line, expected):
+    assert options("serve", *line.split()) == ServerOptions("a/b", **expected)
+
+
+def test_keywords_are_python_values_under_our_names_or_vllms(monkeypatch):
+    monkeypatch.setenv("KVBATON_CLUSTER_SECRET", "short")
+    keywords = {
+        "model": Path("a/b"),
+        "block_size": np.int64(8),
+        "gpu_memory_utilization": 1,
+        "max_model_len": -1,
+        "enable_prefix_caching": False,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
+        "default_chat_template_kwargs": {"thinking": False},
+        "threads": None,
+    }
+    line = """a/b --page-size 8 --mem-fraction-static 1 --disable-radix-cache
+        --speculative-algorithm mtp --speculative-num-steps 2 --default-chat-template-kwargs"""
+    found = OptionReader("serve").read_keywords(keywords)
+    monkeypatch.delenv("KVBATON_CLUSTER_SECRET")
+    assert found == options("serve", *line.split(), '{"thinking": false}')
+    assert type(found.page_size) is int
+
+
+@pytest.mark.parametrize("value", [8.5, True, [8], 0])
+def test_a_keyword_of_the_wrong_type_or_size_is_refused(value):
+    with pytest.raises(ValueError, match="--page-size takes a whole number from 1 to 4096"):
+        OptionReader("serve").read_keywords({"page_size": value})

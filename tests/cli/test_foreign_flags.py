@@ -6,7 +6,9 @@ import shlex
 import pytest
 
 from kvbaton.cli import foreign_flags
-from kvbaton.cli.flags import GROUPS, OptionReader, fields_of, flag_name
+from kvbaton.cli.flag_table import GROUPS, fields_of
+from kvbaton.cli.flags import OptionReader
+from kvbaton.cli.settings import flag_name
 from kvbaton.server.options import ServerOptions
 from tests.support import ROOT
 from tests.support.deploy import run_kvbaton
@@ -108,7 +110,7 @@ def test_the_model_may_stand_alone_anywhere(line):
         ("--lora-modules a=b c=d", "--lora-modules is not supported; merge the adapter"),
         ("-q fp8", "-q fp8 is not supported; leave it out"),
         ("--dtype half", "--dtype takes one of auto, float32, bfloat16, not 'half'"),
-        ("--tp", "--tp takes one value"),
+        ("--tp", "--tp: expected one argument"),
         ("--max-model-len 1.5K", "--max-model-len takes a whole number"),
         ("--generation-config ./folder", "--generation-config takes one of auto, vllm"),
         ("--speculative-config [1]", "--speculative-config takes a JSON object"),
