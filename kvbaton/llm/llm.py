@@ -109,7 +109,7 @@ class LLM:
         self._seeds = random.Random(None if seed == DRAW_SEED else seed)
         self._options = options = _read_options({"model_path": model} | flags)
         self._engine = Engine(options, with_tokenizer_json)
-        self._engine.runner.warm_up()
+        self._engine.warm_up()
         description = describe_model(self._engine.runner.config, served_name=None)
         self._tokenizer = make_tokenizer(description, options, read_template(options.chat_template))
         self._context_length = self._engine.runner.context_length
