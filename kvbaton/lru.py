@@ -8,13 +8,16 @@ V = TypeVar("V")
 
 
 class LRU(OrderedDict[K, V]):
-    """It has no size limit, because its owners count in different units and must act on what they evict."""
+    """Keeps the least recently used entry first.
+
+    There is no size limit, because the dict's owners count in different units and must act on what they evict.
+    """
 
     def use(self, key: K, value: V) -> None:
-        """Add or replace an entry, as the most recently used."""
+        """Adds or replaces an entry, as the most recently used."""
         self[key] = value
         self.move_to_end(key)
 
     def evict(self) -> tuple[K, V]:
-        """Remove the least recently used entry."""
+        """Removes and returns the least recently used entry."""
         return self.popitem(last=False)

@@ -1,4 +1,4 @@
-"""Where kvbaton keeps what it can make again, and whether a disk has room for it."""
+"""Finds kvbaton's cache folder, and checks that a disk has room for a file."""
 
 import os
 import shutil

@@ -2,11 +2,12 @@
 
 
 def cdiv(count: int, size: int) -> int:
-    """How many blocks of `size` it takes to hold `count`."""
+    """Returns how many blocks of `size` it takes to hold `count`."""
     return -(-count // size)
 
 
 def round_up(count: int, size: int) -> int:
+    """Returns the least multiple of `size` that is at least `count`."""
     return count + -count % size
 
 

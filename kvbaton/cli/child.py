@@ -1,4 +1,4 @@
-"""A kvbaton process that this one has started, and that exits when this one does."""
+"""Starts and restarts a child kvbaton process, which exits when its parent does."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ _EXIT_TIMEOUT_S = 10.0  # past --drain-timeout
 
 
 def exit_with_parent() -> None:
-    """Call it in the child. However the parent dies, the pipe on the child's standard input closes."""
+    """Makes a child exit with its parent. However the parent dies, the pipe on the child's standard input closes."""
 
     def wait() -> None:
         os.read(0, 1)
@@ -49,10 +49,12 @@ class ChildProcess:
 
     def start(self) -> None:
         arguments, secrets = write_command_line(self.command, self.options)
+        environment = _DEFAULT_ENVIRONMENT | dict(os.environ) | secrets | self.environment
+        environment[_EXIT_WITH_STDIN] = "1"
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvbaton", *arguments],
             stdin=subprocess.PIPE,
-            env=_DEFAULT_ENVIRONMENT | dict(os.environ) | secrets | self.environment | {_EXIT_WITH_STDIN: "1"},
+            env=environment,
             pass_fds=[self.inherited_file.fileno()] if self.inherited_file else [],
             process_group=0,  # so that the terminal's Ctrl-C goes to the parent alone
         )
@@ -62,18 +64,21 @@ class ChildProcess:
         return None if self.process is None else self.process.poll()
 
     def keep_alive(self) -> None:
-        """Call it often. It restarts the process, after a wait that doubles for as long as that keeps dying."""
+        """Restarts a dead process, after a wait that doubles for as long as it keeps dying. Call this often."""
         now = time.monotonic()
         if self.process is None:
             if now >= self.restart_at:
                 self.start()
-        elif (status := self.exit_status()) is not None:
-            was_healthy = now - self.started_at > _HEALTHY_AFTER_S + self.back_off_s
-            doubled = min(max(2 * self.back_off_s, _MIN_BACK_OFF_S), _MAX_BACK_OFF_S)
-            self.back_off_s = _MIN_BACK_OFF_S if was_healthy else doubled
-            log.warning("the %s exited with status %d; restarting it in %.2g s", self.name, status, self.back_off_s)
-            self.stop()
-            self.restart_at = now + self.back_off_s
+            return
+        status = self.exit_status()
+        if status is None:
+            return
+        was_healthy = now - self.started_at > _HEALTHY_AFTER_S + self.back_off_s
+        doubled = min(max(2 * self.back_off_s, _MIN_BACK_OFF_S), _MAX_BACK_OFF_S)
+        self.back_off_s = _MIN_BACK_OFF_S if was_healthy else doubled
+        log.warning("the %s exited with status %d; restarting it in %.2g s", self.name, status, self.back_off_s)
+        self.stop()
+        self.restart_at = now + self.back_off_s
 
     def drain(self) -> None:
         """Lets the process finish its requests. One that is frozen or stuck is killed in the end."""

@@ -7,32 +7,43 @@ from kvbaton.engine.hardware import find_gpus, free_host_memory
 from kvbaton.server.options import ServerOptions
 
 
-def dry_run(options: ServerOptions) -> str:
-    config = EngineConfig(replace(options, load_format="dummy", kernel_backend="auto"), check_gpus=False)
+def _memory_per_rank(options: ServerOptions, config: EngineConfig) -> int:
     if options.device_memory:
-        memory = int(options.device_memory * 1e9)
-    elif options.device == "cuda":
-        memory = min(gpu.memory for gpu in find_gpus().values())
-    else:
-        memory = free_host_memory() // config.num_local_ranks
-    pool_tokens = config.num_pool_pages(memory) * config.page_size
+        return int(options.device_memory * 1e9)
+    if options.device == "cuda":
+        return min(gpu.memory for gpu in find_gpus().values())
+    return free_host_memory() // config.num_local_ranks
+
+
+def dry_run(options: ServerOptions) -> str:
+    """Returns the report. Its *group* is a data-parallel group, each of which has a pool of its own."""
+    config = EngineConfig(replace(options, load_format="dummy", kernel_backend="auto"), check_gpus=False)
+    sizes = config.parallel_sizes
+    memory = _memory_per_rank(options, config)
+
+    # These three are bytes for each token.
     token_bytes = config.layout.page_bytes / config.page_size
-    parallel_sizes, ranks = config.parallel_sizes, config.parallel_sizes.num_ranks
     rank_bytes = max(len(config.layout.bytes_of(stage)) for stage in config.stages) / config.page_size
-    handed_bytes = parallel_sizes.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
+    handoff_bytes = sizes.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
+
+    pool_tokens = config.num_pool_pages(memory) * config.page_size
+    pool_gb = pool_tokens * rank_bytes / 1e9
+    num_contexts = pool_tokens / config.context_length
     gbits_per_byte = options.prompt_rate * 8 / 1e9
-    shape = f"{ranks} (--tp-size {parallel_sizes.tp}, --dp-size {parallel_sizes.dp}, --pp-size {parallel_sizes.pp})"
+    rank_gbits = gbits_per_byte * rank_bytes / sizes.dp
+    total_gbits = gbits_per_byte * handoff_bytes
+    flags = f"--tp-size {sizes.tp}, --dp-size {sizes.dp}, --pp-size {sizes.pp}"
     lines = {
-        "ranks": f"{shape}, with {memory / 1e9:.1f} GB each",
+        "ranks": f"{sizes.num_ranks} ({flags}), with {memory / 1e9:.1f} GB each",
         "layers per stage": ", ".join(str(len(stage.layers)) for stage in config.stages),
         "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB at most",
         "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
-        "pool capacity": f"{parallel_sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
-        f"({pool_tokens * rank_bytes / 1e9:.2f} GB a rank), or {pool_tokens / config.context_length:.1f} full contexts",
-        "hand-off": f"{handed_bytes:,.0f} bytes a token into this worker, which is {parallel_sizes.tp} x its state",
-        "link speed": f"{gbits_per_byte * rank_bytes / parallel_sizes.dp:.2f} Gbit/s into each decode rank, at "
-        f"{options.prompt_rate:,.0f} prompt tokens a second; {gbits_per_byte * handed_bytes:.2f} in all",
+        "pool capacity": f"{sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
+        f"({pool_gb:.2f} GB a rank), or {num_contexts:.1f} full contexts",
+        "hand-off": f"{handoff_bytes:,.0f} bytes a token into this worker, which is {sizes.tp} x its state",
+        "link speed": f"{rank_gbits:.2f} Gbit/s into each decode rank, at "
+        f"{options.prompt_rate:,.0f} prompt tokens a second; {total_gbits:.2f} in all",
     }
-    if parallel_sizes.pp == 1:
+    if sizes.pp == 1:
         del lines["layers per stage"]
     return "\n".join(f"{name:18}{value}" for name, value in lines.items())

@@ -1,4 +1,4 @@
-"""How pages travel between the workers of `kvbaton serve`, which share a host."""
+"""Chooses how pages travel between the workers of `kvbaton serve`, which share a host."""
 
 import ctypes
 import logging

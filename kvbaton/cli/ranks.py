@@ -16,7 +16,7 @@ from kvbaton.server.worker.ranks import rendezvous
 log = logging.getLogger(__name__)
 
 _RANK_VARIABLE = "KVBATON_RANK"  # set in a rank that another process has started
-_DEGREES = "--tp-size, --dp-size and --pp-size"
+_SIZE_FLAGS = "--tp-size, --dp-size and --pp-size"
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
@@ -26,11 +26,12 @@ def adopt_torchrun(options: ServerOptions) -> ServerOptions:
     if _RANK_VARIABLE in env or not _TORCHRUN_VARIABLES.issubset(env):
         return options
     world_size = int(env["WORLD_SIZE"])
-    if options.tp_size == 1:  # it takes up the ranks that the other degrees leave
-        num_groups = 1 if options.enable_dp_attention else options.dp_size
-        options = replace(options, tp_size=max(1, world_size // (num_groups * options.pp_size)))
-    if options.parallel_sizes.num_ranks != world_size:
-        raise InputError(f"{_DEGREES} make {options.parallel_sizes.num_ranks} ranks, but WORLD_SIZE is {world_size}")
+    if options.tp_size == 1:  # tensor parallelism takes the ranks that the other sizes leave
+        dp_size = 1 if options.enable_dp_attention else options.dp_size
+        options = replace(options, tp_size=max(1, world_size // (dp_size * options.pp_size)))
+    num_ranks = options.parallel_sizes.num_ranks
+    if num_ranks != world_size:
+        raise InputError(f"{_SIZE_FLAGS} make {num_ranks} ranks, but WORLD_SIZE is {world_size}")
     env[_RANK_VARIABLE] = env["RANK"]
     env[rendezvous.URL_VARIABLE] = "env://"
     return replace(
@@ -46,7 +47,7 @@ def start_ranks(options: ServerOptions) -> tuple[int, ServerOptions]:
     ranks_per_host, uneven = divmod(num_ranks, options.nnodes)
     if uneven:
         valid = ", ".join(map(str, divisors(num_ranks)))
-        raise InputError(f"--nnodes must divide the {num_ranks} ranks that {_DEGREES} make; these do: {valid}")
+        raise InputError(f"--nnodes must divide the {num_ranks} ranks that {_SIZE_FLAGS} make; these do: {valid}")
     if options.node_rank >= options.nnodes:
         raise InputError("--node-rank must be below --nnodes")
     if options.nnodes > 1 and not options.dist_init_addr:

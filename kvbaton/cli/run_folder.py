@@ -1,4 +1,4 @@
-"""The private folder of one run of `serve`, which has the bootstrap service's state and the copies of the weights.
+"""Each run of `serve` has a private folder, for the bootstrap service's state and the copies of the weights.
 
 A run that is killed cannot remove its folder. So each run holds a lock on a file there, which the kernel releases
 however the run ends, and the next run removes the folders whose lock is free.
@@ -26,7 +26,8 @@ def run_folder(parent_name: str | None) -> Iterator[Path]:
     try:
         with (folder / "unlocked").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            Path(lock.name).rename(folder / _LOCK_NAME)  # only now, or another run could take the folder for abandoned
+            # The file gets its name only once it is locked, or another run could take the folder for abandoned.
+            Path(lock.name).rename(folder / _LOCK_NAME)
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -34,7 +35,7 @@ def run_folder(parent_name: str | None) -> Iterator[Path]:
 
 def _remove_abandoned_folders(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # its run is alive, is only starting, or has just removed it
+        with suppress(OSError):  # the folder's run is alive, is only starting, or has just removed the folder
             if folder.lstat().st_uid != os.getuid():
                 continue
             with (folder / _LOCK_NAME).open("r+") as lock:

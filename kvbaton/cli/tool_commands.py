@@ -1,4 +1,4 @@
-"""The tools' command lines. Each imports its tool only when it runs."""
+"""Defines the tools' command lines. Each command imports its tool only when it runs."""
 
 import argparse
 import os
@@ -22,7 +22,8 @@ def _above_zero(kind: type) -> Callable[[str], Any]:
     return number
 
 
-_count, _amount = _above_zero(int), _above_zero(float)
+_count = _above_zero(int)
+_amount = _above_zero(float)
 
 
 def _widths(text: str) -> tuple[int, int]:
@@ -37,10 +38,13 @@ def _convert(args: argparse.Namespace) -> int:
     from kvbaton.tools.convert.conversion import convert
     from kvbaton.tools.convert.fitted import Fitted
 
-    path = args.fitted or (default_model.FITTED if args.source == default_model.SOURCE else None)
+    path = args.fitted
+    if not path and args.source == default_model.SOURCE:
+        path = default_model.FITTED
+    fitted = Fitted.load(path) if path else None
     text = args.calibration_text.read_text(encoding="utf-8-sig") if args.calibration_text else None
     index_topk = None if args.no_indexer else args.index_topk
-    convert(args.source, args.output, index_topk, Fitted.load(path) if path else None, text, args.compress)
+    convert(args.source, args.output, index_topk, fitted, text, args.compress)
     print(f"Serve it with: kvbaton serve --model-path {args.output}")
     return 0
 
@@ -60,7 +64,8 @@ def _bench(args: argparse.Namespace) -> int:
         raise InputError("--plot needs matplotlib: pip install matplotlib")
     workload = Workload(args.num_prompts, args.prompt_chars, args.max_tokens, args.ttft_target, args.tpot_target)
     loads = args.request_rate or args.max_concurrency
-    bench(Client(args.url, args.api_key), workload, loads, bool(args.request_rate), args.output_file, args.plot)
+    client = Client(args.url, args.api_key)
+    bench(client, workload, loads, poisson=bool(args.request_rate), output=args.output_file, picture=args.plot)
     return 0
 
 
@@ -80,16 +85,26 @@ def _chat(args: argparse.Namespace) -> int:
 
 
 def add_commands(subparsers: Any) -> None:
-    def command(name: str, run: Callable[[argparse.Namespace], int], text: str, client: bool = False) -> Any:
+    def command(name: str, run: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         parser.set_defaults(run=run)
-        if client:
-            parser.add_argument("url", nargs="?", default=_URL, help=f"the server (default: {_URL})")
-            first_key = split_list(os.environ.get("KVBATON_API_KEY", ""))[0]  # a server's may be a list
-            parser.add_argument("--api-key", default=first_key or None, help="or set KVBATON_API_KEY")
-        return parser.add_argument
+        return parser
 
-    add = command("convert", _convert, "rewrite a Llama-architecture model as a checkpoint that kvbaton serves")
+    _add_convert_flags(
+        command("convert", _convert, "rewrite a Llama-architecture model as a checkpoint that kvbaton serves")
+    )
+    _add_fit_flags(command("fit", _fit, "train the MTP layer of a converted checkpoint on the model's own answers"))
+    _add_bench_flags(
+        command("bench", _bench, "measure the latency, throughput and goodput of an OpenAI-compatible server")
+    )
+    _add_client_flags(
+        command("verify", _verify, "try a live deployment's links, and check that every path gives the same bits")
+    )
+    _add_chat_flags(command("chat", _chat, "talk to a server in the terminal"))
+
+
+def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("source", help="a folder or hub id")
     add("output", type=Path, help="the folder to write")
     add("--index-topk", type=_count, default=256, metavar="N", help="keys that each token attends to (default: 256)")
@@ -98,7 +113,9 @@ def add_commands(subparsers: Any) -> None:
     add("--compress", type=_widths, metavar="ROPE+LATENT", help="cache only these widths (default: lossless)")
     add("--calibration-text", type=Path, metavar="FILE", help="default: Python's language reference")
 
-    add = command("fit", _fit, "train the MTP layer of a converted checkpoint on the model's own answers")
+
+def _add_fit_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("model", type=Path, help="a folder that `kvbaton convert` wrote; it is updated in place")
     add("--tokens", type=_count, default=100_000, metavar="N", help="answer tokens to generate (default: 100000)")
     add("--epochs", type=_count, default=4, metavar="N", help="passes over them (default: 4)")
@@ -108,7 +125,16 @@ def add_commands(subparsers: Any) -> None:
     add("--threads", type=_count, metavar="N", help="default: every core")
     add("--data", type=Path, metavar="FOLDER", help="keep the generated data here, and reuse what is there")
 
-    add = command("bench", _bench, "measure the latency, throughput and goodput of an OpenAI-compatible server", True)
+
+def _add_client_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", nargs="?", default=_URL, help=f"the server (default: {_URL})")
+    first_key = split_list(os.environ.get("KVBATON_API_KEY", ""))[0]  # a server's variable may hold a list
+    parser.add_argument("--api-key", default=first_key or None, help="or set KVBATON_API_KEY")
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    _add_client_flags(parser)
+    add = parser.add_argument
     add("--max-concurrency", type=_count, nargs="+", default=[1], metavar="N", help="one run for each (default: 1)")
     add("--request-rate", type=_amount, nargs="+", metavar="X", help="instead, Poisson arrivals per second")
     add("--num-prompts", type=_count, default=16, metavar="N", help="requests per run (default: 16)")
@@ -119,9 +145,10 @@ def add_commands(subparsers: Any) -> None:
     add("--output-file", type=Path, metavar="FILE", help="write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw them, as .png or .svg")
 
-    command("verify", _verify, "try a live deployment's links, and check that every path gives the same bits", True)
 
-    add = command("chat", _chat, "talk to a server in the terminal", True)
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    _add_client_flags(parser)
+    add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--temperature", type=float, metavar="X", help="default: the server's, which is the checkpoint's own")
     add("--max-tokens", type=_count, default=512, metavar="N", help="per answer (default: 512)")

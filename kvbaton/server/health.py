@@ -11,7 +11,7 @@ _MAX_CONNECTIONS = 64  # so that callers cannot take the file descriptors that t
 
 
 async def serve_health(listener: socket.socket, is_ready: Callable[[], bool]) -> None:
-    """It answers from the process's own event loop, so an answer also shows that the loop turns."""
+    """Answers from the process's own event loop, so an answer also shows that the loop is not stuck."""
     latest: deque[asyncio.StreamWriter] = deque()
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

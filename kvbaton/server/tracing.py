@@ -1,4 +1,4 @@
-"""Traces, through OpenTelemetry's SDK. Spans hold ids, counts and times, and never a user's text.
+"""Exports traces through OpenTelemetry's SDK. Spans hold ids, counts and times, and never a user's text.
 
     llm_request    router     the child of the client's `traceparent`, if it sent one
       decode       worker     one for each choice, and one more for each migration
@@ -37,7 +37,8 @@ class Tracer:
         if not urlsplit(endpoint).path.strip("/"):
             endpoint = endpoint.rstrip("/") + "/v1/traces"
         defaults = Resource.create({"service.name": f"kvbaton-{service}", "service.instance.id": instance})
-        resource = defaults.merge(OTELResourceDetector().detect())  # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES win
+        # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES win over the defaults.
+        resource = defaults.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = self._provider.get_tracer("kvbaton")
@@ -54,7 +55,7 @@ class Tracer:
     def context_of(self, span: "Span") -> str:
         """Returns the span's `traceparent` and `tracestate` as one string, which messages carry to workers.
 
-        It is empty for a span that was not sampled, so that workers spend nothing on it.
+        The string is empty for a span that was not sampled, so that workers spend nothing on that request.
         """
         from opentelemetry.trace import set_span_in_context
 

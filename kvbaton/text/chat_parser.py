@@ -1,4 +1,4 @@
-"""Splits a chat answer, as it streams, into reasoning, content and tool calls. It may be cut anywhere."""
+"""Splits a chat answer, as it streams, into reasoning, content and tool calls. The stream may end anywhere."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ PartKind = Literal["reasoning", "content", "call", "arguments"]
 
 
 class Part(NamedTuple):
-    """A "call" has a tool's name, and the "arguments" after it are pieces of that call's JSON."""
+    """Is a piece of an answer. A "call" has a tool's name, and the "arguments" after it are pieces of its JSON."""
 
     kind: PartKind
     text: str
@@ -31,10 +31,12 @@ class ChatParserConfig:
 
 
 class ChatParser:
-    """An answer is optional reasoning, and then content and calls in any order.
+    """Parses one answer, which is optional reasoning, and then content and calls in any order.
 
-    Markup becomes a call once it has named a known tool. Until then it is held back, and if it goes another way it was
-    text after all. From then on it is a call, whole or not.
+    Markup becomes a call once it has named a known tool. Until then the markup is held back, and if it turns out to be
+    no call, it is given out as text. From then on it is a call, even if the rest is malformed.
+
+    The parser is the `CallSink` to which its call format reports.
     """
 
     def __init__(self, config: ChatParserConfig) -> None:
@@ -42,7 +44,7 @@ class ChatParser:
         self._format = config.call_format
         self._openings = config.call_format.openings if config.tools else ()
         self._reader = Reader(config.markup)
-        self._steps = self._read_answer()
+        self._parsing = self._read_answer()  # a generator, which pauses whenever it needs more text
         self._parts: list[Part] = []
         self._num_calls = 0
         self._has_broken_call = False
@@ -51,14 +53,15 @@ class ChatParser:
 
     @property
     def has_only_whole_calls(self) -> bool:
-        """At least one. Ask after the last `feed`."""
+        """Says whether the answer has calls, and none of them is broken. Ask after the last `feed`."""
         return self._num_calls > 0 and not self._has_broken_call
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
-        """`text` has the markup's symbols, as a `Detokenizer` gives it."""
+        """Returns the parts that `text` settles. `text` has the markup's symbols, as a `Detokenizer` gives it."""
         self._reader.feed(text, last)
-        next(self._steps, None)
-        parts, self._parts = self._parts, []
+        next(self._parsing, None)
+        parts = self._parts
+        self._parts = []
         return parts
 
     @property
@@ -87,7 +90,8 @@ class ChatParser:
     def _emit(self, kind: PartKind, text: str) -> None:
         if not text or (kind in ("call", "arguments") and self._drops_call):
             return
-        if self._parts and self._parts[-1].kind == kind != "call":
+        continues_last_part = self._parts and self._parts[-1].kind == kind
+        if continues_last_part and kind != "call":
             text = self._parts.pop().text + text
         self._parts.append(Part(kind, text))
 
@@ -97,7 +101,8 @@ class ChatParser:
         yield from self._read_content()
 
     def _read_reasoning(self) -> Wait[None]:
-        reader, emit = self._reader, partial(self._emit, "reasoning")
+        reader = self._reader
+        emit = partial(self._emit, "reasoning")
         self.in_reasoning = True
         while marker := (yield from reader.until((END_THINK, *self._openings), emit)):
             if marker == END_THINK:
@@ -111,7 +116,8 @@ class ChatParser:
         emit(reader.rest())
 
     def _read_content(self) -> Wait[None]:
-        reader, emit = self._reader, partial(self._emit, "content")
+        reader = self._reader
+        emit = partial(self._emit, "content")
         markers = list(self._openings)
         if self._num_calls:  # a call ended the reasoning, whose end tag may yet come
             markers.append(END_THINK)
@@ -127,8 +133,9 @@ class ChatParser:
         emit(reader.rest())
 
     def _read_call(self) -> Wait[bool]:
-        """Returns whether there was one. The tags around a section of calls are optional, as models leave them out."""
-        reader, call_format = self._reader, self._format
+        """Returns whether a call came next. The tags around a section of calls are optional, as models omit them."""
+        reader = self._reader
+        call_format = self._format
         reader.mark()
         try:
             if call_format.section_open:
@@ -136,7 +143,7 @@ class ChatParser:
             yield from reader.expect(call_format.call_open)
             yield from call_format.read_call(reader, self)
         except MalformedError:
-            if self._arguments is None:
+            if self._arguments is None:  # no tool has been named, so this was only text
                 reader.rewind()
                 return False
             yield from self._read_broken_call()
@@ -144,7 +151,7 @@ class ChatParser:
         else:
             self._end_call(is_whole=True)
         if call_format.section_close and not (yield from reader.take(call_format.section_close)):
-            reader.drop_cut(call_format.section_close)
+            reader.drop_truncated(call_format.section_close)
         yield from reader.skip_space()
         return True
 
@@ -154,8 +161,9 @@ class ChatParser:
         self._arguments = None
 
     def _read_broken_call(self) -> Wait[None]:
-        """The rest of it is added to its arguments as it stands, so that the client can see what went wrong."""
-        reader, call_format = self._reader, self._format
+        """Adds the rest of a malformed call to its arguments unchanged, so that the client can see what went wrong."""
+        reader = self._reader
+        call_format = self._format
         if not self._drops_call:
             self._has_broken_call = True
         marker = yield from reader.until((call_format.call_close, call_format.call_open), self.write_arguments)

@@ -13,22 +13,33 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 ESCAPE = "\udfff"
+_MATCHES_NOTHING = "(?!)"
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern in the shape of a trie, which prefers the longest word. A vocabulary may have a thousand of them."""
+    """Returns a regular expression that matches the longest of the words.
+
+    It has the shape of a trie, because a vocabulary may have a thousand control tokens.
+    """
     ordered = sorted(words)
-    branches = [
-        re.escape(first) + _any_of(word[1:] for word in group)
-        for first, group in groupby(filter(None, ordered), key=lambda word: word[0])
-    ]
-    if "" in ordered:
-        return f"(?:{'|'.join(branches)})?" if branches else ""
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+    branches = []
+    for first_char, group in groupby(filter(None, ordered), key=lambda word: word[0]):
+        branches.append(re.escape(first_char) + _any_of(word[1:] for word in group))
+    may_end_here = "" in ordered
+    if not branches:
+        return "" if may_end_here else _MATCHES_NOTHING
+    if len(branches) == 1 and not may_end_here:
+        return branches[0]
+    alternatives = f"(?:{'|'.join(branches)})"
+    return f"{alternatives}?" if may_end_here else alternatives
+
+
+def _escaped_token(token: str, keep: Collection[str]) -> str:
+    return token if token in keep else ESCAPE.join(token) + ESCAPE
 
 
 class ControlTokens:
-    """These are the added tokens that are special, or look like a tag, or are among `markup`."""
+    """Escapes and encodes control tokens: the added tokens that are special, look like a tag, or are in `markup`."""
 
     def __init__(self, backend: Tokenizer, markup: Collection[str]) -> None:
         added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
@@ -44,7 +55,10 @@ class ControlTokens:
         self._guarded = Tokenizer(backend.model)
         self._guarded.normalizer = backend.normalizer
         self._guarded.pre_tokenizer = backend.pre_tokenizer
-        names = {id: self._prefix + t.content if t.content in control else t.content for id, t in added.items()}
+        names = {}
+        for id, token in added.items():
+            prefix = self._prefix if token.content in control else ""
+            names[id] = prefix + token.content
         self._guarded.add_tokens(
             [
                 AddedToken(names[id], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
@@ -54,15 +68,18 @@ class ControlTokens:
         self._real_ids = {self._guarded.token_to_id(name): id for id, name in names.items()}
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """A text, or every text inside some JSON. The tokens in `keep` stay tokens."""
+        """Escapes a text, or every text inside some JSON. The tokens in `keep` stay tokens."""
         if isinstance(value, str):
-            return self._intact.sub(lambda found: found[0] if found[0] in keep else ESCAPE.join([*found[0], ""]), value)
+            return self._intact.sub(lambda found: _escaped_token(found[0], keep), value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        return value
 
     def encode(self, prompt: str) -> list[int]:
         """Escaped tokens are tokenised with the text around them, as if the vocabulary did not have them."""
-        text = self._intact.sub(lambda found: self._prefix + found[0], prompt).replace(ESCAPE, "")
+        prefixed = self._intact.sub(lambda found: self._prefix + found[0], prompt)
+        text = prefixed.replace(ESCAPE, "")
         (encoding,) = self._guarded.encode_batch_fast([text], add_special_tokens=False)
         return [self._real_ids.get(id, id) for id in encoding.ids]

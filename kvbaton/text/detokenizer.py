@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time, never giving out half a character."""
+"""Turns tokens into text, one at a time, and never gives out half a character."""
 
 import codecs
 from array import array
@@ -10,9 +10,10 @@ from kvbaton.text.tokenizer import ModelTokenizer
 
 
 class Detokenizer:
-    """With `continues_text`, the first token keeps a leading space that some tokenizers would drop.
+    """Decodes one sequence's tokens as they come.
 
-    With `markup`, its tokens come out as their symbols, for a `ChatParser`.
+    With `continues_text`, the first token keeps a leading space that some tokenizers would drop. With `markup`, each
+    markup token comes out as its symbol, for a `ChatParser`.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class Detokenizer:
         self.num_chars = 0  # decoded so far
 
     def add(self, token: int | None, last: bool = False) -> str:
-        """The characters that are now whole. The `last` call gives all the rest."""
+        """Returns the characters that are now whole. The `last` call gives all the rest."""
         if token is None:
             text = self._decoder.decode(b"", last)
         elif token in self._symbol_by_id:
@@ -48,7 +49,7 @@ class Detokenizer:
 
 class PromptText(NamedTuple):
     text: str
-    offsets: Sequence[int]  # where each token starts in it
+    offsets: Sequence[int]  # where each token starts in the text
 
 
 def detokenize_prompt(tokenizer: ModelTokenizer, prompt: list[int]) -> PromptText:

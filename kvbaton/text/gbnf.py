@@ -41,21 +41,23 @@ def gbnf_to_lark(text: str) -> str:
 
 def _plain_escape(escape: re.Match[str]) -> str:
     """Writes a character as `\\xNN` or as itself, which are the two forms that the parser keeps whole."""
-    digits = escape[1] or escape[2]
-    code = int(digits, 16) if digits else ord(_CONTROL_CHARS.get(escape[3], escape[3]))
+    short_hex, long_hex, char = escape.groups()
+    code = ord(_CONTROL_CHARS.get(char, char)) if char else int(short_hex or long_hex, 16)
     return f"\\x{code:02x}" if code < 256 else chr(code)
 
 
 def _lark_names(rules: dict[str, syntax.RuleNode]) -> dict[str, str]:
-    """A rule that leads to no recursion is named in capitals, which makes it one regular expression.
+    """Returns each rule's name in Lark.
 
-    That is fast to match. It is also exact, whereas the greedy lexer would never end `[a-z]+ "s"`.
+    A rule that leads to no recursion is named in capitals, which makes it one regular expression. That is fast to
+    match. It is also exact, whereas the greedy lexer would never end `[a-z]+ "s"`.
     """
     used = {name: set(_references(rule)) for name, rule in rules.items()}
-    if missing := {"root"}.union(*used.values()) - rules.keys():
+    missing = {"root"}.union(*used.values()) - rules.keys()
+    if missing:
         raise InputError(f"has no rule named {min(missing)[:64]}")
     order = TopologicalSorter(used)
-    with suppress(CycleError):  # it still gives every rule that leads to no cycle
+    with suppress(CycleError):  # the sorter still gives every rule that leads to no cycle
         order.prepare()
     regular: set[str] = set()
     while ready := order.get_ready():

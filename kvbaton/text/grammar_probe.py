@@ -1,4 +1,4 @@
-"""A disposable process that compiles grammars which nobody has tried yet, and dies of those that cost too much.
+"""Runs as a disposable process, which compiles each new grammar and is killed by any that costs too much.
 
 llguidance recurses as deep as a schema's references lead, and nothing interrupts a compile, so the only safe way to
 learn what a grammar costs is to try it where a crash does no harm.
@@ -49,14 +49,14 @@ def _compile_error(tokenizer: LLTokenizer, grammar: str) -> str:
 
 
 def _answer(tokenizer: LLTokenizer, grammar: str) -> None:
-    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)  # its signal has no handler, so it ends the process
+    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)  # SIGPROF has no handler, so it ends the process
     error = _compile_error(tokenizer, grammar)
     signal.setitimer(signal.ITIMER_PROF, 0)
     print(json.dumps(error), flush=True)
 
 
 def main() -> None:
-    """This thread only reads, so it sees the pipe close when the router dies, even in the middle of a compile."""
+    """Compiles on other threads. The main thread only reads, so it sees at once that the router has died."""
     tokenizer = None
     threading.stack_size(_STACK_BYTES)
     for line in sys.stdin.buffer:

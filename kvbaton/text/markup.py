@@ -3,16 +3,19 @@
 Where the tokenizer has a token for `</think>`, only that token ends the reasoning: a model that quotes the tag spells
 it in ordinary tokens. To keep the difference in a plain string, each markup token is decoded to a *symbol*, a lone
 surrogate, which no UTF-8 text can hold. The parser looks for markers in that form and the grammar is written from the
-same form, so the two agree. A marker without a token is just its characters, to both.
+same form, so the two agree. Both take a marker that has no token as its plain characters.
 """
 
 from collections.abc import Iterable, Mapping
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 _FIRST_SYMBOL = 0xD800
 
 
 class Markup:
+    """Gives a symbol to each of `tokens` that the tokenizer has among its added tokens."""
+
     def __init__(self, tokens: Iterable[str], added_ids: Mapping[str, int]) -> None:
         known = [token for token in tokens if token in added_ids]
         self._symbol_by_token = {token: chr(_FIRST_SYMBOL + index) for index, token in enumerate(known)}

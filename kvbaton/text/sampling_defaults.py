@@ -18,7 +18,7 @@ _RANGES = {
 
 
 def read_sampling_defaults(files: dict[str, bytes], source: str) -> dict[str, float]:
-    """Values for the fields that a request leaves out. `source` is the flag: "model", or "openai" for none."""
+    """Returns values for the fields that a request leaves out. `source` is "model", or "openai" for no values."""
     config = json.loads(files.get("generation_config.json", b"{}"))
     recommended = {key: config[key] for key in _RANGES if config.get(key) is not None}
     if not recommended:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 def partial_marker_start(text: str, markers: Sequence[str]) -> int:
-    """Where the longest tail begins that could still grow into one of the markers. Without one, the text's length."""
+    """Returns where the longest tail of `text` begins that could still grow into one of the markers.
+
+    If there is no such tail, it returns the text's length.
+    """
     start = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1), start)
@@ -19,13 +22,14 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
         self._stops = stops
         self._include_stop = include_stop
-        self._held_back = ""  # it may be the start of a stop string
+        self._held_back = ""  # text that may be the start of a stop string
         self.matched: str | None = None
 
     def add(self, new_text: str, may_stop: bool = True) -> str:
-        """The text that is now safe to give out."""
+        """Returns the text that is now safe to give out."""
         text = self._held_back + new_text
-        if may_stop and (found := self._find(text)):
+        found = self._find(text) if may_stop else None
+        if found:
             start, self.matched = found
             self._held_back = ""
             return text[: start + len(self.matched)] if self._include_stop else text[:start]
@@ -34,10 +38,16 @@ class StopStrings:
         return text[:end]
 
     def flush(self) -> str:
-        text, self._held_back = self._held_back, ""
+        text = self._held_back
+        self._held_back = ""
         return text
 
     def _find(self, text: str) -> tuple[int, str] | None:
-        """The earliest stop string that ends in the new text."""
-        found = ((text.find(stop, max(0, len(self._held_back) - len(stop) + 1)), stop) for stop in self._stops)
-        return min(((start, stop) for start, stop in found if start >= 0), default=None)
+        """Returns the earliest stop string that ends in the new text, after the index at which it starts."""
+        found = []
+        for stop in self._stops:
+            earliest_start = max(0, len(self._held_back) - len(stop) + 1)
+            start = text.find(stop, earliest_start)
+            if start >= 0:
+                found.append((start, stop))
+        return min(found, default=None)

@@ -21,14 +21,16 @@ from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 _MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that a client's own parser must see
+# The classes that obeyed `add_bos_token` and `add_eos_token` in transformers 4, and so in their models' training.
+_CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
+
+# These limit the cost of refusing a text that is too long.
 _LONG_TEXT_BYTES = 512 << 10  # tokenising takes up to 400 times a text's size in memory
-_PIECE_CHARS = 32 << 10
+_PIECE_CHARS = 32 << 10  # so a long text is first counted in pieces of this size
+_MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
 _HUGE_TEXT_CHARS = 2 << 20
 _MAX_CHARS_PER_TOKEN = 10  # on average, in a huge text; prose and code have 3 to 5, and padding 64 or more
 _FREE_CHARS = 128 << 10  # a huge text may begin with this much padding
-# The classes that obeyed `add_bos_token` and `add_eos_token` in transformers 4, and so in their models' training.
-_CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
-_MAX_TOKENS_PER_CUT = 64  # cutting a text adds a token or two, by splitting a word or a special token
 
 
 class TextTooLongError(InputError):
@@ -50,15 +52,20 @@ def _load(files: dict[str, bytes]) -> Any:
 def _apply_bos_and_eos_settings(tokenizer: Any, config: dict[str, Any]) -> None:
     """transformers 5 drops `add_bos_token` and `add_eos_token`, and DeepSeek-V3 asks for its BOS nowhere else."""
     has_settings = "add_bos_token" in config or "add_eos_token" in config
-    if not has_settings or not _CLASSES_WITH_BOS_SETTING.fullmatch(str(config.get("tokenizer_class"))):
+    obeyed_settings = _CLASSES_WITH_BOS_SETTING.fullmatch(str(config.get("tokenizer_class")))
+    if not (has_settings and obeyed_settings):
         return
-    added = tokenizer.backend_tokenizer.encode("").ids  # by tokenizer.json, which decides what the config leaves out
+    # What tokenizer.json adds to a text decides any setting that the config leaves out.
+    added = tokenizer.backend_tokenizer.encode("").ids
     tokenizer.add_bos_token = config.get("add_bos_token", tokenizer.bos_token_id in added)
     tokenizer.add_eos_token = config.get("add_eos_token", tokenizer.eos_token_id in added)
 
 
 class ModelTokenizer:
-    """A checkpoint without `tokenizer.json` is served in token ids alone, and its text is empty."""
+    """Wraps transformers' tokenizer, and has the model's chat format.
+
+    A checkpoint without `tokenizer.json` is served in token ids alone, and each of its tokens decodes to nothing.
+    """
 
     def __init__(
         self,
@@ -79,7 +86,7 @@ class ModelTokenizer:
         self.vocab_size = vocab_size
         self.eos_token_ids = eos_token_ids
         self.sampling_defaults = sampling_defaults or {}  # for the fields that a request leaves out
-        self.experts_shape = experts_shape  # of the routed experts that are kept for each token, if any are
+        self.experts_shape = experts_shape  # layers, and experts in each, if pages keep a token's routed experts
         self.definition = files.get("tokenizer.json", b"").decode()
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}
@@ -88,14 +95,18 @@ class ModelTokenizer:
         if self._loaded is not None:
             self._loaded.chat_template = chat_template or self._loaded.chat_template
             self._chat_format = choose_format(self._loaded, files, model_type, tool_format, chat_template_kwargs or {})
-            backend = self._loaded.backend_tokenizer
-            for id, token in backend.get_added_tokens_decoder().items():
-                self.added_ids[token.content] = id
-                if token.special and not _MARKUP.search(token.content):
-                    self.special_ids.add(id)
-            self._is_byte_level = "ByteLevel" in json.dumps(json.loads(self.definition).get("decoder"))
-            self._max_token_chars = max(map(len, backend.get_vocab()))
-            self._adds_bos = backend.encode("").ids[:1] == [self._loaded.bos_token_id]
+            self._read_vocabulary(self._loaded)
+
+    def _read_vocabulary(self, loaded: Any) -> None:
+        backend = loaded.backend_tokenizer
+        for id, token in backend.get_added_tokens_decoder().items():
+            self.added_ids[token.content] = id
+            if token.special and not _MARKUP.search(token.content):
+                self.special_ids.add(id)
+        decoder = json.loads(self.definition).get("decoder")
+        self._is_byte_level = "ByteLevel" in json.dumps(decoder)  # it may be nested in a sequence of decoders
+        self._max_token_chars = max(map(len, backend.get_vocab()))
+        self._adds_bos = backend.encode("").ids[:1] == [loaded.bos_token_id]
 
     def require_text(self) -> None:
         if self._loaded is None:
@@ -124,27 +135,33 @@ class ModelTokenizer:
         backend = self._tokenizer.backend_tokenizer
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
         ids: list[int] = encoding.ids
+        # A prompt that a client made with the chat template has a BOS already, and must not get a second.
         has_own_bos = add_special_tokens and self._adds_bos and text.startswith(self._tokenizer.bos_token)
-        return ids[1:] if has_own_bos else ids  # such as a prompt that a client made with the chat template
+        return ids[1:] if has_own_bos else ids
 
     def _is_plainly_over(self, text: str, max_tokens: int) -> bool:
-        """A long text is counted in pieces, to stop at the limit. Their tokens are not the text's, so none is kept."""
+        """Counts a long text's tokens in pieces, so that the work can stop at the limit.
+
+        The pieces' tokens differ from the whole text's at each cut, so they are only counted, and never kept.
+        """
         if len(text) > max_tokens * self._max_token_chars:
             return True
-        at_least, bytes_left = 0, len(text.encode(errors="surrogatepass"))
+        bytes_left = len(text.encode(errors="surrogatepass"))
         num_counted = 0
+        min_tokens = 0  # that the text before `start` has, whatever the cuts have added
         for start in range(0, len(text), _PIECE_CHARS):
-            seems_to_fit = at_least * len(text) <= max_tokens * start
-            if seems_to_fit and bytes_left <= _LONG_TEXT_BYTES:  # the rest cannot add much, whatever it is
+            fits_at_this_rate = min_tokens * len(text) <= max_tokens * start
+            if fits_at_this_rate and bytes_left <= _LONG_TEXT_BYTES:  # the rest cannot add much, whatever it is
                 return False
             piece = text[start : start + _PIECE_CHARS]
             bytes_left -= len(piece.encode(errors="surrogatepass"))
             num_tokens = len(self._ids(piece, add_special_tokens=False))
             num_counted += num_tokens
-            at_least += num_tokens - _MAX_TOKENS_PER_CUT
-            if at_least > max_tokens:
+            min_tokens += num_tokens - _MAX_TOKENS_PER_CUT
+            if min_tokens > max_tokens:
                 return True
-            if len(text) > _HUGE_TEXT_CHARS and start > _FREE_CHARS + _MAX_CHARS_PER_TOKEN * num_counted:
+            is_mostly_padding = start > _FREE_CHARS + _MAX_CHARS_PER_TOKEN * num_counted
+            if is_mostly_padding and len(text) > _HUGE_TEXT_CHARS:
                 raise InputError(
                     f"a text of over {_HUGE_TEXT_CHARS} characters may average at most "
                     f"{_MAX_CHARS_PER_TOKEN} of them a token; this one is mostly padding"
@@ -156,7 +173,7 @@ class ModelTokenizer:
         return b"".join(pieces).decode(errors="replace")
 
     def token_label(self, token: int) -> str:
-        """How logprobs name a token. Parts of a character are spelled as OpenAI does, so that no two collide."""
+        """Returns a token's name in logprobs. Part of a character is spelled as OpenAI does, so no names collide."""
         content = self.token_bytes(token)
         try:
             return content.decode() or f"token_id:{token}"
@@ -175,8 +192,11 @@ class ModelTokenizer:
             return bytes(_BYTE_BY_CHAR[char] for char in name)
         if byte_fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte_fallback[1])
-        first: str = backend.decode([token])
-        return (first if at_start else backend.decode([token, token])[len(first) :]).encode()
+        alone: str = backend.decode([token])
+        if at_start:
+            return alone.encode()
+        twice: str = backend.decode([token, token])  # the second is spelled as it is inside a text
+        return twice[len(alone) :].encode()
 
 
 class ModelDescription(Protocol):

@@ -1,4 +1,4 @@
-"""How a model writes tool calls. One class writes, reads and constrains them, so that the three stay alike."""
+"""A `CallFormat` writes, parses and constrains a model's tool calls. One class does all three, so that they agree."""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
 from kvbaton.text.schemas.tree import Schema
 from kvbaton.text.schemas.values import Parameters
 
-_NAME = re.compile(r"[A-Za-z0-9_.:/-]{0,160}")  # a tool's, with room for what a format adds to it
+_NAME = re.compile(r"[A-Za-z0-9_.:/-]{0,160}")  # a tool's name, with room for what a format adds to it
 
 
 class Tool:
@@ -24,15 +24,17 @@ class Tool:
 
 
 class CallSink(Protocol):
+    """Receives a call, piece by piece, while a format reads it."""
+
     @property
     def tool_names(self) -> Collection[str]:
-        """The names of the tools that may be called."""
+        """Returns the names of the tools that may be called."""
 
     def begin_call(self, name: str) -> Tool:
-        """Raises MalformedError unless it is a tool that may be called."""
+        """Raises MalformedError unless `name` is a tool that may be called."""
 
     def write_arguments(self, text: str) -> None:
-        """The next piece of their JSON."""
+        """Takes the next piece of the arguments' JSON."""
 
 
 class CallFormat(ABC):
@@ -50,7 +52,7 @@ class CallFormat(ABC):
         return (self.section_open, self.call_open) if self.section_open else (self.call_open,)
 
     def call_id(self, call: ToolCall, index: int) -> str:
-        """What the prompt names the conversation's `index`th call."""
+        """Returns the id that the prompt gives to the conversation's `index`th call."""
         return call.id
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
@@ -58,7 +60,7 @@ class CallFormat(ABC):
         return self.section_open + self.separator.join(written) + self.section_close
 
     def calls_rule(self, lark: Lark, tools: Sequence[Tool], single_call: bool) -> str:
-        """All that follows the first of the `openings`."""
+        """Returns the grammar of all that follows the first of the `openings`."""
         call = lark.rule(" | ".join(self.call_rule(lark, tool) for tool in tools))
         next_call = f"{GAP} {lark.literal(self.call_open)} {call}"
         more = "" if single_call else f"({next_call})*"
@@ -68,15 +70,15 @@ class CallFormat(ABC):
 
     @abstractmethod
     def write_call(self, call: ToolCall) -> str:
-        """What stands between `call_open` and `call_close`."""
+        """Returns what stands between `call_open` and `call_close`."""
 
     @abstractmethod
     def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
-        """What follows `call_open`, with `call_close`."""
+        """Reads what follows `call_open`, up to and including `call_close`."""
 
     @abstractmethod
     def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """The grammar of what `read_call` reads."""
+        """Returns the grammar of what `read_call` reads."""
 
 
 def read_name(reader: Reader) -> Wait[str]:

@@ -1,4 +1,4 @@
-"""A model's way to chat: it renders a conversation, parses the answer, and constrains it."""
+"""A `ChatFormat` renders a conversation as one model's prompt, and says how to parse and constrain the answer."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from kvbaton.text.schemas.values import ANY_TEXT
 
 class Prompt(NamedTuple):
     text: str  # with the clients' control tokens escaped
-    in_reasoning: bool
+    in_reasoning: bool  # the prompt has opened the reasoning, so the answer starts inside it
 
 
 class Template(Protocol):
@@ -33,12 +33,19 @@ class Template(Protocol):
 
 @dataclass(frozen=True)
 class AnswerRules:
+    """Says what one request allows in its answer."""
+
     in_reasoning: bool = False
     tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False
     single_call: bool = False
-    hides_tools: bool = False  # the prompt has others, which may not be called
+    hides_tools: bool = False  # the prompt has other tools, which may not be called
     content_rule: str | None = None  # such as `grammars.json_rule` gives
+
+
+class _MatchedCall(NamedTuple):
+    position: int  # among the calls of its message
+    prompt_id: str  # the id that the prompt gives it
 
 
 class ChatFormat:
@@ -77,30 +84,49 @@ class ChatFormat:
         )
 
     def grammar(self, rules: AnswerRules) -> str | None:
-        """None if the answer is free. Otherwise it has the shape that `ChatParser` reads, and its reasoning is free."""
-        if not (rules.content_rule or rules.must_call or rules.hides_tools or any(t.strict for t in rules.tools)):
+        """Returns the answer's grammar, or None if the answer is free.
+
+        The grammar has the shape that `ChatParser` reads, and never constrains the reasoning.
+        """
+        has_strict_tool = any(tool.strict for tool in rules.tools)
+        if not (rules.content_rule or rules.must_call or rules.hides_tools or has_strict_tool):
             return None
         lark = Lark(self._markup(rules))
         has_free_text = not rules.must_call and not rules.content_rule
-        answers = [lark.rule(rules.content_rule)] if rules.content_rule and not rules.must_call else []
-        text_then_calls = []
+        answers = []
+        if rules.content_rule and not rules.must_call:
+            answers.append(lark.rule(rules.content_rule))
+        text_then_calls = None
         if rules.tools:
             opening = self._calls.openings[0]
             calls = self._calls.calls_rule(lark, _as_enforced(rules), rules.single_call)
-            text_then_calls = [f"{lark.between('', ANY_TEXT, opening)} {calls}"]
-            answers += [ANY_TEXT, *text_then_calls] if has_free_text else [f"{GAP} {lark.literal(opening)} {calls}"]
+            text_then_calls = f"{lark.between('', ANY_TEXT, opening)} {calls}"
+            if has_free_text:
+                answers += [ANY_TEXT, text_then_calls]
+            else:
+                answers.append(f"{GAP} {lark.literal(opening)} {calls}")
         answer = lark.rule(" | ".join(answers))
         may_open_reasoning = has_free_text and lark.markup.has_token(THINK)
         if not (rules.in_reasoning or may_open_reasoning):
             return lark.grammar(answer)
-        reasoning = lark.rule(" | ".join([f"{lark.between('', ANY_TEXT, END_THINK)} {answer}", *text_then_calls]))
-        return lark.grammar(reasoning if rules.in_reasoning else f"{answer} | {lark.literal(THINK)} {reasoning}")
+
+        endings = [f"{lark.between('', ANY_TEXT, END_THINK)} {answer}"]
+        if text_then_calls:  # some models call a tool without closing their reasoning
+            endings.append(text_then_calls)
+        from_reasoning = lark.rule(" | ".join(endings))
+        if rules.in_reasoning:
+            return lark.grammar(from_reasoning)
+        return lark.grammar(f"{answer} | {lark.literal(THINK)} {from_reasoning}")
 
     def _markup(self, rules: AnswerRules) -> Markup:
         return Markup(self._markup_tokens if rules.tools else (THINK, END_THINK), self._added_ids)
 
     def _escaped(self, message: Message) -> Message:
-        """A system prompt may teach the markup, and a client may send an answer back with its markup in it."""
+        """Escapes the control tokens in a message.
+
+        Instructions and answers keep their markup tokens. A system prompt may teach the markup, and a client may send
+        an answer back with the markup in it.
+        """
         escape = self.control_tokens.escape
         keep = self._markup_tokens if message.role in (*INSTRUCTION_ROLES, "assistant") else ()
         return Message(
@@ -121,22 +147,28 @@ class ChatFormat:
             return escape(message.content, keep)
         parts = [escape(part, keep) for part in message.content]
         joined = "".join(part.strip() for part in parts)
-        return parts if escape(joined, keep) == joined else escape(message.text(separator=""), keep)
+        if escape(joined, keep) == joined:
+            return parts
+        return escape(message.text(separator=""), keep)
 
     def _with_results_matched(self, messages: list[Message]) -> Iterator[Message]:
-        """Results in the order of their calls, since most formats pair them by position, and ids as the model's."""
+        """Gives calls and their results the ids that the model expects, and puts results in their calls' order.
+
+        The order matters because most formats pair a result with its call by position.
+        """
         indices = count()
-        last_calls: dict[str | None, tuple[int, str]] = {}  # by the client's id: its place, and the model's id
+        last_calls: dict[str | None, _MatchedCall] = {}  # by the client's id
         for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
             if are_results:
-                unknown = (len(last_calls), "")
-                for message in sorted(run, key=lambda result: last_calls.get(result.call_id, unknown)[0]):
-                    yield replace(message, call_id=last_calls.get(message.call_id, unknown)[1] or message.call_id)
+                yield from _matched_results(list(run), last_calls)
                 continue
             for message in run:
                 calls = [call._replace(id=self._calls.call_id(call, next(indices))) for call in message.calls]
                 if calls:
-                    last_calls = {given.id: (place, calls[place].id) for place, given in enumerate(message.calls)}
+                    last_calls = {
+                        given.id: _MatchedCall(position, calls[position].id)
+                        for position, given in enumerate(message.calls)
+                    }
                 yield replace(message, calls=calls)
 
     def _continue_final_message(self, conversation: Conversation) -> Prompt:
@@ -147,7 +179,8 @@ class ChatFormat:
         text = final.text(separator="")
         if final.reasoning and not text:
             cue = self._thinking_cue(conversation)
-            return Prompt(f"{cue.text}{'' if cue.in_reasoning else THINK}{final.reasoning}", in_reasoning=True)
+            opening = "" if cue.in_reasoning else THINK
+            return Prompt(cue.text + opening + final.reasoning, in_reasoning=True)
         if not text.lstrip().startswith(THINK):
             return self._template.render(conversation)
         if END_THINK in text:
@@ -169,14 +202,27 @@ class ChatFormat:
         return self._template.render(request)
 
 
+def _matched_results(results: list[Message], calls: dict[str | None, _MatchedCall]) -> Iterator[Message]:
+    """Sorts results by their calls. A result that answers none of `calls` comes last, and keeps its id."""
+    unknown = _MatchedCall(position=len(calls), prompt_id="")
+    for result in sorted(results, key=lambda result: calls.get(result.call_id, unknown).position):
+        call = calls.get(result.call_id, unknown)
+        yield replace(result, call_id=call.prompt_id or result.call_id)
+
+
 def _with_both_spellings(variables: dict[str, object]) -> dict[str, object]:
-    """DeepSeek's templates read `thinking`, and GLM's and Qwen's `enable_thinking`."""
+    """DeepSeek's templates read `thinking`, and GLM's and Qwen's `enable_thinking`. Either one sets the other."""
     given = [variables[name] for name in ("thinking", "enable_thinking") if name in variables]
-    return {"thinking": any(given), "enable_thinking": any(given)} | variables if given else variables
+    if not given:
+        return variables
+    return {"thinking": any(given), "enable_thinking": any(given)} | variables
 
 
 def _as_enforced(rules: AnswerRules) -> list[Tool]:
-    """A call that is neither forced nor strict may have any arguments."""
+    """Returns the tools with the schemas that the grammar enforces.
+
+    A call that is neither forced nor strict may have any arguments.
+    """
     enforced = {tool.name for tool in rules.tools if tool.strict or rules.must_call}
     check_tool_limits([tool.schema for tool in rules.tools if tool.name in enforced])
     tools = []

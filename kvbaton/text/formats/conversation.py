@@ -1,4 +1,4 @@
-"""A chat, in no API's terms and no model's."""
+"""Represents a chat in a form that depends on no API dialect and no model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

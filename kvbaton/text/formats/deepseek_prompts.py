@@ -1,4 +1,4 @@
-"""The prompts of DeepSeek-V3.2 and V4, which ship a Python encoder and no Jinja template.
+"""Renders the prompts of DeepSeek-V3.2 and V4, which ship a Python encoder and no Jinja template.
 
 The layout is written here. The prose is DeepSeek's own and must match byte for byte, so it is read from the encoder's
 string constants. The file is parsed, and never run.
@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbaton.refusals import InputError
 from kvbaton.text.formats.chat_format import Prompt
@@ -22,13 +22,21 @@ from kvbaton.text.parsing.json_values import to_json
 
 log = logging.getLogger(__name__)
 
-BOS, EOS = special_token("begin of sentence"), special_token("end of sentence")
-USER, ASSISTANT = special_token("User"), special_token("Assistant")
+BOS = special_token("begin of sentence")
+EOS = special_token("end of sentence")
+USER = special_token("User")
+ASSISTANT = special_token("Assistant")
 LATEST_REMINDER = special_token("latest_reminder")
 _TURN_ROLES = ("user", "developer", "tool")
 
 
+class _Entry(NamedTuple):
+    message: Message
+    late_system_messages: list[Message]  # which the client put between this message and its answer
+
+
 def _read_constants(source: bytes, name: str) -> dict[str, Any]:
+    """Returns the literals that a Python file assigns to names at its top level."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError) as error:
@@ -41,13 +49,16 @@ def _read_constants(source: bytes, name: str) -> dict[str, Any]:
                 ast.Assign(targets=[ast.Name(id=key)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=key), value=ast.expr() as value)
             ):
-                with suppress(ValueError, TypeError):  # it is not a literal
+                with suppress(ValueError, TypeError):  # the value is not a literal
                     constants[key] = ast.literal_eval(value)
     return constants
 
 
 class DeepSeekTemplate(ABC):
-    """A user's, developer's or tool's *turn* is followed by a *cue* for the assistant, ending in <think> or </think>.
+    """Has the layout that V3.2's and V4's prompts share.
+
+    A *turn* is a user's, developer's or tool's message. It is followed by a *cue*, the generation prompt that asks the
+    assistant to answer, which ends in <think> or </think>.
 
     The prompt is the encoder's, except in two cases where the encoder would lose a client's instructions:
 
@@ -75,7 +86,7 @@ class DeepSeekTemplate(ABC):
 
     @abstractmethod
     def _first_thinking_index(self, conversation: Conversation, messages: list[Message]) -> int:
-        """In thinking mode, reasoning is kept from this index of `messages` on."""
+        """Returns the index of `messages` from which reasoning is kept, in thinking mode."""
 
     @abstractmethod
     def _write_turn(self, message: Message, previous: Message, following: Message | None) -> str:
@@ -91,11 +102,13 @@ class DeepSeekTemplate(ABC):
 
     def render(self, conversation: Conversation) -> Prompt:
         entries = _with_late_system_messages(self._as_encoder_input(conversation))
-        messages = [message for message, _ in entries]
-        variables = conversation.variables
-        is_thinking = self._is_thinking(variables)
-        thinks_from = self._first_thinking_index(conversation, messages) if is_thinking else len(messages) + 1
-        pieces = [BOS, self._preamble(variables) if is_thinking else ""]
+        messages = [entry.message for entry in entries]
+        is_thinking = self._is_thinking(conversation.variables)
+        pieces = [BOS]
+        thinks_from = len(messages) + 1  # which no message and no cue reaches
+        if is_thinking:
+            pieces.append(self._preamble(conversation.variables))
+            thinks_from = self._first_thinking_index(conversation, messages)
         open_tag = None  # the last tag of a cue that nothing has answered yet
         for index, (message, late_messages) in enumerate(entries):
             following = messages[index + 1] if index + 1 < len(messages) else None
@@ -105,7 +118,9 @@ class DeepSeekTemplate(ABC):
                 pieces.append(LATEST_REMINDER + self._text(message))
             elif message.role == "assistant":
                 is_continued = conversation.continue_final_message and following is None
-                pieces += [self._write_answer(message, thinks=index >= thinks_from), "" if is_continued else EOS]
+                pieces.append(self._write_answer(message, thinks=index >= thinks_from))
+                if not is_continued:
+                    pieces.append(EOS)
                 open_tag = None
             else:
                 pieces.append(self._write_turn(message, messages[index - 1], following))
@@ -122,10 +137,10 @@ class DeepSeekTemplate(ABC):
 
     def _as_encoder_input(self, conversation: Conversation) -> list[Message]:
         """The encoders read tools and the response format from messages, so the request's go on the first."""
-        messages = [
-            replace(message, role="system") if message.role == "latest_reminder" and not self.has_reminders else message
-            for message in conversation.messages
-        ]
+        messages = []
+        for message in conversation.messages:
+            becomes_system = message.role == "latest_reminder" and not self.has_reminders
+            messages.append(replace(message, role="system") if becomes_system else message)
         first, *others = with_system_first(messages)
         tools = [*conversation.tools, *first.tools]
         response_format = conversation.response_format or first.response_format
@@ -168,29 +183,31 @@ class DeepSeekTemplate(ABC):
             raise InputError(f"{self.tools_constant} in {self.encoder_file} has an unknown field: {error}") from None
 
 
-def _with_late_system_messages(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+def _with_late_system_messages(messages: list[Message]) -> list[_Entry]:
     """Pairs each message with the system messages that stand between it and its answer, which leave the list."""
     runs = [list(run) for _, run in groupby(messages, key=lambda message: message.role == "system")]
-    entries: list[tuple[Message, list[Message]]] = []
+    entries: list[_Entry] = []
     for run, next_run in zip_longest(runs, runs[1:]):
-        follows_turn = bool(entries) and entries[-1][0].role in _TURN_ROLES
+        follows_turn = bool(entries) and entries[-1].message.role in _TURN_ROLES
         precedes_answer = next_run is None or next_run[0].role not in _TURN_ROLES
         if run[0].role == "system" and follows_turn and precedes_answer:
-            entries[-1][1].extend(run)
+            entries[-1].late_system_messages.extend(run)
         else:
-            entries += [(message, []) for message in run]
+            entries += [_Entry(message, []) for message in run]
     return entries
 
 
 def _after_last(messages: list[Message], *roles: str) -> int:
+    """Returns the index after the last message that has one of the roles, or 0 if none has."""
     indices = (index for index, message in enumerate(messages) if message.role in roles)
     return max(indices, default=-1) + 1
 
 
 class DeepSeekV32Template(DeepSeekTemplate):
-    """Results stand in a block of their own, and reasoning is kept since the last user."""
+    """Puts tool results in a block of their own, and keeps only the reasoning after the user's last message."""
 
-    encoder_file, tools_constant = "encoding/encoding_dsv32.py", "TOOLS_SYSTEM_TEMPLATE"
+    encoder_file = "encoding/encoding_dsv32.py"
+    tools_constant = "TOOLS_SYSTEM_TEMPLATE"
     calls = DsmlCalls("function_calls")
     part_separator = "\n"
     has_reminders = False
@@ -218,9 +235,10 @@ class DeepSeekV32Template(DeepSeekTemplate):
 
 
 class DeepSeekV4Template(DeepSeekTemplate):
-    """Results are part of the user's turn, and with tools in play all reasoning is kept."""
+    """Puts tool results in the user's turn, and keeps all the reasoning if the conversation has tools."""
 
-    encoder_file, tools_constant = "encoding/encoding_dsv4.py", "TOOLS_TEMPLATE"
+    encoder_file = "encoding/encoding_dsv4.py"
+    tools_constant = "TOOLS_TEMPLATE"
     calls = DsmlCalls("tool_calls")
     part_separator = "\n\n"
     has_reminders = True
@@ -248,8 +266,11 @@ class DeepSeekV4Template(DeepSeekTemplate):
         return ASSISTANT if following is None or following.role in ("assistant", "latest_reminder") else None
 
     def _preamble(self, variables: dict[str, Any]) -> str:
-        """The first release has a paragraph for `max` alone, and later ones have a table."""
+        """Returns the paragraph for `reasoning_effort`. V4's first encoder has one for `max` alone, not a table."""
         effort = str(variables.get("reasoning_effort"))
-        table = self._constants.get("REASONING_EFFORT_PROMPTS")
-        paragraphs = table if isinstance(table, dict) else {"max": self._constants.get("REASONING_EFFORT_MAX", "")}
-        return str(paragraphs.get("max" if effort == "xhigh" else effort, ""))
+        if effort == "xhigh":
+            effort = "max"
+        paragraphs = self._constants.get("REASONING_EFFORT_PROMPTS")
+        if not isinstance(paragraphs, dict):
+            paragraphs = {"max": self._constants.get("REASONING_EFFORT_MAX", "")}
+        return str(paragraphs.get(effort, ""))

@@ -1,4 +1,4 @@
-"""The calls of DeepSeek-V3, R1 and V3.1: JSON between special tokens. These models have Jinja templates."""
+"""DeepSeek-V3, R1 and V3.1 write tool calls as JSON between special tokens. These models have Jinja templates."""
 
 from kvbaton.text.formats.calls import CallFormat, CallSink, Tool, json_arguments_rule, read_json_arguments, read_name
 from kvbaton.text.formats.conversation import ToolCall
@@ -8,7 +8,7 @@ from kvbaton.text.parsing.reader import Reader, Wait
 
 
 def special_token(words: str) -> str:
-    """DeepSeek spells them with full-width bars, and low lines for spaces."""
+    """Spells a special token as DeepSeek does, with full-width bars, and U+2581 for each space."""
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
@@ -16,10 +16,12 @@ SEPARATOR = special_token("tool sep")
 
 
 class DeepSeekV31Calls(CallFormat):
-    """The name, the separator token, and the arguments."""
+    """A call is the name, the separator token, and the arguments."""
 
-    section_open, section_close = special_token("tool calls begin"), special_token("tool calls end")
-    call_open, call_close = special_token("tool call begin"), special_token("tool call end")
+    section_open = special_token("tool calls begin")
+    section_close = special_token("tool calls end")
+    call_open = special_token("tool call begin")
+    call_close = special_token("tool call end")
     tokens = (section_open, section_close, call_open, call_close, SEPARATOR)
 
     def write_call(self, call: ToolCall) -> str:
@@ -38,7 +40,7 @@ class DeepSeekV31Calls(CallFormat):
 
 
 class DeepSeekV3Calls(DeepSeekV31Calls):
-    """The word "function", the separator token, the name, and the arguments in a Markdown block."""
+    """A call is the word "function", the separator token, the name, and the arguments in a Markdown block."""
 
     separator = "\n"
 

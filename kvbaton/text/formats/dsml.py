@@ -1,4 +1,4 @@
-"""The calls of DeepSeek-V3.2 and V4. With D for the DSML token:
+"""DeepSeek-V3.2 and V4 write tool calls like this, with D for the DSML token:
 
 <Dfunction_calls>
 <Dinvoke name="find">
@@ -12,24 +12,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvbaton.text.formats.conversation import ToolCall
-from kvbaton.text.formats.tagged import TaggedCalls
+from kvbaton.text.formats.tagged import TaggedCalls, ValueSyntax
 from kvbaton.text.grammars import Lark
 from kvbaton.text.parsing.json_values import to_json
 from kvbaton.text.schemas.values import Values
 
 DSML = "\uff5cDSML\uff5c"
-_TEXT, _JSON = 'string="true">', 'string="false">'
+_TEXT = 'string="true">'
+_JSON = 'string="false">'
 _UNTYPED = ">"  # the model sometimes leaves the attribute out
 
 
 class DsmlCalls(TaggedCalls):
     tokens = (DSML,)
-    call_open, name_close, call_close = f'<{DSML}invoke name="', '">', f"</{DSML}invoke>"
-    key_open, key_close = f'<{DSML}parameter name="', '"'
-    value_openings, value_close = (_TEXT, _JSON, _UNTYPED), f"</{DSML}parameter>"
+    call_open = f'<{DSML}invoke name="'
+    name_close = '">'
+    call_close = f"</{DSML}invoke>"
+    key_open = f'<{DSML}parameter name="'
+    key_close = '"'
+    value_openings = (_TEXT, _JSON, _UNTYPED)
+    value_close = f"</{DSML}parameter>"
 
     def __init__(self, section: str) -> None:
-        self.section_open, self.section_close = f"<{DSML}{section}>", f"</{DSML}{section}>"
+        self.section_open = f"<{DSML}{section}>"
+        self.section_close = f"</{DSML}{section}>"
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         written = (self.call_open + self.write_call(call) + self.call_close for call in calls)
@@ -43,18 +49,19 @@ class DsmlCalls(TaggedCalls):
         written = _TEXT + value if isinstance(value, str) else _JSON + to_json(value)
         return f"{self.key_open}{key}{self.key_close} {written}{self.value_close}"
 
-    def reading(self, values: Values, opening: str) -> tuple[frozenset[str], bool]:
-        """The model says whether it is a string, and is believed unless the schema rules that out."""
+    def value_syntax(self, values: Values, opening: str) -> ValueSyntax:
+        """The model says whether a value is a string, and is believed unless the schema rules that out."""
         if opening == _UNTYPED or "string" not in values.types:
-            return super().reading(values, opening)
+            return super().value_syntax(values, opening)
         if opening == _TEXT:
-            return frozenset(), True
-        return values.types, not values.types & {"array", "object"}
+            return ValueSyntax(frozenset(), may_be_text=True)
+        return ValueSyntax(values.types, may_be_text=values.types.isdisjoint({"array", "object"}))
 
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
         choices = []
         if values.takes_bare_text:
-            choices.append(f"{lark.literal(' ' + _TEXT)} {lark.between('', str(values.text), self.value_close)}")
+            text = lark.between("", str(values.text), self.value_close)
+            choices.append(f"{lark.literal(' ' + _TEXT)} {text}")
         if json_rule:
             choices.append(f"{lark.literal(' ' + _JSON)} {json_rule} {lark.literal(self.value_close)}")
         return " | ".join(choices)

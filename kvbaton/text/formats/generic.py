@@ -1,4 +1,4 @@
-"""Tools for a Jinja template that leaves them out: they go into the messages' own text."""
+"""Puts tools and their calls into the messages' own text, for a Jinja template that would leave them out."""
 
 import logging
 from collections.abc import Iterator
@@ -44,14 +44,16 @@ class GenericTools:
 
     def _instructions(self, tools: list[ToolJson]) -> str:
         call = ToolCall("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})
-        example = self._calls.write_calls([call._replace(id=self._calls.call_id(call, 0))])
+        call = call._replace(id=self._calls.call_id(call, 0))
+        example = self._calls.write_calls([call])
         functions = "\n".join(to_json(function_of(tool)) for tool in tools)
         return _INSTRUCTIONS.format(tools=functions, example=example)
 
     def _with_calls_as_text(self, messages: list[Message]) -> Iterator[Message]:
         for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
             if are_results:
-                yield Message("user", "\n".join(f"<tool_response>\n{each.text()}\n</tool_response>" for each in run))
+                results = [f"<tool_response>\n{message.text()}\n</tool_response>" for message in run]
+                yield Message("user", "\n".join(results))
                 continue
             for message in run:
                 if message.calls:

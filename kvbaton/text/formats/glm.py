@@ -1,4 +1,4 @@
-"""GLM's calls. Up to GLM-4.6 there are line breaks between the tags.
+"""GLM writes tool calls like this. Up to GLM-4.6 there are line breaks between the tags.
 
 <tool_call>find<arg_key>zip</arg_key><arg_value>01234</arg_value></tool_call>
 """
@@ -25,17 +25,21 @@ _LOOKS_LIKE = {
 class GlmCalls(TaggedCalls):
     """Nothing marks a string, so the schema decides: `42` is a number wherever one is allowed."""
 
-    call_open, call_close = "<tool_call>", "</tool_call>"
+    call_open = "<tool_call>"
+    call_close = "</tool_call>"
     name_close = ""
-    key_open, key_close = "<arg_key>", "</arg_key>"
-    value_openings, value_close = (_VALUE_OPEN,), "</arg_value>"
+    key_open = "<arg_key>"
+    key_close = "</arg_key>"
+    value_openings = (_VALUE_OPEN,)
+    value_close = "</arg_value>"
     tokens = (call_open, call_close, key_open, key_close, _VALUE_OPEN, value_close)
 
     def write_call(self, call: ToolCall) -> str:
-        return call.name + "".join(
-            f"<arg_key>{key}</arg_key><arg_value>{value if isinstance(value, str) else to_json(value)}</arg_value>"
-            for key, value in call.arguments.items()
-        )
+        pieces = [call.name]
+        for key, value in call.arguments.items():
+            text = value if isinstance(value, str) else to_json(value)
+            pieces.append(f"<arg_key>{key}</arg_key><arg_value>{text}</arg_value>")
+        return "".join(pieces)
 
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
         choices = []
@@ -43,6 +47,7 @@ class GlmCalls(TaggedCalls):
             choices.append(lark.between("", ANY_TEXT, self.value_close))
         else:
             if values.takes_bare_text:
+                # A string may not look like one of the other types, or the parser would read it as that type.
                 patterns = "|".join(_LOOKS_LIKE[kind] for kind in sorted(values.json_types))
                 text = rf"{values.text} & ~/\s*({patterns})\s*/" if patterns else str(values.text)
                 choices.append(lark.between("", text, self.value_close))

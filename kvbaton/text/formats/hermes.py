@@ -1,4 +1,4 @@
-"""Hermes' calls, which Qwen writes too. They are the ones asked of a model that was taught no format.
+"""Hermes and Qwen write tool calls like this. A model that was trained on no format is asked for this one.
 
 <tool_call>
 {"name": "find", "arguments": {"zip": "01234"}}
@@ -13,7 +13,8 @@ from kvbaton.text.parsing.reader import Emit, MalformedError, Reader, Wait
 
 
 class HermesCalls(CallFormat):
-    call_open, call_close = "<tool_call>", "</tool_call>"
+    call_open = "<tool_call>"
+    call_close = "</tool_call>"
     tokens = (call_open, call_close)
     separator = "\n"
 
@@ -22,18 +23,21 @@ class HermesCalls(CallFormat):
 
     def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
         """The arguments stream if the name comes first, as it nearly always does."""
-        has_name = has_arguments = False
+        has_name = False
+        has_arguments = False
         early_arguments: list[str] = []
         yield from reader.expect("{")
         while True:
             key = (yield from read_json(reader)).value
             yield from reader.expect(":")
             if key == "name" and not has_name:
-                sink.begin_call(str((yield from read_json(reader)).value))
+                name = yield from read_json(reader)
+                sink.begin_call(str(name.value))
                 sink.write_arguments("".join(early_arguments))
                 has_name = True
             elif key in ("arguments", "parameters") and not has_arguments:
-                yield from _read_arguments(reader, sink.write_arguments if has_name else early_arguments.append)
+                emit = sink.write_arguments if has_name else early_arguments.append
+                yield from _read_arguments(reader, emit)
                 has_arguments = True
             else:
                 yield from read_json(reader)
@@ -51,7 +55,7 @@ class HermesCalls(CallFormat):
 
 
 def _read_arguments(reader: Reader, emit: Emit) -> Wait[None]:
-    """An object; or null, or an object inside a string, as OpenAI's replies have it."""
+    """Reads an object. It also accepts null, and an object inside a string, as OpenAI's replies have it."""
     if (yield from reader.peek("{")):
         yield from read_json(reader, emit)
         return

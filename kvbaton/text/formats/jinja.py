@@ -1,4 +1,4 @@
-"""A checkpoint's Jinja template, rendered in transformers' sandbox."""
+"""Renders a checkpoint's Jinja template, in transformers' sandbox."""
 
 import inspect
 import re
@@ -24,11 +24,13 @@ _TRIAL_TOOL = {
     "description": "Tried once.",
     "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": []},
 }
+_TRIAL_QUESTION = {"role": "user", "content": "Hello"}
 _TRIAL_ARGUMENTS = '{"key":"trial_value"}'
 _TRIAL_TEXT = "trial\npart"  # a template that prints a list of parts as it is would escape the line break
 
 
 def read_template(path: str | None) -> str | None:
+    """Reads the file that `--chat-template` names, and checks its syntax."""
     if path is None:
         return None
     template = Path(path).expanduser().read_text(encoding="utf-8-sig")
@@ -43,30 +45,39 @@ def read_template(path: str | None) -> str | None:
 class JinjaTemplate:
     """Gives the template a client's messages as they came, so that the prompt is `apply_chat_template`'s.
 
-    A template that would fail on some form, or garble it, gets another. Nothing declares which forms a template takes,
-    so each is tried once on a short conversation.
+    A message can come in several forms: its content as a string or as parts, and a call's arguments as an object or as
+    text. A template that would fail on one form, or garble it, gets the other. Nothing declares which forms a template
+    takes, so each form is tried once on a short conversation.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template or "")
         self._unknown_roles = {role for role in INSTRUCTION_ROLES if not re.search(f"['\"]{role}['\"]", self.source)}
-        self.shows_tools = self._shows(_trial_loop()[:1], "trial_tool")
-        self._takes_arguments_as_object = self._shows(_trial_loop(), "trial_value")
-        self._takes_arguments_as_text = self._shows(_trial_loop(arguments=_TRIAL_ARGUMENTS), _TRIAL_ARGUMENTS)
-        loop = _trial_loop() if self._takes_arguments_as_object else _trial_loop(arguments=_TRIAL_ARGUMENTS)
-        self.shows_calls = self._shows(loop, "trial_value") and self._shows(loop, "trial_result")
+        with_object = _trial_chat({"key": "trial_value"})
+        with_text = _trial_chat(_TRIAL_ARGUMENTS)
+        self.shows_tools = self._shows([_TRIAL_QUESTION], "trial_tool")
+        self._takes_arguments_as_object = self._shows(with_object, "trial_value")
+        self._takes_arguments_as_text = self._shows(with_text, _TRIAL_ARGUMENTS)
+        chat = with_object if self._takes_arguments_as_object else with_text
+        self.shows_calls = self._shows(chat, "trial_value") and self._shows(chat, "trial_result")
+        self._roles_with_parts = self._find_roles_with_parts(chat)
+
+    def _find_roles_with_parts(self, trial_chat: list[dict[str, Any]]) -> set[str]:
+        """Returns the roles whose content the template can take as a list of parts."""
+        question, call, result = trial_chat
         parts = [{"type": "text", "text": _TRIAL_TEXT}]
-        user, call, result = loop
-        trials = {role: [{"role": role, "content": parts}, user] for role in INSTRUCTION_ROLES} | {
-            "user": [user | {"content": parts}],
-            "assistant": [user, {"role": "assistant", "content": parts}, user],
-            "tool": [user, call, result | {"content": parts}],
-        }
-        self._roles_with_parts = {role for role, messages in trials.items() if self._shows(messages, _TRIAL_TEXT)}
+        trials = {role: [{"role": role, "content": parts}, question] for role in INSTRUCTION_ROLES}
+        trials["user"] = [question | {"content": parts}]
+        trials["assistant"] = [question, {"role": "assistant", "content": parts}, question]
+        trials["tool"] = [question, call, result | {"content": parts}]
+        return {role for role, messages in trials.items() if self._shows(messages, _TRIAL_TEXT)}
 
     def in_known_terms(self, conversation: Conversation) -> Conversation:
-        """Templates read one list of tools, and most drop a message whose role they do not name."""
+        """Gathers all the tools in one list, and turns each role that the template does not name into "system".
+
+        Templates read only one list of tools, and most drop a message whose role they do not name.
+        """
         tools = list(conversation.tools)
         messages = []
         for message in conversation.messages:
@@ -75,7 +86,8 @@ class JinjaTemplate:
         return replace(conversation, messages=messages, tools=tools)
 
     def render(self, conversation: Conversation) -> Prompt:
-        if reserved := _RESERVED_KWARGS & set(conversation.variables):
+        reserved = _RESERVED_KWARGS & set(conversation.variables)
+        if reserved:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}")
         if "response_format" not in self.source and any(message.response_format for message in conversation.messages):
             raise InputError("this chat template ignores a message's response_format; give it as the request's")
@@ -97,6 +109,7 @@ class JinjaTemplate:
             raise InputError(f"the chat template refused them: {error}".replace(ESCAPE, "")) from None
 
     def _shows(self, messages: list[dict[str, Any]], text: str) -> bool:
+        """Says whether the template renders these messages, with the trial tool, as a prompt that has `text`."""
         with suppress(ValueError):
             return text in self._apply(messages, tools=[_as_openai_tool(_TRIAL_TOOL)], add_generation_prompt=True)
         return False
@@ -135,11 +148,11 @@ def _as_openai_call(call_id: str, name: str, arguments: dict[str, Any] | str) ->
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _trial_loop(arguments: str | None = None) -> list[dict[str, Any]]:
-    """Returns a question, a call and its result. The call's arguments are an object unless they are given as text."""
-    call = _as_openai_call("trial0001", "trial_tool", arguments or {"key": "trial_value"})
+def _trial_chat(arguments: dict[str, Any] | str) -> list[dict[str, Any]]:
+    """Returns a question, a call with these arguments, and the call's result."""
+    call = _as_openai_call("trial0001", "trial_tool", arguments)
     return [
-        {"role": "user", "content": "Hello"},
+        _TRIAL_QUESTION,
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "trial_result", "tool_call_id": "trial0001"},
     ]

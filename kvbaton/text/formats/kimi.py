@@ -1,4 +1,4 @@
-"""Kimi K2's calls: an id such as `functions.find:0`, and JSON, between special tokens."""
+"""Kimi K2 writes a tool call as an id such as `functions.find:0`, and JSON, between special tokens."""
 
 import re
 from collections.abc import Collection
@@ -14,25 +14,30 @@ _PREFIX = "functions."
 
 
 def _tool_name(call_id: str, tool_names: Collection[str]) -> str:
-    """The model also writes `functions_find_0` and `functionsfind0`, as clients that restrict an id's characters do."""
+    """Returns the name of the tool that an id means.
+
+    The model also writes `functions_find_0` and `functionsfind0`, as do clients that restrict an id's characters.
+    """
     name = call_id.removeprefix(_PREFIX).rsplit(":", 1)[0]
     if name in tool_names:
         return name
-    stem = re.sub("^functions_?|_?[0-9]+$", "", _with_low_lines(call_id))
-    return next((known for known in tool_names if _with_low_lines(known) == stem), name)
+    stem = re.sub("^functions_?|_?[0-9]+$", "", _with_underscores(call_id))
+    return next((known for known in tool_names if _with_underscores(known) == stem), name)
 
 
-def _with_low_lines(text: str) -> str:
+def _with_underscores(text: str) -> str:
     return re.sub("[.:/-]", "_", text)
 
 
 class KimiCalls(CallFormat):
-    section_open, section_close = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
-    call_open, call_close = "<|tool_call_begin|>", "<|tool_call_end|>"
+    section_open = "<|tool_calls_section_begin|>"
+    section_close = "<|tool_calls_section_end|>"
+    call_open = "<|tool_call_begin|>"
+    call_close = "<|tool_call_end|>"
     tokens = (section_open, section_close, call_open, call_close, _ARGUMENTS)
 
     def call_id(self, call: ToolCall, index: int) -> str:
-        """The id is the only place for the tool's name, and the model copies the form of those that it sees."""
+        """The id is the only place for the tool's name, and the model copies the form of the ids that it sees."""
         return f"{_PREFIX}{call.name}:{index}"
 
     def write_call(self, call: ToolCall) -> str:

@@ -24,6 +24,7 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "glm": GlmCalls(),
     "hermes": HermesCalls(),
 }
+# By the config's `model_type`.
 _USUAL_CALLS = {
     "deepseek_v32": "deepseekv32",
     "deepseek_v4": "deepseekv4",
@@ -39,23 +40,32 @@ def choose_format(
 ) -> ChatFormat:
     """`tokenizer` is transformers'. A Jinja template wins over a family's own."""
     jinja = JinjaTemplate(tokenizer)
-    added: Collection[str] = tokenizer.get_added_vocab().keys()
-    own = _OWN_TEMPLATES.get(model_type)
-    has_own = own and not jinja.source and (USER in added or own.encoder_file in files)
+    added_tokens: Collection[str] = tokenizer.get_added_vocab().keys()
+    own_template = None if jinja.source else _own_template(model_type, added_tokens, files)
     if tool_format == "auto":
-        tool_format = _USUAL_CALLS[model_type] if has_own else _detect_calls(jinja, added, model_type)
+        tool_format = _USUAL_CALLS[model_type] if own_template else _detect_calls(jinja, added_tokens, model_type)
     calls = CALL_FORMATS[tool_format]
-    template: Template = own(files) if own and has_own else GenericTools(jinja, calls)
+    template = own_template or GenericTools(jinja, calls)
     return ChatFormat(template, calls, tokenizer.backend_tokenizer, default_variables)
 
 
+def _own_template(model_type: str, added_tokens: Collection[str], files: dict[str, bytes]) -> Template | None:
+    """Returns the family's own template, if the checkpoint has the tokens or the encoder that go with it."""
+    template_class = _OWN_TEMPLATES.get(model_type)
+    if template_class and (USER in added_tokens or template_class.encoder_file in files):
+        return template_class(files)
+    return None
+
+
 def _detect_calls(jinja: JinjaTemplate, added_tokens: Collection[str], model_type: str) -> str:
-    """By the markup that the template writes, or else by the tokens that there are for it."""
+    """Names a call format by the markup that the template writes, or else by the tokenizer's added tokens."""
+    by_template = _format_of_markup(jinja.source, model_type)
+    by_tokens = _format_of_markup(" ".join(added_tokens), model_type)
     usual = _USUAL_CALLS.get(model_type, "hermes") if jinja.shows_tools else "hermes"
-    return _named_by(jinja.source, model_type) or _named_by(" ".join(added_tokens), model_type) or usual
+    return by_template or by_tokens or usual
 
 
-def _named_by(markup: str, model_type: str) -> str | None:
+def _format_of_markup(markup: str, model_type: str) -> str | None:
     if DSML in markup:
         is_v4 = "function_calls" not in markup and (model_type == "deepseek_v4" or "tool_calls>" in markup)
         return "deepseekv4" if is_v4 else "deepseekv32"

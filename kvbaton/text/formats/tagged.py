@@ -1,7 +1,8 @@
-"""What GLM's and DeepSeek's newer calls share: a tag for each argument, in which a string stands without quotes."""
+"""GLM and DeepSeek's newer models write a tag for each argument of a call, in which a string has no quotes."""
 
 import re
 from abc import abstractmethod
+from typing import NamedTuple
 
 from kvbaton.text.formats.calls import CallFormat, CallSink, Tool, json_arguments_rule, read_json_arguments, read_name
 from kvbaton.text.grammars import GAP, Lark
@@ -11,6 +12,7 @@ from kvbaton.text.schemas.tree import Schema, named, required_names, resolve, st
 from kvbaton.text.schemas.values import ALL_TYPES, Values, quoted
 
 _KEY = r'[^\s"<>]+( [^\s"<>]+)*'  # what a tag can hold and give back unchanged
+# The keywords that put a condition on an object as a whole.
 _OBJECT_CONDITIONS = frozenset(
     (
         *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties", "propertyNames"),
@@ -18,6 +20,13 @@ _OBJECT_CONDITIONS = frozenset(
         "unevaluatedProperties",
     )
 )
+
+
+class ValueSyntax(NamedTuple):
+    """Says how the parser reads one argument's value."""
+
+    json_types: frozenset[str]  # the value is JSON if it parses as one of these
+    may_be_text: bool  # whether it may be a string without quotes
 
 
 class TaggedCalls(CallFormat):
@@ -34,19 +43,16 @@ class TaggedCalls(CallFormat):
     value_openings: tuple[str, ...]
     value_close: str
 
-    def reading(self, values: Values, opening: str) -> tuple[frozenset[str], bool]:
-        """Returns the types that a value after this opening is read as JSON for, and whether it may be bare text.
-
-        Where the opening says nothing of the value's type, the schema decides.
-        """
+    def value_syntax(self, values: Values, opening: str) -> ValueSyntax:
+        """Says how to read the value after `opening`. Where an opening does not give the type, the schema decides."""
         may_be_text = "string" in values.types
         if not may_be_text or values.types == ALL_TYPES:
-            return ALL_TYPES, may_be_text
-        return values.json_types, True
+            return ValueSyntax(ALL_TYPES, may_be_text)
+        return ValueSyntax(values.json_types, may_be_text=True)
 
     @abstractmethod
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
-        """From a value's opening to its close. `json_rule` is for its `json_types`, if it has any."""
+        """Returns the grammar from a value's opening to its close. `json_rule` matches `values.json_types`, if any."""
 
     def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
         name = yield from read_name(reader)
@@ -76,13 +82,15 @@ class TaggedCalls(CallFormat):
 
     def _read_value(self, reader: Reader, values: Values, emit: Emit) -> Wait[None]:
         opening = yield from reader.expect(*self.value_openings)
-        json_types, may_be_text = self.reading(values, opening)
-        if not may_be_text and (yield from reader.peek("[", "{")):
+        syntax = self.value_syntax(values, opening)
+        if not syntax.may_be_text and (yield from reader.peek("[", "{")):
             yield from read_json(reader, emit)
             yield from reader.expect(self.value_close)
             return
-        value = BareValue(json_types, emit)
-        while (yield from reader.until([self.value_close], value.add)) and not (yield from self._value_ends(reader)):
+        value = BareValue(syntax.json_types, emit)
+        while (yield from reader.until([self.value_close], value.add)):
+            if (yield from self._value_ends(reader)):
+                break
             value.add(reader.skip_past(self.value_close))
         yield from reader.expect(self.value_close)
         value.close()
@@ -91,25 +99,31 @@ class TaggedCalls(CallFormat):
         """Nothing is escaped in a value, so a closing tag is data unless the call goes on from it."""
         follows = (self.key_open, self.call_close)
         found = yield from reader.peek(*follows, after=self.value_close)
-        return bool(found) or reader.is_cut_in(*follows, after=self.value_close)
+        return bool(found) or reader.is_truncated_in(*follows, after=self.value_close)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """Only JSON's grammar can enforce a condition on the arguments as a whole."""
-        is_plain = _is_list_of_properties(tool.schema)
-        arguments = self._tags_rule(lark, tool) if is_plain else f"{GAP} {json_arguments_rule(lark, tool)}"
+        """Asks for tags, or for one JSON object if the schema has a condition that only JSON's grammar can enforce."""
+        if _is_list_of_properties(tool.schema):
+            arguments = self._tags_rule(lark, tool)
+        else:
+            arguments = f"{GAP} {json_arguments_rule(lark, tool)}"
         return f"{lark.literal(tool.name + self.name_close)} {arguments} {GAP} {lark.literal(self.call_close)}"
 
     def _tags_rule(self, lark: Lark, tool: Tool) -> str:
-        properties, required = named(tool.schema, "properties"), required_names(tool.schema)
+        properties = named(tool.schema, "properties")
+        required = required_names(tool.schema)
         rules = []
         for key, schema in properties.items():
             tag = lark.literal(self.key_open + key + self.key_close)
-            rule = lark.rule(f"{GAP} {tag} {self._typed_value_rule(lark, tool, tool.parameters[key], schema)}")
+            value = self._typed_value_rule(lark, tool, tool.parameters[key], schema)
+            rule = lark.rule(f"{GAP} {tag} {value}")
             rules.append(rule if key in required else f"{rule}?")
-        if (others := tool.schema.get("additionalProperties", True)) is not False:
-            declared = f" & ~({' | '.join(map(quoted, properties))})" if properties else ""
-            tag = lark.between(self.key_open, f"/{_KEY}/{declared}", self.key_close)
-            rules.append(f"({GAP} {tag} {self._typed_value_rule(lark, tool, tool.parameters.others, others)})*")
+        others = tool.schema.get("additionalProperties", True)
+        if others is not False:
+            not_declared = f" & ~({' | '.join(map(quoted, properties))})" if properties else ""
+            tag = lark.between(self.key_open, f"/{_KEY}/{not_declared}", self.key_close)
+            value = self._typed_value_rule(lark, tool, tool.parameters.others, others)
+            rules.append(f"({GAP} {tag} {value})*")
         return " ".join(rules)
 
     def _typed_value_rule(self, lark: Lark, tool: Tool, values: Values, schema: Schema | bool) -> str:
@@ -120,7 +134,10 @@ class TaggedCalls(CallFormat):
 
 
 def _json_schema(root: Schema, values: Values, schema: Schema | bool) -> Schema:
-    """For the values that are not bare text. Without its words, so that parameters of one kind share a rule."""
+    """Returns the schema of those of a parameter's values that are not bare text.
+
+    Its description, title and default are left out, so that parameters of one kind share a rule.
+    """
     given = schema if isinstance(schema, dict) else {}
     part = {keyword: value for keyword, value in given.items() if keyword not in ("description", "title", "default")}
     if values.takes_bare_text and values.types != ALL_TYPES:

@@ -29,7 +29,10 @@ def to_json(value: Any) -> str:
 
 
 def read_json(reader: Reader, emit: Emit | None = None) -> Wait[JsonValue]:
-    """One value, passed on as it was written. Its end is found by counting brackets, so markup in a string is data."""
+    """Reads one value, and emits it as it was written.
+
+    The value's end is found by counting brackets, so markup inside a string is only data.
+    """
     pieces: list[str] = []
 
     def write(text: str) -> None:
@@ -70,8 +73,13 @@ def _read_scalar(reader: Reader) -> Wait[str]:
 
 
 def _read_string(reader: Reader, emit: Emit) -> Wait[None]:
+    """Reads a string whose opening quote has been consumed."""
+
+    def emit_escaped(text: str) -> None:
+        emit(text.translate(_ESCAPED_CONTROLS))
+
     emit('"')
-    while marker := (yield from reader.until(('"', "\\"), lambda text: emit(text.translate(_ESCAPED_CONTROLS)))):
+    while marker := (yield from reader.until(('"', "\\"), emit_escaped)):
         emit(reader.skip_past(marker))
         if marker == '"':
             return
@@ -80,7 +88,7 @@ def _read_string(reader: Reader, emit: Emit) -> Wait[None]:
 
 
 def parse_json(text: str) -> JsonValue | None:
-    """As `read_json`, for a text that is all there. None unless it is exactly one value."""
+    """Does what `read_json` does, for a complete text. Returns None unless the text is exactly one value."""
     reader = Reader(Markup((), {}))
     reader.feed(text, last=True)
     try:
@@ -93,30 +101,33 @@ def parse_json(text: str) -> JsonValue | None:
 
 
 class BareValue:
-    """A value in a format where strings have no quotes. It is JSON if it parses as one of `json_types`, or else text.
+    """Emits, as JSON, one value of a format in which strings have no quotes.
 
-    It is held back only while it could still be either.
+    The value is JSON already if it parses as one of `json_types`, and otherwise it is a string. It is held back only
+    while it could still be either.
     """
 
     def __init__(self, json_types: frozenset[str], emit: Emit) -> None:
         self._json_types = json_types
         self._first_chars = tuple(char for kind, char in _FIRST_CHAR.items() if kind in json_types)
         self._emit = emit
-        self._held: str | None = ""  # None once it is known to be text
+        self._held: str | None = ""  # None once the value is known to be a string
 
     def add(self, text: str) -> None:
         if self._held is None:
-            self._emit(to_json(text)[1:-1])
+            self._emit(to_json(text)[1:-1])  # without the quotes
             return
         self._held += text
         if not self._may_be_json(self._held):
-            self._emit(to_json(self._held)[:-1])
+            self._emit(to_json(self._held)[:-1])  # without the closing quote
             self._held = None
 
     def close(self) -> None:
         if self._held is None:
             self._emit('"')
-        elif (parsed := parse_json(self._held)) and json_type(parsed.value) in self._json_types:
+            return
+        parsed = parse_json(self._held)
+        if parsed and json_type(parsed.value) in self._json_types:
             self._emit(parsed.text)
         else:
             self._emit(to_json(self._held))

@@ -23,7 +23,10 @@ class MalformedError(Exception):
 
 
 class Reader:
-    """It is fed text with `markup`'s symbols. Markers are given to it as plain text, and it gives out plain text."""
+    """Buffers the text that has come, and finds markers in it, such as `<tool_call>`.
+
+    `feed` takes text with `markup`'s symbols. The other methods take markers as plain text, and return plain text.
+    """
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
@@ -34,23 +37,25 @@ class Reader:
 
     def feed(self, text: str, last: bool) -> None:
         if self._mark is None:
-            self._text, self._at = self._text[self._at :], 0
+            self._text = self._text[self._at :]
+            self._at = 0
         self._text += text
         self._ended = last
 
     def mark(self) -> None:
-        """Remember this place, until `rewind` or `commit`."""
+        """Remembers this place, until `rewind` or `commit`."""
         self._mark = self._at
 
     def rewind(self) -> None:
         assert self._mark is not None
-        self._at, self._mark = self._mark, None
+        self._at = self._mark
+        self._mark = None
 
     def commit(self) -> None:
         self._mark = None
 
     def peek(self, *markers: str, after: str = "") -> Wait[str | None]:
-        """Which of the markers comes next, past `after` and any white space. Nothing is consumed."""
+        """Returns the marker that comes next, past `after` and any white space. Nothing is consumed."""
         while True:
             start = self._next_start(after)
             for marker in markers:
@@ -61,46 +66,52 @@ class Reader:
             yield
 
     def take(self, *markers: str) -> Wait[str | None]:
-        """As `peek`, but a marker that is there is consumed."""
-        if marker := (yield from self.peek(*markers)):
+        """Returns the marker that comes next, if any does, and consumes it."""
+        marker = yield from self.peek(*markers)
+        if marker:
             self.skip_past(marker)
         return marker
 
     def expect(self, *markers: str) -> Wait[str]:
-        if marker := (yield from self.take(*markers)):
+        """Consumes and returns the marker that comes next. Raises MalformedError if none does."""
+        marker = yield from self.take(*markers)
+        if marker:
             return marker
-        self.drop_cut(*markers)
+        self.drop_truncated(*markers)
         raise MalformedError
 
     def skip_past(self, marker: str) -> str:
-        """Consume a marker that was found next, and the white space before it. Returns both."""
+        """Consumes a marker that was found next, and the white space before it. Returns both."""
         return self._consume(self._next_start() + len(self._markup.with_symbols(marker)))
 
-    def is_cut_in(self, *markers: str, after: str = "") -> bool:
-        """Whether the text has ended with no more than the beginning of a marker."""
+    def is_truncated_in(self, *markers: str, after: str = "") -> bool:
+        """Says whether the text has ended with no more than the beginning of a marker."""
         return self._ended and self._runs_out_in(markers, self._next_start(after))
 
-    def drop_cut(self, *markers: str) -> None:
-        if self.is_cut_in(*markers):
+    def drop_truncated(self, *markers: str) -> None:
+        """Discards the beginning of a marker in which the text has ended."""
+        if self.is_truncated_in(*markers):
             self.rest()
 
     def char(self) -> Wait[str]:
-        """Consume one character. It is empty at the end."""
+        """Consumes and returns one character, or nothing at the end of the text."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._consume(min(self._at + 1, len(self._text)))
 
     def run(self, pattern: re.Pattern[str]) -> Wait[str]:
-        """Consume all that a pattern such as `[a-z]*` matches."""
-        while (end := self._match_end(pattern, self._at)) == len(self._text) and not self._ended:
+        """Consumes and returns all that a pattern such as `[a-z]*` matches."""
+        while True:
+            end = self._match_end(pattern, self._at)
+            if end < len(self._text) or self._ended:
+                return self._consume(end)
             yield
-        return self._consume(end)
 
     def skip_space(self) -> Wait[str]:
         return (yield from self.run(_SPACE))
 
     def until(self, markers: Sequence[str], emit: Emit, hold_space: bool = False) -> Wait[str | None]:
-        """Stream text up to the first marker, and return that without consuming it.
+        """Emits the text up to the first marker, and returns that marker without consuming it.
 
         With `hold_space`, white space just before the marker is not consumed either. If the text ends first, this
         returns None, and whatever might have led to a marker is left for `rest`.
@@ -108,21 +119,27 @@ class Reader:
         wanted = {self._markup.with_symbols(marker): marker for marker in markers}
         while True:
             text = self._text[self._at :]
-            found = min(((text.index(marker), marker) for marker in wanted if marker in text), default=None)
-            length = found[0] if found else partial_marker_start(text, list(wanted))
+            found = [(text.index(symbols), symbols) for symbols in wanted if symbols in text]
+            if found:
+                length, first = min(found)
+            else:
+                length = partial_marker_start(text, list(wanted))
             if hold_space:
                 length = len(text[:length].rstrip())
             if length:
                 emit(self._consume(self._at + length))
-            if found or self._ended:
-                return wanted[found[1]] if found else None
+            if found:
+                return wanted[first]
+            if self._ended:
+                return None
             yield
 
     def rest(self) -> str:
         return self._consume(len(self._text))
 
     def _consume(self, end: int) -> str:
-        text, self._at = self._text[self._at : end], end
+        text = self._text[self._at : end]
+        self._at = end
         return self._markup.without_symbols(text)
 
     def _match_end(self, pattern: re.Pattern[str], start: int) -> int:

@@ -53,7 +53,10 @@ class ArgumentsUnwrapper:
         if outer is None or len(outer.value) != 1:
             return text
         (inner,) = outer.value.values()
-        if isinstance(inner, str) and (quoted := parse_json(inner)):  # the model marked the object as a string
-            inner = quoted.value
-        is_arguments = isinstance(inner, dict) and (not inner or not self._parameters.names.isdisjoint(inner))
-        return to_json(inner) if is_arguments else text
+        if isinstance(inner, str):  # the model may have marked the object as a string
+            parsed = parse_json(inner)
+            inner = parsed.value if parsed else inner
+        if not isinstance(inner, dict):
+            return text
+        has_known_key = not self._parameters.names.isdisjoint(inner)
+        return to_json(inner) if has_known_key or not inner else text

@@ -1,1 +1,1 @@
-"""What the parser and the grammars need to know about clients' JSON schemas, which may be any JSON at all."""
+"""Reads clients' JSON schemas for the parser and the grammars. A client may send any JSON at all as a schema."""

@@ -1,4 +1,4 @@
-"""The limits that can be checked without compiling. `grammar_probe` has the others."""
+"""Checks those limits of a schema that need no compiling. `grammar_probe` has the others."""
 
 import json
 from collections.abc import Collection
@@ -6,27 +6,33 @@ from itertools import groupby
 from typing import Any
 
 from kvbaton.refusals import InputError
-from kvbaton.text.schemas.tree import Schema
+from kvbaton.text.schemas.tree import Schema, required_names
 
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_TOOLS_BYTES = 512 << 10
 MAX_SCHEMA_DEPTH = 64
-MAX_OPTIONAL_PROPERTIES = 1024  # in a row. A mask takes time with the square of this, and a whole step waits for it.
+# In a row. A token mask takes time with the square of this, and a whole step waits for the mask.
+MAX_OPTIONAL_PROPERTIES = 1024
 
 
 def _size(schema: Schema) -> int:
-    """As compact UTF-8, so that it does not depend on how a client spells it."""
+    """Counts bytes of compact UTF-8, so that the size does not depend on how a client spells the schema."""
     return len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode())
 
 
 def _longest_optional_run(node: Schema) -> int:
-    """Properties come in their schema's order, so any of such a run may be the next."""
-    properties, required = node.get("properties"), node.get("required")
+    """Counts consecutive optional properties. They come in the schema's order, so any of a run may be the next."""
+    properties = node.get("properties")
     if not isinstance(properties, dict):
         return 0
-    names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
-    runs = groupby(properties, key=names.__contains__)
+    required = required_names(node) if isinstance(node.get("required"), list) else set()
+    runs = groupby(properties, key=lambda name: name in required)
     return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+
+
+def _nested_containers(node: dict[str, Any] | list[Any]) -> list[Any]:
+    children = node.values() if isinstance(node, dict) else node
+    return [child for child in children if isinstance(child, dict | list)]
 
 
 def check_limits(schema: Schema) -> None:
@@ -36,12 +42,7 @@ def check_limits(schema: Schema) -> None:
     for _ in range(MAX_SCHEMA_DEPTH):
         if any(_longest_optional_run(node) > MAX_OPTIONAL_PROPERTIES for node in level if isinstance(node, dict)):
             raise InputError(f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties in a row")
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, dict | list)
-        ]
+        level = [child for node in level for child in _nested_containers(node)]
     if level:
         raise InputError(f"a schema may be nested at most {MAX_SCHEMA_DEPTH} deep")
 

@@ -1,8 +1,8 @@
 """Finds the regular expressions in a schema that llguidance cannot compile.
 
 Schemas are written in JavaScript's or Python's dialect. llguidance reads Rust's, which has no look-around or
-back-reference, and it takes no word boundary. This goes by a pattern's syntax, because a client's pattern may be
-compiled only in `grammar_probe`.
+back-reference, and it takes no word boundary. This module only reads a pattern's syntax, because a client's
+pattern may be compiled nowhere but in `grammar_probe`.
 """
 
 import re
@@ -31,7 +31,7 @@ def is_supported(pattern: str) -> bool:
 
 
 def drop_unsupported_patterns(schema: Schema) -> None:
-    """Removes each such pattern, so that the schema allows more than it did and never less."""
+    """Removes each unsupported pattern, so that the schema allows more than it did and never less."""
     for node in walk(schema):
         if isinstance(node.get("pattern"), str) and not is_supported(node["pattern"]):
             del node["pattern"]

@@ -12,36 +12,46 @@ _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "c
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MAX_BOUND = 2**53  # llguidance keeps bounds as doubles
+_MAX_INDEX_DIGITS = 8  # `int` raises for a very long number
 
 
 def named(node: Schema, keyword: str) -> dict[str, Any]:
-    """Such as its `properties`."""
+    """Returns the schemas that a keyword such as `properties` has, by name."""
     schemas = node.get(keyword)
     return schemas if isinstance(schemas, dict) else {}
 
 
 def listed(node: Schema, keyword: str) -> list[Any]:
-    """A keyword's list, or its one value as a list."""
+    """Returns a keyword's list, or its one value as a list."""
     value = node.get(keyword, [])
     return value if isinstance(value, list) else [value]
 
 
 def resolve(root: Schema, reference: Any) -> Any:
-    """What a `$ref` such as `#/$defs/name` points to. None for any other kind."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+    """Returns what a `$ref` such as `#/$defs/name` points to, or None for any other kind of reference."""
+    if not isinstance(reference, str):
+        return None
+    document, *steps = reference.split("/")
+    if document != "#":
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
-        step = unquote(step).replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = target[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(target) else None
-        else:
-            target = target.get(step) if isinstance(target, dict) else None
+    for step in steps:
+        target = _child(target, unquote(step).replace("~1", "/").replace("~0", "~"))
     return target
 
 
+def _child(parent: Any, key: str) -> Any:
+    if isinstance(parent, dict):
+        return parent.get(key)
+    is_index = key.isdecimal() and len(key) <= _MAX_INDEX_DIGITS
+    if isinstance(parent, list) and is_index and int(key) < len(parent):
+        return parent[int(key)]
+    return None
+
+
 def _reachable(starts: Iterable[Any], neighbours: Callable[[Schema], Iterable[Any]]) -> Iterator[Schema]:
-    waiting, seen = list(starts), set()
+    waiting = list(starts)
+    seen = set()
     while waiting:
         node = waiting.pop()
         if isinstance(node, dict) and id(node) not in seen:
@@ -51,7 +61,7 @@ def _reachable(starts: Iterable[Any], neighbours: Callable[[Schema], Iterable[An
 
 
 def walk(schema: Any) -> Iterator[Schema]:
-    """It and every schema that is written inside it."""
+    """Yields the schema, and every schema that is written inside it."""
 
     def children(node: Schema) -> Iterator[Any]:
         for keyword in (*_IN_PLACE, *_NESTED):
@@ -63,11 +73,14 @@ def walk(schema: Any) -> Iterator[Schema]:
 
 
 def _direct_parts(root: Schema, node: Schema) -> list[Any]:
-    return [resolve(root, node.get("$ref")), *(part for keyword in _IN_PLACE for part in listed(node, keyword))]
+    parts = [resolve(root, node.get("$ref"))]
+    for keyword in _IN_PLACE:
+        parts += listed(node, keyword)
+    return parts
 
 
 def with_parts(root: Schema, nodes: Iterable[Schema]) -> Iterator[Schema]:
-    """These, and all that they are combined from."""
+    """Yields the nodes, and all the schemas that they are combined from, by `$ref`, `allOf` and the like."""
     return _reachable(nodes, lambda node: _direct_parts(root, node))
 
 
@@ -76,7 +89,7 @@ def required_names(node: Schema) -> set[str]:
 
 
 def close_objects(schema: Schema) -> None:
-    """An object that lists its properties gets no others, unless it says so. Small models invent keys without end.
+    """Forbids other keys in an object that lists its properties, unless it allows them. Small models invent keys.
 
     The parts of an object that is put together from several stay open, or each would forbid the others' properties.
     """
@@ -94,7 +107,7 @@ def close_objects(schema: Schema) -> None:
 
 
 def drop_huge_bounds(schema: Schema) -> None:
-    """Generators give every int64 its type's range, which says nothing and does not compile."""
+    """Removes bounds such as an int64's range. Schema generators add those, and llguidance cannot compile them."""
     for node in walk(schema):
         for keyword in _BOUNDS:
             if isinstance(node.get(keyword), int | float) and abs(node[keyword]) > _MAX_BOUND:
@@ -102,14 +115,15 @@ def drop_huge_bounds(schema: Schema) -> None:
 
 
 def standalone(root: Schema, part: Schema) -> Schema:
-    """A copy of a part of `root`, with copies of just what it refers to as its own `$defs`."""
+    """Returns a copy of a part of `root`, whose own `$defs` have copies of just what the part refers to."""
     result = deepcopy(part)
     names: dict[str, str] = {}
     definitions: dict[str, Any] = {}
     waiting = [result]
     while waiting:
         for node in walk(waiting.pop()):
-            if (target := resolve(root, node.get("$ref"))) is None:
+            target = resolve(root, node.get("$ref"))
+            if target is None:
                 continue
             name = names.setdefault(node["$ref"], f"d{len(names)}")
             node["$ref"] = f"#/$defs/{name}"

@@ -1,4 +1,4 @@
-"""What a tool's parameters may hold, through every combinator.
+"""Works out what values a tool's parameters may hold, through `anyOf`, `$ref` and every other combinator.
 
 GLM and DeepSeek write strings without quotes, so only the schema tells `42` from "42", and a grammar cannot leave
 those strings to llguidance's JSON.
@@ -21,7 +21,7 @@ _TYPE_BY_CLASS = {str: "string", int: "integer", float: "number", bool: "boolean
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _INNER_ANCHOR = re.compile(r"\$|(?<!\[)\^|\\[Az]")
 _MAX_DEPTH = 64  # counting through `$ref`
-_MAX_TEXT_CHARS = 64 << 10  # shared references could double it at each level
+_MAX_TEXT_CHARS = 64 << 10  # shared references could double a terminal's length at each level
 
 
 def json_type(value: Any) -> str:
@@ -29,13 +29,15 @@ def json_type(value: Any) -> str:
 
 
 def quoted(text: str) -> str:
-    """As a Lark literal."""
+    """Returns the text as a Lark literal."""
     return json.dumps(text, ensure_ascii=False)
 
 
 class Values(NamedTuple):
+    """Describes the values that one parameter may hold. *Bare text* is a string that is written without quotes."""
+
     types: frozenset[str] = ALL_TYPES  # "number" comes with "integer"
-    text: str | None = ANY_TEXT  # a Lark terminal for its strings; None if only JSON's grammar can enforce them
+    text: str | None = ANY_TEXT  # a Lark terminal for the strings; None if only JSON's grammar can enforce them
 
     @property
     def takes_bare_text(self) -> bool:
@@ -43,15 +45,18 @@ class Values(NamedTuple):
 
     @property
     def json_types(self) -> frozenset[str]:
-        """Those that are written as JSON. A grammar puts a string in quotes if it cannot enforce it bare."""
+        """Returns the types that are written as JSON. Strings are among them if they cannot be enforced bare."""
         return self.types - {"string"} if self.takes_bare_text else self.types
 
 
 def _join(operator: str, texts: list[str | None]) -> str | None:
+    """Combines terminals with a Lark operator. Returns None if any is None, or if the result would be too long."""
     known = [text for text in texts if text is not None]
     if len(known) < len(texts) or sum(map(len, known)) > _MAX_TEXT_CHARS:
         return None
-    return f"({operator.join(known)})" if len(known) > 1 else next(iter(known), ANY_TEXT)
+    if not known:
+        return ANY_TEXT
+    return known[0] if len(known) == 1 else f"({operator.join(known)})"
 
 
 def _all_of(parts: list[Values]) -> Values:
@@ -70,7 +75,7 @@ def _constant(value: Any) -> Values:
 
 
 def _pattern_text(pattern: Any) -> str | None:
-    """A schema's pattern may match anywhere in a string, and a terminal matches the whole."""
+    """Turns a schema's pattern, which may match anywhere in a string, into a terminal, which matches the whole."""
     if not isinstance(pattern, str):
         return None
     inner = pattern.removeprefix("^").removesuffix("$")
@@ -85,12 +90,15 @@ def _lists_every_name(schema: Schema) -> bool:
     """Says whether an object has a list of properties, and nothing that invites others."""
     if "patternProperties" in schema or len(list(with_parts(schema, [schema]))) > 1:
         return False
-    return schema.get("additionalProperties", "properties" not in schema) is False
+    if "additionalProperties" in schema:
+        return schema["additionalProperties"] is False
+    return "properties" in schema
 
 
 class Parameters:
-    """Works everything out when it is made, in time that is linear in the schema, so that the parser only looks up.
+    """Has the `Values` of each of a tool's parameters, by name.
 
+    They are all worked out at the start, in time that is linear in the schema, so that the parser only looks them up.
     `needs_own_names` says that a call whose only key is outside `names` cannot be what the tool wants.
     """
 
@@ -113,10 +121,10 @@ class Parameters:
         return self._declared.get(key, self.others)
 
     def _merged(self, nodes: list[Any]) -> Values:
-        """Several branches may declare a key. One that says nothing about its value is left out."""
+        """Merges the branches that declare one key. A branch that says nothing about the value is left out."""
         found = [self._values(node, depth=0) for node in nodes if isinstance(node, dict)]
-        telling = [values for values in found if values != Values()]
-        return _any_of(telling) if telling else Values()
+        limited = [values for values in found if values != Values()]
+        return _any_of(limited) if limited else Values()
 
     def _values(self, node: Any, depth: int) -> Values:
         if not isinstance(node, dict):
@@ -132,19 +140,24 @@ class Parameters:
         return self._known[id(node)]
 
     def _own_limits(self, node: Schema) -> Iterator[Values]:
-        if types := {kind for kind in listed(node, "type") if isinstance(kind, str)} & ALL_TYPES:
-            yield Values(frozenset(types | {"integer"} if "number" in types else types))
+        types = ALL_TYPES.intersection(kind for kind in listed(node, "type") if isinstance(kind, str))
+        if "number" in types:
+            types |= {"integer"}
+        if types:
+            yield Values(types)
         if "const" in node:
             yield _constant(node["const"])
         if "enum" in node:
             yield _any_of([_constant(value) for value in listed(node, "enum")])
         if "minLength" in node or "maxLength" in node:
-            low, high = node.get("minLength", 0), node.get("maxLength", "")
+            low = node.get("minLength", 0)
+            high = node.get("maxLength", "")
             are_counts = re.fullmatch("[0-9]{1,6},[0-9]{0,6}", f"{low},{high}")
             yield Values(text=f"/(?s:.{{{low},{high}}})/" if are_counts else None)
         if "pattern" in node:
             yield Values(text=_pattern_text(node["pattern"]))
-        if "not" in node or ("format" in node and (self._strict or node["format"] in _ENFORCED_FORMATS)):
+        enforces_format = "format" in node and (self._strict or node["format"] in _ENFORCED_FORMATS)
+        if enforces_format or "not" in node:
             yield Values(text=None)
 
     def _combined_limits(self, node: Schema, depth: int) -> Iterator[Values]:
@@ -156,4 +169,5 @@ class Parameters:
             if keyword in node:
                 yield _any_of([self._values(part, depth) for part in listed(node, keyword)])
         if "if" in node:
-            yield _any_of([self._values(node.get(branch), depth) for branch in ("then", "else")])._replace(text=None)
+            branches = [self._values(node.get(branch), depth) for branch in ("then", "else")]
+            yield Values(_any_of(branches).types, text=None)
