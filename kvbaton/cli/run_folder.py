@@ -4,13 +4,14 @@ A run that is killed cannot remove its folder. So each run holds a lock on a fil
 however the run ends, and the next run removes the folders whose lock is free.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 _PREFIX = "kvbaton-serve-"
 _LOCK_NAME = "lock"
@@ -24,10 +25,9 @@ def run_folder(parent_name: str | None) -> Iterator[Path]:
     _remove_abandoned_folders(parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     try:
-        with (folder / "unlocked").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder / "unlocked") as lock:
             # The file gets its name only once it is locked, or another run could take the folder for abandoned.
-            Path(lock.name).rename(folder / _LOCK_NAME)
+            Path(lock.lock_file).rename(folder / _LOCK_NAME)
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -35,9 +35,9 @@ def run_folder(parent_name: str | None) -> Iterator[Path]:
 
 def _remove_abandoned_folders(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # the folder's run is alive, is only starting, or has just removed the folder
-            if folder.lstat().st_uid != os.getuid():
-                continue
-            with (folder / _LOCK_NAME).open("r+") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
+        with suppress(OSError):  # the folder's run is alive, or has just removed the folder
+            is_ours = folder.lstat().st_uid == os.getuid()
+            is_starting = not (folder / _LOCK_NAME).exists()
+            if is_ours and not is_starting:
+                with FileLock(folder / _LOCK_NAME, blocking=False):
+                    shutil.rmtree(folder)
