@@ -1,16 +1,15 @@
 """Guesses at a misspelt flag. A wrong guess would misconfigure a server, so a mere lookalike gets none."""
 
 from collections.abc import Iterable
-from os.path import commonprefix
 
 _MIN_WORD_CHARS = 4  # shorter words that differ by a letter are other words: tp and cp, min and max
 
 
 def _one_slip_apart(typed: str, word: str) -> bool:
     """Says whether `typed` is `word` with one letter added, dropped or changed, or with two letters swapped."""
-    num_same = len(commonprefix([typed, word]))
-    typed = typed[num_same:]
-    word = word[num_same:]
+    while typed and word and typed[0] == word[0]:
+        typed = typed[1:]
+        word = word[1:]
     is_added = typed[1:] == word
     is_dropped = typed == word[1:]
     is_changed = typed[1:] == word[1:]

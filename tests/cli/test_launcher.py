@@ -1,10 +1,10 @@
-"""How `serve` deals out GPUs, and when it restarts a process that has died."""
+"""How `serve` assigns GPUs, and when it restarts a process that has died."""
 
 from types import SimpleNamespace
 from unittest import mock
 
 from kvbaton.cli import child as module
-from kvbaton.cli import launcher
+from kvbaton.cli import worker_plan
 from kvbaton.engine.hardware import Gpu
 from kvbaton.server.options import ServerOptions
 
@@ -30,7 +30,7 @@ def test_the_wait_doubles_to_a_limit_and_a_healthy_spell_ends_it(monkeypatch):
     assert waits == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 0.25, 0.5]
 
 
-def test_gpus_are_dealt_out_in_turn_and_shared_when_too_few(monkeypatch):
-    monkeypatch.setattr(launcher, "find_gpus", lambda: {"3": Gpu("H100", 90, 80), "5": Gpu("H200", 90, 140)})
-    assert launcher.share_devices("cuda", 1) == [("3", 80)]
-    assert launcher.share_devices("cuda", 3) == [("3", 40), ("5", 140), ("3", 40)]
+def test_gpus_are_assigned_in_turn_and_shared_when_too_few(monkeypatch):
+    monkeypatch.setattr(worker_plan, "find_gpus", lambda: {"3": Gpu("H100", 90, 80), "5": Gpu("H200", 90, 140)})
+    assert worker_plan.share_devices("cuda", 1) == [("3", 80)]
+    assert worker_plan.share_devices("cuda", 3) == [("3", 40), ("5", 140), ("3", 40)]
