@@ -11,7 +11,7 @@ _MODULES = {"LLM": "kvbaton.llm.llm", "SamplingParams": "kvbaton.llm.params"}
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, since every command imports this package and few need torch."""
+    """Imports a public name on first use, since every command imports this package and few need torch."""
     if name not in _MODULES:
         raise AttributeError(f"module 'kvbaton' has no attribute {name!r}")
     from importlib import import_module

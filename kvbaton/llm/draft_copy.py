@@ -1,4 +1,4 @@
-"""A copy of the MTP layer's tensors. A trainer may save over the folder that has them, and its saves have none."""
+"""Keeps a copy of the MTP layer's tensors. A trainer saves no MTP layer, and may overwrite the folder that has one."""
 
 import math
 from pathlib import Path
@@ -16,12 +16,14 @@ _MAX_WEIGHTS = 1 << 29  # a larger layer is left where it is
 class DraftCopy:
     def __init__(self) -> None:
         self._folder = TemporaryDirectory(prefix="kvbaton-draft-")
-        self.path: str | None = None  # where the next update finds them
+        self.path: str | None = None  # where the next update finds the tensors
 
     def keep(self, checkpoint: Checkpoint, path: str | None) -> None:
-        """`path` is where that checkpoint's are now."""
+        """Copies the checkpoint's MTP tensors. `path` is the folder that has them, if not the checkpoint's own."""
         headers = draft_tensors(checkpoint.config, checkpoint.headers or {})
-        if path != self._folder.name and 0 < sum(math.prod(each.shape) for each in headers.values()) <= _MAX_WEIGHTS:
+        num_weights = sum(math.prod(header.shape) for header in headers.values())
+        is_copied = path == self._folder.name
+        if not is_copied and 0 < num_weights <= _MAX_WEIGHTS:
             tensors = {}
             for name, header in headers.items():
                 with safe_open(header.file, "pt") as file:

@@ -13,7 +13,7 @@ from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.fingerprint import weights_id
 from kvbaton.engine.offline import Engine
-from kvbaton.llm.batch import check_grammars, run_requests
+from kvbaton.llm.batch import Answered, check_grammars, run_requests
 from kvbaton.llm.draft_copy import DraftCopy
 from kvbaton.llm.outputs import RequestOutput, ScoreOutput, to_completion, to_logprobs
 from kvbaton.llm.params import SamplingParams
@@ -35,9 +35,8 @@ from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 from kvbaton.text.tokenizer import make_tokenizer
 from kvbaton.tools.convert import default_model
 
-Prompt = (
-    str | Sequence[int] | dict[str, Any]
-)  # a dict has vLLM's `prompt` or `prompt_token_ids`, and perhaps more fields
+# A dict has vLLM's `prompt` or `prompt_token_ids`, and perhaps more fields.
+Prompt = str | Sequence[int] | dict[str, Any]
 Messages = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None  # for all the prompts, or one for each
 
@@ -62,13 +61,16 @@ def _read_options(keywords: dict[str, Any]) -> ServerOptions:
 
 
 def _plain(prompt: Any) -> Any:
-    """Text or a list of ids, also from an array or a tensor."""
+    """Returns a prompt as text or as a list of ids, even if it came as a dict, a tuple, an array or a tensor."""
     if isinstance(prompt, dict):
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    return prompt.tolist() if hasattr(prompt, "tolist") else list(prompt) if isinstance(prompt, tuple) else prompt
+    if hasattr(prompt, "tolist"):
+        return prompt.tolist()
+    return list(prompt) if isinstance(prompt, tuple) else prompt
 
 
 def _as_batch(prompts: Any) -> list[Any]:
+    """Takes one prompt or several, and returns a list of prompts."""
     if isinstance(prompts, dict):
         return [prompts]
     prompts = _plain(prompts)
@@ -76,11 +78,13 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [prompts] if is_one else prompts
 
 
-def _fields_for_each(params: Params, count: int) -> list[dict[str, Any]]:
-    each = params if isinstance(params, Sequence) else [params or SamplingParams()] * count
-    if len(each) != count:
-        raise InputError(f"there are {len(each)} SamplingParams for {count} prompts")
-    return [one.as_body() for one in each]
+def _sampling_fields(params: Params, num_prompts: int) -> list[dict[str, Any]]:
+    """Returns, for each prompt, its sampling parameters as the fields of an HTTP body."""
+    if not isinstance(params, Sequence):
+        params = [params or SamplingParams()] * num_prompts
+    if len(params) != num_prompts:
+        raise InputError(f"there are {len(params)} SamplingParams for {num_prompts} prompts")
+    return [prompt_params.as_body() for prompt_params in params]
 
 
 def _prompt_fields(prompt: Any) -> dict[str, Any]:
@@ -92,14 +96,33 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
+    """Turns what would be an HTTP error into an InputError that begins with `what`."""
     try:
         yield
     except ApiError as error:
         raise InputError(f"{what}: {error.openai_body()['error']['message']}") from None
 
 
+def _to_reply(request: GenerationRequest, answers: list[Answered], weights: WeightGeneration) -> RequestOutput:
+    first = request.choices[0]
+    prompt_logprobs = None
+    if first.params.prompt_logprobs is not None:
+        entries = list(whole_prompt(first, answers[0].total.prompt_logprobs))
+        prompt_logprobs = to_logprobs(entries, first.params.prompt_logprobs, request.tokenizer)
+    return RequestOutput(
+        prompt=None,
+        prompt_token_ids=first.prompt,
+        prompt_logprobs=prompt_logprobs,
+        outputs=[to_completion(request, index, answer.total) for index, answer in enumerate(answers)],
+        num_cached_tokens=min(answer.choice.num_cached for answer in answers),
+        seed=request.seed,
+        weight_version=weights.name,
+        system_fingerprint=weights.system_fingerprint,
+    )
+
+
 class LLM:
-    """A model in this process. `flags` are those of `kvbaton serve`, as keywords. Calls from threads take turns.
+    """Runs a model in this process. `flags` are those of `kvbaton serve`, as keywords. Calls from threads take turns.
 
     `seed` decides the seeds of the requests that have none, so that a whole run can be repeated.
     """
@@ -107,7 +130,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, *, seed: int | None = None, **flags: Any) -> None:
         seed = flags.pop("random_seed", seed)  # SGLang's name for it
         self._seeds = random.Random(None if seed == DRAW_SEED else seed)
-        self._options = options = _read_options({"model_path": model} | flags)
+        options = _read_options({"model_path": model} | flags)
+        self._options = options
         self._engine = Engine(options, with_tokenizer_json)
         self._engine.warm_up()
         description = describe_model(self._engine.runner.config, served_name=None)
@@ -117,51 +141,61 @@ class LLM:
         self._num_updates = 0
         self._draft_copy = DraftCopy()
         self._draft_copy.keep(self._engine.runner.config.checkpoints["target"], path=None)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True, **more: Any
     ) -> list[RequestOutput]:
         """Does what `/v1/completions` does. `more` has its other fields. Every prompt is checked before any is run."""
-        batch, requests = _as_batch(prompts), []
-        for index, (prompt, given) in enumerate(zip(batch, _fields_for_each(sampling_params, len(batch)), strict=True)):
+        batch = _as_batch(prompts)
+        sampling = _sampling_fields(sampling_params, len(batch))
+        requests = []
+        for index, prompt in enumerate(batch):
             with _refusing(f"prompt {index}"):
-                body = self._body(CompletionRequest, given | more | _prompt_fields(prompt))
+                body = self._body(CompletionRequest, sampling[index] | more | _prompt_fields(prompt))
                 requests.append(prepare_completion(body, self._tokenizer, self._context_length))
-        replies = zip(self._run(requests, use_tqdm), map(_plain, batch), strict=True)
-        return [replace(reply, prompt=prompt) if isinstance(prompt, str) else reply for reply, prompt in replies]
+        replies = self._run(requests, use_tqdm)
+        for reply, prompt in zip(replies, map(_plain, batch), strict=True):
+            if isinstance(prompt, str):
+                reply.prompt = prompt
+        return replies
 
     def chat(
         self, messages: Messages | list[Messages], sampling_params: Params = None, *, use_tqdm: bool = True, **more: Any
     ) -> list[RequestOutput]:
-        """As `/v1/chat/completions`, for one conversation or several. `more` has its other fields, such as `tools`."""
+        """Does what `/v1/chat/completions` does, for one conversation or several.
+
+        `more` has that route's other fields, such as `tools`.
+        """
         batch: list[Any] = [messages] if messages and isinstance(messages[0], dict) else messages
+        sampling = _sampling_fields(sampling_params, len(batch))
         requests = []
-        for index, (turns, given) in enumerate(zip(batch, _fields_for_each(sampling_params, len(batch)), strict=True)):
-            given |= {"logprobs": given["logprobs"] is not None, "top_logprobs": given["logprobs"]}
+        for index, conversation in enumerate(batch):
+            num_logprobs = sampling[index]["logprobs"]  # a chat's body asks for these with two fields
+            given = sampling[index] | {"logprobs": num_logprobs is not None, "top_logprobs": num_logprobs}
             with _refusing(f"conversation {index}"):
-                body = self._body(ChatRequest, given | more | {"messages": turns})
+                body = self._body(ChatRequest, given | more | {"messages": conversation})
                 requests.append(prepare_chat(body, self._tokenizer, self._context_length))
         return self._run(requests, use_tqdm)
 
     def score(
         self, prompts: Prompt | Sequence[Prompt], continuations: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
     ) -> list[ScoreOutput]:
-        """The logprobs of each continuation after its prompt, or after the one prompt, which is computed once.
+        """Returns the logprobs of each continuation after its prompt, or after a single prompt, computed once.
 
         A text is tokenised by itself, so a continuation should start with its space.
         """
         heads = [self._token_ids(prompt, add_special_tokens=True) for prompt in _as_batch(prompts)]
         tails = [self._token_ids(continuation, add_special_tokens=False) for continuation in _as_batch(continuations)]
-        heads *= len(tails) if len(heads) == 1 else 1
+        if len(heads) == 1:
+            heads *= len(tails)
         if len(heads) != len(tails):
             raise InputError(f"there are {len(heads)} prompts for {len(tails)} continuations")
         if not all(heads):
             raise InputError("a prompt has no tokens, and nothing predicts a sequence's first")
         params = [SamplingParams(max_tokens=0, prompt_logprobs=0, logprob_start_len=len(head) - 1) for head in heads]
-        replies = self.generate(
-            [head + tail for head, tail in zip(heads, tails, strict=True)], params, use_tqdm=use_tqdm
-        )
+        sequences = [head + tail for head, tail in zip(heads, tails, strict=True)]
+        replies = self.generate(sequences, params, use_tqdm=use_tqdm)
         scores = []
         for tail, reply in zip(tails, replies, strict=True):
             rows = filter(None, reply.prompt_logprobs or ())
@@ -172,9 +206,9 @@ class LLM:
     def update_weights(self, model_path: str | os.PathLike[str], weight_version: str | None = None) -> bool:
         """Does what `/update_weights_from_disk` does, and returns whether the weights differ from the last ones.
 
-        A checkpoint that is missing, cut or misshapen, or that has NaN or infinity, raises and changes nothing.
+        A checkpoint that is missing, truncated or misshapen, or that has NaN or infinity, raises and changes nothing.
         """
-        with self._turn:
+        with self._lock:
             served = self._engine.runner.config.checkpoints["target"]
             checkpoint, source = open_update(served, WeightSource(os.fspath(model_path), self._draft_copy.path))
             changed = self._engine.update_weights(checkpoint, self._options.update_weights_in_place)
@@ -184,9 +218,13 @@ class LLM:
         return changed
 
     def _body(self, kind: type[B], given: dict[str, Any]) -> B:
-        """A caller has no `stats` in which to see an ignored field, so a name that nobody defines is an error."""
-        if unknown := [name for name in given if not is_known(name)]:
-            raise TypeError(f"{unknown[0]} is not a field of a request")
+        """Validates a body, and gives it a seed.
+
+        HTTP only lists an unknown field in the reply's `stats`. A caller gets no `stats`, so here it is an error.
+        """
+        for name in given:
+            if not is_known(name):
+                raise TypeError(f"{name} is not a field of a request")
         if given["seed"] in (None, DRAW_SEED):
             given = given | {"seed": self._seeds.getrandbits(SEED_BITS)}
         return validate_body(kind, given)
@@ -200,26 +238,9 @@ class LLM:
     def _run(self, requests: list[GenerationRequest], use_tqdm: bool) -> list[RequestOutput]:
         with _refusing("a grammar"):
             check_grammars(requests)
-        with self._turn:
+        with self._lock:
             if not self._engine.runner.weights:
                 raise RuntimeError("an update failed in place, so there are no weights until another succeeds")
             weights = WeightGeneration(self._version, weights_id=weights_id(self._engine.runner.newest.fingerprint))
             answers = run_requests(self._engine, requests, use_tqdm)
-        replies = []
-        for request, choices in zip(requests, answers, strict=True):
-            first, prompt_logprobs = request.choices[0], None
-            if (count := first.params.prompt_logprobs) is not None:
-                entries = list(whole_prompt(first, choices[0].total.prompt_logprobs))
-                prompt_logprobs = to_logprobs(entries, count, self._tokenizer)
-            reply = RequestOutput(
-                prompt=None,
-                prompt_token_ids=first.prompt,
-                prompt_logprobs=prompt_logprobs,
-                outputs=[to_completion(request, index, total) for index, (_, total) in enumerate(choices)],
-                num_cached_tokens=min(choice.num_cached for choice, _ in choices),
-                seed=request.seed,
-                weight_version=weights.name,
-                system_fingerprint=weights.system_fingerprint,
-            )
-            replies.append(reply)
-        return replies
+        return [_to_reply(request, choices, weights) for request, choices in zip(requests, answers, strict=True)]

@@ -1,4 +1,4 @@
-"""What `LLM` returns, in vLLM's shapes."""
+"""`LLM` returns these classes, which have the shapes of vLLM's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +25,14 @@ Logprobs = list[dict[int, Logprob] | None]  # for each token: itself and its alt
 @dataclass
 class CompletionOutput:
     index: int
-    seed: int  # which repeats this output, as the only one of a request
+    seed: int  # a request with this seed and n=1 repeats this output
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: Logprobs | None
     finish_reason: str | None
-    stop_reason: str | None  # the stop string that ended it
-    reasoning: str  # of a chat, as are the calls
+    stop_reason: str | None  # the stop string that ended the output
+    reasoning: str  # only a chat has reasoning and tool calls
     tool_calls: list[dict[str, str]]  # each has its `name`, and its `arguments` as JSON
     routed_experts: np.ndarray | None  # [all tokens but the last, layers, experts in each]
 
@@ -68,28 +68,40 @@ def to_logprobs(entries: list[TokenLogprob], count: int, tokenizer: ModelTokeniz
     return [None if row is None else {token: convert(fields) for token, fields in row.items()} for row in rows]
 
 
-def to_completion(request: GenerationRequest, index: int, total: Delta) -> CompletionOutput:
-    params, tokenizer, entries = request.choices[index].params, request.tokenizer, list(total.logprobs)
+def _tool_calls(total: Delta) -> list[dict[str, str]]:
     calls: list[dict[str, str]] = []
-    for kind, text in total.parts:
-        if kind == "call":
-            calls.append({"name": text, "arguments": ""})
-        elif kind == "arguments":
-            calls[-1]["arguments"] += text
+    for part in total.parts:
+        if part.kind == "call":
+            calls.append({"name": part.text, "arguments": ""})
+        elif part.kind == "arguments":
+            calls[-1]["arguments"] += part.text
+    return calls
+
+
+def to_completion(request: GenerationRequest, index: int, total: Delta) -> CompletionOutput:
+    """`total` is all the deltas of the request's `index`th choice, added up."""
+    params = request.choices[index].params
+    tokenizer = request.tokenizer
     experts = None
     if params.routed_experts and tokenizer.experts_shape:
-        experts = np.frombuffer(total.routed_experts, ID_TYPE).astype(np.int32).reshape(-1, *tokenizer.experts_shape)
-    summed = sum(entry.logprob.value for entry in entries if entry.logprob)
+        expert_ids = np.frombuffer(total.routed_experts, ID_TYPE).astype(np.int32)
+        experts = expert_ids.reshape(-1, *tokenizer.experts_shape)
+    logprobs = None
+    cumulative_logprob = None
+    if params.logprobs is not None:
+        entries = list(total.logprobs)
+        logprobs = to_logprobs(entries, params.logprobs, tokenizer)
+        cumulative_logprob = sum(entry.logprob.value for entry in entries if entry.logprob)
     return CompletionOutput(
         index=index,
         seed=params.seed,
-        text="".join(text for kind, text in total.parts if kind == "content"),
+        text="".join(part.text for part in total.parts if part.kind == "content"),
         token_ids=total.tokens.tolist(),
-        cumulative_logprob=None if params.logprobs is None else summed,
-        logprobs=None if params.logprobs is None else to_logprobs(entries, params.logprobs, tokenizer),
+        cumulative_logprob=cumulative_logprob,
+        logprobs=logprobs,
         finish_reason=total.finish_reason,
         stop_reason=total.stop_string,
-        reasoning="".join(text for kind, text in total.parts if kind == "reasoning"),
-        tool_calls=calls,
+        reasoning="".join(part.text for part in total.parts if part.kind == "reasoning"),
+        tool_calls=_tool_calls(total),
         routed_experts=experts,
     )

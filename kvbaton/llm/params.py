@@ -1,4 +1,4 @@
-"""How to sample."""
+"""The sampling parameters that `LLM` takes, under vLLM's names."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(init=False)
 class SamplingParams:
-    """Each is the HTTP field of that name, with its limits. One that is left out has HTTP's default.
+    """Each parameter is the HTTP field of that name, with its limits. One that is left out has HTTP's default.
 
     Any other keyword of vLLM's is treated as it is over HTTP: it is honoured, or refused if it would change the answer.
     """
@@ -46,9 +46,12 @@ class SamplingParams:
         for name in named:
             setattr(self, name, given.get(name))
         others = {name: value for name, value in given.items() if name not in named}
-        self.other_fields = (self.other_fields or {}) | others or None
+        if self.other_fields:  # `dataclasses.replace` passes on the earlier ones under this name
+            others = self.other_fields | others
+        self.other_fields = others or None
 
     def as_body(self) -> dict[str, Any]:
         """Returns the fields of the HTTP body that means the same."""
         body = dict(vars(self))
-        return (body.pop("other_fields") or {}) | body
+        others = body.pop("other_fields") or {}
+        return others | body

@@ -1,4 +1,4 @@
-"""`kvbaton bench`: latency, throughput and goodput of any OpenAI-compatible server."""
+"""`kvbaton bench` measures the latency, throughput and goodput of any OpenAI-compatible server."""
 
 import json
 import random
@@ -46,19 +46,25 @@ class Timing:
 
 
 def passage(chars: int, rng: random.Random) -> str:
-    """Prose that starts with a word of its own, so no server has it cached."""
-    text = sample_text() * (chars // len(sample_text()) + 2)
-    return f"{uuid.uuid4().int % 10**6:06} {text[rng.randrange(len(sample_text())) :]}"[:chars]
+    """Returns prose that starts with a random number, so that no server has it cached."""
+    sample = sample_text()
+    repeated = sample * (chars // len(sample) + 2)
+    start = rng.randrange(len(sample))
+    number = uuid.uuid4().int % 10**6
+    return f"{number:06} {repeated[start:]}"[:chars]
 
 
 def measure(client: Client, prompt: str | list[int], new_tokens: int) -> Timing:
     body = {"model": client.model["id"], "prompt": prompt, "max_tokens": new_tokens, "temperature": 0}
     body |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
-    sent, arrivals, usage = time.perf_counter(), list[float](), None
+    arrivals: list[float] = []
+    usage = None
+    sent = time.perf_counter()
     for event in client.events("/v1/completions", body):
         usage = event.get("usage") or usage
         for choice in event["choices"]:
-            if choice.get("text") or not choice.get("finish_reason") or not arrivals:
+            only_finishes = choice.get("finish_reason") and not choice.get("text")
+            if not only_finishes or not arrivals:
                 arrivals.append(time.perf_counter())
     if not (usage and arrivals):
         raise OSError(f"{client.url} streamed no tokens or no usage")
@@ -79,7 +85,8 @@ def summarize(timings: list[Timing], workload: Workload) -> dict[str, float]:
         "itl": [gap for timing in timings for gap in timing.gaps] or [0.0],
     }
     for name, values in samples.items():
-        figures |= {f"{name}_p{rank}_ms": 1000 * float(np.percentile(values, rank)) for rank in (50, 99)}
+        for percentile in (50, 99):
+            figures[f"{name}_p{percentile}_ms"] = 1000 * float(np.percentile(values, percentile))
     return figures
 
 
@@ -87,8 +94,9 @@ def drive(client: Client, workload: Workload, load: float, poisson: bool) -> lis
     """`load` is requests per second with `poisson`, and the number of concurrent requests without."""
     rng = random.Random(0)
     prompts = [passage(workload.prompt_chars, rng) for _ in range(workload.requests)]
-    starts = accumulate(rng.expovariate(load) * poisson for _ in prompts)
-    began, futures = time.perf_counter(), []
+    starts = accumulate(rng.expovariate(load) if poisson else 0.0 for _ in prompts)
+    futures = []
+    began = time.perf_counter()
     with tqdm(desc=f"Load {load:g}", total=len(prompts), unit="request", leave=False, disable=None) as progress:
         threads = ThreadPoolExecutor(len(prompts) if poisson else int(load))
         for prompt, start in zip(prompts, starts, strict=True):
@@ -102,7 +110,9 @@ def drive(client: Client, workload: Workload, load: float, poisson: bool) -> lis
 
 
 def run_load(client: Client, workload: Workload, load: float, poisson: bool) -> dict[str, float]:
-    return {"rate" if poisson else "concurrency": load} | summarize(drive(client, workload, load, poisson), workload)
+    timings = drive(client, workload, load, poisson)
+    load_name = "rate" if poisson else "concurrency"
+    return {load_name: load} | summarize(timings, workload)
 
 
 def plot(series: dict[str, list[Json]], workload: Workload, path: Path) -> None:
@@ -110,10 +120,12 @@ def plot(series: dict[str, list[Json]], workload: Workload, path: Path) -> None:
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     targets = f"first token within {workload.ttft_target:g} s, then {1000 * workload.tpot_target:g} ms each"
-    titles = {"goodput_per_s": f"Goodput, requests/s\n({targets})", "ttft_p50_ms": "First token, median ms"}
-    for axes, (name, title) in zip(
-        figure.subplots(1, 3), (titles | {"itl_p99_ms": "Pause, p99 ms"}).items(), strict=True
-    ):
+    titles = {
+        "goodput_per_s": f"Goodput, requests/s\n({targets})",
+        "ttft_p50_ms": "First token, median ms",
+        "itl_p99_ms": "Pause, p99 ms",
+    }
+    for axes, (name, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
         for label, rows in series.items():
             load = "rate" if "rate" in rows[0] else "concurrency"
             axes.plot([row[load] for row in rows], [row[name] for row in rows], marker="o", label=label)

@@ -1,4 +1,4 @@
-"""`kvbaton chat`: a conversation in the terminal."""
+"""`kvbaton chat` holds a conversation in the terminal."""
 
 import re
 import select
@@ -40,11 +40,12 @@ def _why_cut(finish_reason: str | None, num_tokens: int, max_tokens: int) -> str
 
 
 def _answer(client: Client, body: Json) -> str:
+    """Shows an answer as it streams, and returns its content."""
     began = time.monotonic()
     first_token_at = 0.0
     pieces = []
     finish_reason = None
-    with suppress(KeyboardInterrupt):  # it stops the answer, not the chat
+    with suppress(KeyboardInterrupt):  # Ctrl-C stops the answer, not the chat
         for event in client.events("/v1/chat/completions", body | {"stream_options": {"include_usage": True}}):
             first_token_at = first_token_at or time.monotonic()
             for choice in event["choices"]:
@@ -52,7 +53,8 @@ def _answer(client: Client, body: Json) -> str:
                 _show(choice["delta"].get("reasoning_content") or "", faint=True)
                 _show(pieces[-1])
                 finish_reason = choice.get("finish_reason") or finish_reason
-            if not (usage := event.get("usage")):
+            usage = event.get("usage")
+            if not usage:
                 continue
             if reason := _why_cut(finish_reason, usage["completion_tokens"], body["max_tokens"]):
                 _show(f"\n[The answer was cut: {reason}]")
@@ -86,6 +88,7 @@ def chat(client: Client, system: str | None, temperature: float | None, max_toke
         elif text:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(client, body | {"messages": asked})}]
+                answer = _answer(client, body | {"messages": asked})
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except OSError as error:
                 _show(str(error), end="\n")

@@ -36,6 +36,14 @@ def _with_scheme(url: str) -> str:
     return url if "://" in url else f"http://{url}"
 
 
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """Splits only at line feeds. httpx's `iter_lines` also splits at U+2028, which may stand inside a JSON string."""
+    pending = b""
+    for piece in response.iter_bytes():
+        *lines, pending = (pending + piece).split(b"\n")
+        yield from lines
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = _with_scheme(url).rstrip("/").removesuffix("/v1")
@@ -65,16 +73,16 @@ class Client:
             return dict(json.loads(response.read()))
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
+        """Sends a streamed request, and yields its server-sent events."""
         with self._open(path, body | {"stream": True}) as response:
-            pending = b""
-            for piece in response.iter_bytes():  # not iter_lines, which also splits at U+2028 inside a string
-                *lines, pending = (pending + piece).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        event = json.loads(line[5:])
-                        if "error" in event:
-                            raise OSError(f"{self.url}{path} failed: {event['error']}")
-                        yield event
+            for line in _lines(response):
+                data = line.removeprefix(b"data:")
+                if not line.startswith(b"data:") or data.strip() == b"[DONE]":
+                    continue
+                event = json.loads(data)
+                if "error" in event:
+                    raise OSError(f"{self.url}{path} failed: {event['error']}")
+                yield event
 
     @cached_property
     def model(self) -> Json:

@@ -22,15 +22,14 @@ _START_WAIT_S = 10.0  # for a worker that has only just joined to answer the rou
 
 
 class _Probe(NamedTuple):
-    """A request, and the reply that it got alone."""
-
     body: Json
-    expected: Json
+    expected: Json  # the reply that the request got alone
 
 
 def _prompts(client: Client, deployment: Json) -> list[list[int]]:
-    """Lengths around a page's edge, and one past the indexer's top-k, so that every field of a page matters."""
-    page, topk = (int(deployment["fingerprint"][name]) for name in ("page_size", "index_topk"))
+    """Returns prompts that end around a page's edge, and one past the indexer's top-k, so every page field matters."""
+    page = int(deployment["fingerprint"]["page_size"])
+    topk = int(deployment["fingerprint"]["index_topk"])
     topk = topk or DEFAULT_CHUNK_SIZES["cpu"]  # without an indexer, past a chunk will do
     longest = client.model["max_model_len"] - _NEW_TOKENS
     if longest < 2:  # a prompt's last token is never handed off
@@ -39,16 +38,18 @@ def _prompts(client: Client, deployment: Json) -> list[list[int]]:
         tokens = client.call("/tokenize", {"prompt": _TEXT})["tokens"]
     except OSError:  # a checkpoint without a tokenizer
         tokens = random.Random(0).choices(range(32), k=50)
-    lengths = sorted({min(length, longest) for length in (2, 2 * page, 2 * page + 1, 2 * page + 2, topk + page + 5)})
+    wanted_lengths = (2, 2 * page, 2 * page + 1, 2 * page + 2, topk + page + 5)
+    lengths = sorted({min(length, longest) for length in wanted_lengths})
     return [[tokens[(7 * length + i) % len(tokens)] for i in range(length)] for length in lengths]
 
 
 def _settled_deployment(client: Client) -> Json:
-    client.call("/v1/models")  # it fails, with the reason, if nothing can be served
+    client.call("/v1/models")  # this fails, with the reason, if nothing can be served
     deadline = time.monotonic() + _START_WAIT_S
     while True:
         deployment = client.call("/workers")
-        if time.monotonic() > deadline or all(worker["state"] != "starting" for worker in deployment["workers"]):
+        is_settled = all(worker["state"] != "starting" for worker in deployment["workers"])
+        if is_settled or time.monotonic() > deadline:
             return deployment
         time.sleep(0.2)
 
@@ -61,12 +62,20 @@ def _format_rate(bytes_per_second: float | None) -> str:
     return f"{bytes_per_second / 1e6:.1f} MB/s"
 
 
+def _should_serve(worker: Json) -> bool:
+    """A worker that drains or has old weights is left out. One that is starting or lost has dead links."""
+    if worker["state"] == "ready":
+        return bool(worker["has_current_weights"])
+    return worker["state"] in ("starting", "lost")
+
+
 class _Verification:
-    """Each check prints what it finds."""
+    """Runs the checks, prints what each finds, and counts the failures."""
 
     def __init__(self, client: Client, deployment: Json) -> None:
         self._client = client
         self._deployment = deployment
+        # Draft counts repeat only if every decode worker drafts in the same way, at a fixed depth.
         drafting = {worker["speculation"] for worker in deployment["workers"] if worker["role"] == "decode"}
         self.compares_drafts = len(drafting) == 1 and not drafting.pop().endswith("auto")
         self.num_differences = 0
@@ -77,34 +86,32 @@ class _Verification:
         """Sends the probes alone, batched and warm. Returns them, shortest first."""
         common = {"max_tokens": _NEW_TOKENS, "logprobs": 3, "seed": 7, "ignore_eos": True, "return_token_ids": True}
         prompts = _prompts(self._client, self._deployment)
-        bodies: list[Json] = [common | {"prompt": prompt, "temperature": t} for prompt in prompts for t in (0, 0.8)]
-        # A new salt makes a probe cold, whatever the caches hold. The warm pass repeats the first one's.
-        first_salt, second_salt = uuid.uuid4().hex, uuid.uuid4().hex
-        probes = list(map(_Probe, bodies, self._send_all("alone", bodies, first_salt, width=1)))
-        for path, salt, width in (("batched", second_salt, len(bodies)), ("warm", first_salt, 1)):
-            for probe, reply in zip(probes, self._send_all(path, bodies, salt, width), strict=True):
-                self._compare(probe, reply)
+        bodies: list[Json] = [
+            common | {"prompt": prompt, "temperature": temperature} for prompt in prompts for temperature in (0, 0.8)
+        ]
+        # A new salt makes a probe cold, whatever the caches hold. The warm pass repeats the first pass's salt.
+        first_salt = uuid.uuid4().hex
+        alone = self._send_all("alone", bodies, first_salt, concurrency=1)
+        probes = list(map(_Probe, bodies, alone))
+        self._compare_all(probes, self._send_all("batched", bodies, uuid.uuid4().hex, concurrency=len(bodies)))
+        self._compare_all(probes, self._send_all("warm", bodies, first_salt, concurrency=1))
         return probes
 
     def check_links(self, probes: list[_Probe]) -> None:
-        """Each pair gets the longest probe that it can hold. Workers that drain or have old weights are left out."""
-        workers = [
-            worker
-            for worker in self._deployment["workers"]
-            if worker["state"] in ("starting", "lost") or (worker["state"] == "ready" and worker["has_current_weights"])
-        ]
+        """Sends through each pair of a prefill and a decode worker the longest probe that both have room for."""
+        workers = list(filter(_should_serve, self._deployment["workers"]))
         prefills = [worker for worker in workers if worker["role"] == "prefill"]
         decodes = [worker for worker in workers if worker["role"] == "decode"]
         if not prefills:
             print("link     none to try: the deployment has no prefill worker")
         for prefill, decode in product(prefills, decodes):
             longest = min(prefill["max_model_len"], decode["max_model_len"]) - _NEW_TOKENS
-            probe = next((each for each in reversed(probes) if len(each.body["prompt"]) <= longest), probes[0])
-            self._check_link(prefill, decode, probe)
+            fitting = [probe for probe in probes if len(probe.body["prompt"]) <= longest]
+            self._check_link(prefill, decode, fitting[-1] if fitting else probes[0])
 
-    def _send_all(self, path: str, bodies: list[Json], salt: str, width: int) -> list[Json]:
+    def _send_all(self, path: str, bodies: list[Json], salt: str, concurrency: int) -> list[Json]:
         salted = [body | {"cache_salt": f"{salt}{index}"} for index, body in enumerate(bodies)]
-        with ThreadPoolExecutor(width) as threads:
+        with ThreadPoolExecutor(concurrency) as threads:
             replies = list(threads.map(lambda body: self._client.call("/v1/completions", body), salted))
         totals = {name: sum(reply["stats"][name] for reply in replies) for name in _COUNTS}
         cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
@@ -118,11 +125,11 @@ class _Verification:
         return replies
 
     def _check_link(self, prefill: Json, decode: Json, probe: _Probe) -> None:
-        ids = prefill["id"], decode["id"]
+        ids = (prefill["id"], decode["id"])
         replies, problem = self._send_through(prefill, decode, probe)
         links = self._client.call("/workers?refresh=true")["links"]
         link: Json = next((each for each in links if (each["prefill"], each["decode"]) == ids), {})
-        heading = f"link     {ids[0]} -> {ids[1]}: {link.get('transport') or 'no transport'}"
+        heading = f"link     {prefill['id']} -> {decode['id']}: {link.get('transport') or 'no transport'}"
         self.num_links += 1
         if problem:
             self.num_dead_links += 1
@@ -150,15 +157,21 @@ class _Verification:
                 return replies, "no page was handed off"
         return replies, None
 
+    def _compare_all(self, probes: list[_Probe], replies: list[Json]) -> None:
+        for probe, reply in zip(probes, replies, strict=True):
+            self._compare(probe, reply)
+
     def _compare(self, probe: _Probe, reply: Json) -> None:
-        ours, theirs = probe.expected["choices"][0], reply["choices"][0]
-        found = [name for name in ("token_ids", "logprobs") if ours[name] != theirs[name]]
-        drafts = ("drafted_tokens", "accepted_tokens") if self.compares_drafts else ()
-        found += [name for name in drafts if probe.expected["stats"][name] != reply["stats"][name]]
-        if found:
+        expected_choice = probe.expected["choices"][0]
+        choice = reply["choices"][0]
+        differing = [name for name in ("token_ids", "logprobs") if choice[name] != expected_choice[name]]
+        if self.compares_drafts:
+            counts = ("drafted_tokens", "accepted_tokens")
+            differing += [name for name in counts if reply["stats"][name] != probe.expected["stats"][name]]
+        if differing:
             self.num_differences += 1
-            body = probe.body
-            print(f"  DIFFERENT {', '.join(found)}: {len(body['prompt'])} tokens, temperature {body['temperature']}")
+            request = f"{len(probe.body['prompt'])} tokens, temperature {probe.body['temperature']}"
+            print(f"  DIFFERENT {', '.join(differing)}: {request}")
 
 
 def verify(client: Client) -> bool:
