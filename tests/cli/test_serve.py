@@ -103,8 +103,20 @@ def test_serve_restarts_what_dies_and_ctrl_c_leaves_nothing(tmp_path, checkpoint
     assert ended(children)
 
 
-def test_serve_comes_back_paused_and_on_the_current_weights_when_all_its_children_die_at_once(tmp_path, checkpoints):
-    arguments = flags(WORKER | {"model_path": checkpoints["deepseek"], "prefill_workers": 0})
+def check_the_end(served, blow):
+    """Signals the launcher in the middle of a stream. Unless it is killed, it finishes the stream and exits with 0."""
+    children = served.children()
+    with served.stream(body(20, 300)) as events:
+        next(events)
+        served.process.send_signal(blow)
+        assert blow == signal.SIGKILL or len(list(events)) == 299
+    until(lambda: ended(children), 20)
+    assert served.process.wait(20) == (-blow if blow == signal.SIGKILL else 0)
+
+
+def test_serve_comes_back_paused_and_updated_when_all_its_children_die_and_drains_on_a_hang_up(tmp_path, checkpoints):
+    copies = tmp_path / "copies"
+    arguments = flags(WORKER | {"model_path": checkpoints["deepseek"], "prefill_workers": 0, "weight_copy_dir": copies})
     with Served(tmp_path, "--open-admin-routes", *arguments) as served:
         request = body(20)
         first = served.complete(request)
@@ -121,6 +133,8 @@ def test_serve_comes_back_paused_and_on_the_current_weights_when_all_its_childre
         assert served.http.get("/server_info").json()["paused"]
         served.complete({}, "/continue_generation")
         assert served.complete(request)["choices"] == updated["choices"] != first["choices"]
+        check_the_end(served, signal.SIGHUP)
+    assert not list(copies.iterdir())
 
 
 # After SIGUSR1, this `kvbaton` gets a SIGTERM before every line that it runs, and so also wherever it holds a lock.
@@ -137,7 +151,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGUSR1, signal.SIGHUP], ids=["kill", "terms", "hang-up"])
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGUSR1], ids=["kill", "terms"])
 def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
     """It serves dummy weights, from a folder that has only a config."""
     (tmp_path / "config.json").write_text((Path(checkpoints["glm"]) / "config.json").read_text())
@@ -145,16 +159,10 @@ def test_the_launchers_end_is_its_childrens(tmp_path, checkpoints, blow):
     options = {"model_path": tmp_path, "load_format": "dummy", "prefill_workers": 0, "threads": 1}
     options |= {"open_admin_routes": True, "weight_copy_dir": copies}
     with Served(tmp_path, *flags(options), command=[sys.executable, "-c", SIGTERM_AT_EVERY_LINE]) as served:
-        children = served.children()
         assert "no tokenizer.json" in served.http.post("/v1/completions", json=body("text")).text
         with run_folder(str(copies)):  # another run's start must leave this run's copies alone
             assert len(list(copies.glob("*/first/config.json"))) == 1
-        with served.stream(body(20, 300)) as events:
-            next(events)
-            served.process.send_signal(blow)
-            assert blow == signal.SIGKILL or len(list(events)) == 299
-        until(lambda: ended(children), 20)
-        assert served.process.wait(20) == (-blow if blow == signal.SIGKILL else 0)
+        check_the_end(served, blow)
     if blow == signal.SIGKILL:
         with run_folder(str(copies)) as next_runs:
             assert list(copies.iterdir()) == [next_runs]

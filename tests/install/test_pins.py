@@ -44,6 +44,7 @@ def cpu_build(folder):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("python", PYTHONS)
 def test_the_pins_resolve_beside_pypis_torch(tmp_path, python):
     # Three equals signs, or a local build such as 2.13.0+cpu would match too.
@@ -52,13 +53,15 @@ def test_the_pins_resolve_beside_pypis_torch(tmp_path, python):
     assert any(name.startswith(CUDA_LIBRARIES) for name in versions)
 
 
-@pytest.mark.parametrize("python", PYTHONS)
+# Of all these runs of pip, `make test` has one: the newest Python, beside the build that needs the fewest downloads.
+@pytest.mark.parametrize("python", [*(pytest.param(old, marks=pytest.mark.slow) for old in PYTHONS[:-1]), PYTHONS[-1]])
 def test_the_pins_resolve_beside_a_cpu_build_and_bring_no_cuda(tmp_path, python):
     versions = resolved_versions(tmp_path, python, cpu_build(tmp_path))
     assert (versions["torch"], versions["triton"]) == (f"{PINS['torch']}+cpu", PINS["triton"])
     assert not [name for name in versions if name.startswith(CUDA_LIBRARIES)]
 
 
+@pytest.mark.slow
 def test_a_triton_that_torch_refuses_is_noticed(tmp_path):
     (tmp_path / "pins.txt").write_text("triton==3.9.0")
     done = resolve(tmp_path, "3.12", "torch===2.13.0", tmp_path / "pins.txt")
