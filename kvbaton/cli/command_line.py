@@ -36,10 +36,10 @@ class _AppendSetting(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         assert option_string is not None
         spelling, _, _ = option_string.partition("=")
-        if self.nargs == 0:
-            values = [self.const]
-        elif not isinstance(values, list):
+        if not isinstance(values, list):
             values = [values]
+        if self.const is not None:
+            values = [self.const, *values]
         namespace.settings.append(Setting(field_name(spelling), values, spelling))
 
 
@@ -92,11 +92,14 @@ def _add_other_spellings(parser: Parser, command: str, words: list[str]) -> None
     known = {"-h", "--help", "--config", *(flag_name(field.name) for field in fields_of(command))}
     for word in filter(_FLAG.match, words):
         spelling, has_value, value = word.partition("=")
-        nargs = _nargs(field_name(spelling))
+        name = field_name(spelling)
+        nargs = _nargs(name)
         const: bool | str | None = None
-        if nargs == 0 and has_value:  # argparse lets no switch have a value, so `--switch=false` is a switch of its own
+        # argparse allows neither `--switch=false` nor `--api-key=k1 k2`, so there the whole word becomes the flag.
+        if has_value and (nargs == 0 or name == "api_key"):
             spelling = word
             const = value
+            nargs = "*" if name == "api_key" else 0
         elif nargs == 0:
             const = True
         if spelling not in known:

@@ -150,6 +150,7 @@ def test_no_repeated_flag_is_lost_in_silence(tmp_path):
         ("--disable-radix-cache --disable_radix_cache=False a/b", {}),
         ("--enable-prefix-caching=no a/b", {"disable_radix_cache": True}),
         ("--api-key k1 a/b", {"api_key": ("k1",)}),
+        ("a/b --api-key=k1 k2", {"api_key": ("k1", "k2")}),
         ("-tp=2 --Page_Size 8 -cc.mode 3 a/b", {"tp_size": 2, "page_size": 8}),
         ("--max-model-len -1 a/b --weight-version=--a=b", {"weight_version": "--a=b"}),
     ],
