@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint
 from kvbaton.engine.checkpoint.updates import draft_tensors
+from kvbaton.engine.models.family import ModelConfig
 
 _MAX_WEIGHTS = 1 << 29  # a larger layer is left where it is
 
@@ -18,9 +19,9 @@ class DraftCopy:
         self._folder = TemporaryDirectory(prefix="kvbaton-draft-")
         self.path: str | None = None  # where the next update finds the tensors
 
-    def keep(self, checkpoint: Checkpoint, path: str | None) -> None:
+    def keep(self, checkpoint: Checkpoint[ModelConfig], path: str | None) -> None:
         """Copies the checkpoint's MTP tensors. `path` is the folder that has them, if not the checkpoint's own."""
-        headers = draft_tensors(checkpoint.config, checkpoint.headers or {})
+        headers = draft_tensors(checkpoint.config, checkpoint.headers)
         num_weights = sum(math.prod(header.shape) for header in headers.values())
         is_copied = path == self._folder.name
         if not is_copied and 0 < num_weights <= _MAX_WEIGHTS:
