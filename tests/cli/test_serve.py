@@ -15,6 +15,7 @@ import pytest
 from kvbaton.cli.run_folder import run_folder
 from kvbaton.server.bootstrap.client import BootstrapClient
 from kvbaton.server.protocol.channel import Channel
+from kvbaton.server.protocol.messages import Heartbeat
 from tests.support import tiny
 from tests.support.deploy import WORKER, Served, body, ended, flags, join, run_kvbaton, until
 
@@ -64,7 +65,7 @@ def is_answered(bootstrap, secret, patience_s):
     async def ask():
         answer = asyncio.Event()
         with closing(Channel("router", secret, lambda *_: answer.set())) as channel, suppress(TimeoutError):
-            BootstrapClient(channel, f"127.0.0.1:{port}").heartbeat(None)
+            BootstrapClient(channel, f"127.0.0.1:{port}").send(Heartbeat())
             await asyncio.wait_for(answer.wait(), patience_s)
         return answer.is_set()
 
