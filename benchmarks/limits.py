@@ -17,7 +17,7 @@ from benchmarks.servers import Peers, show
 from kvbaton.engine.hardware import num_cores
 from kvbaton.kernels.cpu import squeeze
 from kvbaton.kernels.cpu.arena import Arena
-from kvbaton.kernels.cpu.compiler import at
+from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.panels import PLANES, PREFETCH_BYTES, SQUEEZES
 from kvbaton.kernels.cpu.simd import LANES, Pointer, lane_sum, lanes_at, load, prefetch, splat
@@ -38,9 +38,15 @@ class Work(NamedTuple):
     bytes: float  # read from memory
 
 
-def _read(args: Pointer, task: int, scratch: Pointer) -> None:
-    """As the weights are read."""
-    out, x = args[0]
+class _ReadArgs(NamedTuple):
+    out: Pointer
+    x: ArrayArg
+
+
+def _read(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    """Reads memory as a matmul reads its weights."""
+    out = arguments[0].out
+    x = arguments[0].x
     total = splat(0.0)
     for i in range(0, x.width, LANES):
         for plane in range(x.groups):
@@ -65,8 +71,12 @@ def _run_chains(typing: Any, memory: Any) -> Any:
     return types.void(memory), emit
 
 
-def _multiply(args: Pointer, task: int, scratch: Pointer) -> None:
-    _run_chains(at(args[0][0], task))
+class _MultiplyArgs(NamedTuple):
+    sums: ArrayArg
+
+
+def _multiply(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    _run_chains(at(arguments[0].sums, task))
 
 
 class Limits(NamedTuple):
@@ -98,8 +108,9 @@ def measure_limits() -> Limits:
     for name in dict.fromkeys((*PRODUCTS, _SCREENING)):
         sums = torch.zeros(threads, _CHAINS * LANES).view(getattr(torch, name))
         operations = 2 * sums.numel() * _STEPS
-        flops[name] = _rates(operations, partial(launcher.launch, _multiply, threads, sums))
-    return Limits(_rates(memory.nbytes, lambda: launcher.launch(_read, threads, torch.zeros(threads), memory)), flops)
+        flops[name] = _rates(operations, partial(launcher.launch, _multiply, threads, _MultiplyArgs(sums)))
+    read = partial(launcher.launch, _read, threads, _ReadArgs(out=torch.zeros(threads), x=memory))
+    return Limits(_rates(memory.nbytes, read), flops)
 
 
 def show_limits(limits: Limits) -> None:

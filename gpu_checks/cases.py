@@ -8,22 +8,39 @@ from torch import Tensor
 
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
-from kvbaton.kernels.ops import DeviceOps, NormParams, Rotation, Routing, Rows, SamplingInputs, Scaled
+from kvbaton.kernels.ops import (
+    Matrix,
+    NormParams,
+    Ops,
+    Quantization,
+    QuantizedWeight,
+    Rotation,
+    Routing,
+    Rows,
+    SamplingInputs,
+    Scaled,
+)
 from kvbaton.kernels.quantization import quantize_fp8
 from kvbaton.rounding import cdiv
 
 _PAGE = 64
 _EXPERTS = 32  # as many as one of eight ranks holds
-_TOLERANCES = {"float32": 2**-14, "bfloat16": 0.01, "fp8": 0.05}  # products keep 16, 8 and 4 bits; the reference, 24
+_TOLERANCES = {"float32": 2**-14, "bfloat16": 0.01, "fp8": 0.05}  # matmuls keep 16, 8 and 4 bits; the reference, 24
 
 
 class Weight(NamedTuple):
     values: Tensor
-    scales: Tensor | None
+    scales: Tensor | None  # for FP8
+
+    def packed_by(self, ops: Ops) -> Matrix:
+        values = self.values.to(ops.device)
+        if self.scales is None:
+            return ops.pack(values)
+        return ops.pack(QuantizedWeight(Quantization.FP8, values, self.scales.to(ops.device)))
 
 
 class Case(NamedTuple):
-    """`run(ops, *batch, *shared)`, where each of `batch` has a line for each row, and each Weight comes packed."""
+    """`run(ops, *batch, *shared)`, where each of `batch` has an entry for each row, and each Weight comes packed."""
 
     name: str
     run: Callable[..., Tensor]
@@ -40,7 +57,7 @@ def _weight(kind: str, *shape: int) -> Weight:
     return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
 
 
-def _products(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tuple[str, ...]) -> Iterator[Case]:
+def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tuple[str, ...]) -> Iterator[Case]:
     def linear(name: str, kind: str, count: int, *shape: int) -> Case:
         x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
         work = (weight.values.nbytes + x.nbytes * (1 + shape[-2] / shape[-1]), 2 * count * weight.values.numel())
@@ -61,7 +78,7 @@ def _products(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tu
             yield linear("output projection", kind, count, width, heads * c.v_head_dim)
         pair = _weight(kind, 2 * inner // ranks, width), _weight(kind, width, inner // ranks)
         work = (sum(weight.values.nbytes for weight in pair), 6 * rows * inner // ranks * width)
-        tolerance = 2 * _TOLERANCES[kind]  # of two products
+        tolerance = 2 * _TOLERANCES[kind]  # of two matmuls
         yield Case(f"shared expert, {kind}", mlp, (torch.randn(rows, width),), pair, tolerance, *work, kind)
         held = min(_EXPERTS, c.n_routed_experts)
         pair = _weight(kind, held, 2 * inner, width), _weight(kind, held, width, inner)
@@ -95,12 +112,12 @@ def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str,
 
     def select(ops: Any, query: Tensor, shares: Tensor, at: Tensor, tables: Tensor, keys: Any) -> Tensor:
         selected = ops.select(query, shares, keys, placed(at, tables), 0, k)
-        return selected if isinstance(ops, DeviceOps) else slots(selected, tables)
+        return slots(selected, tables) if ops.pool_is_on_host else selected
 
     def attend(
         ops: Any, q: Tensor, picked: Tensor, as_slots: Tensor, at: Tensor, tables: Tensor, *cache: Any
     ) -> Tensor:
-        selected = as_slots if isinstance(ops, DeviceOps) else picked
+        selected = picked if ops.pool_is_on_host else as_slots
         return ops.attend(q.split([latent, rope], 2), cache, placed(at, tables), 0, selected, 0.1)
 
     if not prefill:
@@ -182,5 +199,5 @@ def cases(c: DeepseekV32Config, ranks: int, sizes: Sizes, has_fp8: bool) -> Iter
             for rows in 1, sizes.rows:
                 yield from _paged(c, ranks, rows, context, kind, prefill=False)
         yield from _paged(c, ranks, sizes.chunk, sizes.contexts[0], kind, prefill=True)
-    yield from _products(c, ranks, sizes.rows, sizes.chunk, kinds)
+    yield from _matmuls(c, ranks, sizes.rows, sizes.chunk, kinds)
     yield from _rowwise(c, sizes.rows, has_fp8)

@@ -33,7 +33,7 @@ _KNOWN_MISSES_ON_SM_100 = (  # with which Triton, of which limit, in which kerne
     ("3.6", "spilled", "linear(fp8e4nv, 128, True, 128, 128, 128", 408),
     ("3.6", "index_cycles", "index_scores(bf16", 4.2),
 )
-_PRODUCTS, _ATTENTION = ("linear", "expert_linear"), ("attend", "attend_window")
+_MATMULS, _ATTENTION = ("linear", "expert_linear"), ("attend", "attend_window")
 
 
 class Model(NamedTuple):
@@ -119,10 +119,10 @@ def _variants(rank: Rank, batches: list[tuple[int, int, int]]) -> dict[Any, Laun
 def _loop_bytes(launch: Launch) -> int:
     """Of weights, rows or keys, in one turn of the main loop."""
     arguments, plan = launch.arguments, launch.arguments.get("plan")
-    if launch.name in _PRODUCTS:
+    if launch.name in _MATMULS:
         weight, x = arguments["weights"].elements.data, arguments["x"].elements.data
-        line_bytes = weight.shape[2] * weight.itemsize // arguments["steps"]
-        return plan.OUTPUTS.value * line_bytes + plan.ROWS.value * plan.DEPTH.value * x.itemsize
+        output_bytes = weight.shape[2] * weight.itemsize // arguments["steps"]
+        return plan.OUTPUTS.value * output_bytes + plan.ROWS.value * plan.DEPTH.value * x.itemsize
     return arguments["TILE"] * 4 if launch.name == "top_k" else plan.KEYS.value * _key_bytes(launch)
 
 
@@ -146,11 +146,11 @@ def _describe(launch: Launch) -> str:
 def _code_figures(launch: Launch, code: MachineCode) -> Iterator[tuple[str, float]]:
     yield from (("shared", cdiv(code.shared_bytes, 1024)), ("tensor_memory", code.tensor_memory_columns))
     yield "spilled", code.spilled_bytes
-    if launch.name in (*_PRODUCTS, *_ATTENTION, "index_scores"):
+    if launch.name in (*_MATMULS, *_ATTENTION, "index_scores"):
         yield "off_tensor_cores", (not code.tensor_cores) + code.unswizzled_operands + code.serialized
-    if launch.name in (*_PRODUCTS, *_ATTENTION, "index_scores", "top_k"):
+    if launch.name in (*_MATMULS, *_ATTENTION, "index_scores", "top_k"):
         yield "narrow", code.wide_bytes < _loop_bytes(launch)
-    if launch.name in _PRODUCTS:
+    if launch.name in _MATMULS:
         yield "blocking", code.blocking_loads
 
 
@@ -192,7 +192,7 @@ def _layer_figures(rank: Rank) -> Iterator[Figure]:
         yield Figure("sum_ops", trace(partial(rank.group.tree_sum, rank.ops, [part], part))[1], f"{rows} rows")
     batch = rank.batch(1, 4096, _CONTEXT)
     for launch in trace(partial(rank.run_layer, last, rank.layer_input(batch), batch))[0]:
-        if launch.name in _PRODUCTS:
+        if launch.name in _MATMULS:
             plan = launch.arguments["plan"]
             yield Figure("prefill_tile", min(plan.ROWS.value, plan.OUTPUTS.value), _describe(launch))
 

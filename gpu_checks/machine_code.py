@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvbaton.kernels.triton.common import triton
 
-_PRODUCT = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQ]MMA)\b")
+_MATMUL = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQ]MMA)\b")
 _SCHEDULERS = 4  # of an SM. Each issues one warp's instruction a cycle
 
 
@@ -19,7 +19,7 @@ class MachineCode(NamedTuple):
     tensor_cores: bool
     unswizzled_operands: int
     serialized: bool  # ptxas waits after each wgmma
-    # Of the main loop: the one with the products. Without one, of the whole kernel.
+    # Of the main loop: the one with the matmuls. Without one, of the whole kernel.
     blocking_loads: int
     wide_bytes: int  # that the program loads 16 at a time
     issue_cycles: float
@@ -46,14 +46,14 @@ def _reached(start: int, edges: list[list[int]]) -> set[int]:
 
 
 def _main_loop(lines: list[str]) -> list[str]:
-    """The lines that a product leads to, and that lead back to it. They need not be adjacent."""
+    """The lines that a matmul leads to, and that lead back to it. They need not be adjacent."""
     forward, backward = _successors(lines), [list[int]() for _ in lines]
     for number, targets in enumerate(forward):
         for target in targets:
             backward[target].append(number)
     loops = [set[int]()]
     for number, line in enumerate(lines):
-        if _PRODUCT.search(line) and not any(number in loop for loop in loops):
+        if _MATMUL.search(line) and not any(number in loop for loop in loops):
             loops.append(_reached(number, forward) & _reached(number, backward))
     return [lines[number] for number in sorted(max(loops, key=len))] or lines
 
@@ -82,7 +82,7 @@ def read_machine_code(compiled: Any) -> MachineCode:
         spilled_bytes=int(figures["STACK"]),
         shared_bytes=compiled.metadata.shared,
         tensor_memory_columns=getattr(compiled.metadata, "tmem_size", None) or 0,
-        tensor_cores=bool(_PRODUCT.search(body)),
+        tensor_cores=bool(_MATMUL.search(body)),
         unswizzled_operands=_unswizzled_operands(compiled.asm["ttgir"]),
         serialized=body.count("WARPGROUP.DEPBAR") >= body.count("GMMA") > 1,
         blocking_loads=len(re.findall(r"\bLDG\b", body)),

@@ -19,7 +19,7 @@ _OTHER_BATCHES = (1, 3) if INTERPRETED else (1, 2, 16, 17, 33, 65, 300)  # so th
 
 def _placed(value: Any, ops: Ops) -> Any:
     if isinstance(value, Weight):
-        return ops.pack(_placed(value.values, ops), None, _placed(value.scales, ops))
+        return value.packed_by(ops)
     if isinstance(value, Scaled):
         return Scaled(*(_placed(part, ops) for part in value))
     return value.to(ops.device) if isinstance(value, Tensor) else value

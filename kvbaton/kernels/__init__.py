@@ -1,4 +1,4 @@
-"""One small set of ops (`ops.Ops`), implemented once per backend."""
+"""The kernels are one small set of ops (`ops.Ops`), which each backend implements once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "float32") -> Ops:
-    """`dtype` is the type that it multiplies in. The reference always uses float64."""
+    """Returns the backend of that name. It multiplies in `dtype`, but the reference always uses
+    float64.
+    """
     if name == "cpu":
         from kvbaton.kernels.cpu.backend import CpuOps
 

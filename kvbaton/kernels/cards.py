@@ -1,4 +1,4 @@
-"""The GPUs that the Triton kernels are built for. Imports no torch."""
+"""Lists the GPUs that the Triton kernels are built for. This module imports no torch."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from kvbaton.refusals import InputError
 class Card(NamedTuple):
     capability: int  # 90 is sm_90
     names: str
-    shared_bytes: int  # the most that one block may have
+    shared_bytes: int  # the most shared memory that one thread block may have
     has_fp8: bool = True
 
     @property

@@ -1,10 +1,13 @@
-"""The op set. The model is written against this protocol alone, and `reference.py` defines each result.
+"""Models are written against the `Ops` protocol alone, and `reference.py` defines each op's result.
 
-Every backend keeps one contract: the bits of an output row depend on that row's inputs, and never on the other
-rows, their number or the thread count. Activations are float32, and may be views whose last dimension is
-contiguous. A *field* is a `[pages, slots, width]` view of the pool, addressed by `page * slots + offset`.
+Every backend keeps one contract: the bits of an output row depend on that row's inputs, and never
+on the other rows, their number or the thread count. Activations are float32, and may be views whose
+last dimension is contiguous.
 
-Imports no torch, so that a model family can be read by a process that will never load one.
+A *field* is a `[pages, slots, width]` view of the page pool. A token's cache slot in a field is
+`page * slots + offset`.
+
+This module imports no torch, so that a process that will never load a model can read its family.
 """
 
 from __future__ import annotations
@@ -19,22 +22,24 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Matrix = Any  # whatever the backend's `pack` returns
-FP8_BLOCK = 128  # adjacent FP8 values that share a scale, in pages and checkpoints; a row's last block may be shorter
-FP4_BLOCK = 32  # the same for MXFP4 weights, whose rows are whole blocks
+# So many adjacent values share a scale, in pages and in checkpoints.
+FP8_BLOCK = 128  # a row's last block may be shorter
+FP4_BLOCK = 32  # the rows of an MXFP4 weight are whole blocks
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
-# The keys that `Ops.select` chose, as int32 `[rows, k]`. A backend whose pool is on the host lists their positions,
-# and any other their slots. So a selection means something only to the attention ops of the backend that made it.
+# A selection lists the keys that `Ops.select` chose, as int32 `[rows, k]`. A backend whose pool is
+# on the host lists their positions, and any other backend lists their cache slots. So a selection
+# means something only to the attention ops of the backend that made it.
 Selection = NewType("Selection", "Tensor")
 
 
 class Quantization(Enum):
-    """The quantized forms in which `Ops.pack` takes a weight."""
+    """Names the quantized forms in which `Ops.pack` takes a weight."""
 
     INT8 = auto()  # int8 values, and a float32 scale for each output
     FP8 = auto()  # e4m3 values, and a float32 scale for each FP8_BLOCK inputs of each output
-    MXFP4 = auto()  # uint8 values with two inputs in each, and an E8M0 byte for each FP4_BLOCK inputs of each output
+    MXFP4 = auto()  # two inputs in each uint8, and an E8M0 scale for each FP4_BLOCK inputs of each output
 
 
 class QuantizedWeight(NamedTuple):
@@ -44,7 +49,7 @@ class QuantizedWeight(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """An FP8 field. What it holds is each value times its block's scale."""
+    """An FP8 field stands for each of its values times the scale of the value's block."""
 
     values: Tensor
     scales: Tensor  # float32 [pages, slots, blocks]
@@ -56,17 +61,17 @@ Cache: TypeAlias = "Tensor | Scaled"
 class NormParams(NamedTuple):
     weight: Tensor
     eps: float
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # makes it a layer norm, and not an RMS norm
 
 
 class Rotation(NamedTuple):
     positions: Tensor
-    table: Tensor
-    interleaved: bool
+    table: Tensor  # [positions, width]: the cosines, then the sines
+    interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
 
 
 class CacheWrite(NamedTuple):
-    """The arguments of `Ops.store`."""
+    """Holds the arguments of one call of `Ops.store`."""
 
     cache: Cache
     slots: Tensor
@@ -76,11 +81,11 @@ class CacheWrite(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Where the rows of a ragged batch stand. A sequence's rows are adjacent and in position order."""
+    """Says where each row of a ragged batch stands. A sequence's rows are adjacent and in order."""
 
     positions: Tensor  # int32 [rows]
-    sequences: Tensor  # int32 [rows]: which line of `tables`
-    tables: Tensor  # int32 [sequences, pages]
+    sequences: Tensor  # int32 [rows]: the sequence's row of `tables`
+    tables: Tensor  # int32 [sequences, pages]: the page tables
     context: int  # every position is below this
 
     def only(self, part: slice) -> Rows:
@@ -88,9 +93,12 @@ class Rows(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The latest `size` keys of each row. Keys are (latent, RoPE) pairs of fields, all of the same types."""
+    """Each row sees its latest `size` keys. Keys are (latent, RoPE) pairs of fields, of the same
+    types.
+    """
 
-    ring: tuple[Cache, Tensor]  # earlier steps' keys. Position p is in slot `p % page_size % slots` of its page
+    # The keys of earlier steps. Position p is in slot `p % page_size % slots` of its page.
+    ring: tuple[Cache, Tensor]
     fresh: tuple[Cache, Tensor]  # this step's keys, with a page of one slot for each row
     starts: Tensor  # int32 [rows]: the position of the sequence's first row in this step
     size: int
@@ -99,89 +107,108 @@ class Window(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """Keys that each stand for a group of tokens. They are numbered, and paged, as positions are."""
+    """An entry is a key that stands for a group of tokens. Entries are numbered and paged as
+    positions are.
+    """
 
     cache: tuple[Cache, Tensor]
-    last: Tensor  # int32 [rows]: the last one that the row may see, or -1
-    selected: Tensor | None  # from `select`. None: all of them
+    last: Tensor  # int32 [rows]: the last entry that the row may see, or -1
+    selected: Tensor | None  # a `Selection`, or None to see every entry
 
 
 class Snapshots(NamedTuple):
-    """A compressor's state after some token: for each unfinished entry, its highest score, total and weighted sum."""
+    """A snapshot is a compressor's state after some token.
+
+    For each unfinished entry, it has the highest score, the total weight and the weighted sum.
+    """
 
     field: Tensor  # float32 [pages, slots, overlap * 3 * width]
     previous_slots: Tensor  # int32 [rows]: the state before the sequence's first row in this step
     slots: Tensor  # int32 [rows]: where the state after the row goes, if anywhere
-    overlap: int  # how many groups an entry pools, which is how many are unfinished
+    overlap: int  # how many token groups an entry pools, and so how many entries are unfinished
 
 
 class Routing(NamedTuple):
     experts_per_token: int
-    groups: int
+    groups: int  # of experts
     groups_per_token: int
     normalize: bool
     scale: float
     scoring: str = "sigmoid"  # one of SCORINGS: how a row's logits become its experts' scores
-    experts_per_group_score: int = 2  # a group is ranked by the sum of this many of its best experts
+    experts_per_group_score: int = 2  # a group's score is the sum of so many of its best experts'
 
 
 class ExpertTable(NamedTuple):
-    """Experts that follow from the token alone."""
+    """Lists the experts of a layer in which they follow from the token alone."""
 
     tokens: Tensor  # int32 [rows]
-    experts: Tensor  # int32 [vocabulary, experts_per_token], each line in ascending order
+    experts: Tensor  # int32 [vocabulary, experts_per_token], each row in ascending order
 
 
 class SamplingInputs(NamedTuple):
-    """How to sample each row."""
+    """Says how to sample each row."""
 
     filters: Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
     counters: Tensor  # int64 [rows, 2]: seed, position of the token being drawn
 
 
 class Ops(Protocol):
-    numerics: str  # changes whenever the bits of a result do; part of every page's name
+    numerics: str  # changes whenever the bits of a result do, and is part of every page's key
     device: torch.device  # where every tensor that an op takes must be, except those for `pack`
-    # Results stay on the device, and reading one makes the host wait. So the host should plan ahead without them.
+    # Results stay on the device, and reading one makes the host wait.
     defers_results: bool
-    # True: `capture` records torch's collectives, but not a `call`. False: it records a `call`, but no collective.
+    # If true, a captured graph can contain torch's collectives, but no `call`. If false, it can
+    # contain a `call`, but no collective.
     records_collectives: bool
-    pool_is_on_host: bool  # the host reads and writes pages in place. If not, the backend is a `DeviceOps`
+    # The host reads and writes pages in place. If not, the backend is a `DeviceOps`.
+    pool_is_on_host: bool
 
     def recorded_rows(self, rows: int) -> int:
-        """The size, at least `rows`, at which such a batch is worth capturing; 0 if it is not."""
+        """Returns the size to pad such a batch to for graph capture, or 0 if capture does not pay."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A fast way to call `function` again. It may only call ops and take views, on tensors that stay put."""
+        """Returns a fast way to call `function` again, such as a CUDA graph.
+
+        The function may only call ops and take views, on tensors whose addresses stay the same.
+        """
 
     def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
-        """For work that is no op, and writes its results into those tensors. A `DeviceOps` cannot capture it."""
+        """Runs a function that is no op, and that writes its results into those tensors.
+
+        A backend that `records_collectives` cannot capture such a call.
+        """
 
     def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
-        """float32, unless `dtype` is given."""
+        """Allocates a tensor, which is float32 unless `dtype` is given."""
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Matrix:
-        """Prepare `[outputs, inputs]`, or a stack of them (heads, experts).
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Matrix:
+        """Lays out a weight as this backend's matmuls read it.
 
-        int8 weights have a `scale` for each output, and FP8 weights one for each block of each output's inputs.
-        uint8 weights are MXFP4, two inputs a byte, and their `scale` is an E8M0 byte for each block.
+        The weight is `[outputs, inputs]`, or a stack of such matrices, one for each head or expert.
+        A plain tensor is float32 or bfloat16.
         """
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """`[rows, inputs]` times a matrix, or `[rows, heads, inputs]` times a stack, head by head."""
+        """Multiplies `[rows, inputs]` by a matrix, or `[rows, heads, inputs]` by a stack, head by
+        head.
+        """
 
     def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
-        """`down` of `silu(min(gate, limit)) * clamp(up, -limit, limit)`, where `gate_up` gives `[gate, up]`."""
+        """Applies `down` to `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+
+        `gate_up` gives `[gate, up]`, side by side.
+        """
 
     def join_heads(self, x: Tensor, by_head: Matrix, joint: Matrix, residual: Tensor | None) -> Tensor:
-        """`linear` with a stack, and then with one matrix on all the heads' results."""
+        """Applies the stack `by_head`, and then the matrix `joint` to all the heads' results."""
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's experts in ascending order, and their weights, which come from their scores without the bias.
+        """Returns each row's experts in ascending order, and their weights.
 
-        They are the table's, or else the best by score plus bias. Ties go to the lower expert.
+        The experts are the table's, or else the best by score plus bias. Ties go to the lower
+        expert. The weights come from the scores without the bias.
         """
 
     def experts(
@@ -195,32 +222,47 @@ class Ops(Protocol):
         limit: float = math.inf,
         first: int = 0,
     ) -> Tensor:
-        """Add each row's chosen `mlp`s to the residual, in order. The stack has only those from `first` on."""
+        """Adds the weighted `mlp`s of each row's chosen experts to the residual, in order.
+
+        The stacks begin at expert `first`. A chosen expert that they lack is skipped.
+        """
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        """The sum that `experts` ends with. `places` says which row of `outputs` each choice has; -1 is none."""
+        """Computes the weighted sum that `experts` ends with.
+
+        `places` says which row of `outputs` each choice has, or is -1 for a choice that has none.
+        """
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """RMS norm of the last of two or three dimensions; with a bias, layer norm."""
+        """Takes the RMS norm of the last of two or three dimensions, or with a bias the layer norm."""
 
     def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
-        """`norm` of rows that go on to that matrix and must not be changed, and those stores of the same tokens."""
+        """Norms rows that go on to `matrix`, and also does `stores`, which are of the same tokens.
+
+        A GPU fuses all that with rounding the rows for the matmul, so the result must not be
+        changed in place.
+        """
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
-        """Rotate `[rows, heads, width]` in place. `table[position]` is the cosines, then the sines."""
+        """Rotates `[rows, heads, width]` in place. `table[position]` has the cosines, then the
+        sines.
+        """
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
-        """One row per slot. A negative slot leaves that row of `out` alone."""
+        """Reads a row from each cache slot. A negative slot leaves that row of `out` alone."""
 
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
-        """Store rows, rounded to the field's type. A negative slot is skipped."""
+        """Stores rows, rounded to the field's type. A negative slot is skipped."""
 
     def store(
         self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
     ) -> None:
-        """`norm`, then `rope` on as many leading columns as the table has, then `write`. May overwrite `x`."""
+        """Does `norm`, then `rope` on as many leading columns as the table has, then `write`.
+
+        The op may overwrite `x`.
+        """
 
     def select(
         self,
@@ -232,11 +274,14 @@ class Ops(Protocol):
         k: int,
         rotation: Rotation | None = None,
     ) -> Selection:
-        """The `k` positions in `first..position` with the highest `sum(weights * relu(query . key))` over heads.
+        """Picks each row's `k` best keys among the positions from `first` to the row's own.
 
-        They come in ascending order, and ties go to the earlier position. A row that sees fewer than `k` keys
-        gets them all, and the rest of its line is unspecified. A `DeviceOps` gives their slots in place of them.
-        A `rotation` is at the rows' positions, is first applied to the query's leading columns, and may overwrite them.
+        A key's score is `sum(weights * relu(query . key))` over the heads. The keys come in order
+        of position, and ties go to the earlier one. A row that sees fewer than `k` keys gets them
+        all, and the rest of its result is unspecified.
+
+        A `rotation` must be at the rows' positions. It is first applied to the query's leading
+        columns, and may overwrite them.
         """
 
     def attend(
@@ -249,63 +294,81 @@ class Ops(Protocol):
         scale: float,
         rotation: Rotation | None = None,
     ) -> Tensor:
-        """Absorbed MLA over the selected positions, or over all of `first..position`: `[rows, heads, latent]`.
+        """Computes absorbed MLA, and returns `[rows, heads, latent]`.
 
-        `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0. `rotation` is for the other,
-        as in `select`.
+        A row sees the keys of its `Selection`, or without one all from `first` to its own position.
+        `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0. `rotation`
+        is applied to the RoPE query, as in `select`.
         """
 
     def attend_window(
         self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
-        """One softmax over the window, the entries and each head's sink, which is an unscaled score with no value.
+        """Attends with one softmax over the window, the entries and each head's sink.
 
-        A key is its latent and then its RoPE part, and is also the value. `query` and the result are
-        `[rows, heads, width]`. Where a key is read from changes no bit.
+        A sink is an unscaled score with no value. A key is its latent and then its RoPE part, and
+        is also the value. `query` and the result are `[rows, heads, width]`. Where a key is read
+        from changes no bit.
         """
 
     def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
-        """The entry that each row finishes, `[rows, width]`, or zeros if it is not the last of its group.
+        """Returns the entry that each row finishes, as `[rows, width]`.
 
-        A row of `x` is `[values, scores]`, each `overlap * width` wide, and `bias[position % ratio]` is added to the
-        scores. An entry is, for each channel, the softmax-weighted mean of the values of `overlap` groups: the first
-        `width` columns of the earliest group's tokens, and so on to the last columns of its own. Tokens are folded in
-        one by one, with a float32 state, so going on from a snapshot changes no bit.
+        Tokens form groups of `ratio`, and a row that is not the last of its group gets zeros. A row
+        of `x` is `[values, scores]`, each `overlap * width` wide, and `bias[position % ratio]` is
+        added to the scores.
+
+        For each channel, an entry is the softmax-weighted mean of the values of `overlap` groups.
+        It takes the first `width` columns of the earliest group's tokens, and so on to the last
+        columns of its own group's. Tokens are folded in one by one, with a float32 state, so going
+        on from a snapshot changes no bit.
         """
 
     def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
-        """`[rows, n, width]` to `[rows, width]`: the sum of the streams, each times `sigmoid(logit) + eps`."""
+        """Adds up the n streams of `[rows, n, width]`, each times `sigmoid(logit) + eps`."""
 
     def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
-        """New streams: `2 sigmoid(logits[j]) * update + sum(M[i, j] * streams[i])`, where n is a power of two.
+        """Returns n new streams, where n is a power of two.
 
-        M is the other `n * n` logits: a softmax of each row plus `eps`, then `iterations` divisions by its column
-        sums, with one by its row sums between each two (Sinkhorn). Every sum has `eps` added.
+        Stream j becomes `2 sigmoid(logits[j]) * update + sum(M[i, j] * streams[i])`. M comes from
+        the other `n * n` logits by Sinkhorn's method: a softmax of each row plus `eps`, then
+        `iterations` divisions by the column sums, with a division by the row sums between each two.
+        Every sum has `eps` added.
         """
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
-        """`argmax(logits / T + gumbel(seed, position, token))` after top-k, top-p and min-p, which keep ties.
+        """Returns `argmax(logits / T + gumbel(seed, position, token))` for each row.
 
-        A row with NaN or infinity still gets one of its tokens, since a draft is fed back before the host sees it.
+        Top-k, top-p and min-p come first, and keep ties. A row with NaN or infinity still gets one
+        of its tokens, since a draft is fed back before the host sees it.
         """
 
     def lowest_kept(self, logits: Tensor, filters: Tensor) -> Tensor:
-        """For each row whose temperature is above 0, a number that just those logits reach which `sample` keeps."""
+        """Returns a threshold for each row: `sample` keeps just the logits at or above it.
+
+        The threshold means nothing for a row whose temperature is 0.
+        """
 
     def finite_rows(self, logits: Tensor) -> Tensor:
-        """An int32 for each row: 1 if it is free of NaN and infinities, or else 0."""
+        """Returns an int32 for each row: 1 if it is free of NaN and infinities, or else 0."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 
 
 @runtime_checkable
 class DeviceOps(Ops, Protocol):
-    """A backend whose pool the host does not read in place. A result has the type of its residual."""
+    """The host cannot read such a backend's pool in place. An op's result has the type of its
+    residual.
+    """
 
-    zero: Tensor  # a scalar in `--dtype`. As a residual it adds nothing, and only gives the result that type
+    # A scalar in `--dtype`. As a residual it adds nothing, and only gives the result that type.
+    zero: Tensor
 
     def add_parts(self, parts: Tensor, residual: Tensor | None) -> Tensor:
-        """`[parts, size]`, added as a binary tree of neighbours, and then the residual. Each sum has their type."""
+        """Adds up `[parts, size]` as a binary tree of neighbours, and then adds the residual.
+
+        Each sum is rounded to the type of the parts.
+        """
 
     def checksums(self, pool: Tensor, pages: Tensor) -> Tensor:
-        """An int64 for each of these rows of `[pages, page_bytes]`."""
+        """Returns an int64 checksum for each of those pages of a `[pages, page_bytes]` pool."""

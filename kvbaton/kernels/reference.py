@@ -1,6 +1,7 @@
-"""The definition of every op, in plain torch.
+"""Defines every op, in plain torch.
 
-torch picks its summation order by shape, so each op takes one row at a time, in float64. That is slow, and exact.
+torch picks its summation order by shape, so each op takes one row at a time, in float64. That is
+slow, and exact.
 """
 
 import math
@@ -16,6 +17,7 @@ from kvbaton.kernels.ops import (
     Entries,
     ExpertTable,
     NormParams,
+    Quantization,
     QuantizedWeight,
     Rotation,
     Routing,
@@ -26,26 +28,33 @@ from kvbaton.kernels.ops import (
     Snapshots,
     Window,
 )
-from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8, quantize_fp8
+from kvbaton.kernels.quantization import dequantize_fp4, dequantize_fp8, quantize_fp8
 from kvbaton.kernels.unfused import UnfusedOps
 
 
 class Dense(NamedTuple):
-    weight: Tensor  # [stack, outputs, inputs], as stored
-    scale: Tensor | None
+    """The reference keeps a weight as it was given, and widens it for each use."""
+
+    values: Tensor  # [stack, outputs, inputs]
     bias: Tensor  # float64 [outputs]
+    quantization: Quantization | None = None
+    scales: Tensor | None = None
 
     def widened(self, member: int | slice) -> Tensor:
-        weight = self.weight[member]
-        if self.scale is None:
-            return weight.double()
-        scale = self.scale[member]
-        if weight.dtype == FP4_PAIR:
-            return dequantize_fp4(weight, scale).double()
-        return dequantize_fp8(weight, scale).double() if weight.dtype == FP8 else weight.double() * scale[..., None]
+        """Returns those matrices of the stack in float64."""
+        values = self.values[member]
+        if self.scales is None:
+            return values.double()
+        scales = self.scales[member]
+        if self.quantization is Quantization.MXFP4:
+            return dequantize_fp4(values, scales).double()
+        if self.quantization is Quantization.FP8:
+            return dequantize_fp8(values, scales).double()
+        return values.double() * scales[..., None]
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
+    """Applies SplitMix64's hash."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -53,13 +62,17 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def gumbel(seed: int, position: int, tokens: int) -> Tensor:
-    """Counter-based noise: SplitMix64 over (seed, position, token), of which the top 32 bits are the uniform."""
+    """Returns each token's noise. The top 32 bits of a hash of (seed, position, token) are its
+    uniform.
+    """
     stream = _mix(_mix(np.array([seed], np.int64).view(np.uint64)) + np.uint64(position))
-    uniform = ((_mix(stream + np.arange(tokens, dtype=np.uint64)) >> np.uint64(32)) + 0.5) / 2**32
+    bits = _mix(stream + np.arange(tokens, dtype=np.uint64)) >> np.uint64(32)
+    uniform = (bits + 0.5) / 2**32
     return torch.from_numpy(-np.log(-np.log(uniform)))
 
 
 def _best(scores: Tensor, k: int) -> Tensor:
+    """Returns the indices of the `k` highest scores, in ascending order. Ties go to the lower index."""
     return scores.sort(descending=True, stable=True).indices[:k].sort().values
 
 
@@ -79,9 +92,12 @@ def _best_experts(scores: Tensor, routing: Routing) -> Tensor:
 
 
 def checksums(pool: Tensor, pages: Tensor) -> Tensor:
-    """For pools that the host cannot read: the wrapping sum of a page's 64-bit words, each mixed with its place."""
+    """Defines `DeviceOps.checksums`: the wrapping sum of a page's 64-bit words, each mixed with its
+    place.
+    """
     words = pool[pages].numpy().view(np.uint64)
-    return torch.from_numpy(_mix(words ^ _mix(np.arange(words.shape[1], dtype=np.uint64))).sum(1).view(np.int64))
+    places = np.arange(words.shape[1], dtype=np.uint64)
+    return torch.from_numpy(_mix(words ^ _mix(places)).sum(1).view(np.int64))
 
 
 def _widened(field: Cache, pages: Tensor, slots: Tensor) -> Tensor:
@@ -91,14 +107,17 @@ def _widened(field: Cache, pages: Tensor, slots: Tensor) -> Tensor:
 
 
 def _gather(field: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
-    table, page_size = rows.tables[rows.sequences[row]], (field.values if isinstance(field, Scaled) else field).shape[1]
+    table = rows.tables[rows.sequences[row]]
+    page_size = (field.values if isinstance(field, Scaled) else field).shape[1]
     return _widened(field, table[positions // page_size], positions % page_size)
 
 
 def _window_keys(window: Window, rows: Rows, row: int) -> Tensor:
-    position, start = int(rows.positions[row]), int(window.starts[row])
+    position = int(rows.positions[row])
+    start = int(window.starts[row])
     visible = torch.arange(max(window.first, position + 1 - window.size), position + 1)
-    old, new = visible[visible < start], visible[visible >= start]
+    old = visible[visible < start]
+    new = visible[visible >= start]
     pages = rows.tables[rows.sequences[row], old // window.page_size]
     slots = old % window.page_size % window.ring[1].shape[1]
     from_ring = torch.cat([_widened(field, pages, slots) for field in window.ring], 1)
@@ -107,11 +126,30 @@ def _window_keys(window: Window, rows: Rows, row: int) -> Tensor:
 
 
 def _fold(state: np.ndarray, values: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """One more token, into a running softmax."""
+    """Folds one more token into a running softmax."""
     top, total, weighted = state.astype(np.float64)
     higher = np.maximum(top, scores)
-    decay, share = np.exp(top - higher), np.exp(scores - higher)
-    return np.stack([higher, total * decay + share, weighted * decay + values * share]).astype(np.float32)
+    decay = np.exp(top - higher)
+    share = np.exp(scores - higher)
+    total = total * decay + share
+    weighted = weighted * decay + values * share
+    return np.stack([higher, total, weighted]).astype(np.float32)
+
+
+def _sample(logits: Tensor, filters: list[float], counters: list[int]) -> Tensor:
+    temperature, top_k, top_p, min_p = filters
+    seed, position = counters
+    if not (temperature > 0 and logits.max().isfinite()):
+        return logits.argmax()
+    ranked = logits.sort(descending=True).values
+    k = min(int(top_k) or len(logits), len(logits))
+    ranked = ranked[ranked >= ranked[k - 1]]
+    weights = torch.from_numpy(np.exp(((ranked - ranked[0]) / temperature).numpy()))
+    weight_before = weights.cumsum(0) - weights
+    within_top_p = (weight_before < top_p * weights.sum()) | (top_p >= 1)
+    kept = ranked[within_top_p & (weights >= min_p)]
+    noisy = (logits - ranked[0]) / temperature + gumbel(seed, position, len(logits))
+    return noisy.masked_fill(logits < kept[-1], -torch.inf).argmax()
 
 
 class ReferenceOps(UnfusedOps):
@@ -130,13 +168,15 @@ class ReferenceOps(UnfusedOps):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Dense:
-        if isinstance(weight, QuantizedWeight):
-            weight, scale = weight.values, weight.scales
-        bias = torch.zeros(weight.shape[-2]) if bias is None else bias
-        if weight.ndim == 2:
-            weight, scale = weight[None], None if scale is None else scale[None]
-        return Dense(weight.clone(), scale, bias.double())
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Dense:
+        values = weight.values if isinstance(weight, QuantizedWeight) else weight
+        bias = torch.zeros(values.shape[-2]) if bias is None else bias
+        is_stack = values.ndim > 2
+        dense = Dense((values if is_stack else values[None]).clone(), bias.double())
+        if not isinstance(weight, QuantizedWeight):
+            return dense
+        scales = weight.scales if is_stack else weight.scales[None]
+        return dense._replace(quantization=weight.quantization, scales=scales)
 
     def linear(self, x: Tensor, matrix: Dense, residual: Tensor | None = None) -> Tensor:
         weight = matrix.widened(slice(None))
@@ -146,13 +186,15 @@ class ReferenceOps(UnfusedOps):
 
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         gates, ups = x.double().chunk(2, -1)
-        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
+        gates = gates.clamp(max=limit)
+        ups = ups.clamp(-limit, limit)
         return torch.stack([gate * gate.sigmoid() for gate in gates]).mul(ups).float()
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
     ) -> tuple[Tensor, Tensor]:
-        chosen, weights = [], []
+        chosen = []
+        weights = []
         for index, row in enumerate(logits):
             scores = _expert_scores(row.double(), routing.scoring)
             if table:
@@ -160,7 +202,8 @@ class ReferenceOps(UnfusedOps):
             else:
                 chosen.append(_best_experts(scores if bias is None else scores + bias, routing))
             picked = scores[chosen[-1]]
-            weights.append(picked / (picked.sum() + 1e-20 if routing.normalize else 1) * routing.scale)
+            total = picked.sum() + 1e-20 if routing.normalize else 1
+            weights.append(picked / total * routing.scale)
         return torch.stack(chosen).int(), torch.stack(weights).float()
 
     def experts(
@@ -178,7 +221,7 @@ class ReferenceOps(UnfusedOps):
         out = residual.double()
         for row in range(len(x)):
             for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
-                if not 0 <= expert < len(down.weight):
+                if not 0 <= expert < len(down.values):
                     continue
                 hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None], limit)[0]
                 out[row] += weight * (down.widened(expert) @ hidden.double())
@@ -196,8 +239,8 @@ class ReferenceOps(UnfusedOps):
         out = torch.empty(x.shape) if out is None else out
         for index, row in enumerate(x.double()):
             centred = row if bias is None else row - row.mean(-1, keepdim=True)
-            gain = (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
-            out[index] = centred * gain * weight + (0 if bias is None else bias)
+            inverse_rms = (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+            out[index] = centred * inverse_rms * weight + (0 if bias is None else bias)
         return out
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
@@ -219,11 +262,15 @@ class ReferenceOps(UnfusedOps):
     def store(
         self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
     ) -> None:
-        x = self.norm(x, *norming) if norming else x
-        if rotation:
-            self.rope(x[:, None, : rotation.table.shape[1]], *rotation)
-        for field, part in zip(cache, quantize_fp8(x), strict=True) if isinstance(cache, Scaled) else [(cache, x)]:
-            self.write(field, slots, part.float())
+        if norming:
+            x = self.norm(x, norming.weight, norming.eps, norming.bias)
+        self.rotate_query(x[:, None], rotation)
+        if isinstance(cache, Scaled):
+            values, scales = quantize_fp8(x)
+            self.write(cache.values, slots, values.float())
+            self.write(cache.scales, slots, scales)
+        else:
+            self.write(cache, slots, x.float())
 
     def select(
         self,
@@ -253,14 +300,16 @@ class ReferenceOps(UnfusedOps):
         scale: float,
         rotation: Rotation | None = None,
     ) -> Tensor:
-        self.rotate_query(query[1], rotation)
+        q_latent, q_rope = query
+        self.rotate_query(q_rope, rotation)
         out = []
         for row, position in enumerate(rows.positions.tolist()):
             visible = torch.arange(first, position + 1)
             if selected is not None:
                 visible = selected[row, : len(visible)]
             latent, rope = (_gather(field, rows, row, visible) for field in cache)
-            scores = query[0][row].double() @ latent.T[: query[0].shape[2]] + query[1][row].double() @ rope.T
+            latent_scores = q_latent[row].double() @ latent.T[: q_latent.shape[2]]
+            scores = latent_scores + q_rope[row].double() @ rope.T
             out.append((scores * scale).softmax(-1) @ latent)
         return torch.stack(out).float()
 
@@ -274,14 +323,17 @@ class ReferenceOps(UnfusedOps):
                 visible = torch.arange(int(entries.last[row]) + 1)
                 if entries.selected is not None:
                     visible = entries.selected[row, : len(visible)]
-                keys = torch.cat([keys, torch.cat([_gather(field, rows, row, visible) for field in entries.cache], 1)])
+                parts = [_gather(field, rows, row, visible) for field in entries.cache]
+                keys = torch.cat([keys, torch.cat(parts, 1)])
             scores = torch.cat([query[row].double() @ keys.T * scale, sinks[:, None]], 1)
             out.append(scores.softmax(-1)[:, :-1] @ keys)
         return torch.stack(out).float()
 
     def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
-        ratio, overlap = len(bias), snapshots.overlap
-        out, states = torch.zeros(len(x), bias.shape[1] // overlap), torch.empty(len(x), snapshots.field.shape[2])
+        ratio = len(bias)
+        overlap = snapshots.overlap
+        out = torch.zeros(len(x), bias.shape[1] // overlap)
+        states = torch.empty(len(x), snapshots.field.shape[2])
         before = self.read(snapshots.field, snapshots.previous_slots)
         empty = np.array([-np.inf, 0, 0], np.float32)[:, None].repeat(out.shape[1], 1)
         unfinished: list[np.ndarray] = []  # the earliest entry first
@@ -304,7 +356,8 @@ class ReferenceOps(UnfusedOps):
         return torch.stack([(gates.sigmoid() + eps) @ row for gates, row in pairs]).float()
 
     def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
-        out, count = [], streams.shape[1]
+        out = []
+        count = streams.shape[1]
         for row, added, gates in zip(streams.double(), update.double(), logits.double(), strict=True):
             mix = gates[count:].view(count, count).softmax(1).numpy() + eps
             for iteration in range(iterations):
@@ -315,20 +368,8 @@ class ReferenceOps(UnfusedOps):
         return torch.stack(out).float()
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
-        out = []
-        for row, (temperature, top_k, top_p, min_p), (seed, position) in zip(
-            logits.double(), draws.filters.tolist(), draws.counters.tolist(), strict=True
-        ):
-            if temperature > 0 and row.max().isfinite():
-                ranked = row.sort(descending=True).values
-                ranked = ranked[ranked >= ranked[min(int(top_k) or len(row), len(row)) - 1]]
-                weight = torch.from_numpy(np.exp(((ranked - ranked[0]) / temperature).numpy()))
-                before = weight.cumsum(0) - weight
-                kept = ranked[(weight >= min_p) & ((before < top_p * weight.sum()) | (top_p >= 1))]
-                noisy = (row - ranked[0]) / temperature + gumbel(seed, position, len(row))
-                row = noisy.masked_fill(row < kept[-1], -torch.inf)
-            out.append(row.argmax())
-        return torch.stack(out).int()
+        rows = zip(logits.double(), draws.filters.tolist(), draws.counters.tolist(), strict=True)
+        return torch.stack([_sample(row, filters, counters) for row, filters, counters in rows]).int()
 
     def finite_rows(self, logits: Tensor) -> Tensor:
         return logits.isfinite().all(1).int()

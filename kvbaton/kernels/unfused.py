@@ -1,4 +1,4 @@
-"""The ops that a GPU fuses, as the plain ops that they are made of."""
+"""Builds the ops that a GPU fuses from the plain ops that they consist of."""
 
 import math
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from kvbaton.kernels.ops import CacheWrite, Matrix, NormParams, Ops, Rotation
 
 
 class UnfusedOps(Ops):
-    """For backends on the host, where a launch costs next to nothing."""
+    """The backends on the host derive from this class, since a launch costs them next to nothing."""
 
     defers_results = False
     records_collectives = False
@@ -20,12 +20,12 @@ class UnfusedOps(Ops):
 
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
-        """For rows of `[gate, up]`."""
+        """Applies the activation of `mlp` to rows of `[gate, up]`."""
 
     def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         for store in stores:
-            self.store(*store)
-        return self.norm(x, *norming)
+            self.store(store.cache, store.slots, store.x, store.norming, store.rotation)
+        return self.norm(x, norming.weight, norming.eps, norming.bias)
 
     def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
         return self.linear(self.swiglu(self.linear(x, gate_up), limit), down, residual)
@@ -35,17 +35,21 @@ class UnfusedOps(Ops):
 
     def rotate_query(self, query: Tensor, rotation: Rotation | None) -> None:
         if rotation:
-            self.rope(query[..., : rotation.table.shape[1]], *rotation)
+            rotated = query[..., : rotation.table.shape[1]]
+            self.rope(rotated, rotation.positions, rotation.table, rotation.interleaved)
 
     def lowest_kept(self, logits: Tensor, filters: Tensor) -> Tensor:
-        return torch.tensor([_lowest_kept(row, *line) for row, line in zip(logits, filters.tolist(), strict=True)])
+        rows = zip(logits, filters.tolist(), strict=True)
+        return torch.tensor([_lowest_kept(row, *row_filters) for row, row_filters in rows])
 
 
 def _lowest_kept(logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float) -> float:
     if not top_k and top_p >= 1 and not min_p:
         return -math.inf
     ranked = np.sort(logits.numpy())[::-1].astype(np.float64)
-    ranked = ranked[ranked >= ranked[min(int(top_k) or len(ranked), len(ranked)) - 1]]
+    k = min(int(top_k) or len(ranked), len(ranked))
+    ranked = ranked[ranked >= ranked[k - 1]]
     weights = np.exp((ranked - ranked[0]) / temperature)
-    within_top_p = (weights.cumsum() - weights < top_p * weights.sum()) | (top_p >= 1)
+    weight_before = weights.cumsum() - weights
+    within_top_p = (weight_before < top_p * weights.sum()) | (top_p >= 1)
     return float(ranked[within_top_p & (weights >= min_p)][-1])

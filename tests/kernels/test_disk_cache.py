@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -16,14 +17,22 @@ from kvbaton.kernels.cpu.compiler import Compiler
 from tests.support import ROOT, tiny
 
 
-def add(args, task, scratch):
-    scratch[0] = args[0][0] + task
+class AddArgs(NamedTuple):
+    number: float
+
+
+class OtherArgs(NamedTuple):
+    other_name: float
+
+
+def add(arguments, task, scratch):
+    scratch[0] = arguments[0].number + task
 
 
 def run_add(kind=int):
     """With a new compiler, as a new process would."""
     loader, out = Compiler(), np.zeros(1, np.float32)
-    (address,) = loader.addresses([(add, kind)])
+    (address,) = loader.addresses([(add, AddArgs, (kind,))])
     kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(address)
     args = np.array([kind(40)])
     kernel(args.ctypes.data, 2, out.ctypes.data)
@@ -72,7 +81,7 @@ def test_a_read_only_cache_serves_what_it_has_and_names_itself_for_the_rest(entr
 def test_a_warm_up_leaves_no_kernel_for_a_request_to_load(tmp_path, monkeypatch):
     """So one start makes a cache complete. This model has neither experts nor an MTP layer to load kernels early."""
     engine = tiny.engine(tiny.write_checkpoint(tmp_path, "plain", first_k_dense_replace=2), dtype="bfloat16")
-    engine.runner.warm_up()
+    engine.warm_up()
     monkeypatch.delattr(Compiler, "_load")
     params = SequenceParams(max_tokens=9, temperature=1, prompt_logprobs=0)
     answers = engine.generate((tiny.prompt(length), params) for length in (1, 5, 60))
@@ -102,5 +111,5 @@ def test_a_killed_child_is_an_error_and_its_parent_compiles_nothing(entry, monke
 
 def test_a_kernel_that_does_not_compile_shows_why(entry, capfd):
     with pytest.raises(ChildProcessError, match="status 1"):
-        Compiler().addresses([(add,)])
+        Compiler().addresses([(add, OtherArgs, (int,))])
     assert "TypingError" in capfd.readouterr().err

@@ -1,1 +1,5 @@
-"""The Numba backend: kernels over raw pointers and 16-lane vectors, cut into tasks that any thread may run."""
+"""This backend runs on CPUs, with Numba.
+
+Its kernels work on raw pointers and 16-lane vectors, and are cut into tasks that any thread may
+run.
+"""

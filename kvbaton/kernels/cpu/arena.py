@@ -1,4 +1,7 @@
-"""Memory for packed weights, in huge pages: decoding reads them all for each token, and is a few percent faster so."""
+"""Keeps packed weights in huge pages.
+
+Decoding reads all the weights for each token, and huge pages make that a few percent faster.
+"""
 
 import math
 import weakref
@@ -21,10 +24,13 @@ class Arena:
         self._used = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size, chunk = math.prod(shape) * dtype.itemsize, self._chunk()
+        size = math.prod(shape) * dtype.itemsize
+        chunk = self._chunk()
         if chunk is None or self._used + _CACHE_LINE + size > len(chunk):
             chunk = np.zeros(max(_CHUNK_BYTES, _CACHE_LINE + size), np.uint8)
-            self._chunk, self._used = weakref.ref(chunk), 0
-        start = self._used + -(chunk.ctypes.data + self._used) % _CACHE_LINE
+            self._chunk = weakref.ref(chunk)
+            self._used = 0
+        padding = -(chunk.ctypes.data + self._used) % _CACHE_LINE
+        start = self._used + padding
         self._used = start + size
         return chunk[start : self._used].view(dtype).reshape(shape)

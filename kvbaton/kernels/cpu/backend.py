@@ -1,4 +1,4 @@
-"""The op set on CPUs: allocate each output, cut the work into tasks, launch."""
+"""Implements the ops on CPUs. Each allocates its output, cuts the work into tasks, and launches."""
 
 import math
 from collections.abc import Callable
@@ -6,18 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.cpu import attention, blocks, choose, compress, index, matmul, rowwise
+from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.compiler import Kernel
-from kvbaton.kernels.cpu.launch import Launcher
-from kvbaton.kernels.cpu.matmul import ROW_BLOCK
-from kvbaton.kernels.cpu.packing import PAIRS, Packed, Packer
-from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, route
+from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
+from kvbaton.kernels.cpu.packing import Packed, Packer
+from kvbaton.kernels.cpu.paged import PagedOps, values_and_scales
+from kvbaton.kernels.cpu.panels import PanelFormat
+from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, RouteArgs, route
 from kvbaton.kernels.cpu.simd import LANES
-from kvbaton.kernels.cpu.streams import collapse_streams, mix_streams
-from kvbaton.kernels.cpu.window import attend_window, scratch_floats
+from kvbaton.kernels.cpu.streams import CollapseArgs, MixArgs, collapse_streams, mix_streams
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.kernels.ops import (
-    FP8_BLOCK,
     SCORINGS,
     Cache,
     Entries,
@@ -28,7 +27,6 @@ from kvbaton.kernels.ops import (
     Routing,
     Rows,
     SamplingInputs,
-    Scaled,
     Selection,
     Snapshots,
     Window,
@@ -36,32 +34,27 @@ from kvbaton.kernels.ops import (
 from kvbaton.kernels.unfused import UnfusedOps
 from kvbaton.rounding import cdiv, round_up
 
-_TASKS_PER_THREAD = 24  # of a product, so that the threads end together
-_ATTENTION_TASKS = 8  # per thread, before rows are grouped
-_QUERIES_AT_ONCE = 144  # in a task of attention, so that they and their sums stay in the second-level cache
-_SCORES = 1 << 20  # index scores held at once
-
-
-def _norm_args(norming: NormParams) -> tuple[Tensor, Tensor, bool, float]:
-    weight, eps, bias = norming
-    return weight, weight if bias is None else bias, bias is not None, eps
+_TASKS_PER_THREAD = 24  # of a matmul, so that the threads end together
+# These stand for absent arguments, and are never read.
+_NO_INT_VECTOR = NO_INTS.flatten()
+_NO_NORM = NormParams(NO_FLOATS.flatten(), eps=0.0)
 
 
 class CpuOps(UnfusedOps):
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, products: str = "float32") -> None:
-        in_pairs = products == "bfloat16"
-        self._operand = torch.empty(0, dtype=getattr(torch, products))  # tells a kernel which type to multiply in
+    def __init__(self, threads: int, dtype: str = "float32") -> None:
+        """`dtype` is the type that matmuls and attention multiply in."""
+        in_pairs = dtype == "bfloat16"
         self.numerics = "cpu-1"
         if in_pairs:
             self.numerics = "cpu-bfloat16-1" if HAS_BFLOAT16_PAIRS else "cpu-emulated-bfloat16-1"
         self._packer = Packer(in_pairs)
         self._launcher = Launcher(threads)
-        self._launch, self.working_bytes = self._launcher.launch, self._launcher.working_bytes
+        self._launch = self._launcher.launch
+        self._paged = PagedOps(self._launcher, getattr(torch, dtype))
+        self.working_bytes = self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
-        # An array with no rows stands for an argument that is absent.
-        self._no_floats, self._no_ints = torch.empty(0, 1), torch.empty(0, 1, dtype=torch.int32)
 
     def recorded_rows(self, rows: int) -> int:
         return rows
@@ -78,50 +71,75 @@ class CpuOps(UnfusedOps):
     def _ints(self, *shape: int) -> Tensor:
         return self._launcher.empty(*shape, dtype=torch.int32)
 
-    def _rowwise(self, kernel: Kernel, x: Tensor, *args: Tensor | float) -> None:
-        self._launch(kernel, x.shape[0], x, *args)
-
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
-        if isinstance(weight, QuantizedWeight):
-            weight, scale = weight.values, weight.scales
-        return self._packer.pack(weight, bias, scale)
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Packed:
+        return self._packer.pack(weight, bias)
 
     def _multiply(
-        self, kernel: Kernel, x: Tensor, matrix: Packed, residual: Tensor | None, parts: int, busy: int, *args: Tensor
+        self,
+        kernel: Kernel,
+        x: Tensor,
+        matrix: Packed,
+        *,
+        row_blocks: int,
+        busy_blocks: int,
+        residual: Tensor | None = None,
+        expert_starts: Tensor = _NO_INT_VECTOR,
     ) -> Tensor:
-        """Cut the panels of each of `parts` products, `busy` of which have rows, so that every thread has work."""
-        out = self.empty(*x.shape[:-1], matrix.outputs)
-        if matrix.data.dtype == PAIRS:
-            rounded = self.empty(*x.shape[:-1], round_up(x.shape[-1], LANES), dtype=torch.bfloat16)
-            self._rowwise(rowwise.round_rows, rounded, x)
+        """Cuts the panels so that every thread has work, even if only `busy_blocks` blocks have rows."""
+        *rows, inputs = x.shape
+        out = self.empty(*rows, matrix.outputs)
+        if matrix.format is PanelFormat.BFLOAT16_PAIRS:
+            rounded = self.empty(*rows, round_up(inputs, LANES), dtype=torch.bfloat16)
+            self._launch(rowwise.round_rows, rows[0], rowwise.RoundArgs(out=rounded, x=x))
             x = rounded
         panels = matrix.spans.shape[1]
-        per_task = cdiv(panels, cdiv(_TASKS_PER_THREAD * self._launcher.threads, busy))
-        residual = self._no_floats if residual is None else residual
-        tasks = parts * cdiv(panels, per_task)
-        self._launch(kernel, tasks, out, x, residual, *matrix[:3], per_task, *args, scratch=matmul.SCRATCH)
+        tasks_per_block = cdiv(_TASKS_PER_THREAD * self._launcher.threads, busy_blocks)
+        panels_per_task = cdiv(panels, tasks_per_block)
+        args = matmul.MatmulArgs(
+            out=out,
+            x=x,
+            residual=NO_FLOATS if residual is None else residual,
+            format=matrix.format,
+            data=matrix.data,
+            spans=matrix.spans,
+            affine=matrix.affine,
+            panels_per_task=panels_per_task,
+            expert_starts=expert_starts,
+        )
+        self._launch(kernel, row_blocks * cdiv(panels, panels_per_task), args, matmul.SCRATCH)
         return out
 
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
-        parts = cdiv(x.shape[0], ROW_BLOCK) * matrix.spans.shape[0]
-        return self._multiply(matmul.linear, x, matrix, residual, parts, parts)
+        blocks = cdiv(x.shape[0], matmul.ROW_BLOCK) * matrix.spans.shape[0]
+        return self._multiply(matmul.linear, x, matrix, row_blocks=blocks, busy_blocks=blocks, residual=residual)
 
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
-        out = self.empty(x.shape[0], x.shape[1] // 2)
-        self._rowwise(rowwise.swiglu, out, x, float(limit))
+        rows, width = x.shape
+        out = self.empty(rows, width // 2)
+        self._launch(rowwise.swiglu, rows, rowwise.SwigluArgs(out=out, x=x, limit=float(limit)))
         return out
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
     ) -> tuple[Tensor, Tensor]:
-        (rows, experts), k = logits.shape, routing.experts_per_token
-        chosen, weights = self._ints(rows, k), self.empty(rows, k)
-        biases = self._no_floats if bias is None else bias[None]
-        lookup = table or ExpertTable(self._no_ints.flatten(), self._no_ints)
-        weighing = (SCORINGS.index(routing.scoring), routing.normalize, float(routing.scale))
-        grouping = (routing.groups, routing.groups_per_token, routing.experts_per_group_score)
-        inputs = (logits, biases, *lookup, *weighing, *grouping)
-        self._launch(route, rows, chosen, weights, *inputs, scratch=SCRATCH_PER_EXPERT * experts)
+        rows, experts = logits.shape
+        chosen = self._ints(rows, routing.experts_per_token)
+        weights = self.empty(rows, routing.experts_per_token)
+        args = RouteArgs(
+            chosen=chosen,
+            weights=weights,
+            logits=logits,
+            bias=NO_FLOATS if bias is None else bias[None],
+            tokens=table.tokens if table else _NO_INT_VECTOR,
+            table=table.experts if table else NO_INTS,
+            scoring=SCORINGS.index(routing.scoring),
+            normalize=routing.normalize,
+            scale=float(routing.scale),
+            groups=routing.groups,
+            groups_per_token=routing.groups_per_token,
+            experts_per_group_score=routing.experts_per_group_score,
+        )
+        self._launch(route, rows, args, SCRATCH_PER_EXPERT * experts)
         return chosen, weights
 
     def experts(
@@ -135,33 +153,64 @@ class CpuOps(UnfusedOps):
         limit: float = math.inf,
         first: int = 0,
     ) -> Tensor:
-        chosen = chosen - first if first else chosen
-        experts, pairs = down.spans.shape[0], chosen.numel()
-        starts, sources, places = self._ints(experts + 1), self._ints(pairs), self._ints(*chosen.shape)
-        self._launch(matmul.sort_by_expert, 1, starts, sources, places, chosen, experts)
-        split = (None, experts, min(experts, pairs), starts)
-        hidden = self._multiply(matmul.expert_linear, self.read(x[:, None], sources), gate_up, *split)
-        results = self._multiply(matmul.expert_linear, self.swiglu(hidden, limit), down, *split)
+        if first:
+            chosen = chosen - first
+        experts = down.spans.shape[0]
+        pairs = chosen.numel()
+        starts = self._ints(experts + 1)
+        sources = self._ints(pairs)
+        places = self._ints(*chosen.shape)
+        args = matmul.SortArgs(starts=starts, sources=sources, places=places, chosen=chosen, experts=experts)
+        self._launch(matmul.sort_by_expert, 1, args)
+
+        def by_expert(sorted_rows: Tensor, stack: Packed) -> Tensor:
+            return self._multiply(
+                matmul.expert_linear,
+                sorted_rows,
+                stack,
+                row_blocks=experts,
+                busy_blocks=min(experts, pairs),
+                expert_starts=starts,
+            )
+
+        hidden = by_expert(self.read(x[:, None], sources), gate_up)
+        results = by_expert(self.swiglu(hidden, limit), down)
         return self.add_experts(results, places, weights, residual)
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         out = self.empty(*residual.shape)
-        self._launch(matmul.combine, len(out), out, outputs, places, weights, residual)
+        args = matmul.CombineArgs(out=out, results=outputs, places=places, weights=weights, residual=residual)
+        self._launch(matmul.combine, out.shape[0], args)
         return out
 
     def norm(
         self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         out = self.empty(*x.shape) if out is None else out
-        self._rowwise(rowwise.norm, out, x, *_norm_args(NormParams(weight, eps, bias)))
+        args = rowwise.NormArgs(
+            out=out,
+            x=x,
+            weight=weight,
+            bias=weight if bias is None else bias,
+            has_bias=bias is not None,
+            eps=eps,
+        )
+        self._launch(rowwise.norm, out.shape[0], args)
         return out
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
-        self._rowwise(rowwise.rope, x, positions, table, interleaved, -1.0 if inverse else 1.0)
+        args = rowwise.RopeArgs(
+            x=x,
+            positions=positions,
+            table=table,
+            interleaved=interleaved,
+            direction=-1.0 if inverse else 1.0,
+        )
+        self._launch(rowwise.rope, x.shape[0], args)
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(slots.shape[0], field.shape[2]) if out is None else out
-        self._rowwise(rowwise.read, out, field, slots)
+        self._launch(rowwise.read, out.shape[0], rowwise.ReadArgs(out=out, field=field, slots=slots))
         return out
 
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
@@ -170,12 +219,24 @@ class CpuOps(UnfusedOps):
     def store(
         self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
     ) -> None:
-        norm = _norm_args(norming or NormParams(self._no_floats.flatten(), 0.0))
-        rotate = rotation or Rotation(slots, self._no_floats, False)
-        self._rowwise(rowwise.write, x, slots, *self._parts(cache), norming is not None, *norm, *rotate)
-
-    def _parts(self, cache: Cache) -> tuple[Tensor, Tensor]:
-        return cache if isinstance(cache, Scaled) else (cache, self._no_floats)
+        field, scales = values_and_scales(cache)
+        norm = norming or _NO_NORM
+        rotation = rotation or Rotation(positions=slots, table=NO_FLOATS, interleaved=False)
+        args = rowwise.WriteArgs(
+            x=x,
+            slots=slots,
+            field=field,
+            scales=scales,
+            has_norm=norming is not None,
+            weight=norm.weight,
+            bias=norm.weight if norm.bias is None else norm.bias,
+            has_bias=norm.bias is not None,
+            eps=norm.eps,
+            positions=rotation.positions,
+            table=rotation.table,
+            interleaved=rotation.interleaved,
+        )
+        self._launch(rowwise.write, x.shape[0], args)
 
     def select(
         self,
@@ -187,29 +248,8 @@ class CpuOps(UnfusedOps):
         k: int,
         rotation: Rotation | None = None,
     ) -> Selection:
-        """A few rows at a time, so that their scores stay in cache and a longer context takes no more memory."""
         self.rotate_query(query, rotation)
-        count, heads, width = query.shape
-        group, key_blocks = min(count, max(index.ROWS, _SCORES // rows.context)), cdiv(rows.context, index.KEYS)
-        scores, selected, reach = self.empty(group, rows.context), self._ints(count, k), self.empty(group)
-        longest = self.empty(group, key_blocks) if index.screens(heads) else self._no_floats
-        scratch = index.scratch_floats(heads, width, rows.context)
-        for start in range(0, count, group):
-            part, size = slice(start, start + group), min(group, count - start)
-            exact = coarse = (query[part], weights[part])
-            if index.screens(heads):
-                rounded = self.empty(size, heads, round_up(width, 2 * LANES), dtype=torch.int16)
-                coarse = (rounded, self.empty(size, heads))
-                self._launch(index.round_queries, size, *coarse, reach, *exact)
-            where = (*self._parts(keys), rows.positions[part], rows.sequences[part], rows.tables, first)
-            tasks = cdiv(size, index.ROWS) * key_blocks
-            self._launch(index.index_scores, tasks, scores, longest, *coarse, *where, k, scratch=scratch)
-            self._launch(index.top_k, size, selected[part], scores, longest, reach, *exact, *where, scratch=scratch)
-        return Selection(selected)
-
-    def _heads_per_task(self, rows: int, heads: int) -> int:
-        """Whole vectors of them, and all if the rows alone keep the threads busy."""
-        return min(heads, round_up(cdiv(heads, cdiv(self._launcher.threads, rows)), LANES))
+        return self._paged.select(query, weights, keys, rows, first, k)
 
     def attend(
         self,
@@ -221,67 +261,69 @@ class CpuOps(UnfusedOps):
         scale: float,
         rotation: Rotation | None = None,
     ) -> Tensor:
-        self.rotate_query(query[1], rotation)
-        fields, threads = (*self._parts(cache[0]), cache[1]), self._launcher.threads
-        (count, heads, rope), latent = query[1].shape, fields[0].shape[2]
-        out, span = self.empty(count, heads, latent), self._heads_per_task(count, heads)
-        group = max(1, min(_QUERIES_AT_ONCE // span, count // (_ATTENTION_TASKS * threads)))
-        tasks, scratch = cdiv(count, group) * cdiv(heads, span), attention.scratch_floats(group, span, rope, latent)
-        scores, phases = self._no_floats, [(attention.WHOLE, 1)]
-        if (parts := threads // tasks) > 1:
-            num_keys = rows.context if selected is None else selected.shape[1]
-            scores = self.empty(tasks, cdiv(num_keys, blocks.KEYS), blocks.scores_floats(span))
-            phases = [(attention.ONLY_SCORES, parts), (attention.ONLY_VALUES, min(parts, cdiv(latent, FP8_BLOCK)))]
-        where = (*fields, *rows[:3], self._no_ints if selected is None else selected, first)
-        for phase, parts in phases:
-            inputs = (*query, scores, self._operand, *where, group, span, phase, parts, scale)
-            self._launch(attention.attend, tasks * parts, out, *inputs, scratch=scratch)
-        return out
+        _, q_rope = query
+        self.rotate_query(q_rope, rotation)
+        return self._paged.attend(query, cache, rows, first, selected, scale)
 
     def attend_window(
         self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
-        (count, heads, width), out = query.shape, self.empty(*query.shape)
-        caches = (window.ring, window.fresh, entries.cache if entries else window.ring)
-        fields = [field for latents, ropes in caches for field in (*self._parts(latents), ropes)]
-        last = entries.last[None] if entries else self._no_ints
-        selected = self._no_ints if entries is None or entries.selected is None else entries.selected
-        span = self._heads_per_task(count, heads)
-        tensors = (*fields, out, query, sinks, *rows[:3], window.starts, last, selected, self._operand)
-        sizes = (window.size, window.first, window.page_size, span)
-        tasks = count * cdiv(heads, span)
-        self._launch(attend_window, tasks, *tensors, *sizes, scale, scratch=scratch_floats(span, width))
-        return out
+        return self._paged.attend_window(query, window, entries, rows, sinks, scale)
 
     def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
-        out = self.empty(len(x), bias.shape[1] // snapshots.overlap)
-        states = self.empty(len(x), snapshots.field.shape[2])
-        self._rowwise(compress.compress, out, states, x, bias, *snapshots, positions, starts)
+        rows = x.shape[0]
+        out = self.empty(rows, bias.shape[1] // snapshots.overlap)
+        states = self.empty(rows, snapshots.field.shape[2])
+        args = compress.CompressArgs(
+            out=out,
+            states=states,
+            x=x,
+            bias=bias,
+            snapshots=snapshots.field,
+            previous_slots=snapshots.previous_slots,
+            slots=snapshots.slots,
+            overlap=snapshots.overlap,
+            positions=positions,
+            starts=starts,
+        )
+        self._launch(compress.compress, rows, args)
         self.write(snapshots.field, snapshots.slots, states)
         return out
 
     def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
         rows, count, width = streams.shape
         out = self.empty(rows, width)
-        self._launch(collapse_streams, rows, out, streams, logits, float(eps), scratch=count)
+        args = CollapseArgs(out=out, streams=streams, logits=logits, eps=float(eps))
+        self._launch(collapse_streams, rows, args, scratch=count)
         return out
 
     def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
-        out, inputs = self.empty(*streams.shape), (streams, update, logits, iterations, float(eps))
-        self._launch(mix_streams, len(out), out, *inputs, scratch=logits.shape[1])
+        out = self.empty(*streams.shape)
+        args = MixArgs(
+            out=out,
+            streams=streams,
+            update=update,
+            logits=logits,
+            iterations=iterations,
+            eps=float(eps),
+        )
+        self._launch(mix_streams, out.shape[0], args, scratch=logits.shape[1])
         return out
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:
-        out = self._ints(logits.shape[0])
-        self._launch(choose.sample, logits.shape[0], out, logits, *draws, scratch=logits.shape[1])
+        rows, vocab_size = logits.shape
+        out = self._ints(rows)
+        args = choose.SampleArgs(out=out, logits=logits, filters=draws.filters, counters=draws.counters)
+        self._launch(choose.sample, rows, args, scratch=vocab_size)
         return out
 
     def finite_rows(self, logits: Tensor) -> Tensor:
-        out = self._ints(logits.shape[0])
-        self._launch(choose.finite_rows, logits.shape[0], out, logits)
+        rows = logits.shape[0]
+        out = self._ints(rows)
+        self._launch(choose.finite_rows, rows, choose.FiniteRowsArgs(out=out, logits=logits))
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = self.empty(*logits.shape)
-        self._launch(choose.log_softmax, logits.shape[0], out, logits)
+        self._launch(choose.log_softmax, out.shape[0], choose.LogSoftmaxArgs(out=out, logits=logits))
         return out

@@ -1,14 +1,14 @@
-"""Sampling. Top-k and top-p find a cut-off value by bisection, so neither sorts."""
+"""These kernels sample tokens. Top-k and top-p find a cut-off by bisection, so neither sorts."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from kvbaton.kernels.cpu.compiler import at
+from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -26,12 +26,14 @@ from kvbaton.kernels.cpu.simd import (
 )
 
 _INFINITY = 0x7F800000  # as bits
-_COMMON_DRAW, _COMMON_NOISE = 0xFF000000, 5.55  # a draw below the first gives a noise of at most 5.544
+# A draw below _COMMON_DRAW gives a noise of at most 5.544.
+_COMMON_DRAW = 0xFF000000
+_COMMON_NOISE = 5.55
 
 
 @helper
 def mass(values: Pointer, weights: Pointer, weighted: bool, count: int, cutoff: float) -> float:
-    """The number, or the weight, of the values at or above the cut-off."""
+    """Returns the number of the values at or above the cut-off, or with `weighted` their weight."""
     total = splat(0.0)
     for i in range(0, count, LANES):
         weight = load(weights + i, count - i, 0.0) if weighted else splat(1.0)
@@ -41,15 +43,16 @@ def mass(values: Pointer, weights: Pointer, weighted: bool, count: int, cutoff: 
 
 @helper
 def _ordered(rank: int) -> Any:
-    """Floats in order: rank 0 is 0.0, and rank ±_INFINITY is ±inf."""
+    """Returns the float of that rank among all floats: rank 0 is 0.0, and ±_INFINITY is ±inf."""
     magnitude = np.int32(abs(rank)).view(np.float32)
     return magnitude if rank >= 0 else -magnitude
 
 
 @helper
 def cutoff_for(values: Pointer, weights: Pointer, weighted: bool, count: int, target: float) -> float:
-    """A cut-off that keeps the fewest values whose mass reaches the target."""
-    low, high = -_INFINITY, _INFINITY
+    """Returns a cut-off that keeps the fewest values whose mass reaches the target."""
+    low = -_INFINITY
+    high = _INFINITY
     while low < high:
         middle = (low + high + 1) >> 1
         kept = mass(values, weights, weighted, count, _ordered(middle))
@@ -63,7 +66,7 @@ def cutoff_for(values: Pointer, weights: Pointer, weighted: bool, count: int, ta
 
 
 def _emit_mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """SplitMix64, of a number or of each in a vector."""
+    """Emits SplitMix64's hash of a number, or of each number in a vector."""
     x = builder.add(x, x.type(0x9E3779B97F4A7C15))
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x = builder.mul(builder.xor(x, builder.lshr(x, x.type(shift))), x.type(factor))
@@ -80,7 +83,7 @@ def _draw(stream: int, token: int) -> int:
 
 @intrinsic
 def _rare_draws(typing: Any, first: Any) -> Any:
-    """Bit i is set if `_draw(first, i)` is not a common one."""
+    """Returns a mask whose bit i is set if `_draw(first, i)` is at least _COMMON_DRAW."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         counters = broadcast(builder, args[0])
@@ -106,29 +109,51 @@ def _find(values: Pointer, count: int, top: float) -> int:
 
 
 @helper
-def _race(logits: Pointer, count: int, best: int, cutoff: float, floor: float, temperature: float, stream: int) -> int:
-    """The token with the highest score plus noise. Most are ruled out a vector at a time, without a logarithm."""
-    top, record, coldness = logits[best], _gumbel(_draw(stream, best)), 1 / temperature
+def _gumbel_argmax(
+    logits: Pointer, count: int, best: int, cutoff: float, floor: float, temperature: float, stream: int
+) -> int:
+    """Returns the token with the highest score plus noise. `best` starts as the most likely token.
+
+    Most tokens are ruled out a vector at a time, without a logarithm.
+    """
+    top = logits[best]
+    best_score = _gumbel(_draw(stream, best))
+    inverse_temperature = 1 / temperature
     for start in range(0, count, LANES):
         values = load(logits + start, count - start, np.nan)
         lanes = lanes_at_least(values, cutoff)
         if lanes:
-            hopeful = lanes_at_least((values - top) * min(coldness, 1e30), record - _COMMON_NOISE)  # within float32
-            lanes &= hopeful | _rare_draws(stream + start)
+            scores = (values - top) * min(inverse_temperature, 1e30)  # the factor must fit float32
+            could_win = lanes_at_least(scores, best_score - _COMMON_NOISE)
+            lanes &= could_win | _rare_draws(stream + start)
         while lanes:
-            token, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
-            score = (np.float64(logits[token]) - top) * coldness
+            token = start + lowest_bit(lanes)
+            lanes = lanes & (lanes - 1)
+            score = (np.float64(logits[token]) - top) * inverse_temperature
             if score >= floor:
                 score += _gumbel(_draw(stream, token))
-                if score > record:
-                    record, best = score, token
+                if score > best_score:
+                    best_score = score
+                    best = token
     return best
 
 
-def sample(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, all_logits, filters, counters = args[0]
-    logits, count, settings = at(all_logits, row), all_logits.width, at(filters, row)
-    temperature, k, top_p, min_p = float(settings[0]), float(settings[1]), float(settings[2]), float(settings[3])
+class SampleArgs(NamedTuple):
+    out: Pointer
+    logits: ArrayArg
+    filters: ArrayArg  # this and `counters` are those of `SamplingInputs`
+    counters: ArrayArg
+
+
+def sample(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: SampleArgs = arguments[0]
+    logits = at(args.logits, row)
+    count = args.logits.width
+    settings = at(args.filters, row)
+    temperature = float(settings[0])
+    k = float(settings[1])
+    top_p = float(settings[2])
+    min_p = float(settings[3])
     top = largest(logits, count)
     best = _find(logits, count, top)
     if temperature > 0:
@@ -138,23 +163,37 @@ def sample(args: Pointer, row: int, scratch: Pointer) -> None:
             target = top_p * mass(logits, scratch, True, count, cutoff)
             cutoff = max(cutoff, cutoff_for(logits, scratch, True, count, target))
         floor = math.log(min_p) if min_p > 0 else -np.inf
-        stream = _mix(_mix(at(counters, row)[0]) + at(counters, row)[1])
-        best = _race(logits, count, best, cutoff, floor, temperature, stream)
-    out[row] = best
+        seed = at(args.counters, row)[0]
+        position = at(args.counters, row)[1]
+        stream = _mix(_mix(seed) + position)
+        best = _gumbel_argmax(logits, count, best, cutoff, floor, temperature, stream)
+    args.out[row] = best
 
 
-def finite_rows(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, logits = args[0]
+class FiniteRowsArgs(NamedTuple):
+    out: Pointer
+    logits: ArrayArg
+
+
+def finite_rows(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: FiniteRowsArgs = arguments[0]
+    logits = args.logits
     total = splat(0.0)
     for i in range(0, logits.width, LANES):
         total = total + load(at(logits, row) + i, logits.width - i, 0.0) * 0.0  # NaN, from NaN or an infinity
-    out[row] = lane_sum(total) == 0
+    args.out[row] = lane_sum(total) == 0
 
 
-def log_softmax(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, logits = args[0]
-    source, count = at(logits, row), logits.width
+class LogSoftmaxArgs(NamedTuple):
+    out: ArrayArg
+    logits: ArrayArg
+
+
+def log_softmax(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: LogSoftmaxArgs = arguments[0]
+    source = at(args.logits, row)
+    count = args.logits.width
     top = largest(source, count)
-    log_total = math.log(np.float64(exponentials(at(out, row), source, count, top, 1.0)))
+    log_total = math.log(np.float64(exponentials(at(args.out, row), source, count, top, 1.0)))
     for i in range(0, count, LANES):
-        store(at(out, row) + i, count - i, load(source + i, count - i, 0.0) - top - log_total)
+        store(at(args.out, row) + i, count - i, load(source + i, count - i, 0.0) - top - log_total)

@@ -1,4 +1,4 @@
-"""Compiles a kernel to a C function for each combination of argument types, and caches those on disk."""
+"""Compiles a kernel to a C function for each combination of argument types, and caches the code."""
 
 import hashlib
 import inspect
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import llvmlite
 import numba
-import torch
 from numba import types
 from numba.core import serialize
 from numba.core.caching import NullCache
@@ -25,71 +24,41 @@ from numba.core.registry import cpu_target
 
 from kvbaton import rounding
 from kvbaton.kernels import ops, quantization
+from kvbaton.kernels.cpu.arguments import numba_type
 from kvbaton.kernels.cpu.disk_cache import DiskCache
-from kvbaton.kernels.cpu.simd import Pointer, helper
+from kvbaton.kernels.cpu.simd import Pointer
 from kvbaton.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
 Kernel = Callable[[Pointer, int, Pointer], None]
-Variant = tuple[Any, ...]  # a kernel, then for each argument its Python type, or its dtype and whether it has rows
-
-_ELEMENTS = {
-    torch.float32: types.float32,
-    torch.bfloat16: types.uint16,
-    torch.float8_e4m3fn: types.uint8,
-    torch.int8: types.int8,
-    torch.int16: types.int16,
-    torch.int32: types.int32,
-    torch.uint32: types.uint32,
-    torch.int64: types.int64,
-}
-
-
-class Array(NamedTuple):
-    """How a kernel sees a `[rows, width]` or `[rows, groups, width]` tensor. A vector is a bare pointer."""
-
-    data: Pointer
-    rows: int
-    groups: int
-    width: int
-    stride: int
-    group_stride: int
-
-
-@helper
-def at(array: Array, row: int, group: int = 0) -> Pointer:
-    return array.data + (row * array.stride + group * array.group_stride)
-
-
-def _numba_type(kind: Any) -> types.Type:
-    if kind is float:
-        return types.float64
-    if kind in (int, bool):
-        return types.int64
-    pointer = types.CPointer(_ELEMENTS[kind[0]])
-    return types.NamedTuple([pointer, *[types.int64] * 5], Array) if kind[1] else pointer
+# A kernel, the class of its arguments, and each argument's kind as `numba_type` takes it.
+Variant = tuple[Kernel, type, tuple[Any, ...]]
 
 
 class _Code(NullCache):
-    """Stands in for a function's Numba cache. Numba loads `content` if there is any, and else compiles into it."""
+    """Stands in for a function's Numba cache. Numba loads `content`, or compiles into it if it is
+    empty.
+    """
 
     def __init__(self, content: bytes = b"") -> None:
         self.content = content
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        return CompileResult._rebuild(context, *pickle.loads(self.content)) if self.content else None
+        if not self.content:
+            return None
+        return CompileResult._rebuild(context, *pickle.loads(self.content))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        assert not result.library.has_dynamic_globals, "it holds an address that only this process can use"
+        assert not result.library.has_dynamic_globals, "the code has an address of this process"
         self.content = serialize.dumps(result._reduce())
 
 
 class _Job(NamedTuple):
     function: Callable[..., None]
     signature: Any
-    is_kernel: bool  # a C function; or else one that Python calls
+    is_kernel: bool  # a kernel is a C function, and any other function is called from Python
     parallel: bool = False
 
     def build(self, code: _Code) -> Any:
@@ -105,12 +74,13 @@ class _Job(NamedTuple):
         return dispatcher
 
     def file_name(self) -> str:
-        """Covers what the code depends on, apart from the sources that the folder is named after."""
+        """The name covers what the code depends on, apart from the sources that name the folder."""
         source = Path(inspect.getfile(self.function))
         versions = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
         cpu = cpu_target.target_context.codegen().magic_tuple()
         key = f"{self.function.__module__} {self.signature} {versions} {cpu}"
-        return f"{source.stem}.{self.function.__name__}-{_digest(key.encode() + source.read_bytes())}"
+        digest = _digest(key.encode() + source.read_bytes())
+        return f"{source.stem}.{self.function.__name__}-{digest}"
 
 
 def _digest(content: bytes) -> str:
@@ -118,14 +88,15 @@ def _digest(content: bytes) -> str:
 
 
 def _kernel_job(variant: Variant) -> _Job:
-    kernel, *kinds = variant
-    args = types.CPointer(types.Tuple([_numba_type(kind) for kind in kinds]))
-    return _Job(kernel, types.void(args, types.int64, types.CPointer(types.float32)), is_kernel=True)
+    kernel, args_class, kinds = variant
+    args = types.NamedTuple([numba_type(kind) for kind in kinds], args_class)
+    signature = types.void(types.CPointer(args), types.int64, types.CPointer(types.float32))
+    return _Job(kernel, signature, is_kernel=True)
 
 
 def _run_child(jobs: list[_Job], parent: Any) -> NoReturn:
     def end_with_parent() -> None:
-        parent.poll(None)  # it sends nothing, but its end of the pipe closes however it ends
+        parent.poll(None)  # the parent sends nothing, but its pipe closes however it ends
         os._exit(1)
 
     try:
@@ -142,7 +113,7 @@ def _run_child(jobs: list[_Job], parent: Any) -> NoReturn:
 
 
 def _compile_in_a_child(jobs: dict[str, _Job], cache: DiskCache) -> None:
-    """Because LLVM keeps the 100 MB that compiling takes."""
+    """Fills the cache from a child process, because LLVM keeps the 100 MB that compiling takes."""
     ours, theirs = Pipe()
     child = os.fork()
     if not child:
@@ -165,13 +136,14 @@ def _compile_in_a_child(jobs: dict[str, _Job], cache: DiskCache) -> None:
 
 
 class Compiler:
-    """This process never compiles. It loads from the disk cache, which a child first fills with what is missing."""
+    """Loads code from the disk cache, which a child process first fills with what is missing."""
 
     def __init__(self) -> None:
-        # A kernel's code takes in helpers and constants from other files, so the folder is named after all of them.
+        # A kernel takes in helpers and constants from other files, so all of them name the folder.
         outside = [Path(inspect.getfile(module)) for module in (ops, quantization, rounding)]
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *outside]
-        self._cache = DiskCache(cache_folder() / "kernels" / _digest(b"".join(map(Path.read_bytes, sources))))
+        digest = _digest(b"".join(source.read_bytes() for source in sources))
+        self._cache = DiskCache(cache_folder() / "kernels" / digest)
         self._loaded: dict[Variant, Any] = {}
 
     def addresses(self, variants: list[Variant]) -> list[int]:
@@ -179,11 +151,12 @@ class Compiler:
             return [self._loaded[variant].address for variant in variants]
         except KeyError:
             new = [variant for variant in dict.fromkeys(variants) if variant not in self._loaded]
-        self._loaded.update(zip(new, self._load([_kernel_job(variant) for variant in new]), strict=True))
+        kernels = self._load([_kernel_job(variant) for variant in new])
+        self._loaded.update(zip(new, kernels, strict=True))
         return self.addresses(variants)
 
     def function(self, function: Callable[..., None], signature: str, parallel: bool = False) -> Callable[..., None]:
-        """It runs without the GIL. With `parallel`, it may use `numba.prange`."""
+        """Compiles a function for Python to call without the GIL. `parallel` allows `numba.prange`."""
         return self._load([_Job(function, signature, is_kernel=False, parallel=parallel)])[0]
 
     def _load(self, jobs: list[_Job]) -> list[Any]:
@@ -191,7 +164,8 @@ class Compiler:
         by_name = dict(zip(names, jobs, strict=True))
         if self._missing(by_name):
             with self._cache.locked():
-                if missing := self._missing(by_name):  # another process may have compiled them meanwhile
+                missing = self._missing(by_name)  # another process may have compiled some meanwhile
+                if missing:
                     _compile_in_a_child(missing, self._cache)
         return [job.build(self._read(name)) for name, job in zip(names, jobs, strict=True)]
 

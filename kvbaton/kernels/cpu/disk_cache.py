@@ -1,4 +1,7 @@
-"""Compiled code on disk. Numba's own cache trusts its files, and will not read from a folder that it cannot write."""
+"""Keeps compiled code on disk.
+
+Numba's own cache trusts its files, and will not read from a folder that it cannot write.
+"""
 
 import hashlib
 import logging
@@ -14,23 +17,29 @@ _DIGEST_BYTES = 32
 
 
 class DiskCache:
-    """A file for each name: the SHA-256 of the code, then the code. Reading takes no lock, and writes nothing."""
+    """Each name has a file, with the SHA-256 of the code and then the code.
+
+    Reading takes no lock, and writes nothing.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def read(self, name: str) -> bytes | None:
-        """None if it is missing or damaged."""
+        """Returns the code, or None if its file is missing or damaged."""
         try:
             content = (self.folder / name).read_bytes()
         except FileNotFoundError:
             return None
-        digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        digest = content[:_DIGEST_BYTES]
+        code = content[_DIGEST_BYTES:]
         return code if hashlib.sha256(code).digest() == digest else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For writing. Processes that start together take turns, so only the first of them compiles."""
+        """Takes the lock for writing. Of processes that start together, only the first then
+        compiles.
+        """
         lock = FileLock(self.folder / "lock")
         with self._explaining_errors():
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +50,8 @@ class DiskCache:
             lock.release()
 
     def write(self, name: str, code: bytes) -> None:
-        path, partial = self.folder / name, self.folder / "partial"
+        path = self.folder / name
+        partial = self.folder / "partial"
         if path.exists():
             log.warning("%s was damaged, and has been compiled again", path)
         with self._explaining_errors():

@@ -13,7 +13,7 @@ from kvbaton.kernels.cpu.simd import I32, LANES, Pointer, helper
 
 @helper
 def locate(table: Pointer, position: int, page_size: int) -> tuple[Any, Any]:
-    """Its page and its slot."""
+    """Returns a position's page, and its slot in that page."""
     page, slot = divmod(np.uint32(position), np.uint32(page_size))  # a quicker division, in 32 bits
     return np.int64(table[page]), np.int64(slot)
 
@@ -25,7 +25,10 @@ def _columns_per_block(typing: Any, source: Any) -> Any:
 
 @intrinsic
 def _transpose_block(typing: Any, out: Any, stride: Any, source: Any, offsets: Any) -> Any:
-    """Take 16 bytes from each of 16 rows, and write one vector per column. Shuffles stay within 128 bits."""
+    """Takes 16 bytes from each of 16 rows, and writes a vector for each column.
+
+    Its shuffles stay within 128 bits.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         def piece(row: int) -> ir.Value:
@@ -41,7 +44,8 @@ def _transpose_block(typing: Any, out: Any, stride: Any, source: Any, offsets: A
         rows = [join(join(piece(i), piece(i + 4)), join(piece(i + 8), piece(i + 12))) for i in range(4)]
         columns = []
         for pattern in ((0, 16, 1, 17), (2, 18, 3, 19)):
-            upper, lower = mix(rows[0], rows[1], pattern), mix(rows[2], rows[3], pattern)
+            upper = mix(rows[0], rows[1], pattern)
+            lower = mix(rows[2], rows[3], pattern)
             columns += [mix(upper, lower, (0, 1, 16, 17)), mix(upper, lower, (2, 3, 18, 19))]
         if source.dtype == types.uint16:  # each word holds two bfloat16 columns
             halves = [(builder.shl(word, simd.words(16)), builder.and_(word, simd.words(-65536))) for word in columns]
@@ -50,15 +54,17 @@ def _transpose_block(typing: Any, out: Any, stride: Any, source: Any, offsets: A
             codes = [builder.lshr(word, simd.words(shift)) for word in columns for shift in (0, 8, 16, 24)]
             columns = [builder.bitcast(simd.from_e4m3(builder, code), simd.WORDS) for code in codes]
         for number, column in enumerate(columns):
-            line = builder.gep(args[0], [builder.mul(args[1], args[1].type(number))])
-            builder.store(column, simd.lanes_at(builder, line, I32), align=4)
+            target = builder.gep(args[0], [builder.mul(args[1], args[1].type(number))])
+            builder.store(column, simd.lanes_at(builder, target, I32), align=4)
 
     return types.void(out, types.int64, source, offsets), emit
 
 
 @helper
 def transpose(out: Pointer, lanes: int, source: Pointer, offsets: Pointer, width: int) -> None:
-    """`out[column, lane] = source[offsets[lane] + column]` in float32, for a multiple of 16 lanes."""
+    """Sets `out[column, lane] = source[offsets[lane] + column]` in float32, for a multiple of 16
+    lanes.
+    """
     step = _columns_per_block(source)
     if width < step:
         for lane in range(lanes):

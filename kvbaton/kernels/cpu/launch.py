@@ -1,8 +1,10 @@
-"""Runs kernels on Numba's threads, at once or from a recording.
+"""Runs kernels on Numba's threads, at once or from a capture, as a CUDA graph would.
 
-A kernel is `kernel(args, task, scratch)`.
-Each thread has a run of tasks, and then helps with the others'. Tasks write disjoint outputs, so who runs which
-cannot change a result. So a thread on a borrowed core can leave after any task.
+A launch is encoded as a *command*, and a *program* is a list of commands that runs without Python.
+
+Each thread has its own range of a command's tasks, and then helps with the other threads'. Tasks
+write disjoint outputs, so which thread runs a task cannot change a result. A thread on a borrowed
+core can therefore leave after any task.
 """
 
 import math
@@ -11,6 +13,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from enum import Enum
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -27,11 +30,17 @@ from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
 from kvbaton.kernels.cpu.simd import I32, LANES, helper
 from kvbaton.rounding import cdiv
 
-_HEADER = 5  # a command is: its length, the function, tasks, scratch address, scratch bytes per thread; then arguments
+# A command is int64s: these five, and then the kernel's arguments.
+_LENGTH, _FUNCTION, _NUM_TASKS, _SCRATCH, _SCRATCH_STRIDE = range(5)
+_HEADER = 5
 _PADDING = 16  # counters in a cache line
-_SPINS = 2000  # looks at a counter before a waiting thread starts to offer its core
+_SPINS = 2000  # reads of a counter before a waiting thread starts to offer its core
 
-_Launch = tuple[Variant, list[int]]  # with its command
+# An array with no rows stands for an absent argument.
+NO_FLOATS = torch.empty(0, 1)
+NO_INTS = torch.empty(0, 1, dtype=torch.int32)
+
+_Launch = tuple[Variant, list[int]]  # a kernel's variant, and the command that runs it
 
 
 @intrinsic
@@ -53,7 +62,7 @@ def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _look(typing: Any, address: Any) -> Any:
+def _atomic_load(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return builder.load_atomic(builder.inttoptr(values[0], I32.as_pointer()), "acquire", 4)
 
@@ -64,87 +73,136 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @helper
-def _command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int, recall: int) -> None:
-    """A thread waits for a command's tasks, not for the other threads, so one that is late holds up nobody."""
-    function, tasks = command[1], command[2]
-    args, scratch = np.int64(command.ctypes.data) + 8 * _HEADER, command[3] + thread * command[4]
+def _run_command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int, stop_flag: int) -> None:
+    """Runs tasks of one command, and waits until all are done or the thread's stop flag is set.
+
+    A thread waits for the tasks, and not for the other threads, so a late thread holds up nobody.
+    `done` is the address of the count of finished tasks. Each thread's count of started tasks
+    follows it, `spacing` bytes apart.
+    """
+    function = command[_FUNCTION]
+    tasks = command[_NUM_TASKS]
+    args = np.int64(command.ctypes.data) + 8 * _HEADER
+    scratch = command[_SCRATCH] + thread * command[_SCRATCH_STRIDE]
     for turn in range(threads):
-        owner, ran = (thread + turn) % threads, 0
-        first, end = cdiv(owner * tasks, threads), cdiv((owner + 1) * tasks, threads)
+        owner = (thread + turn) % threads
+        ran = 0
+        first = cdiv(owner * tasks, threads)
+        end = cdiv((owner + 1) * tasks, threads)
         taken = done + (1 + owner) * spacing
-        while first + _look(taken) < end and not _look(recall):
+        while first + _atomic_load(taken) < end and not _atomic_load(stop_flag):
             task = first + _fetch_add(taken, 1)
             if task < end:
                 _invoke(function, args, task, scratch)
                 ran += 1
-        if (_fetch_add(done, ran) + ran if ran else _look(done)) == tasks:
+        num_done = _fetch_add(done, ran) + ran if ran else _atomic_load(done)
+        if num_done == tasks:
             return
     spins = 0
-    while _look(done) < tasks and not _look(recall):
+    while _atomic_load(done) < tasks and not _atomic_load(stop_flag):
         spins += 1
         if spins > _SPINS:
             _yield()
 
 
 @helper
-def _work(program: np.ndarray, counters: np.ndarray, thread: int, recall: int) -> None:
-    start, done = 0, np.int64(counters.ctypes.data)
+def _run_program(program: np.ndarray, counters: np.ndarray, thread: int, stop_flag: int) -> None:
+    start = 0
+    done = np.int64(counters.ctypes.data)
     while start < len(program):
-        _command(program[start:], done, counters.strides[0], thread, len(counters) - 1, recall)
-        if _look(done) < program[start + 2]:  # it was recalled, and the next command may not start before this ends
-            return
-        start, done = start + program[start], done + 4
+        _run_command(program[start:], done, counters.strides[0], thread, len(counters) - 1, stop_flag)
+        if _atomic_load(done) < program[start + _NUM_TASKS]:
+            return  # the thread was told to stop, and no command may start before this one ends
+        start += program[start + _LENGTH]
+        done += 4  # bytes, to the next command's counter
 
 
-def _run(program: np.ndarray, counters: np.ndarray, recalls: np.ndarray) -> None:
-    """`counters` is zeros. A command's column counts its tasks done, then those taken from each thread's run.
+def _run(program: np.ndarray, counters: np.ndarray, stop_flags: np.ndarray) -> None:
+    """Runs a program on all threads.
 
-    `recalls` has the address of a flag for each thread, which is set when its core's owner wants it back.
+    `counters` starts as zeros. A command's column counts its finished tasks, and then the tasks
+    taken from each thread's range. `stop_flags` has the address of a flag for each thread, which is
+    set when the owner of the thread's core wants it back.
     """
     if len(counters) == 2:
-        _work(program, counters, np.int64(0), recalls[0])
+        _run_program(program, counters, np.int64(0), stop_flags[0])
     else:
         for thread in numba.prange(len(counters) - 1):
-            _work(program, counters, np.int64(thread), recalls[thread])
+            _run_program(program, counters, np.int64(thread), stop_flags[thread])
+
+
+def _new_counters(commands: int, threads: int) -> np.ndarray:
+    return np.zeros((1 + threads, commands + _PADDING), np.int32)
+
+
+def _encode(args: tuple[Any, ...], command: list[int]) -> tuple[Any, ...]:
+    """Appends the arguments to a command, as `arguments.py` describes, and returns their kinds."""
+    kinds: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is int or kind is bool:
+            kinds.append(kind)
+            command.append(arg)
+        elif kind is float:
+            kinds.append(kind)
+            command += struct.unpack("q", struct.pack("d", arg))
+        elif kind is not Tensor and isinstance(arg, Enum):
+            kinds.append(arg)
+            command.append(0)
+        elif arg.ndim > 1:
+            shape = arg.shape
+            strides = arg.stride()
+            groups = shape[1] if len(shape) > 2 else 1
+            kinds.append((arg.dtype, True))
+            command += (arg.data_ptr(), shape[0], groups, shape[-1], strides[0], strides[-2])
+        else:
+            kinds.append((arg.dtype, False))
+            command.append(arg.data_ptr())
+    return tuple(kinds)
 
 
 class Launcher:
     def __init__(self, threads: int) -> None:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         self._compiler = Compiler()
-        self._recording: list[_Launch] | None = None  # since the last `call`
-        self._recorded_parts: list[Callable[[], None]] = []  # up to it
-        self._recording_thread = 0  # another may be loading weights meanwhile
-        self._blocks: dict[int, Tensor] = {}  # every recording's activations, by address
-        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # those not on lease, by size
-        self._scratch: dict[int, Tensor] = {}  # commands run one at a time, so all those of a size share one
-        self._counters = cache(lambda commands, threads: np.zeros((1 + threads, commands + _PADDING), np.int32))
+        self._captured: list[_Launch] | None = None  # during a capture, since its last `call`
+        self._captured_parts: list[Callable[[], None]] = []  # what was captured before that
+        self._capturing_thread = 0  # another thread may be loading weights meanwhile
+        self._blocks: dict[int, Tensor] = {}  # the activations of all captures, by address
+        self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # the free blocks, by size
+        self._scratch: dict[int, Tensor] = {}  # by size, which will do as commands run one at a time
+        self._counters = cache(_new_counters)
         self._run = self._compiler.function(_run, "void(int64[::1], int32[:, ::1], int64[::1])", parallel=True)
-        self._never = np.zeros(1, np.int32)
-        self._own_recalls = np.full(self.threads, self._never.ctypes.data)
-        self._recalls = lambda: self._own_recalls  # one for each thread that may run now
+        self._never_set = np.zeros(1, np.int32)
+        self._own_stop_flags = np.full(self.threads, self._never_set.ctypes.data)
+        self._stop_flags = lambda: self._own_stop_flags  # one for each thread that may run now
         self._caller = threading.local()
 
     def share_cores(self, is_busy: np.ndarray, own: range) -> None:
-        """From now on, it uses a core that is not its own only while that core's int32 in `is_busy` is zero."""
+        """From now on, uses a core outside `own` only while that core's int32 in `is_busy` is zero."""
         flags = is_busy.ctypes.data + is_busy.itemsize * np.arange(len(is_busy))
-        is_own, self._own_recalls = np.isin(np.arange(len(is_busy)), own), self._own_recalls[: len(own)]
+        is_own = np.isin(np.arange(len(is_busy)), own)
+        self._own_stop_flags = self._own_stop_flags[: len(own)]
 
         @lru_cache
-        def recalls_for(board: bytes) -> np.ndarray:
-            borrowed = flags[(np.frombuffer(board, is_busy.dtype) == 0) & ~is_own]
-            return np.concatenate([self._own_recalls, borrowed])[: self.threads]
+        def stop_flags_for(busy_bytes: bytes) -> np.ndarray:
+            borrowed = flags[(np.frombuffer(busy_bytes, is_busy.dtype) == 0) & ~is_own]
+            return np.concatenate([self._own_stop_flags, borrowed])[: self.threads]
 
-        self._recalls = lambda: recalls_for(is_busy.tobytes())
+        self._stop_flags = lambda: stop_flags_for(is_busy.tobytes())
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """At most four bytes an element. Such rows are an odd number of cache lines apart, to spread over its sets."""
+        """Allocates a tensor whose elements have at most four bytes.
+
+        Rows of four-byte elements are an odd number of cache lines apart, to spread them over the
+        cache's sets.
+        """
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         if len(shape) > 1:
             strides[0] = (cdiv(strides[0], LANES) | 1) * LANES
-        if self._recording is None or threading.get_ident() != self._recording_thread:
+        if self._captured is None or threading.get_ident() != self._capturing_thread:
             return torch.empty_strided(shape, strides, dtype=dtype)
-        # Recordings share their blocks: one runs at a time, and its result is copied out.
+        # Captures share their blocks: one is replayed at a time, and its result is copied out.
         size = 1 << (shape[0] * strides[0] - 1).bit_length()
         if not self._spare[size]:
             fresh = torch.empty(size)
@@ -158,63 +216,56 @@ class Launcher:
     def working_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in [*self._blocks.values(), *self._scratch.values()])
 
-    def launch(self, kernel: Kernel, tasks: int, *args: Tensor | float, scratch: int = 0) -> None:
-        """Run `tasks` tasks, each with `scratch` floats to itself."""
-        kinds: list[Any] = []
-        values: list[int] = []
-        for arg in args:
-            if isinstance(arg, Tensor):
-                shape, strides = arg.shape, arg.stride()
-                kinds.append((arg.dtype, len(shape) > 1))
-                values.append(arg.data_ptr())
-                if len(shape) > 1:
-                    values += (shape[0], shape[1] if len(shape) > 2 else 1, shape[-1], strides[0], strides[-2])
-            else:
-                kinds.append(type(arg))
-                values.append(struct.unpack("q", struct.pack("d", arg))[0] if isinstance(arg, float) else arg)
+    def launch(self, kernel: Kernel, tasks: int, args: tuple[Any, ...], scratch: int = 0) -> None:
+        """Runs `tasks` tasks, each with `scratch` floats to itself. `args` is the kernel's named tuple."""
         size = max(LANES, 1 << scratch.bit_length())
         if size not in self._scratch:
             self._scratch[size] = torch.empty(self.threads, size)
-        where = self._scratch[size].data_ptr(), 4 * size
-        command = [_HEADER + len(values), 0, tasks, *where, *values]
-        if self._recording is None:
-            self._execute(
-                self._link([((kernel, *kinds), command)]), 1, self._recalls() if tasks > 1 else self._own_recalls[:1]
-            )
-        else:
-            self._recording.append(((kernel, *kinds), command))
+        command = [0, 0, tasks, self._scratch[size].data_ptr(), 4 * size]
+        kinds = _encode(args, command)
+        command[_LENGTH] = len(command)
+        launch = ((kernel, type(args), kinds), command)
+        if self._captured is not None:
+            self._captured.append(launch)
+            return
+        stop_flags = self._stop_flags() if tasks > 1 else self._own_stop_flags[:1]
+        self._execute(self._link([launch]), 1, stop_flags)
 
     def _link(self, launches: list[_Launch]) -> np.ndarray:
+        """Joins the commands into a program, and gives each its kernel's address."""
         program: list[int] = []
-        for (_, command), address in zip(launches, self._compiler.addresses([v for v, _ in launches]), strict=True):
-            command[1] = address
+        addresses = self._compiler.addresses([variant for variant, _ in launches])
+        for (_, command), address in zip(launches, addresses, strict=True):
+            command[_FUNCTION] = address
             program += command
         return np.array(program, np.int64)
 
-    def _execute(self, program: np.ndarray, commands: int, recalls: np.ndarray) -> None:
-        threads = len(recalls)
+    def _execute(self, program: np.ndarray, commands: int, stop_flags: np.ndarray) -> None:
+        threads = len(stop_flags)
         if threads > 1 and getattr(self._caller, "threads", 0) != threads:
             numba.set_num_threads(threads)  # a setting of the calling thread, and a slow one even to read
             self._caller.threads = threads
         counters = self._counters(commands, threads)
         counters.fill(0)
-        self._run(program, counters, recalls)
+        self._run(program, counters, stop_flags)
 
     def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
-        if self._recording is None:
+        if self._captured is None:
             function(*tensors)
         else:
-            self._recorded_parts.append(self._replayer(self._recording))
-            self._recorded_parts.append(partial(function, *map(self._without_lease, tensors)))
-            self._recording = []
+            self._captured_parts.append(self._replayer(self._captured))
+            self._captured_parts.append(partial(function, *map(self._without_lease, tensors)))
+            self._captured = []
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._recording_thread, self._recording = threading.get_ident(), []
+        self._capturing_thread = threading.get_ident()
+        self._captured = []
         try:
             result = self._without_lease(function())
-            parts = [*self._recorded_parts, self._replayer(self._recording)]
+            parts = [*self._captured_parts, self._replayer(self._captured)]
         finally:
-            self._recording, self._recorded_parts = None, []
+            self._captured = None
+            self._captured_parts = []
 
         def replay() -> Tensor:
             for part in parts:
@@ -224,11 +275,13 @@ class Launcher:
         return replay
 
     def _replayer(self, launches: list[_Launch]) -> Callable[[], None]:
-        program, commands = self._link(launches), len(launches)
-        return lambda: self._execute(program, commands, self._recalls())
+        program = self._link(launches)
+        commands = len(launches)
+        return lambda: self._execute(program, commands, self._stop_flags())
 
     def _without_lease(self, tensor: Tensor) -> Tensor:
-        """The same memory, in a form that a recording can keep while others use the block too."""
-        if (block := self._blocks.get(tensor.untyped_storage().data_ptr())) is None:
+        """Returns the same memory, in a form that a capture can keep while others use the block too."""
+        block = self._blocks.get(tensor.untyped_storage().data_ptr())
+        if block is None:
             return tensor
         return block.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,101 +1,142 @@
-"""Lays weights out as the products read them."""
+"""Lays weights out in panels, as the matmuls read them."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.compiler import Compiler
-from kvbaton.kernels.cpu.panels import PANEL, PLANES, SQUEEZED_LINE, SQUEEZES
+from kvbaton.kernels.cpu.panels import PANEL, PLANES, SQUEEZED_ROW, PanelFormat
 from kvbaton.kernels.cpu.squeeze import NOT_SQUEEZED, base_of, squeeze
-from kvbaton.kernels.ops import FP8_BLOCK
-from kvbaton.kernels.quantization import FP4_PAIR, FP8
-from kvbaton.rounding import cdiv
+from kvbaton.kernels.ops import Quantization, QuantizedWeight
+from kvbaton.rounding import cdiv, round_up
 
-PAIRS = torch.uint32  # bfloat16 weights, two inputs to a word
+# A panel's *span* is four int64s: its offset into each plane, its first input, its number of inputs,
+# and its base if it is squeezed.
+SPAN_OFFSET, SPAN_FIRST, SPAN_DEPTH, SPAN_BASE = range(4)
+_INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Packed(NamedTuple):
-    """Panels of PANEL outputs, each stored `[inputs, PANEL]` without its leading and trailing all-zero inputs."""
+    """A packed matrix is a list of panels, each without its leading and trailing all-zero inputs."""
 
+    format: PanelFormat
     data: Tensor  # [PLANES, elements]
-    spans: Tensor  # int64 [stack, panels, 4]: offset into each plane, first line, number of lines, base if squeezed
-    affine: Tensor  # float32 [stack, panels, n * PANEL]: scales, biases, then for FP8 the scales of each block
+    spans: Tensor  # int64 [stack, panels, 4]
+    affine: Tensor  # float32 [stack, panels, n * PANEL]: scales, biases, and for FP8 each block's scales
     outputs: int
 
 
-def _affine(weight: Tensor, stack: int, bias: Tensor | None, scale: Tensor | None) -> Tensor:
-    outputs, inputs = weight.shape[-2:]
-    blocks = cdiv(inputs, FP8_BLOCK) if weight.dtype == FP8 else 0
-    affine = torch.zeros(2 + blocks, stack, outputs + -outputs % PANEL)
-    affine[0, :, :outputs] = 1.0 if scale is None or blocks else scale
-    if scale is not None and blocks:
-        affine[2:, :, :outputs] = scale.reshape(stack, outputs, blocks).permute(2, 0, 1)
+def _affine(
+    stack: int, outputs: int, bias: Tensor | None, scales: Tensor | None, block_scales: Tensor | None
+) -> Tensor:
+    blocks = 0 if block_scales is None else block_scales.shape[-1]
+    affine = torch.zeros(2 + blocks, stack, round_up(outputs, PANEL))
+    affine[0, :, :outputs] = 1.0 if scales is None else scales
     affine[1, :, :outputs] = 0.0 if bias is None else bias
+    if block_scales is not None:
+        affine[2:, :, :outputs] = block_scales.reshape(stack, outputs, blocks).permute(2, 0, 1)
     return torch.cat(tuple(affine.view(len(affine), stack, -1, PANEL)), -1)
 
 
 class Packer:
-    """It launches no kernel, so it may run beside a step."""
+    """Packing launches no kernel, so it may run beside a step."""
 
     def __init__(self, in_pairs: bool) -> None:
         self._in_pairs = in_pairs
         self._arena = Arena()
         self._squeeze = Compiler().function(squeeze, "void(int64, int64, int64, int64)")
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None) -> Packed:
-        if weight.dtype == FP4_PAIR:
-            assert scale is not None and bias is None
-            return self._pack_fp4(weight, scale)
-        if self._in_pairs and weight.dtype == torch.bfloat16:
-            weight = torch.nn.functional.pad(weight, (0, 1)) if weight.shape[-1] % 2 else weight
-            weight = weight.contiguous().view(PAIRS)
-        outputs, inputs = weight.shape[-2:]
-        padding = -outputs % PANEL
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[weight.element_size()]
-        padded = torch.nn.functional.pad(weight.view(bits), (0, 0, 0, padding)) if padding else weight.view(bits)
-        planes, spans = self._deal(padded.contiguous().numpy().reshape(-1, PANEL, inputs), weight.dtype)
-        spans = spans.view(-1, cdiv(outputs, PANEL), 4)
-        return Packed(planes.view(weight.dtype), spans, _affine(weight, len(spans), bias, scale), outputs)
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Packed:
+        if isinstance(weight, QuantizedWeight):
+            return self._pack_quantized(weight, bias)
+        if weight.dtype == torch.float32:
+            return self._pack(PanelFormat.FLOAT32, weight, bias)
+        assert weight.dtype == torch.bfloat16, f"a plain weight cannot be {weight.dtype}"
+        if not self._in_pairs:
+            return self._pack(PanelFormat.BFLOAT16, weight, bias)
+        if weight.shape[-1] % 2:
+            weight = pad(weight, (0, 1))
+        return self._pack(PanelFormat.BFLOAT16_PAIRS, weight.contiguous().view(torch.uint32), bias)
 
-    def _deal(self, panels: np.ndarray, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """`[panels, PANEL, inputs]` to planes, and each panel's span."""
-        used = np.bitwise_or.reduce(panels, 1) != 0
-        firsts = used.argmax(1) // PLANES * PLANES if dtype == FP8 else used.argmax(1)  # blocks start in plane 0
-        counts = np.where(used.any(1), panels.shape[2] - used[:, ::-1].argmax(1) - firsts, 0)
-        squeezes = SQUEEZES and dtype in (torch.bfloat16, PAIRS)
-        bases = np.array([base_of(panel) if squeezes else NOT_SQUEEZED for panel in panels])
-        sizes = (counts + PLANES - 1) // PLANES * np.where(bases == NOT_SQUEEZED, PANEL, SQUEEZED_LINE)
-        spans = np.stack([sizes.cumsum() - sizes, firsts, counts, bases], 1)
+    def _pack_quantized(self, weight: QuantizedWeight, bias: Tensor | None) -> Packed:
+        match weight.quantization:
+            case Quantization.INT8:
+                return self._pack(PanelFormat.INT8, weight.values, bias, scales=weight.scales)
+            case Quantization.FP8:
+                return self._pack(PanelFormat.FP8, weight.values, bias, block_scales=weight.scales)
+            case Quantization.MXFP4:
+                assert bias is None
+                return self._pack_mxfp4(weight.values, weight.scales)
+
+    def _pack(
+        self,
+        format: PanelFormat,
+        values: Tensor,
+        bias: Tensor | None,
+        scales: Tensor | None = None,
+        block_scales: Tensor | None = None,
+    ) -> Packed:
+        outputs, inputs = values.shape[-2:]
+        bits = values.view(_INTEGERS_BY_SIZE[values.element_size()])  # numpy lacks the narrow floats
+        if outputs % PANEL:
+            bits = pad(bits, (0, 0, 0, -outputs % PANEL))
+        planes, spans = self._interleave(format, bits.contiguous().numpy().reshape(-1, PANEL, inputs))
+        spans = spans.view(-1, cdiv(outputs, PANEL), 4)
+        affine = _affine(len(spans), outputs, bias, scales, block_scales)
+        return Packed(format, planes.view(values.dtype), spans, affine, outputs)
+
+    def _interleave(self, format: PanelFormat, panels: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Interleaves `[panels, PANEL, inputs]` over the planes. Returns the planes and the spans."""
+        is_used = np.bitwise_or.reduce(panels, 1) != 0
+        firsts = is_used.argmax(1)
+        if format is PanelFormat.FP8:
+            firsts = firsts // PLANES * PLANES  # so that each block of inputs starts in plane 0
+        ends = panels.shape[2] - is_used[:, ::-1].argmax(1)
+        depths = np.where(is_used.any(1), ends - firsts, 0)
+        bases = np.full(len(panels), NOT_SQUEEZED)
+        if format.may_be_squeezed:
+            bases = np.array([base_of(panel) for panel in panels])
+        row_lengths = np.where(bases == NOT_SQUEEZED, PANEL, SQUEEZED_ROW)
+        sizes = (depths + PLANES - 1) // PLANES * row_lengths
+        spans = np.stack([sizes.cumsum() - sizes, firsts, depths, bases], 1)
+
         planes = self._arena.zeros((PLANES, int(sizes.sum())), panels.dtype)
-        columns = np.arange(PANEL).reshape(2, -1).T.ravel() if dtype == torch.bfloat16 else slice(None)
-        for panel, (offset, first, count, base) in zip(panels, spans.tolist(), strict=True):
-            lines = panel[columns, first : first + count].T
+        columns: np.ndarray | slice = slice(None)
+        if format is PanelFormat.BFLOAT16:  # word j gets columns j and j + PANEL / 2
+            columns = np.arange(PANEL).reshape(2, -1).T.ravel()
+        for panel, (offset, first, depth, base) in zip(panels, spans.tolist(), strict=True):
+            rows = panel[columns, first : first + depth].T
             for number, plane in enumerate(planes[:, offset:]):
-                dealt = lines[number::PLANES]
+                own_rows = rows[number::PLANES]
                 if base == NOT_SQUEEZED:
-                    plane[: dealt.size].reshape(dealt.shape)[:] = dealt
+                    plane[: own_rows.size].reshape(own_rows.shape)[:] = own_rows
                 else:
-                    dealt = np.ascontiguousarray(dealt)
-                    self._squeeze(plane.ctypes.data, dealt.ctypes.data, dealt.nbytes, base)
+                    own_rows = np.ascontiguousarray(own_rows)
+                    self._squeeze(plane.ctypes.data, own_rows.ctypes.data, own_rows.nbytes, base)
         return torch.from_numpy(planes), torch.from_numpy(spans)
 
-    def _pack_fp4(self, weight: Tensor, scale: Tensor) -> Packed:
-        """In one plane of int32. A panel is its lines of codes, and then a line of scale bytes for each block."""
-        outputs, inputs = weight.shape[-2], 2 * weight.shape[-1]
+    def _pack_mxfp4(self, pairs: Tensor, scales: Tensor) -> Packed:
+        """A panel gets its rows of codes, and then a row of scale bytes for each block of inputs."""
+        outputs = pairs.shape[-2]
+        inputs = 2 * pairs.shape[-1]
 
         def by_panel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            padded = torch.nn.functional.pad(tensor, (0, 0, 0, -outputs % PANEL)).view(dtype)
+            padded = pad(tensor, (0, 0, 0, -outputs % PANEL)).view(dtype)
             panels = padded.reshape(-1, PANEL, padded.shape[-1]).mT
             return panels.reshape(len(panels), -1).view(torch.int32)
 
-        codes, scales = by_panel(weight, torch.int32), by_panel(scale, torch.uint8)
-        data = torch.from_numpy(self._arena.zeros((len(codes), codes.shape[1] + scales.shape[1]), np.dtype(np.int32)))
-        torch.cat([codes, scales], 1, out=data)
-        spans = torch.tensor([0, 0, inputs, NOT_SQUEEZED]).repeat(len(data), 1)
-        spans[:, 0] = torch.arange(len(data)) * data.shape[1]
+        code_words = by_panel(pairs, torch.int32)
+        scale_words = by_panel(scales, torch.uint8)
+        num_panels = len(code_words)
+        panel_words = code_words.shape[1] + scale_words.shape[1]
+        data = torch.from_numpy(self._arena.zeros((num_panels, panel_words), np.dtype(np.int32)))
+        torch.cat([code_words, scale_words], 1, out=data)
+        spans = torch.tensor([0, 0, inputs, NOT_SQUEEZED]).repeat(num_panels, 1)
+        spans[:, SPAN_OFFSET] = torch.arange(num_panels) * panel_words
         spans = spans.view(-1, cdiv(outputs, PANEL), 4)
         affine = torch.cat([torch.ones(PANEL), torch.zeros(PANEL)]).expand(*spans.shape[:2], -1)
-        return Packed(data.view(1, -1), spans, affine, outputs)
+        return Packed(PanelFormat.MXFP4, data.view(1, -1), spans, affine, outputs)

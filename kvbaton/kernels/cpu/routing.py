@@ -1,15 +1,32 @@
-"""Chooses each row's experts. A task is a row."""
+"""This kernel chooses each row's experts. A task is a row."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from kvbaton.kernels.cpu.compiler import at
+from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exponentials, helper, largest, load, sigmoid, store
 from kvbaton.kernels.ops import SCORINGS
 
-_SIGMOID, _SOFTMAX = SCORINGS.index("sigmoid"), SCORINGS.index("softmax")
+_SIGMOID = SCORINGS.index("sigmoid")
+_SOFTMAX = SCORINGS.index("softmax")
 SCRATCH_PER_EXPERT = 5
+
+
+class RouteArgs(NamedTuple):
+    chosen: ArrayArg
+    weights: ArrayArg
+    logits: ArrayArg
+    bias: ArrayArg  # one row, or absent
+    tokens: Pointer
+    table: ArrayArg  # of an `ExpertTable`, or absent
+    scoring: int  # an index into SCORINGS. The rest are as in `Routing`
+    normalize: bool
+    scale: float
+    groups: int
+    groups_per_token: int
+    experts_per_group_score: int
 
 
 @helper
@@ -21,7 +38,7 @@ def _score(scores: Pointer, logits: Pointer, experts: int, scoring: int) -> None
         total = exponentials(scores, logits, experts, largest(logits, experts), 1.0)
         for i in range(experts):
             scores[i] /= total
-    else:
+    else:  # sqrtsoftplus
         for i in range(experts):
             logit = np.float64(logits[i])
             scores[i] = math.sqrt(max(logit, 0.0) + math.log1p(math.exp(-abs(logit))))
@@ -29,7 +46,7 @@ def _score(scores: Pointer, logits: Pointer, experts: int, scoring: int) -> None
 
 @helper
 def _best(scores: Pointer, count: int, taken: Pointer) -> int:
-    """Mark and return the highest score not yet taken."""
+    """Returns the index of the highest score that is not yet taken, and marks it as taken."""
     best = -1
     for i in range(count):
         if taken[i] == 0 and (best < 0 or scores[i] > scores[best]):
@@ -39,43 +56,49 @@ def _best(scores: Pointer, count: int, taken: Pointer) -> int:
 
 
 @helper
-def _rule_out_groups(taken: Pointer, choice: Pointer, experts: int, rule: tuple[int, ...], scratch: Pointer) -> None:
-    """`taken` becomes 0 for the experts of the best groups, and -1 for the others."""
-    groups, groups_per_token, experts_per_group_score = rule
-    size, group_scores, group_taken = experts // groups, scratch, scratch + groups
+def _rule_out_groups(taken: Pointer, biased: Pointer, args: RouteArgs, scratch: Pointer) -> None:
+    """Sets `taken` to 0 for the experts of the best expert groups, and to -1 for the others."""
+    experts = args.logits.width
+    size = experts // args.groups
+    group_scores = scratch
+    group_taken = scratch + args.groups
     for i in range(experts):
         taken[i] = 0
-    for group in range(groups):
-        members = choice + group * size
-        group_scores[group], group_taken[group] = 0, 0
-        for _ in range(min(experts_per_group_score, size)):
+    for group in range(args.groups):
+        members = biased + group * size
+        group_scores[group] = 0
+        group_taken[group] = 0
+        for _ in range(min(args.experts_per_group_score, size)):
             group_scores[group] += members[_best(members, size, taken + group * size)]
-    for _ in range(groups_per_token):
-        _best(group_scores, groups, group_taken)
+    for _ in range(args.groups_per_token):
+        _best(group_scores, args.groups, group_taken)
     for i in range(experts):
         taken[i] = 0 if group_taken[i // size] else -1
 
 
-def route(args: Pointer, row: int, scratch: Pointer) -> None:
-    all_chosen, weights, logits, bias, tokens, table, scoring, normalize, scale = args[0][:9]
-    experts, chosen = logits.width, at(all_chosen, row)
-    scores, choice, taken = scratch, scratch + experts, scratch + 2 * experts
-    _score(scores, at(logits, row), experts, scoring)
+def route(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: RouteArgs = arguments[0]
+    experts = args.logits.width
+    chosen = at(args.chosen, row)
+    scores = scratch
+    biased = scratch + experts
+    taken = scratch + 2 * experts
+    _score(scores, at(args.logits, row), experts, args.scoring)
     total = 1e-20
-    if table.rows:
-        for i in range(table.width):
-            chosen[i] = at(table, tokens[row])[i]
+    if args.table.rows:
+        for i in range(args.table.width):
+            chosen[i] = at(args.table, args.tokens[row])[i]
             total += scores[chosen[i]]
     else:
         for i in range(experts):
-            choice[i] = scores[i] + bias.data[i] if bias.rows else scores[i]
-        _rule_out_groups(taken, choice, experts, args[0][9:], scratch + 3 * experts)
-        for _ in range(weights.width):
-            total += scores[_best(choice, experts, taken)]
+            biased[i] = scores[i] + args.bias.data[i] if args.bias.rows else scores[i]
+        _rule_out_groups(taken, biased, args, scratch + 3 * experts)
+        for _ in range(args.weights.width):
+            total += scores[_best(biased, experts, taken)]
         count = 0
         for i in range(experts):
             if taken[i] > 0:
                 chosen[count] = i
                 count += 1
-    for i in range(weights.width):
-        at(weights, row)[i] = scores[chosen[i]] / (total if normalize else 1.0) * scale
+    for i in range(args.weights.width):
+        at(args.weights, row)[i] = scores[chosen[i]] / (total if args.normalize else 1.0) * args.scale

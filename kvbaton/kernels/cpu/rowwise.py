@@ -1,8 +1,10 @@
-"""Kernels that treat each row alone. A task is a row."""
+"""These kernels treat each row alone. A task is a row."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from kvbaton.kernels.cpu.compiler import Array, at
+from kvbaton.kernels.cpu.arguments import Array, ArrayArg, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -28,10 +30,12 @@ from kvbaton.rounding import cdiv
 
 
 @helper
-def _norm(out: Pointer, x: Pointer, width: int, weight: Pointer, bias: Pointer, centre: int, eps: float) -> None:
-    total, squares = splat(0.0), splat(0.0)
-    for i in range(0, width if centre else 0, LANES):
-        total = total + load(x + i, width - i, 0.0)
+def _norm(out: Pointer, x: Pointer, width: int, weight: Pointer, bias: Pointer, has_bias: int, eps: float) -> None:
+    total = splat(0.0)
+    squares = splat(0.0)
+    if has_bias:
+        for i in range(0, width, LANES):
+            total = total + load(x + i, width - i, 0.0)
     mean = np.float32(lane_sum(total) / width)
     for i in range(0, width, LANES):
         value = load(x + i, width - i, mean) - mean
@@ -39,29 +43,56 @@ def _norm(out: Pointer, x: Pointer, width: int, weight: Pointer, bias: Pointer, 
     scale = 1 / np.sqrt(lane_sum(squares) / width + eps)
     for i in range(0, width, LANES):
         value = (load(x + i, width - i, 0.0) - mean) * scale * load(weight + i, width - i, 0.0)
-        store(out + i, width - i, value + load(bias + i, width - i, 0.0) if centre else value)
+        if has_bias:
+            value = value + load(bias + i, width - i, 0.0)
+        store(out + i, width - i, value)
 
 
-def norm(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, x, weight, bias, centre, eps = args[0]
+class NormArgs(NamedTuple):
+    out: ArrayArg
+    x: ArrayArg
+    weight: Pointer
+    bias: Pointer
+    has_bias: bool  # a norm with a bias also subtracts the mean
+    eps: float
+
+
+def norm(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: NormArgs = arguments[0]
+    x = args.x
     for group in range(x.groups):
-        _norm(at(out, row, group), at(x, row, group), x.width, weight, bias, centre, eps)
+        _norm(at(args.out, row, group), at(x, row, group), x.width, args.weight, args.bias, args.has_bias, args.eps)
 
 
-def round_rows(args: Pointer, row: int, scratch: Pointer) -> None:
-    """To the type of `out`, whose rows are whole vectors and are filled up with zeros."""
-    out, x = args[0]
+class RoundArgs(NamedTuple):
+    out: ArrayArg
+    x: ArrayArg
+
+
+def round_rows(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    """Rounds rows to the type of `out`, whose rows are whole vectors and are padded with zeros."""
+    args: RoundArgs = arguments[0]
+    x = args.x
     for group in range(x.groups):
         for i in range(0, x.width, LANES):
-            store(at(out, row, group) + i, LANES, load(at(x, row, group) + i, x.width - i, 0.0))
+            store(at(args.out, row, group) + i, LANES, load(at(x, row, group) + i, x.width - i, 0.0))
 
 
-def swiglu(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, x, limit = args[0]
+class SwigluArgs(NamedTuple):
+    out: ArrayArg
+    x: ArrayArg
+    limit: float
+
+
+def swiglu(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: SwigluArgs = arguments[0]
+    out = args.out
     for i in range(0, out.width, LANES):
         count = out.width - i
-        gate, up = load(at(x, row) + i, count, 0.0), load(at(x, row) + out.width + i, count, 0.0)
-        gate, up = minimum(limit, gate), maximum(-limit, minimum(limit, up))
+        gate = load(at(args.x, row) + i, count, 0.0)
+        up = load(at(args.x, row) + out.width + i, count, 0.0)
+        gate = minimum(args.limit, gate)
+        up = maximum(-args.limit, minimum(args.limit, up))
         store(at(out, row) + i, count, gate / (1.0 + exp(0.0 - gate)) * up)
 
 
@@ -69,24 +100,38 @@ def swiglu(args: Pointer, row: int, scratch: Pointer) -> None:
 def _rotate(values: Pointer, table: Pointer, pairs: int, interleaved: int, direction: float) -> None:
     for i in range(0, pairs, LANES):
         count = pairs - i
-        cos, sin = load(table + i, count, 0.0), load(table + pairs + i, count, 0.0) * direction
+        cos = load(table + i, count, 0.0)
+        sin = load(table + pairs + i, count, 0.0) * direction
         if interleaved:
-            low, high = values + 2 * i, values + 2 * i + LANES
-            a, b = load(low, 2 * count, 0.0), load(high, 2 * count - LANES, 0.0)
-            x, y = evens(a, b), odds(a, b)
+            low = values + 2 * i
+            high = values + 2 * i + LANES
+            a = load(low, 2 * count, 0.0)
+            b = load(high, 2 * count - LANES, 0.0)
+            x = evens(a, b)
+            y = odds(a, b)
             x, y = x * cos - y * sin, y * cos + x * sin
             store(low, 2 * count, zip_low(x, y))
             store(high, 2 * count - LANES, zip_high(x, y))
         else:
-            x, y = load(values + i, count, 0.0), load(values + pairs + i, count, 0.0)
+            x = load(values + i, count, 0.0)
+            y = load(values + pairs + i, count, 0.0)
             store(values + i, count, x * cos - y * sin)
             store(values + pairs + i, count, y * cos + x * sin)
 
 
-def rope(args: Pointer, row: int, scratch: Pointer) -> None:
-    x, positions, table, interleaved, direction = args[0]
+class RopeArgs(NamedTuple):
+    x: ArrayArg
+    positions: Pointer
+    table: ArrayArg
+    interleaved: bool
+    direction: float  # 1, or -1 for the inverse
+
+
+def rope(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: RopeArgs = arguments[0]
+    x = args.x
     for head in range(x.groups):
-        _rotate(at(x, row, head), at(table, positions[row]), x.width // 2, interleaved, direction)
+        _rotate(at(x, row, head), at(args.table, args.positions[row]), x.width // 2, args.interleaved, args.direction)
 
 
 @helper
@@ -94,36 +139,61 @@ def at_slot(field: Array, slot: int) -> Pointer:
     return at(field, slot // field.groups, slot % field.groups)
 
 
-def read(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, field, slots = args[0]
-    if slots[row] >= 0:
-        copy(at(out, row), at_slot(field, slots[row]), out.width)
+class ReadArgs(NamedTuple):
+    out: ArrayArg
+    field: ArrayArg
+    slots: Pointer
+
+
+def read(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: ReadArgs = arguments[0]
+    if args.slots[row] >= 0:
+        copy(at(args.out, row), at_slot(args.field, args.slots[row]), args.out.width)
 
 
 @helper
 def _quantize(values: Pointer, scales: Pointer, x: Pointer, width: int) -> None:
     for block in range(cdiv(width, FP8_BLOCK)):
-        columns, top = range(block * FP8_BLOCK, min(block * FP8_BLOCK + FP8_BLOCK, width), LANES), splat(1e-4)
+        columns = range(block * FP8_BLOCK, min(block * FP8_BLOCK + FP8_BLOCK, width), LANES)
+        top = splat(1e-4)
         for i in columns:
             value = load(x + i, width - i, 0.0)
             top = maximum(maximum(value, 0.0 - value), top)
-        exponent = ((np.float32(lane_max(top)).view(np.int32) + 0x1FFFFF) >> 23) - 8  # as `quantize_fp8` has it
+        largest_bits = np.float32(lane_max(top)).view(np.int32)
+        exponent = ((largest_bits + 0x1FFFFF) >> 23) - 8  # as in `quantize_fp8`
         scales[block] = np.int32(exponent << 23).view(np.float32)
         for i in columns:
             store(values + i, width - i, load(x + i, width - i, 0.0) / scales[block])
 
 
-def write(args: Pointer, row: int, scratch: Pointer) -> None:
-    """Norm, rotation and rounding in one."""
-    x, slots, field, scales, normed, weight, bias, centre, eps, positions, table, interleaved = args[0]
-    if slots[row] < 0:
+class WriteArgs(NamedTuple):
+    x: ArrayArg
+    slots: Pointer
+    field: ArrayArg
+    scales: ArrayArg  # of an FP8 field
+    has_norm: bool
+    weight: Pointer
+    bias: Pointer
+    has_bias: bool
+    eps: float
+    positions: Pointer
+    table: ArrayArg  # absent if nothing is rotated
+    interleaved: bool
+
+
+def write(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    """Norms a row, rotates it, and rounds it into its cache slot."""
+    args: WriteArgs = arguments[0]
+    x = args.x
+    slot = args.slots[row]
+    if slot < 0:
         return
     values = at(x, row)
-    if normed:
-        _norm(values, values, x.width, weight, bias, centre, eps)
-    if table.rows:
-        _rotate(values, at(table, positions[row]), table.width // 2, interleaved, 1.0)
-    if is_fp8(field.data):
-        _quantize(at_slot(field, slots[row]), at_slot(scales, slots[row]), values, x.width)
+    if args.has_norm:
+        _norm(values, values, x.width, args.weight, args.bias, args.has_bias, args.eps)
+    if args.table.rows:
+        _rotate(values, at(args.table, args.positions[row]), args.table.width // 2, args.interleaved, 1.0)
+    if is_fp8(args.field.data):
+        _quantize(at_slot(args.field, slot), at_slot(args.scales, slot), values, x.width)
     else:
-        copy(at_slot(field, slots[row]), values, x.width)
+        copy(at_slot(args.field, slot), values, x.width)

@@ -1,7 +1,10 @@
-"""Pointers and 16-lane float32 vectors for Numba, as portable LLVM IR.
+"""Gives Numba pointers and 16-lane float32 vectors, as portable LLVM IR.
 
-The width is fixed and nothing is reassociated, so a sum has the same order on AVX2, AVX-512 and Arm; LLVM picks
-the instructions. A `uint16` pointer holds bfloat16, and a `uint8` pointer e4m3.
+The width is fixed and nothing is reassociated, so a sum has the same order on AVX2, AVX-512 and
+Arm. LLVM picks the instructions. A `uint16` pointer points at bfloat16, and a `uint8` pointer at
+e4m3.
+
+A function that takes a `builder` emits IR while a kernel is compiled. Kernels call the others.
 """
 
 import operator
@@ -25,7 +28,7 @@ FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
 _ZIPPED = [lane + side for lane in range(LANES) for side in (0, LANES)]
 
-# For functions that kernels call. They allocate nothing and raise nothing.
+# Decorates the functions that kernels call, which allocate nothing and raise nothing.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 for function in (rounding.cdiv, rounding.round_up):  # so that kernels can call them too
     register_jitable(error_model="numpy")(function)
@@ -63,28 +66,35 @@ def words(value: int) -> ir.Constant:
     return ir.Constant(WORDS, [value] * LANES)
 
 
+def floats(value: float) -> ir.Constant:
+    return ir.Constant(FLOATS, [value] * LANES)
+
+
 def lanes_at(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int = LANES) -> ir.Value:
+    """Casts a pointer, so that it points at a vector of `count` elements."""
     return builder.bitcast(pointer, ir.VectorType(element, count).as_pointer())
 
 
 def from_e4m3(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
-    """The low byte of each word. No float32 subnormal is formed: some CPUs are very slow on them."""
-    size, sign = builder.and_(codes, words(0x7F)), builder.shl(builder.and_(codes, words(0x80)), words(24))
-    normal = builder.add(builder.shl(size, words(20)), words(120 << 23))
-    small = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), ir.Constant(FLOATS, [2**-9] * LANES)), WORDS)
-    bits = builder.select(builder.icmp_signed("<", size, words(8)), small, normal)
+    """Widens the low byte of each word. It forms no float32 subnormal, on which some CPUs are slow."""
+    magnitude = builder.and_(codes, words(0x7F))
+    sign = builder.shl(builder.and_(codes, words(0x80)), words(24))
+    normal = builder.add(builder.shl(magnitude, words(20)), words(120 << 23))
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(magnitude, FLOATS), floats(2**-9)), WORDS)
+    bits = builder.select(builder.icmp_signed("<", magnitude, words(8)), subnormal, normal)
     return builder.bitcast(builder.or_(bits, sign), FLOATS)
 
 
 def _to_e4m3(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """To nearest even, for values within ±448."""
+    """Rounds values within ±448 to nearest even."""
     bits = builder.bitcast(value, WORDS)
-    size, sign = builder.and_(bits, words(0x7FFFFFFF)), builder.and_(builder.lshr(bits, words(24)), words(0x80))
-    odd = builder.and_(builder.lshr(size, words(20)), words(1))
-    normal = builder.lshr(builder.add(builder.add(size, words(0x7FFFF - (120 << 23))), odd), words(20))
+    magnitude = builder.and_(bits, words(0x7FFFFFFF))
+    sign = builder.and_(builder.lshr(bits, words(24)), words(0x80))
+    odd = builder.and_(builder.lshr(magnitude, words(20)), words(1))
+    normal = builder.lshr(builder.add(builder.add(magnitude, words(0x7FFFF - (120 << 23))), odd), words(20))
     # Floats from 2**14 up are 2**-9 apart, as the subnormals are, so this sum does the rounding.
-    small = builder.bitcast(builder.fadd(builder.bitcast(size, FLOATS), ir.Constant(FLOATS, [2.0**14] * LANES)), WORDS)
-    code = builder.select(builder.icmp_signed("<", size, words(121 << 23)), small, normal)
+    subnormal = builder.bitcast(builder.fadd(builder.bitcast(magnitude, FLOATS), floats(2.0**14)), WORDS)
+    code = builder.select(builder.icmp_signed("<", magnitude, words(121 << 23)), subnormal, normal)
     return builder.trunc(builder.or_(code, sign), ir.VectorType(ir.IntType(8), LANES))
 
 
@@ -93,7 +103,9 @@ def widen(builder: ir.IRBuilder, raw: ir.Value, dtype: types.Type) -> ir.Value:
         return from_e4m3(builder, builder.zext(raw, WORDS))
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, WORDS), words(16)), FLOATS)
-    return builder.sitofp(raw, FLOATS) if dtype in (types.int8, types.int32) else raw
+    if dtype in (types.int8, types.int32):
+        return builder.sitofp(raw, FLOATS)
+    return raw
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
@@ -126,17 +138,23 @@ def _as_vectors(context: Any, builder: ir.IRBuilder, kinds: Any, values: Any) ->
 
 @intrinsic
 def load(typing: Any, pointer: Any, count: Any, fill: Any) -> Any:
-    """The first `count` elements (at most 16) as float32, then `fill`. Nothing past them is touched."""
+    """Loads `count` elements as float32, up to 16, and touches no others. The other lanes get
+    `fill`.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         element = context.get_data_type(pointer.dtype)
-        address, out = lanes_at(builder, args[0], element), cgutils.alloca_once(builder, FLOATS)
-        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), likely=True) as (whole, part):
+        address = lanes_at(builder, args[0], element)
+        out = cgutils.alloca_once(builder, FLOATS)
+        is_whole = builder.icmp_signed(">=", args[1], args[1].type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
             with whole:
                 builder.store(widen(builder, builder.load(address, align=1), pointer.dtype), out)
             with part:
-                mask, zero = _first_lanes(builder, args[1]), ir.Constant(ir.VectorType(element, LANES), None)
-                raw = call(builder, f"llvm.masked.load.{_suffix(element)}", zero.type, address, I32(1), mask, zero)
+                mask = _first_lanes(builder, args[1])
+                zero = ir.Constant(ir.VectorType(element, LANES), None)
+                name = f"llvm.masked.load.{_suffix(element)}"
+                raw = call(builder, name, zero.type, address, I32(1), mask, zero)
                 (rest,) = _as_vectors(context, builder, [fill], args[2:])
                 builder.store(builder.select(mask, widen(builder, raw, pointer.dtype), rest), out)
         return builder.load(out)
@@ -147,19 +165,21 @@ def load(typing: Any, pointer: Any, count: Any, fill: Any) -> Any:
 @intrinsic
 def load_one(typing: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return builder.extract_element(widen(builder, broadcast(builder, builder.load(args[0])), pointer.dtype), I32(0))
+        lanes = broadcast(builder, builder.load(args[0]))
+        return builder.extract_element(widen(builder, lanes, pointer.dtype), I32(0))
 
     return types.float32(pointer), emit
 
 
 @intrinsic
 def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
-    """Write the first `count` lanes (at most 16), rounded to the pointer's type."""
+    """Writes the first `count` lanes, up to 16, rounded to the pointer's type."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         raw = narrow(builder, args[2], pointer.dtype)
         address = lanes_at(builder, args[0], raw.type.element)
-        with builder.if_else(builder.icmp_signed(">=", args[1], args[1].type(LANES)), likely=True) as (whole, part):
+        is_whole = builder.icmp_signed(">=", args[1], args[1].type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
             with whole:
                 builder.store(raw, address, align=1)
             with part:
@@ -170,7 +190,7 @@ def store(typing: Any, pointer: Any, count: Any, value: Any) -> Any:
 
 
 def _lanewise(result: types.Type, build: Callable[..., ir.Value], arity: int) -> Any:
-    """An intrinsic over vectors, which broadcasts any scalar argument."""
+    """Makes an intrinsic over vectors, which broadcasts any scalar argument."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return build(builder, *_as_vectors(context, builder, signature.args, args))
@@ -190,16 +210,19 @@ def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     for half in (8, 4, 2, 1):
-        value = combine(builder, value, shuffle(builder, value, value, [lane ^ half for lane in range(LANES)]))
+        swapped = shuffle(builder, value, value, [lane ^ half for lane in range(LANES)])
+        value = combine(builder, value, swapped)
     return builder.extract_element(value, I32(0))
 
 
 def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.add(builder.fptosi(exponent, WORDS), words(127)), words(23)), FLOATS)
+    biased = builder.add(builder.fptosi(exponent, WORDS), words(127))
+    return builder.bitcast(builder.shl(biased, words(23)), FLOATS)
 
 
 splat = _lanewise(vector, lambda builder, a: a, 1)
-maximum = _lanewise(vector, _larger, 2)  # of a NaN and anything, both give their second argument
+# If either argument is NaN, `maximum` and `minimum` return the second.
+maximum = _lanewise(vector, _larger, 2)
 minimum = _lanewise(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
 fma = _lanewise(vector, lambda builder, *abc: call(builder, "llvm.fma.v16f32", FLOATS, *abc), 3)
 where_at_least = _lanewise(  # c where a >= b, and 0 elsewhere
@@ -213,7 +236,7 @@ lane_sum = _lanewise(types.float32, lambda builder, a: _fold(builder, a, ir.IRBu
 lane_max = _lanewise(types.float32, lambda builder, a: _fold(builder, a, _larger), 1)
 _round = _lanewise(vector, lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a), 1)
 _exp2 = _lanewise(vector, _power_of_two, 1)
-# Two vectors of (x, y) pairs to a vector of x and one of y, and back.
+# These four turn two vectors of (x, y) pairs into a vector of x and one of y, and back.
 evens = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, list(range(0, 2 * LANES, 2))), 2)
 odds = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, list(range(1, 2 * LANES, 2))), 2)
 zip_low = _lanewise(vector, lambda builder, a, b: shuffle(builder, a, b, _ZIPPED[:LANES]), 2)
@@ -233,7 +256,7 @@ _overload_arithmetic(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def lanes_at_least(typing: Any, values: Any, cutoff: Any) -> Any:
-    """Bit i is set if lane i is at or above the cut-off."""
+    """Returns a mask whose bit i is set if lane i is at or above the cut-off."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         mask = builder.fcmp_ordered(">=", *_as_vectors(context, builder, signature.args, args))
@@ -264,7 +287,7 @@ def cast(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.V
     return builder.bitcast(args[-1], context.get_value_type(signature.return_type))
 
 
-# The same memory, as another type.
+# These cast a pointer. `like` gives it the type of an example.
 as_floats = intrinsic(lambda typing, pointer: (types.CPointer(types.float32)(pointer), cast))
 as_int32 = intrinsic(lambda typing, pointer: (types.CPointer(types.int32)(pointer), cast))
 as_int64 = intrinsic(lambda typing, pointer: (types.CPointer(types.int64)(pointer), cast))
@@ -273,7 +296,7 @@ like = intrinsic(lambda typing, example, pointer: (example(example, pointer), ca
 
 @intrinsic
 def distance(typing: Any, origin: Any, pointer: Any) -> Any:
-    """In elements."""
+    """Returns how many elements `pointer` is past `origin`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         start, end = (builder.ptrtoint(arg, cgutils.intp_t) for arg in args)
@@ -283,18 +306,19 @@ def distance(typing: Any, origin: Any, pointer: Any) -> Any:
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, ahead: int, locality: int) -> None:
-    """Locality 3 is the nearest cache, and 2 the next. Any address is safe."""
+    """Prefetches `ahead` bytes past any address. Locality 3 is the nearest cache, and 2 the next."""
     address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [I32(ahead)])
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
 
 @intrinsic
 def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
-    """Start bringing `count` elements into the second-level cache."""
+    """Starts bringing `count` elements into the second-level cache."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         index = args[1].type
-        with cgutils.for_range_slice(builder, index(0), args[1], index(512 // pointer.dtype.bitwidth)) as (i, _):
+        per_cache_line = index(512 // pointer.dtype.bitwidth)
+        with cgutils.for_range_slice(builder, index(0), args[1], per_cache_line) as (i, _):
             emit_prefetch(builder, builder.gep(args[0], [i]), 0, 2)
 
     return types.void(pointer, types.int64), emit
@@ -302,13 +326,13 @@ def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
 
 @intrinsic
 def is_fp8(typing: Any, pointer: Any) -> Any:
-    """A constant, so other types pay nothing for a branch on it."""
+    """The result is known at compile time, so other types pay nothing for a branch on it."""
     return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, pointer.dtype == types.uint8)
 
 
 @helper
 def exp(x: Vector) -> Vector:
-    """Within 2 ulp; 0 below -87, and saturated above 87."""
+    """Computes `exp` within 2 ulp. The result is 0 below -87, and saturates above 87."""
     clamped = 0.0 - maximum(0.0 - maximum(x, -87.0), -87.0)
     n = _round(clamped * 1.4426950408889634)
     r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, clamped))  # x - n ln 2, with ln 2 in two parts
@@ -337,7 +361,7 @@ def largest(x: Pointer, count: int) -> float:
 
 @helper
 def exponentials(out: Pointer, x: Pointer, count: int, top: float, scale: float) -> float:
-    """Write `exp((x - top) * scale)` and return its sum."""
+    """Writes `exp((x - top) * scale)`, and returns its sum."""
     total = splat(0.0)
     for i in range(0, count, LANES):
         value = exp((load(x + i, count - i, -np.inf) - top) * scale)

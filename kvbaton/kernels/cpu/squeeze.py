@@ -1,7 +1,9 @@
-"""bfloat16 weights in 13 bits, with nothing lost. Decoding waits on memory, so fewer bytes make it faster.
+"""*Squeezes* bfloat16 weights into 13 bits, with nothing lost.
 
-The high byte of a weight is its sign and its *size*: seven bits of exponent. Nearly every panel has only sizes of zero
-and the 15 above some `base`, so four bits say which. Any other panel is left as it is. A vector of 32 weights becomes:
+Decoding waits on memory, so fewer bytes make it faster. The high byte of a weight is its sign and its
+*size*, which is the top seven bits of its exponent. In nearly every panel, each size is zero or one of
+the 15 above some `base`, so four bits say which. Any other panel is left as it is. A vector of 32
+weights becomes:
 
     32 bytes    the low bytes
     16 bytes    the sizes, less the base. Weight j's is in 16-bit word `j % 8`, from bit `4 * (j // 8)` on
@@ -34,6 +36,7 @@ def _each(value: int) -> ir.Constant:
 
 
 def base_of(weights: np.ndarray) -> int:
+    """Returns the base with which a panel can be squeezed, or NOT_SQUEEZED if it has none."""
     sizes = weights.view(np.uint16) & _SIZE_BITS
     base = max(0, (int(sizes.max()) >> 8) - 15)
     sizes -= 1  # zero wraps round, and so is not the least
@@ -48,23 +51,28 @@ def _store_vector(typing: Any, out: Any, weights: Any, base: Any) -> Any:
         floor = builder.insert_element(_each(0), builder.trunc(args[2], _SHORTS.element), I32(0))
         sizes = builder.lshr(builder.and_(bits, _each(_SIZE_BITS)), _each(8))
         codes = builder.sub(sizes, simd.shuffle(builder, floor, floor, [0] * _COUNT))
-        codes = builder.shl(builder.select(builder.icmp_signed("==", sizes, _each(0)), sizes, codes), _SHIFTS)
+        is_zero = builder.icmp_signed("==", sizes, _each(0))
+        codes = builder.shl(builder.select(is_zero, sizes, codes), _SHIFTS)
         quarters = (simd.shuffle(builder, codes, codes, list(range(j, j + 8))) for j in range(0, _COUNT, 8))
-        low, signs = builder.trunc(bits, ir.VectorType(_BYTE, _COUNT)), builder.icmp_signed("<", bits, _each(0))
+        low = builder.trunc(bits, ir.VectorType(_BYTE, _COUNT))
+        signs = builder.icmp_signed("<", bits, _each(0))
         for offset, part in (0, low), (32, reduce(builder.or_, quarters)), (48, signs):
-            builder.store(part, builder.bitcast(builder.gep(start, [I32(offset)]), part.type.as_pointer()), align=1)
+            place = builder.gep(start, [I32(offset)])
+            builder.store(part, builder.bitcast(place, part.type.as_pointer()), align=1)
 
     return types.void(*[types.int64] * 3), emit
 
 
 def squeeze(out: int, weights: int, num_bytes: int, base: int) -> None:
-    """From one address to another. It must be compiled."""
+    """Squeezes the weights at one address into another. The function works only when compiled."""
     for vector in range(num_bytes // (2 * _COUNT)):
         _store_vector(out + vector * 4 * BITS, weights + vector * 2 * _COUNT, base)
 
 
 def size_table(builder: ir.IRBuilder, base: ir.Value) -> ir.Value:
-    """The high byte for each four bits. It comes twice, because a lookup goes by five."""
+    """Emits the high byte for each four-bit code. The table comes twice, as a lookup reads five
+    bits.
+    """
     codes = ir.Constant(WORDS, list(range(16)))
     sizes = builder.shl(builder.add(codes, simd.broadcast(builder, builder.trunc(base, I32))), simd.words(8))
     sizes = builder.trunc(builder.insert_element(sizes, I32(0), I32(0)), ir.VectorType(_SHORTS.element, 16))
@@ -72,15 +80,18 @@ def size_table(builder: ir.IRBuilder, base: ir.Value) -> ir.Value:
 
 
 def load_vector(builder: ir.IRBuilder, start: ir.Value, table: ir.Value) -> ir.Value:
-    """32 weights as they were. Needs AVX-512."""
+    """Emits a load that restores 32 weights. It needs AVX-512."""
 
     def part(offset: int, element: ir.Type, count: int) -> ir.Value:
         place = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [I32(offset)])
         return builder.load(simd.lanes_at(builder, place, element, count), align=1)
 
-    low, words = builder.zext(part(0, _BYTE, _COUNT), _SHORTS), part(32, _SHORTS.element, 8)
+    low = builder.zext(part(0, _BYTE, _COUNT), _SHORTS)
+    words = part(32, _SHORTS.element, 8)
     spread = simd.shuffle(builder, words, words, [j % 8 for j in range(_COUNT)])
     codes = builder.lshr(spread, _SHIFTS)
-    positive = builder.or_(low, simd.call(builder, "llvm.x86.avx512.permvar.hi.512", _SHORTS, table, codes))
+    high = simd.call(builder, "llvm.x86.avx512.permvar.hi.512", _SHORTS, table, codes)
+    positive = builder.or_(low, high)
     negative = builder.add(positive, _each(-0x8000))
-    return builder.bitcast(builder.select(part(48, ir.IntType(1), _COUNT), negative, positive), WORDS)
+    signs = part(48, ir.IntType(1), _COUNT)
+    return builder.bitcast(builder.select(signs, negative, positive), WORDS)

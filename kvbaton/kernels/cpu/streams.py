@@ -1,18 +1,29 @@
-"""Hyper-connections: a residual of several streams. A task is a row."""
+"""These kernels compute hyper-connections, whose residual is several streams. A task is a row."""
 
-from kvbaton.kernels.cpu.compiler import at
+from typing import NamedTuple
+
+from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exponentials, fma, helper, largest, load, sigmoid, splat, store
 
 
 @helper
-def _gates(out: Pointer, logits: Pointer, count: int, gain: float, offset: float) -> None:
+def _gates(out: Pointer, logits: Pointer, count: int, factor: float, offset: float) -> None:
     for i in range(0, count, LANES):
-        store(out + i, count - i, fma(sigmoid(load(logits + i, count - i, 0.0)), gain, offset))
+        store(out + i, count - i, fma(sigmoid(load(logits + i, count - i, 0.0)), factor, offset))
 
 
-def collapse_streams(args: Pointer, row: int, gates: Pointer) -> None:
-    out, streams, logits, eps = args[0]
-    _gates(gates, at(logits, row), streams.groups, 1.0, eps)
+class CollapseArgs(NamedTuple):
+    out: ArrayArg
+    streams: ArrayArg
+    logits: ArrayArg
+    eps: float
+
+
+def collapse_streams(arguments: Pointer, row: int, gates: Pointer) -> None:
+    args: CollapseArgs = arguments[0]
+    out = args.out
+    streams = args.streams
+    _gates(gates, at(args.logits, row), streams.groups, 1.0, args.eps)
     for i in range(0, out.width, LANES):
         total = splat(0.0)
         for stream in range(streams.groups):
@@ -21,10 +32,11 @@ def collapse_streams(args: Pointer, row: int, gates: Pointer) -> None:
 
 
 @helper
-def _normalize(matrix: Pointer, count: int, line_step: int, step: int, eps: float) -> None:
-    """Divide each row, or each column, by its sum."""
-    for line in range(count):
-        cells, total = matrix + line * line_step, eps
+def _normalize(matrix: Pointer, count: int, vector_step: int, step: int, eps: float) -> None:
+    """Divides each row or each column by its sum. The two steps say which."""
+    for vector in range(count):
+        cells = matrix + vector * vector_step
+        total = eps
         for i in range(count):
             total += cells[i * step]
         inverse = 1 / total
@@ -44,15 +56,28 @@ def _sinkhorn(mix: Pointer, logits: Pointer, count: int, iterations: int, eps: f
         _normalize(mix, count, 1, count, eps)
 
 
-def mix_streams(args: Pointer, row: int, scratch: Pointer) -> None:
-    out, streams, update, logits, iterations, eps = args[0]
-    count, gates, mix = out.groups, scratch, scratch + out.groups
-    _gates(gates, at(logits, row), count, 2.0, 0.0)
-    _sinkhorn(mix, at(logits, row) + count, count, iterations, eps)
+class MixArgs(NamedTuple):
+    out: ArrayArg
+    streams: ArrayArg
+    update: ArrayArg
+    logits: ArrayArg
+    iterations: int
+    eps: float
+
+
+def mix_streams(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: MixArgs = arguments[0]
+    out = args.out
+    count = out.groups
+    gates = scratch
+    mix = scratch + out.groups
+    _gates(gates, at(args.logits, row), count, 2.0, 0.0)
+    _sinkhorn(mix, at(args.logits, row) + count, count, args.iterations, args.eps)
     for i in range(0, out.width, LANES):
         left = out.width - i
         for target in range(count):
-            total = load(at(update, row) + i, left, 0.0) * gates[target]
+            total = load(at(args.update, row) + i, left, 0.0) * gates[target]
             for source in range(count):
-                total = fma(load(at(streams, row, source) + i, left, 0.0), mix[source * count + target], total)
+                stream = load(at(args.streams, row, source) + i, left, 0.0)
+                total = fma(stream, mix[source * count + target], total)
             store(at(out, row, target) + i, left, total)

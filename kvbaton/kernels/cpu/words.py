@@ -1,6 +1,7 @@
-"""What a product multiplies in one lane: a 32-bit word, which holds one float32 or a pair of adjacent inputs.
+"""A matmul multiplies one 32-bit *word* in each lane: a float32, or a pair of adjacent inputs.
 
-A pair is bfloat16 (a `uint16` pointer) or int16. Where the processor multiplies pairs, a product is twice as fast.
+A pair is bfloat16 (behind a `uint16` pointer) or int16. Where the processor multiplies pairs, a
+matmul is twice as fast.
 """
 
 from typing import Any
@@ -21,7 +22,8 @@ HAS_BFLOAT16_PAIRS = "+avx512bf16" in _FEATURES
 HAS_INT16_PAIRS = "+avx512vnni" in _FEATURES if HAS_AVX512 else HAS_AVX2
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
-_ROUNDER = 1.5 * 2**23  # floats of this size are whole numbers, whose low bits are those of the integer added
+# Floats of this size are whole numbers. So adding it rounds a value, into the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
 
 
 def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -31,7 +33,8 @@ def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir
 def _add_bfloat16_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     if HAS_BFLOAT16_PAIRS:
         return simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, b, a)
-    # In that instruction's order. It also takes subnormals for zero, which is why the two have different fingerprints.
+    # This adds in that instruction's order. But the instruction takes subnormals for zero, so the two
+    # ways have different fingerprints.
     total = _fma(builder, builder.and_(a, words(-65536)), builder.and_(b, words(-65536)), total)
     return _fma(builder, builder.shl(a, words(16)), builder.shl(b, words(16)), total)
 
@@ -39,10 +42,12 @@ def _add_bfloat16_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: 
 def _add_int16_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     if HAS_AVX512:
         return simd.call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, total, b, a)
-    half, halves = ir.VectorType(I32, LANES // 2), []
+    half = ir.VectorType(I32, LANES // 2)
+    halves = []
     for start in 0, half.count:
         parts = (simd.shuffle(builder, x, x, list(range(start, start + half.count))) for x in (a, b))
-        halves.append(simd.call(builder, "llvm.x86.avx2.pmadd.wd", half, *(builder.bitcast(x, _SHORTS) for x in parts)))
+        shorts = [builder.bitcast(part, _SHORTS) for part in parts]
+        halves.append(simd.call(builder, "llvm.x86.avx2.pmadd.wd", half, *shorts))
     return builder.add(total, simd.shuffle(builder, halves[0], halves[1], list(range(LANES))))
 
 
@@ -51,7 +56,7 @@ def sums_of(dtype: types.Type) -> ir.VectorType:
 
 
 def multiply_add(builder: ir.IRBuilder, dtype: types.Type, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
-    """`a` and `b` are vectors of words, which hold `dtype`."""
+    """Emits `total + a * b`, for vectors of words that contain `dtype`."""
     if dtype == types.float32:
         return _fma(builder, a, b, total)
     add = _add_int16_pairs if dtype == types.int16 else _add_bfloat16_pairs
@@ -60,41 +65,47 @@ def multiply_add(builder: ir.IRBuilder, dtype: types.Type, a: ir.Value, b: ir.Va
 
 @intrinsic
 def per_word(typing: Any, pointer: Any) -> Any:
-    """A constant, so a branch on it costs nothing."""
-    return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, 32 // pointer.dtype.bitwidth)
+    """Returns how many elements a word has. That is a constant, so a branch on it costs nothing."""
+    count = 32 // pointer.dtype.bitwidth
+    return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, count)
 
 
 @intrinsic
 def as_sums(typing: Any, operand: Any, pointer: Any) -> Any:
-    """The same memory, as what products of `operand`'s type add up to."""
-    return types.CPointer(types.int32 if operand.dtype == types.int16 else types.float32)(operand, pointer), simd.cast
+    """Casts `pointer` to the type in which a matmul of `operand` accumulates."""
+    element = types.int32 if operand.dtype == types.int16 else types.float32
+    return types.CPointer(element)(operand, pointer), simd.cast
 
 
 def _rounded(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
-    """In the low half of each word."""
+    """Rounds each value into the low half of its word."""
     if dtype == types.int16:
-        whole = builder.fadd(value, ir.Constant(FLOATS, [_ROUNDER] * LANES))
+        whole = builder.fadd(value, simd.floats(_ROUNDER))
         return builder.and_(builder.bitcast(whole, WORDS), words(0xFFFF))
     return builder.zext(simd.narrow(builder, value, types.uint16), WORDS)
 
 
 @intrinsic
 def store_pairs(typing: Any, out: Any, first: Any, second: Any) -> Any:
-    """A word for each lane, with both values rounded to nearest. For int16 they must be in its range."""
+    """Stores a word for each lane, with both values rounded to nearest. For int16 they must be in
+    range.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         low, high = (_rounded(builder, value, out.dtype) for value in args[1:])
-        builder.store(builder.or_(low, builder.shl(high, words(16))), simd.lanes_at(builder, args[0], I32), align=4)
+        pairs = builder.or_(low, builder.shl(high, words(16)))
+        builder.store(pairs, simd.lanes_at(builder, args[0], I32), align=4)
 
     return types.void(out, vector, vector), emit
 
 
 @intrinsic
 def zip_pairs(typing: Any, out: Any, first: Any, second: Any) -> Any:
-    """A word for each of the next 32 values at two pointers to 16 bits."""
+    """Interleaves the next 32 values at two 16-bit pointers into 32 words."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        short, count = _SHORTS.element, 2 * LANES
+        short = _SHORTS.element
+        count = 2 * LANES
         a, b = (builder.load(simd.lanes_at(builder, pointer, short, count), align=2) for pointer in args[1:])
         zipped = simd.shuffle(builder, a, b, [lane + side for lane in range(count) for side in (0, count)])
         builder.store(zipped, simd.lanes_at(builder, args[0], short, 2 * count), align=2)

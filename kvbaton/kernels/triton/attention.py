@@ -1,8 +1,13 @@
-"""Attention over the paged cache, in fixed segments of keys. A program has one row, so no row can affect another.
+"""These kernels attend to the paged cache, in fixed segments of keys.
 
-Each segment has a softmax of its own, and they are folded together from first to last. A large batch has one program
-fold all of a row's. A small one has more: the first folds as many as the others leave, each other takes one segment,
-and `merge` goes on folding. Both forms run the same machine code in the same order, so they give the same bits.
+A program has one row, so no row can affect another. Each segment has a softmax of its own, and
+those are folded together from first to last. The running *state* is the highest score, the sum of
+weights, and the weighted sums of values.
+
+In a large batch, one program folds all of a row's segments. In a small batch a row has more
+programs. The first folds as many segments as the others leave, each other program takes one, and
+`merge` goes on folding. Both forms run the same machine code in the same order, so they give the
+same bits.
 """
 
 # Triton has tuples but no lists, and mypy does not let a tuple grow.
@@ -13,8 +18,8 @@ from typing import NamedTuple
 from kvbaton.kernels.triton.common import (
     BLOCK,
     INTERPRETED,
-    Quantized,
     Rope,
+    ScaledView,
     Tile,
     View,
     jit,
@@ -23,7 +28,7 @@ from kvbaton.kernels.triton.common import (
     rounded,
     tl,
 )
-from kvbaton.kernels.triton.keys import Columns, address, load_keys, load_queries
+from kvbaton.kernels.triton.keys import KeyColumns, address, load_keys, load_queries
 
 _FROM_FP8 = tl.constexpr(
     "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
@@ -31,7 +36,7 @@ _FROM_FP8 = tl.constexpr(
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     DOT: tl.constexpr
     ROPE_DOT: tl.constexpr
     HEADS: tl.constexpr  # in a program
@@ -40,23 +45,24 @@ class Plan(NamedTuple):
 
 
 class Softmaxes(NamedTuple):
-    """What the programs of a row leave for `merge`."""
+    """The programs of a row leave these for `merge`."""
 
     mixed: Tile  # [rows, programs, heads, width]: the weighted sums of values
     totals: Tile  # [rows, programs, heads, 2]: the highest score, and the sum of weights
     num_used: Tile  # [rows]: how many of the programs had keys
 
 
-class Cached(NamedTuple):
-    latents: Quantized
+class KeyCache(NamedTuple):
+    latents: ScaledView
     ropes: View
 
 
 @jit
 def _queries(
-    query: View, row: Tile, head: Tile, heads: Tile, columns: Columns, rope: Rope, at: Tile, DOT: Tile
+    query: View, row: Tile, head: Tile, heads: Tile, columns: KeyColumns, rope: Rope, at: Tile, DOT: Tile
 ) -> Tile:
-    blocks, result = load_queries(query, row, head, head < heads, columns, rope, at), ()
+    blocks = load_queries(query, row, head, head < heads, columns, rope, at)
+    result = ()
     for block in tl.static_range(len(blocks)):
         result += (rounded(blocks[block], DOT),)
     return result
@@ -64,8 +70,11 @@ def _queries(
 
 @jit
 def _widen(keys: Tile, DOT: tl.constexpr, HEADS: tl.constexpr) -> Tile:
-    """Below 64 heads there is no wgmma. Triton then prefetches no key that goes straight to both products, and lays
-    FP8 ones out so that `ldmatrix` cannot read them. So they are made `opaque`, FP8 ones as they are widened.
+    """Converts keys for a matmul in DOT.
+
+    Below 64 heads there is no wgmma. Triton then prefetches no key that goes straight to both
+    matmuls, and lays FP8 keys out so that `ldmatrix` cannot read them. So the keys are made
+    `opaque`, the FP8 ones as they are widened.
     """
     if INTERPRETED or HEADS >= 64 or DOT == tl.float32:
         wide = operand(keys, DOT)
@@ -77,9 +86,13 @@ def _widen(keys: Tile, DOT: tl.constexpr, HEADS: tl.constexpr) -> Tile:
 
 
 @jit
-def _keys(starts: Tile, latent_columns: Columns, rope_columns: Columns, plan: Plan) -> Tile:
-    """The latents' blocks, and then the RoPE keys'."""
-    latents, ropes, keys = load_keys(starts[0], latent_columns), load_keys(starts[2], rope_columns), ()
+def _keys(starts: Tile, latent_columns: KeyColumns, rope_columns: KeyColumns, plan: AttentionPlan) -> Tile:
+    """Loads the latents' blocks, and then the RoPE keys'. `starts` is (latents, their scales, RoPE
+    keys).
+    """
+    latents = load_keys(starts[0], latent_columns)
+    ropes = load_keys(starts[2], rope_columns)
+    keys = ()
     for block in tl.static_range(len(latents)):
         key = _widen(latents[block], plan.DOT, plan.HEADS)
         if latents[0].dtype == tl.float8e4nv:  # a scale is a power of two, which rounds nothing
@@ -91,7 +104,7 @@ def _keys(starts: Tile, latent_columns: Columns, rope_columns: Columns, plan: Pl
 
 
 @jit
-def _zeros(columns: Columns, HEADS: tl.constexpr) -> Tile:
+def _zeros(columns: KeyColumns, HEADS: tl.constexpr) -> Tile:
     blocks = ()
     for _ in tl.static_range(0, columns.WIDTH, columns.BLOCK):
         blocks += (tl.full((HEADS, columns.BLOCK), 0.0, tl.float32),)
@@ -107,36 +120,46 @@ def _row_and_heads(heads: Tile, HEADS: tl.constexpr) -> Tile:
 
 @jit
 def _own_keys(count: Tile, KEYS: tl.constexpr) -> Tile:
-    """The range that this program folds, and how many programs have any."""
-    program, segments = tl.program_id(1), (count + KEYS - 1) // KEYS
+    """Returns the range of keys that this program folds, and how many programs have any."""
+    program = tl.program_id(1)
+    segments = (count + KEYS - 1) // KEYS
     leading = tl.maximum(1, segments - tl.num_programs(1) + 1)
     stop = (leading + program) * KEYS
-    return tl.where(program == 0, 0, stop - KEYS), tl.minimum(stop, count), segments - leading + 1
+    begin = tl.where(program == 0, 0, stop - KEYS)
+    return begin, tl.minimum(stop, count), segments - leading + 1
 
 
 @jit
 def _fold_totals(top: Tile, total: Tile, new_top: Tile, new_total: Tile) -> Tile:
-    """Scores are in base 2. Also returns what the old sums and the new ones are multiplied by."""
+    """Folds two softmaxes' totals, whose scores are in base 2.
+
+    It also returns the factors for the old sums and for the new ones.
+    """
     higher = tl.maximum(top, new_top)
-    old, new = tl.exp2(top - higher), tl.exp2(new_top - higher)
+    old = tl.exp2(top - higher)
+    new = tl.exp2(new_top - higher)
     return higher, tl.fma(new_total, new, total * old), old, new
 
 
 @jit
-def _fold_segment(state: Tile, query: Tile, keys: Tile, live: Tile, scale: Tile, plan: Plan) -> Tile:
-    """The query has the last of the keys' blocks, and the values are the first."""
+def _fold_segment(state: Tile, query: Tile, keys: Tile, live: Tile, scale: Tile, plan: AttentionPlan) -> Tile:
+    """The query's blocks go with the last of the keys' blocks. The values are the first of those
+    blocks.
+    """
     top, total, mixed = state
     scores = tl.full((plan.HEADS, plan.KEYS), 0.0, tl.float32)
     for block in tl.static_range(len(query)):
-        scores = tl.dot(query[block], tl.trans(keys[len(keys) - len(query) + block]), scores, input_precision="ieee")
+        key = keys[len(keys) - len(query) + block]
+        scores = tl.dot(query[block], tl.trans(key), scores, input_precision="ieee")
     scores = tl.where(live[None, :], scores * (scale * _LOG2_E), float("-inf"))
     own_top = tl.max(scores, 1)
     shares = tl.exp2(scores - own_top[:, None])
     top, total, old, new = _fold_totals(top, total, own_top, tl.sum(shares, 1))
-    shares, updated = rounded(shares, plan.DOT), ()
+    shares = rounded(shares, plan.DOT)
+    updated = ()
     for block in tl.static_range(len(mixed)):
         own = tl.dot(shares, keys[block], input_precision="ieee")
-        # `opaque` makes each block's fold end before the next block's product, which frees its registers.
+        # `opaque` makes each block's fold end before the next block's matmul, which frees its registers.
         updated += (opaque(tl.fma(own, new[:, None], mixed[block] * old[:, None])),)
     return top, total, updated
 
@@ -150,15 +173,20 @@ def _fold_segments(
     begin: Tile,
     stop: Tile,
     scale: Tile,
-    latents: Columns,
-    ropes: Columns,
-    plan: Plan,
+    latents: KeyColumns,
+    ropes: KeyColumns,
+    plan: AttentionPlan,
 ) -> Tile:
-    """`LOCATE(where, numbers)` gives those keys' addresses. The last key fills a segment, so no other slot is read."""
+    """Folds the keys from number `begin` up to `stop` into the state.
+
+    `LOCATE(where, numbers)` gives the keys' addresses. The last key fills up a segment, so no other
+    slot is read.
+    """
     # Half of the registers are sums, so nothing is hoisted out of the loop into the rest.
     for start in tl.range(begin, stop, plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
         number = start + tl.arange(0, plan.KEYS)
-        keys = _keys(LOCATE(where, tl.minimum(number, stop - 1)), latents, ropes, plan)
+        starts = LOCATE(where, tl.minimum(number, stop - 1))
+        keys = _keys(starts, latents, ropes, plan)
         state = _fold_segment(state, query, keys, number < stop, scale, plan)
     return state
 
@@ -171,19 +199,24 @@ def _store_blocks(starts: Tile, blocks: Tile, factor: Tile, live: Tile, WIDTH: t
 
 
 @jit
-def _leave(out: Tile, softmaxes: Softmaxes, state: Tile, heads: Tile, WIDTH: tl.constexpr) -> Tile:
-    """Where the heads' sums go, what they are multiplied by, and which heads are real.
+def _finish_program(out: Tile, softmaxes: Softmaxes, state: Tile, heads: Tile, WIDTH: tl.constexpr) -> Tile:
+    """Returns where the heads' sums go, the factor for each, and which heads are real.
 
-    A row's only program finishes the result itself.
+    A row's only program finishes the result itself. Any other program leaves its totals for
+    `merge`.
     """
     top, total, _ = state
-    heads = opaque(heads)  # so that these are worked out anew: the main loop has no register to keep them in
+    # The row and its heads are worked out anew, since the main loop has no register to keep them in.
+    heads = opaque(heads)
     row, head = _row_and_heads(heads, top.shape[0])
-    is_alone, line = tl.num_programs(1) == 1, (row * tl.num_programs(1) + tl.program_id(1)) * heads + head
+    is_alone = tl.num_programs(1) == 1
+    softmax = (row * tl.num_programs(1) + tl.program_id(1)) * heads + head
     if not is_alone:
-        tl.store(softmaxes.totals + 2 * line, top, head < heads)
-        tl.store(softmaxes.totals + 2 * line + 1, total, head < heads)
-    return tl.where(is_alone, out, softmaxes.mixed) + line * WIDTH, tl.where(is_alone, 1 / total, 1.0), head < heads
+        tl.store(softmaxes.totals + 2 * softmax, top, head < heads)
+        tl.store(softmaxes.totals + 2 * softmax + 1, total, head < heads)
+    starts = tl.where(is_alone, out, softmaxes.mixed) + softmax * WIDTH
+    factor = tl.where(is_alone, 1 / total, 1.0)
+    return starts, factor, head < heads
 
 
 @jit(do_not_specialize=["programs"])
@@ -191,22 +224,30 @@ def merge(
     out: Tile, softmaxes: Softmaxes, programs: Tile, heads: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """A program has some columns of one head of one row."""
-    row, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
-    column, first = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), row * programs * heads + head
-    top, total = tl.load(softmaxes.totals + 2 * first), tl.load(softmaxes.totals + 2 * first + 1)
+    row = (tl.program_id(0) // heads).to(tl.int64)
+    head = tl.program_id(0) % heads
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    first = row * programs * heads + head
+    top = tl.load(softmaxes.totals + 2 * first)
+    total = tl.load(softmaxes.totals + 2 * first + 1)
     mixed = tl.load(softmaxes.mixed + first * WIDTH + column, column < WIDTH, 0.0)
     for program in tl.range(1, tl.load(softmaxes.num_used + row), loop_unroll_factor=8):
-        line = first + program * heads
-        own_top, own_total = tl.load(softmaxes.totals + 2 * line), tl.load(softmaxes.totals + 2 * line + 1)
+        softmax = first + program * heads
+        own_top = tl.load(softmaxes.totals + 2 * softmax)
+        own_total = tl.load(softmaxes.totals + 2 * softmax + 1)
         top, total, old, new = _fold_totals(top, total, own_top, own_total)
-        mixed = tl.fma(tl.load(softmaxes.mixed + line * WIDTH + column, column < WIDTH, 0.0), new, mixed * old)
+        own_mixed = tl.load(softmaxes.mixed + softmax * WIDTH + column, column < WIDTH, 0.0)
+        mixed = tl.fma(own_mixed, new, mixed * old)
     tl.store(out + (row * heads + head) * WIDTH + column, mixed * (1 / total), column < WIDTH)
 
 
 @jit
 def _divide(number: Tile, size: Tile) -> Tile:
-    """As unsigned numbers, which takes fewer instructions."""
-    number, size = number.to(tl.uint32), tl.cast(size, tl.uint32)
+    """Returns the quotient and the remainder. It divides as unsigned, which takes fewer
+    instructions.
+    """
+    number = number.to(tl.uint32)
+    size = tl.cast(size, tl.uint32)
     return (number // size).to(tl.int32), (number % size).to(tl.int32)
 
 
@@ -214,9 +255,11 @@ def _divide(number: Tile, size: Tile) -> Tile:
 def _locate(where: Tile, number: Tile) -> Tile:
     cache, places, k, first, page_size = where
     in_table, offset = _divide(first + number, page_size)
+    # `places` is the row's selected slots if it has any, and otherwise its page table.
     place = tl.load(places + tl.where(k > 0, number, in_table))
     page, slot = _divide(place, page_size)
-    page, slot = tl.where(k > 0, page, place), tl.where(k > 0, slot, offset)
+    page = tl.where(k > 0, page, place)
+    slot = tl.where(k > 0, slot, offset)
     scales = page if cache.latents.scales is None else address(cache.latents.scales, page, slot)
     return address(cache.latents.elements, page, slot), scales, address(cache.ropes, page, slot)
 
@@ -228,7 +271,7 @@ def attend(
     q_latent: View,
     q_rope: View,
     rope: Rope,
-    cache: Cached,
+    cache: KeyCache,
     positions: Tile,
     sequences: Tile,
     tables: View,
@@ -238,9 +281,9 @@ def attend(
     scale: Tile,
     heads: Tile,
     PAGE: tl.constexpr,
-    latent_columns: Columns,
-    rope_columns: Columns,
-    plan: Plan,
+    latent_columns: KeyColumns,
+    rope_columns: KeyColumns,
+    plan: AttentionPlan,
 ) -> None:
     """With `k` 0 there is no selection, and the very same code sees every key."""
     row, head = _row_and_heads(heads, plan.HEADS)
@@ -254,17 +297,18 @@ def attend(
         query = _queries(q_rope, row, head, heads, rope_columns, rope, position, plan.ROPE_DOT)
         if q_latent is not None:
             query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT) + query
-        top, total = tl.full((plan.HEADS,), float("-inf"), tl.float32), tl.full((plan.HEADS,), 0.0, tl.float32)
+        top = tl.full((plan.HEADS,), float("-inf"), tl.float32)
+        total = tl.full((plan.HEADS,), 0.0, tl.float32)
         state = top, total, _zeros(latent_columns, plan.HEADS)
         where = cache, places, k, first, PAGE
         state = _fold_segments(state, query, _locate, where, begin, stop, scale, latent_columns, rope_columns, plan)
-        starts, factor, live = _leave(out, softmaxes, state, heads, latent_columns.WIDTH)
+        starts, factor, live = _finish_program(out, softmaxes, state, heads, latent_columns.WIDTH)
         _store_blocks(starts, state[2], factor, live, latent_columns.WIDTH)
 
 
 @jit
 def _pick(ring: View, fresh: View, entries: View, places: Tile) -> Tile:
-    """Each key's address, in whichever of the three it is. Their slots have the same size."""
+    """Returns each key's address, in whichever of the three caches it is. Their slots have one size."""
     is_fresh, is_entry, page, slot = places
     data = tl.where(is_entry, entries.data, tl.where(is_fresh, fresh.data, ring.data))
     stride = tl.where(is_entry, entries.stride, tl.where(is_fresh, fresh.stride, ring.stride))
@@ -277,15 +321,23 @@ def _locate_in_window(where: Tile, number: Tile) -> Tile:
     ring, fresh, entries = caches
     page_size, ring_slots, entry_slots = sizes
     oldest, in_window, step_start, position_to_row = window
-    token, entry, is_entry = oldest + number, number - in_window, number >= in_window
-    is_fresh, is_selected = (token >= step_start) & ~is_entry, is_entry & (k > 0)
-    of_entry, of_token = _divide(entry, entry_slots), _divide(token, page_size)
-    in_table, offset = tl.where(is_entry, of_entry[0], of_token[0]), tl.where(is_entry, of_entry[1], of_token[1])
+    token = oldest + number
+    entry = number - in_window
+    is_entry = number >= in_window
+    is_fresh = (token >= step_start) & ~is_entry
+    is_selected = is_entry & (k > 0)
+    of_entry = _divide(entry, entry_slots)
+    of_token = _divide(token, page_size)
+    in_table = tl.where(is_entry, of_entry[0], of_token[0])
+    offset = tl.where(is_entry, of_entry[1], of_token[1])
     place = tl.load(tl.where(is_selected, selected + entry, table + in_table))
     page, slot = _divide(place, entry_slots)
-    page, slot = tl.where(is_selected, page, place), tl.where(is_selected, slot, offset)
+    page = tl.where(is_selected, page, place)
+    slot = tl.where(is_selected, slot, offset)
     slot = tl.where(is_entry, slot, _divide(offset, ring_slots)[1])
-    places = is_fresh, is_entry, tl.where(is_fresh, position_to_row + token, page), tl.where(is_fresh, 0, slot)
+    own_page = tl.where(is_fresh, position_to_row + token, page)
+    own_slot = tl.where(is_fresh, 0, slot)
+    places = is_fresh, is_entry, own_page, own_slot
     scales = page
     if ring.latents.scales is not None:
         scales = _pick(ring.latents.scales, fresh.latents.scales, entries.latents.scales, places)
@@ -299,9 +351,9 @@ def attend_window(
     softmaxes: Softmaxes,
     q_latent: View,
     q_rope: View,
-    ring: Cached,
-    fresh: Cached,
-    entries: Cached,
+    ring: KeyCache,
+    fresh: KeyCache,
+    entries: KeyCache,
     positions: Tile,
     sequences: Tile,
     tables: View,
@@ -317,13 +369,17 @@ def attend_window(
     PAGE: tl.constexpr,
     RING_SLOTS: tl.constexpr,
     ENTRY_SLOTS: tl.constexpr,
-    latent_columns: Columns,
-    rope_columns: Columns,
-    plan: Plan,
+    latent_columns: KeyColumns,
+    rope_columns: KeyColumns,
+    plan: AttentionPlan,
 ) -> None:
-    """The window's keys and then the entries, as one list. Only a key's address depends on where it is."""
+    """Attends to the window's keys and then the entries, as one list.
+
+    Only a key's address depends on where the key is.
+    """
     row, head = _row_and_heads(heads, plan.HEADS)
-    position, step_start = tl.load(positions + row), tl.load(starts + row)
+    position = tl.load(positions + row)
+    step_start = tl.load(starts + row)
     oldest = tl.maximum(first, position + 1 - WINDOW)
     in_window = position + 1 - oldest
     count = in_window
@@ -337,7 +393,8 @@ def attend_window(
         query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT)
         query += _queries(q_rope, row, head, heads, rope_columns, None, None, plan.ROPE_DOT)
         has_sink = (head < heads) & (tl.program_id(1) == 0)  # it comes before the first segment
-        top, total = tl.load(sinks + head, has_sink, float("-inf")) * _LOG2_E, has_sink.to(tl.float32)
+        top = tl.load(sinks + head, has_sink, float("-inf")) * _LOG2_E
+        total = has_sink.to(tl.float32)
         state = top, total, _zeros(latent_columns, plan.HEADS) + _zeros(rope_columns, plan.HEADS)
         window = oldest, in_window, step_start, row.to(tl.int32) - position
         where = (ring, fresh, entries), (PAGE, RING_SLOTS, ENTRY_SLOTS), window, table, selected + row * k, k
@@ -346,6 +403,6 @@ def attend_window(
         )
         LATENT: tl.constexpr = latent_columns.WIDTH
         SPLIT: tl.constexpr = (LATENT + latent_columns.BLOCK - 1) // latent_columns.BLOCK
-        targets, factor, live = _leave(out, softmaxes, state, heads, LATENT + rope_columns.WIDTH)
+        targets, factor, live = _finish_program(out, softmaxes, state, heads, LATENT + rope_columns.WIDTH)
         _store_blocks(targets, state[2][:SPLIT], factor, live, LATENT)
         _store_blocks(targets + LATENT, state[2][SPLIT:], factor, live, rope_columns.WIDTH)

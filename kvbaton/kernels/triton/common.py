@@ -1,9 +1,14 @@
-"""What the kernels share: how they see a tensor, how they round, and how several programs finish one result.
+"""Defines how kernels see a tensor, how they round, and how several programs finish one result.
 
-The compiler is told to fuse no multiply with an add, so every variant of a kernel rounds at the same places.
+The compiler is told to fuse no multiply with an add, so every variant of a kernel rounds at the
+same places.
 
-Triton's interpreter multiplies correctly only in float32, and rounds wrongly to narrower types. So there a value is
-put on the narrow grid by integer arithmetic, and widened before use: the operands are a GPU's, and only sums differ.
+Triton's interpreter multiplies correctly only in float32, and rounds wrongly to narrower types. So
+there a value is put on the narrow grid by integer arithmetic, and widened before use. The operands
+are then a GPU's, and only the sums differ.
+
+In all kernels, an upper-case name is known at compile time, and `live` is the mask of a load or a
+store.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -24,18 +29,21 @@ if INTERPRETED:
 
 
 class View(NamedTuple):
-    """A `[rows, width]` or `[rows, groups, width]` tensor. Rows and pages are indexed in 64 bits."""
+    """A kernel sees a `[rows, width]` or `[rows, groups, width]` tensor in this form.
+
+    `groups` is the middle dimension, whatever it counts. Rows and pages are indexed in 64 bits.
+    """
 
     data: Tile
     stride: Tile
     group_stride: Tile
 
 
-class Quantized(NamedTuple):
-    """Values, and for FP8 a scale for each block of them."""
+class ScaledView(NamedTuple):
+    """Holds some values, and for FP8 a scale for each block of them."""
 
     elements: View
-    scales: View
+    scales: View | None
 
 
 class Rope(NamedTuple):
@@ -48,7 +56,7 @@ class Rope(NamedTuple):
 
 @jit
 def narrow(x: Tile, dtype: tl.constexpr) -> Tile:
-    """float32 to nearest even. For e4m3 it must be within ±448."""
+    """Rounds float32 to nearest even. For e4m3, the value must be within ±448."""
     if INTERPRETED and dtype != tl.float32 and dtype != tl.float16:
         dropped: tl.constexpr = 16 if dtype == tl.bfloat16 else 20
         bits = x.to(tl.int32, bitcast=True)
@@ -65,20 +73,22 @@ def narrow(x: Tile, dtype: tl.constexpr) -> Tile:
 
 @jit
 def operand(x: Tile, dtype: tl.constexpr) -> Tile:
-    """For a product in `dtype`, which must hold `x` exactly."""
+    """Converts `x` for a matmul in `dtype`, which must represent it exactly."""
     return x.to(tl.float32 if INTERPRETED else dtype)
 
 
 @jit
 def rounded(x: Tile, dtype: tl.constexpr) -> Tile:
-    """For a product in `dtype`, which need not hold `x` exactly."""
+    """Converts `x` for a matmul in `dtype`, and rounds it if need be."""
     return operand(x if x.dtype == dtype else narrow(x.to(tl.float32), dtype), dtype)
 
 
 @jit
 def opaque(x: Tile) -> Tile:
-    """The same values. Triton does not look past an instruction that may have side effects, so it lays `x` out for
-    its load, 16 bytes a thread, and not for the product that it goes into.
+    """Returns the same values, but hides from the compiler where they came from.
+
+    Triton does not look past an instruction that may have side effects. So it lays `x` out for its
+    load, 16 bytes a thread, and not for the matmul that it goes into.
     """
     if not INTERPRETED:
         PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
@@ -88,14 +98,14 @@ def opaque(x: Tile) -> Tile:
 
 @jit
 def fp8_scale(largest: Tile) -> Tile:
-    """As `quantize_fp8` has it, and its exact inverse."""
+    """Returns a block's scale, as in `quantize_fp8`, and the scale's exact inverse."""
     exponent = ((tl.maximum(largest, 1e-4).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @jit
 def mix(x: Tile) -> Tile:
-    """SplitMix64, on uint64."""
+    """Applies SplitMix64's hash to uint64s."""
     x += 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
@@ -104,12 +114,16 @@ def mix(x: Tile) -> Tile:
 
 @jit
 def store_quantized(values: Tile, scales: Tile, x: Tile, live: Tile, first: Tile, width: Tile) -> None:
-    """Stores `[rows, columns]` from column `first` on, which begins a block. The pointers are to the rows' starts."""
+    """Stores `[rows, columns]` from column `first` on, which begins a block.
+
+    `values` and `scales` point at the starts of the rows.
+    """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     if scales is not None:
         COUNT: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-        blocks, block = tl.reshape(x, (ROWS, COUNT, COLUMNS // COUNT)), first // BLOCK + tl.arange(0, COUNT)[None, :]
+        blocks = tl.reshape(x, (ROWS, COUNT, COLUMNS // COUNT))
+        block = first // BLOCK + tl.arange(0, COUNT)[None, :]
         scale, inverse = fp8_scale(tl.max(tl.abs(blocks), 2))
         tl.store(scales + block, scale, live & (block * BLOCK < width))
         x = tl.reshape(blocks * inverse[:, :, None], (ROWS, COLUMNS))
@@ -119,11 +133,13 @@ def store_quantized(values: Tile, scales: Tile, x: Tile, live: Tile, first: Tile
 
 @jit
 def rope_partners(rope: Rope, column: Tile) -> Tile:
-    """For each column: whether it is rotated, the other column of its pair, and the pair's number."""
+    """Returns whether each column is rotated, the other column of its pair, and the pair's number."""
     if rope.INTERLEAVED:
-        pair, partner = column // 2, column ^ 1
+        pair = column // 2
+        partner = column ^ 1
     else:
-        pair, partner = column % rope.PAIRS, (column + rope.PAIRS) % (2 * rope.PAIRS)
+        pair = column % rope.PAIRS
+        partner = (column + rope.PAIRS) % (2 * rope.PAIRS)
     return column < 2 * rope.PAIRS, partner, pair
 
 
@@ -132,15 +148,17 @@ def rotate(rope: Rope, x: Tile, partners: Tile, column: Tile, position: Tile) ->
     """`partners` has the value of each column's partner, or zero."""
     is_rotated, partner, pair = rope_partners(rope, column)
     angles = rope.table.data + position.to(tl.int64) * rope.table.stride + pair
-    cos, sin = tl.load(angles, is_rotated, 1.0), tl.load(angles + rope.PAIRS, is_rotated, 0.0)
+    cos = tl.load(angles, is_rotated, 1.0)
+    sin = tl.load(angles + rope.PAIRS, is_rotated, 0.0)
     return tl.fma(x, cos, partners * tl.where(partner < column, sin, -sin))
 
 
 @jit
 def is_last(counter: Tile, num_programs: Tile) -> Tile:
-    """True in the last of these programs to get here, which may then read with `load_others` what all have stored.
+    """Returns true in the last of these programs to get here.
 
-    So one launch both spreads the work and puts it together, and no program waits. The counter ends at zero again.
+    That program may then read with `load_others` what all of them have stored. So one launch both
+    spreads the work and puts it together, and no program waits. The counter ends at zero again.
     """
     tl.debug_barrier()  # one thread counts, once all have stored
     last = tl.atomic_add(counter, 1, sem="acq_rel") == num_programs - 1
@@ -150,5 +168,5 @@ def is_last(counter: Tile, num_programs: Tile) -> Tile:
 
 @jit
 def load_others(places: Tile, live: Tile, other: Tile) -> Tile:
-    """Past this SM's own cache, which does not see other SMs' stores."""
+    """Loads past this SM's own cache, which does not see other SMs' stores."""
     return tl.load(places, live, other, cache_modifier=".cg")

@@ -1,4 +1,7 @@
-"""The indexer: scores every key of a row, and selects the best. No sum crosses keys, so the grid changes no bit."""
+"""These kernels score every index key of a row, and select the best.
+
+No sum crosses keys, so the grid changes no bit.
+"""
 
 # Triton has tuples but no lists, and mypy does not let a tuple grow.
 # mypy: disable-error-code="assignment"
@@ -8,8 +11,8 @@ from typing import NamedTuple
 from kvbaton.kernels.triton.common import (
     BLOCK,
     INTERPRETED,
-    Quantized,
     Rope,
+    ScaledView,
     Tile,
     View,
     fp8_scale,
@@ -20,31 +23,38 @@ from kvbaton.kernels.triton.common import (
     rounded,
     tl,
 )
-from kvbaton.kernels.triton.keys import Columns, address, load_keys, load_queries
+from kvbaton.kernels.triton.keys import KeyColumns, address, load_keys, load_queries
 from kvbaton.kernels.triton.radix import keep_highest, ranks_of, value_of
 
 
-class Plan(NamedTuple):
+class IndexPlan(NamedTuple):
     DOT: tl.constexpr
     HEADS: tl.constexpr
     HEAD_TILE: tl.constexpr
-    ROWS: tl.constexpr  # that may share a tile of keys
+    ROWS: tl.constexpr  # so many rows may share a tile of keys
     KEYS: tl.constexpr
     STAGES: tl.constexpr
 
 
 @jit
-def _query(query: View, weights: View, rope: Rope, positions: Tile, row: Tile, columns: Columns, plan: Plan) -> Tile:
-    """Its `[BLOCK, heads]` blocks, and its heads' weights. In FP8, a head's scale moves into its weight."""
+def _query(
+    query: View, weights: View, rope: Rope, positions: Tile, row: Tile, columns: KeyColumns, plan: IndexPlan
+) -> Tile:
+    """Returns a row's query as `[BLOCK, heads]` blocks, and its heads' weights.
+
+    In FP8, a head's scale moves into its weight.
+    """
     head = tl.arange(0, plan.HEAD_TILE)
     blocks = load_queries(query, row, head, head < plan.HEADS, columns, rope, tl.load(positions + row))
-    weight, inverse = tl.load(weights.data + row * weights.stride + head, head < plan.HEADS, 0.0), 1.0
+    weight = tl.load(weights.data + row * weights.stride + head, head < plan.HEADS, 0.0)
+    inverse = 1.0
     if plan.DOT == tl.float8e4nv:
         largest = tl.full((plan.HEAD_TILE,), 0.0, tl.float32)
         for block in tl.static_range(len(blocks)):
             largest = tl.maximum(largest, tl.max(tl.abs(blocks[block]), 1))
         scale, inverse = fp8_scale(largest)
-        weight, inverse = weight * scale, inverse[:, None]
+        weight = weight * scale
+        inverse = inverse[:, None]
     result = ()
     for block in tl.static_range(len(blocks)):
         result += (tl.trans(rounded(blocks[block] * inverse, plan.DOT)),)
@@ -53,12 +63,15 @@ def _query(query: View, weights: View, rope: Rope, positions: Tile, row: Tile, c
 
 @jit
 def _pairs(x: Tile) -> Tile:
-    """The even columns and the odd ones. A thread has both of a pair, so one instruction can weigh and add them."""
+    """Splits the even columns from the odd ones.
+
+    A thread has both columns of a pair, so one instruction can weigh and add them.
+    """
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
 
 
 @jit
-def _score(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: Plan) -> Tile:
+def _score(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: IndexPlan) -> Tile:
     """A scale is a positive power of two, so the first block's can wait until the heads are summed."""
     dots = tl.dot(operand(keys[0], plan.DOT), query[0], input_precision="ieee")
     for block in tl.static_range(1, len(keys)):
@@ -79,7 +92,7 @@ def index_scores(
     query: View,
     weights: View,
     rope: Rope,
-    cache: Quantized,
+    cache: ScaledView,
     positions: Tile,
     sequences: Tile,
     tables: View,
@@ -87,28 +100,35 @@ def index_scores(
     first: Tile,
     k: Tile,
     PAGE: tl.constexpr,
-    columns: Columns,
-    plan: Plan,
+    columns: KeyColumns,
+    plan: IndexPlan,
 ) -> None:
-    """`scores[row, i]` is for position `first + i`. Rows that see at most `k` keys need none.
+    """Writes the score of position `first + i` to `scores[row, i]`.
 
-    Of each ROWS adjacent rows, the first of a sequence does that sequence's others too. Its programs take the tiles of
-    keys in turn, so the grid need not follow the context.
+    A row that sees at most `k` keys needs no scores. Among each ROWS adjacent rows, a sequence's
+    first row also does that sequence's other rows. A row's programs take the tiles of keys in turn,
+    so the grid need not follow the context.
     """
-    row, begin = tl.program_id(0).to(tl.int64), tl.program_id(1) * plan.KEYS
-    sequence, member = tl.load(sequences + row), row // plan.ROWS * plan.ROWS + tl.arange(0, plan.ROWS)
+    row = tl.program_id(0).to(tl.int64)
+    begin = tl.program_id(1) * plan.KEYS
+    sequence = tl.load(sequences + row)
+    member = row // plan.ROWS * plan.ROWS + tl.arange(0, plan.ROWS)
     is_shared = tl.load(sequences + member, member < rows, -1) == sequence
     num_rows = tl.sum(is_shared.to(tl.int32))
     count = tl.max(tl.load(positions + member, is_shared, 0)) + 1 - first
     if (tl.min(tl.where(is_shared, member, row)) == row) & (count > tl.maximum(k, begin)):
-        table, queries = tables.data + sequence.to(tl.int64) * tables.stride, ()
+        table = tables.data + sequence.to(tl.int64) * tables.stride
+        queries = ()
         for offset in tl.static_range(plan.ROWS):
-            queries += (_query(query, weights, rope, positions, row + tl.minimum(offset, num_rows - 1), columns, plan),)
+            own_row = row + tl.minimum(offset, num_rows - 1)
+            queries += (_query(query, weights, rope, positions, own_row, columns, plan),)
         for start in tl.range(begin, count, tl.num_programs(1) * plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
             key = start + tl.arange(0, plan.KEYS)
             position = first + tl.minimum(key, count - 1)  # the last key fills the tile: no other slot is read
-            page, slot = tl.load(table + position // PAGE), position % PAGE
-            keys, scales = load_keys(address(cache.elements, page, slot), columns), None
+            page = tl.load(table + position // PAGE)
+            slot = position % PAGE
+            keys = load_keys(address(cache.elements, page, slot), columns)
+            scales = None
             if cache.scales is not None:
                 scales = ()
                 for block in tl.static_range(len(keys)):
@@ -135,18 +155,26 @@ def top_k(
     FAN_IN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The slots of each row's best K keys, by a tournament. A program holds `FAN_IN * K` scores, and passes on K.
+    """Finds the cache slots of each row's best K keys, by a tournament.
 
-    Each round's winners follow the round before in `scores`, with their keys' numbers in `indices`. Of FAN_IN adjacent
-    programs, the last to finish plays the next round.
+    A program takes `FAN_IN * K` scores, and passes on K. Each round's winners follow the round
+    before in `scores`, with their keys' numbers in `indices`. Of FAN_IN adjacent programs, the last
+    to finish plays the next round.
     """
-    row, node, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
-    values, numbers = scores.data + row * scores.stride, indices.data + row * indices.stride
-    count, SPAN = tl.load(positions + row) + 1 - first, FAN_IN * K
-    is_scored, begin, counter = count > K, 0, counters + row * num_counters
+    row = tl.program_id(0).to(tl.int64)
+    node = tl.program_id(1)
+    lane = tl.arange(0, TILE)
+    values = scores.data + row * scores.stride
+    numbers = indices.data + row * indices.stride
+    count = tl.load(positions + row) + 1 - first
+    SPAN = FAN_IN * K
+    is_scored = count > K
+    begin = 0
+    counter = counters + row * num_counters
     plays = (node == 0) | (node * SPAN < count)
     while plays if INTERPRETED else tl.condition(plays, disable_licm=True):  # hoisted values would spill
-        num_nodes, size = (count + SPAN - 1) // SPAN, tl.minimum(count - node * SPAN, SPAN)
+        num_nodes = (count + SPAN - 1) // SPAN
+        size = tl.minimum(count - node * SPAN, SPAN)
         start = begin // 16 * 16 + node * SPAN  # `begin` is a multiple of 16, which the compiler must see
         value = load_others(values + start + lane, is_scored & (lane < (size + 15) // 16 * 16), 0.0)
         rank = ranks_of(value, lane < size)

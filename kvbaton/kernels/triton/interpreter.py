@@ -1,9 +1,11 @@
-"""Makes Triton's interpreter faster, and its products independent of a row's place in a tile.
+"""Makes Triton's interpreter faster, and its matmuls independent of a row's place in a tile.
 
-The interpreter searches the whole language for functions to replace at every launch, and again at every call of a
-helper. For a helper, once is enough. It also repeats each integer operation in 64 bits, for a check that is off.
+The interpreter searches the whole language for functions to replace at every launch, and again at
+every call of a helper. For a helper, once is enough. The interpreter also repeats each integer
+operation in 64 bits, for a check that is off.
 
-It multiplies with BLAS, whose AVX2 kernels round a row by where it stands. Tensor cores do not, and nor does einsum.
+It multiplies with BLAS, whose AVX2 kernels round a row by where it stands. Tensor cores do not, and
+nor does einsum.
 """
 
 from dataclasses import replace
@@ -19,7 +21,9 @@ def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
 
 
 def mend_interpreter() -> None:
-    builder, searching, seen = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
+    builder = interpreter.interpreter_builder
+    searching = interpreter.InterpretedFunction.__call__
+    seen = set()
 
     def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
         if helper.fn in seen:

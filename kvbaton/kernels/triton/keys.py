@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kvbaton.kernels.triton.common import Rope, Tile, View, jit, rope_partners, rotate, tl
 
 
-class Columns(NamedTuple):
-    """How a key is cut into blocks."""
+class KeyColumns(NamedTuple):
+    """Says how a key is cut into blocks."""
 
     WIDTH: tl.constexpr
     READABLE: tl.constexpr  # with the slot's padding, which lets an odd width be loaded in whole vectors
@@ -22,22 +22,26 @@ def address(field: View, page: Tile, slot: Tile) -> Tile:
 
 
 @jit
-def load_queries(query: View, row: Tile, head: Tile, live: Tile, columns: Columns, rope: Rope, position: Tile) -> Tile:
-    """float32 `[heads, BLOCK]` blocks, rotated if there is a `rope`."""
-    starts, blocks = query.data + row * query.stride + head[:, None] * query.group_stride, ()
+def load_queries(
+    query: View, row: Tile, head: Tile, live: Tile, columns: KeyColumns, rope: Rope, position: Tile
+) -> Tile:
+    """Loads float32 blocks of `[heads, BLOCK]`, and rotates them if there is a `rope`."""
+    starts = query.data + row * query.stride + head[:, None] * query.group_stride
+    blocks = ()
     for start in tl.static_range(0, columns.WIDTH, columns.BLOCK):
         column = start + tl.arange(0, columns.BLOCK)[None, :]
         block = tl.load(starts + column, live[:, None] & (column < columns.WIDTH), 0.0)
         if rope is not None:
             is_rotated, partner, _ = rope_partners(rope, column)
-            block = rotate(rope, block, tl.load(starts + partner, live[:, None] & is_rotated, 0.0), column, position)
+            partners = tl.load(starts + partner, live[:, None] & is_rotated, 0.0)
+            block = rotate(rope, block, partners, column, position)
         blocks += (block,)
     return blocks
 
 
 @jit
-def load_keys(starts: Tile, columns: Columns) -> Tile:
-    """`[keys, BLOCK]` blocks, as they are stored."""
+def load_keys(starts: Tile, columns: KeyColumns) -> Tile:
+    """Loads blocks of `[keys, BLOCK]`, in the type that they are stored in."""
     blocks = ()
     for start in tl.static_range(0, columns.WIDTH, columns.BLOCK):
         column = start + tl.arange(0, columns.BLOCK)[None, :]

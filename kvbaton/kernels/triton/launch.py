@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cards import Card
 from kvbaton.kernels.ops import Cache, Rotation, Scaled
-from kvbaton.kernels.triton.common import INTERPRETED, Quantized, Rope, View, tl
+from kvbaton.kernels.triton.common import INTERPRETED, Rope, ScaledView, View, tl
 from kvbaton.kernels.triton.tiling import tiling_for
 
 NUM_COUNTERS = 1 << 21
@@ -18,26 +18,37 @@ _REGISTERS = 65536  # of an SM
 
 
 def view(tensor: Any) -> Any:
+    """Gives a tensor of several dimensions its strides, and leaves any other argument as it is."""
     if isinstance(tensor, Tensor) and tensor.ndim > 1:
         return View(tensor, tensor.stride(0), tensor.stride(1) if tensor.ndim > 2 else 0)
     return tensor
 
 
-def quantized(cache: Cache) -> Quantized:
-    return Quantized(*map(view, cache)) if isinstance(cache, Scaled) else Quantized(view(cache), view(None))
+def scaled_view(cache: Cache) -> ScaledView:
+    if isinstance(cache, Scaled):
+        return ScaledView(elements=view(cache.values), scales=view(cache.scales))
+    return ScaledView(elements=view(cache), scales=None)
 
 
 def values_of(cache: Cache) -> Tensor:
     return cache.values if isinstance(cache, Scaled) else cache
 
 
-def constants(*values: Any) -> list[Any]:
-    """For the fields of a tuple that a kernel is compiled for."""
-    return [tl.constexpr(value) for value in values]
+def addend(residual: Tensor | None) -> Tensor | None:
+    """Returns None for `DeviceOps.zero`, which adds nothing."""
+    return residual if residual is not None and residual.ndim else None
+
+
+def constants(**values: Any) -> dict[str, Any]:
+    """Marks those fields of a named tuple as values that the kernel is compiled for."""
+    return {name: tl.constexpr(value) for name, value in values.items()}
 
 
 def rope_of(rotation: Rotation | None) -> Rope | None:
-    return rotation and Rope(view(rotation.table), *constants(rotation.table.shape[1] // 2, rotation.interleaved))
+    if rotation is None:
+        return None
+    pairs = rotation.table.shape[1] // 2
+    return Rope(view(rotation.table), **constants(PAIRS=pairs, INTERLEAVED=rotation.interleaved))
 
 
 class Launcher:
@@ -45,7 +56,8 @@ class Launcher:
         self.device = device
         self.card = card
         self.tiling = tiling_for(card)
-        # For `is_last`. Every kernel leaves them at zero, and only the step's stream uses them, so one set will do.
+        # `is_last` counts in these. One set will do, since every kernel leaves them at zero and only
+        # the step's stream uses them.
         self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self._graph_results: dict[tuple[Any, ...], Tensor] = {}
@@ -55,25 +67,36 @@ class Launcher:
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def empty_sum(self, residual: Tensor | None, *shape: int) -> Tensor:
+        """Allocates a result, which has the type of its residual."""
+        return self.empty(*shape, dtype=torch.float32 if residual is None else residual.dtype)
+
     def counters(self, count: int) -> Tensor:
         assert count <= NUM_COUNTERS, f"a launch needs {count} counters"
         return self._counters
 
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        # Told nothing, ptxas spills a few registers to fit another program on an SM.
-        options.setdefault("maxnreg", min(255, _REGISTERS // (32 * options.get("num_warps", 4))))
+    def __call__(self, kernel: Any, grid: tuple[int, ...], **named: Any) -> None:
+        """Takes all of the kernel's arguments by name, and Triton's options such as `num_warps`."""
+        arguments = [view(named.pop(name)) for name in kernel.arg_names]
+        options = named
+        # Without `maxnreg`, ptxas spills a few registers to fit another program on an SM.
+        threads = 32 * options.get("num_warps", 4)
+        options.setdefault("maxnreg", min(255, _REGISTERS // threads))
         options["enable_fp_fusion"] = False
-        self.run(kernel, grid, [view(arg) for arg in args], options)
+        self.run(kernel, grid, arguments, options)
 
     def run(self, kernel: Any, grid: tuple[int, ...], arguments: list[Any], options: dict[str, Any]) -> None:
         with self._turn:
             kernel[grid](*arguments, **options)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The first call is eager, which loads the kernels. Graphs share memory, so results are copied out."""
+        """The first call is eager, which loads the kernels. Graphs share memory, so a result is
+        copied.
+        """
         if self._graph_memory is None:
             return function
-        graph, results = torch.cuda.CUDAGraph(), list[Tensor]()
+        graph = torch.cuda.CUDAGraph()
+        results = list[Tensor]()
 
         def replay() -> Tensor:
             if results:
@@ -88,7 +111,9 @@ class Launcher:
         return replay
 
     def _room_for(self, result: Tensor) -> Tensor:
-        """Graphs are captured largest first, so all those with one kind of result share the first one's room."""
+        """Graphs are captured largest first, so those with one kind of result share the first one's
+        room.
+        """
         kind = (result.dtype, *result.shape[1:])
         if kind not in self._graph_results or len(self._graph_results[kind]) < len(result):
             self._graph_results[kind] = self.empty(*result.shape, dtype=result.dtype)

@@ -1,4 +1,7 @@
-"""Chooses each row's experts, and lists each expert's rows. A program takes ROWS rows, with a column an expert."""
+"""These kernels choose each row's experts, and list each expert's rows.
+
+A program takes ROWS rows, with a column for each expert.
+"""
 
 from kvbaton.kernels.triton.common import Tile, View, is_last, jit, tl
 
@@ -7,7 +10,7 @@ from kvbaton.kernels.triton.common import Tile, View, is_last, jit, tl
 def _list_pairs(
     order: Tile, counts: Tile, counters: Tile, capacity: Tile, expert: Tile, pair: Tile, live: Tile, SIZE: tl.constexpr
 ) -> None:
-    """`order[expert]` gets the expert's (token, choice) pairs. They come in any order, which changes no result."""
+    """Lists each expert's (token, choice) pairs in `order[expert]`. Their order changes no result."""
     place = tl.atomic_add(counters + 1 + expert, 1, live, sem="relaxed")
     tl.store(order + expert.to(tl.int64) * capacity + place, pair, live)
     if is_last(counters, tl.num_programs(0)):
@@ -26,7 +29,7 @@ def list_pairs(
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """For choices that did not come straight from `route`."""
+    """Makes the lists for choices that did not come straight from `route`."""
     pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     expert = tl.load(chosen + pair, pair < pairs, -1)
     _list_pairs(order, counts, counters, pairs, expert, pair, (expert >= 0) & (expert < experts), SIZE)
@@ -50,7 +53,7 @@ def _scores(logit: Tile, real: Tile, SCORING: tl.constexpr) -> Tile:
 
 @jit
 def _mark_best(scores: Tile, count: tl.constexpr) -> Tile:
-    """The `count` highest of each row. Ties go to the first."""
+    """Marks the `count` highest scores of each row. Ties go to the first."""
     index = tl.arange(0, scores.shape[1])[None, :]
     taken = tl.full(scores.shape, False, tl.int1)
     for _ in range(count):
@@ -62,6 +65,7 @@ def _mark_best(scores: Tile, count: tl.constexpr) -> Tile:
 def _in_best_groups(
     choice: Tile, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, LEADERS: tl.constexpr
 ) -> Tile:
+    """Marks the experts of each row's best expert groups. A group's score is its best LEADERS' sum."""
     expert = tl.arange(0, choice.shape[1])[None, :]
     totals = tl.full(choice.shape, float("-inf"), tl.float32)  # in the first GROUPS columns
     for group in range(GROUPS):
@@ -101,8 +105,9 @@ def route(
     score = _scores(logit, column < EXPERTS, SCORING)
     if table is not None:  # a column is then a choice
         taken = (row < rows) & (column < CHOICES)
-        line = table.data + tl.load(tokens + row, row < rows, 0).to(tl.int64) * table.stride
-        expert, place = tl.load(line + column, taken, 0), tl.broadcast_to(column, taken.shape)
+        table_row = table.data + tl.load(tokens + row, row < rows, 0).to(tl.int64) * table.stride
+        expert = tl.load(table_row + column, taken, 0)
+        place = tl.broadcast_to(column, taken.shape)
         score = tl.gather(score, expert, 1)
     else:
         choice = tl.where(column < EXPERTS, score, float("-inf"))
@@ -112,7 +117,8 @@ def route(
             kept = _in_best_groups(choice, EXPERTS // GROUPS, GROUPS, KEPT_GROUPS, LEADERS)
             choice = tl.where(kept, choice, float("-inf"))
         taken = _mark_best(choice, CHOICES)
-        expert, place = tl.broadcast_to(column, taken.shape), tl.cumsum(taken.to(tl.int32), 1) - 1
+        expert = tl.broadcast_to(column, taken.shape)
+        place = tl.cumsum(taken.to(tl.int32), 1) - 1
     if NORMALIZE:
         score /= tl.sum(tl.where(taken, score, 0.0), 1)[:, None] + 1e-20
     taken &= row < rows

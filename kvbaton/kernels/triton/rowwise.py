@@ -1,10 +1,10 @@
-"""Kernels that treat each row alone. A program takes ROWS rows, and COLUMNS is a power of two."""
+"""These kernels treat each row alone. A program takes ROWS rows, and COLUMNS is a power of two."""
 
 from typing import NamedTuple
 
 from kvbaton.kernels.triton.common import (
-    Quantized,
     Rope,
+    ScaledView,
     Tile,
     View,
     jit,
@@ -17,15 +17,16 @@ from kvbaton.kernels.triton.common import (
 )
 
 
-class Job(NamedTuple):
-    """Norm, RoPE, FP8 scaling and the scatter to slots, in one pass. Each is left out if its tensors are None.
+class StoreJob(NamedTuple):
+    """A job does a norm, RoPE, FP8 scaling and the scatter to cache slots, in one pass.
 
-    If `x` has three dimensions, each of a token's GROUPS counts as a row.
+    A stage is left out if its tensors are None. If `x` has three dimensions, each of a token's
+    GROUPS counts as a row.
     """
 
-    out: Quantized
+    out: ScaledView
     slots: Tile
-    copy: Quantized | None  # of the result, as a product takes it
+    copy: ScaledView | None  # gets the result too, rounded for a matmul
     x: View
     weight: Tile
     eps: Tile
@@ -41,7 +42,7 @@ class Job(NamedTuple):
 
 
 @jit
-def _affine(x: Tile, job: Job, column: Tile, inside: Tile) -> Tile:
+def _affine(x: Tile, job: StoreJob, column: Tile, inside: Tile) -> Tile:
     x *= tl.load(job.weight + column, inside, 0.0)
     if job.bias is not None:
         x += tl.load(job.bias + column, inside, 0.0)
@@ -49,7 +50,7 @@ def _affine(x: Tile, job: Job, column: Tile, inside: Tile) -> Tile:
 
 
 @jit
-def _store_rows(out: Quantized, page: Tile, offset: Tile, value: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
+def _store_rows(out: ScaledView, page: Tile, offset: Tile, value: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
     values = out.elements.data + page * out.elements.stride + offset * out.elements.group_stride
     scales = None
     if out.scales is not None:
@@ -58,10 +59,11 @@ def _store_rows(out: Quantized, page: Tile, offset: Tile, value: Tile, live: Til
 
 
 @jit
-def _do(job: Job, rows: Tile) -> None:
+def _run_job(job: StoreJob, rows: Tile) -> None:
     row = (tl.program_id(0).to(tl.int64) * job.ROWS + tl.arange(0, job.ROWS))[:, None]
     column = tl.arange(0, job.COLUMNS)[None, :]
-    live, inside = row < rows * job.GROUPS, column < job.WIDTH
+    live = row < rows * job.GROUPS
+    inside = column < job.WIDTH
     source = job.x.data + row // job.GROUPS * job.x.stride + row % job.GROUPS * job.x.group_stride
     value = tl.load(source + column, live & inside, 0.0).to(tl.float32)
     if job.weight is not None:
@@ -69,15 +71,16 @@ def _do(job: Job, rows: Tile) -> None:
         if job.bias is not None:
             mean = tl.sum(value, 1)[:, None] / job.WIDTH
             value = tl.where(inside, value - mean, 0.0)
-        gain = 1 / tl.sqrt_rn(tl.sum(value * value, 1)[:, None] / job.WIDTH + job.eps)
-        value = _affine(value * gain, job, column, inside)
+        inverse_rms = 1 / tl.sqrt_rn(tl.sum(value * value, 1)[:, None] / job.WIDTH + job.eps)
+        value = _affine(value * inverse_rms, job, column, inside)
     if job.rope is not None:
         is_rotated, partner, _ = rope_partners(job.rope, column)
         partners = tl.load(source + partner, live & is_rotated, 0.0)
         if job.weight is not None:
-            partners = _affine((partners - mean) * gain, job, partner, is_rotated)
+            partners = _affine((partners - mean) * inverse_rms, job, partner, is_rotated)
         value = rotate(job.rope, value, partners, column, tl.load(job.positions + row, live, 0))
-    if job.COPY_WIDTH > 0:  # Triton 3.6 can pass a tuple that holds None to no builtin, not even `is` or `len`
+    # Triton 3.6 cannot pass a tuple that contains None to any builtin, not even `is` or `len`.
+    if job.COPY_WIDTH > 0:
         _store_rows(job.copy, row, 0, value, live, job.COPY_WIDTH)
     slot = row if job.slots is None else tl.load(job.slots + row, live, -1).to(tl.int64)
     _store_rows(job.out, slot // job.PAGE, slot % job.PAGE, value, live & (slot >= 0), job.WIDTH)
@@ -85,10 +88,12 @@ def _do(job: Job, rows: Tile) -> None:
 
 @jit(do_not_specialize=["rows"])
 def store(jobs: Tile, rows: Tile, NUM_JOBS: tl.constexpr) -> None:
-    """A tuple of jobs on the same tokens. The grid's second dimension says which."""
+    """Runs a tuple of jobs on the same tokens. The grid's second dimension says which job a program
+    has.
+    """
     for number in tl.static_range(NUM_JOBS):
         if (tl.program_id(1) == number) & (tl.program_id(0) * jobs[number].ROWS < rows * jobs[number].GROUPS):
-            _do(jobs[number], rows)
+            _run_job(jobs[number], rows)
 
 
 @jit(do_not_specialize=["rows"])
@@ -112,7 +117,7 @@ def read(
 
 @jit
 def _subtree(places: Tile, stride: Tile, live: Tile, COUNT: tl.constexpr, SIZE: tl.constexpr) -> Tile:
-    """Of COUNT parts, in a tree with room for SIZE."""
+    """Adds up COUNT parts, as a tree that has room for SIZE."""
     HALF: tl.constexpr = SIZE // 2
     if COUNT == 1:
         total = tl.load(places, live, 0.0).to(tl.float32)
@@ -149,16 +154,19 @@ def rope(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Here each head of a token counts as a row."""
-    line = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    row, pair = line // HEADS, tl.arange(0, COLUMNS)[None, :]
-    live = (line < rows) & (pair < PAIRS)
-    angles = table.data + tl.load(positions + row, line < rows, 0).to(tl.int64) * table.stride + pair
-    cos, sin = tl.load(angles, live, 0.0), tl.load(angles + PAIRS, live, 0.0)
+    flat_head = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    row = flat_head // HEADS
+    pair = tl.arange(0, COLUMNS)[None, :]
+    live = (flat_head < rows) & (pair < PAIRS)
+    angles = table.data + tl.load(positions + row, flat_head < rows, 0).to(tl.int64) * table.stride + pair
+    cos = tl.load(angles, live, 0.0)
+    sin = tl.load(angles + PAIRS, live, 0.0)
     if INVERSE:
         sin = -sin
-    first = x.data + row * x.stride + line % HEADS * x.group_stride + pair * (2 if INTERLEAVED else 1)
+    first = x.data + row * x.stride + flat_head % HEADS * x.group_stride + pair * (2 if INTERLEAVED else 1)
     second = first + (1 if INTERLEAVED else PAIRS)
-    a, b = tl.load(first, live, 0.0), tl.load(second, live, 0.0)
+    a = tl.load(first, live, 0.0)
+    b = tl.load(second, live, 0.0)
     tl.debug_barrier()  # in place, and two threads may have been given the same element to load
     tl.store(first, a * cos - b * sin, live)
     tl.store(second, b * cos + a * sin, live)
@@ -167,7 +175,8 @@ def rope(
 @jit
 def checksums(out: Tile, pool: View, pages: Tile, words: Tile, COLUMNS: tl.constexpr) -> None:
     """Integer sums come out the same in any order."""
-    line, word = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    value = tl.load(pool.data + tl.load(pages + line).to(tl.int64) * pool.stride + word, word < words, 0)
+    number = tl.program_id(0)
+    word = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    value = tl.load(pool.data + tl.load(pages + number).to(tl.int64) * pool.stride + word, word < words, 0)
     mixed = mix(value.to(tl.uint64, bitcast=True) ^ mix(word.to(tl.uint64))).to(tl.int64, bitcast=True)
-    tl.atomic_add(out + line, tl.sum(tl.where(word < words, mixed, 0)), sem="relaxed")
+    tl.atomic_add(out + number, tl.sum(tl.where(word < words, mixed, 0)), sem="relaxed")

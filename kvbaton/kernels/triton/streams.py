@@ -1,4 +1,7 @@
-"""Hyper-connections: a residual of several streams. A program takes COLUMNS channels of ROWS rows."""
+"""These kernels compute hyper-connections, whose residual is several streams.
+
+A program takes COLUMNS channels of ROWS rows.
+"""
 
 from kvbaton.kernels.triton.common import Tile, View, jit, tl
 
@@ -22,7 +25,8 @@ def collapse_streams(
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live, total = (row < rows) & (column < width), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    live = (row < rows) & (column < width)
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for stream in tl.static_range(STREAMS):
         gate = _sigmoid(tl.load(logits.data + row * logits.stride + stream, row < rows, 0.0)) + eps
         total += gate * tl.load(streams.data + row * streams.stride + stream * streams.group_stride + column, live, 0.0)
@@ -45,9 +49,10 @@ def mix_streams(
 ) -> None:
     """Each of a row's programs works out the small mixing matrix for itself."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None, None]
-    down, across = tl.arange(0, STREAMS)[None, :, None], tl.arange(0, STREAMS)[None, None, :]
-    line = logits.data + row * logits.stride
-    mix = tl.load(line + STREAMS + down * STREAMS + across, row < rows, 0.0)  # [rows, source, target]
+    down = tl.arange(0, STREAMS)[None, :, None]
+    across = tl.arange(0, STREAMS)[None, None, :]
+    row_logits = logits.data + row * logits.stride
+    mix = tl.load(row_logits + STREAMS + down * STREAMS + across, row < rows, 0.0)  # [rows, source, target]
     mix = tl.exp(mix - tl.max(mix, 2, keep_dims=True))
     mix = mix / tl.sum(mix, 2, keep_dims=True) + eps
     mix /= tl.sum(mix, 1, keep_dims=True) + eps
@@ -57,7 +62,7 @@ def mix_streams(
 
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     live = (row < rows) & (column < width)
-    gates = 2 * _sigmoid(tl.load(line + down, row < rows, 0.0))
+    gates = 2 * _sigmoid(tl.load(row_logits + down, row < rows, 0.0))
     total = gates * tl.load(update.data + row * update.stride + column, live, 0.0).to(tl.float32)
     for source in tl.static_range(STREAMS):  # `total` is [rows, target, columns]
         shares = tl.sum(tl.where(down == source, mix, 0.0), 1)[:, :, None]

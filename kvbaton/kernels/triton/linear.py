@@ -1,0 +1,299 @@
+"""Launches the kernels of `matmul.py`. It also packs their matrices, and rounds their rows."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Cache, Quantization, QuantizedWeight, Scaled
+from kvbaton.kernels.quantization import FP8
+from kvbaton.kernels.triton import matmul
+from kvbaton.kernels.triton.common import tl
+from kvbaton.kernels.triton.launch import Launcher, constants, scaled_view, values_of, view
+from kvbaton.kernels.triton.tiling import ProductTile, num_parts, power_of_two
+from kvbaton.rounding import cdiv, round_up
+
+_FEW_OUTPUTS = 512  # up to this, few programs read each row, so they round it themselves
+# An expert's tile is chosen for this share of the rows. The mean expert gets about a thirtieth of
+# them, and the busiest far more.
+_ROWS_PER_EXPERT_ROW = 8
+_ROUNDED_ROWS = 16  # in a program of `round_rows`
+
+
+class Packed(NamedTuple):
+    """A packed matrix has the tensors of `matmul.Matrix`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    inputs: int
+    depth: int  # inputs in a step of the main loop
+    quantization: Quantization | None = None
+    block_scales: Tensor | None = None
+    output_scales: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.inputs, self.depth)
+
+
+class Prerounded(Tensor):
+    """These rows carry a copy that `norm_for` rounded for a matmul.
+
+    It is a tensor, so that a model can use it as any other rows. A slice of rows keeps the copy. Any
+    other torch op gives a plain tensor, which a matmul rounds to the same values.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    rounded: Cache
+
+    @classmethod
+    def of(cls, x: Tensor, rounded: Cache) -> "Prerounded":
+        both = x.as_subclass(cls)
+        both.rounded = rounded
+        return both
+
+    def __getitem__(self, index: Any) -> Tensor:
+        part = super().__getitem__(index)
+        if not isinstance(index, slice):
+            return part
+        if isinstance(self.rounded, Scaled):
+            return self.of(part, Scaled(self.rounded.values[index], self.rounded.scales[index]))
+        return self.of(part, self.rounded[index])
+
+
+class ExpertLists(NamedTuple):
+    order: Tensor  # [experts * pairs]: each expert's (row, choice) pairs
+    counts: Tensor  # how many pairs each expert has
+
+
+class _Setup(NamedTuple):
+    """Holds what the launches of `linear` and `expert_linear` have in common."""
+
+    grid: tuple[int, int, int]
+    epilogue: matmul.Epilogue
+    weights: matmul.Matrix
+    plan: matmul.MatmulPlan
+
+
+class LinearOps:
+    """Multiplies on tensor cores if `on_tensor_cores` is set, and otherwise in float32."""
+
+    def __init__(self, launch: Launcher, on_tensor_cores: bool) -> None:
+        self._launch = launch
+        self._on_tensor_cores = on_tensor_cores
+
+    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Packed:
+        bias = None if bias is None else self._padded(bias)
+        if not isinstance(weight, QuantizedWeight):
+            stack = weight if weight.ndim > 2 else weight[None]
+            depth = 32 if weight.dtype == torch.float32 else 64
+            return Packed(self._padded(stack, depth), bias, inputs=weight.shape[-1], depth=depth)
+
+        is_stack = weight.values.ndim > 2
+        values = weight.values if is_stack else weight.values[None]
+        scales = weight.scales if is_stack else weight.scales[None]
+        inputs_per_value = 1
+        depth = FP8_BLOCK
+        block_scales = None
+        output_scales = None
+        match weight.quantization:
+            case Quantization.INT8:
+                depth = 64
+                output_scales = self._padded(scales)
+            case Quantization.FP8:
+                block_scales = self._padded(scales.mT)
+            case Quantization.MXFP4:
+                inputs_per_value = 2
+                by_step = self._padded(scales, depth // FP4_BLOCK).view(torch.int32)
+                block_scales = self._padded(by_step.mT)
+        return Packed(
+            weight=self._padded(values, depth // inputs_per_value),
+            bias=bias,
+            inputs=inputs_per_value * values.shape[2],
+            depth=depth,
+            quantization=weight.quantization,
+            block_scales=block_scales,
+            output_scales=output_scales,
+        )
+
+    def _padded(self, tensor: Tensor, multiple: int = 1) -> Tensor:
+        """Copies a tensor to the device, and pads its last dimension with zeros to that multiple."""
+        *outer, width = tensor.shape
+        padded = torch.zeros(*outer, round_up(width, multiple), dtype=tensor.dtype, device=self._launch.device)
+        padded[..., :width] = tensor
+        return padded
+
+    def operand_type(self, matrix: Packed) -> torch.dtype:
+        """Returns the type that rows are rounded to for this matrix."""
+        if not self._on_tensor_cores or matrix.weight.dtype == torch.float32:
+            return torch.float32
+        return FP8 if matrix.quantization is Quantization.FP8 else torch.bfloat16
+
+    def empty_operand(self, matrix: Packed, *rows: int) -> Cache:
+        dtype = self.operand_type(matrix)
+        width = round_up(matrix.inputs, FP8_BLOCK)
+        values = self._launch.empty(*rows, width, dtype=dtype)
+        if dtype != FP8:
+            return values
+        return Scaled(values, self._launch.empty(*rows, width // FP8_BLOCK))
+
+    def operand(self, x: Tensor, matrix: Packed) -> Cache:
+        """Returns rows that the matmul can read. Whichever kernel rounds them, the values are the same."""
+        dtype = self.operand_type(matrix)
+        if isinstance(x, Prerounded) and values_of(x.rounded).dtype == dtype:
+            return x.rounded
+        rounds_itself = dtype == torch.float32 or (dtype == torch.bfloat16 and matrix.outputs <= _FEW_OUTPUTS)
+        is_aligned = all(step % 16 == 0 for step in (x.storage_offset(), *x.stride()[:-1]))
+        needs_padding = matrix.inputs % matrix.depth != 0
+        if rounds_itself and is_aligned and x.dtype == torch.float32 and not needs_padding:
+            return x
+        out = self.empty_operand(matrix, *x.shape[:-1])
+        blocks = cdiv(matrix.inputs, FP8_BLOCK)
+        heads = x.shape[1] if x.ndim > 2 else 1
+        self._launch(
+            matmul.round_rows,
+            (cdiv(len(x), _ROUNDED_ROWS), blocks, heads),
+            out=scaled_view(out),
+            x=x,
+            rows=len(x),
+            width=matrix.inputs,
+            padded_width=blocks * FP8_BLOCK,
+            ROWS=_ROUNDED_ROWS,
+        )
+        return out
+
+    def linear(
+        self, out: Cache, x: Cache, matrix: Packed, residual: Tensor | None = None, limit: float | None = None
+    ) -> None:
+        """With a `limit`, `out` gets the SwiGLU of the matmul's result."""
+        rows = len(values_of(x))
+        stack = len(matrix.weight)
+        parts = num_parts(stack, matrix.outputs, matrix.steps)
+        tile = self._tile(rows)
+        row_tiles = cdiv(rows, tile.rows)
+        setup = self._set_up(out, x, matrix, residual, limit, tile, row_tiles=row_tiles, stack=stack, parts=parts)
+        self._launch(
+            matmul.linear,
+            setup.grid,
+            epilogue=setup.epilogue,
+            x=scaled_view(x),
+            weights=setup.weights,
+            rows=rows,
+            steps=matrix.steps,
+            parts=parts,
+            plan=setup.plan,
+            num_warps=tile.warps,
+        )
+
+    def expert_linear(
+        self,
+        out: Cache,
+        x: Cache,
+        matrix: Packed,
+        lists: ExpertLists,
+        *,
+        first: int,
+        rows: int,
+        limit: float | None = None,
+    ) -> None:
+        """Multiplies each listed pair by its expert. The stack begins at expert `first`.
+
+        An expert's inputs are never cut into parts, so its bits do not depend on how many other
+        experts its rank has.
+        """
+        pairs = len(values_of(out))
+        experts = len(matrix.weight)
+        tile = self._tile(cdiv(rows, _ROWS_PER_EXPERT_ROW))
+        most_tiles = min(pairs, experts + pairs // tile.rows)
+        setup = self._set_up(out, x, matrix, None, limit, tile, row_tiles=most_tiles, stack=1, parts=1)
+        self._launch(
+            matmul.expert_linear,
+            setup.grid,
+            epilogue=setup.epilogue,
+            x=scaled_view(x),
+            weights=setup.weights,
+            order=lists.order,
+            counts=lists.counts,
+            capacity=pairs,
+            first=first,
+            experts=experts,
+            pairs_per_row=pairs // len(values_of(x)),
+            steps=matrix.steps,
+            EXPERTS=power_of_two(experts),
+            plan=setup.plan,
+            num_warps=tile.warps,
+        )
+
+    def _tile(self, rows: int) -> ProductTile:
+        return self._launch.tiling.matmul_tile(rows if self._on_tensor_cores else 1)
+
+    def _set_up(
+        self,
+        out: Cache,
+        x: Cache,
+        matrix: Packed,
+        residual: Tensor | None,
+        limit: float | None,
+        tile: ProductTile,
+        *,
+        row_tiles: int,
+        stack: int,
+        parts: int,
+    ) -> _Setup:
+        is_gated = limit is not None
+        halves = 2 if is_gated else 1
+        rows, *_, padded_width = values_of(out).shape
+        group_width = tile.outputs if padded_width <= tile.outputs else FP8_BLOCK
+        groups = cdiv(padded_width, group_width)
+        partials = None
+        counters = None
+        if parts > 1 or is_gated or padded_width > matrix.outputs or isinstance(out, Scaled):
+            partials = self._launch.empty(rows * stack * parts * matrix.outputs)
+            counters = self._launch.counters(row_tiles * groups * stack)
+        epilogue = matmul.Epilogue(
+            out=scaled_view(out),
+            residual=view(residual),
+            width=matrix.outputs // halves,
+            padded_width=padded_width,
+            limit=float(limit) if limit is not None and limit < math.inf else None,
+            partials=partials,
+            counters=counters,
+        )
+        weights = matmul.Matrix(
+            elements=view(matrix.weight),
+            block_scales=view(matrix.block_scales),
+            output_scales=view(matrix.output_scales),
+            bias=matrix.bias,
+        )
+        plan = matmul.MatmulPlan(
+            **constants(
+                DOT=self._dot_type(x),
+                DEPTH=matrix.depth,
+                GATED=is_gated,
+                GROUP=group_width,
+                OUTPUTS=tile.outputs,
+                ROWS=tile.rows,
+                STAGES=self._stages(matrix, values_of(x), tile),
+                CAPABILITY=self._launch.card.capability,
+            )
+        )
+        programs_per_group = parts * halves * group_width // tile.outputs
+        return _Setup((row_tiles * programs_per_group, groups, stack), epilogue, weights, plan)
+
+    def _dot_type(self, x: Cache) -> Any:
+        if isinstance(x, Scaled):
+            return tl.float8e4nv
+        return tl.bfloat16 if self._on_tensor_cores else tl.float32
+
+    def _stages(self, matrix: Packed, x: Tensor, tile: ProductTile) -> int:
+        """Returns how many steps are prefetched into shared memory. Each output and row has a scale too."""
+        output_bytes = matrix.weight.shape[2] // matrix.steps * matrix.weight.itemsize + 4
+        row_bytes = matrix.depth * x.itemsize + 4
+        stage_bytes = tile.outputs * output_bytes + tile.rows * row_bytes
+        fitting = self._launch.card.shared_bytes * 3 // 4 // stage_bytes
+        return max(2, min(tile.stages, fitting))
