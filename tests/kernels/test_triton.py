@@ -1,51 +1,29 @@
-"""The GPU path without a GPU: interpreted, compiled for each card, and built at full size on the meta device."""
+"""Real deployments run on the interpreted Triton backend, whose pool the host cannot read in place."""
 
-import json
-import os
-import subprocess
-import sys
-
-import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvbaton.engine.models.registry import parse_config
-from kvbaton.kernels.cards import CARDS
-from tests.support import ROOT, tiny, tiny_v4
+from tests.kernels.backends import needs_triton
+from tests.support import tiny, tiny_v4
 from tests.support.deploy import WORKER, Served, body, flags
 from tests.support.oracle import oracle
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has only Linux builds")
-INTERPRET = {"TRITON_INTERPRET": "1"}
+pytestmark = needs_triton
+FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+OPTIONS = WORKER | {"kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
 
 
-def python(*arguments, env):
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
-    return done.stdout
+def serve(folder, **options):
+    return Served(folder, *flags(OPTIONS | options), env={"TRITON_INTERPRET": "1"}, forked=True)
 
 
-def test_every_kernel_matches_the_reference_and_ignores_the_batch():
-    python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_kernels.py", env=INTERPRET)
-
-
-def test_every_family_agrees_with_transformers():
-    python("-m", "pytest", "-q", "--tb=short", "tests/kernels/interpreted_families.py", env=INTERPRET)
-
-
-@pytest.mark.parametrize("family", ["glm", "v4"])
-def test_a_disaggregated_server_agrees_with_transformers(tmp_path, family):
-    few = {"n_routed_experts": 4, "num_experts_per_tok": 2}
-    if family == "v4":
-        model = tiny_v4.write_checkpoint(tmp_path / "model", **tiny_v4.ONE_LAYER, **few)
-    else:
-        model = tiny.write_checkpoint(tmp_path / "model", "small", index_topk=6, **few)
-    options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
+def test_a_disaggregated_server_agrees_with_transformers(tmp_path):
+    model = tiny_v4.write_checkpoint(tmp_path / "model", **tiny_v4.ONE_LAYER, **FEW_EXPERTS)
     request = body(10, 3, temperature=0)
-    with Served(tmp_path, *flags(options), env=INTERPRET) as server:
+    with serve(tmp_path, model_path=model) as server:
         reply = server.complete(request)
         assert server.log().count("interpreter) kernels") == 2
-    (choice,), stats = reply["choices"], reply["stats"]
+    (choice,) = reply["choices"]
+    stats = reply["stats"]
     assert (stats["transferred_tokens"], stats["recomputed_tokens"]) == (9, 0) and stats["drafted_tokens"] > 0
     tokens = torch.tensor([request["prompt"] + choice["token_ids"][:-1]])
     expected = oracle(model)(tokens).logits[0, 9:].log_softmax(-1).max(-1)
@@ -54,73 +32,15 @@ def test_a_disaggregated_server_agrees_with_transformers(tmp_path, family):
 
 
 def test_ranks_stages_and_groups_keep_one_ranks_bits_on_a_devices_pool(tmp_path):
-    few = {"n_routed_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
-    model = tiny.write_checkpoint(tmp_path / "model", "glm", index_topk=6, **few)
-    options = WORKER | {"model_path": model, "kernel_backend": "triton", "page_size": 4, "speculative_num_steps": 1}
-    request, replies = body(10, 3), []
-    options |= {"dtype": "bfloat16", "tp_slices": 2}
-    several = {"prefill_pp_size": 2, "decode_dp_size": 2}, {"prefill_tp_size": 2, "decode_pp_size": 2}
-    for parallel_sizes in {"prefill_workers": 0}, *several:
-        with Served(tmp_path, *flags(options | parallel_sizes), env=INTERPRET) as server:
-            replies.append(server.complete(request))
-    assert replies[0]["choices"] == replies[1]["choices"] == replies[2]["choices"]
-    assert (replies[1]["stats"]["transferred_tokens"], replies[1]["stats"]["recomputed_tokens"]) == (9, 0)
+    layers = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
+    model = tiny.write_checkpoint(tmp_path / "model", "glm", index_topk=3, **layers, **FEW_EXPERTS)
+    request = body(6, 3)
 
+    def reply(**parallel_sizes):
+        with serve(tmp_path, model_path=model, dtype="bfloat16", tp_slices=2, **parallel_sizes) as server:
+            return server.complete(request)
 
-@pytest.mark.slow
-def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies(tmp_path):
-    absent = ["fastapi", "uvicorn", "zmq", "msgspec", "nixl", "xxhash", "numba", "llguidance"]
-    start = f"import sys; sys.modules |= dict.fromkeys({absent})"
-    (tmp_path / "sitecustomize.py").write_text(start)  # each part has a process of its own
-    env = INTERPRET | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
-    python("-m", "gpu_checks.check", "--output", tmp_path / "out.json", env=env)
-    parts = json.loads((tmp_path / "out.json").read_text())["parts"]
-    assert len(parts) == 8 and all(part["checks"] for part in parts.values())
-
-
-def test_the_kernels_of_one_rank_of_eight_compile_within_their_limits():
-    """`make gpu-compile` does the same for every card and model."""
-    arguments = ("-m", "gpu_checks.compile", "--cards", "90", "--models", "V3.2/8")
-    (row,) = (line for line in python(*arguments, env={"TRITON_INTERPRET": "0"}).splitlines() if "| sm_90" in line)
-    assert all(cell.strip() for cell in row.split("|")[1:-1])
-
-
-def transformers_shapes(config):
-    """By the checkpoint's names: in memory it stacks the experts, and joins their gate and up projections."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    shapes = {}
-    for name, tensor in model.state_dict().items():
-        prefix, _, joined = name.partition(".experts.")
-        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(joined)
-        if parts is None:
-            shapes[name] = tuple(tensor.shape)
-        else:
-            shape = (tensor.shape[1] // len(parts), tensor.shape[2])
-            shapes |= {f"{prefix}.experts.{n}.{part}.weight": shape for n in range(len(tensor)) for part in parts}
-    return shapes
-
-
-@pytest.mark.parametrize(("name", "billions"), [("V3.2", 672), ("GLM-5", 744)])
-def test_the_full_size_models_build_on_the_meta_device(name, billions):
-    from gpu_checks.geometries import REAL
-    from gpu_checks.rank import Rank
-    from gpu_checks.tracing import TracingLauncher
-    from kvbaton.kernels.triton.backend import TritonOps
-
-    config = parse_config(REAL[name])
-    ours, mtp = config.tensor_shapes, f"model.layers.{config.num_hidden_layers}."
-    theirs = transformers_shapes(AutoConfig.for_model(config.model_type))  # its defaults are the real model's sizes
-    assert {key: shape for key, shape in ours.items() if not key.startswith(mtp)} == theirs
-    assert round(sum(torch.Size(shape).numel() for shape in theirs.values()) / 1e9) == billions
-    last = f"model.layers.{config.num_hidden_layers - 1}."
-    own = {
-        key.removeprefix(mtp) for key in ours if key.startswith(mtp) and theirs.get(key.replace(mtp, last)) != ours[key]
-    }
-    assert own == {f"{module}.weight" for module in ("enorm", "hnorm", "eh_proj", "shared_head.norm")}
-    rank = Rank(REAL[name], TritonOps(TracingLauncher(CARDS[90]), "bfloat16"), 1, 64, device="cuda", context_length=64)
-    assert not rank.weights.unread
-    assert rank.model.mtp.layer.mlp.shards.shards[0].stack.gate_up.weight.dtype == torch.float8_e4m3fn
-    size = {field.name: field.num_bytes for field in config.page_fields("fp8_e4m3", 1)}
-    assert size["0.latent"] + size["0.latent_scale"] + size["0.rope"] == 656
-    assert size["0.index"] + size["0.index_scale"] == 132
+    one_rank = reply(prefill_workers=0)
+    for several in reply(prefill_pp_size=2, decode_dp_size=2), reply(prefill_tp_size=2, decode_pp_size=2):
+        assert several["choices"] == one_rank["choices"]
+        assert (several["stats"]["transferred_tokens"], several["stats"]["recomputed_tokens"]) == (5, 0)

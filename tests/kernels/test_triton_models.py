@@ -1,0 +1,44 @@
+"""Whole models on the Triton backend agree with transformers. `test_triton.py` has V4."""
+
+import pytest
+
+from kvbaton.engine.scheduler.sequence import SequenceParams
+from tests.kernels.backends import TRITON_DEVICE, needs_triton
+from tests.support import tiny
+from tests.support.oracle import oracle, token_logprobs
+
+pytestmark = needs_triton
+FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+# One layer with experts will do, except where the family's point is how its layers differ.
+CHANGES = {
+    "deepseek": ONE_LAYER | {"n_routed_experts": 8},
+    "glm": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
+    "plain": ONE_LAYER,
+    "v2 lite": ONE_LAYER,
+    "v3": ONE_LAYER,
+    "kimi": ONE_LAYER,
+    "glm flash": {"num_hidden_layers": 2},
+}
+
+
+@pytest.mark.parametrize("variant", CHANGES)
+def test_logprobs_of_a_chunked_prompt_and_its_answer(tmp_path, monkeypatch, variant):
+    monkeypatch.setenv("TRITON_INTERPRET", "1" if TRITON_DEVICE == "cpu" else "0")
+    changes = FEW_EXPERTS | CHANGES[variant]
+    if variant not in tiny.PLAIN_MLA:
+        changes |= {"index_topk": 4}
+    path = tiny.write_checkpoint(tmp_path, variant, **changes)
+    engine = tiny.engine(
+        path,
+        kernel_backend="triton",
+        device=TRITON_DEVICE,
+        dtype="float32",
+        page_size=4 if TRITON_DEVICE == "cpu" else 64,
+        chunked_prefill_size=4,
+        speculative_algorithm="none",
+    )
+    prompt = tiny.prompt(7)
+    (answer,) = engine.generate([(prompt, SequenceParams(max_tokens=2, logprobs=0, prompt_logprobs=0))])
+    expected = token_logprobs(oracle(path), prompt + answer.tokens)
+    assert [logprob.value for logprob in answer.logprobs] == pytest.approx(expected, abs=1e-4)
