@@ -13,7 +13,7 @@ import time
 
 import pytest
 
-from kvbaton.server.api.http.reply import KEEP_ALIVE_S
+from kvbaton.server.api.generation.reply import KEEP_ALIVE_S
 from tests.support import ROOT
 from tests.support.deploy import Forced, until
 from tests.support.forced import call

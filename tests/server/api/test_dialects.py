@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from kvbaton.server.api.http.reply import KEEP_ALIVE_S
+from kvbaton.server.api.generation.reply import KEEP_ALIVE_S
 from tests.support.deploy import Forced, until
 from tests.support.dialects import DIALECTS, Chat, Messages, Responses, anthropic_sdk, openai_sdk
 from tests.support.forced import call

@@ -13,8 +13,8 @@ from typing_extensions import is_typeddict
 from kvbaton import SamplingParams
 from kvbaton.server.api.anthropic.schema import MessagesRequest
 from kvbaton.server.api.generation.field_table import CHANGES_ANSWER, NO_EFFECT, is_known
+from kvbaton.server.api.generation.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.http.body import Body
-from kvbaton.server.api.openai.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.sglang.schema import GenerateRequest
 

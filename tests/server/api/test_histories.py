@@ -12,9 +12,9 @@ from openai.types.responses import ResponseInputItemParam, ToolParam
 from kvbaton.server.api.anthropic.schema import MessagesRequest
 from kvbaton.server.api.anthropic.translate import prepare_message
 from kvbaton.server.api.generation.prepare import prepare_chat
+from kvbaton.server.api.generation.schema import ChatRequest
 from kvbaton.server.api.http.body import validate_body
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.schema import ChatRequest
 from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.responses.translate import prepare_response
 from tests.support import chat_models, forced

@@ -14,8 +14,8 @@ from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.server.api.generation import logprobs
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.logprobs import LogprobTable, TokenLogprob
+from kvbaton.server.api.generation.reply import Reply
 from kvbaton.server.api.http.lazy_json import encode_lazily
-from kvbaton.server.api.http.reply import Reply
 from kvbaton.text.chat_parser import Part
 from tests.server.api.test_api import CHAT, HELLO
 from tests.support import tiny

@@ -6,8 +6,8 @@ from starlette.responses import JSONResponse, Response
 from kvbaton.server.api.anthropic.formatter import MessagesFormatter
 from kvbaton.server.api.anthropic.schema import CountTokensRequest, MessagesRequest
 from kvbaton.server.api.anthropic.translate import prepare_message, translate
+from kvbaton.server.api.generation.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
 from kvbaton.server.api.http.dependencies import RouterDependency
-from kvbaton.server.api.http.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
 from kvbaton.server.router.process import ServedModel
 
 BODIES = (MessagesRequest, CountTokensRequest)

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from kvbaton.server.api.generation.conversation_schema import ToolName
 from kvbaton.server.api.generation.records import Record, ResultPart
+from kvbaton.server.api.generation.schema import Count, SamplingBody, Stop
 from kvbaton.server.api.http.body import Body, List
-from kvbaton.server.api.openai.schema import Count, SamplingBody, Stop
 
 
 class TextBlock(Body):

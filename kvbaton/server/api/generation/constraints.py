@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from kvbaton.refusals import InputError
+from kvbaton.server.api.generation import schema
 from kvbaton.server.api.generation.conversation import offered_functions
 from kvbaton.server.api.generation.conversation_schema import CustomTool, Function, ResponseFormat
 from kvbaton.server.api.generation.conversation_schema import Tool as FunctionTool
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
-from kvbaton.server.api.openai import schema
 from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules
 from kvbaton.text.grammars import choice_rule, grammar_rule, json_rule, regex_rule

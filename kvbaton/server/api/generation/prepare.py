@@ -10,15 +10,15 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.api.generation.constraints import answer_rules, content_constraint
 from kvbaton.server.api.generation.conversation import to_conversation
 from kvbaton.server.api.generation.conversation_schema import Conversation
+from kvbaton.server.api.generation.endpoints import MAX_TOKENIZED
 from kvbaton.server.api.generation.logprobs import check_kept_logprobs
 from kvbaton.server.api.generation.request import ChoiceRequest, GenerationRequest
 from kvbaton.server.api.generation.routed_experts import check_experts_fit
 from kvbaton.server.api.generation.salts import narrow_salt
+from kvbaton.server.api.generation.sampling_params import check_token_ids, sampling_params, thinking_budget
+from kvbaton.server.api.generation.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.server.api.generation.seeds import choice_seeds
-from kvbaton.server.api.http.endpoints import MAX_TOKENIZED
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
-from kvbaton.server.api.openai.sampling_params import check_token_ids, sampling_params, thinking_budget
-from kvbaton.server.api.openai.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
 from kvbaton.text.formats.chat_format import AnswerRules, Prompt
 from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError

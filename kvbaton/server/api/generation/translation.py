@@ -8,9 +8,9 @@ from typing import Any
 from kvbaton.server.api.generation.prepare import prepare_chat, render_chat
 from kvbaton.server.api.generation.records import Json, Record, show
 from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.schema import ChatRequest, SamplingBody
 from kvbaton.server.api.http.body import Body, list_fields, validate_body
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.schema import ChatRequest, SamplingBody
 from kvbaton.text.tokenizer import ModelTokenizer
 
 

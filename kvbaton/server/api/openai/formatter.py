@@ -13,9 +13,9 @@ from kvbaton.server.api.generation.conversation import offered_tools
 from kvbaton.server.api.generation.generation import Generation
 from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id, whole_prompt
 from kvbaton.server.api.generation.routed_experts import encode_experts
+from kvbaton.server.api.generation.schema import ChatRequest, GenerationBody
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.lazy_json import data_event, encode_lazily
-from kvbaton.server.api.openai.schema import ChatRequest, GenerationBody
 from kvbaton.server.api.openai.tool_calls import ToolCallWriter
 from kvbaton.text.chat_parser import Part
 

@@ -5,13 +5,12 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.generation import prepare
+from kvbaton.server.api.generation import prepare, schema
+from kvbaton.server.api.generation.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
+from kvbaton.server.api.generation.sampling_params import check_token_ids
 from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
-from kvbaton.server.api.http.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
-from kvbaton.server.api.openai import schema
 from kvbaton.server.api.openai.formatter import OpenAIFormatter
-from kvbaton.server.api.openai.sampling_params import check_token_ids
 from kvbaton.server.router.process import Router, ServedModel
 
 BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)

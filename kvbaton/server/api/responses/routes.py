@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from kvbaton.server.api.generation.endpoints import generate, openapi_body
 from kvbaton.server.api.http.dependencies import RouterDependency
-from kvbaton.server.api.http.endpoints import generate, openapi_body
 from kvbaton.server.api.responses.formatter import ResponsesFormatter
 from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.responses.translate import prepare_response

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from kvbaton.server.api.generation.records import Record, ResultPart
+from kvbaton.server.api.generation.schema import Count, SamplingBody
 from kvbaton.server.api.http.body import Body, List
-from kvbaton.server.api.openai.schema import Count, SamplingBody
 from kvbaton.server.api.responses.tool_schema import AnyTool, ToolChoice, ToolUpdate
 
 

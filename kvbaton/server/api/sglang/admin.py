@@ -6,9 +6,9 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.routing import APIRoute
 from starlette.responses import JSONResponse, Response
 
+from kvbaton.server.api.generation.endpoints import openapi_body
 from kvbaton.server.api.http.body import Body
 from kvbaton.server.api.http.dependencies import RouterDependency
-from kvbaton.server.api.http.endpoints import openapi_body
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.intake import Intake
 from kvbaton.server.api.http.middleware import has_key

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
+from kvbaton.server.api.generation.endpoints import generate, openapi_body
 from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
-from kvbaton.server.api.http.endpoints import generate, openapi_body
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.sglang.formatter import GenerateFormatter
 from kvbaton.server.api.sglang.schema import GenerateRequest

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from kvbaton.server.api.generation.schema import Alternatives, CheckedBody, Position, Rid, Salt, Token
 from kvbaton.server.api.http.body import List
-from kvbaton.server.api.openai.schema import Alternatives, CheckedBody, Position, Rid, Salt, Token
 
 
 class GenerateRequest(CheckedBody):

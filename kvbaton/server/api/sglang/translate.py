@@ -8,9 +8,9 @@ from typing import Any
 from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.prepare import prepare_completion
 from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.schema import CompletionRequest
 from kvbaton.server.api.http.body import list_fields, validate_body
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.schema import CompletionRequest
 from kvbaton.server.api.sglang.schema import GenerateRequest
 from kvbaton.text.tokenizer import ModelTokenizer
 

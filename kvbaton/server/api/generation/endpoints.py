@@ -10,12 +10,12 @@ from fastapi import Request
 
 from kvbaton.server.api.generation.generation import Generation
 from kvbaton.server.api.generation.grammar_checker import GrammarChecker
+from kvbaton.server.api.generation.reply import Formatter, Reply
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.salts import narrow_salt
 from kvbaton.server.api.http.body import Body
 from kvbaton.server.api.http.dependencies import check_room, ready_model
 from kvbaton.server.api.http.intake import Intake
-from kvbaton.server.api.http.reply import Formatter, Reply
 from kvbaton.server.router.process import Router, ServedModel
 from kvbaton.server.router.sequence import WeightsPin
 from kvbaton.text.tokenizer import ModelTokenizer

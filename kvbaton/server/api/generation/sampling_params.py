@@ -1,8 +1,8 @@
 """Turns a body's sampling fields into the engine's parameters."""
 
 from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
+from kvbaton.server.api.generation.schema import GenerationBody
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
-from kvbaton.server.api.openai.schema import GenerationBody
 from kvbaton.text.chat_parser import ChatParserConfig
 from kvbaton.text.markup import END_THINK, THINK
 from kvbaton.text.tokenizer import ModelTokenizer
