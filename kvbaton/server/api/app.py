@@ -17,6 +17,7 @@ from starlette.responses import Response
 
 from kvbaton.server.api import status
 from kvbaton.server.api.anthropic import routes as anthropic
+from kvbaton.server.api.anthropic.errors import AnthropicErrorsMiddleware
 from kvbaton.server.api.generation.grammar_checker import GrammarChecker
 from kvbaton.server.api.http.connections import ConnectionLimit
 from kvbaton.server.api.http.drain import Drain, DrainMiddleware
@@ -37,26 +38,25 @@ from kvbaton.server.router.process import Router
 log = logging.getLogger(__name__)
 
 _DIALECTS = (openai, responses, anthropic, sglang, admin)
-_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate")
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = ApiError(error.status_code, error.detail).response(request.url.path)
+    response = ApiError(error.status_code, error.detail).response(request.scope)
     response.headers.update(error.headers or {})
     return response
 
 
 async def _on_api_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, ApiError)
-    if request.url.path in _GENERATION_PATHS:
+    if request.scope.get("asks_for_answer"):
         outcome = "unavailable" if error.status == 503 else "rejected"
         request.app.state.router.metrics.requests[outcome].inc()
         # A message about a field may quote the user, and so may the deeper parts of its name.
         field = (error.param or "").partition(".")[0]
         reason = f"{error.code or 'bad value'} in {field}" if error.param else error.message
         log.info("request %s %s: %d, %s", request.scope["request_id"], outcome, error.status, reason)
-    return error.response(request.url.path)
+    return error.response(request.scope)
 
 
 def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
@@ -83,6 +83,7 @@ def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
         )
     app.add_middleware(LingerMiddleware)
     app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(AnthropicErrorsMiddleware)
 
 
 def make_app(router: Router) -> FastAPI:

@@ -5,9 +5,10 @@ import pytest
 from kvbaton.server.api.anthropic.schema import MessagesRequest
 from kvbaton.server.api.anthropic.translate import prepare_message
 from kvbaton.server.api.generation.prepare import prepare_chat, prepare_completion
-from kvbaton.server.api.generation.schema import ChatRequest, CompletionRequest, TokenizeRequest
+from kvbaton.server.api.generation.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.http.body import validate_body
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.openai.schema import TokenizeRequest
 from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.responses.translate import prepare_response
 from kvbaton.server.api.sglang.schema import GenerateRequest

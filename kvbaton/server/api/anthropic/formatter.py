@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from msgspec import Raw
 from msgspec.json import encode
 
+from kvbaton.server.api.anthropic.errors import error_body
 from kvbaton.server.api.anthropic.schema import MessagesRequest
-from kvbaton.server.api.generation.blocks import Block, Blocks, json_object, named_event
+from kvbaton.server.api.generation.blocks import Block, Blocks
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.generation import Generation
-from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json, json_object
+from kvbaton.server.api.http.sse import named_event
 
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
@@ -69,7 +71,7 @@ class MessagesFormatter:
         return b"".join(self._start()) + named_event("ping")
 
     def error_events(self, error: ApiError) -> bytes:
-        return named_event("error", error=error.anthropic_body()["error"])
+        return named_event("error", error=error_body(error)["error"])
 
     def _start(self) -> Iterator[bytes]:
         """It waits for the first token if that comes soon, since only then is the cached count known."""

@@ -4,9 +4,9 @@ import json
 
 from kvbaton.server.api.anthropic import schema
 from kvbaton.server.api.anthropic.history import History, is_first_turn
-from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.translation import Translation
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.tokenizer import ModelTokenizer
 
 _FIELD_NAMES = {

@@ -3,25 +3,10 @@
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
-
-from msgspec.json import encode
-from pydantic_core import from_json
+from typing import Literal, NamedTuple
 
 from kvbaton.server.api.generation.choice import Delta
-
-
-def json_object(text: str, allow_partial: bool = False) -> dict[str, Any] | None:
-    try:
-        value = from_json(text, allow_inf_nan=False, allow_partial=allow_partial)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def named_event(name: str, **fields: Any) -> bytes:
-    """Both APIs name a server-sent event twice: on its own line, and as `type` in its data."""
-    return b"event: %s\ndata: %s\n\n" % (name.encode(), encode({"type": name, **fields}))
+from kvbaton.server.api.http.json_object import json_object
 
 
 @dataclass

@@ -8,8 +8,7 @@ from pydantic_core import from_json
 from kvbaton.refusals import InputError
 from kvbaton.server.api.generation import schema
 from kvbaton.server.api.generation.conversation import offered_functions
-from kvbaton.server.api.generation.conversation_schema import CustomTool, Function, ResponseFormat
-from kvbaton.server.api.generation.conversation_schema import Tool as FunctionTool
+from kvbaton.server.api.generation.conversation_schema import CustomTool, Function, FunctionTool, ResponseFormat
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules

@@ -7,23 +7,24 @@ from pydantic_core import from_json
 
 from kvbaton.refusals import InputError
 from kvbaton.server.api.generation import conversation_schema as schema
+from kvbaton.server.api.generation.custom_tools import custom_arguments, custom_function
+from kvbaton.server.api.generation.media import left_out_note, media_error
 from kvbaton.server.api.http.body import MAX_CONTAINERS, count_containers
-from kvbaton.server.api.http.errors import ApiError
 from kvbaton.text.formats.conversation import Conversation, Message, ToolCall
 
 
-def offered_tools(body: schema.Conversation) -> list[schema.Tool | schema.CustomTool]:
+def offered_tools(body: schema.ConversationBody) -> list[schema.FunctionTool | schema.CustomTool]:
     """Returns the request's own tools, and then those that its messages bring."""
     return [*body.tools, *(tool for message in body.messages for tool in message.tools)]
 
 
-def offered_functions(body: schema.Conversation) -> list[schema.Function]:
+def offered_functions(body: schema.ConversationBody) -> list[schema.Function]:
     """Returns all that the model may call. A custom tool is a function with one string parameter."""
     functions = [_as_function_tool(tool).function for tool in offered_tools(body)]
     return functions if body.tools else [*body.functions, *functions]
 
 
-def to_conversation(body: schema.Conversation) -> Conversation:
+def to_conversation(body: schema.ConversationBody) -> Conversation:
     _check_arguments(body.messages)
     _check_new_turn_is_text(body.messages)
     if len(offered_tools(body)) > schema.MAX_TOOLS:
@@ -38,15 +39,15 @@ def to_conversation(body: schema.Conversation) -> Conversation:
     )
 
 
-def _as_function_tool(tool: schema.Tool | schema.CustomTool) -> schema.Tool:
-    if isinstance(tool, schema.Tool):
+def _as_function_tool(tool: schema.FunctionTool | schema.CustomTool) -> schema.FunctionTool:
+    if isinstance(tool, schema.FunctionTool):
         return tool
     grammar = tool.custom.format.grammar
-    function = schema.custom_function(tool.name, tool.custom.description, grammar.syntax, grammar.definition)
-    return schema.Tool.model_validate({"type": "function", "function": function})
+    function = custom_function(tool.name, tool.custom.description, grammar.syntax, grammar.definition)
+    return schema.FunctionTool.model_validate({"type": "function", "function": function})
 
 
-def _written_tools(tools: list[schema.Tool | schema.CustomTool]) -> list[dict[str, Any]]:
+def _written_tools(tools: list[schema.FunctionTool | schema.CustomTool]) -> list[dict[str, Any]]:
     return [_as_function_tool(tool).written for tool in tools]
 
 
@@ -54,7 +55,7 @@ def _written_format(wanted: schema.ResponseFormat | None) -> dict[str, Any] | No
     return wanted.written if wanted and wanted.type != "text" else None
 
 
-def _variables(body: schema.Conversation) -> dict[str, Any]:
+def _variables(body: schema.ConversationBody) -> dict[str, Any]:
     """`chat_template_kwargs` has the last word, then a switch for thinking, then an effort."""
     variables: dict[str, Any] = {}
     effort = body.reasoning_effort or body.reasoning.effort
@@ -73,7 +74,7 @@ def _variables(body: schema.Conversation) -> dict[str, Any]:
     return variables | body.chat_template_kwargs
 
 
-def _message(message: schema.Message) -> Message:
+def _message(message: schema.ChatMessage) -> Message:
     return Message(
         "tool" if message.role == "function" else message.role,
         content=_content(message) or message.refusal,
@@ -86,7 +87,7 @@ def _message(message: schema.Message) -> Message:
     )
 
 
-def _content(message: schema.Message) -> str | list[str]:
+def _content(message: schema.ChatMessage) -> str | list[str]:
     if isinstance(message.content, str):
         return message.content
     texts = []
@@ -95,11 +96,11 @@ def _content(message: schema.Message) -> str | list[str]:
             case schema.TextPart(text=text) | schema.RefusalPart(refusal=text):
                 texts.append(text)
             case schema.MediaPart():
-                texts.append(schema.left_out_note(part.type))
+                texts.append(left_out_note(part.type))
     return texts
 
 
-def _reasoning(message: schema.Message) -> str | None:
+def _reasoning(message: schema.ChatMessage) -> str | None:
     for text in (message.reasoning_content, message.reasoning):
         if isinstance(text, str):
             return text
@@ -108,16 +109,16 @@ def _reasoning(message: schema.Message) -> str | None:
     return "\n".join(thoughts) if thoughts else None
 
 
-def _calls(message: schema.Message) -> list[schema.ToolCall | schema.CustomToolCall]:
+def _calls(message: schema.ChatMessage) -> list[schema.FunctionToolCall | schema.CustomToolCall]:
     if message.function_call and not message.tool_calls:
-        return [schema.ToolCall(function=message.function_call)]
+        return [schema.FunctionToolCall(function=message.function_call)]
     return message.tool_calls or []
 
 
-def _call(call: schema.ToolCall | schema.CustomToolCall) -> ToolCall:
+def _call(call: schema.FunctionToolCall | schema.CustomToolCall) -> ToolCall:
     """A call that was cut short comes back in the history, and must not fail every later turn."""
     if isinstance(call, schema.CustomToolCall):
-        return ToolCall(call.id, call.custom.name, {schema.CUSTOM_ARGUMENT: call.custom.input})
+        return ToolCall(call.id, call.custom.name, custom_arguments(call.custom.input))
     name, given = call.function.name, call.function.arguments
     if isinstance(given, dict):
         return ToolCall(call.id, name, given)
@@ -127,15 +128,15 @@ def _call(call: schema.ToolCall | schema.CustomToolCall) -> ToolCall:
     return ToolCall(call.id, name, {})
 
 
-def _check_arguments(messages: list[schema.Message]) -> None:
+def _check_arguments(messages: list[schema.ChatMessage]) -> None:
     """Arguments are JSON inside strings, so the body's own limit has not seen them, and they are parsed too."""
-    calls = [call for message in messages for call in _calls(message) if isinstance(call, schema.ToolCall)]
+    calls = [call for message in messages for call in _calls(message) if isinstance(call, schema.FunctionToolCall)]
     arguments = [call.function.arguments for call in calls]
     if sum(count_containers(text.encode()) for text in arguments if isinstance(text, str)) > MAX_CONTAINERS:
         raise InputError(f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects")
 
 
-def _check_new_turn_is_text(messages: list[schema.Message]) -> None:
+def _check_new_turn_is_text(messages: list[schema.ChatMessage]) -> None:
     """Refuses a question about an image, since the model would answer without having seen it.
 
     Media elsewhere become a note. A client sends its whole history, so refusing them would fail every later turn. That
@@ -150,5 +151,4 @@ def _check_new_turn_is_text(messages: list[schema.Message]) -> None:
         content = messages[index].content
         for place, part in enumerate([] if isinstance(content, str) else content):
             if isinstance(part, schema.MediaPart):
-                reason = f"{part.type} is not supported: this model reads only text"
-                raise ApiError(400, reason, f"messages[{index}].content[{place}].type")
+                raise media_error(part.type, f"messages[{index}].content[{place}]")

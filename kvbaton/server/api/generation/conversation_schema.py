@@ -1,39 +1,17 @@
 """The messages and tools of OpenAI's chat request, with their limits."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from kvbaton.refusals import InputError
+from kvbaton.server.api.generation.media import TEXT_PART_TYPES, TextPartType
 from kvbaton.server.api.http.body import Body, List
 
 MAX_TOOLS = 512
-CUSTOM_ARGUMENT = "input"  # a model sees a custom tool as a function with this one string
+MAX_MESSAGES = 16384
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
-_TextType = Literal["text", "input_text", "output_text"]
-
-
-def left_out_note(kind: str) -> str:
-    """Returns the text that stands in a prompt in place of a part such as an image."""
-    return f"[{kind} left out: this model reads only text]"
-
-
-def custom_function(name: str, description: str | None, syntax: str, definition: str) -> dict[str, Any]:
-    """Returns the function that stands for a custom tool, since chat formats have nothing but functions."""
-    paragraphs = [description] if description else []
-    if definition:
-        paragraphs += [f"`{CUSTOM_ARGUMENT}` must follow this {syntax} grammar:", definition]
-    function: dict[str, Any] = {"name": name}
-    if paragraphs:
-        function["description"] = "\n\n".join(paragraphs)
-    function["parameters"] = {
-        "type": "object",
-        "properties": {CUSTOM_ARGUMENT: {"type": "string"}},
-        "required": [CUSTOM_ARGUMENT],
-        "additionalProperties": False,
-    }
-    return function
 
 
 class VerbatimBody(Body):
@@ -63,7 +41,7 @@ class Function(VerbatimBody):
     strict: bool = False
 
 
-class Tool(VerbatimBody):
+class FunctionTool(VerbatimBody):
     model_config = ConfigDict(extra="ignore")
 
     type: Literal["function"] = "function"
@@ -114,7 +92,7 @@ class ResponseFormat(VerbatimBody):
 
 
 class TextPart(Body):
-    type: _TextType
+    type: TextPartType
     text: str
 
 
@@ -137,7 +115,7 @@ class MediaPart(Body):
     @classmethod
     def _is_not_text(cls, kind: str) -> str:
         """Without this, a text part that lacks its text would pass for media."""
-        if kind in (*get_args(_TextType), "thinking", "refusal"):
+        if kind in (*TEXT_PART_TYPES, "thinking", "refusal"):
             raise InputError(f"a part of type {kind} needs its text")
         return kind
 
@@ -147,7 +125,7 @@ class CalledFunction(Body):
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(Body):
+class FunctionToolCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -164,19 +142,19 @@ class CustomToolCall(Body):
     custom: CalledCustomTool
 
 
-class Message(Body):
+class ChatMessage(Body):
     role: Literal["system", "developer", "latest_reminder", "user", "assistant", "tool", "function"]
     content: List[TextPart | ThinkingPart | RefusalPart | MediaPart] | str = ""
     name: str | None = None
     refusal: str = ""
     reasoning_content: str | None = None
     reasoning: Any = None  # the same, in vLLM's name. Other servers have objects here.
-    tool_calls: List[ToolCall | CustomToolCall] | None = None
+    tool_calls: List[FunctionToolCall | CustomToolCall] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
     # These three are DeepSeek's.
     prefix: bool = False  # the answer continues this message, if it is the last
-    tools: List[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
+    tools: List[FunctionTool | CustomTool] = Field([], max_length=MAX_TOOLS)
     response_format: ResponseFormat | None = None
 
     @model_validator(mode="after")
@@ -208,9 +186,9 @@ class Reasoning(Body):
     max_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
 
 
-class Conversation(Body):
-    messages: List[Message] = Field(min_length=1, max_length=16384)
-    tools: List[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
+class ConversationBody(Body):
+    messages: List[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: List[FunctionTool | CustomTool] = Field([], max_length=MAX_TOOLS)
     functions: List[Function] = Field([], max_length=MAX_TOOLS)  # the form before `tools`
     response_format: ResponseFormat | None = None
     reasoning_effort: str | None = Field(None, max_length=32)

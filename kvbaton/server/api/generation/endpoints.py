@@ -23,8 +23,6 @@ from kvbaton.text.tokenizer import ModelTokenizer
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
-MAX_TOKENIZED = 1 << 19  # clients count tokens to learn whether a text fits, so those routes go past the context
-
 
 def openapi_body(kind: type[Body], **example: Any) -> dict[str, Any]:
     """Routes parse their own bodies, off the event loop, so the OpenAPI document has to be told."""
@@ -54,6 +52,7 @@ async def generate(
     def handle(body: B, model: ServedModel, context_length: int) -> tuple[B, GenerationRequest, WeightsPin]:
         return body, prepare(body, model.tokenizer, context_length), WeightsPin(model.generation)
 
+    request.scope["asks_for_answer"] = True  # so a refusal is counted and logged
     arrived = time.monotonic()
     check_room(router, 1)  # before any work is spent on it
     async with parsed(request, router, kind, handle) as (body, prepared, pin):

@@ -170,16 +170,16 @@ def is_known(path: str) -> bool:
     return path in CHANGES_ANSWER or path in NO_EFFECT
 
 
-def refuse_unhonoured(undeclared: Iterable[tuple[str, Any]], honoured: Collection[str] = ()) -> None:
+def refuse_unhonoured(undeclared: Iterable[tuple[str, Any]], honoured: Collection[str] = (), prefix: str = "") -> None:
     """Raises a 400 for the first field that would have changed the answer.
 
     `undeclared` has the path and the value of each field that the route does not honour. `honoured` names the
-    request's other fields.
+    request's other fields. `prefix` is the path of the object that holds them, for the error.
     """
     covered = {name for names in _SYNONYMS if any(name in honoured for name in names) for name in names}
     for path, value in undeclared:
         row = CHANGES_ANSWER.get(path)
         if row and path not in covered and not row.is_neutral(value):
-            raise ApiError(400, f"is not supported{row.advice}", path)
+            raise ApiError(400, f"is not supported{row.advice}", prefix + path)
         if path.startswith("structured_outputs.") and not is_known(path):  # a typo there would leave the text free
-            raise ApiError(400, "is not one of json, json_object, regex, choice and grammar", path)
+            raise ApiError(400, "is not one of json, json_object, regex, choice and grammar", prefix + path)

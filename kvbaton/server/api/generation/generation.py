@@ -8,14 +8,15 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import Counts
 from kvbaton.server.api.generation.choice import Choice, Delta
 from kvbaton.server.api.generation.request import GenerationRequest
-from kvbaton.server.api.generation.span_attributes import span_attributes
+from kvbaton.server.api.generation.span_attributes import reply_attributes, request_attributes
 from kvbaton.server.api.generation.timeline import Phases, Timeline
+from kvbaton.server.api.generation.usage import Usage, count_usage
 from kvbaton.server.api.http.dependencies import check_room
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.worker_pair import requested_pair
@@ -29,13 +30,6 @@ log = logging.getLogger(__name__)
 
 _OUTPUTS_PER_TURN = 64  # a backlog must not keep the loop from other streams
 _MAX_UNREAD_OUTPUTS = 1024  # and a few for each choice; past that, a request waits for its client
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int  # among those
 
 
 @dataclass
@@ -165,7 +159,16 @@ class Generation:
             metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
         log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
         if self._span:
-            end_span(self._span, span_attributes(self, self._request_id, outcome, phases), failed=outcome == "error")
+            attributes = request_attributes(self.request, self._request_id)
+            attributes |= reply_attributes(
+                reply_id=self.id,
+                outcome=outcome,
+                choices=self._choices,
+                usage=self.usage(),
+                phases=phases,
+                stats=self.stats(),
+            )
+            end_span(self._span, attributes, failed=outcome == "error")
 
     def prompt_id(self, index: int) -> str:
         """Of that choice's prompt."""
@@ -179,15 +182,7 @@ class Generation:
         return self._sequences[index].abort_reason
 
     def usage(self) -> Usage:
-        """A prompt counts once, and as cached only so far as none of its choices had to compute it."""
-        size = self.request.choices_per_prompt
-        by_prompt = [self._choices[start : start + size] for start in range(0, len(self._choices), size)]
-        return Usage(
-            prompt_tokens=sum(len(choices[0].prompt) for choices in by_prompt),
-            cached_tokens=sum(min(choice.num_cached for choice in choices) for choices in by_prompt),
-            completion_tokens=sum(choice.num_generated for choice in self._choices),
-            reasoning_tokens=sum(choice.num_reasoning for choice in self._choices),
-        )
+        return count_usage(self._choices, self.request.choices_per_prompt)
 
     def stats(self) -> dict[str, Any]:
         """Counts are sums over the choices. `decode_worker` is that of the choice that had the last token."""

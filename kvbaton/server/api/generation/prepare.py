@@ -9,8 +9,7 @@ from typing import NamedTuple, cast
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.api.generation.constraints import answer_rules, content_constraint
 from kvbaton.server.api.generation.conversation import to_conversation
-from kvbaton.server.api.generation.conversation_schema import Conversation
-from kvbaton.server.api.generation.endpoints import MAX_TOKENIZED
+from kvbaton.server.api.generation.conversation_schema import ConversationBody
 from kvbaton.server.api.generation.logprobs import check_kept_logprobs
 from kvbaton.server.api.generation.request import ChoiceRequest, GenerationRequest
 from kvbaton.server.api.generation.routed_experts import check_experts_fit
@@ -24,6 +23,7 @@ from kvbaton.text.formats.chat_format import AnswerRules, Prompt
 from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_MAX_TOKENIZED = 1 << 19
 
 
 class _Prompt(NamedTuple):
@@ -103,7 +103,7 @@ def prepare_chat(
     return replace(request, chat=parser_config, grammar_field=grammar_field)
 
 
-def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: int) -> tuple[Prompt, list[int]]:
+def render_chat(body: ConversationBody, tokenizer: ModelTokenizer, context_length: int) -> tuple[Prompt, list[int]]:
     with bad_request_on_error("messages"):
         prompt = tokenizer.chat_format.render(to_conversation(body))
         tokens = tokenizer.encode(prompt.text, context_length, add_special_tokens=False)
@@ -111,9 +111,14 @@ def render_chat(body: Conversation, tokenizer: ModelTokenizer, context_length: i
     return prompt, tokens
 
 
+def max_tokenized(context_length: int) -> int:
+    """Returns the token limit for a text that may exceed the context: one to count, or to truncate."""
+    return max(context_length, _MAX_TOKENIZED)
+
+
 def _most_tokenized(body: GenerationBody, context_length: int) -> int:
     """Returns the length past which a text is refused without being tokenised whole."""
-    return context_length if body.truncate_prompt_tokens is None else max(context_length, MAX_TOKENIZED)
+    return context_length if body.truncate_prompt_tokens is None else max_tokenized(context_length)
 
 
 def _truncate(body: GenerationBody, tokens: list[int], context_length: int, max_tokens: int | None) -> list[int]:

@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvbaton.server.api.generation.conversation_schema import left_out_note
+from kvbaton.server.api.generation.media import TEXT_PART_TYPES, left_out_note
+from kvbaton.server.api.http.json_object import Json
 
-Json = dict[str, Any]
-
-_TEXT_TYPES = ("text", "input_text", "output_text")
 _UNREADABLE_TYPES = (
     *("image", "input_image", "computer_screenshot", "input_audio", "input_video_reference"),
     *("input_file", "container_upload", "compaction", "encrypted_content"),
@@ -70,7 +68,7 @@ def _write(value: Any, label: str, lines: list[str]) -> bool:
         if value is not None:
             lines.append(f"{label}: {value}" if label else str(value))
         return True
-    elif value.get("type") in _TEXT_TYPES:
+    elif value.get("type") in TEXT_PART_TYPES:
         children = [("", value.get("text") or value.get("data", ""))]  # a document's source has `data`
     elif _is_unreadable(value):
         lines.append(left_out_note(str(value.get("type") or "media")))

@@ -121,7 +121,7 @@ class Reply(Response):
             totals = await self._gather()
         except ApiError as error:
             self._has_failed = True
-            return await error.response(scope["path"])(scope, receive, send)
+            return await error.response(scope)(scope, receive, send)
         pieces = self._formatter.whole(totals)
         first = _take_chunk(pieces)
         length = [(b"content-length", b"%d" % len(first))] if len(first) < _CHUNK_BYTES else []

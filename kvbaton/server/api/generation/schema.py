@@ -6,14 +6,13 @@ from pydantic import Field, model_validator
 
 from kvbaton.server.api.generation.conversation_schema import (
     MAX_TOOLS,
-    Conversation,
+    ConversationBody,
     CustomTool,
     Function,
-    Message,
+    FunctionTool,
     ResponseFormat,
-    Tool,
 )
-from kvbaton.server.api.generation.field_table import CHANGES_PROMPT, refuse_unhonoured
+from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.salts import MAX_SALT_CHARS
 from kvbaton.server.api.http.body import Body, List
 
@@ -125,7 +124,7 @@ class CompletionRequest(GenerationBody):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: List[Tool | CustomTool] = Field(max_length=MAX_TOOLS)
+    tools: List[FunctionTool | CustomTool] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedToolsChoice(Body):
@@ -139,12 +138,14 @@ class ModeChoice(Body):
     type: Literal["none", "auto", "required", "any"]
 
 
-class ChatRequest(GenerationBody, Conversation):
+class ChatRequest(GenerationBody, ConversationBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     thinking_token_budget: Limit | None = None
-    tool_choice: Tool | CustomTool | AllowedToolsChoice | ModeChoice | Literal["none", "auto", "required"] = "auto"
+    tool_choice: FunctionTool | CustomTool | AllowedToolsChoice | ModeChoice | Literal["none", "auto", "required"] = (
+        "auto"
+    )
     function_call: Function | Literal["none", "auto"] = "auto"
     parallel_tool_calls: bool = True
 
@@ -158,19 +159,3 @@ class ChatRequest(GenerationBody, Conversation):
     def uses_functions(self) -> bool:
         """Then the reply has `function_call` in place of `tool_calls`."""
         return bool(self.functions and not self.tools and not any(message.tools for message in self.messages))
-
-
-class TokenizeRequest(Conversation):
-    messages: List[Message] = Field([], max_length=16384)
-    prompt: str | None = None
-    add_special_tokens: bool = True
-
-    @model_validator(mode="after")
-    def _refuse_unhonoured(self) -> Self:
-        """Clients count a whole request's tokens, so fields that change only the answer are welcome."""
-        refuse_unhonoured((path, value) for path, value in self.undeclared_fields() if path in CHANGES_PROMPT)
-        return self
-
-
-class DetokenizeRequest(Body):
-    tokens: List[Token]

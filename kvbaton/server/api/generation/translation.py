@@ -1,16 +1,16 @@
 """What the Responses and Messages APIs share on the way in. Each writes the chat request that means the same."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kvbaton.server.api.generation.field_names import FieldNames
+from kvbaton.server.api.generation.media import media_error
 from kvbaton.server.api.generation.prepare import prepare_chat, render_chat
-from kvbaton.server.api.generation.records import Json, Record, show
+from kvbaton.server.api.generation.records import Record, show
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.schema import ChatRequest, SamplingBody
 from kvbaton.server.api.http.body import Body, list_fields, validate_body
-from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.tokenizer import ModelTokenizer
 
 
@@ -43,7 +43,7 @@ class Translation:
         self.fields = body.model_dump(include={*SamplingBody.model_fields, "chat_template_kwargs"}, exclude_unset=True)
         self.ignored_fields = body.ignored_fields()
         self.is_first_turn = is_first_turn
-        self._field_names = field_names
+        self._field_names = FieldNames(field_names, values_are_copied=False)
 
     @property
     def answer(self) -> DraftMessage | None:
@@ -88,34 +88,21 @@ class Translation:
     def text_of_attachment(self, attachment: Record, path: str) -> str:
         """Refuses an image or a file that a conversation starts with, since its client has no history to lose yet."""
         if self.is_first_turn and not show(attachment).is_whole:
-            raise ApiError(400, f"{attachment.type} is not supported: this model reads only text", f"{path}.type")
+            raise media_error(attachment.type, path)
         return self.text_of(attachment, path)
 
     def prepare(self, tokenizer: ModelTokenizer, context_length: int, allow_prefill_only: bool) -> GenerationRequest:
-        with self._errors_in_own_names():
+        with self._field_names.in_errors():
             request = prepare_chat(
                 self._chat_request(), tokenizer, context_length, allow_prefill_only=allow_prefill_only
             )
-        grammar_field = self._own_name(request.grammar_field)
+        grammar_field = self._field_names.in_dialect(request.grammar_field)
         return replace(request, grammar_field=grammar_field, ignored_fields=list_fields(self.ignored_fields))
 
     def count_tokens(self, tokenizer: ModelTokenizer, max_tokens: int) -> int:
-        with self._errors_in_own_names():
+        with self._field_names.in_errors():
             _, tokens = render_chat(self._chat_request(), tokenizer, max_tokens)
         return len(tokens)
 
     def _chat_request(self) -> ChatRequest:
         return validate_body(ChatRequest, self.fields | {"messages": [each.as_json() for each in self.messages]})
-
-    def _own_name(self, path: str) -> str:
-        """Only the top of the path is kept, since the client's messages and tools are not numbered as chat's are."""
-        name = path.partition(".")[0].partition("[")[0]
-        return self._field_names.get(name, name)
-
-    @contextmanager
-    def _errors_in_own_names(self) -> Iterator[None]:
-        try:
-            yield
-        except ApiError as error:
-            error.param = error.param and self._own_name(error.param)
-            raise

@@ -1,7 +1,7 @@
 """Parses a JSON body within the limits, and names the field that is wrong."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -16,6 +16,11 @@ T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]
 
 
+class UndeclaredField(NamedTuple):
+    path: str  # such as `user` or `messages[].cache_control`
+    value: Any
+
+
 class Body(BaseModel):
     """Unknown fields are ignored but listed, and null means the default."""
 
@@ -26,7 +31,7 @@ class Body(BaseModel):
     def _drop_nulls(cls, given: Any) -> Any:
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-    def undeclared_fields(self) -> Iterator[tuple[str, Any]]:
+    def undeclared_fields(self) -> Iterator[UndeclaredField]:
         """Yields each field that no model declares, with a path such as `user` or `messages[].cache_control`."""
         return _undeclared_fields(self, "")
 
@@ -44,11 +49,11 @@ def list_fields(paths: Iterable[str]) -> list[str]:
     return list(listed)
 
 
-def _undeclared_fields(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _undeclared_fields(value: Any, path: str) -> Iterator[UndeclaredField]:
     if isinstance(value, Body):
         prefix = f"{path}." if path else ""
         for name, extra in (value.model_extra or {}).items():
-            yield prefix + name[:64], extra
+            yield UndeclaredField(prefix + name[:64], extra)
         for name, field in type(value).model_fields.items():
             yield from _undeclared_fields(getattr(value, name), prefix + (field.alias or name))
     elif isinstance(value, list) and value and isinstance(value[0], BaseModel):

@@ -64,7 +64,7 @@ class ConnectionLimit:
     def _refuse(self, transport: asyncio.Transport) -> None:
         """It does not wait for the request, since that would hold a descriptor."""
         reason = f"the server can keep at most {self.max_connections} connections; raise its `ulimit -Hn`"
-        response = ApiError(503, reason, code="too_many_connections").response(path="")
+        response = ApiError(503, reason, code="too_many_connections").response(scope={})
         headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
         transport.write(b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n%s\r\n%s" % (headers, response.body))
         transport.close()

@@ -74,7 +74,7 @@ class DrainMiddleware:
             async with self._drain.request():
                 await self._app(scope, receive, send_and_note)
         if self._drain.has_begun and not has_answered:
-            refusal = shutting_down_error().response(scope["path"])
+            refusal = shutting_down_error().response(scope)
             refusal.headers["Connection"] = "close"  # so that the client's retry can reach another router
             async with self._drain.request():  # a refusal waits for the rest of its request's body
                 await refusal(scope, receive, send)

@@ -73,10 +73,3 @@ def encode_lazily(content: Any) -> Iterator[bytes]:
     for pieces, after in zip(gaps, after_gaps, strict=True):
         yield from pieces
         yield after
-
-
-def data_event(content: Any) -> Iterator[bytes]:
-    """A server-sent event that has no name."""
-    yield b"data: "
-    yield from encode_lazily(content)
-    yield b"\n\n"

@@ -92,4 +92,4 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
         else:
             refusal = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            await refusal.response(scope["path"])(scope, receive, send)
+            await refusal.response(scope)(scope, receive, send)

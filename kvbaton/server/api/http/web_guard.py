@@ -71,7 +71,7 @@ class WebGuardMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if reason := self._reason_to_refuse(scope["method"], scope["path"], Headers(scope=scope)):
-            await ApiError(403, reason, code="origin_not_allowed").response(scope["path"])(scope, receive, send)
+            await ApiError(403, reason, code="origin_not_allowed").response(scope)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

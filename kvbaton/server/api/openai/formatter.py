@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.json import encode
 
@@ -15,14 +15,12 @@ from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id, wh
 from kvbaton.server.api.generation.routed_experts import encode_experts
 from kvbaton.server.api.generation.schema import ChatRequest, GenerationBody
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.http.lazy_json import data_event, encode_lazily
+from kvbaton.server.api.http.json_object import Json
+from kvbaton.server.api.http.lazy_json import encode_lazily
+from kvbaton.server.api.http.sse import END_OF_STREAM, KEEP_ALIVE_COMMENT, data_event, end_with_error
 from kvbaton.server.api.openai.tool_calls import ToolCallWriter
 from kvbaton.text.chat_parser import Part
 
-Json = dict[str, Any]
-
-END_OF_STREAM = b"data: [DONE]\n\n"
-KEEP_ALIVE = b": keep-alive\n\n"
 _TEXT_MARK = "\0"
 
 
@@ -133,10 +131,10 @@ class OpenAIFormatter:
         yield END_OF_STREAM
 
     def keep_alive(self) -> bytes:
-        return KEEP_ALIVE
+        return KEEP_ALIVE_COMMENT
 
     def error_events(self, error: ApiError) -> bytes:
-        return b"".join(data_event(error.openai_body())) + END_OF_STREAM
+        return end_with_error(error)
 
     def _usage(self) -> Json:
         usage = self._generation.usage()

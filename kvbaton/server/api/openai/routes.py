@@ -5,37 +5,37 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from kvbaton.server.api.generation import prepare, schema
-from kvbaton.server.api.generation.endpoints import MAX_TOKENIZED, generate, openapi_body, parsed
+from kvbaton.server.api.generation import prepare
+from kvbaton.server.api.generation.endpoints import generate, openapi_body, parsed
 from kvbaton.server.api.generation.sampling_params import check_token_ids
+from kvbaton.server.api.generation.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.server.api.openai.formatter import OpenAIFormatter
+from kvbaton.server.api.openai.schema import DetokenizeRequest, TokenizeRequest
 from kvbaton.server.router.process import Router, ServedModel
 
-BODIES = (schema.CompletionRequest, schema.ChatRequest, schema.TokenizeRequest, schema.DetokenizeRequest)
+BODIES = (CompletionRequest, ChatRequest, TokenizeRequest, DetokenizeRequest)
 routes = APIRouter()
 
 
-@routes.post("/v1/completions", openapi_extra=openapi_body(schema.CompletionRequest, prompt="Once upon", max_tokens=8))
+@routes.post("/v1/completions", openapi_extra=openapi_body(CompletionRequest, prompt="Once upon", max_tokens=8))
 async def completions(request: Request, router: RouterDependency) -> Response:
-    return await generate(
-        request, router, schema.CompletionRequest, prepare.prepare_completion, OpenAIFormatter, "cmpl-"
-    )
+    return await generate(request, router, CompletionRequest, prepare.prepare_completion, OpenAIFormatter, "cmpl-")
 
 
 @routes.post(
     "/v1/chat/completions",
-    openapi_extra=openapi_body(schema.ChatRequest, messages=[{"role": "user", "content": "Hi"}], max_tokens=8),
+    openapi_extra=openapi_body(ChatRequest, messages=[{"role": "user", "content": "Hi"}], max_tokens=8),
 )
 async def chat_completions(request: Request, router: RouterDependency) -> Response:
-    return await generate(request, router, schema.ChatRequest, prepare.prepare_chat, OpenAIFormatter, "chatcmpl-")
+    return await generate(request, router, ChatRequest, prepare.prepare_chat, OpenAIFormatter, "chatcmpl-")
 
 
-@routes.post("/tokenize", openapi_extra=openapi_body(schema.TokenizeRequest))
+@routes.post("/tokenize", openapi_extra=openapi_body(TokenizeRequest))
 async def tokenize(request: Request, router: RouterDependency) -> Response:
-    def handle(body: schema.TokenizeRequest, model: ServedModel, context_length: int) -> Response:
-        max_tokens = max(context_length, MAX_TOKENIZED)
+    def handle(body: TokenizeRequest, model: ServedModel, context_length: int) -> Response:
+        max_tokens = prepare.max_tokenized(context_length)
         if body.prompt is not None:
             with bad_request_on_error("prompt"):
                 tokens = model.tokenizer.encode(body.prompt, max_tokens, body.add_special_tokens)
@@ -45,20 +45,20 @@ async def tokenize(request: Request, router: RouterDependency) -> Response:
             raise ApiError(400, "is required, unless messages are given", "prompt")
         return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context_length})
 
-    async with parsed(request, router, schema.TokenizeRequest, handle) as response:
+    async with parsed(request, router, TokenizeRequest, handle) as response:
         return response
 
 
-@routes.post("/detokenize", openapi_extra=openapi_body(schema.DetokenizeRequest))
+@routes.post("/detokenize", openapi_extra=openapi_body(DetokenizeRequest))
 async def detokenize(request: Request, router: RouterDependency) -> Response:
-    def handle(body: schema.DetokenizeRequest, model: ServedModel, context_length: int) -> Response:
-        max_tokens = max(context_length, MAX_TOKENIZED)
+    def handle(body: DetokenizeRequest, model: ServedModel, context_length: int) -> Response:
+        max_tokens = prepare.max_tokenized(context_length)
         if len(body.tokens) > max_tokens:
             raise ApiError(400, f"may have at most {max_tokens} ids", "tokens")
         check_token_ids(model.tokenizer, body.tokens, "tokens")
         return JSONResponse({"prompt": model.tokenizer.decode(body.tokens)})
 
-    async with parsed(request, router, schema.DetokenizeRequest, handle) as response:
+    async with parsed(request, router, DetokenizeRequest, handle) as response:
         return response
 
 

@@ -2,19 +2,10 @@
 
 import uuid
 from collections.abc import Collection
-from typing import Any
 
-from kvbaton.server.api.generation.blocks import json_object
-from kvbaton.server.api.generation.conversation_schema import CUSTOM_ARGUMENT
+from kvbaton.server.api.generation.custom_tools import custom_input
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.chat_parser import Part
-
-Json = dict[str, Any]
-
-
-def custom_input(arguments: str) -> str:
-    """Arguments that are cut, or are not the one string, are given as written, for the tool to refuse."""
-    value = (json_object(arguments) or {}).get(CUSTOM_ARGUMENT)
-    return value if isinstance(value, str) else arguments
 
 
 class ToolCallWriter:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.json_schema import SkipJsonSchema
 
 from kvbaton.refusals import InputError
-from kvbaton.server.api.generation.records import Json
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses.tool_schema import BuiltinTool
 
 

@@ -8,12 +8,13 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import encode
 
-from kvbaton.server.api.generation.blocks import Block, Blocks, json_object, named_event
+from kvbaton.server.api.generation.blocks import Block, Blocks
 from kvbaton.server.api.generation.choice import Delta
+from kvbaton.server.api.generation.custom_tools import custom_input
 from kvbaton.server.api.generation.generation import Generation
-from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.tool_calls import custom_input
+from kvbaton.server.api.http.json_object import Json, json_object
+from kvbaton.server.api.http.sse import named_event
 from kvbaton.server.api.responses import builtin_tools
 from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.responses.tool_schema import BuiltinTool, CustomTool

@@ -1,9 +1,9 @@
 """The Responses API's input items as chat's messages."""
 
-from kvbaton.server.api.generation.conversation_schema import CUSTOM_ARGUMENT
-from kvbaton.server.api.generation.records import Json
+from kvbaton.server.api.generation.custom_tools import custom_arguments
 from kvbaton.server.api.generation.translation import DraftMessage, Translation
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import builtin_tools, schema
 from kvbaton.server.api.responses.tools import flatten, qualified_name
 
@@ -39,7 +39,7 @@ def _add_item(chat: Translation, item: schema.Item, path: str) -> None:
         case schema.FunctionCallItem():
             chat.add_call(item.call_id, qualified_name(item.namespace, item.name), item.arguments)
         case schema.CustomCallItem():
-            chat.add_call(item.call_id, qualified_name(item.namespace, item.name), {CUSTOM_ARGUMENT: item.input})
+            chat.add_call(item.call_id, qualified_name(item.namespace, item.name), custom_arguments(item.input))
         case schema.CallOutputItem():
             if not (item.call_id or item.name or chat.messages):
                 raise ApiError(400, "is required of an output that has no name and follows nothing", f"{path}.call_id")

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvbaton.server.api.generation.conversation_schema import custom_function
-from kvbaton.server.api.generation.records import Json
+from kvbaton.server.api.generation.custom_tools import custom_function
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import builtin_tools
 from kvbaton.server.api.responses.schema import ConfigurationItem, ResponsesRequest, ToolsItem
 from kvbaton.server.api.responses.tool_schema import (

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvbaton.server.api.generation.field_table import refuse_unhonoured
-from kvbaton.server.api.generation.records import Json
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.translation import Translation
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import history, schema, tool_schema
 from kvbaton.server.api.responses.tools import flatten, is_hosted, offered_tools, qualified_name
 from kvbaton.text.tokenizer import ModelTokenizer

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,11 +10,10 @@ from kvbaton.server.api.generation.generation import Generation
 from kvbaton.server.api.generation.logprobs import LogprobTable
 from kvbaton.server.api.generation.routed_experts import encode_experts
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.http.lazy_json import GrowingJson, LazyString, data_event, encode_lazily
-from kvbaton.server.api.openai.formatter import END_OF_STREAM, KEEP_ALIVE
+from kvbaton.server.api.http.json_object import Json
+from kvbaton.server.api.http.lazy_json import GrowingJson, LazyString, encode_lazily
+from kvbaton.server.api.http.sse import END_OF_STREAM, KEEP_ALIVE_COMMENT, data_event, end_with_error
 from kvbaton.server.api.sglang.schema import GenerateRequest
-
-Json = dict[str, Any]
 
 MAX_REPEATED_BYTES = 256 << 20  # of the JSON that a stream keeps, for its unfinished choices' next events
 
@@ -79,10 +77,10 @@ class GenerateFormatter:
             raise ApiError(400, message + "ask for fewer logprobs, or for a whole reply", "stream")
 
     def keep_alive(self) -> bytes:
-        return KEEP_ALIVE
+        return KEEP_ALIVE_COMMENT
 
     def error_events(self, error: ApiError) -> bytes:
-        return b"".join(data_event(error.openai_body())) + END_OF_STREAM
+        return end_with_error(error)
 
     def _choice(self, index: int, total: Delta, text: str | LazyString, arrays: Json, stats: Json | None) -> Json:
         generation, choice = self._generation, self._generation.choice(index)

@@ -1,10 +1,9 @@
 """A `/generate` body as the completion that means the same."""
 
-import re
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
+from kvbaton.server.api.generation.field_names import FieldNames
 from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.prepare import prepare_completion
 from kvbaton.server.api.generation.request import GenerationRequest
@@ -30,7 +29,7 @@ def prepare_generate(body: GenerateRequest, tokenizer: ModelTokenizer, context_l
         raise ApiError(400, "or input_ids is required, and not both", "text")
     given = {name: value for name, value in body.sampling_params.items() if value is not None}
     undeclared = {name: value for name, value in given.items() if name not in _OUR_NAMES}
-    _refuse_unhonoured_params(undeclared, given)
+    refuse_unhonoured(undeclared.items(), honoured=given.keys() & _OUR_NAMES.keys(), prefix="sampling_params.")
     fields = {_OUR_NAMES[name]: value for name, value in given.items() if name in _OUR_NAMES}
     fields |= body.model_dump(include={"logprobs_mode", "return_routed_experts", "cache_salt", "extra_key", "rid"})
     fields["prompt"] = body.input_ids if body.text is None else body.text
@@ -38,30 +37,20 @@ def prepare_generate(body: GenerateRequest, tokenizer: ModelTokenizer, context_l
         fields |= {"logprobs": body.top_logprobs_num, "prompt_logprobs": body.top_logprobs_num}
         fields["logprob_start_len"] = body.logprob_start_len
     default_new_tokens = None if "max_new_tokens" in body.sampling_params else _DEFAULT_NEW_TOKENS  # null is no limit
-    try:  # as a whole reply, since a stream's events repeat all that came before
+    field_names = _field_names(body)
+    with field_names.in_errors():  # as a whole reply, since a stream's events repeat all that came before
         completion = validate_body(CompletionRequest, fields)
         request = prepare_completion(completion, tokenizer, context_length, default_new_tokens)
-    except ApiError as error:
-        error.param = error.param and _own_name(error.param, body)
-        raise
     ignored = (f"sampling_params.{name[:64]}" for name in undeclared)
     return replace(
         request,
         stream=body.stream,
         ignored_fields=list_fields(chain(body.ignored_fields(), ignored)),
-        grammar_field=_own_name(request.grammar_field, body),
+        grammar_field=field_names.in_dialect(request.grammar_field),
     )
 
 
-def _refuse_unhonoured_params(undeclared: dict[str, Any], given: dict[str, Any]) -> None:
-    try:
-        refuse_unhonoured(undeclared.items(), honoured=given.keys() & _OUR_NAMES.keys())
-    except ApiError as error:
-        error.param = f"sampling_params.{error.param}"
-        raise
-
-
-def _own_name(path: str, body: GenerateRequest) -> str:
+def _field_names(body: GenerateRequest) -> FieldNames:
     names = {ours: f"sampling_params.{theirs}" for theirs, ours in _OUR_NAMES.items()}
     names |= {"prompt": "input_ids" if body.text is None else "text", "logprobs": "return_logprob"}
-    return re.sub(r"^\w+", lambda top: names.get(top[0], top[0]), path)
+    return FieldNames(names, values_are_copied=True)

@@ -1,0 +1,28 @@
+"""Counts a request's tokens, for its reply's `usage`."""
+
+from typing import NamedTuple
+
+from kvbaton.server.api.generation.choice import Choice
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int  # among the prompt tokens
+    completion_tokens: int
+    reasoning_tokens: int  # among the completion tokens
+
+
+def count_usage(choices: list[Choice], choices_per_prompt: int) -> Usage:
+    """Counts each prompt once, and as cached only so far as none of its choices had to compute it."""
+    prompt_tokens = 0
+    cached_tokens = 0
+    for start in range(0, len(choices), choices_per_prompt):
+        siblings = choices[start : start + choices_per_prompt]
+        prompt_tokens += len(siblings[0].prompt)
+        cached_tokens += min(choice.num_cached for choice in siblings)
+    return Usage(
+        prompt_tokens=prompt_tokens,
+        cached_tokens=cached_tokens,
+        completion_tokens=sum(choice.num_generated for choice in choices),
+        reasoning_tokens=sum(choice.num_reasoning for choice in choices),
+    )
