@@ -1,4 +1,4 @@
-"""`kvbaton router`: the HTTP app, served beside the router on one event loop."""
+"""Runs `kvbaton router`: the HTTP app and the router, on one event loop."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.intake import Intake
 from kvbaton.server.api.http.middleware import AuthMiddleware, LingerMiddleware, RequestIdMiddleware
 from kvbaton.server.api.http.server import HttpServer
-from kvbaton.server.api.http.web_guard import WebGuardMiddleware, as_browsers_spell_it
+from kvbaton.server.api.http.web_guard import WebGuardMiddleware, normalize_origin
 from kvbaton.server.api.openai import routes as openai
 from kvbaton.server.api.responses import routes as responses
 from kvbaton.server.api.sglang import admin
@@ -37,7 +37,8 @@ from kvbaton.server.router.process import Router
 
 log = logging.getLogger(__name__)
 
-_DIALECTS = (openai, responses, anthropic, sglang, admin)
+# Each module has `routes`, and in `BODIES` the classes of their bodies.
+_ROUTE_MODULES = (openai, responses, anthropic, sglang, admin)
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
@@ -47,21 +48,27 @@ async def _on_http_error(request: Request, error: Exception) -> Response:
     return response
 
 
+def _record_refusal(request: Request, error: ApiError) -> None:
+    outcome = "unavailable" if error.status == 503 else "rejected"
+    request.app.state.router.metrics.requests[outcome].inc()
+    reason = error.message
+    if error.param:
+        # A message about a field may quote the user, and so may the deeper parts of its path.
+        field, _, _ = error.param.partition(".")
+        reason = f"{error.code or 'bad value'} in {field}"
+    log.info("request %s %s: %d, %s", request.scope["request_id"], outcome, error.status, reason)
+
+
 async def _on_api_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, ApiError)
     if request.scope.get("asks_for_answer"):
-        outcome = "unavailable" if error.status == 503 else "rejected"
-        request.app.state.router.metrics.requests[outcome].inc()
-        # A message about a field may quote the user, and so may the deeper parts of its name.
-        field = (error.param or "").partition(".")[0]
-        reason = f"{error.code or 'bad value'} in {field}" if error.param else error.message
-        log.info("request %s %s: %d, %s", request.scope["request_id"], outcome, error.status, reason)
+        _record_refusal(request, error)
     return error.response(request.scope)
 
 
 def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
-    """A request passes through them in the opposite order, from the last to the first."""
-    origins = [as_browsers_spell_it(origin) for origin in options.allowed_origins]
+    """Adds the middleware from the inside out: a request meets the last one first."""
+    origins = [normalize_origin(origin) for origin in options.allowed_origins]
     if options.api_key:
         own_key_paths = admin.PATHS if options.admin_api_key else ()
         app.add_middleware(AuthMiddleware, api_keys=options.api_key, own_key_paths=own_key_paths)
@@ -86,6 +93,17 @@ def _add_middleware(app: FastAPI, options: ServerOptions, drain: Drain) -> None:
     app.add_middleware(AnthropicErrorsMiddleware)
 
 
+def _document_bodies(app: FastAPI) -> None:
+    """Adds the bodies' schemas to the OpenAPI document. FastAPI never sees them, since we parse bodies."""
+    bodies = [(body, "validation") for module in _ROUTE_MODULES for body in module.BODIES]
+    _, schemas = models_json_schema(
+        bodies,  # type: ignore[arg-type]
+        ref_template="#/components/schemas/{model}",
+    )
+    components = app.openapi().setdefault("components", {})
+    components.setdefault("schemas", {}).update(schemas["$defs"])
+
+
 def make_app(router: Router) -> FastAPI:
     app = FastAPI(title="kvbaton", version=version("kvbaton"), docs_url=None, redoc_url=None)
     app.state.router = router
@@ -94,29 +112,26 @@ def make_app(router: Router) -> FastAPI:
     app.state.drain = Drain(router.options.drain_timeout)
     app.state.intake = Intake()
     app.state.grammar_checker = GrammarChecker()
-    for dialect in _DIALECTS:
-        app.include_router(dialect.routes)
+    for module in _ROUTE_MODULES:
+        app.include_router(module.routes)
     app.include_router(status.routes)
     app.add_exception_handler(ApiError, _on_api_error)
     app.add_exception_handler(HTTPException, _on_http_error)
     _add_middleware(app, router.options, app.state.drain)
-
-    # Routes parse their own bodies, so FastAPI has not seen these schemas.
-    bodies = [(body, "validation") for dialect in _DIALECTS for body in dialect.BODIES]
-    _, schemas = models_json_schema(bodies, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    _document_bodies(app)
     return app
 
 
 async def run_router(options: ServerOptions, listener: socket.socket) -> int:
-    """Returns the exit status."""
+    """Serves until a signal stops the server, and returns the exit status."""
     disable_created_metrics()
     router = Router(options)
     app = make_app(router)
     limit = ConnectionLimit(on_refusal=router.metrics.requests["unavailable"].inc)
     server = HttpServer(app, app.state.drain, limit, options.timeout_keep_alive)
     gc.freeze()  # so that a full collection does not walk all that was imported
-    log.info("listening on http://%s", join_address(*listener.getsockname()[:2]))
+    host, port, *_ = listener.getsockname()
+    log.info("listening on http://%s", join_address(host, port))
     tasks = [asyncio.create_task(router.run()), asyncio.create_task(server.serve([listener]))]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     await app.state.grammar_checker.close()

@@ -1,13 +1,13 @@
-"""The routes that show the deployment: health, workers, metrics, and the page."""
+"""Has the routes that show the deployment: health, workers, metrics, and the web page."""
 
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
 
 from fastapi import APIRouter, HTTPException
 from starlette.responses import JSONResponse, Response
 
 from kvbaton.server.api.http.dependencies import RouterDependency, ready_model
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.protocol.addresses import split_address
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher
@@ -40,9 +40,10 @@ async def health(router: RouterDependency) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-def _describe(worker: RemoteWorker, current: WeightGeneration, dead_links: list[Link]) -> dict[str, Any]:
+def _describe(worker: RemoteWorker, current: WeightGeneration, dead_links: list[Link]) -> Json:
     host, port = split_address(worker.info.address)
     failure = worker.report.load_failure
+    load_error = failure.reason if failure and failure.weights_id == current.weights_id else None
     return {
         "id": worker.info.id,
         "role": worker.info.role,
@@ -56,28 +57,29 @@ def _describe(worker: RemoteWorker, current: WeightGeneration, dead_links: list[
         "max_model_len": worker.info.context_length,
         "dead_links": [link.prefill for link in dead_links if link.decode == worker.info.id],
         "has_current_weights": worker.runs(current),
-        "load_error": failure.reason if failure and failure.weights_id == current.weights_id else None,
+        "load_error": load_error,
     }
 
 
-def _locate(dispatcher: Dispatcher, reply_id: str) -> dict[str, Any] | None:
-    """Where a reply in progress runs; if it has several choices, one of them."""
+def _locate(dispatcher: Dispatcher, reply_id: str) -> Json | None:
+    """Returns where a reply in progress runs. Of several choices, it describes the first."""
     for seq in dispatcher.sequences:
         if seq.group == reply_id:
-            return {"decode_worker": seq.worker.info.id if seq.worker else None, "migrations": seq.num_migrations}
+            worker_id = seq.worker.info.id if seq.worker else None
+            return {"decode_worker": worker_id, "migrations": seq.num_migrations}
     return None
 
 
 @routes.get("/workers")
 async def workers(router: RouterDependency, reply: str = "", refresh: bool = False) -> Response:
-    """The figures are up to half a second old, unless `refresh` has the workers asked for them first."""
+    """Lists the workers. Their figures are up to half a second old, unless `refresh` is set."""
     if refresh:
         await router.refresh_reports()
     dispatcher = router.dispatcher
     links = known_links(dispatcher.workers.values())
     dead_links = [link for link in links if link.state == "dead"]
     current = dispatcher.ledger.current if dispatcher.ledger else WeightGeneration()
-    content: dict[str, Any] = {
+    content: Json = {
         "workers": [_describe(worker, current, dead_links) for worker in dispatcher.workers.values()],
         "links": [link._asdict() for link in links],
         "fingerprint": current.fingerprint,

@@ -27,7 +27,7 @@ def answered():
     request = prepare_generate(body, model(), 1000)
     choice, logprob, tokens = Choice(request, 0), LogprobEntry(-1.5, [(7, -0.5)]), encode(model(), ANSWER)
     deltas = [
-        *choice.take(Output("id", 0, [], [logprob] * (len(PROMPT) - 1), Counts(), None)),
+        *choice.take(Output("id", 0, prompt_logprobs=[logprob] * (len(PROMPT) - 1))),
         *choice.take(Output("id", 1, tokens, [logprob] * len(tokens), Counts(), "length")),
     ]
     generation = SimpleNamespace(

@@ -1,1 +1,1 @@
-"""Anthropic's Messages API, which Claude Code speaks."""
+"""Speaks Anthropic's Messages API, which Claude Code uses."""

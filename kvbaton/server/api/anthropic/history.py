@@ -1,4 +1,4 @@
-"""The Messages API's turns as chat's messages, and the tools that they leave on offer."""
+"""Turns the Messages API's turns into chat's messages, and finds the tools that they leave on offer."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,14 +7,15 @@ from kvbaton.server.api.anthropic import schema
 from kvbaton.server.api.generation.records import Record
 from kvbaton.server.api.generation.translation import Translation
 
-# Claude Code's first system block. It differs in every request, so no prompt would share a page with the last one.
+# Claude Code's first system block starts with this. The block differs in every request, so it is
+# left out: with it, no prompt would share a page with the one before.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _ERROR_MARK = "[error]"  # chat formats have no other way to say that a call failed
 _RUNNING_MARK = "[still running]"
 
 
 def is_first_turn(body: schema.CountTokensRequest) -> bool:
-    """Returns whether the client has had no answer yet. A last assistant's turn is one that it wrote itself."""
+    """Returns whether the client has had no answer yet. A final assistant turn is its own prefill."""
     blocks = [block for turn in body.messages for block in _blocks(turn.content)]
     has_summary = any(block.type == "compaction" for block in blocks)
     return not has_summary and all(turn.role != "assistant" for turn in body.messages[:-1])
@@ -35,22 +36,23 @@ class History:
         return [tool for name, tool in self._tools.items() if name in self._offered]
 
     def read(self) -> None:
-        turns = self._turns
         self._start_over()
-        last_user_index = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
-        for index, turn in enumerate(turns):
+        user_indices = [index for index, turn in enumerate(self._turns) if turn.role == "user"]
+        last_user_index = max(user_indices, default=-1)
+        for index, turn in enumerate(self._turns):
             texts = self._read_blocks(turn, f"messages[{index}]")
             if isinstance(turn, schema.SystemTurn):
                 is_cleared = turn.clear_at == "next_user_message" and index < last_user_index
                 texts = [] if is_cleared else _system_texts(turn.content)
-            # A user's text goes after the results in its turn, since a model expects those straight after its calls.
+            # A user's text goes after the results in its turn, since a model expects the results
+            # straight after its calls.
             self._chat.add_text(turn.role, texts)
 
     def _start_over(self) -> None:
         self._chat.messages.clear()
         self._chat.add_text("system", [self._system] if self._system else [])
 
-    def _read_blocks(self, turn: schema.Turn | schema.SystemTurn, path: str) -> list[str]:
+    def _read_blocks(self, turn: schema.AnyTurn, path: str) -> list[str]:
         """Adds the turn's calls, its results and the assistant's words. Returns anyone else's words."""
         chat = self._chat
         texts: list[str] = []
@@ -60,15 +62,15 @@ class History:
             chat.start_answer()  # two turns of the assistant's stay two
         for index, block in enumerate(_blocks(turn.content)):
             if isinstance(block, schema.CompactionBlock) and block.content:
-                texts.clear()
+                texts.clear()  # the summary replaces these too
             text = self._read_block(block, f"{path}.content[{index}]")
             if text is not None and turn.role == "assistant":
-                (chat.answer or chat.start_answer()).content.append(text)
+                chat.continue_answer().content.append(text)
             elif text is not None:
                 texts.append(text)
         return texts
 
-    def _read_block(self, block: schema.Block, path: str) -> str | None:
+    def _read_block(self, block: schema.ContentBlock, path: str) -> str | None:
         """Returns the block's text, if it is a part of what the turn's author says."""
         chat = self._chat
         match block:
@@ -77,11 +79,12 @@ class History:
             case schema.AttachmentBlock():
                 return chat.text_of_attachment(block, path)
             case schema.ThinkingBlock():
-                (chat.answer or chat.start_answer()).reasoning.append(block.thinking)
+                chat.continue_answer().reasoning.append(block.thinking)
             case schema.ToolUseBlock():
                 chat.add_call(block.id, block.name, block.input)
             case schema.ToolResultBlock() | schema.ServerResultBlock():
-                chat.add_result(block.tool_use_id, _mark(block) + chat.text_of(block.content, f"{path}.content"))
+                text = chat.text_of(block.content, f"{path}.content")
+                chat.add_result(block.tool_use_id, _status_line(block) + text)
                 self._offered.update(_referenced_tools(block))
             case schema.ToolChangeBlock():
                 self._change_tool(block, path)
@@ -102,7 +105,7 @@ class History:
             self._tools[name] = tool.definition
         elif tool.type == "tool_reference":
             name = tool.name
-        else:  # Anthropic's servers would run it
+        else:  # Anthropic's servers would run this tool
             self._chat.ignored_fields.append(path)
             return
         if change.type == "tool_addition":
@@ -111,20 +114,23 @@ class History:
             self._offered.discard(name)
 
 
-def _blocks(content: list[Any] | str) -> list[schema.Block]:
-    return [schema.TextBlock(type="text", text=content)] if isinstance(content, str) else content
+def _blocks(content: list[Any] | str) -> list[schema.ContentBlock]:
+    if isinstance(content, str):
+        return [schema.TextBlock(type="text", text=content)]
+    return content
 
 
 def _system_texts(content: list[Any] | str) -> list[str]:
     if isinstance(content, str):
         return [content] if content else []
-    return [block.text for block in content if block.type == "text" and not block.text.startswith(_BILLING_HEADER)]
+    texts = [block.text for block in content if block.type == "text"]
+    return [text for text in texts if not text.startswith(_BILLING_HEADER)]
 
 
-def _mark(result: schema.ToolResultBlock | schema.ServerResultBlock) -> str:
-    """A server's tool has a type of content for its errors, so its result needs no mark."""
+def _status_line(result: schema.ToolResultBlock | schema.ServerResultBlock) -> str:
+    """Returns what goes before a result to tell the model that the call did not complete."""
     if isinstance(result, schema.ServerResultBlock):
-        return ""
+        return ""  # a server's tool reports its errors in its content
     if result.is_error or result.status == "failed":
         return f"{_ERROR_MARK}\n"
     return f"{_RUNNING_MARK}\n" if result.status == "running" else ""
@@ -137,7 +143,9 @@ def _referenced_tools(result: schema.ToolResultBlock | schema.ServerResultBlock)
         references = [dict(part) for part in result.content]
     elif isinstance(result.content, Record):
         references = result.content.contents().get("tool_references")
-    for reference in references if isinstance(references, list) else []:
+    if not isinstance(references, list):
+        return
+    for reference in references:
         match reference:
             case {"type": "tool_reference", "tool_name": str(name)}:
                 yield name

@@ -1,13 +1,14 @@
-"""The Messages API's request bodies, with every type of block that the anthropic SDK defines."""
+"""Declares the Messages API's bodies, with every type of block that the anthropic SDK defines."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from kvbaton.server.api.generation.conversation_schema import ToolName
 from kvbaton.server.api.generation.records import Record, ResultPart
-from kvbaton.server.api.generation.schema import Count, SamplingBody, Stop
+from kvbaton.server.api.generation.schema import Count, SamplingBody, StopString
 from kvbaton.server.api.http.body import Body, List
+from kvbaton.server.api.http.json_object import Json
 
 
 class TextBlock(Body):
@@ -16,7 +17,7 @@ class TextBlock(Body):
 
 
 class ThinkingBlock(Body):
-    """A redacted one, from a conversation that began on Anthropic's servers, has nothing that we can read."""
+    """Holds reasoning. A redacted block, which comes from Anthropic's servers, has none to read."""
 
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -26,7 +27,7 @@ class ToolUseBlock(Body):
     type: Literal["tool_use", "server_tool_use", "mcp_tool_use"]
     id: str
     name: str
-    input: dict[str, Any]
+    input: Json
 
 
 class ToolResultBlock(Body):
@@ -38,7 +39,7 @@ class ToolResultBlock(Body):
 
 
 class ServerResultBlock(Body):
-    """What one of Anthropic's own tools returned, in a conversation that began on its servers."""
+    """Holds what one of Anthropic's own tools returned, in a conversation that began on its servers."""
 
     type: Literal[
         "advisor_tool_result",
@@ -58,13 +59,13 @@ class AttachmentBlock(Record):
 
 
 class ClientTool(Body):
-    """The other types are Anthropic's own tools, whose schemas only its models know."""
+    """Is the one type of tool that we take. Only Anthropic's models know the schemas of the others."""
 
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str | None = None
-    input_schema: dict[str, Any]
-    input_examples: List[dict[str, Any]] = Field([])
+    input_schema: Json
+    input_examples: List[Json] = Field([])
     strict: bool | None = None
     defer_loading: bool = False
 
@@ -81,7 +82,7 @@ class ToolChangeBlock(Body):
 
 
 class CompactionBlock(Body):
-    """A summary, which replaces all that comes before it. Without content, the compaction failed."""
+    """Holds a summary that replaces all before it. Without content, the compaction failed."""
 
     type: Literal["compaction"]
     content: str = ""
@@ -89,12 +90,12 @@ class CompactionBlock(Body):
 
 
 class ServerNoteBlock(Body):
-    """What Anthropic's servers noted for themselves: a change of model, or the tools of an MCP server."""
+    """Holds a note of Anthropic's servers: a change of model, or the tools of an MCP server."""
 
     type: Literal["fallback", "mcp_tool_listing"]
 
 
-Block = Annotated[
+ContentBlock = Annotated[
     TextBlock
     | ThinkingBlock
     | ToolUseBlock
@@ -110,18 +111,24 @@ Block = Annotated[
 
 class Turn(Body):
     role: Literal["user", "assistant"]
-    content: List[Block] | str
+    content: List[ContentBlock] | str
 
 
 class EffortConfig(Body):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
+SystemBlock = Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]
+
+
 class SystemTurn(Body):
     role: Literal["system"]
-    content: List[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]] | str = ""
+    content: List[SystemBlock] | str = ""
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
+
+
+AnyTurn = Annotated[SystemTurn | Turn, Field(discriminator="role")]
 
 
 class ModeChoice(Body):
@@ -129,10 +136,13 @@ class ModeChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class ToolChoice(Body):
+class NamedChoice(Body):
     type: Literal["tool"]
     name: ToolName
     disable_parallel_tool_use: bool = False
+
+
+ToolChoice = Annotated[ModeChoice | NamedChoice, Field(discriminator="type")]
 
 
 class ThinkingConfig(Body):
@@ -142,7 +152,7 @@ class ThinkingConfig(Body):
 
 class OutputFormat(Body):
     type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
 class OutputConfig(EffortConfig):
@@ -150,16 +160,16 @@ class OutputConfig(EffortConfig):
 
 
 class CountTokensRequest(Body):
-    messages: List[Annotated[SystemTurn | Turn, Field(discriminator="role")]] = Field(min_length=1)
+    messages: List[AnyTurn] = Field(min_length=1)
     system: List[TextBlock] | str = ""
     tools: List[ClientTool] = Field([])
-    tool_choice: Annotated[ModeChoice | ToolChoice, Field(discriminator="type")] = ModeChoice(type="auto")
+    tool_choice: ToolChoice = ModeChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # where the beta had `output_config.format`
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: Json = Field({})
 
 
 class MessagesRequest(SamplingBody, CountTokensRequest):
     max_tokens: Count
-    stop_sequences: List[Stop] = Field([], max_length=64)
+    stop_sequences: List[StopString] = Field([], max_length=64)

@@ -1,11 +1,11 @@
-"""A Messages request as the chat request that means the same."""
+"""Translates a Messages request into the chat request that means the same."""
 
 import json
 
 from kvbaton.server.api.anthropic import schema
 from kvbaton.server.api.anthropic.history import History, is_first_turn
 from kvbaton.server.api.generation.request import GenerationRequest
-from kvbaton.server.api.generation.translation import Translation
+from kvbaton.server.api.generation.translation import Translation, function_json, named_tool_choice
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.tokenizer import ModelTokenizer
 
@@ -20,7 +20,11 @@ _FIELD_NAMES = {
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def prepare_message(body: schema.MessagesRequest, tokenizer: ModelTokenizer, context_length: int) -> GenerationRequest:
+def prepare_message(
+    body: schema.MessagesRequest,
+    tokenizer: ModelTokenizer,
+    context_length: int,
+) -> GenerationRequest:
     chat = translate(body)
     chat.fields |= {"max_tokens": body.max_tokens, "stop": body.stop_sequences}
     return chat.prepare(tokenizer, context_length, allow_prefill_only=True)
@@ -31,33 +35,49 @@ def translate(body: schema.CountTokensRequest) -> Translation:
     history = History(chat, body)
     history.read()
     chat.offer([_function(tool) for tool in history.offered_tools])
-    last = body.messages[-1]
-    is_prefilled = last.role == "assistant" and last.content and chat.answer and not chat.answer.calls
-    efforts = [turn.output_config.effort for turn in body.messages if isinstance(turn, schema.SystemTurn)]
-    choice = body.tool_choice
     chat.fields |= {
-        "continue_final_message": bool(is_prefilled),
-        "tool_choice": {"function": {"name": choice.name}} if choice.type == "tool" else _TOOL_MODES[choice.type],
-        "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": next(filter(None, reversed(efforts)), body.output_config.effort),
+        "continue_final_message": _ends_with_prefill(body, chat),
+        "tool_choice": _tool_choice(body.tool_choice),
+        "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
+        "reasoning_effort": _latest_effort(body),
     }
     if body.thinking:
         chat.fields["enable_thinking"] = body.thinking.type != "disabled"
         if body.thinking.budget_tokens is not None:
             chat.fields["thinking_token_budget"] = body.thinking.budget_tokens
-    if wanted := body.output_config.format or body.output_format:
-        chat.fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.schema_}}
+    output_format = body.output_config.format or body.output_format
+    if output_format:
+        json_schema = {"schema": output_format.schema_}
+        chat.fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
     return chat
+
+
+def _ends_with_prefill(body: schema.CountTokensRequest, chat: Translation) -> bool:
+    """Returns whether the last turn is the start of an answer, which the model is to continue."""
+    last_turn = body.messages[-1]
+    if last_turn.role != "assistant" or not last_turn.content:
+        return False
+    return chat.answer is not None and not chat.answer.calls
+
+
+def _tool_choice(choice: schema.ToolChoice) -> Json | str:
+    if choice.type == "tool":
+        return named_tool_choice(choice.name)
+    return _TOOL_MODES[choice.type]
+
+
+def _latest_effort(body: schema.CountTokensRequest) -> str | None:
+    """Returns the request's effort, unless a system turn has changed it."""
+    for turn in reversed(body.messages):
+        if isinstance(turn, schema.SystemTurn) and turn.output_config.effort:
+            return turn.output_config.effort
+    return body.output_config.effort
 
 
 def _function(tool: schema.ClientTool) -> Json:
     description = tool.description
     if tool.input_examples:
-        examples = "\n".join(json.dumps(example, ensure_ascii=False) for example in tool.input_examples)
-        description = "\n\n".join(filter(None, [description, f"Examples of its arguments:\n{examples}"]))
-    return {
-        "name": tool.name,
-        "description": description,
-        "parameters": tool.input_schema,
-        "strict": tool.strict or None,
-    }
+        examples = [json.dumps(example, ensure_ascii=False) for example in tool.input_examples]
+        listing = "\n".join(["Examples of its arguments:", *examples])
+        description = f"{description}\n\n{listing}" if description else listing
+    return function_json(tool.name, description, tool.input_schema, tool.strict)

@@ -1,4 +1,4 @@
-"""An answer as a series of blocks, which is how the Responses and Messages APIs give it."""
+"""Groups an answer into a series of blocks, which is how the Responses and Messages APIs give it."""
 
 import uuid
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from kvbaton.server.api.http.json_object import json_object
 
 
 @dataclass
-class Block:
-    """A run of reasoning, a run of content, or one call. A call's text is its arguments."""
+class AnswerBlock:
+    """Holds a run of reasoning, a run of content, or one call. A call's text is its arguments."""
 
     index: int
-    kind: str
+    kind: str  # "reasoning", "content" or "call"
     tool_name: str
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
     pieces: list[str] = field(default_factory=list)
@@ -25,13 +25,13 @@ class Block:
         return "".join(self.pieces)
 
 
-class Change(NamedTuple):
+class BlockChange(NamedTuple):
     kind: Literal["opened", "grew", "closed"]
-    block: Block
-    text: str = ""  # what it grew by
+    block: AnswerBlock
+    new_text: str = ""
 
 
-class Blocks:
+class BlockBuilder:
     """Groups the parts of one choice. Only the last block is ever open.
 
     parts     reasoning "a"   reasoning "b"   call "now"       arguments "{}"   (finished)
@@ -39,38 +39,44 @@ class Blocks:
     """
 
     def __init__(self) -> None:
-        self.all: list[Block] = []
+        self.blocks: list[AnswerBlock] = []
 
-    @classmethod
-    def of(cls, total: Delta) -> list[Block]:
-        blocks = cls()
-        list(blocks.add(total))
-        return blocks.all
-
-    def add(self, delta: Delta) -> Iterator[Change]:
-        """Each change is yielded as it is made, so a block that has just opened is still empty."""
-        for part in delta.parts:
-            if not part.text:
+    def add(self, delta: Delta) -> Iterator[BlockChange]:
+        """Yields each change as it is made, so a block that has just opened is still empty."""
+        for kind, text in delta.parts:
+            if not text:
                 continue
-            is_call = part.kind == "call"
-            goes_on = part.kind == "arguments" or (self.all and self.all[-1].kind == part.kind)
-            if is_call or not goes_on:
-                yield from self._close(finish_reason=None)
-                self.all.append(Block(len(self.all), part.kind, tool_name=part.text if is_call else ""))
-                yield Change("opened", self.all[-1])
-            if not is_call:
-                self.all[-1].pieces.append(part.text)
-                yield Change("grew", self.all[-1], part.text)
+            if kind == "call":
+                yield from self._open(kind, tool_name=text)
+                continue
+            continues_block = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind)
+            if not continues_block:
+                yield from self._open(kind, tool_name="")
+            self.blocks[-1].pieces.append(text)
+            yield BlockChange("grew", self.blocks[-1], text)
         if delta.finish_reason:
             yield from self._close(delta.finish_reason)
 
-    def _close(self, finish_reason: str | None) -> Iterator[Change]:
-        if not self.all:
+    def _open(self, kind: str, tool_name: str) -> Iterator[BlockChange]:
+        yield from self._close(finish_reason=None)
+        block = AnswerBlock(len(self.blocks), kind, tool_name)
+        self.blocks.append(block)
+        yield BlockChange("opened", block)
+
+    def _close(self, finish_reason: str | None) -> Iterator[BlockChange]:
+        if not self.blocks:
             return
-        block = self.all[-1]
+        block = self.blocks[-1]
         if block.kind == "call":
             is_whole = finish_reason in (None, "tool_calls") and json_object(block.text) is not None
         else:
             is_whole = finish_reason not in ("length", "abort")
         block.status = "completed" if is_whole else "incomplete"
-        yield Change("closed", block)
+        yield BlockChange("closed", block)
+
+
+def blocks_of(total: Delta) -> list[AnswerBlock]:
+    """Returns the blocks of a finished choice."""
+    builder = BlockBuilder()
+    list(builder.add(total))
+    return builder.blocks

@@ -1,7 +1,6 @@
-"""OpenAI's messages and tools as a `Conversation`, whichever of their spellings a client uses."""
+"""Turns a body's messages and tools into a `Conversation`, whichever spellings the client uses."""
 
 from contextlib import suppress
-from typing import Any
 
 from pydantic_core import from_json
 
@@ -10,16 +9,18 @@ from kvbaton.server.api.generation import conversation_schema as schema
 from kvbaton.server.api.generation.custom_tools import custom_arguments, custom_function
 from kvbaton.server.api.generation.media import left_out_note, media_error
 from kvbaton.server.api.http.body import MAX_CONTAINERS, count_containers
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.formats.conversation import Conversation, Message, ToolCall
 
 
-def offered_tools(body: schema.ConversationBody) -> list[schema.FunctionTool | schema.CustomTool]:
+def offered_tools(body: schema.ConversationBody) -> list[schema.ChatTool]:
     """Returns the request's own tools, and then those that its messages bring."""
-    return [*body.tools, *(tool for message in body.messages for tool in message.tools)]
+    from_messages = [tool for message in body.messages for tool in message.tools]
+    return [*body.tools, *from_messages]
 
 
 def offered_functions(body: schema.ConversationBody) -> list[schema.Function]:
-    """Returns all that the model may call. A custom tool is a function with one string parameter."""
+    """Returns all that the model may call. The older `functions` count only if `tools` is empty."""
     functions = [_as_function_tool(tool).function for tool in offered_tools(body)]
     return functions if body.tools else [*body.functions, *functions]
 
@@ -28,36 +29,42 @@ def to_conversation(body: schema.ConversationBody) -> Conversation:
     _check_arguments(body.messages)
     _check_new_turn_is_text(body.messages)
     if len(offered_tools(body)) > schema.MAX_TOOLS:
-        raise InputError(f"a request may have at most {schema.MAX_TOOLS} tools, with those of its messages")
+        limit = schema.MAX_TOOLS
+        raise InputError(f"a request may have at most {limit} tools, with those of its messages")
+    ends_with_prefix = bool(body.messages) and body.messages[-1].prefix
     return Conversation(
         messages=[_message(message) for message in body.messages],
         tools=_written_tools(body.tools) or [function.written for function in body.functions],
         variables=_variables(body),
         add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message or any(last.prefix for last in body.messages[-1:]),
+        continue_final_message=body.continue_final_message or ends_with_prefix,
         response_format=_written_format(body.response_format),
     )
 
 
-def _as_function_tool(tool: schema.FunctionTool | schema.CustomTool) -> schema.FunctionTool:
+def _as_function_tool(tool: schema.ChatTool) -> schema.FunctionTool:
     if isinstance(tool, schema.FunctionTool):
         return tool
-    grammar = tool.custom.format.grammar
-    function = custom_function(tool.name, tool.custom.description, grammar.syntax, grammar.definition)
+    custom = tool.custom
+    grammar = custom.format.grammar
+    function = custom_function(custom.name, custom.description, grammar.syntax, grammar.definition)
     return schema.FunctionTool.model_validate({"type": "function", "function": function})
 
 
-def _written_tools(tools: list[schema.FunctionTool | schema.CustomTool]) -> list[dict[str, Any]]:
+def _written_tools(tools: list[schema.ChatTool]) -> list[Json]:
     return [_as_function_tool(tool).written for tool in tools]
 
 
-def _written_format(wanted: schema.ResponseFormat | None) -> dict[str, Any] | None:
+def _written_format(wanted: schema.ResponseFormat | None) -> Json | None:
     return wanted.written if wanted and wanted.type != "text" else None
 
 
-def _variables(body: schema.ConversationBody) -> dict[str, Any]:
-    """`chat_template_kwargs` has the last word, then a switch for thinking, then an effort."""
-    variables: dict[str, Any] = {}
+def _variables(body: schema.ConversationBody) -> Json:
+    """Returns the chat template's variables.
+
+    A switch for thinking overrides an effort, and `chat_template_kwargs` overrides both.
+    """
+    variables: Json = {}
     effort = body.reasoning_effort or body.reasoning.effort
     if effort is not None:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -104,51 +111,60 @@ def _reasoning(message: schema.ChatMessage) -> str | None:
     for text in (message.reasoning_content, message.reasoning):
         if isinstance(text, str):
             return text
-    parts = [] if isinstance(message.content, str) else message.content
-    thoughts = [part.thinking for part in parts if isinstance(part, schema.ThinkingPart)]
+    thoughts = [part.thinking for part in message.parts if isinstance(part, schema.ThinkingPart)]
     return "\n".join(thoughts) if thoughts else None
 
 
-def _calls(message: schema.ChatMessage) -> list[schema.FunctionToolCall | schema.CustomToolCall]:
+def _calls(message: schema.ChatMessage) -> list[schema.ChatToolCall]:
     if message.function_call and not message.tool_calls:
         return [schema.FunctionToolCall(function=message.function_call)]
     return message.tool_calls or []
 
 
-def _call(call: schema.FunctionToolCall | schema.CustomToolCall) -> ToolCall:
-    """A call that was cut short comes back in the history, and must not fail every later turn."""
+def _call(call: schema.ChatToolCall) -> ToolCall:
+    """Reads a call in the history.
+
+    Arguments that are no JSON object become empty. A client sends back a call that was cut short,
+    and refusing it would fail every later turn.
+    """
     if isinstance(call, schema.CustomToolCall):
         return ToolCall(call.id, call.custom.name, custom_arguments(call.custom.input))
-    name, given = call.function.name, call.function.arguments
+    name = call.function.name
+    given = call.function.arguments
     if isinstance(given, dict):
         return ToolCall(call.id, name, given)
     with suppress(ValueError):
-        if isinstance(arguments := from_json(given), dict):
+        arguments = from_json(given)
+        if isinstance(arguments, dict):
             return ToolCall(call.id, name, arguments, arguments_text=given)
     return ToolCall(call.id, name, {})
 
 
 def _check_arguments(messages: list[schema.ChatMessage]) -> None:
-    """Arguments are JSON inside strings, so the body's own limit has not seen them, and they are parsed too."""
-    calls = [call for message in messages for call in _calls(message) if isinstance(call, schema.FunctionToolCall)]
-    arguments = [call.function.arguments for call in calls]
-    if sum(count_containers(text.encode()) for text in arguments if isinstance(text, str)) > MAX_CONTAINERS:
+    """Limits the JSON in calls' arguments. It is parsed too, but the body's limit saw only strings."""
+    num_containers = 0
+    for message in messages:
+        for call in _calls(message):
+            if isinstance(call, schema.FunctionToolCall) and isinstance(call.function.arguments, str):
+                num_containers += count_containers(call.function.arguments.encode())
+    if num_containers > MAX_CONTAINERS:
         raise InputError(f"tool calls' arguments may have at most {MAX_CONTAINERS} arrays and objects")
 
 
 def _check_new_turn_is_text(messages: list[schema.ChatMessage]) -> None:
     """Refuses a question about an image, since the model would answer without having seen it.
 
-    Media elsewhere become a note. A client sends its whole history, so refusing them would fail every later turn. That
-    includes what follows a tool's result: a tool message has no image parts, so agents put a screenshot there.
+    Media elsewhere become a note. A client sends its whole history, so refusing those would fail
+    every later turn. A turn after a tool's result is not refused either: a tool message has no
+    image parts, so agents put a screenshot in the user message that follows.
     """
-    start = len(messages)
-    while start and messages[start - 1].role not in ("assistant", "tool", "function"):
-        start -= 1
-    if start and messages[start - 1].role != "assistant":
+    turn_start = len(messages)
+    while turn_start and messages[turn_start - 1].role not in ("assistant", "tool", "function"):
+        turn_start -= 1
+    follows_a_result = turn_start > 0 and messages[turn_start - 1].role != "assistant"
+    if follows_a_result:
         return
-    for index in range(start, len(messages)):
-        content = messages[index].content
-        for place, part in enumerate([] if isinstance(content, str) else content):
+    for index in range(turn_start, len(messages)):
+        for part_index, part in enumerate(messages[index].parts):
             if isinstance(part, schema.MediaPart):
-                raise media_error(part.type, f"messages[{index}].content[{place}]")
+                raise media_error(part.type, f"messages[{index}].content[{part_index}]")

@@ -1,4 +1,4 @@
-"""The messages and tools of OpenAI's chat request, with their limits."""
+"""Declares the messages and tools of a chat request, in OpenAI's form, with their limits."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,18 +6,21 @@ from pydantic import ConfigDict, Field, ModelWrapValidatorHandler, PrivateAttr, 
 
 from kvbaton.refusals import InputError
 from kvbaton.server.api.generation.media import TEXT_PART_TYPES, TextPartType
-from kvbaton.server.api.http.body import Body, List
+from kvbaton.server.api.http.body import INT64_LIMIT, Body, List
+from kvbaton.server.api.http.json_object import Json
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+TokenLimit = Annotated[int, Field(ge=-1, lt=INT64_LIMIT)]  # each field gives -1 its own meaning
+Effort = Annotated[str, Field(max_length=32)]
 
 
 class VerbatimBody(Body):
-    """An object that the model is shown as the client wrote it, with every key and in the client's order."""
+    """Keeps an object as the client wrote it, since the model is shown every key in that order."""
 
-    _written: dict[str, Any] = PrivateAttr()
+    _written: Json = PrivateAttr()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -28,16 +31,17 @@ class VerbatimBody(Body):
         return body
 
     @property
-    def written(self) -> dict[str, Any]:
+    def written(self) -> Json:
         return self._written
 
 
 class Function(VerbatimBody):
-    model_config = ConfigDict(extra="ignore")  # unknown keys reach the model, so they are not listed as ignored
+    # Unknown keys reach the model, so they are not listed as ignored.
+    model_config = ConfigDict(extra="ignore")
 
     name: ToolName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
     strict: bool = False
 
 
@@ -69,7 +73,7 @@ class Custom(Body):
 
 
 class CustomTool(Body):
-    """A tool that takes one free text in place of arguments."""
+    """Takes one free text in place of arguments."""
 
     type: Literal["custom"]
     custom: Custom
@@ -79,8 +83,11 @@ class CustomTool(Body):
         return self.custom.name
 
 
+ChatTool = FunctionTool | CustomTool
+
+
 class JsonSchema(Body):
-    schema_: dict[str, Any] = Field({}, alias="schema")
+    schema_: Json = Field({}, alias="schema")
     name: Any = None
     description: Any = None
     strict: Any = None  # every schema is enforced, whatever this says
@@ -107,22 +114,25 @@ class RefusalPart(Body):
 
 
 class MediaPart(Body):
-    """A part that no served model can read, such as an image, a sound or a file."""
+    """Stands for a part that no served model can read, such as an image, a sound or a file."""
 
     type: str = Field(max_length=64)
 
     @field_validator("type")
     @classmethod
     def _is_not_text(cls, kind: str) -> str:
-        """Without this, a text part that lacks its text would pass for media."""
+        """Keeps a text part that lacks its text from passing for media."""
         if kind in (*TEXT_PART_TYPES, "thinking", "refusal"):
             raise InputError(f"a part of type {kind} needs its text")
         return kind
 
 
+ContentPart = TextPart | ThinkingPart | RefusalPart | MediaPart
+
+
 class CalledFunction(Body):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | Json = "{}"
 
 
 class FunctionToolCall(Body):
@@ -142,20 +152,28 @@ class CustomToolCall(Body):
     custom: CalledCustomTool
 
 
+ChatToolCall = FunctionToolCall | CustomToolCall
+
+
 class ChatMessage(Body):
     role: Literal["system", "developer", "latest_reminder", "user", "assistant", "tool", "function"]
-    content: List[TextPart | ThinkingPart | RefusalPart | MediaPart] | str = ""
+    content: List[ContentPart] | str = ""
     name: str | None = None
     refusal: str = ""
     reasoning_content: str | None = None
-    reasoning: Any = None  # the same, in vLLM's name. Other servers have objects here.
-    tool_calls: List[FunctionToolCall | CustomToolCall] | None = None
+    reasoning: Any = None  # vLLM's name for `reasoning_content`; other servers put objects here
+    tool_calls: List[ChatToolCall] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
     # These three are DeepSeek's.
     prefix: bool = False  # the answer continues this message, if it is the last
-    tools: List[FunctionTool | CustomTool] = Field([], max_length=MAX_TOOLS)
+    tools: List[ChatTool] = Field([], max_length=MAX_TOOLS)
     response_format: ResponseFormat | None = None
+
+    @property
+    def parts(self) -> list[ContentPart]:
+        """Is empty if the content is one string."""
+        return [] if isinstance(self.content, str) else self.content
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -171,30 +189,33 @@ class ChatMessage(Body):
 
 
 class Thinking(Body):
-    """The switch of DeepSeek's and GLM's own APIs."""
+    """Switches reasoning on or off, as DeepSeek's and GLM's own APIs spell it."""
 
     type: Literal["enabled", "disabled", "adaptive"] | None = None
-    budget_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
-    clear_thinking: bool | None = None  # GLM's: false keeps the reasoning of earlier turns in the prompt
+    budget_tokens: TokenLimit | None = None
+    # This is GLM's. False keeps the reasoning of earlier turns in the prompt.
+    clear_thinking: bool | None = None
 
 
 class Reasoning(Body):
-    """The switch as the Responses API and OpenRouter spell it."""
+    """Switches reasoning on or off, as the Responses API and OpenRouter spell it."""
 
-    effort: str | None = Field(default=None, max_length=32)
+    effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: int | None = Field(default=None, ge=-1, lt=2**63)
+    max_tokens: TokenLimit | None = None
 
 
 class ConversationBody(Body):
+    """Has the fields from which a chat's prompt is rendered."""
+
     messages: List[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: List[FunctionTool | CustomTool] = Field([], max_length=MAX_TOOLS)
-    functions: List[Function] = Field([], max_length=MAX_TOOLS)  # the form before `tools`
+    tools: List[ChatTool] = Field([], max_length=MAX_TOOLS)
+    functions: List[Function] = Field([], max_length=MAX_TOOLS)  # the older form of `tools`
     response_format: ResponseFormat | None = None
-    reasoning_effort: str | None = Field(None, max_length=32)
+    reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
     thinking: Thinking = Thinking()
     enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: Json = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -1,4 +1,4 @@
-"""A request in progress: its sequences on the dispatcher, the deltas that they yield, and its figures."""
+"""Follows a request in progress: submits its sequences, yields their deltas, and keeps its figures."""
 
 import asyncio
 import logging
@@ -8,7 +8,6 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import Counts
@@ -19,6 +18,7 @@ from kvbaton.server.api.generation.timeline import Phases, Timeline
 from kvbaton.server.api.generation.usage import Usage, count_usage
 from kvbaton.server.api.http.dependencies import check_room
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.http.worker_pair import requested_pair
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
@@ -29,12 +29,14 @@ from kvbaton.server.tracing import end_span
 log = logging.getLogger(__name__)
 
 _OUTPUTS_PER_TURN = 64  # a backlog must not keep the loop from other streams
-_MAX_UNREAD_OUTPUTS = 1024  # and a few for each choice; past that, a request waits for its client
+# With more unread outputs than this, a request is suspended until its client catches up.
+_MAX_UNREAD_OUTPUTS = 1024
+_MAX_UNREAD_OUTPUTS_PER_CHOICE = 4  # in addition
 
 
 @dataclass
 class WorkerShare:
-    """What one decode worker did for a request."""
+    """Counts what one decode worker did for a request."""
 
     completion_tokens: int = 0
     transferred_tokens: int = 0
@@ -51,39 +53,51 @@ def _api_error(error: SequenceError, grammar_field: str) -> ApiError:
 
 
 class Generation:
-    """`begin` takes the request's place in the router's queue, and `end` must follow, whatever happens between."""
+    """Runs one request on the router.
+
+    `begin` takes the request's place in the router's queue, and `submit` starts its sequences. The
+    caller then alternates `wait` and `take_deltas` until `finished`. `end` must follow `begin`,
+    whatever happens in between.
+    """
 
     def __init__(
         self,
         router: Router,
         request: GenerationRequest,
         pin: WeightsPin,
+        *,
         request_id: str,
         headers: Mapping[str, str],
         arrived: float,
         id_prefix: str,
     ) -> None:
-        self.id = id_prefix + uuid.uuid4().hex  # the reply's
+        self.id = id_prefix + uuid.uuid4().hex  # of the reply
         self.request = request
         self._router = router
         self._pin = pin
         self._request_id = request_id
         self._timeline = Timeline(arrived)
         self._pair = requested_pair(headers, router.dispatcher)
-        tracer = router.tracer
-        self._span = tracer and tracer.start("llm_request", headers, time.monotonic() - arrived, is_server=True)
-        self._trace_context = tracer.context_of(self._span) if tracer and self._span else ""
+        self._span = None
+        self._trace_context = ""
+        if router.tracer:
+            age_s = time.monotonic() - arrived
+            self._span = router.tracer.start("llm_request", headers, age_s, is_server=True)
+            if self._span:
+                self._trace_context = router.tracer.context_of(self._span)
         self._choices = [Choice(request, index) for index in range(len(request.choices))]
         self._num_unfinished = len(self._choices)
         self._sequences: list[RoutedSequence] = []
-        self._outputs: deque[tuple[Choice, Output, str | None]] = deque()  # each with its decode worker's id
+        # Each unread output waits with its choice and its decode worker's id. There is one for every
+        # step of every sequence, and a plain tuple is the cheapest to make.
+        self._outputs: deque[tuple[Choice, Output, str | None]] = deque()
         self._shares: defaultdict[str | None, WorkerShare] = defaultdict(WorkerShare)
-        self._max_unread = _MAX_UNREAD_OUTPUTS + 4 * len(self._choices)
+        self._max_unread = _MAX_UNREAD_OUTPUTS + _MAX_UNREAD_OUTPUTS_PER_CHOICE * len(self._choices)
         self._suspended: list[RoutedSequence] = []
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._last_token_at: dict[Choice, float] = {}
-        self._last_choice = 0
+        self._last_token_choice = 0
 
     @property
     def finished(self) -> bool:
@@ -91,7 +105,7 @@ class Generation:
 
     @property
     def weights(self) -> WeightGeneration:
-        """Settled by the first delta."""
+        """Is the generation of weights that answers. That may change until the first delta."""
         assert self._pin.generation is not None
         return self._pin.generation
 
@@ -102,23 +116,28 @@ class Generation:
     async def submit(self) -> None:
         """Submits each prompt's choices together, and gives other requests a turn between prompts."""
         self._timeline.submitted = time.monotonic()
-        dispatcher, size = self._router.dispatcher, self.request.choices_per_prompt
+        per_prompt = self.request.choices_per_prompt
         for choice in self._choices:
-            self._sequences.append(self._new_sequence(choice, self._sequences[-1] if choice.index % size else None))
-        dispatcher.suspend(*self._sequences)  # so that an abort finds those that are still to be submitted
-        for start in range(0, len(self._sequences), size):
-            dispatcher.resume(*self._sequences[start : start + size])
+            starts_a_prompt = choice.index % per_prompt == 0
+            sibling = None if starts_a_prompt else self._sequences[-1]
+            self._sequences.append(self._new_sequence(choice, sibling))
+        # All start suspended, so that an abort also finds those that are still to be submitted.
+        dispatcher = self._router.dispatcher
+        dispatcher.suspend(*self._sequences)
+        for start in range(0, len(self._sequences), per_prompt):
+            dispatcher.resume(*self._sequences[start : start + per_prompt])
             await asyncio.sleep(0)
 
     def wait(self) -> Awaitable[None]:
-        """Until there are outputs, or `wake` is called. Other requests get a turn even if there are some already."""
+        """Waits for outputs or for `wake`. Other requests get a turn even if outputs are waiting."""
         if self._outputs:
             return asyncio.sleep(0)
         if self._suspended:
-            suspended, self._suspended = self._suspended, []
+            suspended = self._suspended
+            self._suspended = []
             self._router.dispatcher.resume(*suspended)
         self._waiter = self._loop.create_future()
-        if self._outputs:  # a sequence may end on being released
+        if self._outputs:  # a sequence may end on being resumed
             self.wake()
         return self._waiter
 
@@ -127,7 +146,10 @@ class Generation:
             self._waiter.set_result(None)
 
     def take_deltas(self) -> Iterator[tuple[int, Delta]]:
-        """Those that have come, with their choices' indices. `finished` is already true when the last is yielded."""
+        """Yields the deltas that have come, each after its choice's index.
+
+        `finished` is already true when the last delta is yielded.
+        """
         for _ in range(min(len(self._outputs), _OUTPUTS_PER_TURN)):
             choice, output, worker_id = self._outputs.popleft()
             if choice.finish_reason:
@@ -140,23 +162,18 @@ class Generation:
                 share.completion_tokens += len(delta.tokens)
                 if delta.finish_reason:
                     self._num_unfinished -= 1
-                    self._router.dispatcher.abort(self._sequences[choice.index])  # a worker does not see stop strings
+                    # A worker does not see stop strings, so the sequence may still be running.
+                    self._router.dispatcher.abort(self._sequences[choice.index])
                 yield choice.index, delta
 
     def end(self, outcome: str) -> None:
-        router, metrics = self._router, self._router.metrics
-        router.num_sequences -= len(self._choices)
-        router.dispatcher.abort(*self._sequences)
+        """Aborts what still runs, and reports the request to the metrics, the log and the trace."""
+        self._router.num_sequences -= len(self._choices)
+        self._router.dispatcher.abort(*self._sequences)
         if outcome == "ok" and any(seq.abort_reason for seq in self._sequences):
             outcome = "aborted"
         phases = self._timeline.phases(time.monotonic())
-        metrics.requests[outcome].inc()
-        if outcome == "ok":
-            metrics.request_latency.observe(sum(phases))
-            metrics.queue_time.observe(phases.queue)
-            metrics.prefill_time.observe(phases.prefill)
-            metrics.decode_time.observe(phases.decode)
-            metrics.transfer_time.observe(sum(choice.counts.transfer_ms for choice in self._choices) / 1000)
+        self._update_metrics(outcome, phases)
         log.info("request %s (%s) %s: %s", self._request_id, self.id, outcome, self._summary(phases))
         if self._span:
             attributes = request_attributes(self.request, self._request_id)
@@ -171,7 +188,7 @@ class Generation:
             end_span(self._span, attributes, failed=outcome == "error")
 
     def prompt_id(self, index: int) -> str:
-        """Of that choice's prompt."""
+        """Returns the client's id for that choice's prompt, or else the reply's id."""
         ids = self.request.prompt_ids
         return ids[index // self.request.choices_per_prompt] if ids else self.id
 
@@ -184,21 +201,29 @@ class Generation:
     def usage(self) -> Usage:
         return count_usage(self._choices, self.request.choices_per_prompt)
 
-    def stats(self) -> dict[str, Any]:
-        """Counts are sums over the choices. `decode_worker` is that of the choice that had the last token."""
+    def stats(self) -> Json:
+        """Returns the reply's `stats`.
+
+        Counts are sums over the choices. `decode_worker` is the worker that made the last token.
+        """
         total = Counts()
         for choice in self._choices:
             total.add(choice.counts)
-        figures = {name: round(value, 2) for name, value in asdict(total).items() if name != "cached_tokens"}
-        last = self._sequences[self._last_choice] if self._sequences else None
+        counts = {name: round(value, 2) for name, value in asdict(total).items()}
+        del counts["cached_tokens"]  # `usage` has it
+        prefill_ids = (seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id)
+        decode_id = None
+        if self._sequences:
+            decode_id = self._sequences[self._last_token_choice].last_decode_id
+        shares = [{"id": id, **asdict(share)} for id, share in self._shares.items() if id]
         return {
             "seed": self.request.seed,
-            **figures,
+            **counts,
             "decode_ms": round(1000 * self._timeline.decode_s, 2),
             "migrations": sum(seq.num_migrations for seq in self._sequences),
-            "prefill_worker": next((seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id), None),
-            "decode_worker": last.last_decode_id if last else None,
-            "decode_workers": [{"id": id, **asdict(share)} for id, share in self._shares.items() if id],
+            "prefill_worker": next(prefill_ids, None),
+            "decode_worker": decode_id,
+            "decode_workers": shares,
             "weight_version": self.weights.name,
             "ignored_fields": list(self.request.ignored_fields),
         }
@@ -219,34 +244,58 @@ class Generation:
         )
 
     def _on_output(self, choice: Choice, output: Output) -> None:
-        now, metrics = time.monotonic(), self._router.metrics
+        now = time.monotonic()
+        seq = self._sequences[choice.index]
         self._timeline.on_output(output, now)
-        if self._span and output.serial == 0 and (worker := self._sequences[choice.index].worker):
-            self._span.add_event("placed", {"kvbaton.choice": choice.index, "kvbaton.worker": worker.info.id})
+        if self._span and output.serial == 0 and seq.worker:
+            placement = {"kvbaton.choice": choice.index, "kvbaton.worker": seq.worker.info.id}
+            self._span.add_event("placed", placement)
         if output.tokens:
+            metrics = self._router.metrics
             if choice in self._last_token_at:
                 metrics.inter_token_latency.observe(now - self._last_token_at[choice])
             else:
                 metrics.time_to_first_token.observe(now - self._timeline.arrived)
             self._last_token_at[choice] = now
-            self._last_choice = choice.index
+            self._last_token_choice = choice.index
             if len(self._outputs) >= self._max_unread and not output.finish_reason:
-                self._suspended.append(self._sequences[choice.index])
-                self._router.dispatcher.suspend(self._suspended[-1])
-                self._router.dispatcher.counters["num_held_for_reader_total"] += 1
-        self._outputs.append((choice, output, self._sequences[choice.index].last_decode_id))
+                self._suspend_for_slow_reader(seq)
+        self._outputs.append((choice, output, seq.last_decode_id))
         self.wake()
 
+    def _suspend_for_slow_reader(self, seq: RoutedSequence) -> None:
+        self._suspended.append(seq)
+        self._router.dispatcher.suspend(seq)
+        self._router.dispatcher.counters["num_held_for_reader_total"] += 1
+
+    def _update_metrics(self, outcome: str, phases: Phases) -> None:
+        metrics = self._router.metrics
+        metrics.requests[outcome].inc()
+        if outcome == "ok":
+            transfer_ms = sum(choice.counts.transfer_ms for choice in self._choices)
+            metrics.request_latency.observe(sum(phases))
+            metrics.queue_time.observe(phases.queue)
+            metrics.prefill_time.observe(phases.prefill)
+            metrics.decode_time.observe(phases.decode)
+            metrics.transfer_time.observe(transfer_ms / 1000)
+
     def _summary(self, phases: Phases) -> str:
-        usage, stats = self.usage(), self.stats()
-        times = " + ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in phases._asdict().items())
-        workers = {name for seq in self._sequences for name in (seq.last_prefill_id, seq.last_decode_id) if name}
+        """Returns the log's line about the request, which has none of the user's text."""
+        usage = self.usage()
+        stats = self.stats()
+        times = [f"{name} {1000 * seconds:.0f}" for name, seconds in phases._asdict().items()]
+        worker_ids: set[str] = set()
+        for seq in self._sequences:
+            worker_ids.update(filter(None, (seq.last_prefill_id, seq.last_decode_id)))
         parts = [
-            f"{usage.prompt_tokens} prompt ({usage.cached_tokens} cached) + {usage.completion_tokens} new tokens, "
+            f"{usage.prompt_tokens} prompt ({usage.cached_tokens} cached) "
+            f"+ {usage.completion_tokens} new tokens, "
             f"{stats['accepted_tokens']}/{stats['drafted_tokens']} drafts",
-            f"ms: {times} = total {1000 * sum(phases):.0f} (transfer {stats['transfer_ms']:.0f})",
-            f"on {', '.join(sorted(workers, reverse=True)) or 'no worker'}",
+            f"ms: {' + '.join(times)} = total {1000 * sum(phases):.0f} (transfer {stats['transfer_ms']:.0f})",
+            f"on {', '.join(sorted(worker_ids, reverse=True)) or 'no worker'}",  # prefill first
         ]
-        parts += [f"{name} {stats[name]}" for name in ("recomputed_tokens", "retractions", "migrations") if stats[name]]
+        for name in "recomputed_tokens", "retractions", "migrations":
+            if stats[name]:
+                parts.append(f"{name} {stats[name]}")
         parts += {f"aborted: {seq.abort_reason}" for seq in self._sequences if seq.abort_reason}
         return "; ".join(parts)

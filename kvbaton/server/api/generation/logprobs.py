@@ -1,12 +1,13 @@
-"""Logprobs that wait to be sent, and how many of them one request may keep."""
+"""Stores the logprobs that wait to be sent, and limits how many one request may keep."""
 
 from array import array
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.server.api.generation.request import ChoiceRequest
 from kvbaton.server.api.http.errors import ApiError
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.text.tokenizer import ModelTokenizer
 
 MAX_KEPT_LOGPROBS = 1 << 24
@@ -14,8 +15,10 @@ MAX_KEPT_LOGPROBS = 1 << 24
 
 def check_kept_logprobs(count: int) -> None:
     if count > MAX_KEPT_LOGPROBS:
-        message = f"a reply may hold at most {MAX_KEPT_LOGPROBS} logprobs, counting every choice and alternative; "
-        message += "ask for fewer, or stream the answer"
+        message = (
+            f"a reply may hold at most {MAX_KEPT_LOGPROBS} logprobs, "
+            "counting every choice and alternative; ask for fewer, or stream the answer"
+        )
         raise ApiError(400, message, "logprobs")
 
 
@@ -26,10 +29,10 @@ class TokenLogprob(NamedTuple):
 
 
 class LogprobTable:
-    """A list of `TokenLogprob` in flat arrays, where a logprob takes 12 bytes and not the 110 of Python's objects.
+    """Stores a list of `TokenLogprob` in flat arrays, so a logprob takes 12 bytes and not 110.
 
-    A token's row has its own logprob first and then its alternatives. Token 7 without a logprob, and then token 9 with
-    the alternatives 4 and 9, are:
+    A token's row has its own logprob first, and then its alternatives. Here token 7 has no logprob,
+    and token 9 has the alternatives 4 and 9:
 
         tokens    7    9
         sizes     0    3
@@ -54,12 +57,16 @@ class LogprobTable:
 
     def __iter__(self) -> Iterator[TokenLogprob]:
         start = 0
-        for token, text_offset, size, rank in zip(
-            self._tokens, self._text_offsets, self._sizes, self._ranks, strict=True
-        ):
+        rows = zip(self._tokens, self._text_offsets, self._sizes, self._ranks, strict=True)
+        for token, text_offset, size, rank in rows:
             end = start + size
-            top = list(zip(self._ids[start + 1 : end], self._values[start + 1 : end], strict=True))
-            yield TokenLogprob(token, LogprobEntry(self._values[start], top, rank) if size else None, text_offset)
+            logprob = None
+            if size:
+                top_ids = self._ids[start + 1 : end]
+                top_values = self._values[start + 1 : end]
+                top = list(zip(top_ids, top_values, strict=True))
+                logprob = LogprobEntry(self._values[start], top, rank)
+            yield TokenLogprob(token, logprob, text_offset)
             start = end
 
     def append(self, token: int, logprob: LogprobEntry | None, text_offset: int) -> None:
@@ -81,20 +88,31 @@ class LogprobTable:
 
 
 def whole_prompt(choice: ChoiceRequest, scored: LogprobTable | None) -> Iterator[TokenLogprob]:
-    """An entry for each of the prompt's tokens, if there is a table. Those before it have no logprob."""
-    if scored is not None:
-        for position in range(choice.params.first_scored - 1):
-            yield TokenLogprob(choice.prompt[position], None, choice.echo.offsets[position] if choice.echo else 0)
-        yield from scored
+    """Yields an entry for each of the prompt's tokens, or none at all if `scored` is None.
+
+    The tokens before the scored ones have no logprob.
+    """
+    if scored is None:
+        return
+    for position in range(choice.params.first_scored - 1):
+        text_offset = choice.echo.offsets[position] if choice.echo else 0
+        yield TokenLogprob(choice.prompt[position], None, text_offset)
+    yield from scored
 
 
-def by_token_id(entry: TokenLogprob, count: int, tokenizer: ModelTokenizer) -> dict[int, dict[str, Any]] | None:
-    """vLLM's form: the token itself, and then that many of the likeliest."""
+def by_token_id(
+    entry: TokenLogprob,
+    count: int,
+    tokenizer: ModelTokenizer,
+) -> dict[int, Json] | None:
+    """Returns an entry in vLLM's form: the token itself, and then the `count` likeliest tokens."""
     if entry.logprob is None:
         return None
-    ranked = [(entry.token, entry.logprob.value, entry.logprob.rank)]
-    ranked += [(token, value, rank) for rank, (token, value) in enumerate(entry.logprob.top[:count], 1)]
-    return {
-        token: {"logprob": value, "rank": rank, "decoded_token": tokenizer.token_label(token)}
-        for token, value, rank in ranked
-    }
+
+    def describe(token: int, value: float, rank: int) -> Json:
+        return {"logprob": value, "rank": rank, "decoded_token": tokenizer.token_label(token)}
+
+    described = {entry.token: describe(entry.token, entry.logprob.value, entry.logprob.rank)}
+    for rank, (token, value) in enumerate(entry.logprob.top[:count], start=1):
+        described[token] = describe(token, value, rank)
+    return described

@@ -7,28 +7,32 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.server.api.generation.constraints import answer_rules, content_constraint
-from kvbaton.server.api.generation.conversation import to_conversation
-from kvbaton.server.api.generation.conversation_schema import ConversationBody
+from kvbaton.server.api.generation.constraints import chat_constraint, content_constraint
+from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.logprobs import check_kept_logprobs
+from kvbaton.server.api.generation.prompts import (
+    encode_prompt,
+    render_chat,
+    room_for_answer,
+    token_limit,
+    truncate,
+)
 from kvbaton.server.api.generation.request import ChoiceRequest, GenerationRequest
 from kvbaton.server.api.generation.routed_experts import check_experts_fit
 from kvbaton.server.api.generation.salts import narrow_salt
-from kvbaton.server.api.generation.sampling_params import check_token_ids, sampling_params, thinking_budget
+from kvbaton.server.api.generation.sampling_params import sequence_params, thinking_budget
 from kvbaton.server.api.generation.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.server.api.generation.seeds import choice_seeds
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
-from kvbaton.text.formats.chat_format import AnswerRules, Prompt
-from kvbaton.text.tokenizer import ModelTokenizer, TextTooLongError
+from kvbaton.text.tokenizer import ModelTokenizer
 
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-_MAX_TOKENIZED = 1 << 19
+_DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API
 
 
-class _Prompt(NamedTuple):
+class _SizedPrompt(NamedTuple):
     tokens: list[int]
-    max_tokens: int
+    max_tokens: int  # of each answer to it
     echo: PromptText | None = None
 
 
@@ -38,105 +42,95 @@ def prepare_completion(
     context_length: int,
     default_max_tokens: int | None = _DEFAULT_COMPLETION_TOKENS,
 ) -> GenerationRequest:
-    """A `default_max_tokens` of None stands for the rest of the context."""
-    if body.suffix:
-        raise ApiError(400, "is not supported", "suffix")
+    """Prepares a completion. A `default_max_tokens` of None stands for the rest of the context."""
+    refuse_unhonoured([("suffix", body.suffix)])
     if body.best_of not in (None, body.n):
         raise ApiError(400, "is not supported", "best_of")
-    is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    given = cast(list[str | list[int]], body.prompt if is_batch else [body.prompt])
-    if len(given) * body.n > MAX_CHOICES:
-        raise ApiError(400, f"prompts times n may be at most {MAX_CHOICES}", "prompt")
     limit = default_max_tokens if body.max_tokens is None else body.max_tokens
-    most_tokens = _most_tokenized(body, context_length)
+    max_prompt_tokens = token_limit(body, context_length)
     prompts = []
-    for prompt in given:
-        with bad_request_on_error("prompt"):
-            tokens = (
-                tokenizer.encode(prompt, most_tokens, body.add_special_tokens) if isinstance(prompt, str) else prompt
-            )
-        check_token_ids(tokenizer, tokens, "prompt")
-        tokens = _truncate(body, tokens, context_length, limit)
-        room = _check_fits(tokens, body.max_tokens, context_length, prompt_field="prompt")
-        prompts.append(_Prompt(tokens, room if limit is None else min(limit, room)))
-    grammar_field, content_rule = content_constraint(body)
-    with bad_request_on_error(grammar_field):
-        grammar = tokenizer.chat_format.grammar(AnswerRules(content_rule=content_rule)) if content_rule else None
-    params = sampling_params(body, tokenizer, grammar, body.logprobs)
+    for given in _given_prompts(body):
+        tokens = encode_prompt(given, tokenizer, max_prompt_tokens, body.add_special_tokens)
+        tokens = truncate(body, tokens, context_length, limit)
+        room = room_for_answer(tokens, body.max_tokens, context_length, prompt_field="prompt")
+        prompts.append(_SizedPrompt(tokens, room if limit is None else min(limit, room)))
+
+    constraint = content_constraint(body)
+    grammar = None
+    if constraint.rules.content_rule:
+        with bad_request_on_error(constraint.field):
+            grammar = tokenizer.chat_format.grammar(constraint.rules)
+
+    params = sequence_params(body, tokenizer, grammar, body.logprobs)
     if body.echo and body.logprobs is not None:
         params = replace(params, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
     _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
     if body.echo:
-        prompts = [prompt._replace(echo=detokenize_prompt(tokenizer, prompt.tokens)) for prompt in prompts]
-    return replace(_generation_request(body, tokenizer, prompts, params), grammar_field=grammar_field)
+        prompts = [each._replace(echo=detokenize_prompt(tokenizer, each.tokens)) for each in prompts]
+    request = _generation_request(body, tokenizer, prompts, params)
+    return replace(request, grammar_field=constraint.field)
 
 
 def prepare_chat(
-    body: ChatRequest, tokenizer: ModelTokenizer, context_length: int, allow_prefill_only: bool = False
+    body: ChatRequest,
+    tokenizer: ModelTokenizer,
+    context_length: int,
+    allow_prefill_only: bool = False,
 ) -> GenerationRequest:
-    """With `allow_prefill_only`, a limit of 0 tokens computes the prompt's pages, which warms the cache."""
+    """Prepares a chat. With `allow_prefill_only`, a limit of 0 tokens only warms the prefix cache."""
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "needs logprobs to be true", "top_logprobs")
     limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     limit: int | None = getattr(body, limit_field)
     if limit == 0 and not allow_prefill_only:
         raise ApiError(400, "must be at least 1", limit_field)
-    prompt, all_tokens = render_chat(body, tokenizer, _most_tokenized(body, context_length))
-    tokens = _truncate(body, all_tokens, context_length, limit)
-    has_lost_its_end = len(tokens) < len(all_tokens) and body.truncation_side == "right"
-    room = _check_fits(tokens, None, context_length, prompt_field="messages")
-    max_tokens = room if limit is None else min(limit, room)  # agents send one large limit, whatever the context
-    grammar_field, rules = answer_rules(body, prompt.in_reasoning and not has_lost_its_end)
-    with bad_request_on_error(grammar_field):
-        grammar = tokenizer.chat_format.grammar(rules)
-    parser_config = tokenizer.chat_format.parser_config(rules)
-    params = sampling_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
-    if body.max_reasoning_tokens is not None and body.max_reasoning_tokens < max_tokens:
-        params = replace(params, thinking_budget=thinking_budget(body.max_reasoning_tokens, tokenizer, parser_config))
-    prompts = [_Prompt(tokens, max_tokens)]
+
+    rendered = render_chat(body, tokenizer, token_limit(body, context_length))
+    tokens = truncate(body, rendered.tokens, context_length, limit)
+    has_lost_its_end = len(tokens) < len(rendered.tokens) and body.truncation_side == "right"
+    # Agents send one large limit whatever the context, so a limit that does not fit is lowered.
+    room = room_for_answer(tokens, None, context_length, prompt_field="messages")
+    max_tokens = room if limit is None else min(limit, room)
+
+    constraint = chat_constraint(body, in_reasoning=rendered.in_reasoning and not has_lost_its_end)
+    with bad_request_on_error(constraint.field):
+        grammar = tokenizer.chat_format.grammar(constraint.rules)
+    parser_config = tokenizer.chat_format.parser_config(constraint.rules)
+
+    params = sequence_params(body, tokenizer, grammar, body.top_logprobs if body.logprobs else None)
+    budget = body.max_reasoning_tokens
+    if budget is not None and budget < max_tokens:
+        params = replace(params, thinking_budget=thinking_budget(budget, tokenizer, parser_config))
+    prompts = [_SizedPrompt(tokens, max_tokens)]
     _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
     if max_tokens == 0:
-        # A sequence that wants nothing is never run. Scoring its last token needs every page before that.
+        # A sequence that asks for nothing is never run. So this one asks for its last token's
+        # logprob, which needs every page before that token.
         params = replace(params, prompt_logprobs=0)
         body = body.model_copy(update={"logprob_start_len": max(len(tokens) - 2, 0)})
     request = _generation_request(body, tokenizer, prompts, params)
-    return replace(request, chat=parser_config, grammar_field=grammar_field)
+    return replace(request, chat=parser_config, grammar_field=constraint.field)
 
 
-def render_chat(body: ConversationBody, tokenizer: ModelTokenizer, context_length: int) -> tuple[Prompt, list[int]]:
-    with bad_request_on_error("messages"):
-        prompt = tokenizer.chat_format.render(to_conversation(body))
-        tokens = tokenizer.encode(prompt.text, context_length, add_special_tokens=False)
-    check_token_ids(tokenizer, tokens, "messages")
-    return prompt, tokens
+def _given_prompts(body: CompletionRequest) -> list[str | list[int]]:
+    given = body.prompt
+    is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+    prompts = cast(list[str | list[int]], given if is_batch else [given])
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise ApiError(400, f"prompts times n may be at most {MAX_CHOICES}", "prompt")
+    return prompts
 
 
-def max_tokenized(context_length: int) -> int:
-    """Returns the token limit for a text that may exceed the context: one to count, or to truncate."""
-    return max(context_length, _MAX_TOKENIZED)
+def _check_logprobs_fit(
+    body: GenerationBody,
+    prompts: list[_SizedPrompt],
+    params: SequenceParams,
+    has_limit: bool,
+) -> None:
+    """Refuses a request whose reply would keep too many logprobs in memory.
 
-
-def _most_tokenized(body: GenerationBody, context_length: int) -> int:
-    """Returns the length past which a text is refused without being tokenised whole."""
-    return context_length if body.truncate_prompt_tokens is None else max_tokenized(context_length)
-
-
-def _truncate(body: GenerationBody, tokens: list[int], context_length: int, max_tokens: int | None) -> list[int]:
-    num_kept = body.truncate_prompt_tokens
-    if num_kept == -1:
-        num_kept = context_length - (1 if max_tokens is None else max_tokens)
-        if num_kept < 1:
-            message = f"is -1, but {max_tokens} new tokens leave no room for a prompt in a context of {context_length}"
-            raise ApiError(400, message, "truncate_prompt_tokens")
-    if num_kept is None or len(tokens) <= num_kept:
-        return tokens
-    return tokens[:num_kept] if body.truncation_side == "right" else tokens[len(tokens) - num_kept :]
-
-
-def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: SequenceParams, has_limit: bool) -> None:
-    """A stream keeps none of its answer's logprobs, but a prompt's are all in one event.
-
-    Few answers come near the rest of the context, so those without a limit are only counted as they grow.
+    A stream keeps none of its answer's logprobs, but a prompt's are all in one event. Few answers
+    come near the rest of the context, so those without a limit are only counted as they grow.
     """
     count = 0
     if params.prompt_logprobs is not None:
@@ -146,29 +140,32 @@ def _check_logprobs_fit(body: GenerationBody, prompts: list[_Prompt], params: Se
     check_kept_logprobs(body.n * count)
 
 
-def _first_scored(body: GenerationBody, prompts: list[_Prompt]) -> list[int]:
+def _check_routed_experts(
+    body: GenerationBody,
+    tokenizer: ModelTokenizer,
+    prompts: list[_SizedPrompt],
+) -> None:
+    if any(prompt.max_tokens == 0 for prompt in prompts):
+        raise ApiError(400, "needs at least one new token", "return_routed_experts")
+    num_tokens = body.n * sum(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
+    check_experts_fit(tokenizer.experts_shape, num_tokens)
+
+
+def _first_scored(body: GenerationBody, prompts: list[_SizedPrompt]) -> list[int]:
     """Returns, for each prompt, the position of the first token that gets a logprob."""
     given = body.logprob_start_len
     starts = given if isinstance(given, list) else [given] * len(prompts)
     if len(starts) != len(prompts):
-        raise ApiError(400, f"has {len(starts)} positions for {len(prompts)} prompts", "logprob_start_len")
-    lengths = [len(prompt.tokens) for prompt in prompts]
-    for start, length in zip(starts, lengths, strict=True):
+        message = f"has {len(starts)} positions for {len(prompts)} prompts"
+        raise ApiError(400, message, "logprob_start_len")
+    positions = []
+    for start, prompt in zip(starts, prompts, strict=True):
+        length = len(prompt.tokens)
         if start > length:
-            raise ApiError(400, f"{start} is past the prompt's {length} tokens", "logprob_start_len")
-    return [length if start < 0 else min(start + 1, length) for start, length in zip(starts, lengths, strict=True)]
-
-
-def _check_fits(prompt: list[int], max_tokens: int | None, context_length: int, prompt_field: str) -> int:
-    """Returns how many tokens the context has room for after the prompt."""
-    if not prompt:
-        raise ApiError(400, "has no tokens", prompt_field)
-    room = context_length - len(prompt)
-    needed = 1 if max_tokens is None else max_tokens
-    if room < needed:
-        with bad_request_on_error("max_tokens" if room > 0 else prompt_field):
-            raise TextTooLongError(context_length, f"this is {len(prompt)} of prompt and {needed} to generate")
-    return room
+            message = f"{start} is past the prompt's {length} tokens"
+            raise ApiError(400, message, "logprob_start_len")
+        positions.append(length if start < 0 else min(start + 1, length))
+    return positions
 
 
 def _prompt_ids(body: GenerationBody, num_prompts: int) -> list[str]:
@@ -179,28 +176,43 @@ def _prompt_ids(body: GenerationBody, num_prompts: int) -> list[str]:
     return ids
 
 
+def _choice_requests(
+    body: GenerationBody,
+    prompts: list[_SizedPrompt],
+    shared_params: SequenceParams,
+) -> list[ChoiceRequest]:
+    choices = []
+    for prompt, first_scored in zip(prompts, _first_scored(body, prompts), strict=True):
+        for seed in choice_seeds(body.seed, body.n):
+            params = replace(
+                shared_params,
+                max_tokens=prompt.max_tokens,
+                first_scored=first_scored,
+                seed=seed,
+            )
+            choices.append(ChoiceRequest(prompt.tokens, params, prompt.echo))
+    return choices
+
+
 def _generation_request(
-    body: GenerationBody, tokenizer: ModelTokenizer, prompts: list[_Prompt], params: SequenceParams
+    body: GenerationBody,
+    tokenizer: ModelTokenizer,
+    prompts: list[_SizedPrompt],
+    params: SequenceParams,
 ) -> GenerationRequest:
     if any(body.min_tokens > prompt.max_tokens for prompt in prompts):
         raise ApiError(400, "is more than max_tokens", "min_tokens")
     if body.return_routed_experts:
-        if any(prompt.max_tokens == 0 for prompt in prompts):
-            raise ApiError(400, "needs at least one new token", "return_routed_experts")
-        num_tokens = body.n * sum(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
-        check_experts_fit(tokenizer.experts_shape, num_tokens)
+        _check_routed_experts(body, tokenizer, prompts)
+    cache_salt = body.cache_salt
+    if body.extra_key:
+        cache_salt = narrow_salt(cache_salt, "extra_key", body.extra_key)
     stop_strings = [body.stop] if isinstance(body.stop, str) else body.stop
     return GenerationRequest(
         tokenizer=tokenizer,
-        choices=[
-            ChoiceRequest(
-                prompt.tokens, replace(params, max_tokens=prompt.max_tokens, seed=seed, first_scored=first), prompt.echo
-            )
-            for prompt, first in zip(prompts, _first_scored(body, prompts), strict=True)
-            for seed in choice_seeds(body.seed, body.n)
-        ],
+        choices=_choice_requests(body, prompts, params),
         choices_per_prompt=body.n,
-        cache_salt=narrow_salt(body.cache_salt, "extra_key", body.extra_key) if body.extra_key else body.cache_salt,
+        cache_salt=cache_salt,
         stream=body.stream,
         stop_strings=[text for text in stop_strings if text],
         include_stop=body.include_stop_str_in_output or body.no_stop_trim,

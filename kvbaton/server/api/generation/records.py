@@ -1,7 +1,7 @@
 """Shows a model the parts of an agent's history that its chat format has no place for.
 
-Agents send their whole history with every turn, so refusing one part would fail all later turns. A `Record` is
-written out field by field instead, and what is not text becomes a note:
+Agents send their whole history with every turn, so refusing one part would fail all later turns.
+A `Record` is written out field by field instead, and what is not text becomes a note:
 
     {"type": "search_result", "title": "Tides",              type: search_result
      "content": [{"type": "text", "text": "High at six."},   title: Tides
@@ -29,7 +29,7 @@ _BOOKKEEPING_KEYS = (
 
 
 class Record(BaseModel):
-    """An object of which the model sees every field, so none is listed as ignored."""
+    """Holds an object of which the model sees every field, so none is listed as ignored."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -37,50 +37,57 @@ class Record(BaseModel):
 
     def contents(self) -> Json:
         """Returns the fields that are meant for the model, without the type."""
-        return {key: value for key, value in self if value is not None and key not in ("type", *_BOOKKEEPING_KEYS)}
+        hidden = ("type", *_BOOKKEEPING_KEYS)
+        return {key: value for key, value in self if value is not None and key not in hidden}
 
 
 class ResultPart(Record):
-    """One part of what a tool returned."""
+    """Holds one part of what a tool returned."""
 
     text: str | None = None
 
 
-class Shown(NamedTuple):
+class ShownText(NamedTuple):
     text: str
-    is_whole: bool  # False if a note stands in for some of it
+    is_whole: bool  # False if a note stands in for a part of the value
 
 
-def show(value: Any) -> Shown:
+def as_text(value: Any) -> ShownText:
     """Writes out a record, or any JSON value."""
     lines: list[str] = []
     is_whole = _write(dict(value) if isinstance(value, Record) else value, "", lines)
-    return Shown("\n".join(lines), is_whole)
+    return ShownText("\n".join(lines), is_whole)
 
 
 def _write(value: Any, label: str, lines: list[str]) -> bool:
-    """Appends the value's lines, and returns whether all of it was text."""
+    """Appends the value's lines, and returns whether all of the value was text."""
+    if isinstance(value, dict):
+        return _write_object(value, lines)
     if isinstance(value, list):
         if label and value and not isinstance(value[0], dict):
             lines.append(f"{label}:")
-        children = [("", item) for item in value]
-    elif not isinstance(value, dict):
-        if value is not None:
-            lines.append(f"{label}: {value}" if label else str(value))
-        return True
-    elif value.get("type") in TEXT_PART_TYPES:
-        children = [("", value.get("text") or value.get("data", ""))]  # a document's source has `data`
-    elif _is_unreadable(value):
-        lines.append(left_out_note(str(value.get("type") or "media")))
+        items_are_whole = [_write(item, "", lines) for item in value]
+        return all(items_are_whole)
+    if value is not None:
+        lines.append(f"{label}: {value}" if label else str(value))
+    return True
+
+
+def _write_object(fields: Json, lines: list[str]) -> bool:
+    if fields.get("type") in TEXT_PART_TYPES:
+        text = fields.get("text") or fields.get("data", "")  # a document's source has `data`
+        return _write(text, "", lines)
+    if _is_unreadable(fields):
+        lines.append(left_out_note(str(fields.get("type") or "media")))
         return False
-    else:
-        children = [(key, item) for key, item in value.items() if key not in _BOOKKEEPING_KEYS]
-    results = [_write(child, key, lines) for key, child in children]
-    return all(results)
+    shown_keys = [key for key in fields if key not in _BOOKKEEPING_KEYS]
+    values_are_whole = [_write(fields[key], key, lines) for key in shown_keys]
+    return all(values_are_whole)
 
 
 def _is_unreadable(part: Json) -> bool:
     if part.get("type") == "document":
         source = part.get("source")
         return not (isinstance(source, dict) and source.get("type") in ("text", "content"))
-    return part.get("type") in _UNREADABLE_TYPES or any(isinstance(part.get(key), str) for key in _MEDIA_KEYS)
+    has_media = any(isinstance(part.get(key), str) for key in _MEDIA_KEYS)
+    return has_media or part.get("type") in _UNREADABLE_TYPES

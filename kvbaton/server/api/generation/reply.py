@@ -1,7 +1,6 @@
-"""Writes a generation to its client, whole or streamed. However that ends, the generation ends with it."""
+"""Writes a generation to its client, whole or streamed, and ends the generation whatever happens."""
 
 import asyncio
-import time
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Protocol
@@ -12,74 +11,36 @@ from starlette.types import Receive, Scope, Send
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.generation import Generation
 from kvbaton.server.api.generation.logprobs import check_kept_logprobs
+from kvbaton.server.api.http.body_writer import CHUNK_BYTES, BodyWriter, take_chunk
 from kvbaton.server.api.http.errors import ApiError, shutting_down_error
 
-_UNREAD_TIMEOUT_S = 60.0  # for which a client may leave its socket full
 KEEP_ALIVE_S = 10.0  # proxies and agents give up on a silent stream, and a long prompt takes minutes
-_LAST_WORDS_TIMEOUT_S = 1.0  # for telling a client that the server is shutting down
-_CHUNK_BYTES = 64 << 10
+_SHUTDOWN_NOTICE_TIMEOUT_S = 1.0  # for telling a client that the server is shutting down
 _WHOLE_HEADERS = [(b"content-type", b"application/json")]
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
 
 
 class Formatter(Protocol):
-    """A dialect's way to write one generation. It gives pieces, each of which takes little time to make."""
+    """Writes one generation in a dialect. It runs on the event loop, so each piece must be quick."""
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
-        """A whole reply, from each choice's total."""
+        """Yields a reply that is not streamed, given the sum of each choice's deltas."""
 
     def events(self, index: int, delta: Delta) -> Iterable[bytes]:
-        """Server-sent events for one delta. Once the generation is finished, they end the stream."""
+        """Gives the events for a delta of that choice. They end the stream if the generation is finished."""
 
     def keep_alive(self) -> bytes:
-        """What this dialect's clients take as a sign of life, and as no part of the answer."""
+        """Returns what this dialect's clients take as a sign of life, and as no part of the answer."""
 
-    def error_events(self, error: ApiError) -> bytes: ...
-
-
-def _take_chunk(pieces: Iterator[bytes]) -> bytes:
-    """Only the last is shorter than `_CHUNK_BYTES`."""
-    chunk = bytearray()
-    for piece in pieces:
-        chunk += piece
-        if len(chunk) >= _CHUNK_BYTES:
-            break
-    return bytes(chunk)
-
-
-class _Body:
-    """Makes a chunk only when the client has room for it, and gives other requests a turn after each."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._last_active = time.monotonic()
-        self._is_sending = False
-
-    @property
-    def silent_s(self) -> float:
-        return time.monotonic() - self._last_active
-
-    @property
-    def is_unread(self) -> bool:
-        return self._is_sending and self.silent_s >= _UNREAD_TIMEOUT_S
-
-    async def write(self, pieces: Iterator[bytes]) -> None:
-        while chunk := _take_chunk(pieces):  # a token that the parser holds back makes no event
-            self._last_active, self._is_sending = time.monotonic(), True
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-            self._is_sending = False
-            if len(chunk) < _CHUNK_BYTES:
-                return
-            await asyncio.sleep(0)
-
-    async def end(self) -> None:
-        """Nothing may be awaited after it, since the end of the response looks like a disconnect."""
-        self._is_sending = True
-        await self._send({"type": "http.response.body"})
+    def error_events(self, error: ApiError) -> bytes:
+        """Returns the events that end a stream that has failed."""
 
 
 class Reply(Response):
-    """One task writes. Another watches for silence and for a lost client, so that a token costs no timer."""
+    """Writes in one task, and watches for silence and a lost client in another, so a token costs no timer."""
 
     def __init__(self, generation: Generation, formatter: Formatter) -> None:
         super().__init__()
@@ -90,47 +51,62 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._generation.begin()
-        body = _Body(send)
-        is_stream = self._generation.request.stream
-        writing = asyncio.create_task(
-            self._write_stream(body, send) if is_stream else self._write_whole(body, scope, receive, send)
-        )
-        disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        body = BodyWriter(send)
+        if self._generation.request.stream:
+            writing = asyncio.create_task(self._write_stream(body, send))
+        else:
+            writing = asyncio.create_task(self._write_whole(body, scope, receive, send))
+        # The request's body has been read, so a disconnect is all that can still be received.
+        disconnect = asyncio.ensure_future(receive())
         outcome = "disconnected"
         try:
-            while not (writing.done() or disconnect.done() or body.is_unread):
-                until_keep_alive = KEEP_ALIVE_S - body.silent_s % KEEP_ALIVE_S
-                await asyncio.wait([writing, disconnect], timeout=until_keep_alive, return_when=asyncio.FIRST_COMPLETED)
-                self._generation.wake()
+            while not (writing.done() or disconnect.done() or body.client_stopped_reading):
+                await asyncio.wait(
+                    [writing, disconnect],
+                    timeout=KEEP_ALIVE_S - body.silent_s % KEEP_ALIVE_S,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                self._generation.wake()  # so that a silent stream writes a keep-alive
             if writing.done():
                 outcome = "error" if writing.exception() or self._has_failed else "ok"
                 writing.result()  # raises a fault of ours, for the server to log
-        except asyncio.CancelledError:  # the server is shutting down, and --drain-timeout has passed
+        except asyncio.CancelledError:
+            # The server is shutting down, and --drain-timeout has passed.
             outcome = "error"
             self._is_cut_short = True
             self._generation.wake()
-            await asyncio.wait([writing], timeout=_LAST_WORDS_TIMEOUT_S)
+            await asyncio.wait([writing], timeout=_SHUTDOWN_NOTICE_TIMEOUT_S)
             raise
         finally:
             writing.cancel()
             disconnect.cancel()
             self._generation.end(outcome)
 
-    async def _write_whole(self, body: _Body, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _write_whole(
+        self,
+        body: BodyWriter,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         try:
             totals = await self._gather()
         except ApiError as error:
             self._has_failed = True
-            return await error.response(scope)(scope, receive, send)
+            response = error.response(scope)
+            await response(scope, receive, send)
+            return
         pieces = self._formatter.whole(totals)
-        first = _take_chunk(pieces)
-        length = [(b"content-length", b"%d" % len(first))] if len(first) < _CHUNK_BYTES else []
-        await send({"type": "http.response.start", "status": 200, "headers": length + _WHOLE_HEADERS})
-        await body.write(chain([first], pieces))
+        first_chunk = take_chunk(pieces)
+        headers = _WHOLE_HEADERS
+        if len(first_chunk) < CHUNK_BYTES:  # then it is the whole reply
+            headers = [(b"content-length", b"%d" % len(first_chunk)), *headers]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await body.write(chain([first_chunk], pieces))
         await body.end()
 
     async def _gather(self) -> list[Delta]:
-        """Each choice's total."""
+        """Runs the generation to its end, and returns the sum of each choice's deltas."""
         generation = self._generation
         totals = [Delta() for _ in generation.request.choices]
         num_logprobs = 0
@@ -138,12 +114,13 @@ class Reply(Response):
         while not generation.finished:
             await generation.wait()
             for index, delta in self._take_deltas():
+                # A request without `max_tokens` could not be checked beforehand.
                 num_logprobs += delta.logprobs.num_logprobs
-                check_kept_logprobs(num_logprobs)  # without `max_tokens`, nobody could tell beforehand
+                check_kept_logprobs(num_logprobs)
                 totals[index].extend(delta)
         return totals
 
-    async def _write_stream(self, body: _Body, send: Send) -> None:
+    async def _write_stream(self, body: BodyWriter, send: Send) -> None:
         generation = self._generation
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await generation.submit()
@@ -152,8 +129,8 @@ class Reply(Response):
             await body.write(self._events(body))
         await body.end()
 
-    def _events(self, body: _Body) -> Iterator[bytes]:
-        """For all that has come. A stream that has fallen behind catches up in one write."""
+    def _events(self, body: BodyWriter) -> Iterator[bytes]:
+        """Yields the events of all the deltas that have come, so a stream catches up in one write."""
         if body.silent_s >= KEEP_ALIVE_S:
             yield self._formatter.keep_alive()
         try:

@@ -1,4 +1,4 @@
-"""What a client has asked for, in no dialect's terms."""
+"""Describes what a client has asked for, in no dialect's terms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,32 +13,33 @@ from kvbaton.text.tokenizer import ModelTokenizer
 class ChoiceRequest(NamedTuple):
     prompt: list[int]
     params: SequenceParams
-    echo: PromptText | None  # what its text starts with; the choices of one prompt share it
+    echo: PromptText | None  # the choice's text starts with this; a prompt's choices share it
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    """Tokenised and checked. Each choice becomes one sequence."""
+    """Holds a request that has been tokenised and checked. Each choice becomes one sequence."""
 
     tokenizer: ModelTokenizer
-    choices: list[ChoiceRequest]  # those of one prompt are adjacent, share its list, and differ only in their seeds
+    # The choices of one prompt are adjacent, share one list of tokens, and differ only in seed.
+    choices: list[ChoiceRequest]
     choices_per_prompt: int
     cache_salt: str
     stream: bool
     stop_strings: list[str]
-    include_stop: bool  # what stopped the answer stays in its text
+    include_stop: bool  # the stop string or stop token stays in the answer's text
     skip_special_tokens: bool
     ignored_fields: Sequence[str] = ()
     prompt_ids: Sequence[str] = ()  # the client's own name for each prompt, if it gave any
-    grammar_field: str = "response_format"  # the one to blame for a bad grammar
+    grammar_field: str = "response_format"  # an error about the grammar names this field
     chat: ChatParserConfig | None = None  # how to split a chat answer; None for plain text
 
     @property
     def seed(self) -> int:
-        """Is the first choice's, from which the other choices of its prompt follow."""
+        """Is the first choice's seed, from which the seeds of that prompt's other choices follow."""
         return self.choices[0].params.seed
 
     @property
     def grammar(self) -> str | None:
-        """Every choice has the same."""
+        """Is the grammar that all the choices share."""
         return self.choices[0].params.grammar

@@ -1,6 +1,7 @@
 """Turns a body's sampling fields into the engine's parameters."""
 
 from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
+from kvbaton.server.api.generation.prompts import check_token_ids
 from kvbaton.server.api.generation.schema import GenerationBody
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.text.chat_parser import ChatParserConfig
@@ -8,30 +9,30 @@ from kvbaton.text.markup import END_THINK, THINK
 from kvbaton.text.tokenizer import ModelTokenizer
 
 _MAX_BAD_WORD_TOKENS = 1024  # more than the longest word that a body may have can take
+_GREEDY_TEMPERATURE = 1e-5  # and below
+_MIN_TOP_P = 1e-9  # so that a top_p of 0 keeps the likeliest token
 
 
-def check_token_ids(tokenizer: ModelTokenizer, tokens: list[int], field: str) -> None:
-    if tokens and max(tokens) >= tokenizer.vocab_size:
-        raise ApiError(400, f"token id {max(tokens)} is not below the vocabulary size, {tokenizer.vocab_size}", field)
-
-
-def sampling_params(
-    body: GenerationBody, tokenizer: ModelTokenizer, grammar: str | None, logprobs: int | None
+def sequence_params(
+    body: GenerationBody,
+    tokenizer: ModelTokenizer,
+    grammar: str | None,
+    logprobs: int | None,
 ) -> SequenceParams:
     """Returns what all the choices share, which leaves out `max_tokens`, `first_scored` and `seed`."""
-    left_out = {key: value for key, value in tokenizer.sampling_defaults.items() if key not in body.model_fields_set}
-    body = body.model_copy(update=left_out)
+    body = _with_model_defaults(body, tokenizer)
     check_token_ids(tokenizer, list(body.logit_bias), "logit_bias")
     check_token_ids(tokenizer, body.stop_token_ids, "stop_token_ids")
     check_token_ids(tokenizer, body.allowed_token_ids or [], "allowed_token_ids")
     _check_one_mask(body, grammar)
     ignore_eos = body.ignore_eos and not grammar  # a grammar that has ended allows nothing else
     eos_token_ids = () if ignore_eos else tokenizer.eos_token_ids
+    top_k_keeps_all = body.top_k <= 0 or body.top_k >= tokenizer.vocab_size
     return SequenceParams(
         min_tokens=body.min_tokens,
-        temperature=body.temperature if body.temperature > 1e-5 else 0.0,
-        top_k=body.top_k if 0 < body.top_k < tokenizer.vocab_size else 0,
-        top_p=max(body.top_p, 1e-9),
+        temperature=body.temperature if body.temperature > _GREEDY_TEMPERATURE else 0.0,
+        top_k=0 if top_k_keeps_all else body.top_k,
+        top_p=max(body.top_p, _MIN_TOP_P),
         min_p=body.min_p,
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
@@ -48,15 +49,21 @@ def sampling_params(
     )
 
 
-def thinking_budget(num_tokens: int, tokenizer: ModelTokenizer, chat: ChatParserConfig) -> ThinkingBudget | None:
-    """Returns None if this answer cannot have a reasoning to limit."""
+def thinking_budget(
+    num_tokens: int,
+    tokenizer: ModelTokenizer,
+    chat: ChatParserConfig,
+) -> ThinkingBudget | None:
+    """Returns the budget for the engine, or None if this answer cannot have a reasoning."""
     ids = tokenizer.added_ids
     if END_THINK not in ids and chat.in_reasoning:
         message = f"cannot be enforced, since this model has no token for {END_THINK}"
         raise ApiError(400, message, "thinking_token_budget")
-    if END_THINK not in ids or not (chat.in_reasoning or THINK in ids):
+    can_be_reasoning = chat.in_reasoning or THINK in ids
+    if END_THINK not in ids or not can_be_reasoning:
         return None
-    # Some models begin a call without closing their reasoning. No tag may be forced into the middle of that.
+    # Some models begin a call without closing their reasoning. The closing tag must not be forced
+    # into the middle of such a call, so a call's tokens end the reasoning too.
     call_tokens = [ids[token] for token in chat.call_format.tokens if chat.tools and token in ids]
     return ThinkingBudget(
         num_tokens,
@@ -65,8 +72,15 @@ def thinking_budget(num_tokens: int, tokenizer: ModelTokenizer, chat: ChatParser
     )
 
 
+def _with_model_defaults(body: GenerationBody, tokenizer: ModelTokenizer) -> GenerationBody:
+    """Fills the fields that the request leaves out with the checkpoint's recommended settings."""
+    defaults = tokenizer.sampling_defaults
+    left_out = {name: defaults[name] for name in defaults.keys() - body.model_fields_set}
+    return body.model_copy(update=left_out)
+
+
 def _check_one_mask(body: GenerationBody, grammar: str | None) -> None:
-    """Any two of these together might allow no token at all."""
+    """Refuses two masks on the vocabulary at once, since together they might allow no token."""
     with_grammar = "cannot be used with structured output, or with forced or strict tools"
     if body.allowed_token_ids and grammar:
         raise ApiError(400, with_grammar, "allowed_token_ids")
@@ -77,12 +91,15 @@ def _check_one_mask(body: GenerationBody, grammar: str | None) -> None:
 
 
 def _bad_word_tokens(words: list[str], tokenizer: ModelTokenizer) -> tuple[tuple[int, ...], ...]:
-    """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
-    bare = [word.lstrip() or word for word in words]
+    """Returns two spellings of each word, since its tokens differ after a space."""
+    texts = []
+    for word in words:
+        bare = word.lstrip() or word
+        texts += [bare, f" {bare}"]
+    spellings = []
     with bad_request_on_error("bad_words"):
-        spellings = [
-            tuple(tokenizer.encode(text, _MAX_BAD_WORD_TOKENS, add_special_tokens=False))
-            for word in bare
-            for text in (word, f" {word}")
-        ]
-    return tuple(dict.fromkeys(filter(None, spellings)))
+        for text in texts:
+            tokens = tokenizer.encode(text, _MAX_BAD_WORD_TOKENS, add_special_tokens=False)
+            if tokens:
+                spellings.append(tuple(tokens))
+    return tuple(dict.fromkeys(spellings))

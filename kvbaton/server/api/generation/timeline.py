@@ -1,4 +1,4 @@
-"""Where a request's time went."""
+"""Measures where a request's time goes."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -7,23 +7,26 @@ from kvbaton.server.protocol.messages import Output
 
 
 class Phases(NamedTuple):
-    """In seconds, one after another on the router's clock, so they add up to the request's time."""
+    """Holds each phase's seconds. All are on the router's clock, and add up to the request's time."""
 
     prepare: float  # reading and tokenising the body, and compiling a grammar
     queue: float  # waiting for a worker's attention
     prefill: float  # the rest of the wait for the first token, with any transfer
-    decode: float  # from there to the last token of any choice
-    send: float
+    decode: float  # from the first token to the last token of any choice
+    send: float  # from the last token to the end of the reply
 
 
 class Timeline:
+    """Notes the moments of one request, by `time.monotonic`."""
+
     def __init__(self, arrived: float) -> None:
         self.arrived = arrived
         self.submitted: float | None = None
         self._first_token: float | None = None
         self._last_token = 0.0
-        self._queued_us: Counter[str] = Counter()  # of each sequence, as its workers report it, until the first token
-        self._queue_s = 0.0  # of the sequence that had that token
+        # Until the first token, this adds up the queue time that workers report for each sequence.
+        self._queued_us: Counter[str] = Counter()
+        self._queue_s = 0.0  # of the sequence that had the first token
 
     @property
     def decode_s(self) -> float:
@@ -40,7 +43,7 @@ class Timeline:
             self._last_token = now
 
     def phases(self, now: float) -> Phases:
-        """A request that ends early has its remaining time in the phase that it was in."""
+        """Returns the phases. If a request ends early, the phase that it was in lasts until `now`."""
         submitted = now if self.submitted is None else self.submitted
         first_token = now if self._first_token is None else self._first_token
         queue = min(self._queue_s, first_token - submitted)

@@ -1,4 +1,4 @@
-"""The router's HTTP connections: how many it keeps, how long one may be idle, and what happens when one is lost."""
+"""Limits how many HTTP connections the router keeps and how long they idle, and notices lost ones."""
 
 import asyncio
 import logging
@@ -16,10 +16,12 @@ from kvbaton.server.api.http.errors import ApiError
 log = logging.getLogger(__name__)
 
 HEADERS_TIMEOUT_S = 20.0
-_CLIENTS_SHARE = 0.75  # of the file descriptors; the rest are for the workers' connections, pipes and files
+# Clients get this share of the file descriptors. The rest are for workers, pipes and files.
+_CLIENTS_SHARE = 0.75
 _MIN_IDLE_S = 1.0  # a connection that is newer than this is probably about to send its request
 _WARNING_INTERVAL_S = 60.0
-_MAX_READ_AHEAD = 16  # pipelined requests
+_MAX_PIPELINED_REQUESTS = 16  # that are read ahead on one connection
+_REFUSAL_START = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n"
 
 
 class ConnectionLimit:
@@ -36,7 +38,8 @@ class ConnectionLimit:
     def admit(self, transport: asyncio.Transport) -> None:
         """Counts a new connection, or answers it with a 503 and closes it."""
         if len(self._open) >= self.max_connections and not self._close_the_longest_idle():
-            return self._refuse(transport)
+            self._refuse(transport)
+            return
         self._open.add(transport)
         self.mark_idle(transport)
 
@@ -55,18 +58,19 @@ class ConnectionLimit:
         for transport, since in self._idle_since.items():
             if time.monotonic() - since < _MIN_IDLE_S:
                 break
-            if not transport.get_write_buffer_size():  # or its client is still reading the last reply
+            is_still_sending = transport.get_write_buffer_size() > 0  # the last reply
+            if not is_still_sending:
                 self.forget(transport)
                 transport.close()
                 return True
         return False
 
     def _refuse(self, transport: asyncio.Transport) -> None:
-        """It does not wait for the request, since that would hold a descriptor."""
+        """Answers without waiting for the request, since waiting would use up a descriptor."""
         reason = f"the server can keep at most {self.max_connections} connections; raise its `ulimit -Hn`"
         response = ApiError(503, reason, code="too_many_connections").response(scope={})
         headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
-        transport.write(b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n%s\r\n%s" % (headers, response.body))
+        transport.write(_REFUSAL_START + headers + b"\r\n" + response.body)
         transport.close()
         self._on_refusal()
         if time.monotonic() - self._warned_at > _WARNING_INTERVAL_S:
@@ -75,16 +79,18 @@ class ConnectionLimit:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1, with what it leaves to a proxy: a limit on connections, and a timeout for headers.
+    """Adds what uvicorn's HTTP/1.1 leaves to a proxy: a limit on connections, and a timeout for headers.
 
-    uvicorn also tells only the newest of several pipelined requests that their connection is lost. This tells them all.
+    Of several pipelined requests, uvicorn tells only the newest that the connection is lost. This
+    class tells them all.
     """
 
     def __init__(self, limit: ConnectionLimit, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._limit = limit
         self._unanswered: deque[RequestResponseCycle] = deque()
-        self._close_timer: asyncio.TimerHandle | None = None  # it runs only while there is no request to answer
+        # The timer runs only while there is no request to answer.
+        self._close_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -101,15 +107,18 @@ class Connection(HttpToolsProtocol):
         self._cancel_close_timer()
         self._limit.mark_busy(self.transport)
         self._unanswered.append(self.cycle)
-        if 1 < len(self._unanswered) <= _MAX_READ_AHEAD:
-            self.flow.resume_reading()  # uvicorn has paused it, and would not see the client leave
+        is_pipelined = len(self._unanswered) > 1
+        if is_pipelined and len(self._unanswered) <= _MAX_PIPELINED_REQUESTS:
+            # uvicorn has stopped reading, and so would not see the client leave.
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
         super().on_response_complete()
         if not self._unanswered:
             self._limit.mark_idle(self.transport)
-            self._close_after(self.timeout_keep_alive)  # uvicorn's own timer stops for good at the next byte
+            # uvicorn's own timer would stop for good at the next byte.
+            self._close_after(self.timeout_keep_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -1,4 +1,4 @@
-"""What routes are given, and the checks that they start with."""
+"""Gives a route the router, and the checks that routes start with."""
 
 from typing import Annotated
 
@@ -18,7 +18,8 @@ RouterDependency = Annotated[Router, Depends(_router)]
 
 async def ready_model(router: Router) -> ServedModel:
     """Raises a 503 unless a request could be served now."""
-    if (model := await router.current_model()) is None:
+    model = await router.current_model()
+    if model is None:
         raise ApiError(503, "no decode worker is ready")
     return model
 

@@ -1,4 +1,4 @@
-"""The router's last moments: it refuses new requests, and gives those in progress `--drain-timeout` to finish."""
+"""Stops the router gently: refuses new requests, and gives the others `--drain-timeout` to finish."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ class Drain:
         return self.has_begun and not self._timeouts
 
     def begin(self) -> None:
-        """A second call changes nothing."""
+        """Begins the drain, unless it has begun already."""
         if self.has_begun:
             return
         log.info("shutting down; requests in progress: %d", len(self._timeouts))
@@ -42,7 +42,7 @@ class Drain:
 
     @asynccontextmanager
     async def request(self) -> AsyncIterator[None]:
-        """The block is cancelled at the deadline, and then ends without an error."""
+        """Tracks one request. Its block is cancelled at the deadline, and ends without an error."""
         timeout = asyncio.timeout_at(self.deadline)
         try:
             async with timeout:
@@ -56,7 +56,10 @@ class Drain:
 
 
 class DrainMiddleware:
-    """The port stays open during a drain, so that a client can tell a server that is stopping from one that is down."""
+    """Answers with a 503 during a drain.
+
+    The port stays open, so that a client can tell a server that is stopping from one that is down.
+    """
 
     def __init__(self, app: ASGIApp, drain: Drain) -> None:
         self._app = app
@@ -75,6 +78,7 @@ class DrainMiddleware:
                 await self._app(scope, receive, send_and_note)
         if self._drain.has_begun and not has_answered:
             refusal = shutting_down_error().response(scope)
-            refusal.headers["Connection"] = "close"  # so that the client's retry can reach another router
+            # A new connection lets the client's retry reach another router.
+            refusal.headers["Connection"] = "close"
             async with self._drain.request():  # a refusal waits for the rest of its request's body
                 await refusal(scope, receive, send)

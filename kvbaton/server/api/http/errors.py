@@ -23,7 +23,13 @@ _ERROR_BODY_KEY = "error_body"  # in a request's ASGI scope
 class ApiError(Exception):
     """Refuses or fails a request. `param` is the path of the field at fault, and `message` follows it."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+    ) -> None:
         self.status = status
         self.message = message
         self.param = param

@@ -1,4 +1,4 @@
-"""JSON that is made a piece at a time, so that a large reply neither holds up the loop nor lies whole in memory."""
+"""Encodes JSON a piece at a time, so that a large reply neither blocks the loop nor fills memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -7,23 +7,27 @@ from typing import Any
 from msgspec import Raw
 from msgspec.json import encode
 
-_GAP = b"\0"  # JSON always escapes it
+_PLACEHOLDER = b"\0"  # JSON always escapes this byte, so no encoded value contains it
 _ITEMS_PER_PIECE = 32
 _BYTES_PER_PIECE = 64 << 10
 
 
 class LazyString:
+    """Stands for a string. Its pieces are the escaped text between the quotes."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self.pieces = pieces  # which are escaped already
+        self.pieces = pieces
 
 
 class LazyArray:
+    """Stands for an array. Its pieces are the JSON between the brackets."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self.pieces = pieces  # of what stands between its brackets
+        self.pieces = pieces
 
 
 class GrowingJson:
-    """A string or an array that is written again each time that it grows. Only what is new is encoded.
+    """Keeps a string or an array that is sent again each time it grows, and encodes only what is new.
 
     Each result must be written out before the next is asked for.
     """
@@ -36,10 +40,12 @@ class GrowingJson:
         return len(self._encoded)
 
     def with_text(self, text: str) -> LazyString:
-        return LazyString(self._pieces([encode(text)[1:-1]]))
+        escaped = encode(text)[1:-1]
+        return LazyString(self._pieces([escaped]))
 
     def with_items(self, items: Iterator[Any]) -> LazyArray:
-        return LazyArray(self._pieces(_item_pieces(items, is_first=not self._encoded)))
+        new_pieces = _item_pieces(items, is_first=not self._encoded)
+        return LazyArray(self._pieces(new_pieces))
 
     def _pieces(self, new_pieces: Iterable[bytes]) -> Iterator[bytes]:
         for start in range(0, len(self._encoded), _BYTES_PER_PIECE):
@@ -57,19 +63,23 @@ def _item_pieces(items: Iterator[Any], is_first: bool = True) -> Iterator[bytes]
 
 
 def encode_lazily(content: Any) -> Iterator[bytes]:
-    """An iterator in `content` becomes an array, and is not read until its turn. Its items must be plain values."""
-    gaps: list[Iterator[bytes]] = []
+    """Yields the pieces of `content` as JSON.
 
-    def leave_gap(lazy: Iterator[Any] | LazyString | LazyArray) -> Raw:
+    An iterator in `content` becomes an array, and is not read until its turn. Its items must be
+    plain values. Everything else is encoded at once, with a placeholder for each lazy value.
+    """
+    lazy_values: list[Iterator[bytes]] = []
+
+    def put_placeholder(lazy: Iterator[Any] | LazyString | LazyArray) -> Raw:
         if isinstance(lazy, LazyString):
-            gaps.append(chain([b'"'], lazy.pieces, [b'"']))
+            lazy_values.append(chain([b'"'], lazy.pieces, [b'"']))
         else:
             pieces = lazy.pieces if isinstance(lazy, LazyArray) else _item_pieces(lazy)
-            gaps.append(chain([b"["], pieces, [b"]"]))
-        return Raw(_GAP)
+            lazy_values.append(chain([b"["], pieces, [b"]"]))
+        return Raw(_PLACEHOLDER)
 
-    first, *after_gaps = encode(content, enc_hook=leave_gap).split(_GAP)
-    yield first
-    for pieces, after in zip(gaps, after_gaps, strict=True):
+    start, *after_placeholders = encode(content, enc_hook=put_placeholder).split(_PLACEHOLDER)
+    yield start
+    for pieces, after in zip(lazy_values, after_placeholders, strict=True):
         yield from pieces
         yield after

@@ -1,4 +1,4 @@
-"""uvicorn's server, with our connections and our way to stop."""
+"""Runs uvicorn's server with our connections and our way to stop."""
 
 import asyncio
 import math
@@ -20,7 +20,13 @@ _FLUSH_TIMEOUT_S = 2  # past the drain's deadline, for the bytes that clients ha
 class HttpServer(uvicorn.Server):
     """SIGTERM or Ctrl-C begins the drain. Ctrl-C during a drain stops the server at once."""
 
-    def __init__(self, app: ASGIApp, drain: Drain, limit: ConnectionLimit, keep_alive_s: float) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        drain: Drain,
+        limit: ConnectionLimit,
+        keep_alive_s: float,
+    ) -> None:
         config = uvicorn.Config(
             app,
             http=partial(Connection, limit),  # type: ignore[arg-type]
@@ -36,7 +42,7 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Replaces uvicorn's handlers, which would close the port at once. Ours run as the event loop's callbacks."""
+        """Replaces uvicorn's signal handlers, which would close the port at once."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain.begin)
         loop.add_signal_handler(signal.SIGINT, self._on_ctrl_c)
@@ -49,7 +55,7 @@ class HttpServer(uvicorn.Server):
         self._drain.begin()
 
     async def on_tick(self, counter: int) -> bool:
-        """uvicorn calls it ten times a second, and closes the port once it returns true."""
+        """Returns whether to close the port now. uvicorn asks ten times a second."""
         if self._drain.deadline is not None and self._drain.is_over:
             time_left = max(0, self._drain.deadline - asyncio.get_running_loop().time())
             self.config.timeout_graceful_shutdown = math.ceil(time_left) + _FLUSH_TIMEOUT_S

@@ -1,8 +1,9 @@
 """Keeps the web pages that a user visits from using the server through the user's browser.
 
-CORS only hides a reply from a page. The request itself runs, if it is a GET or a form's POST. And a page whose own name
-is made to resolve to 127.0.0.1 (DNS rebinding) is not even cross-origin. So such requests are refused here, by the
-headers that browsers add and pages cannot forge. SDKs send neither `Origin` nor `Sec-Fetch-Site`.
+CORS only hides a reply from a page. The request itself runs, if it is a GET or a form's POST. And
+a page whose own name is made to resolve to 127.0.0.1 (DNS rebinding) is not even cross-origin.
+So such requests are refused here, by the headers that browsers add and pages cannot forge. SDKs
+send neither `Origin` nor `Sec-Fetch-Site`.
 """
 
 import re
@@ -13,47 +14,67 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton.server.api.http.errors import ApiError
 
-_HARMLESS_PATHS = re.compile(r"/(health|page/.*)?")  # so that a link from another site opens the page
-# What no public name server answers for: an IP address, a name without dots, or a name that is reserved for local use.
+_HARMLESS_PATHS = re.compile(r"/(health|page/.*)?")  # so that another site's link opens our page
+# No public name server answers for these: an IP address, a name without dots, or a name that is
+# reserved for local use.
 _LOCAL_HOST = re.compile(r"[\d.]+|\[.*\]|[^.]*|.*\.(localhost|internal)")
-_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_PROXY_HEADERS = (
+    "forwarded",
+    "via",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-proto",
+    "x-real-ip",
+)
 
 
-def as_browsers_spell_it(origin: str) -> str:
+def normalize_origin(origin: str) -> str:
+    """Spells an origin as browsers do: in lower case, without a slash or the default port."""
     origin = origin.lower().removesuffix("/")
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+    default_port = ":443" if origin.startswith("https:") else ":80"
+    return origin.removesuffix(default_port)
 
 
 def _host_of(address: str) -> str:
     """Returns `example.com` for `https://example.com:8443`, and for `Example.com:8443`."""
-    return re.sub(r":\d*$", "", address.rpartition("://")[2]).lower()
+    _, _, host_and_port = address.rpartition("://")
+    return re.sub(r":\d*$", "", host_and_port).lower()
 
 
 def _is_from_a_page(method: str, headers: Headers) -> bool:
     if "origin" in headers:
         return True
     if "sec-fetch-site" in headers:
-        return headers["sec-fetch-site"] != "none"  # which means that the user typed the address
-    # Over plain HTTP, and beyond loopback, a browser sends neither header for an image. Only its name shows.
+        return headers["sec-fetch-site"] != "none"  # "none" means that the user typed the address
+    # Over plain HTTP beyond loopback, a browser sends neither header when it loads an image. Only
+    # the browser's name gives that request away.
     return method == "GET" and headers.get("user-agent", "").startswith("Mozilla/")
 
 
 def _is_cross_origin(headers: Headers) -> bool:
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] not in ("same-origin", "none")
-    # A proxy may have rewritten `Host`, so our page names itself. Another origin's cannot, without a CORS preflight.
+    # A proxy may have rewritten `Host`, so our page names itself in a header. A page of another
+    # origin cannot add that header without a CORS preflight.
     if "origin" not in headers or headers.get("x-requested-with") == "kvbaton":
         return False
-    return headers["origin"].partition("://")[2] != headers.get("host")
+    _, _, origin_host = headers["origin"].partition("://")
+    return origin_host != headers.get("host")
 
 
 def _is_from_a_proxy(headers: Headers) -> bool:
-    """A rebinding page can add a proxy's headers too. But it speaks plain HTTP, as we do, and its POST says so."""
-    return any(name in headers for name in _PROXY_HEADERS) and headers.get("origin", "https:").startswith("https:")
+    # A rebinding page can add a proxy's headers too. But such a page was loaded over plain HTTP,
+    # which is all that we speak, and the `Origin` of its POST says so.
+    has_secure_origin = headers.get("origin", "https:").startswith("https:")
+    return has_secure_origin and any(name in headers for name in _PROXY_HEADERS)
 
 
 class WebGuardMiddleware:
-    """`checks_host` is for a server that trusts whoever can reach it, as one on loopback without a key does."""
+    """Answers a foreign page's request with a 403.
+
+    `checks_host` guards against DNS rebinding. It is for a server that trusts whoever can reach it,
+    as one on loopback without a key does.
+    """
 
     def __init__(
         self,
@@ -70,8 +91,10 @@ class WebGuardMiddleware:
         self._open_admin_paths = open_admin_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if reason := self._reason_to_refuse(scope["method"], scope["path"], Headers(scope=scope)):
-            await ApiError(403, reason, code="origin_not_allowed").response(scope)(scope, receive, send)
+        reason = self._reason_to_refuse(scope["method"], scope["path"], Headers(scope=scope))
+        if reason:
+            refusal = ApiError(403, reason, code="origin_not_allowed").response(scope)
+            await refusal(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -85,11 +108,14 @@ class WebGuardMiddleware:
             return None
         if _is_cross_origin(headers) and headers.get("origin") not in self._allowed_origins:
             return "a web page of another origin may call this server only if --allowed-origins names that origin"
-        # A GET has no `Origin` to give a rebinding page away, so it is not believed where it changes something.
-        is_proxied = _is_from_a_proxy(headers) and not (is_admin and method == "GET")
-        if self._checks_host and not self._is_our_host(headers.get("host", "")) and not is_proxied:
-            return "the Host header is not a name of this server; add it to --allowed-origins, or set --api-key"
-        return None
+        if not self._checks_host or self._is_our_host(headers.get("host", "")):
+            return None
+        # A GET has no `Origin` to give a rebinding page away. So a GET that changes something is
+        # not believed when it claims to come from a proxy.
+        is_admin_get = is_admin and method == "GET"
+        if _is_from_a_proxy(headers) and not is_admin_get:
+            return None
+        return "the Host header is not a name of this server; add it to --allowed-origins, or set --api-key"
 
     def _is_our_host(self, header: str) -> bool:
         host = _host_of(header)

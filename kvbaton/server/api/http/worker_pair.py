@@ -1,4 +1,4 @@
-"""The header with which a request names its prefill worker and its decode worker. `kvbaton verify` sends it."""
+"""Reads the header in which a request names its two workers. `kvbaton verify` sends that header."""
 
 from collections.abc import Mapping
 
@@ -15,5 +15,6 @@ def requested_pair(headers: Mapping[str, str], dispatcher: Dispatcher) -> tuple[
     ids = tuple(id.strip() for id in headers[_HEADER].split(","))
     roles = {worker.info.id: worker.info.role for worker in dispatcher.ready_workers()}
     if [roles.get(id) for id in ids] != ["prefill", "decode"]:
-        raise ApiError(400, "must be PREFILL_ID,DECODE_ID, of two workers that /workers shows as ready", _HEADER)
+        message = "must be PREFILL_ID,DECODE_ID, of two workers that /workers shows as ready"
+        raise ApiError(400, message, _HEADER)
     return ids

@@ -1,1 +1,1 @@
-"""OpenAI's dialect: completions and chat completions."""
+"""Speaks OpenAI's completions and chat completions."""

@@ -1,4 +1,4 @@
-"""The bodies of the two routes that convert between text and tokens."""
+"""Declares the bodies of `/tokenize` and `/detokenize`."""
 
 from typing import Self
 
@@ -8,7 +8,7 @@ from kvbaton.server.api.generation.conversation_schema import MAX_MESSAGES, Chat
 from kvbaton.server.api.generation.field_table import CHANGES_PROMPT, refuse_unhonoured
 from kvbaton.server.api.generation.schema import ChatRequest as ChatRequest
 from kvbaton.server.api.generation.schema import CompletionRequest as CompletionRequest
-from kvbaton.server.api.generation.schema import Token
+from kvbaton.server.api.generation.schema import TokenId
 from kvbaton.server.api.http.body import Body, List
 
 
@@ -25,4 +25,4 @@ class TokenizeRequest(ConversationBody):
 
 
 class DetokenizeRequest(Body):
-    tokens: List[Token]
+    tokens: List[TokenId]

@@ -9,7 +9,11 @@ from kvbaton.text.chat_parser import Part
 
 
 class ToolCallWriter:
-    """A function's arguments are passed on as they come. A custom tool's input is known only once they are whole."""
+    """Writes the calls of one choice.
+
+    A function's arguments are passed on as they come. A custom tool's call is held back, because
+    its input can be read only from whole arguments.
+    """
 
     def __init__(self, custom_names: Collection[str], is_stream: bool) -> None:
         self._custom_names = custom_names
@@ -19,7 +23,7 @@ class ToolCallWriter:
         self._custom_arguments: list[str] = []
 
     def add(self, parts: list[Part], is_last: bool) -> list[Json]:
-        """Returns the calls in these parts. In a stream, the first may be more of one that has begun."""
+        """Returns the calls in these parts. In a stream, the first may continue an earlier call."""
         calls: list[Json] = []
         for kind, text in parts:
             if kind == "call":
@@ -33,12 +37,15 @@ class ToolCallWriter:
             elif kind == "arguments":
                 calls = calls or [{"index": self._num_calls - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += text
-        return calls + self._end_custom_call() if is_last else calls
+        if is_last:
+            calls += self._end_custom_call()
+        return calls
 
     def _end_custom_call(self) -> list[Json]:
         if self._custom_name is None:
             return []
-        custom = {"name": self._custom_name, "input": custom_input("".join(self._custom_arguments))}
+        arguments = "".join(self._custom_arguments)
+        custom = {"name": self._custom_name, "input": custom_input(arguments)}
         self._custom_name = None
         self._custom_arguments = []
         return [self._new_call("custom", custom)]

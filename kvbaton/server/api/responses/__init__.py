@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, which Codex speaks."""
+"""Speaks OpenAI's Responses API, which Codex uses."""

@@ -1,7 +1,9 @@
-"""The tools that the Responses API defines and the client runs. A model sees each as a function of the same name.
+"""Offers the tools that the Responses API defines and the client runs.
 
-the model writes    shell({"commands": ["ls"]})
-the client gets     {"type": "shell_call", "action": {"commands": ["ls"]}}
+A model sees each as a function of the same name:
+
+    the model writes    shell({"commands": ["ls"]})
+    the client gets     {"type": "shell_call", "action": {"commands": ["ls"]}}
 """
 
 from typing import Literal, NamedTuple, Self
@@ -10,12 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.json_schema import SkipJsonSchema
 
 from kvbaton.refusals import InputError
+from kvbaton.server.api.http.body import without_nulls
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses.tool_schema import BuiltinTool
 
 
 class _Arguments(BaseModel):
-    """An unknown argument makes a call malformed, since the client would run it as if the argument were not there."""
+    """Refuses an unknown argument, since the client would run the call as if it were not there."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -23,11 +26,17 @@ class _Arguments(BaseModel):
 class _ShellAction(_Arguments):
     commands: list[str] = Field(min_length=1, description="Command lines, which are run in order.")
     timeout_ms: int | SkipJsonSchema[None] = None
-    max_output_length: int | SkipJsonSchema[None] = Field(None, description="In characters, for each command.")
+    max_output_length: int | SkipJsonSchema[None] = Field(
+        None,
+        description="In characters, for each command.",
+    )
 
 
 class _LocalShellAction(_Arguments):
-    command: list[str] = Field(min_length=1, description='A program and its arguments, such as ["bash", "-c", "ls"].')
+    command: list[str] = Field(
+        min_length=1,
+        description='A program and its arguments, such as ["bash", "-c", "ls"].',
+    )
     working_directory: str | SkipJsonSchema[None] = None
     env: dict[str, str] = Field({})
     timeout_ms: int | SkipJsonSchema[None] = None
@@ -46,7 +55,7 @@ class _PatchOperation(_Arguments):
 
 
 class _SearchArguments(BaseModel):
-    """The client defines these, and checks them."""
+    """Takes any arguments, since the client defines and checks those of its search."""
 
 
 class _Builtin(NamedTuple):
@@ -65,12 +74,30 @@ Give three unchanged lines before and after each change.
 To delete a file, leave `diff` out."""
 
 _BUILTINS = {
-    "shell": _Builtin("Runs shell commands, and returns their output.", _ShellAction, "action", {}),
-    "local_shell": _Builtin(
-        "Runs a program, and returns its output.", _LocalShellAction, "action", {"type": "exec", "env": {}}
+    "shell": _Builtin(
+        description="Runs shell commands, and returns their output.",
+        arguments=_ShellAction,
+        field="action",
+        implied={},
     ),
-    "apply_patch": _Builtin(_PATCH_DESCRIPTION, _PatchOperation, "operation", {}),
-    "tool_search": _Builtin("Finds more tools, which can then be called.", _SearchArguments, "arguments", {}),
+    "local_shell": _Builtin(
+        description="Runs a program, and returns its output.",
+        arguments=_LocalShellAction,
+        field="action",
+        implied={"type": "exec", "env": {}},
+    ),
+    "apply_patch": _Builtin(
+        description=_PATCH_DESCRIPTION,
+        arguments=_PatchOperation,
+        field="operation",
+        implied={},
+    ),
+    "tool_search": _Builtin(
+        description="Finds more tools, which can then be called.",
+        arguments=_SearchArguments,
+        field="arguments",
+        implied={},
+    ),
 }
 
 
@@ -79,7 +106,8 @@ def as_function(tool: BuiltinTool) -> Json:
     lines = [tool.description or builtin.description]
     if tool.environment and tool.environment.skills:
         lines.append("Each of these skills is a folder, with its instructions in SKILL.md:")
-        lines += [f"- {skill.name}, at {skill.path}: {skill.description}" for skill in tool.environment.skills]
+        for skill in tool.environment.skills:
+            lines.append(f"- {skill.name}, at {skill.path}: {skill.description}")
     parameters = tool.parameters or _parameters(builtin.arguments)
     return {"name": tool.type, "description": "\n".join(lines), "parameters": parameters}
 
@@ -111,8 +139,12 @@ def written_arguments(tool_type: str, fields: Json) -> Json:
     The call of a tool that is never offered here has all of its item's fields as arguments.
     """
     builtin = _BUILTINS.get(tool_type)
-    if builtin is None or not isinstance(arguments := fields.get(builtin.field), dict):
+    if builtin is None:
+        return fields
+    arguments = fields.get(builtin.field)
+    if not isinstance(arguments, dict):
         return fields
     # The SDKs sort an item's keys, and a model writes them in the schema's order.
     ordered = dict.fromkeys(builtin.arguments.model_fields) | arguments
-    return {key: value for key, value in ordered.items() if value not in (None, builtin.implied.get(key))}
+    given = without_nulls(ordered)
+    return {key: value for key, value in given.items() if value != builtin.implied.get(key)}

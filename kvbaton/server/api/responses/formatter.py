@@ -1,14 +1,14 @@
-"""Deltas as the Responses API's JSON. Each block is an output item."""
+"""Writes deltas as the Responses API's JSON. Each block of the answer is an output item."""
 
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from kvbaton.server.api.generation.blocks import Block, Blocks
+from kvbaton.server.api.generation.blocks import AnswerBlock, BlockBuilder, blocks_of
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.custom_tools import custom_input
 from kvbaton.server.api.generation.generation import Generation
@@ -20,34 +20,51 @@ from kvbaton.server.api.responses.schema import ResponsesRequest
 from kvbaton.server.api.responses.tool_schema import BuiltinTool, CustomTool
 from kvbaton.server.api.responses.tools import is_hosted, offered_tools
 
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-# For each type of item, how its `.delta` and `.done` events are named, and the field of the second that has the text.
-_TEXT_EVENTS = {
-    "reasoning": ("response.reasoning_text", "text"),
-    "message": ("response.output_text", "text"),
-    "function_call": ("response.function_call_arguments", "arguments"),
-    "custom_tool_call": ("response.custom_tool_call_input", "input"),
+_ECHOED_FIELDS = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "text",
+    "tool_choice",
 }
 
 
-def _content_part(block: Block) -> Json:
+class _ItemNames(NamedTuple):
+    id_prefix: str
+    text_event: str  # is followed by `.delta` or `.done`
+    done_field: str  # of the `.done` event, which has the whole text
+
+
+_NAMES_BY_ITEM_TYPE = {
+    "reasoning": _ItemNames("rs", "response.reasoning_text", "text"),
+    "message": _ItemNames("msg", "response.output_text", "text"),
+    "function_call": _ItemNames("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": _ItemNames("ctc", "response.custom_tool_call_input", "input"),
+}
+
+
+def _content_part(block: AnswerBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _builtin_call(tool: BuiltinTool, block: Block) -> Json:
-    """A call that is cut or malformed stays an incomplete `function_call`, so that no client runs a part of it."""
+def _builtin_call(tool: BuiltinTool, block: AnswerBlock) -> Json:
+    """Returns the fields of the call's item.
+
+    A call that is cut short or malformed stays an incomplete `function_call`, so no client runs it.
+    """
     arguments = json_object(block.text) if block.status == "completed" else None
     fields = None if arguments is None else builtin_tools.call_fields(tool.type, arguments)
     return fields or {"status": "incomplete", "name": tool.type, "arguments": block.text}
 
 
 def _echoed_fields(body: ResponsesRequest) -> Json:
-    """A response repeats its request's settings. Hosted tools are missing, since the model never saw them."""
-    names = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "text", "tool_choice"}
+    """Returns the settings that a response repeats, without the hosted tools that the model never saw."""
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools if not is_hosted(tool)]
-    return body.model_dump(include=names, by_alias=True) | {"tools": Raw(encode(tools))}
+    return body.model_dump(include=_ECHOED_FIELDS, by_alias=True) | {"tools": Raw(encode(tools))}
 
 
 class ResponsesFormatter:
@@ -55,7 +72,7 @@ class ResponsesFormatter:
         self._generation = generation
         self._tools = offered_tools(body)
         self._only_warms_cache = body.prompt_cache_options.prewarm
-        self._blocks = Blocks()
+        self._builder = BlockBuilder()
         self._sequence_numbers = itertools.count()
         self._has_started = False
         params = generation.request.choices[0].params
@@ -72,32 +89,36 @@ class ResponsesFormatter:
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         (total,) = totals
-        yield encode(self._finished_response(Blocks.of(total), total.finish_reason))
+        yield encode(self._finished_response(blocks_of(total), total.finish_reason))
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         yield from self._start()
-        for change, block, text in self._blocks.add(delta):
+        for change, block, text in self._builder.add(delta):
             if self._calls_builtin_tool(block):
                 if change == "closed":
-                    yield from self._at_once(block)
+                    yield from self._opened_and_closed(block)
             elif change == "opened":
                 yield from self._opened(block)
             elif change == "closed":
                 yield from self._closed(block)
-            elif self._item_type(block) != "custom_tool_call":  # whose input is known only once its JSON is whole
+            elif self._item_type(block) != "custom_tool_call":
+                # A custom tool's input has to wait until its JSON is whole.
                 yield self._text_event(block, "delta", text)
         if delta.finish_reason:
-            response = self._finished_response(self._blocks.all, delta.finish_reason)
+            response = self._finished_response(self._builder.blocks, delta.finish_reason)
             yield self._event(f"response.{response['status']}", response=response)
 
     def keep_alive(self) -> bytes:
-        """Codex times the gaps between events, and a comment is not one."""
-        return b"".join(self._start()) or self._event("response.in_progress", response=self._response("in_progress"))
+        """Returns a real event, since Codex times the gaps between events and a comment is not one."""
+        if not self._has_started:
+            return b"".join(self._start())
+        return self._event("response.in_progress", response=self._response("in_progress"))
 
     def error_events(self, error: ApiError) -> bytes:
-        """The openai SDK raises at an event that has `error`, and Codex reads `response.failed`."""
+        """Reports the error twice: the openai SDK raises at `error`, and Codex reads `response.failed`."""
         details = error.openai_body()["error"]
-        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": details["message"]}
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failure = {"code": code, "message": details["message"]}
         events = [
             *self._start(),
             self._event("error", **failure, param=error.param, error=details),
@@ -109,10 +130,11 @@ class ResponsesFormatter:
         unset = {"error": None, "incomplete_details": None, "usage": None}
         return self._header | {"status": status, "output": [], **unset}
 
-    def _finished_response(self, blocks: list[Block], finish_reason: str | None) -> Json:
+    def _finished_response(self, blocks: list[AnswerBlock], finish_reason: str | None) -> Json:
         is_at_limit = finish_reason == "length" and not self._only_warms_cache
         usage = self._generation.usage()
-        return self._response("incomplete" if is_at_limit or finish_reason == "abort" else "completed") | {
+        status = "incomplete" if is_at_limit or finish_reason == "abort" else "completed"
+        return self._response(status) | {
             "output": [self._item(block) for block in blocks],
             "incomplete_details": {"reason": "max_output_tokens"} if is_at_limit else None,
             "usage": {
@@ -126,47 +148,65 @@ class ResponsesFormatter:
             "stats": self._generation.stats(),
         }
 
-    def _calls_builtin_tool(self, block: Block) -> bool:
+    def _calls_builtin_tool(self, block: AnswerBlock) -> bool:
         return block.kind == "call" and isinstance(self._tools[block.tool_name].tool, BuiltinTool)
 
-    def _item_type(self, block: Block) -> str:
+    def _item_type(self, block: AnswerBlock) -> str:
         if block.kind != "call":
             return "reasoning" if block.kind == "reasoning" else "message"
-        return "custom_tool_call" if isinstance(self._tools[block.tool_name].tool, CustomTool) else "function_call"
+        is_custom = isinstance(self._tools[block.tool_name].tool, CustomTool)
+        return "custom_tool_call" if is_custom else "function_call"
 
-    def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[self._item_type(block)]}_{block.id}"
+    def _item_id(self, block: AnswerBlock) -> str:
+        names = _NAMES_BY_ITEM_TYPE[self._item_type(block)]
+        return f"{names.id_prefix}_{block.id}"
 
-    def _item(self, block: Block) -> Json:
-        item: Json = {"id": self._item_id(block), "type": self._item_type(block), "status": block.status}
-        if block.kind != "call":
-            item["content"] = [] if block.status == "in_progress" else [_content_part(block)]
-            return (item | {"summary": []}) if block.kind == "reasoning" else (item | {"role": "assistant"})
-        tool, namespace, _ = self._tools[block.tool_name]
-        item["call_id"] = f"call_{block.id}"
-        if isinstance(tool, BuiltinTool):
-            return item | _builtin_call(tool, block)
-        item["name"] = tool.name
-        if namespace:
-            item["namespace"] = namespace
-        return item | (
-            {"input": custom_input(block.text)} if isinstance(tool, CustomTool) else {"arguments": block.text}
-        )
+    def _item(self, block: AnswerBlock) -> Json:
+        item: Json = {
+            "id": self._item_id(block),
+            "type": self._item_type(block),
+            "status": block.status,
+        }
+        if block.kind == "call":
+            return item | self._call_fields(block)
+        item["content"] = [] if block.status == "in_progress" else [_content_part(block)]
+        if block.kind == "reasoning":
+            item["summary"] = []
+        else:
+            item["role"] = "assistant"
+        return item
+
+    def _call_fields(self, block: AnswerBlock) -> Json:
+        called = self._tools[block.tool_name]
+        fields: Json = {"call_id": f"call_{block.id}"}
+        if isinstance(called.tool, BuiltinTool):
+            return fields | _builtin_call(called.tool, block)
+        fields["name"] = called.tool.name
+        if called.namespace:
+            fields["namespace"] = called.namespace
+        if isinstance(called.tool, CustomTool):
+            fields["input"] = custom_input(block.text)
+        else:
+            fields["arguments"] = block.text
+        return fields
 
     def _event(self, name: str, **fields: Any) -> bytes:
         return named_event(name, sequence_number=next(self._sequence_numbers), **fields)
 
-    def _item_event(self, name: str, block: Block, **fields: Any) -> bytes:
+    def _output_item_event(self, stage: str, block: AnswerBlock, item: Json) -> bytes:
+        return self._event(f"response.output_item.{stage}", output_index=block.index, item=item)
+
+    def _item_event(self, name: str, block: AnswerBlock, **fields: Any) -> bytes:
         if block.kind != "call":
             fields["content_index"] = 0
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
 
-    def _text_event(self, block: Block, stage: str, text: str) -> bytes:
-        name, whole_field = _TEXT_EVENTS[self._item_type(block)]
-        fields: Json = {"delta" if stage == "delta" else whole_field: text}
+    def _text_event(self, block: AnswerBlock, stage: str, text: str) -> bytes:
+        names = _NAMES_BY_ITEM_TYPE[self._item_type(block)]
+        fields: Json = {"delta" if stage == "delta" else names.done_field: text}
         if block.kind == "content":
             fields["logprobs"] = []
-        return self._item_event(f"{name}.{stage}", block, **fields)
+        return self._item_event(f"{names.text_event}.{stage}", block, **fields)
 
     def _start(self) -> Iterator[bytes]:
         if not self._has_started:
@@ -174,22 +214,22 @@ class ResponsesFormatter:
             for name in ("response.created", "response.in_progress"):
                 yield self._event(name, response=self._response("in_progress"))
 
-    def _at_once(self, block: Block) -> Iterator[bytes]:
-        """A built-in tool's call is announced only when it has ended, since the item's type depends on all of it."""
+    def _opened_and_closed(self, block: AnswerBlock) -> Iterator[bytes]:
+        """Announces a built-in tool's call at its end, since the item's type depends on the whole call."""
         item = self._item(block)
-        yield self._event("response.output_item.added", output_index=block.index, item=item | {"status": "in_progress"})
-        yield self._event("response.output_item.done", output_index=block.index, item=item)
+        yield self._output_item_event("added", block, item | {"status": "in_progress"})
+        yield self._output_item_event("done", block, item)
 
-    def _opened(self, block: Block) -> Iterator[bytes]:
-        yield self._event("response.output_item.added", output_index=block.index, item=self._item(block))
+    def _opened(self, block: AnswerBlock) -> Iterator[bytes]:
+        yield self._output_item_event("added", block, self._item(block))
         if block.kind != "call":
             yield self._item_event("response.content_part.added", block, part=_content_part(block))
 
-    def _closed(self, block: Block) -> Iterator[bytes]:
+    def _closed(self, block: AnswerBlock) -> Iterator[bytes]:
         item = self._item(block)
         if "input" in item:
             yield self._text_event(block, "delta", item["input"])
         yield self._text_event(block, "done", item.get("input", block.text))
         if block.kind != "call":
             yield self._item_event("response.content_part.done", block, part=_content_part(block))
-        yield self._event("response.output_item.done", output_index=block.index, item=item)
+        yield self._output_item_event("done", block, item)

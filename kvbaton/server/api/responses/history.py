@@ -1,13 +1,14 @@
-"""The Responses API's input items as chat's messages."""
+"""Turns the Responses API's input items into chat's messages."""
 
 from kvbaton.server.api.generation.custom_tools import custom_arguments
-from kvbaton.server.api.generation.translation import DraftMessage, Translation
+from kvbaton.server.api.generation.translation import PartialMessage, Translation
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import builtin_tools, schema
 from kvbaton.server.api.responses.tools import flatten, qualified_name
 
-_OUTPUT_FIELDS = ("status", "output", "outputs", "result", "results", "tools", "error")  # of a hosted call
+# In a hosted call, these fields are the output, and the others are the arguments.
+_OUTPUT_FIELDS = ("status", "output", "outputs", "result", "results", "tools", "error")
 
 
 def is_first_turn(items: list[schema.Item]) -> bool:
@@ -34,15 +35,19 @@ def _add_item(chat: Translation, item: schema.Item, path: str) -> None:
         case schema.MessageItem():
             chat.add_text(item.role, _texts(chat, item, path))
         case schema.ReasoningItem():
-            if text := "\n\n".join(part.text for part in item.content or item.summary):
+            text = "\n\n".join(part.text for part in item.content or item.summary)
+            if text:
                 _open_answer(chat).reasoning.append(text)
         case schema.FunctionCallItem():
-            chat.add_call(item.call_id, qualified_name(item.namespace, item.name), item.arguments)
+            name = qualified_name(item.namespace, item.name)
+            chat.add_call(item.call_id, name, item.arguments)
         case schema.CustomCallItem():
-            chat.add_call(item.call_id, qualified_name(item.namespace, item.name), custom_arguments(item.input))
+            name = qualified_name(item.namespace, item.name)
+            chat.add_call(item.call_id, name, custom_arguments(item.input))
         case schema.CallOutputItem():
             if not (item.call_id or item.name or chat.messages):
-                raise ApiError(400, "is required of an output that has no name and follows nothing", f"{path}.call_id")
+                message = "is required of an output that has no name and follows nothing"
+                raise ApiError(400, message, f"{path}.call_id")
             chat.add_result(item.call_id, chat.text_of(item.output, f"{path}.output"))
         case schema.OtherCallItem():
             _add_call(chat, item)
@@ -56,7 +61,8 @@ def _add_item(chat: Translation, item: schema.Item, path: str) -> None:
             chat.add_text(role, [chat.text_of(item, path)])
         case schema.ToolsItem(type="tool_search_output"):
             names = ", ".join(tool.name for tool in flatten(item.tools))
-            chat.add_result(item.call_id, f"These tools can now be called: {names}" if names else "No tool was found.")
+            text = f"These tools can now be called: {names}" if names else "No tool was found."
+            chat.add_result(item.call_id, text)
         case schema.ServerItem(type="item_reference"):
             message = "item_reference is not supported: this server is stateless, so send the item itself"
             raise ApiError(400, message, f"{path}.type")
@@ -65,14 +71,20 @@ def _add_item(chat: Translation, item: schema.Item, path: str) -> None:
 def _texts(chat: Translation, message: schema.MessageItem, path: str) -> list[str]:
     if isinstance(message.content, str):
         return [message.content]
-    return [
-        part.text if isinstance(part, schema.InputText) else chat.text_of_attachment(part, f"{path}.content[{index}]")
-        for index, part in enumerate(message.content)
-    ]
+    texts = []
+    for index, part in enumerate(message.content):
+        if isinstance(part, schema.InputText):
+            texts.append(part.text)
+        else:
+            texts.append(chat.text_of_attachment(part, f"{path}.content[{index}]"))
+    return texts
 
 
-def _open_answer(chat: Translation) -> DraftMessage:
-    """Returns the message that reasoning or text belongs to. They and calls are separate items, but one turn."""
+def _open_answer(chat: Translation) -> PartialMessage:
+    """Returns the message that the assistant's reasoning or text belongs to.
+
+    One turn's reasoning, text and calls come as separate items. Text without a call ends a turn.
+    """
     answer = chat.answer
     if answer is None or (answer.content and not answer.calls):
         return chat.start_answer()
@@ -88,5 +100,5 @@ def _add_call(chat: Translation, item: schema.CallRecord) -> None:
 def _hosted_output(item: schema.HostedCallItem) -> Json:
     output = {key: value for key, value in item.contents().items() if key in _OUTPUT_FIELDS}
     if item.type == "image_generation_call" and "result" in output:
-        output["result"] = {"type": "image"}  # it is the picture itself, in base64
+        output["result"] = {"type": "image"}  # the result is the picture itself, in base64
     return output

@@ -1,4 +1,4 @@
-"""The Responses API's one route. Nothing is stored, so there is nothing to fetch, list or cancel."""
+"""Has the Responses API's one route. Nothing is stored, so there is nothing to fetch or cancel."""
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -13,6 +13,16 @@ BODIES = (ResponsesRequest,)
 routes = APIRouter()
 
 
-@routes.post("/v1/responses", openapi_extra=openapi_body(ResponsesRequest, input="Hi", max_output_tokens=16))
+@routes.post(
+    "/v1/responses",
+    openapi_extra=openapi_body(ResponsesRequest, input="Hi", max_output_tokens=16),
+)
 async def responses(request: Request, router: RouterDependency) -> Response:
-    return await generate(request, router, ResponsesRequest, prepare_response, ResponsesFormatter, id_prefix="resp_")
+    return await generate(
+        request,
+        router,
+        kind=ResponsesRequest,
+        prepare=prepare_response,
+        make_formatter=ResponsesFormatter,
+        id_prefix="resp_",
+    )

@@ -1,4 +1,4 @@
-"""The Responses API's request body, with every type of input item that the openai SDK defines."""
+"""Declares the Responses API's body, with every type of input item that the openai SDK defines."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,10 +7,11 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from kvbaton.server.api.generation.records import Record, ResultPart
 from kvbaton.server.api.generation.schema import Count, SamplingBody
 from kvbaton.server.api.http.body import Body, List
+from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses.tool_schema import AnyTool, ToolChoice, ToolUpdate
 
 
-class PlainFormat(Body):
+class SchemalessFormat(Body):
     type: Literal["text", "json_object"]
 
 
@@ -18,12 +19,15 @@ class SchemaFormat(Body):
     type: Literal["json_schema"]
     name: str = "answer"
     description: str | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: Json = Field(alias="schema")
     strict: bool | None = None
 
 
+TextFormat = Annotated[SchemalessFormat | SchemaFormat, Field(discriminator="type")]
+
+
 class TextConfig(Body):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
+    format: TextFormat = SchemalessFormat(type="text")
 
 
 class ReasoningConfig(Body):
@@ -75,7 +79,7 @@ class CallOutputItem(Body):
 
 
 class CallRecord(Record):
-    """A call or an output of one of the API's own tools."""
+    """Holds a call or an output of one of the API's own tools."""
 
     id: str | None = None
     call_id: str | None = None
@@ -87,7 +91,7 @@ class CallRecord(Record):
 
 
 class OtherCallItem(CallRecord):
-    """A call whose output is a later item."""
+    """Holds a call whose output is a later item."""
 
     type: Literal[
         "apply_patch_call",
@@ -120,7 +124,7 @@ class OtherOutputItem(CallRecord):
 
 
 class HostedCallItem(CallRecord):
-    """A call that holds its own output, from a conversation that began on OpenAI's servers."""
+    """Holds a call together with its output, from a conversation that began on OpenAI's servers."""
 
     type: Literal[
         "code_interpreter_call",
@@ -133,13 +137,13 @@ class HostedCallItem(CallRecord):
 
 
 class NoticeItem(Record):
-    """Something that the model is told, by neither the user nor a tool."""
+    """Holds something that the model is told by neither the user nor a tool."""
 
     type: Literal["agent_message", "compaction", "current_time_reminder", "reasoning_deadline"]
 
 
 class ToolsItem(Body):
-    """Tools that the model may call from here on."""
+    """Adds tools that the model may call from here on."""
 
     type: Literal["additional_tools", "tool_search_output"]
     call_id: str = ""
@@ -147,7 +151,7 @@ class ToolsItem(Body):
 
 
 class ConfigurationItem(Body):
-    """Settings that replace the request's own from here on."""
+    """Replaces the request's own settings from here on."""
 
     type: Literal["configuration_update"]
     reasoning: ReasoningConfig = ReasoningConfig()
@@ -162,10 +166,11 @@ class ServerItem(Body):
 
 
 def _with_type(item: Any) -> Any:
-    """A message and a reference may leave their type out."""
+    """Fills in the type, which a message and a reference may leave out."""
     if not isinstance(item, dict) or item.get("type") is not None:
         return item
-    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+    has_only_an_id = item.keys() - {"type"} == {"id"}
+    return item | {"type": "item_reference" if has_only_an_id else "message"}
 
 
 Item = Annotated[
@@ -200,7 +205,7 @@ class ResponsesRequest(SamplingBody):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
-    chat_template_kwargs: dict[str, Any] = Field({})
+    chat_template_kwargs: Json = Field({})
     metadata: dict[str, str] = Field({}, max_length=16)
     store: bool = False
     # These four need a server that keeps things, and are refused.
@@ -211,4 +216,6 @@ class ResponsesRequest(SamplingBody):
 
     @property
     def items(self) -> list[Item]:
-        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        if isinstance(self.input, str):
+            return [MessageItem(role="user", content=self.input)]
+        return self.input

@@ -1,4 +1,4 @@
-"""The Responses API's tools, and the ways in which a request chooses and changes them."""
+"""Declares the Responses API's tools, and the ways in which a request chooses and changes them."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -6,6 +6,7 @@ from pydantic import Discriminator, Field, Tag
 
 from kvbaton.server.api.generation.conversation_schema import ToolName
 from kvbaton.server.api.http.body import Body, List
+from kvbaton.server.api.http.json_object import Json
 
 BuiltinType = Literal["apply_patch", "local_shell", "shell", "tool_search"]
 
@@ -14,7 +15,7 @@ class FunctionTool(Body):
     type: Literal["function"]
     name: ToolName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 
@@ -54,13 +55,14 @@ class ShellEnvironment(Body):
 
 
 class BuiltinTool(Body):
-    """A tool that the API itself defines, and whose calls are items of their own type."""
+    """Names a tool that the API itself defines, and whose calls are items of their own type."""
 
     type: BuiltinType
-    environment: ShellEnvironment | None = None  # `shell` has this, and `tool_search` has the rest
+    environment: ShellEnvironment | None = None  # of `shell`
+    # These three are of `tool_search`.
     execution: Literal["server", "client"] | None = None
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
 
     @property
     def is_run_by_client(self) -> bool:
@@ -70,13 +72,13 @@ class BuiltinTool(Body):
 
 
 class HostedTool(Body):
-    """Any other type, such as `web_search`, which OpenAI's servers would run themselves."""
+    """Stands for any other type, such as `web_search`, which OpenAI's servers would run themselves."""
 
     type: str
 
 
 def _kind_of_tool(tool: Any) -> str:
-    """The tags are spelled unlike any key, or an error's path would take one for a step into the tool."""
+    """Returns a tool's tag in `AnyTool`. No tag may equal a key, or an error's path would include it."""
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
     if kind in get_args(BuiltinType):
         return "built-in tool"

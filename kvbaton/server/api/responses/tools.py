@@ -1,10 +1,11 @@
-"""The Responses API's tools as plain functions, which are all that a model's chat format has."""
+"""Turns the Responses API's tools into plain functions, which are all that a chat format has."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvbaton.server.api.generation.custom_tools import custom_function
+from kvbaton.server.api.generation.translation import function_json
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import builtin_tools
 from kvbaton.server.api.responses.schema import ConfigurationItem, ResponsesRequest, ToolsItem
@@ -27,13 +28,17 @@ def qualified_name(namespace: str | None, name: str) -> str:
 
 
 class FlatTool(NamedTuple):
+    """Holds one tool that the model can call, taken out of its namespace."""
+
     tool: FunctionTool | CustomTool | BuiltinTool
     namespace: str = ""
-    preface: str = ""  # of its description
+    preface: str = ""  # goes before the tool's own description
 
     @property
     def name(self) -> str:
-        return self.tool.type if isinstance(self.tool, BuiltinTool) else qualified_name(self.namespace, self.tool.name)
+        if isinstance(self.tool, BuiltinTool):
+            return self.tool.type
+        return qualified_name(self.namespace, self.tool.name)
 
     @property
     def is_deferred(self) -> bool:
@@ -43,25 +48,24 @@ class FlatTool(NamedTuple):
         tool = self.tool
         if isinstance(tool, BuiltinTool):
             return builtin_tools.as_function(tool)
-        description = "\n\n".join(filter(None, [self.preface, tool.description])) or tool.description
+        description = tool.description
+        if self.preface:
+            description = f"{self.preface}\n\n{description}" if description else self.preface
         if isinstance(tool, CustomTool):
             grammar = tool.format or CustomToolFormat(type="text")
             return custom_function(self.name, description, grammar.syntax, grammar.definition)
-        return {
-            "name": self.name,
-            "description": description,
-            "parameters": tool.parameters,
-            "strict": tool.strict or None,
-        }
+        return function_json(self.name, description, tool.parameters, tool.strict)
 
 
 def is_hosted(tool: AnyTool) -> bool:
-    """Returns whether OpenAI's servers would run the tool themselves. Nothing here can, so the model never sees it."""
-    return isinstance(tool, HostedTool) or (isinstance(tool, BuiltinTool) and not tool.is_run_by_client)
+    """Returns whether OpenAI's servers would run the tool. We cannot, so the model never sees it."""
+    if isinstance(tool, BuiltinTool):
+        return not tool.is_run_by_client
+    return isinstance(tool, HostedTool)
 
 
 def flatten(tools: Iterable[AnyTool]) -> Iterator[FlatTool]:
-    """Hosted tools are left out. A namespace's description is given once, with its first tool."""
+    """Yields the tools that are not hosted. A namespace's description goes with its first tool."""
     for tool in tools:
         if isinstance(tool, NamespaceTool):
             for index, member in enumerate(tool.tools):
@@ -71,7 +75,7 @@ def flatten(tools: Iterable[AnyTool]) -> Iterator[FlatTool]:
 
 
 def offered_tools(body: ResponsesRequest) -> dict[str, FlatTool]:
-    """Returns, by name, the tools that the model may call once the history has added and removed its own."""
+    """Returns, by name, the tools that the model may call after the history's changes to them."""
     tools = _ToolSet()
     tools.define(body.tools)
     if "tool_search" in tools.defined:  # the deferred tools wait until a search finds them
@@ -85,24 +89,30 @@ def offered_tools(body: ResponsesRequest) -> dict[str, FlatTool]:
     return {name: tool for name, tool in tools.defined.items() if tools.is_on(tool)}
 
 
-class _ToolSet:
-    """A tool that was removed stays defined, since a later reference may bring it back.
+class _Switch(NamedTuple):
+    serial: int  # a later switch has a higher one
+    is_on: bool
 
-    A change applies to one tool, to a namespace (`wiki.*`) or to all tools (`*`). The latest that covers a tool wins.
+
+class _ToolSet:
+    """Follows which tools are on. A removed tool stays defined, since a reference may bring it back.
+
+    A switch applies to one tool, to a namespace (`wiki.*`) or to all tools (`*`). The latest switch
+    that covers a tool wins.
     """
 
     def __init__(self) -> None:
         self.defined: dict[str, FlatTool] = {}
-        self._changes: dict[str, tuple[int, bool]] = {}
+        self._switches: dict[str, _Switch] = {}
         self._serials = itertools.count()
 
     def is_on(self, tool: FlatTool) -> bool:
         patterns = (tool.name, f"{tool.namespace}.*", "*")
-        _, is_on = max(self._changes[pattern] for pattern in patterns if pattern in self._changes)
-        return is_on
+        covering = [self._switches[pattern] for pattern in patterns if pattern in self._switches]
+        return max(covering).is_on
 
     def switch(self, pattern: str, is_on: bool) -> None:
-        self._changes[pattern] = (next(self._serials), is_on)
+        self._switches[pattern] = _Switch(next(self._serials), is_on)
 
     def define(self, tools: Iterable[AnyTool]) -> None:
         for tool in flatten(tools):

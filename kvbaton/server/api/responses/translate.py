@@ -1,11 +1,11 @@
-"""A Responses request as the chat request that means the same."""
+"""Translates a Responses request into the chat request that means the same."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.request import GenerationRequest
-from kvbaton.server.api.generation.translation import Translation
+from kvbaton.server.api.generation.translation import Translation, named_tool_choice
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.responses import history, schema, tool_schema
@@ -22,7 +22,9 @@ _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "backgroun
 
 
 def prepare_response(
-    body: schema.ResponsesRequest, tokenizer: ModelTokenizer, context_length: int
+    body: schema.ResponsesRequest,
+    tokenizer: ModelTokenizer,
+    context_length: int,
 ) -> GenerationRequest:
     refuse_unhonoured((name, getattr(body, name)) for name in _STATEFUL_FIELDS)
     items = body.items
@@ -33,7 +35,8 @@ def prepare_response(
         chat.add_text("system", [body.instructions])
     history.add_items(chat, items)
     _add_tools(chat, body)
-    effort, text = body.reasoning.effort, body.text
+    effort = body.reasoning.effort
+    text = body.text
     for item in items:
         if isinstance(item, schema.ConfigurationItem):
             effort = item.reasoning.effort or effort
@@ -47,10 +50,11 @@ def prepare_response(
     return chat.prepare(tokenizer, context_length, allow_prefill_only=only_warms_cache)
 
 
-def _response_format(wanted: schema.PlainFormat | schema.SchemaFormat) -> Json:
-    if isinstance(wanted, schema.PlainFormat):
+def _response_format(wanted: schema.TextFormat) -> Json:
+    if isinstance(wanted, schema.SchemalessFormat):
         return {"type": wanted.type}
-    return {"type": wanted.type, "json_schema": wanted.model_dump(by_alias=True, exclude={"type"}, exclude_unset=True)}
+    json_schema = wanted.model_dump(by_alias=True, exclude={"type"}, exclude_unset=True)
+    return {"type": wanted.type, "json_schema": json_schema}
 
 
 def _add_tools(chat: Translation, body: schema.ResponsesRequest) -> None:
@@ -71,18 +75,20 @@ def _definitions(body: schema.ResponsesRequest) -> Iterator[tuple[str, tool_sche
         yield f"tools[{index}]", tool
     for position, item in enumerate(body.items):
         if isinstance(item, schema.ToolsItem):
-            yield from ((f"input[{position}].tools[{index}]", tool) for index, tool in enumerate(item.tools))
+            for index, tool in enumerate(item.tools):
+                yield f"input[{position}].tools[{index}]", tool
         elif isinstance(item, schema.ConfigurationItem):
-            entries = item.tools.replace or item.tools.add
-            yield from ((f"input[{position}].tools", entry.definition) for entry in entries if entry.definition)
+            for entry in item.tools.replace or item.tools.add:
+                if entry.definition:
+                    yield f"input[{position}].tools", entry.definition
 
 
 def _tool_choice(choice: tool_schema.ToolChoice) -> Json | str:
     match choice:
         case tool_schema.NamedChoice():
-            return {"type": "function", "function": {"name": qualified_name(choice.namespace, choice.name)}}
+            return named_tool_choice(qualified_name(choice.namespace, choice.name))
         case tool_schema.BuiltinChoice():
-            return {"type": "function", "function": {"name": choice.type}}
+            return named_tool_choice(choice.type)
         case tool_schema.AllowedChoice():
             tools = [_tool_choice(tool) for tool in choice.tools]
             return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}

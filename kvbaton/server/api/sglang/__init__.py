@@ -1,1 +1,1 @@
-"""SGLang's own routes, which trainers call: `/generate`, and those that steer the deployment."""
+"""Speaks SGLang's own routes, which trainers call: `/generate`, and the admin routes."""

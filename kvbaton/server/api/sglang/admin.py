@@ -1,4 +1,4 @@
-"""The admin routes. They have a key of their own, since they can stop a deployment or change its answers."""
+"""Has the admin routes. They need their own key, since they can stop a deployment or change its answers."""
 
 from typing import Annotated, TypeVar
 
@@ -25,7 +25,8 @@ async def _authorized(request: Request, router: RouterDependency) -> Admin:
         if not has_key(request.headers, options.admin_api_key):
             raise ApiError(401, "the admin key is missing or wrong", code="invalid_api_key")
     elif not options.open_admin_routes:
-        raise ApiError(403, "the admin routes are closed; start with --admin-api-key or --open-admin-routes")
+        message = "the admin routes are closed; start with --admin-api-key or --open-admin-routes"
+        raise ApiError(403, message)
     admin: Admin = request.app.state.admin
     return admin
 
@@ -36,41 +37,61 @@ BODIES = (UpdateRequest, PauseRequest, AbortRequest, RoleRequest)
 routes = APIRouter()
 
 
+def _raise_if_refused(refusal: Refusal | None) -> None:
+    if refusal:
+        raise ApiError(refusal.status, refusal.reason)
+
+
 async def _body(request: Request, kind: type[B]) -> B:
+    """Parses a body that may be empty. Unlike `parsed`, this works while no worker is ready."""
     intake: Intake = request.app.state.intake
     async with intake.body_of(request) as content:
         return await intake.parse(content or bytearray(b"{}"), kind, lambda body: body)
 
 
 @routes.post("/update_weights_from_disk", openapi_extra=openapi_body(UpdateRequest))
-async def update_weights_from_disk(request: Request, router: RouterDependency, admin: AdminDependency) -> Response:
+async def update_weights_from_disk(
+    request: Request,
+    router: RouterDependency,
+    admin: AdminDependency,
+) -> Response:
     body = await _body(request, UpdateRequest)
-    outcome = await admin.update_weights(body.model_path, str(body.weight_version), body.abort_all_requests)
+    version = str(body.weight_version)
+    outcome = await admin.update_weights(body.model_path, version, body.abort_all_requests)
     if isinstance(outcome, Refusal):
-        error = ApiError(outcome.status, outcome.reason, "model_path" if outcome.status == 400 else None)
-        return JSONResponse({"success": False, "message": outcome.reason} | error.openai_body(), outcome.status)
-    names = {"weight_version": outcome.name, "system_fingerprint": outcome.system_fingerprint}
-    changed = changed_weights(router.dispatcher.ledger)
-    message = (
-        "new requests get these weights" if changed else "nothing changed: these weights were being served already"
-    )
-    return JSONResponse({"success": True, "weights_changed": changed, "message": message, **names})
+        # SGLang's clients read `success` and `message`, so those stand beside the usual error.
+        field = "model_path" if outcome.status == 400 else None
+        error = ApiError(outcome.status, outcome.reason, field)
+        failure = {"success": False, "message": outcome.reason, **error.openai_body()}
+        return JSONResponse(failure, outcome.status)
+    has_changed = changed_weights(router.dispatcher.ledger)
+    if has_changed:
+        message = "new requests get these weights"
+    else:
+        message = "nothing changed: these weights were being served already"
+    success = {
+        "success": True,
+        "weights_changed": has_changed,
+        "message": message,
+        "weight_version": outcome.name,
+        "system_fingerprint": outcome.system_fingerprint,
+    }
+    return JSONResponse(success)
 
 
 @routes.post("/pause_generation", openapi_extra=openapi_body(PauseRequest))
 async def pause_generation(request: Request, admin: AdminDependency) -> Response:
     mode = (await _body(request, PauseRequest)).mode
     if mode == "in_place":
-        raise ApiError(400, "in_place would mix old pages with new weights; use retract or abort", "mode")
-    if refusal := await admin.set_paused(True, abort_running=mode == "abort"):
-        raise ApiError(refusal.status, refusal.reason)
+        message = "in_place would mix old pages with new weights; use retract or abort"
+        raise ApiError(400, message, "mode")
+    _raise_if_refused(await admin.set_paused(True, abort_running=mode == "abort"))
     return JSONResponse({"status": "ok"})
 
 
 @routes.post("/continue_generation")
 async def continue_generation(admin: AdminDependency) -> Response:
-    if refusal := await admin.set_paused(False):
-        raise ApiError(refusal.status, refusal.reason)
+    _raise_if_refused(await admin.set_paused(False))
     return JSONResponse({"status": "ok"})
 
 
@@ -86,7 +107,8 @@ async def abort_request(request: Request, admin: AdminDependency) -> Response:
     body = await _body(request, AbortRequest)
     if not body.rid and not body.abort_all:
         raise ApiError(400, "or abort_all is required", "rid")
-    outcome = await admin.abort("" if body.abort_all else body.rid, "an administrator aborted it")
+    rid = "" if body.abort_all else body.rid  # an empty id matches every request
+    outcome = await admin.abort(rid, "an administrator aborted it")
     if isinstance(outcome, Refusal):
         raise ApiError(outcome.status, outcome.reason)
     return JSONResponse({"status": "ok", "num_aborted": outcome})
@@ -95,8 +117,7 @@ async def abort_request(request: Request, admin: AdminDependency) -> Response:
 @routes.post("/workers/{id}/role", openapi_extra=openapi_body(RoleRequest))
 async def switch_role(id: str, request: Request, admin: AdminDependency) -> Response:
     role = (await _body(request, RoleRequest)).role
-    if refusal := await admin.switch_role(id, role):
-        raise ApiError(refusal.status, refusal.reason)
+    _raise_if_refused(await admin.switch_role(id, role))
     return JSONResponse({"id": id, "role": role})
 
 

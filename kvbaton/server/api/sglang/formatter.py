@@ -1,4 +1,4 @@
-"""Deltas as `/generate`'s JSON. Each event of a stream has all of its choice so far, as SGLang's do."""
+"""Writes deltas as `/generate`'s JSON. As in SGLang, each event has all of its choice so far."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ from kvbaton.server.api.http.lazy_json import GrowingJson, LazyString, encode_la
 from kvbaton.server.api.http.sse import END_OF_STREAM, KEEP_ALIVE_COMMENT, data_event, end_with_error
 from kvbaton.server.api.sglang.schema import GenerateRequest
 
-MAX_REPEATED_BYTES = 256 << 20  # of the JSON that a stream keeps, for its unfinished choices' next events
+# This limits the JSON that a stream keeps for the next events of its unfinished choices.
+MAX_REPEATED_BYTES = 256 << 20
 
 
 def _text(delta: Delta) -> str:
@@ -23,7 +24,7 @@ def _text(delta: Delta) -> str:
 
 
 class _StreamedChoice:
-    """What each event of a choice repeats. It is kept as JSON, so that every token is encoded only once."""
+    """Keeps what each event of a choice repeats as JSON, so that every token is encoded only once."""
 
     def __init__(self) -> None:
         self.total = Delta()
@@ -40,17 +41,23 @@ class GenerateFormatter:
         self._generation = generation
         self._body = body
         self._is_list = body.is_batch or len(generation.request.choices) > 1
-        self._streamed: defaultdict[int, _StreamedChoice] = defaultdict(_StreamedChoice)  # until each has finished
-        self._unsent: defaultdict[int, Delta] = defaultdict(Delta)  # a prompt's logprobs wait for the first token
+        # A choice's entry is dropped when the choice finishes.
+        self._streamed: defaultdict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
+        # A prompt's logprobs wait here for the first token.
+        self._unsent: defaultdict[int, Delta] = defaultdict(Delta)
         self._repeated_bytes = 0
 
     def whole(self, totals: list[Delta]) -> Iterator[bytes]:
         stats = self._generation.stats()
-        yield b"[" * self._is_list
+        if self._is_list:
+            yield b"["
         for index, total in enumerate(totals):
-            yield b"," * bool(index)
-            yield from encode_lazily(self._choice(index, total, _text(total), self._arrays(total), stats))
-        yield b"]" * self._is_list
+            if index:
+                yield b","
+            choice = self._choice(index, total, _text(total), self._arrays(total), stats)
+            yield from encode_lazily(choice)
+        if self._is_list:
+            yield b"]"
 
     def events(self, index: int, delta: Delta) -> Iterator[bytes]:
         self._unsent[index].extend(delta)
@@ -61,11 +68,14 @@ class GenerateFormatter:
 
     def _event(self, index: int, new: Delta) -> Iterator[bytes]:
         streamed = self._streamed[index]
-        # Its text and its logprobs are kept only as JSON.
+        # The total leaves out the text and the logprobs, which are kept only as JSON.
         streamed.total.extend(replace(new, parts=[], logprobs=LogprobTable(), prompt_logprobs=None))
         text = streamed.text.with_text(_text(new))
-        arrays = {name: streamed.arrays[name].with_items(items) for name, items in self._arrays(new).items()}
+        arrays = self._arrays(new)
+        for name, new_items in arrays.items():
+            arrays[name] = streamed.arrays[name].with_items(new_items)
         stats = self._generation.stats() if self._generation.finished else None
+        # `streamed` grows while the event is written, so its size is counted again afterwards.
         self._repeated_bytes -= streamed.num_bytes
         yield from data_event(self._choice(index, streamed.total, text, arrays, stats))
         if new.finish_reason:
@@ -73,8 +83,11 @@ class GenerateFormatter:
             return
         self._repeated_bytes += streamed.num_bytes
         if self._repeated_bytes > MAX_REPEATED_BYTES:
-            message = f"may repeat at most {MAX_REPEATED_BYTES} bytes in the events of its choices; "
-            raise ApiError(400, message + "ask for fewer logprobs, or for a whole reply", "stream")
+            message = (
+                f"may repeat at most {MAX_REPEATED_BYTES} bytes in the events of its choices; "
+                "ask for fewer logprobs, or for a whole reply"
+            )
+            raise ApiError(400, message, "stream")
 
     def keep_alive(self) -> bytes:
         return KEEP_ALIVE_COMMENT
@@ -82,8 +95,16 @@ class GenerateFormatter:
     def error_events(self, error: ApiError) -> bytes:
         return end_with_error(error)
 
-    def _choice(self, index: int, total: Delta, text: str | LazyString, arrays: Json, stats: Json | None) -> Json:
-        generation, choice = self._generation, self._generation.choice(index)
+    def _choice(
+        self,
+        index: int,
+        total: Delta,
+        text: str | LazyString,
+        arrays: Json,
+        stats: Json | None,
+    ) -> Json:
+        generation = self._generation
+        choice = generation.choice(index)
         output_ids = arrays.pop("output_ids")
         meta: Json = {
             "id": generation.prompt_id(index),
@@ -124,8 +145,19 @@ class GenerateFormatter:
         tokenizer = self._generation.request.tokenizer
 
         def triple(token: int, value: float | None) -> tuple[float | None, int, str | None]:
-            return value, token, tokenizer.token_label(token) if self._body.return_text_in_logprobs else None
+            """Returns a logprob as SGLang writes it: the value, the token's id, and its text."""
+            text = tokenizer.token_label(token) if self._body.return_text_in_logprobs else None
+            return value, token, text
 
-        own = (triple(token, logprob.value if logprob else None) for token, logprob, _ in table)
-        top = ([triple(*pair) for pair in logprob.top] if logprob else None for _, logprob, _ in table)
-        return {f"{side}_token_logprobs": own} | ({f"{side}_top_logprobs": top} if self._body.top_logprobs_num else {})
+        def own_logprobs() -> Iterator[object]:
+            for token, logprob, _ in table:
+                yield triple(token, logprob.value if logprob else None)
+
+        def top_logprobs() -> Iterator[object]:
+            for _, logprob, _ in table:
+                yield [triple(token, value) for token, value in logprob.top] if logprob else None
+
+        arrays = {f"{side}_token_logprobs": own_logprobs()}
+        if self._body.top_logprobs_num:
+            arrays[f"{side}_top_logprobs"] = top_logprobs()
+        return arrays
