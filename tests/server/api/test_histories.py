@@ -125,6 +125,11 @@ def test_responses_offers_every_tool_of_the_sdk_or_lists_it_as_ignored():
     assert offered == {"function", "custom", "namespace", "apply_patch", "shell", "local_shell", "tool_search"}
 
 
+def test_the_patch_tool_asks_for_the_hunk_header_that_clients_parse():
+    description = responses(tools=[{"type": "apply_patch"}]).tools["apply_patch"]["description"]
+    assert "starts with a line that is @@" in description
+
+
 def function(name, **fields):
     return {"type": "function", "name": name, **fields}
 

@@ -68,7 +68,7 @@ def test_the_apis_own_tools_are_offered_and_their_calls_have_the_sdks_types(forc
     written = [
         call("shell", commands=["ls", 'echo "é"']),
         call("local_shell", command=["ls", "-l"]),
-        call("apply_patch", type="update_file", path="a.txt", diff=".\n-a\n+b\n"),
+        call("apply_patch", type="update_file", path="a.txt", diff="@@\n-a\n+b\n"),
         call("tool_search", query="tides"),
     ]
     forced.script.add("Fix it", *written)
@@ -86,7 +86,7 @@ def test_the_apis_own_tools_are_offered_and_their_calls_have_the_sdks_types(forc
     assert (patch.operation.type, patch.operation.path, patch.operation.diff) == (
         "update_file",
         "a.txt",
-        ".\n-a\n+b\n",
+        "@@\n-a\n+b\n",
     )
     assert (search.execution, search.arguments) == ("client", {"query": "tides"})
     assert first.stats["ignored_fields"] == [] and len(first.tools) == 4

@@ -68,7 +68,8 @@ class _Builtin(NamedTuple):
 _PATCH_DESCRIPTION = """\
 Creates, updates or deletes one file.
 To create a file, give each of its lines in `diff`, with + before it.
-To update a file, give one or more hunks in `diff`. A hunk starts with a line that is ., with no line numbers. \
+To update a file, give one or more hunks in `diff`. \
+A hunk starts with a line that is @@, with no line numbers. \
 Each of its other lines starts with a space if it stays, - if it is removed, or + if it is added. \
 Give three unchanged lines before and after each change.
 To delete a file, leave `diff` out."""
