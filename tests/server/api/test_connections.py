@@ -11,10 +11,12 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
+from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from kvbaton.server.api.http import connections
 from kvbaton.server.api.http.drain import Drain
+from kvbaton.server.api.http.middleware import has_key
 from kvbaton.server.api.http.server import HttpServer
 from kvbaton.server.options import ServerOptions
 from tests.support.deploy import KVBATON, Api, Cluster, body, free_port, until
@@ -60,6 +62,12 @@ def test_each_of_several_keys_has_its_own_cache_and_a_single_key_shares_the_usua
     assert num_cached(cluster, "") == 0
     with another_router(cluster, api_key="k1") as (api, _):
         assert num_cached(api, "k1") == 32
+
+
+@pytest.mark.parametrize("key", ["voilà", "Å", "plain"])
+def test_a_key_may_end_in_any_character(key):
+    headers = Headers(raw=[(b"authorization", f"Bearer  {key} ".encode())])
+    assert has_key(headers, key) and not has_key(headers, key[:-1])
 
 
 @pytest.mark.parametrize("stream", [True, False])

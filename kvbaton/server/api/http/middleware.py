@@ -78,7 +78,9 @@ def has_key(headers: Headers, key: str) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
     given = (bearer, headers.get("x-api-key", ""))  # Anthropic's clients send the second, or both
-    return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
+    # Only bytes may be stripped. As Latin-1 text, the last byte of a UTF-8 "à" would be a space.
+    given_bytes = [each.encode("latin-1").strip() for each in given]
+    return any(hmac.compare_digest(each, key.encode()) for each in given_bytes)
 
 
 class AuthMiddleware:
