@@ -144,9 +144,7 @@ def test_a_conversation_behind_an_api_key_keeps_its_history_and_its_text_as_text
 
     page.click("#send")  # the refused message is back in its box
     first, expected = page.locator(".turn").first, answer_of(cluster, [user(markup)])
-    expect(first.locator(".stats")).to_contain_text(
-        re.compile("IntermediateTensors off: .* from prefill-.* drafts accepted")
-    )
+    expect(first.locator(".stats")).to_contain_text(re.compile("Handed off: .* from prefill-.* drafts accepted"))
     assert copied_answer(page, first) == expected["message"]["content"]
     assert 0 < first.locator("mark").count() <= sum(expected["draft_marks"])
     assert expected["finish_reason"] == "length"
