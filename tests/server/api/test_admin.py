@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvbaton.server.api.sglang import admin
-from tests.support.deploy import Api, Cluster, body, free_port, join, until
+from tests.server.api.routers import start_router
+from tests.support.deploy import Cluster, body, join, until
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +22,6 @@ def cluster(shared):
     yield shared
     shared.decode.set()
     shared.wait_clean()
-
-
-def start_router(cluster, **options):
-    port = free_port()
-    cluster.start("router", {"port": port, "bootstrap": cluster.address, **options})
-    api = Api(f"http://127.0.0.1:{port}")
-    until(api.healthy)
-    return api
 
 
 def test_each_route_needs_the_admin_key_and_no_other(pair, shared):

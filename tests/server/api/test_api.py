@@ -11,6 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.server.api.routers import another_router
 from tests.support import ROOT, tiny
 from tests.support.deploy import body, join, until
 
@@ -162,20 +163,6 @@ def test_the_checkpoints_eos_min_tokens_and_ignore_eos(pair):
     assert answer(ignore_eos=False) == (1, 1, "stop")
     assert answer(ignore_eos=False, min_tokens=5) == (6, 1, "stop")
     assert answer(ignore_eos=True) == (8, 8, "length")
-
-
-@pytest.mark.parametrize("limit", [1, 200])
-def test_structured_output_inside_draft_runs(pair, references, limit):
-    requests = [body(n, limit, response_format=schema(CITY)) for n in range(5, 15)]
-    replies = references().check(pair, requests)
-    references(speculative_algorithm="none").check(pair, requests, replies, drafts=False)
-    for reply in replies:
-        (choice,) = reply["choices"]
-        if limit == 1:
-            assert (choice["text"], choice["finish_reason"]) == ("{", "length")
-        else:
-            jsonschema.validate(json.loads(choice["text"]), CITY)
-            assert (choice["finish_reason"], reply["stats"]["accepted_tokens"] > 0) == ("stop", True)
 
 
 def test_json_object(pair, tokenizer):
@@ -330,18 +317,15 @@ def test_request_ids_and_one_log_line_without_the_prompt(pair):
     assert not any("my secret" in role.log() for role in pair.roles)
 
 
-def test_the_api_key_guards_all_but_three_paths(deploy, monkeypatch):
-    from tests.support import deploy as module
-
-    monkeypatch.setattr(module.Cluster, "wait_for", lambda self, *workers: until(self.healthy))
-    cluster = deploy(prefill=(), router={"api_key": "sesame"})
-    assert [cluster.http.get(path).status_code for path in ("/", "/health", "/metrics")] == [200] * 3
-    assert cluster.http.head("/metrics").status_code == 200
+def test_the_api_key_guards_all_but_three_paths(pair):
     guarded = ("/workers", "/v1/models", "/openapi.json", "/tokenize", "/v1/completions", "//v1/models", "/nothing")
-    assert {cluster.http.get(cluster.url + path).status_code for path in guarded} == {401}
-    with pytest.raises(openai.AuthenticationError):
-        cluster.sdk.completions.create(model="", prompt="x")
-    assert cluster.sdk.with_options(api_key="sesame").completions.create(model="", prompt="x").choices
+    with another_router(pair, api_key="sesame") as keyed:
+        assert [keyed.http.get(path).status_code for path in ("/", "/health", "/metrics")] == [200] * 3
+        assert keyed.http.head("/metrics").status_code == 200
+        assert {keyed.http.get(keyed.url + path).status_code for path in guarded} == {401}
+        with pytest.raises(openai.AuthenticationError):
+            keyed.sdk.completions.create(model="", prompt="x")
+        assert keyed.sdk.with_options(api_key="sesame").completions.create(model="", prompt="x").choices
 
 
 def test_metrics_start_at_zero_follow_requests_and_are_documented(deploy):

@@ -203,7 +203,7 @@ def test_a_checkpoint_with_an_encoder_and_no_template_chats_and_calls(tmp_path):
     name, source = ENCODERS["deepseek_v32"]
     (folder / name).parent.mkdir()
     (folder / name).write_text(source)
-    with Cluster(tmp_path, model) as server:
+    with Cluster(tmp_path, model, prefill=()) as server:
         assert prompt_of(server, HI) == deepseek("<[begin_of_sentence]><[User]>Hi<[Assistant]></think>")
         *_, ((name, arguments),), finish_reason = ask(server, tools=TOOLS, tool_choice=TOOLS[0], max_tokens=600)
     assert (name, finish_reason) == ("weather", "tool_calls")

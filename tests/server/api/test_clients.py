@@ -1,13 +1,26 @@
-"""A program that we did not write, against the server: Schemathesis."""
+"""The OpenAPI document: its examples are served, and Schemathesis finds no fault by following it."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.deploy import body
 
 
+def test_the_documents_examples_are_served(pair):
+    served = set()
+    for path, methods in pair.http.get("/openapi.json").json()["paths"].items():
+        match methods:
+            case {"post": {"requestBody": {"content": {"application/json": {"example": example}}}}}:
+                pair.complete(example, path)
+                served.add(path)
+    assert served == {"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate"}
+
+
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(deploy, reference, tmp_path):
     cluster = deploy(context_length=96)
     cluster.decode.set(untraced=True)

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -19,6 +19,7 @@ from kvbaton.server.api.http.drain import Drain
 from kvbaton.server.api.http.middleware import has_key
 from kvbaton.server.api.http.server import HttpServer
 from kvbaton.server.options import ServerOptions
+from tests.server.api.routers import another_router
 from tests.support.deploy import KVBATON, Api, Cluster, body, free_port, until
 
 
@@ -27,19 +28,6 @@ def cluster(tmp_path_factory, checkpoints):
     with Cluster(tmp_path_factory.mktemp("connections"), checkpoints["deepseek"], prefill=()) as cluster:
         cluster.decode.set(step_delay=0.02)
         yield cluster
-
-
-@contextmanager
-def another_router(cluster, **options):
-    port = free_port()
-    role = cluster.start("router", {"port": port, "bootstrap": cluster.address, **options})
-    api = Api(f"http://127.0.0.1:{port}")
-    try:
-        until(api.healthy)
-        yield api, role
-    finally:
-        role.kill()
-    assert "Traceback" not in role.log()
 
 
 def connect(api):
@@ -56,11 +44,11 @@ def test_each_of_several_keys_has_its_own_cache_and_a_single_key_shares_the_usua
         response = api.http.post("/v1/completions", json=body(33, 1), headers={"x-api-key": key})
         return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    with another_router(cluster, api_key='["k1", "k2"]') as (api, _):
+    with another_router(cluster, api_key='["k1", "k2"]') as api:
         assert [num_cached(api, key) for key in ("k1", "k2", "k1", "k2")] == [0, 0, 32, 32]
         assert api.http.get("/v1/models", headers={"x-api-key": "k3"}).status_code == 401
     assert num_cached(cluster, "") == 0
-    with another_router(cluster, api_key="k1") as (api, _):
+    with another_router(cluster, api_key="k1") as api:
         assert num_cached(api, "k1") == 32
 
 
@@ -92,27 +80,27 @@ def test_pipelined_requests_are_answered_in_order(cluster):
 
 def test_the_keep_alive_is_a_flag_whose_default_outlasts_the_90_seconds_of_gos_pools(cluster):
     assert ServerOptions().timeout_keep_alive > 90
-    with another_router(cluster, timeout_keep_alive=0.5) as (api, _), connect(api) as connection:
+    with another_router(cluster, timeout_keep_alive=0.5) as api, connect(api) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")  # it reads until the router closes
 
 
 def test_a_drain_refuses_new_requests_finishes_short_ones_and_ends_long_ones_with_an_error(cluster):
-    with another_router(cluster, drain_timeout=4) as (api, router), ThreadPoolExecutor(1) as thread:
+    with another_router(cluster, drain_timeout=4) as api, ThreadPoolExecutor(1) as thread:
         whole = thread.submit(api.http.post, "/v1/completions", json=body(5, 2000))
         until(lambda: api.workers()[0]["running"])
         with api.stream(body(5, 2000)) as long, api.stream(body(5, 20)) as short, connect(api) as uploading:
             uploading.sendall(raw_post(body(5))[:-1])
             for _ in range(3):
-                router.signal(signal.SIGTERM)
+                api.router.signal(signal.SIGTERM)
             until(lambda: api.http_status("/health") == 503)
             refusal = api.http.get("/workers").json()
             assert (refusal["error"]["code"], api.http_status("/")) == ("shutting_down", 200)
             assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
             assert list(long)[-1] == whole.result().json() == refusal
             assert uploading.recv(12) == b"HTTP/1.1 503"
-            router.process.join(60)
-        assert router.process.exitcode == 0
+            api.router.process.join(60)
+        assert api.router.process.exitcode == 0
 
 
 def test_a_router_that_is_short_of_descriptors_refuses_connections_and_takes_in_a_new_worker(cluster):

@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from kvbaton.server.api.generation.reply import KEEP_ALIVE_S
+from tests.server.api.routers import another_router
 from tests.support.deploy import Forced, until
 from tests.support.dialects import DIALECTS, Chat, Messages, Responses, anthropic_sdk, openai_sdk
 from tests.support.forced import call
@@ -212,14 +213,10 @@ def test_keep_alives_cover_a_long_prefill_and_are_no_part_of_the_answer(forced):
     assert [answer.result().text for answer in answers] == ["Here."] * 3
 
 
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    router = {"api_key": "sesame"}
-    cluster = Forced(tmp_path_factory.mktemp("guarded"), prefill=(), router=router)
-    cluster.http.headers["x-api-key"] = "sesame"
-    with cluster:
-        del cluster.http.headers["x-api-key"]
-        yield cluster
+@pytest.fixture
+def guarded(forced):
+    with another_router(forced, api_key="sesame") as api:
+        yield api
 
 
 def test_the_key_works_in_either_header_and_its_refusal_has_the_dialects_shape(guarded):

@@ -123,16 +123,20 @@ def test_a_reply_of_many_chunks_is_its_choices_asked_for_alone(pair):
     assert int(small.headers["content-length"]) == len(small.content)
 
 
-def test_a_slow_reader_stops_its_own_request_and_no_other(deploy, reference):
-    cluster = deploy(max_total_tokens=16384)
-    cluster.decode.set(untraced=True)
+def test_a_slow_reader_stops_its_own_request_and_no_other(forced):
+    """Nothing is forced here. That deployment has the large pool that 32 choices need."""
     request = body(20, 400, n=32, logprobs=20)  # far more than the sockets hold
-    with cluster.stream(request) as events:
-        until(lambda: cluster.metric("num_held_for_reader_total") == 32 and not cluster.metric("kv_pages_held"))
-        assert cluster.metric("generation_tokens_total") < 32 * 400
-        reference.check(cluster, [body(20)], drafts=False)
+    other = body(20)
+    others_choices = forced.complete(other)["choices"]
+    suspended, generated = map(forced.metric, ("num_held_for_reader_total", "generation_tokens_total"))
+    with forced.stream(request) as events:
+        until(lambda: forced.metric("num_held_for_reader_total") == suspended + 32)
+        until(lambda: not forced.metric("kv_pages_held"))
+        assert forced.metric("generation_tokens_total") < generated + 32 * 400
+        assert forced.complete(other)["choices"] == others_choices
         events = list(events)
     for index in 0, 31:
         own = join([event for event in events if event["choices"][0]["index"] == index])["choices"][0]
-        assert own | {"index": 0} == reference.complete(request | {"n": 1, "seed": own["seed"]})["choices"][0]
-    cluster.wait_clean()
+        alone = request | {"n": 1, "seed": own["seed"], "cache_salt": f"alone {index}"}
+        assert own | {"index": 0} == forced.complete(alone)["choices"][0]
+    forced.wait_clean()

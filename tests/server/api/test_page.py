@@ -7,8 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
+from tests.server.api.routers import another_router
 from tests.support import tiny
-from tests.support.deploy import Api, Cluster, Forced, body, free_port, need, until
+from tests.support.deploy import Cluster, Forced, body, need, until
 
 CHAT = "/v1/chat/completions"
 PHONE = {"width": 360, "height": 640}
@@ -390,18 +391,14 @@ def test_a_small_screen_has_room_for_the_conversation_and_keeps_the_focus(forced
     expect(page.locator("#workers")).to_be_hidden()
 
 
-def test_a_page_of_another_origin_gets_replies_only_if_it_is_allowed(deploy, page):
-    closed, port = deploy(prefill=()), free_port()
-    typed = closed.url.upper() + "/"  # as copied from an address bar, or worse
-    closed.start("router", {"port": port, "bootstrap": closed.address, "api_key": "k", "allowed_origins": typed})
-    opened = Api(f"http://127.0.0.1:{port}")
-    until(opened.healthy)
-
+def test_a_page_of_another_origin_gets_replies_only_if_it_is_allowed(pair, page):
     def post(origin, server, key):
         page.goto(f"{origin}/health")
         return page.evaluate(CROSS_ORIGIN_POST, [f"{server.url}/v1/messages", key])
 
-    assert post(closed.url, opened, "k") == [200, "mine"]
-    assert post(closed.url, opened, "wrong") == [401, "mine"]
-    assert post(closed.url.replace("127.0.0.1", "localhost"), opened, "k") == "blocked"
-    assert post(opened.url, closed, "k") == "blocked"
+    typed = pair.url.upper() + "/"  # as copied from an address bar, or worse
+    with another_router(pair, api_key="k", allowed_origins=typed) as opened:
+        assert post(pair.url, opened, "k") == [200, "mine"]
+        assert post(pair.url, opened, "wrong") == [401, "mine"]
+        assert post(pair.url.replace("127.0.0.1", "localhost"), opened, "k") == "blocked"
+        assert post(opened.url, pair, "k") == "blocked"

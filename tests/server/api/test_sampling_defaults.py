@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kvbaton.text.sampling_defaults import read_sampling_defaults
-from tests.support.deploy import Api, free_port, until
+from tests.server.api.routers import start_router
 
 RECOMMENDED = {"temperature": 1.6, "top_p": 0.8, "top_k": 30, "min_p": 0.1, "repetition_penalty": 1.4}
 OPENAI = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
@@ -19,11 +19,9 @@ ROUTES = {
 def test_the_models_settings_fill_only_what_a_request_leaves_out(deploy, checkpoints, tmp_path):
     shutil.copytree(checkpoints["deepseek"], tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text(json.dumps(RECOMMENDED | {"do_sample": True}))
-    filling, port = deploy(prefill=(), model_path=tmp_path), free_port()
+    filling = deploy(prefill=(), model_path=tmp_path)
     assert filling.router.log().count("requests default to temperature 1.6, top_p 0.8") == 1
-    filling.start("router", {"port": port, "bootstrap": filling.address, "sampling_defaults": "openai"})
-    plain = Api(f"http://127.0.0.1:{port}")
-    until(plain.healthy)
+    plain = start_router(filling, sampling_defaults="openai")
 
     for path, prompt in ROUTES.items():
 

@@ -1,9 +1,12 @@
 """Fields that steer sampling, on a deployment that drafts, against workers that do not."""
 
+import json
 import re
 
+import jsonschema
 import pytest
 
+from tests.server.api.test_api import CITY, schema
 from tests.support.deploy import body
 
 CHAT = "/v1/chat/completions"
@@ -56,6 +59,20 @@ def test_generate_takes_a_grammar_and_a_bad_one_names_its_field(pair):
     error = pair.http.post("/v1/completions", json=body(5, grammar="start: missing")).json()["error"]
     assert error["param"] == "grammar" and "missing" in error["message"]
     assert "look-around" in pair.http.post("/v1/completions", json=body(5, regex="(?!a)b")).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("limit", [1, 200])
+def test_structured_output_inside_draft_runs(pair, references, limit):
+    requests = [body(n, limit, response_format=schema(CITY)) for n in range(5, 15)]
+    replies = references().check(pair, requests)
+    references(speculative_algorithm="none").check(pair, requests, replies, drafts=False)
+    for reply in replies:
+        (choice,) = reply["choices"]
+        if limit == 1:
+            assert (choice["text"], choice["finish_reason"]) == ("{", "length")
+        else:
+            jsonschema.validate(json.loads(choice["text"]), CITY)
+            assert (choice["finish_reason"], reply["stats"]["accepted_tokens"] > 0) == ("stop", True)
 
 
 def test_bad_words_are_never_written_whatever_is_drafted(pair, references):

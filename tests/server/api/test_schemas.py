@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import psutil
 import pytest
 
+from tests.server.api.routers import another_router
 from tests.server.api.test_api import CHAT, CITY, HELLO, schema
 from tests.support import schemas
 from tests.support.deploy import body, ended, until
@@ -41,14 +42,15 @@ def test_a_costly_schema_gets_a_400_that_names_its_limit(pair, definition, limit
     assert ask(pair, {"const": limit}).status_code == 200
 
 
-def test_a_forced_tool_is_checked_too(deploy, tmp_path):
+def test_a_forced_tool_is_checked_too(pair, tmp_path):
     template = tmp_path / "names_only.jinja"  # or the schema's text would not fit in the context
     template.write_text("{{ messages[0].content }}{{ tools[0].function.name }}")
-    cluster = deploy(prefill=(), router={"chat_template": template})
     tools = [{"function": {"name": "deep", "parameters": schemas.reference_chain(40)}}]
-    message = refusal(cluster.http.post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": "required"}))
-    assert message.startswith("tools: ") and "bytes of stack" in message
-    assert cluster.healthy()
+    request = {"messages": HELLO, "tools": tools, "tool_choice": "required"}
+    with another_router(pair, chat_template=template) as api:
+        message = refusal(api.http.post(CHAT, json=request))
+        assert message.startswith("tools: ") and "bytes of stack" in message
+        assert api.healthy()
 
 
 def test_the_deepest_chain_of_references_that_passes_is_safe_in_a_worker(pair):
@@ -102,15 +104,15 @@ def test_behind_a_stuck_probe_a_new_schema_gets_a_429_and_the_one_inside_a_503(p
     assert [ask(pair, {"const": f"stuck {index}"}).status_code for index in range(2)] == [200, 200]
 
 
-def test_the_probe_starts_on_first_use_is_replaced_and_ends_with_the_router(deploy):
-    cluster = deploy(prefill=())
-    assert not psutil.Process(cluster.router.pid).children()
-    assert ask(cluster, {"const": 1}).status_code == 200
-    first = probe_of(cluster)
-    first.kill()
-    until(lambda: not first.is_running())
-    assert cluster.healthy()
-    assert ask(cluster, {"const": 2}).status_code == 200
-    second = probe_of(cluster)
-    cluster.router.signal(signal.SIGKILL)
-    until(lambda: ended([second]))
+def test_the_probe_starts_on_first_use_is_replaced_and_ends_with_the_router(pair):
+    with another_router(pair) as api:
+        assert not psutil.Process(api.router.pid).children()
+        assert ask(api, {"const": 1}).status_code == 200
+        first = probe_of(api)
+        first.kill()
+        until(lambda: not first.is_running())
+        assert api.healthy()
+        assert ask(api, {"const": 2}).status_code == 200
+        second = probe_of(api)
+        api.router.signal(signal.SIGKILL)
+        until(lambda: ended([second]))
