@@ -248,7 +248,7 @@ class Generation:
         seq = self._sequences[choice.index]
         self._timeline.on_output(output, now)
         if self._span and output.serial == 0 and seq.worker:
-            placement = {"kvbaton.choice": choice.index, "kvbaton.worker": seq.worker.info.id}
+            placement: Json = {"kvbaton.choice": choice.index, "kvbaton.worker": seq.worker.info.id}
             self._span.add_event("placed", placement)
         if output.tokens:
             metrics = self._router.metrics
