@@ -9,6 +9,7 @@ from benchmarks.servers import Peers, show
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
+from kvbaton.engine.scheduler.step import StepPlan
 from kvbaton.tools.convert import default_model
 
 _NEW_TOKENS = 48
@@ -24,12 +25,12 @@ def _time_steps(engine: Engine) -> list[tuple[int, float, float]]:
         run_kernels(*args)
         in_kernels[0] += time.perf_counter() - began
 
-    def step(sequences: list[Any]) -> Any:
+    def step(plan: StepPlan) -> Any:
         in_kernels[0], began = 0.0, time.perf_counter()
-        results = run_step(sequences)
+        output = run_step(plan)
         seconds = time.perf_counter() - began
-        steps.append((sum(seq.samples for seq in sequences), seconds, seconds - in_kernels[0]))
-        return results
+        steps.append((sum(seq.samples for seq in plan.sequences), seconds, seconds - in_kernels[0]))
+        return output
 
     launcher._run, engine.runner.step = kernels, step
     return steps

@@ -5,6 +5,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,8 +18,9 @@ from benchmarks.slice_model import SLICE
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.runner.warm_up import warm_up
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence
+from kvbaton.engine.scheduler.step import StepPlan, plan_alone
 
 _CONTEXTS = (1000, 100_000)
 _STEPS, _ROUNDS = 8, 15
@@ -35,7 +37,7 @@ def _runner() -> ModelRunner:
         runner = ModelRunner(EngineConfig(options))
     for field in runner.pool.fields.values():
         field.copy_(torch.randn(field.shape[1:]))
-    runner.warm_up()
+    warm_up(runner)
     return runner
 
 
@@ -60,13 +62,14 @@ def penalties(peers: Peers) -> None:
         """Half of the context is the answer. The first step reads all of the tokens, and is left out."""
         tokens = random.choices(range(runner.config.model.vocab_size), k=case.context)
         pages = list(range((case.context + _STEPS) // runner.page_size + 1))
-        seq = ScheduledSequence("", tokens, pages, 0, 0, True, prompt_length=case.context // 2, params=case.params)
+        plan = plan_alone(tokens, pages, replace(case.params, max_tokens=2 * case.context))
+        plan.new_sequences[0] = plan.new_sequences[0]._replace(prompt_length=case.context // 2)
         seconds.clear()
         for _ in range(1 + _STEPS):
             seconds.append(0.0)
-            (result,) = runner.step([seq._replace(start=len(tokens) - 1, stop=len(tokens))])
+            (result,) = runner.run_to_end(plan)
             assert result.error is None, result.error
-            tokens += result.tokens
+            plan = StepPlan(plan.sequences)
         return 1e6 * median(seconds[1:])
 
     for name in "process", "sample":

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.servers import Peers, serve, show
 from benchmarks.slice_model import SLICE
-from kvbaton.cli.flags import flag_name
+from kvbaton.cli.settings import flag_name
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 

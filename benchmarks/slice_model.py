@@ -19,7 +19,8 @@ from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.scheduler.step import ScheduledSequence
+from kvbaton.engine.runner.warm_up import warm_up
+from kvbaton.engine.scheduler.step import PrefillChunk, plan_alone
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import measure
 from kvbaton.tools.clients.client import Client
@@ -71,11 +72,12 @@ def growth(peers: Peers) -> None:
     runner, seconds = ModelRunner(EngineConfig(options)), Counter[str]()
     for field in runner.pool.fields.values():
         field.copy_(torch.randn(field.shape[1:]) + torch.randn(len(field), 1, field.shape[2]))
-    runner.warm_up()
+    warm_up(runner)
 
     def chunk(depth: int) -> None:
         stop = depth + CHUNK
-        runner.step([ScheduledSequence("", _tokens(stop), list(range(runner.num_pages)), depth, stop)])
+        pages = list(range(runner.num_pages))
+        runner.run_to_end(plan_alone(_tokens(stop), pages, chunk=PrefillChunk(depth, stop)))
 
     def timed(name: str, op: Callable[..., Any], *args: Any) -> Any:
         began = time.perf_counter()
@@ -87,7 +89,7 @@ def growth(peers: Peers) -> None:
     for depth in contexts:
         chunk(depth)
         grown[depth] = runner.ops.working_bytes()
-    runner.newest.batch_runner.recording = False  # so that each op runs when it is called
+    runner.newest.batch_runner.captures = False  # so that each op runs when it is called
     for name in ("attend", "select"):
         setattr(runner.ops, name, partial(timed, name, getattr(runner.ops, name)))
 

@@ -17,12 +17,12 @@ from safetensors.torch import save_file
 from benchmarks.gpu.timing import Figures
 from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.checkpoint.loader import dummy_tensor
+from kvbaton.engine.checkpoint.format_readers import dummy_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
 
 
 class Steps:
@@ -60,14 +60,13 @@ class Steps:
         return [(answer.tokens, answer.logprobs) for answer in answers]
 
     def _prefill(self, engine: Engine, pages: list[int] | None = None) -> None:
-        engine.runner.step([ScheduledSequence("", self.tokens, pages or self.pages, start=0, stop=self.length - 1)])
-        engine.runner.finish_steps()
+        chunk = PrefillChunk(0, self.length - 1)
+        engine.runner.run_to_end(plan_alone(self.tokens, pages or self.pages, chunk=chunk))
 
     def _decode(self, engine: Engine, pages: list[int], depth: int, params: SequenceParams) -> StepResult:
         """Always the same step, so it may be repeated."""
-        seq = ScheduledSequence("", list(self.tokens), pages, start=self.length - 1, stop=self.length, samples=True)
-        engine.runner.step([seq._replace(num_drafts=depth, prompt_length=self.length, params=params)])
-        return engine.runner.finish_steps()[0]
+        (result,) = engine.runner.run_to_end(plan_alone(self.tokens, pages, params, num_drafts=depth))
+        return result
 
     def invariance(self) -> Figures:
         alone = self._answers(self.engine(max_running_requests=1, speculative_algorithm="none"))
@@ -77,7 +76,7 @@ class Steps:
     def replay(self) -> Figures:
         """The graphs are captured at start, while another thread copies pages and takes their checksums."""
         replayed, eager, stop = self.engine(), self.engine(), threading.Event()
-        eager.runner.newest.batch_runner.recording = False
+        eager.runner.newest.batch_runner.captures = False
 
         def copy() -> None:
             memory = replayed.runner.pool.memory
@@ -89,7 +88,7 @@ class Steps:
         with ThreadPoolExecutor(1) as thread:
             copying, began = thread.submit(copy), time.perf_counter()
             try:
-                replayed.runner.warm_up()
+                replayed.warm_up()
             finally:
                 stop.set()
             copying.result()
@@ -106,7 +105,7 @@ class Steps:
         for pages in self.pages, [engine.runner.num_pages - 1 - page for page in self.pages]:
             self._prefill(engine, pages)
             result = self._decode(engine, pages, self.depth, self.params)
-            results.append((result.drafts, result.tokens, result.prompt_logprobs + result.logprobs))
+            results.append((result.drafts, result.tokens, result.logprobs))
         assert results[0] == results[1]
         return {"pool, GB": engine.runner.pool.data.nbytes / 1e9}
 

@@ -11,16 +11,18 @@ from torch import Tensor
 
 from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import PagePool
-from kvbaton.engine.checkpoint.checkpoint import SCALE_SUFFIX
-from kvbaton.engine.checkpoint.loader import Region, WeightLoader, dummy_stored_tensor
+from kvbaton.engine.checkpoint.loader import WeightLoader
+from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
+from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.models.family import Activations
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner.batch import Batch, BatchRunner, SequenceRows
+from kvbaton.engine.runner.batch import Batch, BatchRows, BatchRunner
 from kvbaton.engine.runner.device import SampledTokens
+from kvbaton.engine.runner.sequences import RunnerSequence
 from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.rounding import cdiv
@@ -43,8 +45,7 @@ class MadeUpWeights(WeightLoader):
     def __init__(self, config: EngineConfig, ops: TritonOps, group: TensorParallelGroup) -> None:
         checkpoint = config.checkpoints["target"]
         super().__init__(checkpoint, ops, config.dtype, config.options.quantization, group)
-        quantized = checkpoint.fp8_weights | checkpoint.fp4_weights
-        self.unread = set(checkpoint.config.tensors) | {name + SCALE_SUFFIX for name in quantized}
+        self.unread = {tensor for name in checkpoint.config.tensors for tensor in checkpoint.tensor_names(name)}
         self._alike: dict[str, Tensor] = {}
 
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
@@ -83,29 +84,26 @@ class Rank:
             ops,
             SampledTokens(config.model.vocab_size, 1, ops.device, on_device=True),
             max_rows=max_rows,
-            max_recorded_rows=max_rows,
+            max_captured_rows=max_rows,
             max_sequences=options.max_running_requests,
             context_length=config.context_length,
             page_size=config.page_size,
             extra_columns=config.batch_columns,
             smallest_context=config.model.dense_context or config.context_length,
-            recording=False,
+            captures=False,
         )
 
     def batch(self, num_sequences: int, rows_each: int, context: int) -> Batch:
         """Their last rows. They have pages of their own for as long as the pool lasts, in shuffled order."""
         pages_each, pages = cdiv(context, self.config.page_size), torch.randperm(len(self.pool.data))
         tables = pages[torch.arange(num_sequences * pages_each) % len(pages)].view(num_sequences, -1).tolist()
-        tokens = torch.randint(self.config.model.vocab_size, (num_sequences, rows_each)).tolist()
-        return self._batches.lay_out(
-            [SequenceRows(own, context - rows_each, table) for own, table in zip(tokens, tables, strict=True)]
-        )
+        tokens = torch.randint(self.config.model.vocab_size, (num_sequences * rows_each,)).tolist()
+        sequences = [RunnerSequence(slot, serial=0, pages=table) for slot, table in enumerate(tables)]
+        starts, stops = [context - rows_each] * num_sequences, [context] * num_sequences
+        return self._batches.lay_out(BatchRows(sequences, starts, stops, tokens))
 
     def run_layer(self, number: int, hidden: Tensor, batch: Batch) -> Tensor:
-        layer = self.model.layers[number]
-        if self.config.model.model_type == "deepseek_v4":
-            return layer(hidden, batch)
-        return layer(Activations(hidden), batch).hidden
+        return self.model.layers[number](Activations(hidden), batch).hidden
 
     def layer_input(self, batch: Batch) -> Tensor:
         """As the last layer gets it."""

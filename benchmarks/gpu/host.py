@@ -20,10 +20,10 @@ from gpu_checks.geometries import TINY, write_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
 from kvbaton.engine.runner.warm_up import capture_graphs
-from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams
+from kvbaton.engine.scheduler.slots import SequenceSlots
+from kvbaton.engine.scheduler.step import ScheduledSequence, StepPlan
 from kvbaton.kernels.cards import CARDS
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.launch import Launcher
@@ -78,24 +78,31 @@ def idle_runner(max_running: int, context: int) -> tuple[ModelRunner, IdleLaunch
     return runner, launch
 
 
-def decoding(count: int, length: int, params: SequenceParams, num_drafts: int = _DRAFTS) -> list[ScheduledSequence]:
-    def one(id: str) -> ScheduledSequence:
-        seq = ScheduledSequence(id, [0] * length, [0] * (length // _PAGE + 8), length - 1, length, samples=True)
-        return seq._replace(num_drafts=num_drafts, prompt_length=length, params=params)
+class DecodeBatch:
+    """Writes the plans of sequences that all decode in every step."""
 
-    return [one(str(number)) for number in range(count)]
+    def __init__(self, count: int, length: int, params: SequenceParams, num_drafts: int = _DRAFTS) -> None:
+        self._slots = SequenceSlots(count)
+        self.scheduled: dict[Sequence, ScheduledSequence] = {}
+        for number in range(count):
+            seq = Sequence(str(number), [0] * length, length, params, _PAGE, weights_id=b"", chain_start=b"")
+            seq.pages = [0] * (length // _PAGE + 8)
+            self._slots.assign(seq)
+            self.scheduled[seq] = self._slots.schedule(seq, chunk=None, num_drafts=num_drafts, copy_from=None)
+
+    def next_plan(self) -> StepPlan:
+        return self._slots.write_plan(self.scheduled)
 
 
 def step_milliseconds(count: int, length: int) -> tuple[float, float]:
-    """The leader encodes each step, and a follower decodes and runs it. Also, until the device gets its first graph."""
+    """Times writing a step's plan and running it, and the part of that before the device gets its first graph."""
     (runner, launch), times = idle_runner(count, 2 * length), []
-    sequences = decoding(count, length, SequenceParams(999, temperature=1))
-    encoder, decoder = StepEncoder(), StepDecoder()
+    batch = DecodeBatch(count, length, SequenceParams(999, temperature=1))
     for _ in range(100):
         began, launch.first_replay = time.perf_counter(), 0.0
-        results = runner.step(decoder.decode(encoder.encode(sequences)))
+        output = runner.step(batch.next_plan())
         times.append((time.perf_counter() - began, launch.first_replay - began))
-        for seq, result in zip(sequences, results, strict=False):
+        for seq, result in zip(batch.scheduled, output.results, strict=False):
             seq.tokens.extend(result.tokens)
     whole, exposed = (1000 * median(column) for column in zip(*times, strict=True))
     return whole, exposed

@@ -115,8 +115,9 @@ class Fleet:
             match command:
                 case commands.Send(to, message):
                     self._post(id, to, message)
-                case commands.RunStep(sequences):
-                    prompt_rows = sum(seq.stop - seq.start for seq in sequences if not seq.samples)
+                case commands.RunStep(plan):
+                    sequences = plan.sequences
+                    prompt_rows = sum(seq.num_tokens for seq in sequences if not seq.samples)
                     seconds = self._times.of_step(sum(seq.samples for seq in sequences), prompt_rows)
                     ends(seconds, events.StepDone([StepResult(tokens=[1] * seq.samples) for seq in sequences], seconds))
                 case commands.WritePages(peer_id, grant_id, _, pages):

@@ -6,14 +6,12 @@ import random
 import pytest
 import torch
 
-from benchmarks.gpu.host import HostReads, decoding, idle_runner
+from benchmarks.gpu.host import DecodeBatch, HostReads, idle_runner
 from kvbaton.engine import config as engine_config
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.scheduler.scheduler import Scheduler
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.kernels.cpu.backend import CpuOps
 from tests.support import tiny
 
 PROCESSED = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "logit_bias": ((3, 1.5),), "min_tokens": 9}
@@ -28,26 +26,24 @@ def requests(**settings):
     ]
 
 
+def pages_by_key(engine):
+    by_key = engine.scheduler.allocator._page_by_key
+    return {key: engine.runner.pool.data[page].numpy().tobytes() for key, page in by_key.items()}
+
+
 @pytest.mark.parametrize("drafter", ["mtp", "standalone", "ngram"])
 @pytest.mark.parametrize("settings", [{}, PROCESSED])
-def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, monkeypatch, drafter, settings):
+def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, drafter, settings):
     options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19}
     options |= {"speculative_draft_model_path": checkpoints["small"]} if drafter == "standalone" else {}
     plain = tiny.engine(checkpoints["glm"], **options)
     expected = plain.generate(requests(**settings))
-    monkeypatch.setattr(CpuOps, "recorded_rows", lambda self, rows: rows + -rows % 8)
-    lazy = tiny.engine(checkpoints["glm"], **options)
-    lazy.runner.sampled.on_device = True
-    for answer, other in zip(lazy.generate(requests(**settings)), expected, strict=True):
-        assert (answer.tokens, answer.logprobs, answer.drafts) == (other.tokens, other.logprobs, other.drafts)
-    assert torch.equal(lazy.runner.pool.data, plain.runner.pool.data)
-
-
-def overlapping(path, **options):
-    engine = tiny.engine(path, **options)
-    engine.runner.config.overlaps_steps = engine.runner.sampled.on_device = True
-    engine.scheduler = Scheduler(engine.runner.scheduler_config)
-    return engine
+    unpadded, padded = (tiny.deferring_engine(checkpoints["glm"], multiple, **options) for multiple in (1, 8))
+    for engine in unpadded, padded:
+        for answer, other in zip(engine.generate(requests(**settings)), expected, strict=True):
+            assert (answer.tokens, answer.logprobs, answer.drafts) == (other.tokens, other.logprobs, other.drafts)
+    assert pages_by_key(padded) == pages_by_key(plain) != {}  # overlapping steps take pages in another order
+    assert torch.equal(padded.runner.pool.data, unpadded.runner.pool.data)
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "ngram", "none"])
@@ -55,13 +51,13 @@ def overlapping(path, **options):
 def test_overlapping_steps_change_no_token_or_draft(checkpoints, drafter, settings, pool_tokens):
     options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19, "max_total_tokens": pool_tokens}
     expected = tiny.engine(checkpoints["glm"], **options).generate(requests(**settings))
-    engine, num_ahead = overlapping(checkpoints["glm"], **options), 0
+    engine, num_ahead = tiny.deferring_engine(checkpoints["glm"], **options), 0
     step = engine.runner.step
 
-    def counted(sequences):
+    def counted(plan):
         nonlocal num_ahead
-        num_ahead += sum(seq.samples and seq.stop > len(seq.tokens) for seq in sequences)
-        return step(sequences)
+        num_ahead += sum(seq.num_in_flight == 2 and not seq.num_missing for seq in engine.scheduler.running)
+        return step(plan)
 
     engine.runner.step = counted
     answers = engine.generate(requests(**settings))
@@ -73,13 +69,15 @@ def test_overlapping_steps_change_no_token_or_draft(checkpoints, drafter, settin
 
 
 def reads_of_each_step(engine, requests):
+    """Leaves out the calls that had no rows to collect, and did not wait."""
     counts, step = [], engine.runner.step
 
-    def counted(sequences):
+    def counted(plan):
         with HostReads() as reads:
-            results = step(sequences)
-        counts.append(reads.count)
-        return results
+            output = step(plan)
+        if reads.count or any(result.rows for result in output.results):
+            counts.append(reads.count)
+        return output
 
     engine.runner.step = counted
     return engine.generate(requests), counts
@@ -87,8 +85,7 @@ def reads_of_each_step(engine, requests):
 
 @pytest.mark.parametrize("settings", [{}, PROCESSED | {"prompt_logprobs": 3}, {"allowed_token_ids": (1, 5, 200)}])
 def test_a_step_waits_for_the_device_once(checkpoints, settings):
-    engine = tiny.engine(checkpoints["deepseek"], chunked_prefill_size=19)
-    engine.runner.sampled.on_device = True
+    engine = tiny.deferring_engine(checkpoints["deepseek"], chunked_prefill_size=19)
     answers, counts = reads_of_each_step(engine, requests(**settings))
     assert sum(answer.counts.accepted_tokens for answer in answers) > 0
     assert set(counts) == {1}
@@ -97,7 +94,7 @@ def test_a_step_waits_for_the_device_once(checkpoints, settings):
 @pytest.mark.parametrize(("depth", "most_waits"), [("0", 1), ("3", 2)])
 def test_a_grammar_waits_once_more_if_there_are_drafts(checkpoints, depth, most_waits):
     expected = tiny.engine(checkpoints["deepseek"]).generate(requests(grammar=LETTERS))
-    engine = overlapping(checkpoints["deepseek"], speculative_num_steps=depth)
+    engine = tiny.deferring_engine(checkpoints["deepseek"], speculative_num_steps=depth)
     answers, counts = reads_of_each_step(engine, requests(grammar=LETTERS))
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
     assert max(counts) == most_waits
@@ -107,13 +104,13 @@ def test_the_triton_backend_reads_once_a_step_and_captures_nothing_after_its_sta
     (runner, launch), rng = idle_runner(max_running=150, context=300), random.Random(0)
     at_start = launch.num_captures
     params = SequenceParams(50, temperature=1, top_p=0.9, processed_logprobs=True, **PROCESSED)
-    runner.step(decoding(1, 5, params))
+    runner.step(DecodeBatch(1, 5, params).next_plan())
     for count, length, depth in (150, 200, 3), *((rng.randint(1, 150), rng.choice([3, 99]), n % 4) for n in range(8)):
         with HostReads() as reads:
-            runner.step(decoding(count, length, params if count < 60 else SequenceParams(), depth))
+            runner.step(DecodeBatch(count, length, params if count < 60 else SequenceParams(), depth).next_plan())
         assert reads.count == 1
     assert launch.num_captures == at_start
-    assert runner.newest.batch_runner._recorded.cache_info().hits == 1 + 3 + 4 + 2 * (1 + 2 + 3 + 4)  # none was eager
+    assert runner.newest.batch_runner._captured.cache_info().hits == 1 + 3 + 4 + 2 * (1 + 2 + 3 + 4)  # none was eager
 
 
 @pytest.mark.parametrize(

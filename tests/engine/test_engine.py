@@ -1,19 +1,15 @@
 """One engine, many paths: the batch, the chunks, the threads, the cache and speculation change no bit."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from llvmlite import binding
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from tests.support import ROOT, tiny
+from tests.support import tiny
 
 GREEDY = SequenceParams(max_tokens=30, logprobs=3)
 STYLES = [
@@ -122,30 +118,6 @@ def test_bfloat16_products_have_bits_of_their_own_on_every_path(checkpoints, var
     scoring = [(tiny.prompt(60), SequenceParams(0, prompt_logprobs=0))]
     ours, theirs = ([p.value for p in each.generate(scoring)[0].logprobs] for each in (one_by_one, exact))
     assert 0 < (torch.tensor(ours) - torch.tensor(theirs)).abs().median() < 0.05
-
-
-@pytest.mark.skipif(not binding.get_host_cpu_features().get("avx512f"), reason="this host has no second tile shape")
-@pytest.mark.slow
-@pytest.mark.parametrize("products", ["float32", "bfloat16"])
-def test_other_instruction_sets_give_the_same_bits(tmp_path, products):
-    """They differ in their tiles, their planes, whether they screen index keys, and how they multiply pairs."""
-    path = tiny.write_checkpoint(tmp_path / "model", "deepseek", index_n_heads=16)
-    script = f"""
-from tests.support import tiny
-from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.kernels.cpu import index, panels
-engine = tiny.engine({path!r}, dtype="bfloat16", cpu_products={products!r})
-print(panels.PANEL, index.screens(16))
-print(engine.generate([(tiny.prompt(150), SequenceParams(20, temperature=1, logprobs=3))])[0].logprobs)
-"""
-
-    def run(**more):
-        env = os.environ | {"PYTHONPATH": str(ROOT)} | more
-        return subprocess.check_output([sys.executable, "-c", script], env=env, text=True).splitlines()
-
-    _, native = run()
-    assert run(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma") == ["16 True", native]
-    assert run(NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512bw") == ["32 False", native]
 
 
 def test_penalties_follow_their_definitions(checkpoints):

@@ -29,7 +29,7 @@ class Loop:
     def step(self):
         for seq, _ in self.scheduler.admit():
             self.scheduler.start(seq)
-        self.pipeline.append(self.scheduler.schedule().sequences)
+        self.pipeline.append(self.scheduler.schedule().plan.sequences)
         results = [
             StepResult([0] * seq.num_drafts, [0] * (seq.num_drafts + seq.samples)) for seq in self.pipeline.pop(0)
         ]

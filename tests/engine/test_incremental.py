@@ -9,12 +9,12 @@ import torch
 
 from kvbaton.engine.runner.device import InputBuffer
 from kvbaton.engine.runner.page_tables import PageTables
-from kvbaton.engine.runner.step_deltas import SequenceDelta, StepDecoder, StepEncoder
-from kvbaton.engine.runner.summaries import SummaryCache
+from kvbaton.engine.runner.sequences import RunnerSequence, RunnerSequences, SequenceStep
 from kvbaton.engine.sampling.penalties import TokenHistory
-from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence
-from kvbaton.engine.speculative.drafters import NgramDrafter
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams
+from kvbaton.engine.scheduler.slots import SequenceSlots
+from kvbaton.engine.scheduler.step import ListEdit, StepPlan
+from kvbaton.engine.speculative.ngram import NgramDrafter
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -22,35 +22,48 @@ VOCABULARY = 70
 PENALTIES = SequenceParams(repetition_penalty=1.3, frequency_penalty=0.7, presence_penalty=-0.1)
 
 
+class BothEnds:
+    """The scheduler's end of the delta, and a follower's, with the wire between them."""
+
+    def __init__(self):
+        self.slots, self.follower, self.plan = SequenceSlots(4), RunnerSequences(), None
+
+    def admit(self, tokens, pages, params=PENALTIES):
+        seq = Sequence("", tokens, len(tokens), replace(params, max_tokens=9999), 8, b"", b"", pages=pages)
+        self.slots.assign(seq)
+        return seq
+
+    def step(self, sequences):
+        plan = self.slots.write_plan({seq: self.slots.schedule(seq, None, 3, None) for seq in sequences})
+        self.plan = msgspec.msgpack.decode(msgspec.msgpack.encode(plan), type=StepPlan)
+        return self.follower.begin_step(self.plan)
+
+
 def random_steps(params=PENALTIES, count=300):
-    """Sequences grow, skip steps, change places, have pages replaced, and leave their ids to others."""
-    rng, sequences = random.Random(0), {}
+    """Sequences grow, skip steps, change places, have pages replaced, and leave their slots to others."""
+    rng, ends, sequences = random.Random(0), BothEnds(), {}
 
     def numbers(most):
         return rng.choices(range(VOCABULARY), k=rng.randint(1, most))
 
     for _ in range(count):
-        ids = rng.sample(["", "a", "b", "c"], rng.randint(1, 3))
-        for id in ids:
-            if id not in sequences or rng.random() < 0.1:
-                tokens = numbers(30)
-                sequences[id] = ScheduledSequence(id, tokens, numbers(4), 0, 0, True, 3, len(tokens), params)
+        names = rng.sample("abcd", rng.randint(0, 3))
+        for name in names:
+            if name not in sequences or rng.random() < 0.15:
+                ends.slots.release(sequences.get(name))
+                sequences[name] = ends.admit(numbers(30), numbers(4), params)
                 continue
-            seq = sequences[id]
+            seq = sequences[name]
             seq.tokens.extend(numbers(4)[1:])
             seq.pages.extend(numbers(2)[1:])
-            match rng.randrange(12):
-                case 0:  # prefix reuse
-                    seq.pages[rng.randrange(len(seq.pages))] += 1
-                case 1:  # retraction
-                    sequences[id] = seq._replace(pages=numbers(9))
-                case 2:
-                    del seq.pages[1:]
-                case 3:  # a benchmark may run one list of tokens in several ways
-                    sequences[id] = seq._replace(prompt_length=1)
-                case 4:
-                    sequences[id] = seq._replace(params=replace(params, repetition_penalty=rng.choice([1, 0.6])))
-        yield [sequences[id] for id in ids]
+            if rng.random() < 0.2:  # prefix reuse
+                index = rng.randrange(len(seq.pages))
+                seq.pages[index] += 1
+                ends.slots.on_pages_replaced(seq, index)
+        parts = ends.step([sequences[name] for name in names])
+        for name, part in zip(names, parts, strict=True):
+            assert (part.seq.tokens, part.seq.pages) == (sequences[name].tokens, sequences[name].pages)
+        yield parts
 
 
 def penalize_from_scratch(logits, params, prompt, answer):
@@ -67,59 +80,60 @@ def penalize_from_scratch(logits, params, prompt, answer):
     "params", [PENALTIES, *(SequenceParams(repetition_penalty=penalty) for penalty in (0.7, 1e-300, 1e300))]
 )
 def test_penalties_have_the_bits_of_a_count_from_scratch(params):
-    histories, rng = SummaryCache(lambda seq: TokenHistory(seq, VOCABULARY, CPU)), random.Random(1)
-    for step in random_steps(params):
-        histories.keep_only(step)
-        for seq in step * 2:
+    rng = random.Random(1)
+    for parts in random_steps(params):
+        for seq in [part.seq for part in parts] * 2:
+            history = seq.caches.setdefault(TokenHistory, TokenHistory(params, seq.prompt_length, VOCABULARY, CPU))
+            history.extend(seq.tokens[history.num_tokens :])
             drafts = rng.choices(range(VOCABULARY), k=rng.randrange(4))
             answer = seq.tokens[seq.prompt_length :] + drafts
             logits = torch.randn(rng.choice([VOCABULARY, 41]))  # a draft head may be shorter
             expected = logits.clone()
-            penalize_from_scratch(expected, seq.params, seq.tokens[: seq.prompt_length], answer)
-            histories.get(seq).penalize(logits, torch.tensor(drafts, dtype=torch.int64))
+            penalize_from_scratch(expected, params, seq.tokens[: seq.prompt_length], answer)
+            history.penalize(logits, torch.tensor(drafts, dtype=torch.int64))
             assert logits.numpy().tobytes() == expected.numpy().tobytes()
-            assert histories.get(seq).answer(drafts) == answer
+            assert history.answer(drafts) == answer
 
 
-def test_page_tables_equal_the_lists():
-    tables = PageTables(3, 100, CPU)
-    for step in random_steps():
-        lines = tables.place([seq.pages for seq in step])
-        for line, seq in zip(lines, step, strict=True):
-            assert tables.tensor[line, : len(seq.pages)].tolist() == seq.pages
+def test_page_tables_equal_the_lists_though_an_older_step_has_the_same_slot():
+    tables, older = PageTables(4, 100, CPU), []
+    for parts in random_steps():
+        for batch in parts, older:  # the last stage drafts for one step, and then verifies an older one
+            for part in batch:
+                tables.update(part.seq)
+            for part in batch:
+                assert tables.tensor[part.seq.slot, : len(part.seq.pages)].tolist() == part.seq.pages
+        older = parts
 
 
-def test_ngram_drafts_are_those_of_a_new_drafter():
-    drafter = NgramDrafter()
-    for step in random_steps():
-        drafter.keep_only(step)
-        assert drafter.draft(step) == NgramDrafter().draft(step)
+def test_ngram_drafts_are_those_of_a_new_sequence():
+    drafter = NgramDrafter(tools=None)
+    for parts in random_steps():
+        anew = [SequenceStep(RunnerSequence(0, 0, tokens=part.seq.tokens), 0, 0, num_drafts=3) for part in parts]
+        assert drafter.draft(parts) == drafter.draft(anew)
 
 
-def over_the_wire(deltas):
-    return msgspec.convert(msgspec.msgpack.decode(msgspec.msgpack.encode(deltas)), list[SequenceDelta])
-
-
-@pytest.mark.parametrize("num_stages", [1, 3])
-def test_a_follower_gets_the_leaders_steps(num_stages):
-    encoder, decoder = StepEncoder(num_stages), StepDecoder(num_stages)
-    for step in random_steps():
-        assert decoder.decode(over_the_wire(encoder.encode(step))) == step
-
-
-@pytest.mark.parametrize("num_stages", [1, 3])
-def test_a_follower_is_sent_only_what_is_new_and_keeps_its_lists(num_stages):
-    encoder, decoder = StepEncoder(num_stages), StepDecoder(num_stages)
-    seq = ScheduledSequence("a", [1] * 1000, list(range(125)), start=999, stop=1000)
-    (first,) = decoder.decode(over_the_wire(encoder.encode([seq])))
-    for _ in range(num_stages - 1):
-        decoder.decode(encoder.encode([]))
+def test_a_plan_carries_only_what_is_new():
+    ends = BothEnds()
+    seq = ends.admit([1] * 1000, list(range(125)))
+    ends.step([seq])
+    ends.step([])
     seq.tokens.append(2)
     seq.pages.append(7)
-    (delta,) = encoder.encode([seq])
-    (second,) = decoder.decode(over_the_wire([delta]))
-    assert (delta.seq.tokens, delta.seq.pages) == ([2], [7])
-    assert second.tokens is first.tokens and second.pages is first.pages
+    ends.step([seq])
+    changes = {"token_edits": [ListEdit(0, 1000, [2])], "page_edits": [ListEdit(0, 125, [7])]}
+    assert ends.plan == StepPlan(ends.plan.sequences, **changes)
+
+
+def test_a_runner_that_has_missed_a_plan_says_so():
+    ends = BothEnds()
+    seq = ends.admit([1], [0])
+    ends.step([seq])
+    seq.tokens.append(2)
+    ends.slots.write_plan({seq: None})
+    seq.tokens.append(3)
+    with pytest.raises(AssertionError, match="a plan was missed"):
+        ends.step([seq])
 
 
 def test_an_engine_reads_each_token_and_writes_each_page_once(checkpoints, monkeypatch):
@@ -134,11 +148,11 @@ def test_an_engine_reads_each_token_and_writes_each_page_once(checkpoints, monke
     assert len(pages_written) == 5 + 13 + 8
 
 
-def test_a_sequence_that_leaves_is_forgotten():
-    made = []
-    summaries = SummaryCache(lambda seq: made.append(seq.id) or [])
-    a, b = (ScheduledSequence(id, [1, 2], [], start=1, stop=2) for id in "ab")
-    for step in [a, b], [b], [a, b]:
-        summaries.keep_only(step)
-        assert [summaries.get(seq) for seq in step] == [[1, 2]] * len(step)
-    assert made == ["a", "b", "a"]
+def test_a_sequence_that_leaves_is_forgotten_even_after_an_empty_plan():
+    ends = BothEnds()
+    leaves, stays = ends.admit([1], [0]), ends.admit([2], [1])
+    ends.step([leaves, stays])
+    ends.slots.release(leaves)
+    assert ends.slots.write_plan({}) == StepPlan()
+    ends.step([stays])
+    assert [seq.tokens for seq in ends.follower.by_slot.values()] == [[2]]

@@ -3,7 +3,6 @@
 import pytest
 
 from kvbaton.engine.sampling.token_rules import has_spent_budget
-from kvbaton.engine.scheduler.scheduler import Scheduler
 from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
 from tests.support import tiny
 
@@ -36,10 +35,7 @@ def test_drafts_that_stay_on_the_device_and_overlapping_steps_change_no_token(ch
         for budget in range(8)
     ]
     expected = tiny.engine(checkpoints["deepseek"], speculative_algorithm="none").generate(requests)
-    engine = tiny.engine(checkpoints["deepseek"])
-    engine.runner.config.overlaps_steps = engine.runner.sampled.on_device = True
-    engine.scheduler = Scheduler(engine.runner.scheduler_config)
-    answers = engine.generate(requests)
+    answers = tiny.deferring_engine(checkpoints["deepseek"]).generate(requests)
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
     assert [answer.tokens.index(CLOSE) for answer in answers] == list(range(8))
     assert not any(bytes(word) in bytes(answer.tokens) for answer in answers for word in rules["bad_words"])

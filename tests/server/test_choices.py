@@ -9,7 +9,7 @@ import pytest
 from kvbaton import LLM
 from kvbaton import SamplingParams as LlmParams
 from kvbaton.engine.cache import keys
-from kvbaton.engine.runner.step_deltas import StepDecoder, StepEncoder
+from kvbaton.engine.runner.sequences import RunnerSequences
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
@@ -31,7 +31,7 @@ class Pair:
     """A router and two workers with no model, whose messages are encoded as on the wire."""
 
     def __init__(self):
-        self.queue, self.wire_bytes, self.decode_steps, self.running_step = deque(), Counter(), [], None
+        self.queue, self.wire_bytes, self.decode_plans, self.running_step = deque(), Counter(), [], None
         self.dispatcher = Dispatcher("router", lambda to, message: self.post("router", to, message), lambda: 0.0)
         self.cores, infos, weights = {}, [], WeightGeneration()
         for role in "prefill", "decode":
@@ -75,10 +75,11 @@ class Pair:
                 self.queue.append((id, events.WriteDone(command.peer_id, command.grant_id, [0] * len(command.sources))))
             case commands.TakeChecksums():
                 self.queue.append((id, events.ChecksumsDone(command.grant_id, [0] * len(command.pages))))
-            case commands.RunStep(sequences) if id == "prefill":
-                self.queue.append((id, events.StepDone([StepResult() for _ in sequences], 0.0)))
-            case commands.RunStep(sequences):
-                self.running_step = sequences
+            case commands.RunStep(plan) if id == "prefill":
+                self.queue.append((id, events.StepDone([StepResult() for _ in plan.sequences], 0.0)))
+            case commands.RunStep(plan):
+                self.running_step = plan.sequences
+                self.decode_plans.append(plan)
 
     def steps_until(self, is_done):
         for count in range(1000):
@@ -128,11 +129,14 @@ def test_choices_share_their_parameters_on_the_wire_in_the_worker_and_on_its_oth
     )
 
     pair.steps_until(lambda: len(pair.running_step) == MAX_RUNNING)
-    encoder, decoder = StepEncoder(), StepDecoder()
-    for most_bytes in 2 * size, size // 10:
-        deltas = encoder.encode(pair.running_step)
-        assert len(msgspec.msgpack.encode(deltas)) < most_bytes
-        assert decoder.decode(deltas) == pair.running_step
+    pair.steps_until(lambda: not pair.decode_plans[-1].new_sequences)
+    sizes = [len(msgspec.msgpack.encode(plan)) for plan in pair.decode_plans]
+    assert sum(sizes) < 2 * size and sizes[-1] < size // 10
+    follower = RunnerSequences()
+    for plan in pair.decode_plans:
+        parts = follower.begin_step(plan)
+    assert [part.seq.params for part in parts] == [seq.params for seq in pair.cores["decode"].scheduler.in_flight]
+    assert len({id(part.seq.params.allowed_token_ids) for part in parts}) == 1
 
 
 def prompt_scores(choice):

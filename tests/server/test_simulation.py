@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.messages import Floor, FloorStatus, Outputs, Trial
 from kvbaton.server.router.admin_sync import AdminSync
@@ -23,6 +24,7 @@ def test_every_seed_ends_exact_and_clean():
         world = simulate(seed)
         seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
         seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls, full_pipelines=world.deepest == 3)
+        seen.update(pages_replaced=world.pages_replaced, empty_plans=world.empty_plans)
         admin = world.administrator
         seen.update(pauses=admin.num_pauses, aborted_elsewhere=admin.num_aborted_elsewhere)
         for router in world.routers:
@@ -33,6 +35,7 @@ def test_every_seed_ends_exact_and_clean():
     paths += " recomputed_tokens host_hits store_hits role_switches"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
+    assert seen["pages_replaced"] > 10 and seen["empty_plans"] > 100
     assert seen["pauses"] > 50 and seen["aborted_elsewhere"] > 10
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
 
@@ -107,6 +110,23 @@ def first_failure(world=World):
 )
 def test_a_planted_bug_is_caught(world, symptom):
     assert re.search(symptom, first_failure(world))
+
+
+def test_a_plan_that_only_appends_pages_is_caught(monkeypatch):
+    monkeypatch.setattr(SequenceSlots, "on_pages_replaced", lambda self, seq, first_index: None)
+    assert re.search("read a wrong|writer", first_failure())
+
+
+def test_an_empty_plan_that_loses_freed_slots_is_caught(monkeypatch):
+    write_plan = SequenceSlots.write_plan
+
+    def forgetful(self, scheduled):
+        if not scheduled:
+            self._freed_since_last_plan = []
+        return write_plan(self, scheduled)
+
+    monkeypatch.setattr(SequenceSlots, "write_plan", forgetful)
+    assert "a freed slot was lost" in first_failure()
 
 
 def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -64,31 +63,36 @@ def page_digests(pool, pages, tokens, size):
 
 
 def watch(runner, rules):
-    step, trace = runner.step, (rules.folder / "trace.jsonl").open("a", buffering=1)
+    step, prepare, collect = runner.step, runner._prepare, runner.collect
+    trace = (rules.folder / "trace.jsonl").open("a", buffering=1)
     rules.runner = runner
     tiny.poison(runner.pool)
     runner.sampler.sample = forced.ForcedSampler(runner, forced.Script(rules.folder.parent))
 
-    pipeline = deque([] for _ in runner.config.stages[1:])
-
-    def watched(sequences):
+    def watched_step(plan):
         time.sleep(rules["step_delay"] or 0)
         rules.wait_while("hold_steps")
-        if any(seq.tokens[0] == rules["fatal_token"] for seq in sequences):
-            os.kill(os.getpid(), signal.SIGKILL)
         core.QUARANTINE_RESTART_S = rules["quarantine_restart_s"] or core.QUARANTINE_RESTART_S
-        results = step(sequences)
-        pipeline.append(sequences)
-        finished = pipeline.popleft()
-        for seq, result in zip(finished if runner.stage.is_last else [], results, strict=True):
+        return step(plan)
+
+    def watched_prepare(plan):
+        launched = prepare(plan)
+        if any(part.seq.tokens[0] == rules["fatal_token"] for part in launched.parts):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return launched
+
+    def watched_collect(launched):
+        output = collect(launched)
+        for part in launched.parts if runner.stage.is_last else []:
+            seq, result = part.seq, part.result
             if name := rules["damage"]:
                 runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
-            if seq.samples and not rules["untraced"]:
-                pages = page_digests(runner.pool, seq.pages, seq.start + len(result.tokens), runner.page_size)
-                trace.write(json.dumps([seq.params.seed, seq.start, result.drafts, pages]) + "\n")
-        return results
+            if part.samples and not rules["untraced"]:
+                pages = page_digests(runner.pool, seq.pages, part.start + len(result.tokens), runner.page_size)
+                trace.write(json.dumps([seq.params.seed, part.start, result.drafts, pages]) + "\n")
+        return output
 
-    runner.step = watched
+    runner.step, runner._prepare, runner.collect = watched_step, watched_prepare, watched_collect
     return runner
 
 

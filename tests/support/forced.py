@@ -13,6 +13,7 @@ from functools import cached_property
 import torch
 from tokenizers import Tokenizer
 
+from kvbaton.engine.errors import ErrorKind, SequenceError
 from tests.support import tiny
 
 # Renders all that a conversation can hold, with calls in Hermes's format.
@@ -83,9 +84,8 @@ class ForcedSampler:
     """Stands in for `Sampler.sample` in a worker. Drafts are drawn there too, so all of them are accepted."""
 
     def __init__(self, runner, script):
-        self._runner, self._script, self._sample = runner, script, runner.sampler.sample
+        self._script, self._sample = script, runner.sampler.sample
         self._checkpoint = runner.config.checkpoints["target"]
-        self._answers = {}  # by sequence
 
     @cached_property
     def _tokenizer(self):
@@ -105,15 +105,16 @@ class ForcedSampler:
             if tokens[index] != token:
                 seq, drafts = histories[index]
                 text = self._decode([*seq.tokens[seq.prompt_length :], *drafts, token])
-                self._runner.grammars.errors.setdefault(seq.id, f"the grammar forbids the last token of {text!r}")
+                error = SequenceError(ErrorKind.GRAMMAR, f"the grammar forbids the last token of {text!r}")
+                seq.grammar_error = seq.grammar_error or error
         return tokens
 
     def _next_token(self, seq, drafts):
         """None if the sequence is not in the script, or a wrong draft has left it."""
-        if seq.id not in self._answers:
+        if ForcedSampler not in seq.caches:
             pieces = self._script.look_up(self._decode(seq.tokens[: seq.prompt_length]))
-            self._answers[seq.id] = None if pieces is None else [t for piece in pieces for t in self._encode(piece)]
-        answer, written = self._answers[seq.id], seq.tokens[seq.prompt_length :] + drafts
+            seq.caches[ForcedSampler] = pieces and [t for piece in pieces for t in self._encode(piece)]
+        answer, written = seq.caches[ForcedSampler], seq.tokens[seq.prompt_length :] + drafts
         if answer is None or written != answer[: len(written)]:
             return None
         return answer[len(written)] if len(written) < len(answer) else self._checkpoint.eos_token_ids[0]

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
-from kvbaton.engine.runner.lookahead import Lookahead
+from kvbaton.engine.runner.sequences import RunnerSequences
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.engine.scheduler.step import StepResult
@@ -72,6 +72,15 @@ def expected_answer(prompt, params, depth, weights_id):
     return tokens, accepted
 
 
+def with_rows(parts):
+    """Leaves out the sequences that ended in the step before, after this step was planned."""
+    return [part for part in parts if part.start < part.stop]
+
+
+def inputs_of(part):
+    return part.seq.tokens, part.seq.pages, part.seq.params, part.start, part.stop, part.num_drafts
+
+
 class Process:
     def __init__(self, world, role):
         self.world, self.role, self.id = world, role, f"{role}-{next(world.order)}"
@@ -130,7 +139,8 @@ class Worker(Process):
             role=role,
         )
         self.pipeline = deque([] for _ in range(config.num_steps_in_flight - 1))
-        self.lookahead = Lookahead() if config.overlaps_steps else None
+        self.overlaps, self.next_plan = config.overlaps_steps, None
+        self.slots, self.sequences, self.early_stage = state.scheduler._slots, RunnerSequences(), RunnerSequences()
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(
             self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
@@ -242,59 +252,76 @@ class Worker(Process):
         self.world.post(self, *command)
 
     def step(self, command):
+        """With overlap, the runner launches a plan only once it has collected the step before."""
+        self.world.empty_plans += not command.plan.sequences and bool(self.slots._freed_since_last_plan)
+        if self.overlaps:
+            self.next_plan = command.plan
+        else:
+            self.launch(command.plan)
+        self.run_step()
+
+    def launch(self, plan):
         """A step's pages may be written at any time until it has left the pipeline. Its chunks are written in order."""
+        known = {slot: len(seq.pages) for slot, seq in self.sequences.by_slot.items()}
+        known |= {new.slot: 0 for new in plan.new_sequences}
+        self.world.pages_replaced += sum(edit.start < known[edit.slot] for edit in plan.page_edits)
+        parts = self.sequences.begin_step(plan)
+        in_use = {slot.index for slot in self.slots._slots.values() if slot.is_announced}
+        assert self.sequences.by_slot.keys() == in_use.union(self.slots._freed_since_last_plan), "a freed slot was lost"
+        if not self.overlaps:  # an early stage samples nothing, so all its tokens come from the plans
+            assert list(map(inputs_of, self.early_stage.begin_step(plan))) == list(map(inputs_of, parts))
         self.unclaim(self.pipeline)
-        self.pipeline.append(command.sequences)
+        self.pipeline.append(parts)
         self.claim_for_steps()
         self.world.deepest = max(self.world.deepest, sum(map(bool, self.pipeline)))
-        self.run_step()
 
     def run_step(self):
         self.later(self.world.delay(0.05), self.finish_step)
 
     def claim_for_steps(self):
         size, pages = self.world.page_size, {}
-        for seq in itertools.chain(*self.pipeline):
-            written = seq.pages[seq.start // size : (seq.stop + seq.num_drafts - 1) // size + 1]
-            pages.setdefault(id(seq.pages), set()).update(written)
+        for part in with_rows(itertools.chain(*self.pipeline)):
+            written = part.seq.pages[part.start // size : (part.stop + part.num_drafts - 1) // size + 1]
+            pages.setdefault(part.seq, set()).update(written)
         self.claim(itertools.chain(*pages.values()), self.pipeline)
 
     def finish_step(self, groups_are_busy=False):
-        sequences = self.pipeline.popleft()
-        sources = {seq.copy_from for seq in sequences} - {None}
+        parts = self.pipeline.popleft()
+        running = with_rows(parts)
+        sources = {part.copy_from for part in running} - {None}
         assert all(self.allocator.ref_counts[page] and page not in self.writers for page in sources), "copy"
-        if any(seq.tokens[0] == POISON for seq in sequences):
+        if any(part.seq.tokens[0] == POISON for part in running):
             self.ran_the_culprit = True
             return self.die()
-        assert all(seq.weights_id in self.weights for seq in sequences), "its weights were dropped"
-        results = [self.compute(seq) for seq in sequences]
-        if self.lookahead:
-            results = self.lookahead.take_in(results)
-            self.pipeline[0] = self.lookahead.complete(self.pipeline[0])
+        assert all(part.seq.weights_id in self.weights for part in running), "its weights were dropped"
+        for part in running:
+            part.result = self.compute(part)
+            part.append_result()
         self.unclaim(self.pipeline)
         self.claim_for_steps()
-        self.handle(events.StepDone(results, 0.01, groups_are_busy))
+        if self.overlaps:
+            self.launch(self.next_plan)
+        self.handle(events.StepDone([part.result for part in parts], 0.01, groups_are_busy))
 
-    def compute(self, seq):
-        size, known = self.world.page_size, states(seq.tokens, seq.weights_id)
-        if seq.copy_from is not None:
-            self.memory[seq.pages[seq.start // size]] = dict(self.memory[seq.copy_from])
+    def compute(self, part):
+        seq, size = part.seq, self.world.page_size
+        known = states(seq.tokens, seq.weights_id)
+        if part.copy_from is not None:
+            self.memory[seq.pages[part.start // size]] = dict(self.memory[part.copy_from])
             self.world.page_copies += 1
-        for position in range(seq.start):
+        for position in range(part.start):
             page = self.memory[seq.pages[position // size]]
             for field in FIELDS:
                 assert page.get((field, position % size)) == known[position], f"{self.id}: read a wrong {field}"
-        if seq.start:
-            assert self.memory[seq.pages[(seq.start - 1) // size]].get("carry") == known[seq.start - 1], "carry"
-        result = decode_step(seq.tokens, seq.num_drafts, seq.params, seq.weights_id) if seq.samples else StepResult()
-        if seq.score_from is not None:
+        if part.start:
+            assert self.memory[seq.pages[(part.start - 1) // size]].get("carry") == known[part.start - 1], "carry"
+        result = decode_step(seq.tokens, part.num_drafts, seq.params, seq.weights_id) if part.samples else StepResult()
+        if part.score_from is not None:
             scores = prompt_logprobs(seq.tokens, seq.weights_id)
-            result.prompt_logprobs = scores[max(seq.start, seq.score_from) : seq.stop]
-        written, committed = (
-            states(seq.tokens[: seq.stop] + result.drafts, seq.weights_id),
-            seq.stop + max(len(result.tokens) - 1, 0),
-        )
-        for position in range(seq.start, len(written)):
+            result.prompt_logprobs = scores[max(part.start, part.score_from) : part.stop]
+        written = states(seq.tokens[: part.stop] + result.drafts, seq.weights_id)
+        committed = part.stop + max(len(result.tokens) - 1, 0)
+        for position in range(part.start, len(written)):
             page = self.memory[seq.pages[position // size]]
             page.update({(field, position % size): written[position] for field in self.world.fields_written(self)})
             if position < committed:

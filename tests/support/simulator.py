@@ -57,6 +57,7 @@ class World:
         self.late_grants = 0  # which a worker refused, since it had switched to decode and awaited pages itself
         self.administrator, self.lost_bootstrap = Administrator(self), False
         self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
+        self.pages_replaced, self.empty_plans = 0, 0  # the latter only while freed slots wait
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
         self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
@@ -268,7 +269,7 @@ class World:
         for worker in self.workers():
             core = worker.core
             assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)
-            assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.groups.members)
+            assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.choice_groups.members)
             assert not (core.trials._newcomers or core.trials._suspects)
         num_failed = sum(worker.core.state.counters["kv_transfer_failures_total"] for worker in self.workers())
         assert not self.healthy or num_failed <= self.late_grants, "a healthy transfer failed"

@@ -4,6 +4,7 @@ import json
 import random
 import zlib
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -170,3 +171,17 @@ def engine(path, **options):
     made = Engine(EngineOptions(model_path=path, **defaults | options))
     poison(made.runner.pool)
     return made
+
+
+def deferring_engine(path, rows_multiple=1, **options):
+    """Its backend says what a GPU's does, so it has placeholders and overlapping steps. It may pad batches too."""
+    from kvbaton.kernels.cpu.backend import CpuOps
+
+    class DeferringOps(CpuOps):
+        defers_results = True
+
+        def recorded_rows(self, rows):
+            return rows + -rows % rows_multiple
+
+    with patch("kvbaton.kernels.cpu.backend.CpuOps", DeferringOps):
+        return engine(path, **options)

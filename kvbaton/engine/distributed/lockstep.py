@@ -1,27 +1,41 @@
-"""Data-parallel groups hold each other's experts, so all must run the same passes, whatever requests each has."""
+"""Keeps data-parallel groups in lockstep.
 
-from collections.abc import Collection
+Each group holds some of the others' experts, so all must run the same passes, whatever requests
+each has.
+"""
+
+from collections.abc import Iterable
 
 from kvbaton.engine.distributed.mesh import Axis
 
 _MAX_WEIGHT_SETS = 2
-_NO_PASSES = (0, -1)
+_NO_BATCH = -1  # in place of a draft depth
 
 
-def _number(weights_id: bytes) -> int:
+def _as_int64(weights_id: bytes) -> int:
     return int.from_bytes(weights_id[:7])
 
 
-def agree_on_passes(groups: Axis, wanted: dict[bytes, int], weights_ids: Collection[bytes]) -> dict[bytes, int]:
-    """`wanted` has this group's passes of the MTP layer, for each set of weights that it has rows for.
+def agree_on_batches(
+    groups: Axis,
+    own_depths: dict[bytes, int],
+    loaded_ids: Iterable[bytes],
+) -> dict[bytes, int]:
+    """Returns each set of weights that any group has rows for, with the deepest draft in any group.
 
-    Returns the most that any group wants, in the same order on all. `weights_ids` are those of the loaded weights.
+    `own_depths` says the same for this group alone. The result has the same order in every group.
     """
     if groups.size == 1:
-        return wanted
-    pairs = [(_number(key), num_passes) for key, num_passes in wanted.items()]
-    pairs += [_NO_PASSES] * (_MAX_WEIGHT_SETS - len(pairs))
-    gathered = groups.all_gather_ints([value for pair in pairs for value in pair])
-    all_pairs = {pair for values in gathered for pair in zip(values[::2], values[1::2], strict=True)} - {_NO_PASSES}
-    keys = {_number(key): key for key in list(weights_ids)}
-    return {keys[number]: num_passes for number, num_passes in sorted(all_pairs)}  # a key's highest comes last
+        return own_depths
+    own_values: list[int] = []
+    for weights_id, depth in own_depths.items():
+        own_values += [_as_int64(weights_id), depth]
+    own_values += [0, _NO_BATCH] * (_MAX_WEIGHT_SETS - len(own_depths))
+
+    deepest: dict[int, int] = {}
+    for values in groups.all_gather_ints(own_values):
+        for number, depth in zip(values[::2], values[1::2], strict=True):
+            if depth != _NO_BATCH:
+                deepest[number] = max(depth, deepest.get(number, 0))
+    id_by_number = {_as_int64(weights_id): weights_id for weights_id in loaded_ids}
+    return {id_by_number[number]: deepest[number] for number in sorted(deepest)}

@@ -1,4 +1,4 @@
-"""Ragged batches, in buffers that stay put, so that a recorded pass can be replayed on new contents."""
+"""Lays out ragged batches in buffers that never move, so that a captured pass can be replayed."""
 
 from array import array
 from collections.abc import Callable, Mapping
@@ -11,45 +11,64 @@ from torch import Tensor
 from kvbaton.engine.runner.columns import SKIP, Column, RowLayout
 from kvbaton.engine.runner.device import InputBuffer, SampledTokens
 from kvbaton.engine.runner.page_tables import PageTables
+from kvbaton.engine.runner.sequences import RunnerSequence, SequenceStep
 from kvbaton.kernels.ops import Ops, Rows
 from kvbaton.rounding import cdiv
 
-_MAX_RECORDINGS = 512  # a CPU records every batch size that it meets. A GPU has at most about 300
-_NUM_COLUMNS = 6  # that every model has
+_MAX_CAPTURES = 512  # a CPU captures every batch size that it meets. A GPU has at most about 300
+
+# The columns that every model has. Those that a family asks for come after them.
+_NUM_COLUMNS = 6
+_TOKENS, _SLOTS, _PREVIOUS_ROWS, _CARRY_PAGES, _POSITIONS, _TABLE_ROWS = range(_NUM_COLUMNS)
 
 
-class SequenceRows(NamedTuple):
-    """Consecutive tokens of one sequence. Each is a row of the batch."""
+class BatchRows(NamedTuple):
+    """Lists a batch's rows. Each sequence has a span of consecutive tokens, and each token is a row."""
 
-    tokens: list[int]  # or placeholders, from `SampledTokens`
-    start: int  # the first one's position
-    pages: list[int]  # a list that no other sequence of the batch has
+    sequences: list[RunnerSequence]
+    starts: list[int]  # the position of each span's first token
+    stops: list[int]  # one past the position of its last
+    tokens: list[int]  # of all the spans in turn. Some may be placeholders from `SampledTokens`
+
+
+def rows_with_drafts(parts: list[SequenceStep]) -> BatchRows:
+    """Returns the rows that the target model runs: each sequence's own tokens, then its drafts."""
+    tokens: list[int] = []
+    for part in parts:
+        tokens += part.seq.tokens[part.start : part.stop]
+        tokens += part.drafts
+    return BatchRows(
+        sequences=[part.seq for part in parts],
+        starts=[part.start for part in parts],
+        stops=[part.stop + len(part.drafts) for part in parts],
+        tokens=tokens,
+    )
 
 
 class Batch(NamedTuple):
-    """An int32 for each row. `previous_rows` and `carry_pages` lead the MTP layer to the token before's state."""
+    """Gives a forward pass its inputs. Each tensor has one int32 for each row.
+
+    `previous_rows` and `carry_pages` lead the MTP layer to the hidden state of the token before.
+    """
 
     tokens: Tensor
-    slots: Tensor  # where the row's state goes: page * page_size + offset
+    slots: Tensor  # the token slot that takes the row's state: page * page_size + offset
     previous_rows: Tensor  # the row before; for a sequence's first row, the row itself
-    carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; otherwise -1
+    carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; else -1
     rows: Rows
     columns: Mapping[Column, Tensor]  # those that the models asked for
-    experts_to_pass_on: list[Tensor] | None = None  # a stage before the last gathers its routers' choices here
+    experts_to_pass_on: list[Tensor] | None = None  # an early stage gathers its routers' choices here
 
 
 ForwardPass = Callable[[Batch], Tensor]
 
 
-def _count_rows(sequences: list[SequenceRows]) -> int:
-    return sum([len(seq.tokens) for seq in sequences])
-
-
 class BatchRunner:
-    """Lays sequences out as a `Batch`, and runs a pass over it.
+    """Lays rows out as a `Batch`, and runs a forward pass over it.
 
-    A pass is recorded for a batch size and a context bucket, and replayed from then on. On a CPU that is a list of
-    kernel calls, made at its first use. On a GPU it is a CUDA graph, and `record_all` makes them at start.
+    A pass is captured once for a batch size and a context bucket, and replayed from then on. On a
+    CPU a capture is a list of kernel calls, made at its first use. On a GPU it is a CUDA graph, and
+    `capture_all` makes those at start.
     """
 
     def __init__(
@@ -58,117 +77,150 @@ class BatchRunner:
         sampled: SampledTokens,
         *,
         max_rows: int,
-        max_recorded_rows: int,
+        max_captured_rows: int,
         max_sequences: int,
         context_length: int,
         page_size: int,
         extra_columns: list[Column],
         smallest_context: int,
-        recording: bool,
+        captures: bool,
     ) -> None:
-        self.recording = recording
+        self.captures = captures
+        self.max_captured_rows = ops.recorded_rows(max_captured_rows)
         self._ops = ops
         self._sampled = sampled
         self._page_size = page_size
         self._smallest_context = smallest_context
         self._context_length = context_length
-        self.max_recorded_rows = ops.recorded_rows(max_recorded_rows)
         self._extra_columns = extra_columns
         self._num_columns = _NUM_COLUMNS + len(extra_columns)
-        self._columns = InputBuffer(self._num_columns, ops.recorded_rows(max_rows) or max_rows, ops.device)
-        self._tokens = self._columns.tensor[0]
+        max_padded_rows = ops.recorded_rows(max_rows) or max_rows
+        self._columns = InputBuffer(self._num_columns, max_padded_rows, ops.device)
+        self._tokens = self._columns.tensor[_TOKENS]
         self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
-        self._recorded = lru_cache(_MAX_RECORDINGS)(self._record)
+        self._captured = lru_cache(_MAX_CAPTURES)(self._capture)
 
-    def run(self, forward: ForwardPass, sequences: list[SequenceRows]) -> Tensor:
-        num_rows = _count_rows(sequences)
-        num_recorded_rows = self._padded(num_rows)
-        if not num_recorded_rows:
-            return forward(self.lay_out(sequences))
-        self._fill(sequences, num_padding=num_recorded_rows - num_rows)
-        result = self._recorded(forward, num_recorded_rows, self.recorded_context(sequences))()
-        return result[:num_rows] if num_recorded_rows > num_rows else result
+    def run(self, forward: ForwardPass, rows: BatchRows) -> Tensor:
+        num_padded_rows = self.num_padded_rows(rows)
+        if not num_padded_rows:
+            return forward(self.lay_out(rows))
+        num_rows = len(rows.tokens)
+        self._fill(rows, num_padding=num_padded_rows - num_rows)
+        replay = self._captured(forward, num_padded_rows, self.captured_context(rows))
+        result = replay()
+        return result[:num_rows] if num_padded_rows > num_rows else result
 
     def close(self) -> None:
-        """Frees the recorded passes, which refer back to this runner and keep their weights in memory."""
-        del self._recorded
+        """Frees the captured passes, which refer back to this object and keep weights in memory."""
+        del self._captured
 
-    def num_recorded_rows(self, sequences: list[SequenceRows]) -> int:
-        """With padding. It is 0 for a batch that is not recorded."""
-        return self._padded(_count_rows(sequences))
+    def num_padded_rows(self, rows: BatchRows) -> int:
+        """Returns the size of the capture that runs these rows, or 0 if they run without one."""
+        if not self.captures:
+            return 0
+        num_rows = self._ops.recorded_rows(len(rows.tokens))
+        return num_rows if num_rows <= self.max_captured_rows else 0
 
-    def _padded(self, num_rows: int) -> int:
-        num_rows = self._ops.recorded_rows(num_rows) if self.recording else 0
-        return num_rows if num_rows <= self.max_recorded_rows else 0
+    def captured_context(self, rows: BatchRows) -> int:
+        """Returns the context bucket of a capture. A GPU's grids ignore the context, so two will do."""
+        context = self._context_bucket(rows)
+        if self._ops.defers_results and context > self._smallest_context:
+            return self._context_length
+        return context
 
-    def recorded_context(self, sequences: list[SequenceRows]) -> int:
-        """A GPU's grids do not follow the context, so there two buckets will do."""
-        context = self._context_bucket(sequences)
-        return self._context_length if self._sampled.on_device and context > self._smallest_context else context
+    def capture_all(self, max_rows_by_pass: dict[ForwardPass, int]) -> int:
+        """Captures each pass for every batch size, and returns the count. Overwrites page 0.
 
-    def record_all(self, passes: list[tuple[ForwardPass, int]]) -> int:
-        """Each pass, for every batch of up to that many rows. Returns how many that makes. Overwrites page 0.
-
-        The largest go first, so that the others fit in their memory.
+        The largest batches go first, so that the others fit in their memory.
         """
-        contexts = sorted({self._smallest_context, max(self._smallest_context, self._context_length)}, reverse=True)
-        for forward, most_rows in passes if self.recording else ():
-            for num_rows in sorted(set(map(self._ops.recorded_rows, range(1, most_rows + 1))), reverse=True):
-                self._fill([SequenceRows([0], 1, [0] * cdiv(2, self._page_size))], num_padding=num_rows - 1)
+        if not self.captures:
+            return 0
+        longest_context = max(self._smallest_context, self._context_length)
+        contexts = sorted({self._smallest_context, longest_context}, reverse=True)
+        seq = RunnerSequence(slot=0, serial=0, pages=[0] * cdiv(2, self._page_size))
+        one_row = BatchRows([seq], starts=[1], stops=[2], tokens=[0])
+        for forward, max_rows in max_rows_by_pass.items():
+            sizes = {self._ops.recorded_rows(num_rows) for num_rows in range(1, max_rows + 1)}
+            for num_rows in sorted(sizes, reverse=True):
+                self._fill(one_row, num_padding=num_rows - 1)
                 for context in contexts:
-                    self._recorded(forward, num_rows, context)()
-        return self._recorded.cache_info().currsize
+                    replay = self._captured(forward, num_rows, context)
+                    replay()
+        return self._captured.cache_info().currsize
 
-    def lay_out(self, sequences: list[SequenceRows]) -> Batch:
-        """For a pass that is not recorded. The batch is good until the next one."""
-        self._fill(sequences, num_padding=0)
-        return self._batch(_count_rows(sequences), self._context_bucket(sequences))
+    def lay_out(self, rows: BatchRows) -> Batch:
+        """Returns a batch for a pass that is not captured. The next batch overwrites this one."""
+        self._fill(rows, num_padding=0)
+        return self._batch(len(rows.tokens), self._context_bucket(rows))
 
-    def _context_bucket(self, sequences: list[SequenceRows]) -> int:
-        """Buckets double, so there are few of them and few recordings."""
-        longest = max([start + len(tokens) for tokens, start, _ in sequences])
-        doublings = ((longest - 1) // self._smallest_context).bit_length()
+    def _context_bucket(self, rows: BatchRows) -> int:
+        """Rounds up the longest context. Buckets double, so there are few captures."""
+        last_position = max(rows.stops) - 1
+        doublings = (last_position // self._smallest_context).bit_length()
         return self._smallest_context << doublings
 
-    def _fill(self, sequences: list[SequenceRows], num_padding: int) -> None:
-        page_size, num_rows = self._page_size, 0
+    def _fill(self, rows: BatchRows, num_padding: int) -> None:
+        page_size = self._page_size
+        tokens = rows.tokens
         cells: list[int] = []  # row after row, which numpy reads far faster than a list of rows
-        lines = self._page_tables.place([seq.pages for seq in sequences])
-        for line, (tokens, position, pages) in zip(lines, sequences, strict=True):
-            previous_row = num_rows
-            carry_page = pages[(position - 1) // page_size] if position else SKIP
-            for token in tokens:
+        row = 0
+        for seq, start, stop in zip(rows.sequences, rows.starts, rows.stops, strict=True):
+            self._page_tables.update(seq)
+            pages = seq.pages
+            previous_row = row
+            carry_page = pages[(start - 1) // page_size] if start else SKIP
+            for position in range(start, stop):
                 slot = pages[position // page_size] * page_size + position % page_size
-                cells += token, slot, previous_row, carry_page, position, line
-                previous_row, carry_page, position, num_rows = num_rows, SKIP, position + 1, num_rows + 1
-        last_token, _, *last_rest = cells[-_NUM_COLUMNS:]
-        cells += [last_token, SKIP, *last_rest] * num_padding  # padding repeats the last row, and stores nothing
-        num_rows += num_padding
-        self._columns.host[:_NUM_COLUMNS, :num_rows] = np.reshape(array("i", cells), (num_rows, _NUM_COLUMNS)).T
+                cells += tokens[row], slot, previous_row, carry_page, position, seq.slot
+                previous_row = row
+                carry_page = SKIP
+                row += 1
+        if num_padding:  # padding repeats the last row, and stores nothing
+            padding = cells[-_NUM_COLUMNS:]
+            padding[_SLOTS] = SKIP
+            cells += padding * num_padding
+        num_rows = row + num_padding
+        by_row = np.frombuffer(array("i", cells), np.int32).reshape(num_rows, _NUM_COLUMNS)
+        self._columns.host[:_NUM_COLUMNS, :num_rows] = by_row.T
         if self._extra_columns:
-            self._fill_extra_columns(sequences, num_rows, num_padding)
+            self._fill_extra_columns(rows, num_padding)
         self._columns.upload(self._num_columns, num_rows)
         self._sampled.resolve(self._tokens, num_rows)
 
-    def _fill_extra_columns(self, sequences: list[SequenceRows], num_rows: int, num_padding: int) -> None:
-        page_size, spans = self._page_size, []
-        for tokens, start, pages in sequences:
+    def _fill_extra_columns(self, rows: BatchRows, num_padding: int) -> None:
+        page_size = self._page_size
+        spans = []
+        lengths = []
+        for seq, start, stop in zip(rows.sequences, rows.starts, rows.stops, strict=True):
             page_index, offset = divmod(start - 1, page_size)
-            spans.append((start, start + len(tokens), pages[page_index] * page_size + offset if start else SKIP))
-        lengths = [len(seq.tokens) for seq in sequences]
+            previous_slot = seq.pages[page_index] * page_size + offset if start else SKIP
+            spans.append((start, stop, previous_slot))
+            lengths.append(stop - start)
         lengths[-1] += num_padding
-        _, slots, _, _, positions, _, *extras = self._columns.host[:, :num_rows]
-        placement = RowLayout(page_size, positions, slots, *np.repeat(spans, lengths, axis=0).T)
-        for column, values in zip(self._extra_columns, extras, strict=True):
-            values[:] = column.values(placement)
+        starts, stops, previous_slots = np.repeat(spans, lengths, axis=0).T
+        columns = self._columns.host[:, : len(starts)]
+        layout = RowLayout(
+            page_size=page_size,
+            positions=columns[_POSITIONS],
+            slots=columns[_SLOTS],
+            starts=starts,
+            stops=stops,
+            previous_slots=previous_slots,
+        )
+        for column, values in zip(self._extra_columns, columns[_NUM_COLUMNS:], strict=True):
+            values[:] = column.values(layout)
 
-    def _record(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
+    def _capture(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
         batch = self._batch(num_rows, context)
         return self._ops.capture(lambda: forward(batch))
 
     def _batch(self, num_rows: int, context: int) -> Batch:
-        tokens, slots, previous_rows, carry_pages, positions, lines, *extras = self._columns.tensor[:, :num_rows]
-        rows = Rows(positions, lines, self._page_tables.tensor, context)
+        columns = self._columns.tensor[:, :num_rows].unbind()
         return Batch(
-            tokens, slots, previous_rows, carry_pages, rows, dict(zip(self._extra_columns, extras, strict=True))
+            tokens=columns[_TOKENS],
+            slots=columns[_SLOTS],
+            previous_rows=columns[_PREVIOUS_ROWS],
+            carry_pages=columns[_CARRY_PAGES],
+            rows=Rows(columns[_POSITIONS], columns[_TABLE_ROWS], self._page_tables.tensor, context),
+            columns=dict(zip(self._extra_columns, columns[_NUM_COLUMNS:], strict=True)),
         )

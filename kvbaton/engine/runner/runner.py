@@ -1,346 +1,254 @@
-"""Owns the weights and the pool, and runs one step: draft, verify, commit."""
+"""Runs the scheduler's plans on one rank: `launch` gives the device a step, and `collect` reads it."""
 
-import logging
 from collections import deque
-from collections.abc import Callable
-from functools import partial
-from itertools import chain
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field
 
-import torch
+from torch import Tensor
 
 from kvbaton.engine.cache.pool import PagePool
-from kvbaton.engine.checkpoint.checkpoint import Checkpoint
-from kvbaton.engine.checkpoint.loader import WeightLoader, weights_digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.distributed.group import TensorParallelGroup
-from kvbaton.engine.distributed.lockstep import agree_on_passes
+from kvbaton.engine.distributed.lockstep import agree_on_batches
 from kvbaton.engine.distributed.mesh import make_mesh
-from kvbaton.engine.distributed.pipeline import IntermediateTensors, StageRing
-from kvbaton.engine.distributed.recorded_stage import RecordedStage
-from kvbaton.engine.fingerprint import Fingerprint, LoadedDigests, json_digest, make_fingerprint, weights_id
-from kvbaton.engine.hardware import free_host_memory, num_cores
-from kvbaton.engine.models.family import Activations, Model
-from kvbaton.engine.models.rope import RotaryTables
-from kvbaton.engine.runner.batch import BatchRunner, SequenceRows
-from kvbaton.engine.runner.device import SampledTokens, use_device
-from kvbaton.engine.runner.lookahead import Lookahead
-from kvbaton.engine.runner.warm_up import warm_up
-from kvbaton.engine.runner.weight_sets import KeepNothing, LoadedModel, WeightSet, return_freed_memory
-from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarMatchers
+from kvbaton.engine.distributed.pipeline import StageRing
+from kvbaton.engine.fingerprint import Fingerprint, json_digest
+from kvbaton.engine.hardware import num_cores
+from kvbaton.engine.runner.batch import BatchRows, rows_with_drafts
+from kvbaton.engine.runner.device import SampledTokens, free_memory, use_device
+from kvbaton.engine.runner.sequences import RunnerSequences, SequenceStep
+from kvbaton.engine.runner.stage import PipelineStage
+from kvbaton.engine.runner.weight_sets import WeightSet, WeightSets
+from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarCompiler
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.scheduler.scheduler import SchedulerConfig
-from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.step import StepOutput, StepPlan, StepResult
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
-from kvbaton.engine.speculative.drafters import Drafter, MtpDrafter, NgramDrafter, StandaloneDrafter
-from kvbaton.engine.speculative.verifier import Verifier
+from kvbaton.engine.speculative.drafter import find_drafter
+from kvbaton.engine.speculative.verifier import Verification, Verifier
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import DeviceOps, Ops
 from kvbaton.refusals import InputError
 
-log = logging.getLogger(__name__)
 
-_USABLE_SHARE = 0.8  # of free memory, for new weights. Loading and steps need some too
-
-
-class _WeightsBatch(NamedTuple):
-    """A step's sequences that run on one set of weights. There may be none, if another group has some."""
+@dataclass(slots=True)
+class _WeightsBatch:
+    """Holds the sequences of a step that run on one set of weights."""
 
     weights: WeightSet
-    sequences: list[ScheduledSequence]
-    drafts: list[list[int]]
-
-    @property
-    def rows(self) -> list[SequenceRows]:
-        pairs = zip(self.sequences, self.drafts, strict=True)
-        return [SequenceRows(seq.tokens[seq.start : seq.stop] + drafts, seq.start, seq.pages) for seq, drafts in pairs]
+    parts: list[SequenceStep]  # empty if only other data-parallel groups have rows for these weights
+    deepest_in_any_group: int  # the most drafts that any sequence asks for, in any such group
+    verification: Verification | None = None
 
 
-class _Step(NamedTuple):
-    sequences: list[ScheduledSequence]
-    batches: list[_WeightsBatch]
+@dataclass(slots=True)
+class LaunchedStep:
+    parts: list[SequenceStep] = field(default_factory=list)  # one for each sequence of the plan
+    batches: list[_WeightsBatch] = field(default_factory=list)
 
 
 class ModelRunner:
-    """The part of a worker that computes. Between steps it keeps only the pages, and caches that it can rebuild.
+    """Is the part of a worker that computes. Each rank has one.
 
-    With several ranks, each has a runner, and all those of a group are given the same steps. Around an update it has
-    two sets of weights. They share the pool, in which their pages have different keys.
+    Launched steps wait in one queue, and each call of `step` launches one and collects the oldest:
+
+        one stage, on a CPU    launch N, collect N
+        one stage, on a GPU    collect N - 1, launch N       the scheduler plans while N runs
+        pp_size stages         launch N, collect N - pp_size + 1
+
+    Ranks wait for each other inside `launch`, so all must make the same calls in the same order.
+    That is why a step may be empty: it moves the queue on, or serves other data-parallel groups.
     """
 
-    def __init__(self, config: EngineConfig, convert_vocabulary: ConvertVocabulary = dict) -> None:
+    def __init__(self, config: EngineConfig, convert_vocabulary: ConvertVocabulary | None = None) -> None:
         options = config.options
+        sizes = config.parallel_sizes
         self.config = config
-        self.mesh = make_mesh(**config.parallel_sizes._asdict())
-        self.stage = config.stages[config.parallel_sizes.place_of(self.mesh.rank).stage]
-        self.ops = load_backend(config.backend, options.threads or num_cores(), options.device, config.product_dtype)
+        self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp)
+        self.stage = config.stages[sizes.place_of(self.mesh.rank).stage]
+        num_threads = options.threads or num_cores()
+        self.ops = load_backend(config.backend, num_threads, options.device, config.product_dtype)
+        # Stages have several steps in flight already, and groups wait for the device in every layer.
+        self._overlaps_steps = self.ops.defers_results and sizes.pp == 1 and sizes.dp == 1
+
+        free_bytes = free_memory(self.ops.device, config.num_local_ranks)
         self.page_size = config.page_size
-        self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(self.free_memory())))
+        self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(free_bytes)))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
         self.pool = PagePool(config.layout, self.num_pages, self.ops, config.layout.bytes_of(self.stage))
 
-        self.max_drafts = MAX_AUTO_DEPTH if config.fixed_draft_depth is None else config.fixed_draft_depth
+        fixed_depth = config.fixed_draft_depth
+        self.max_drafts = MAX_AUTO_DEPTH if fixed_depth is None else fixed_depth
         self.max_decode_rows = options.max_running_requests * (self.max_drafts + 1)
-        self.dense_contexts = [checkpoint.config.dense_context for checkpoint in config.checkpoints.values()]
-        max_samples = options.max_running_requests * (3 * self.max_drafts + 2)  # drafts, each row's sample and flag
-        on_device = isinstance(self.ops, DeviceOps)
-        self.sampled = SampledTokens(config.model.vocab_size, max_samples, self.ops.device, on_device)
-        self.grammars = GrammarMatchers(config.checkpoints["target"], convert_vocabulary)
-        self.sampler = Sampler(self.ops, self.grammars, self.sampled, config.model.vocab_size)
-        fields, routed_experts = self.pool.fields_of("target"), config.model.routed_experts
-        self._verifier = Verifier(self.sampler, self.sampled, self.grammars, fields, routed_experts)
-        self._ngram_drafter = NgramDrafter()
-        self._ring = StageRing(self.mesh.pp, self.ops.device)
-        self._pipeline = deque(_Step([], []) for _ in config.stages[1:])  # begun, and on the earlier stages
-        self._lookahead = Lookahead()
-        self._running: Callable[[], list[StepResult]] = list  # with overlapping steps: waits for the one on the device
-        self.groups_are_busy = False  # then every data-parallel group must take another step, even an empty one
+        # Each draft takes a placeholder, and each verified row takes two: its sample and a flag.
+        max_placeholders = options.max_running_requests * self.max_drafts + 2 * self.max_decode_rows
+        vocab_size = config.model.vocab_size
+        self._sampled = SampledTokens(vocab_size, max_placeholders, self.ops.device, self.ops.defers_results)
+        self.grammars = GrammarCompiler(config.checkpoints["target"], convert_vocabulary)
+        self.sampler = Sampler(self.ops, self.grammars, self._sampled, vocab_size)
+        fields = self.pool.fields_of("target")
+        self._verifier = Verifier(self.sampler, fields, config.model.routed_experts)
+        self._pipeline: PipelineStage | None = None
+        if sizes.pp > 1:
+            self._pipeline = PipelineStage(config, StageRing(self.mesh.pp, self.ops.device), fields)
 
-        self._log_notices()
-        owners = list(config.checkpoints) if self.stage.is_last else ["target"]
-        loaded = {owner: self.load(config.checkpoints[owner], owner) for owner in owners}
-        self.draft_model = loaded["draft"].model if "draft" in loaded else None
-        digests = {owner: self._gather_digests(loaded.get(owner)) for owner in config.checkpoints}
-        self.first_fingerprint = make_fingerprint(config, self.ops.numerics, digests)
-        self.weights: dict[bytes, WeightSet] = {}  # by root key, oldest first
-        self.add_weights(loaded["target"].model, digests["target"].weights)
+        self.weights = WeightSets(
+            config,
+            mesh=self.mesh,
+            stage=self.stage,
+            ops=self.ops,
+            pool=self.pool,
+            sampler=self.sampler,
+            context_length=self.context_length,
+            max_decode_rows=self.max_decode_rows,
+        )
         self._check_ranks_agree()
+        self._sequences = RunnerSequences()
+        self._launched = self._empty_queue()
 
     @property
     def newest(self) -> WeightSet:
-        return next(reversed(self.weights.values()))
+        return self.weights[self.weights.newest_id]
+
+    @property
+    def first_fingerprint(self) -> Fingerprint:
+        return self.weights.first_fingerprint
 
     @property
     def scheduler_config(self) -> SchedulerConfig:
-        options = self.config.options
+        config = self.config
+        drafter_class = find_drafter(config.speculative_algorithm)
         return SchedulerConfig(
             num_pages=self.num_pages,
             page_size=self.page_size,
-            chunk_size=self.config.chunk_size,
-            max_running=options.max_running_requests,
-            fixed_draft_depth=self.config.fixed_draft_depth,
-            prefix_caching=not options.disable_radix_cache,
-            num_stages=len(self.config.stages),
-            overlaps_steps=self.config.overlaps_steps,
+            chunk_size=config.chunk_size,
+            max_running=config.options.max_running_requests,
+            fixed_draft_depth=config.fixed_draft_depth,
+            prefix_caching=not config.options.disable_radix_cache,
+            num_stages=len(config.stages),
+            overlaps_steps=self._overlaps_steps,
+            num_drafter_slots=drafter_class.num_slots if drafter_class else None,
         )
 
-    def free_memory(self) -> int:
-        if self.config.options.device == "cuda":
-            return torch.cuda.mem_get_info(self.ops.device)[0]
-        return free_host_memory() // self.config.num_local_ranks
-
-    def _log_notices(self) -> None:
-        for owner, checkpoint in self.config.checkpoints.items():
-            for notice in (*checkpoint.config.notices, *checkpoint.file_notices) if self.mesh.rank == 0 else ():
-                log.warning("%s model: %s", owner, notice)
-
-    def _gather_digests(self, loaded: LoadedModel | None) -> LoadedDigests:
-        """Of what all the ranks have read. Rank 0 has part of every model."""
-        by_rank = self.mesh.gather_from_all((loaded.rope_digest, loaded.read_digests) if loaded else ("", []))
-        ropes, reads = zip(*by_rank, strict=True)
-        return LoadedDigests(ropes[0], weights_digest(list(chain(*reads))))
-
-    def has_room_for(self, checkpoint: Checkpoint, num_kept: int) -> bool:
-        """Once all but that many of the present sets of weights have been dropped."""
-        config = self.config
-        needed = config.bytes_of(checkpoint, self.stage)
-        freed = max(0, len(self.weights) - num_kept) * config.bytes_of(config.checkpoints["target"], self.stage)
-        untouched = self.pool.data.nbytes if self.pool.data.is_cpu and num_kept else 0  # at most; it looks free
-        return needed + untouched <= freed + _USABLE_SHARE * self.free_memory()
-
-    def load(self, checkpoint: Checkpoint, owner: str = "target", only_read: bool = False) -> LoadedModel:
-        """It needs no other rank, so steps may run meanwhile. With `only_read`, only the digests are of any use."""
-        config = self.config
+    def step(self, plan: StepPlan) -> StepOutput:
+        """Launches the plan's step, and returns the output of the oldest step in flight."""
         use_device(self.ops.device)
-        ops = cast(Ops, KeepNothing()) if only_read else self.ops
-        make_loader = partial(WeightLoader, checkpoint, ops, config.dtype, config.options.quantization)
-        if owner == "target":
-            group = TensorParallelGroup(self.mesh.tp, config.num_shards, ops if isinstance(ops, DeviceOps) else None)
-            loader = make_loader(group, self.stage, self.mesh.dp)
-        else:  # every rank of the last stage has all of a draft model
-            loader = make_loader(TensorParallelGroup())
-        rotary = RotaryTables(config.context_length, self.context_length, ops.device)
-        model = checkpoint.config.build(loader, self.pool.fields_of(owner), rotary)
-        return LoadedModel(model, json_digest(rotary.frequencies), loader.read_digests)
+        if self._overlaps_steps:
+            # The new step's positions depend on how many drafts the old one has accepted.
+            output = self.collect(self._launched.popleft())
+            self.launch(plan)
+            return output
+        self.launch(plan)
+        return self.collect(self._launched.popleft())
 
-    def fingerprint_with(self, weights_digest: str) -> Fingerprint:
-        return self.first_fingerprint | {"weights": weights_digest}
+    def run_to_end(self, plan: StepPlan) -> list[StepResult]:
+        """Runs one step all the way, with empty steps behind it, and returns its results."""
+        output = self.step(plan)
+        for _ in range(len(self._launched)):
+            output = self.step(StepPlan())
+        return output.results
 
-    def add_weights(self, model: Model, weights_digest: str) -> None:
-        """Weights that it already has are kept as they are, since a step may be using them."""
-        fingerprint = self.fingerprint_with(weights_digest)
-        if weights_id(fingerprint) in self.weights:
+    def reset(self) -> None:
+        """Forgets every sequence, and the steps in flight. No other rank may be waiting for those."""
+        self._sampled.wait()
+        self._sequences = RunnerSequences()
+        self._launched = self._empty_queue()
+
+    def launch(self, plan: StepPlan) -> None:
+        """Queues the plan's step, and gives the device its work: draft, verify, commit."""
+        step = self._prepare(plan)
+        self._launched.append(step)
+        if self._pipeline and not self.stage.is_last:
+            for batch in step.batches:
+                self._pipeline.run_early_stage(batch.weights, batch.parts)
             return
-        use_device(self.ops.device)
-        max_sequences = self.config.options.max_running_requests
-        max_rows = self.config.chunk_size + self.max_decode_rows
-        batch_runner = BatchRunner(
-            self.ops,
-            self.sampled,
-            max_rows=max_rows,
-            max_recorded_rows=self.max_decode_rows if self.sampled.on_device else max_rows,
-            max_sequences=max_sequences,
-            context_length=self.context_length,
-            page_size=self.page_size,
-            extra_columns=self.config.batch_columns,
-            smallest_context=min(filter(None, self.dense_contexts), default=self.context_length),
-            # A CUDA graph records torch's sums of shards, but no exchange between groups, whose size follows the
-            # routing. For the CPU's recorder it is the other way round.
-            recording=(self.mesh.dp.size if self.sampled.on_device else self.config.num_shards) == 1,
-        )
-        # Routed experts pass from stage to stage in tensors that grow with each layer.
-        records_stage = self.sampled.on_device and not self.config.options.enable_return_routed_experts
-        stage = RecordedStage(model, batch_runner, self.stage) if records_stage and self.mesh.pp.size > 1 else None
-        weights = WeightSet(fingerprint, model, batch_runner, self._make_drafter(model, batch_runner), stage)
-        self.weights[weights_id(fingerprint)] = weights
 
-    def drop_weights(self, key: bytes) -> None:
-        """No step may be using them."""
-        self.weights.pop(key).batch_runner.close()
-        return_freed_memory()
+        for batch in step.batches:
+            self._draft(batch)
 
-    def _make_drafter(self, model: Model, batch_runner: BatchRunner) -> Drafter:
-        match self.config.speculative_algorithm if self.stage.is_last else "none":
-            case "mtp":
-                max_sequences = self.config.options.max_running_requests
-                return MtpDrafter(model, batch_runner, self.sampler, max_sequences, self.page_size)
-            case "standalone":
-                assert self.draft_model is not None
-                return StandaloneDrafter(self.draft_model, batch_runner, self.sampler)
-            case _:  # with "none" it is never asked
-                return self._ngram_drafter
+        # With one stage this is the same step. Otherwise it has just come through the other stages.
+        oldest = self._launched[0]
+        for batch in oldest.batches:
+            weights = batch.weights
+            if not batch.parts:
+                weights.model.run_idle_pass()
+                continue
+            rows = rows_with_drafts(batch.parts)
+            hidden = self._forward(batch, rows)
+            weights.draft_state.observe(rows)
+            batch.verification = self._verifier.launch(weights.model, batch.parts, hidden)
+            weights.draft_state.commit(batch.parts, batch.verification.samples, hidden)
+
+    def collect(self, step: LaunchedStep) -> StepOutput:
+        """Waits for a step that has left the queue, and returns its results in the plan's order.
+
+        The results' pages have then been written on every rank, so a copy of them may start at once.
+        """
+        if not self.stage.is_last:
+            return StepOutput([])
+        if step.batches:
+            self._sampled.wait()
+        for batch in step.batches:
+            if batch.verification:
+                for part in self._verifier.read(batch.parts, batch.verification):
+                    batch.weights.draft_state.rewind(part)
+        for part in step.parts:
+            part.append_result()
+        if step.parts:
+            self.mesh.tp.barrier()  # the other ranks write draft state after their last sum of shards
+        groups_are_busy = self.mesh.dp.size > 1 and any(each.batches for each in (step, *self._launched))
+        return StepOutput([part.result for part in step.parts], groups_are_busy)
+
+    def _prepare(self, plan: StepPlan) -> LaunchedStep:
+        """Applies the plan, makes its copies of pages, and sorts its sequences by their weights."""
+        if self._pipeline:
+            self._pipeline.ring.wait_for_sends()
+        self._sampled.clear()
+        parts = self._sequences.begin_step(plan)
+        parts_by_weights: dict[bytes, list[SequenceStep]] = {}
+        for part in parts:
+            if part.copy_from is not None:
+                page = part.seq.pages[part.start // self.page_size]
+                self.pool.data[page] = self.pool.data[part.copy_from]
+            if part.start < part.stop:
+                weights_id = part.seq.weights_id or self.weights.newest_id
+                parts_by_weights.setdefault(weights_id, []).append(part)
+        own_depths = {id: max([part.num_drafts for part in own]) for id, own in parts_by_weights.items()}
+        depths = agree_on_batches(self.mesh.dp, own_depths, self.weights)
+        batches = [_WeightsBatch(self.weights[id], parts_by_weights.get(id, []), depth) for id, depth in depths.items()]
+        return LaunchedStep(parts, batches)
+
+    def _draft(self, batch: _WeightsBatch) -> None:
+        """Gives each part its drafts, and sends them to the first stage if that is another rank."""
+        drafter = batch.weights.drafter
+        if drafter and batch.deepest_in_any_group:
+            drafting = [part for part in batch.parts if part.num_drafts]
+            drafting.sort(key=lambda part: part.num_drafts, reverse=True)
+            own_deepest = 0
+            if drafting:
+                own_deepest = drafting[0].num_drafts
+                for part, drafts in zip(drafting, drafter.draft(drafting), strict=True):
+                    part.drafts = drafts
+            if any(part.seq.params and part.seq.params.grammar for part in drafting):
+                self._sampled.send_to_host()  # so that the grammars' masks are made while the model runs
+            drafter.run_idle_passes(own_deepest, batch.deepest_in_any_group)
+        if self._pipeline and batch.parts:
+            for part in batch.parts:
+                part.drafts = self._sampled.to_host(part.drafts)
+            self._pipeline.ring.send(batch.parts, activations=None)
+
+    def _forward(self, batch: _WeightsBatch, rows: BatchRows) -> Tensor:
+        """Runs the target model, or its last stage, and returns the final hidden states."""
+        if self._pipeline:
+            return self._pipeline.run_last_stage(batch.weights, batch.parts, rows)
+        return batch.weights.batch_runner.run(batch.weights.model.forward, rows)
+
+    def _empty_queue(self) -> deque[LaunchedStep]:
+        """Starts the queue with empty steps, so that every call of `step` has one to collect."""
+        num_between_calls = self.scheduler_config.num_steps_in_flight - 1
+        return deque(LaunchedStep() for _ in range(num_between_calls))
 
     def _check_ranks_agree(self) -> None:
-        options = self.config.options
-        drafting = [self.config.speculative_algorithm, self.max_drafts]
-        limits = [self.context_length, self.config.chunk_size, options.max_running_requests]
+        config = self.config
+        drafting = [config.speculative_algorithm, self.max_drafts]
+        limits = [self.context_length, config.chunk_size, config.options.max_running_requests]
         summary = json_digest([self.first_fingerprint, drafting, limits])
         if len(set(self.mesh.gather_from_all(summary))) > 1:
             raise InputError("the ranks of this worker were started with different models or flags")
-
-    def warm_up(self) -> None:
-        warm_up(self)
-
-    def step(self, sequences: list[ScheduledSequence]) -> list[StepResult]:
-        """Begins a step, and finishes the oldest one. On a CPU with one stage, that is the same step.
-
-        With overlapping steps it is the one of the call before, and with stages of `pp_size - 1` calls ago. So empty
-        steps push the last ones through. Only the last stage returns results. Their pages are then written on every
-        rank, so a copy may start at once.
-        """
-        use_device(self.ops.device)
-        if self.config.overlaps_steps:
-            results = self._lookahead.take_in(self._running())
-            self._running = self._launch(self._lookahead.complete(sequences))
-        else:
-            results = self._launch(sequences)()
-        if results:
-            self.mesh.tp.barrier()  # the others write the MTP rows and the carries after their last sum
-        return results
-
-    def finish_steps(self) -> list[StepResult]:
-        """The results of all those that have begun."""
-        return [result for _ in range(self.scheduler_config.num_steps_in_flight - 1) for result in self.step([])]
-
-    def _launch(self, sequences: list[ScheduledSequence]) -> Callable[[], list[StepResult]]:
-        """Gives the device all its work. Returns what waits for that, and gives the results."""
-        self._forget_all_but([seq for step in self._pipeline for seq in step.sequences] + sequences)
-        self._ring.begin_step()
-        self.sampled.clear()
-        for seq in sequences:
-            if seq.copy_from is not None:
-                self.pool.data[seq.pages[seq.start // self.page_size]] = self.pool.data[seq.copy_from]
-        if not self.stage.is_last:
-            for weights, own, _ in self._by_weights(sequences):
-                self._run_early_stage(weights, own)
-            return list
-
-        self._pipeline.append(_Step(sequences, [self._begin(*each) for each in self._by_weights(sequences)]))
-        self.groups_are_busy = self.mesh.dp.size > 1 and any(step.batches for step in self._pipeline)
-        oldest = self._pipeline.popleft()
-        readers = [self._verify(batch) for batch in oldest.batches]
-
-        def wait() -> list[StepResult]:
-            if readers:
-                self.sampled.wait()
-            results = {
-                id(seq): result
-                for batch, read in zip(oldest.batches, readers, strict=True)
-                for seq, result in zip(batch.sequences, read(), strict=True)
-            }
-            return [results[id(seq)] for seq in oldest.sequences]
-
-        return wait
-
-    def _forget_all_but(self, sequences: list[ScheduledSequence]) -> None:
-        self.grammars.keep_only({seq.id for seq in sequences})
-        self.sampler.keep_only(sequences)
-        self._ngram_drafter.keep_only(sequences)
-
-    def _by_weights(self, sequences: list[ScheduledSequence]) -> list[tuple[WeightSet, list[ScheduledSequence], int]]:
-        """With the number of passes that the MTP layer makes in the group that drafts deepest."""
-        by_key: dict[bytes, list[ScheduledSequence]] = {}
-        for seq in sequences:
-            by_key.setdefault(seq.weights_id or next(reversed(self.weights)), []).append(seq)
-        uses_mtp = self.config.speculative_algorithm == "mtp"
-        wanted = {key: max(seq.num_drafts for seq in own) if uses_mtp else 0 for key, own in by_key.items()}
-        agreed = agree_on_passes(self.mesh.dp, wanted, self.weights)
-        return [(self.weights[key], by_key.get(key, []), num_passes) for key, num_passes in agreed.items()]
-
-    def _begin(self, weights: WeightSet, sequences: list[ScheduledSequence], num_mtp_passes: int) -> _WeightsBatch:
-        drafts = self._draft(weights.drafter, sequences)
-        if any(seq.num_drafts and seq.params and seq.params.grammar for seq in sequences):
-            self.sampled.send_to_host()  # so that their masks are made while the model runs
-        if mtp := weights.model.mtp:
-            for _ in range(max((seq.num_drafts for seq in sequences), default=0), num_mtp_passes):
-                mtp.run_idle_pass()
-        if sequences and not self.stage.is_first:
-            drafts = [self.sampled.to_host(run) for run in drafts]
-            self._ring.send(sequences, IntermediateTensors(drafts))
-        return _WeightsBatch(weights, sequences, drafts)
-
-    def _draft(self, drafter: Drafter, sequences: list[ScheduledSequence]) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in sequences]
-        drafting = [index for index, seq in enumerate(sequences) if seq.num_drafts]
-        drafting.sort(key=lambda index: -sequences[index].num_drafts)
-        if drafting:
-            runs = drafter.draft([sequences[index] for index in drafting])
-            for index, run in zip(drafting, runs, strict=True):
-                drafts[index] = run
-        return drafts
-
-    def _run_early_stage(self, weights: WeightSet, sequences: list[ScheduledSequence]) -> None:
-        if not sequences:
-            return weights.model.run_idle_pass()
-        drafts, received = self._ring.receive(sequences)
-        activations = self._run_stage(weights, _WeightsBatch(weights, sequences, drafts).rows, received)
-        self._ring.send(sequences, IntermediateTensors(drafts, activations))
-
-    def _verify(self, begun: _WeightsBatch) -> Callable[[], list[StepResult]]:
-        model, batch_runner, rows = begun.weights.model, begun.weights.batch_runner, begun.rows
-        if not rows:
-            model.run_idle_pass()
-            return list
-        if self.stage.is_first:
-            hidden = batch_runner.run(model.forward, rows)
-        else:
-            hidden = self._run_stage(begun.weights, rows, self._ring.receive(begun.sequences).activations).hidden
-        if self.draft_model:  # its fields are in the same pages, so it must see every row too
-            batch_runner.run(self.draft_model.forward, rows)
-        return self._verifier.launch(model, begun.sequences, begun.drafts, hidden)
-
-    def _run_stage(self, weights: WeightSet, rows: list[SequenceRows], received: Activations | None) -> Activations:
-        """One of several."""
-        if weights.recorded_stage and weights.batch_runner.num_recorded_rows(rows):
-            return weights.recorded_stage.run(rows, received)
-        model, batch = weights.model, weights.batch_runner.lay_out(rows)
-        experts = [received.experts] if received and received.experts is not None else []
-        if self.stage.is_last:
-            for chosen in experts:
-                columns = self.config.model.routed_experts.first_columns(self.pool.fields_of("target"), chosen.shape[1])
-                self.ops.write(columns, batch.slots, chosen.view(columns.dtype))
-            return Activations(model.forward(batch, received))
-        if self.config.options.enable_return_routed_experts:
-            batch = batch._replace(experts_to_pass_on=experts)
-        activations = model.forward_layers(received or Activations(model.embed(batch)), batch)
-        return activations._replace(experts=torch.cat(experts, 1) if experts else None)

@@ -1,70 +1,72 @@
 """Does at start all that a first request would otherwise wait for. Overwrites page 0."""
 
-from __future__ import annotations
-
 import logging
 import time
-from typing import TYPE_CHECKING
 
 import torch
 
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.runner.batch import ForwardPass
-from kvbaton.engine.runner.device import upload
+from kvbaton.engine.runner.device import free_memory, upload
+from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
-from kvbaton.engine.speculative.drafters import MtpDrafter, StandaloneDrafter
-from kvbaton.engine.speculative.verifier import SCORED_ROWS
+from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
+from kvbaton.engine.speculative.verifier import MAX_SCORED_ROWS
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
-
-if TYPE_CHECKING:
-    from kvbaton.engine.runner.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 
 def warm_up(runner: ModelRunner) -> None:
+    """Must come before the first plan of a scheduler, on all the ranks at the same time."""
     _load_kernels(runner)
-    if runner.ops.device.type != "cuda":
-        return
-    began, free = time.monotonic(), runner.free_memory()
+    if runner.ops.device.type == "cuda":
+        _prepare_gpu(runner)
+    runner.reset()
+
+
+def _prepare_gpu(runner: ModelRunner) -> None:
+    began = time.monotonic()
+    free_before = free_memory(runner.ops.device, runner.config.num_local_ranks)
     log.info("capturing CUDA graphs, and trying the largest step")
     try:
         num_graphs = capture_graphs(runner)
         run_large_steps(runner)
     except torch.OutOfMemoryError:
         raise InputError(
-            f"the graphs and the largest step do not fit in the {free / 1e9:.3g} GB beside the weights and the pool; "
+            f"the graphs and the largest step do not fit in the {free_before / 1e9:.3g} GB beside "
+            "the weights and the pool; "
             "lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
         ) from None
-    seconds, used = time.monotonic() - began, free - runner.free_memory()
+    used = free_before - free_memory(runner.ops.device, runner.config.num_local_ranks)
     log.info(
         "%d graphs in %.0f s; they and the largest step take %.3g of %.3g GB",
         num_graphs,
-        seconds,
+        time.monotonic() - began,
         used / 1e9,
-        free / 1e9,
+        free_before / 1e9,
     )
 
 
-def _run(runner: ModelRunner, seq: ScheduledSequence) -> list[StepResult]:
-    return runner.step([seq]) + runner.finish_steps()
-
-
-def _sequence(runner: ModelRunner, length: int, num_drafts: int, params: SequenceParams) -> ScheduledSequence:
-    """One that decodes."""
-    num_tokens, pages = length - num_drafts, [0] * cdiv(length, runner.page_size)
-    seq = ScheduledSequence("", [0] * num_tokens, pages, start=num_tokens - 1, stop=num_tokens, samples=True)
-    return seq._replace(num_drafts=num_drafts, prompt_length=num_tokens, params=params)
+def _longest_dense_context(runner: ModelRunner) -> int:
+    """Returns the length past which every model's indexer runs, or 0 if no model has an indexer."""
+    return max(checkpoint.config.dense_context for checkpoint in runner.config.checkpoints.values())
 
 
 def _load_kernels(runner: ModelRunner) -> None:
-    sparse_length = max(*runner.dense_contexts, 1) + 1  # so that any indexer runs
+    """Runs one step that drafts and decodes, in a context so long that any indexer runs."""
+    sparse_length = max(_longest_dense_context(runner), 1) + 1
     length = min(runner.context_length, sparse_length + runner.max_drafts)
     num_drafts = min(runner.max_drafts, length - 2)
-    for result in _run(runner, _sequence(runner, length, num_drafts, SequenceParams(max_tokens=num_drafts + 1))):
-        # As a step does when its batch has prompt rows too, and when it reports logprobs.
+    plan = plan_alone(
+        tokens=[0] * (length - num_drafts),
+        pages=[0] * cdiv(length, runner.page_size),
+        params=SequenceParams(max_tokens=num_drafts + 1),
+        num_drafts=num_drafts,
+    )
+    for result in runner.run_to_end(plan):
+        # A step calls these two ops when its batch has prompt rows too, and when it reports logprobs.
         hidden = runner.ops.read(result.hidden[:, None], upload([0], runner.ops.device))
         runner.ops.log_softmax(runner.newest.model.logits(hidden))
     if isinstance(runner.pool.memory, DeviceMemory):
@@ -72,31 +74,37 @@ def _load_kernels(runner: ModelRunner) -> None:
 
 
 def capture_graphs(runner: ModelRunner) -> int:
-    """Of every pass that a step without prompt rows can have. Returns how many there are."""
+    """Captures every pass that a step without prompt rows can have, and returns the count."""
     weights = runner.newest
-    passes: list[tuple[ForwardPass, int]] = []
+    max_rows_by_pass: dict[ForwardPass, int] = {}
     if len(runner.config.stages) == 1:
-        passes.append((weights.model.forward, runner.max_decode_rows))
-    elif weights.recorded_stage:
-        passes.append((weights.recorded_stage.forward, runner.max_decode_rows))
-    if runner.draft_model:
-        passes.append((runner.draft_model.forward, runner.max_decode_rows))
-    if isinstance(weights.drafter, MtpDrafter | StandaloneDrafter) and runner.max_drafts:
-        passes.append((weights.drafter.next_logits, runner.config.options.max_running_requests))
-    return weights.batch_runner.record_all(passes)
+        max_rows_by_pass[weights.model.forward] = runner.max_decode_rows
+    elif weights.captured_stage:
+        max_rows_by_pass[weights.captured_stage.forward] = runner.max_decode_rows
+    for forward in weights.draft_state.forward_passes():
+        max_rows_by_pass[forward] = runner.max_decode_rows
+    if weights.drafter and runner.max_drafts:
+        max_rows_by_pass |= weights.drafter.forward_passes()
+    return weights.batch_runner.capture_all(max_rows_by_pass)
 
 
 def run_large_steps(runner: ModelRunner) -> None:
-    """A full chunk beside a full batch, where its scratch is largest, and halves of that for the other tiles."""
+    """Runs as many rows as a full chunk and a full batch, whose scratch memory is the largest.
+
+    It then halves the rows again and again, which compiles the kernels for the other tile sizes.
+    """
     length = runner.context_length
     most_rows = min(runner.config.chunk_size + runner.max_decode_rows, length - 1)
-    if not any(runner.dense_contexts):  # without an indexer, a longer context takes only more time
+    if not _longest_dense_context(runner):  # without an indexer, a longer context only takes more time
         length = most_rows + 1
-    seq = _sequence(runner, length, 0, SequenceParams(prompt_logprobs=1))
+    tokens = [0] * length
+    pages = [0] * cdiv(length, runner.page_size)
+    stop = length - 1
+    results: list[StepResult] = []
     for halvings in range(most_rows.bit_length()):
-        start = length - 1 - (most_rows >> halvings)
-        chunk = seq._replace(start=start, stop=length - 1, samples=False, score_from=length - 1 - SCORED_ROWS)
-        results = _run(runner, chunk)
+        chunk = PrefillChunk(stop - (most_rows >> halvings), stop, score_from=stop - MAX_SCORED_ROWS)
+        plan = plan_alone(tokens, pages, SequenceParams(prompt_logprobs=1), chunk=chunk)
+        results = runner.run_to_end(plan)
     for result in results:  # only the last stage has any
         for halvings in range(runner.max_decode_rows.bit_length()):
             hidden = result.hidden.repeat(runner.max_decode_rows >> halvings, 1)

@@ -1,4 +1,4 @@
-"""A request's rules for single tokens: biases, allowed tokens, bad words, and the end of its thinking budget."""
+"""Applies a request's rules for single tokens: biases, allowed tokens, bad words, a thinking budget."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,7 +16,7 @@ _MAX_CLOSING_DELAY = 4  # a grammar first completes a character, which has at mo
 
 
 class TokenRules:
-    """A request's `logit_bias`, `allowed_token_ids` and `bad_words`, in the form that a step applies quickly.
+    """Holds `logit_bias`, `allowed_token_ids` and `bad_words`, in a form that a step applies quickly.
 
     The logits of a draft head may stop short of the vocabulary.
     """
@@ -31,13 +31,15 @@ class TokenRules:
             is_forbidden = np.ones(vocab_size, np.bool_)
             is_forbidden[list(params.allowed_token_ids)] = False
             self._is_forbidden = upload(is_forbidden, device, np.bool_)
-        self._last_tokens: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # of bad words, by the rest
+        # The last token of each bad word, by the tokens before it.
+        self._last_tokens: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in params.bad_words:
             self._last_tokens[word[:-1]].append(word[-1])
         self._prefix_lengths = {len(prefix) for prefix in self._last_tokens}
 
     def add_bias(self, logits: Tensor) -> None:
-        if count := bisect_left(self._biased_tokens, len(logits)):
+        count = bisect_left(self._biased_tokens, len(logits))
+        if count:
             logits[self._bias_indices[:count]] += self._bias_values[:count]
 
     def keep_allowed(self, logits: Tensor) -> None:
@@ -46,12 +48,16 @@ class TokenRules:
 
     def bad_next_tokens(self, answer: list[int]) -> list[int]:
         """Returns the tokens that would complete a bad word."""
-        endings = (tuple(answer[len(answer) - length :]) for length in self._prefix_lengths if length <= len(answer))
-        return [token for ending in endings for token in self._last_tokens.get(ending, ())]
+        tokens: list[int] = []
+        for length in self._prefix_lengths:
+            if length <= len(answer):
+                ending = tuple(answer[len(answer) - length :])
+                tokens += self._last_tokens.get(ending, ())
+        return tokens
 
 
 class TokenRulesCache:
-    """Gives sequences that have equal rules, as the choices of a request do, one `TokenRules` between them."""
+    """Shares one `TokenRules` among sequences with equal rules, such as the choices of a request."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._vocab_size = vocab_size
@@ -62,7 +68,8 @@ class TokenRulesCache:
         key = (params.logit_bias, params.allowed_token_ids, params.bad_words)
         rules = self._in_use.get(key)
         if rules is None:
-            rules = self._in_use[key] = TokenRules(params, self._vocab_size, self._device)
+            rules = TokenRules(params, self._vocab_size, self._device)
+            self._in_use[key] = rules
         return rules
 
 

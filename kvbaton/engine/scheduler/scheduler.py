@@ -1,8 +1,8 @@
-"""Decides which sequences hold pages, and what each step runs. The same for every role; integers only."""
+"""Decides which sequences hold pages, and what each step runs. Both roles use the same scheduler."""
 
 from bisect import insort
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
@@ -10,14 +10,20 @@ from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
-from kvbaton.engine.scheduler.fairness import ChoiceGroups, pages_freed, share_chunk, should_wait_for_prefix
+from kvbaton.engine.scheduler.fairness import (
+    ChoiceGroups,
+    pages_freed,
+    share_chunk,
+    should_wait_for_prefix,
+)
 from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceParams, SequenceStatus
-from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
+from kvbaton.engine.scheduler.slots import SequenceSlots
+from kvbaton.engine.scheduler.step import PrefillChunk, ScheduledSequence, StepPlan, StepResult
 from kvbaton.engine.scheduler.tuner import DraftDepthTuner
 from kvbaton.rounding import cdiv
 
 _SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
-_MAX_PAGES_ADMITTED = 1 << 14  # between two steps. Taking that many from the cache keeps the caller for a few ms
+_MAX_PAGES_ADMITTED = 1 << 14  # between two steps. Taking that many from the cache takes a few ms
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,9 @@ class SchedulerConfig:
     max_running: int  # sequences that hold pages
     fixed_draft_depth: int | None = 0  # None: tuned while serving
     prefix_caching: bool = True
-    num_stages: int = 1  # of the pipeline, which is how many steps can be in flight
+    num_stages: int = 1  # of the pipeline
     overlaps_steps: bool = False  # with one stage: each step is planned while the one before runs
+    num_drafter_slots: Callable[[int], int] | None = None  # the drafter's `Drafter.num_slots`
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -38,13 +45,12 @@ class SchedulerConfig:
 
 class Admission(NamedTuple):
     seq: Sequence
-    evicted: KeyedPages  # cached pages that it was given; the caller may save them before it fills them
+    evicted: KeyedPages  # cached pages that it was given; the caller may save them before filling them
 
 
-@dataclass
-class StepPlan:
-    sequences: list[ScheduledSequence] = field(default_factory=list)
-    evicted: KeyedPages = field(default_factory=list)  # the caller may save these before it runs the step
+class NextStep(NamedTuple):
+    plan: StepPlan
+    evicted: KeyedPages  # cached pages that the step overwrites; the caller may save them first
 
 
 @dataclass
@@ -56,39 +62,44 @@ class StepOutcome:
 
 @dataclass
 class _StepInFlight:
-    tuner: DraftDepthTuner  # a tuner must see each step end before it chooses for the next, so each place has one
-    sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)  # whose pages it holds
+    # A tuner must see a step end before it chooses for the next, so each place in the queue has one.
+    tuner: DraftDepthTuner
+    sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)  # it holds their pages
+    evicted: KeyedPages = field(default_factory=list)
     seconds: float = 0.0
 
 
 class Scheduler:
-    """There is no prefill or decode phase, only each sequence's computed count catching up with its tokens.
+    """Has no prefill or decode phase. Each sequence's computed count just catches up with its tokens.
 
         add              admit                          start
-        ----> WAITING ---------> FILLING ------------------------> RUNNING: schedule, run, update, again
+        ----> WAITING ---------> FILLING ------------------------> RUNNING: schedule, run, update
                  ^     (all the pages       (what could be copied     |
                  |      of its tokens)       in has been)             |
                  +---------------------- requeue ---------------------+
 
-    The whole engine loop is `admit`, `schedule`, `update`. The offline engine calls them in a row, and a worker
-    calls them as its events arrive. A sequence is requeued when a copy into it fails, or when it is retracted.
+    The whole engine loop is `admit`, `schedule`, `update`. The offline engine calls them in a row,
+    and a worker calls them as its events arrive. A sequence is requeued when a copy into its pages
+    fails, or when it is retracted (preempted, in vLLM's word).
 
-    Sequences have one order: by priority, then by arrival. A sequence that lacks room retracts those after it, and
-    never one before it, so the first always advances. That is what lets a later sequence borrow room that is idle,
-    with no risk of starving an earlier one.
+    Sequences have one order: by priority, then by arrival. A sequence that lacks room retracts those
+    after it, and never one before it, so the first always advances. That is what lets a later
+    sequence borrow idle room, with no risk of starving an earlier one.
 
-    A page that has a key is never written. The choices of a request share even their prompt's partial last page: the
-    first to have it publishes it, and each then goes on in a copy, which its next step makes.
+    A page that has a key is never written. The choices of a request share even their prompt's
+    partial last page. The first choice to have that page publishes it, and each choice then goes on
+    in a copy, which its next step makes.
 
-    With pipeline stages, each `update` ends the oldest of several steps. A prompt's chunks follow one another through
-    them. A sequence that samples is in one at a time, so those are spread evenly over the steps.
-    Overlapping steps end in the same way, but such a sequence is in both: see `Lookahead`.
+    Several steps may be in flight, and each `update` ends the oldest. With pipeline stages, a
+    prompt's chunks follow one another through the steps. A decoding sequence is in one step at a
+    time, so those sequences are spread evenly over the steps. With overlapping steps, a decoding
+    sequence is in both.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.allocator = PageAllocator(config.num_pages)
-        # Each in that order.
+        # Each of these queues is sorted by `Sequence.order`.
         self.waiting: list[Sequence] = []
         self.filling: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -97,14 +108,17 @@ class Scheduler:
             SequenceStatus.FILLING: self.filling,
             SequenceStatus.RUNNING: self.running,
         }
-        # Oldest first. `schedule` fills the last, and `update` empties the first and makes it the last.
-        self._steps = deque(
-            _StepInFlight(DraftDepthTuner(config.fixed_draft_depth)) for _ in range(config.num_steps_in_flight)
-        )
-        self._about_to_yield: list[Sequence] = []  # they get no new step, so that all can be retracted together
-        self.capacity = config.num_pages * config.page_size  # for one sequence, in tokens. The caller may lower it
+        self._slots = SequenceSlots(config.max_running)
+        # The oldest step comes first. `schedule` fills the last, and `update` replaces the first by
+        # a new last one.
+        self._steps: deque[_StepInFlight] = deque()
+        for _ in range(config.num_steps_in_flight):
+            self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
+        # These get no new step, so that all of them can be retracted together.
+        self._about_to_yield: list[Sequence] = []
+        self.capacity = config.num_pages * config.page_size  # tokens of one sequence; a caller may lower it
         self.num_retractions = 0
-        self.groups = ChoiceGroups(config.max_running, self.set_priority)
+        self.choice_groups = ChoiceGroups(config.max_running, self.set_priority)
         self._num_arrivals = 0
         self._num_pages_admitted = 0  # since the last step was planned
         self._out_of_pages = False  # a running sequence could not grow in the last step
@@ -124,7 +138,10 @@ class Scheduler:
         private: bool = False,
         sibling: Sequence | None = None,
     ) -> Sequence:
-        """Makes a sequence, which never changes the list `tokens`. A `sibling` has the same prompt, hashed already."""
+        """Makes a sequence, which never changes the list `tokens`.
+
+        A `sibling` has the same prompt, whose pages then need not be hashed again.
+        """
         page_size = self.config.page_size
         shares_pages = self.config.prefix_caching and not private
         start = chain_start(weights_id, salt, private_to=None if shares_pages else id)
@@ -142,7 +159,7 @@ class Scheduler:
         self._num_arrivals += 1
         seq.arrival = self._num_arrivals
         if seq.group:
-            self.groups.join(seq)
+            self.choice_groups.join(seq)
         self._move(seq, SequenceStatus.WAITING)
 
     def set_priority(self, seq: Sequence, priority: Priority) -> None:
@@ -151,19 +168,20 @@ class Scheduler:
             self._move(seq, seq.status)
 
     def admit(self) -> Iterator[Admission]:
-        """Reserve pages, in order. The caller fills what it can of each sequence, then calls `start`."""
+        """Reserves pages, in order. The caller fills what it can of a sequence, then calls `start`."""
         if self._out_of_pages and self.running:
             return
         only_short = False
         num_slots = self.config.max_running
         for seq in list(self.waiting):
             if seq.room_needed > self.capacity:
-                continue  # the caller moves it elsewhere
+                continue  # the caller moves it to another worker
+            is_short = seq.room_needed <= _SHORT_CHUNKS * self.config.chunk_size
             step_is_overdue = self._num_pages_admitted > _MAX_PAGES_ADMITTED and self.running
-            if (only_short or step_is_overdue) and seq.room_needed > _SHORT_CHUNKS * self.config.chunk_size:
+            if (only_short or step_is_overdue) and not is_short:
                 continue
             if should_wait_for_prefix(seq, self.filling, self.config.chunk_size):
-                num_slots -= 1  # it keeps its place
+                num_slots -= 1  # a sequence slot is kept for it
                 if num_slots <= len(self.filling):
                     return
                 continue
@@ -173,66 +191,58 @@ class Scheduler:
                     return
                 only_short = True
                 continue
-            if not all(map(_can_retract, victims)):
-                return  # they soon can be, or will have finished; until then nothing else may take the room
-            if any(victim.num_in_flight for victim in victims):
-                self._about_to_yield = victims
-                return
-            for victim in victims:
-                self._retract(victim)
-            if victims and self._victims_for(seq, num_slots) != []:
-                return  # a copy still holds some of their pages
-            self.reuse_cached_pages(seq)
-            allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
-            seq.pages += allocation.pages
-            self._num_pages_admitted += len(seq.pages)
-            self._move(seq, SequenceStatus.FILLING)
-            yield Admission(seq, allocation.evicted)
+            if victims and not self._make_room(seq, victims, num_slots):
+                return  # nothing else may take the room meanwhile
+            yield self._reserve(seq)
 
     def reuse_cached_pages(self, seq: Sequence) -> bool:
-        """Take the pages in the pool that carry on from the computed count. Returns whether there were any."""
+        """Takes the pool's pages that go on from the computed count. Returns whether there were any."""
         cached = self._cached_pages(seq)
         if not cached:
             return False
-        start, before = seq.next_page_index, seq.num_computed
+        num_computed_before = seq.num_computed
+        start = seq.next_page_index
         stop = start + len(cached)
         self.allocator.hold_all(cached)
         self.allocator.release_all(seq.pages[start:stop])
-        seq.pages[start:stop] = cached
+        self._replace_pages(seq, start, cached)
         seq.num_computed = seq.page_end(stop - 1)
         if not seq.recompute_below:  # finding its own pages again is no cache hit
-            seq.counts.cached_tokens += seq.num_computed - before
+            seq.counts.cached_tokens += seq.num_computed - num_computed_before
         return True
 
     def page_filled(self, seq: Sequence) -> int:
-        """A copy has filled the sequence's next page. Returns the tokens gained."""
-        index, before = seq.next_page_index, seq.num_computed
+        """Notes that a copy has filled the sequence's next page, and returns how many tokens it had."""
+        index = seq.next_page_index
+        num_computed_before = seq.num_computed
         seq.num_computed = seq.page_end(index)
-        if not seq.ends_in_partial_page or self._is_wanted_by_another_choice(seq):
+        if not seq.ends_in_partial_page or self._another_choice_wants_next_page(seq):
             self.allocator.publish(seq.pages[index], seq.page_key(index))
-        return seq.num_computed - before
+        return seq.num_computed - num_computed_before
 
     def start(self, seq: Sequence) -> None:
         assert seq.status is SequenceStatus.FILLING
         self._move(seq, SequenceStatus.RUNNING)
 
     def requeue(self, seq: Sequence) -> None:
-        """Back to waiting. Its pages keep their keys, so it finds them again in the pool or in the host tier."""
+        """Makes a sequence wait again. Its pages keep their keys, so the pool or a tier can return them."""
         num_findable = seq.num_computed
         if seq.ends_in_partial_page:
             index = seq.next_page_index
             if seq.num_computed == seq.num_cacheable:
                 self.allocator.publish(seq.pages[index], seq.page_key(index))
-            else:  # a chunk ended inside this page, and only a sequence's last page is looked for when partial
+            else:  # a chunk ended inside this page, and only a last page is looked for when partial
                 num_findable = index * seq.page_size
         seq.recompute_below = max(seq.recompute_below, num_findable)
+        self._slots.release(seq)
         self._release_pages(seq)
         self._move(seq, SequenceStatus.WAITING)
 
     def remove(self, seq: Sequence) -> None:
-        """If a step holds its pages, `update` releases them."""
+        """Takes a sequence out for good. If a step holds its pages, `update` releases them later."""
         self._move(seq, SequenceStatus.REMOVED)
-        self.groups.leave(seq)
+        self.choice_groups.leave(seq)
+        self._slots.release(seq)
         if seq.num_in_flight:
             return
         if not seq.shares_pages:
@@ -240,38 +250,39 @@ class Scheduler:
                 self.allocator.unpublish(page)
         self._release_pages(seq)
 
-    def schedule(self, barred: Container[Sequence] = ()) -> StepPlan:
-        """Plans the next step, without `barred`: a chunk of prompt tokens, and the pending tokens with their drafts."""
+    def schedule(self, barred: Container[Sequence] = ()) -> NextStep:
+        """Plans a step: one chunk of prompt tokens, and pending tokens with their drafts.
+
+        The sequences in `barred` are left out.
+        """
         step = self._steps[-1]
         assert not step.sequences, "one new step for each update"
-        plan = StepPlan()
+        step.evicted = []
         self._num_pages_admitted = 0
         self._out_of_pages = False
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
-                self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some by now
+                self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some
         candidates = [seq for seq in self.running if seq not in self._about_to_yield and seq not in barred]
         shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
-        decoding = [seq for seq in candidates if seq.params and not seq.num_missing]
-        batch_size = cdiv(len(decoding), self.config.num_stages)
-        batch = set([seq for seq in decoding if not seq.num_in_flight or self._can_follow_itself(seq)][:batch_size])
-        depth = step.tuner.choose(len(shares) + len(batch))
+        decode_batch = self._choose_decode_batch(candidates)
+        depth = step.tuner.choose(len(shares) + len(decode_batch))
         for seq in candidates:
             if seq.status is not SequenceStatus.RUNNING:
                 continue  # it has just been retracted
             if seq.num_in_flight and self._out_of_pages:
-                continue  # so that it can be retracted, once its chunks are through
+                continue  # so that it can be retracted, once its steps have ended
             if seq in shares:
-                self._schedule(seq, shares[seq], num_drafts=0, plan=plan)
-            elif seq.params and seq in batch and seq.num_in_flight:
-                self._schedule_ahead(seq, seq.params, depth, plan)
-            elif seq.params and seq in batch:
-                self._schedule(seq, 1, _num_drafts(seq, depth), plan)
-        return plan
+                self._schedule_chunk(seq, shares[seq])
+            elif seq in decode_batch and seq.num_in_flight:
+                self._schedule_decode_ahead(seq, depth)
+            elif seq in decode_batch:
+                self._schedule_decode(seq, depth)
+        return NextStep(self._slots.write_plan(step.sequences), step.evicted)
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
-        """Take in the oldest step's results. The caller removes the sequences that have finished."""
-        self._about_to_yield = []  # `admit` will say again
+        """Takes in the oldest step's results. The caller removes the sequences that have finished."""
+        self._about_to_yield = []  # `admit` will name them again
         for step in islice(self._steps, self.config.num_stages):
             step.seconds += seconds
         oldest = self._steps.popleft()
@@ -279,25 +290,26 @@ class Scheduler:
         oldest.tuner.observe(list(oldest.sequences.values()), results, oldest.seconds)
         outcome = StepOutcome()
         for (seq, scheduled), result in zip(oldest.sequences.items(), results, strict=True):
-            seq.num_in_flight -= scheduled.stop - scheduled.start
+            seq.num_in_flight -= scheduled.num_tokens
             if scheduled.copy_from is not None:
                 self.allocator.release(scheduled.copy_from)
-            if not scheduled.samples:
+            if scheduled.chunk:
                 seq.counts.prefill_ms += 1000 * seconds
-                outcome.num_prefill_tokens += scheduled.stop - scheduled.start
+                outcome.num_prefill_tokens += scheduled.num_tokens
             if seq.status is SequenceStatus.REMOVED:
                 self.remove(seq)
                 continue
-            if scheduled.samples:  # one that was planned ahead has only now a start
-                scheduled = scheduled._replace(start=seq.num_computed, stop=seq.num_computed + 1)
+            first_page_index = seq.next_page_index
             _advance(seq, scheduled, result)
-            for index in range(scheduled.start // seq.page_size, seq.next_page_index):
-                page, key = seq.pages[index], seq.page_key(index)
+            for index in range(first_page_index, seq.next_page_index):
+                page = seq.pages[index]
+                key = seq.page_key(index)
                 if self.allocator.publish(page, key):
                     outcome.published.append((page, key))
-            has_just_caught_up = not scheduled.samples and not seq.num_missing
-            if has_just_caught_up and seq.ends_in_partial_page and self._is_wanted_by_another_choice(seq):
-                self.allocator.publish(seq.pages[seq.next_page_index], seq.page_key(seq.next_page_index))
+            has_just_caught_up = scheduled.chunk and not seq.num_missing
+            if has_just_caught_up and seq.ends_in_partial_page and self._another_choice_wants_next_page(seq):
+                index = seq.next_page_index
+                self.allocator.publish(seq.pages[index], seq.page_key(index))
             outcome.advanced.append((seq, result))
         return outcome
 
@@ -308,126 +320,194 @@ class Scheduler:
         if status in self._queues:
             insort(self._queues[status], seq, key=attrgetter("order"))
 
+    # Admission
+
     def _victims_for(self, seq: Sequence, num_slots: int) -> list[Sequence] | None:
-        """The fewest sequences from the end of the order that must go for this one to fit. None if that won't do."""
+        """Returns the fewest sequences from the end of the order that must go for `seq` to fit.
+
+        The list is empty if `seq` fits already. None means that retracting all would not be enough.
+        """
         ref_counts = self.allocator.ref_counts
         active = self.filling + self.running
-        later = sorted((other for other in active if other.order > seq.order), key=attrgetter("order"), reverse=True)
+        later = [other for other in active if other.order > seq.order]
         if len(active) - len(later) >= num_slots:
             return None
+        later.sort(key=attrgetter("order"), reverse=True)
         already_held = {page for page in self._cached_pages(seq) if ref_counts[page]}
         num_needed = seq.num_pages_for(seq.room_needed) - len(already_held)
-        for num_victims, num_freed in enumerate(chain([0], pages_freed(later, ref_counts, keep=already_held))):
+        freed_by_count = chain([0], pages_freed(later, ref_counts, keep=already_held))
+        for num_victims, num_freed in enumerate(freed_by_count):
             num_others = len(active) - num_victims
-            headroom = num_others if seq.params else 0  # a page for each of them to grow into
-            if num_others < num_slots and num_needed + headroom <= self.allocator.num_available + num_freed:
+            headroom = num_others if seq.params else 0  # a page for each of the others to grow into
+            has_pages = num_needed + headroom <= self.allocator.num_available + num_freed
+            if num_others < num_slots and has_pages:
                 return later[:num_victims]
         return None
+
+    def _make_room(self, seq: Sequence, victims: list[Sequence], num_slots: int) -> bool:
+        """Retracts the victims, if all of them can be. Returns whether `seq` fits now."""
+        if not all(map(_can_retract, victims)):
+            return False  # they soon can be, or will have finished
+        if any(victim.num_in_flight for victim in victims):
+            self._about_to_yield = victims
+            return False
+        for victim in victims:
+            self._retract(victim)
+        more_victims = self._victims_for(seq, num_slots)  # a copy may still hold some of their pages
+        return more_victims is not None and len(more_victims) == 0
+
+    def _reserve(self, seq: Sequence) -> Admission:
+        self._slots.assign(seq)
+        self.reuse_cached_pages(seq)
+        allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
+        seq.pages += allocation.pages
+        self._num_pages_admitted += len(seq.pages)
+        self._move(seq, SequenceStatus.FILLING)
+        return Admission(seq, allocation.evicted)
 
     def _retract(self, seq: Sequence) -> None:
         seq.counts.retractions += 1
         self.num_retractions += 1
         self.requeue(seq)
 
-    def _schedule(self, seq: Sequence, num_tokens: int, num_drafts: int, plan: StepPlan) -> None:
-        """A lack of pages never shortens a draft run, so a request's drafts are the same on every path."""
+    # Planning a step
+
+    def _choose_decode_batch(self, candidates: list[Sequence]) -> set[Sequence]:
+        decoding = [seq for seq in candidates if seq.params and not seq.num_missing]
+        batch_size = cdiv(len(decoding), self.config.num_stages)
+        overlaps = self.config.overlaps_steps
+        ready = [seq for seq in decoding if not seq.num_in_flight or (overlaps and seq.num_left > 1)]
+        return set(ready[:batch_size])
+
+    def _schedule_chunk(self, seq: Sequence, num_tokens: int) -> None:
         start = seq.num_computed + seq.num_in_flight
-        stop = start + num_tokens
-        if seq.params and stop + num_drafts > self.capacity:
+        score_from = seq.num_scored if seq.needs_prompt_logprobs else None
+        chunk = PrefillChunk(start, start + num_tokens, score_from)
+        self._schedule(seq, chunk, num_drafts=0, room=chunk.stop)
+
+    def _schedule_decode(self, seq: Sequence, depth: int) -> None:
+        """Never drafts less for lack of pages, so that a request's drafts are the same on every path."""
+        num_drafts = max(0, min(depth, seq.num_left - 1))  # a step yields one token more than it accepts
+        if seq.num_computed == 0:
+            num_drafts = 0  # a one-token prompt has no hidden state to draft from
+        room = self._room_to_decode(seq, seq.num_computed, num_drafts)
+        self._schedule(seq, chunk=None, num_drafts=num_drafts, room=room)
+
+    def _schedule_decode_ahead(self, seq: Sequence, depth: int) -> None:
+        """Plans a step for a sequence that is still in the running step, whose result is not known.
+
+        With 10 tokens and 3 drafts in the running step, the next step starts somewhere from position
+        10 to 13, and needs pages for any of those. If the pages are not free, the sequence waits.
+        """
+        running = self._steps[0].sequences[seq]
+        latest_start = seq.num_computed + 1 + running.num_drafts
+        num_drafts = min(depth, seq.num_left - 2)
+        room = self._room_to_decode(seq, latest_start, num_drafts)
+        num_needed = seq.num_pages_for(room) - len(seq.pages)
+        if room <= self.capacity and num_needed <= self.allocator.num_available:
+            self._grow(seq, room)
+            self._add_to_step(seq, chunk=None, num_drafts=num_drafts, copy_from=None)
+
+    def _room_to_decode(self, seq: Sequence, start: int, num_drafts: int) -> int:
+        """Counts the tokens that its pages must hold, to draft and verify from that position."""
+        num_slots = 1 + num_drafts
+        if num_drafts and self.config.num_drafter_slots:
+            num_slots = max(num_slots, self.config.num_drafter_slots(num_drafts))
+        most_ever_run = seq.num_cacheable + seq.num_left
+        return min(start + num_slots, most_ever_run)
+
+    def _schedule(self, seq: Sequence, chunk: PrefillChunk | None, num_drafts: int, room: int) -> None:
+        """Adds the sequence to the step, if it can get pages for `room` tokens."""
+        if seq.params and room > self.capacity:
             if not seq.num_in_flight:
-                seq.min_length = stop + num_drafts
+                seq.min_length = room
                 self._retract(seq)  # so that it holds up nobody
             return
         index = seq.next_page_index
-        first_page = seq.pages[index] if seq.ends_in_partial_page else None
-        if not (self._grow(seq, stop + num_drafts, plan) and self._make_writable(seq, plan)):
+        partial_page = seq.pages[index] if seq.ends_in_partial_page else None
+        if not (self._grow(seq, room) and self._make_writable(seq)):
             self._out_of_pages = True
             return
-        if seq.params and not seq.owns_tokens:
-            seq.tokens, seq.owns_tokens = list(seq.tokens), True
-        seq.num_in_flight += num_tokens
-        scheduled = self._steps[-1].sequences[seq] = ScheduledSequence(
-            id=seq.id,
-            tokens=seq.tokens,
-            pages=seq.pages,
-            start=start,
-            stop=stop,
-            samples=stop > seq.num_cacheable,
-            num_drafts=num_drafts,
-            prompt_length=seq.prompt_length,
-            params=seq.params,
-            score_from=seq.num_scored if seq.needs_prompt_logprobs else None,
-            copy_from=None if first_page == seq.pages[index] else first_page,  # the step takes over the hold on it
-            weights_id=seq.weights_id,
-        )
-        plan.sequences.append(scheduled)
+        # If the partial page was replaced, the step copies it, and takes over the hold on it.
+        copy_from = None if partial_page == seq.pages[index] else partial_page
+        self._add_to_step(seq, chunk, num_drafts, copy_from)
 
-    def _can_follow_itself(self, seq: Sequence) -> bool:
-        return self.config.overlaps_steps and seq.num_left > 1
+    def _add_to_step(
+        self,
+        seq: Sequence,
+        chunk: PrefillChunk | None,
+        num_drafts: int,
+        copy_from: int | None,
+    ) -> None:
+        scheduled = self._slots.schedule(seq, chunk, num_drafts, copy_from)
+        seq.num_in_flight += scheduled.num_tokens
+        self._steps[-1].sequences[seq] = scheduled
 
-    def _schedule_ahead(self, seq: Sequence, params: SequenceParams, depth: int, plan: StepPlan) -> None:
-        """With pages for wherever the running step may leave it. If they are not free, it waits for that step."""
-        running = self._steps[0].sequences[seq]
-        start, num_drafts = seq.num_computed + 1, min(depth, seq.num_left - 2)
-        most_tokens = min(start + running.num_drafts + 1 + num_drafts, seq.prompt_length + params.max_tokens - 1)
-        num_needed = seq.num_pages_for(most_tokens) - len(seq.pages)
-        if most_tokens <= self.capacity and num_needed <= self.allocator.num_available:
-            self._grow(seq, most_tokens, plan)
-            seq.num_in_flight += 1
-            ahead = running._replace(start=start, stop=start + 1, num_drafts=num_drafts, copy_from=None)
-            self._steps[-1].sequences[seq] = ahead
-            plan.sequences.append(ahead)
+    # Pages
 
     def _retract_last(self, for_seq: Sequence) -> bool:
-        """Returns whether there was one after `for_seq`, and no step had it."""
+        """Retracts the last running sequence, unless it is `for_seq` or in a step. Says if it did."""
         last = self.running[-1]
         if last is for_seq or last.num_in_flight:
             return False
         self._retract(last)
         return True
 
-    def _grow(self, seq: Sequence, num_tokens: int, plan: StepPlan) -> bool:
-        """Get pages for that many tokens, from later sequences if need be."""
+    def _allocate_for_step(self, count: int) -> list[int]:
+        allocation = self.allocator.allocate(count)
+        self._steps[-1].evicted += allocation.evicted
+        return allocation.pages
+
+    def _grow(self, seq: Sequence, num_tokens: int) -> bool:
+        """Gets pages for that many tokens, from later sequences if need be. Says if it could."""
         num_needed = seq.num_pages_for(num_tokens) - len(seq.pages)
         if num_needed <= 0:
             return True
         while num_needed > self.allocator.num_available:
             if not self._retract_last(seq):
                 return False
-        allocation = self.allocator.allocate(num_needed)
-        seq.pages += allocation.pages
-        plan.evicted += allocation.evicted
+        seq.pages += self._allocate_for_step(num_needed)
         return True
 
-    def _make_writable(self, seq: Sequence, plan: StepPlan) -> bool:
-        """If its next page has a key, take the key away or, if others need that page, put a new one in its place."""
-        allocator, index = self.allocator, seq.next_page_index
+    def _make_writable(self, seq: Sequence) -> bool:
+        """Takes away the key of the sequence's next page, or replaces the page if others need it."""
+        allocator = self.allocator
+        index = seq.next_page_index
         page = seq.pages[index]
-        if (key := allocator.key_of(page)) is None:
+        key = allocator.key_of(page)
+        if key is None:
             return True
         while allocator.ref_counts[page] > 1 and not allocator.num_available:
             if not self._retract_last(seq):
                 return False
-        is_wanted = self._is_wanted_by_another_choice(seq)
+        is_wanted = self._another_choice_wants_next_page(seq)
         if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
-            allocation = allocator.allocate(1)
-            seq.pages[index] = allocation.pages[0]
-            plan.evicted += allocation.evicted
+            self._replace_pages(seq, index, self._allocate_for_step(1))
         else:
             allocator.unpublish(page)
             if is_wanted:  # there is no room for a copy, but the host tier can keep one
-                plan.evicted.append((page, key))
+                self._steps[-1].evicted.append((page, key))
         return True
 
-    def _is_wanted_by_another_choice(self, seq: Sequence) -> bool:
-        """Of its partial last page."""
+    def _another_choice_wants_next_page(self, seq: Sequence) -> bool:
+        """Returns whether another choice of the request still lacks this partial last page."""
         index = seq.next_page_index
-        lacking = (other for other in self.groups.members.get(seq.group, ()) if other.num_missing)
-        return any(other.shareable_key(index) == seq.shareable_key(index) is not None for other in lacking)
+        for other in self.choice_groups.members.get(seq.group, ()):
+            if other.num_missing:
+                key = other.shareable_key(index)
+                if key is not None and key == seq.shareable_key(index):
+                    return True
+        return False
 
     def _cached_pages(self, seq: Sequence) -> list[int]:
-        """The unbroken run of pages in the pool that carries on from the computed count."""
-        return self.allocator.find_run(seq.reusable_keys()) if seq.num_computed < seq.num_reusable else []
+        """Returns the unbroken run of pages in the pool that goes on from the computed count."""
+        if seq.num_computed >= seq.num_reusable:
+            return []
+        return self.allocator.find_run(seq.reusable_keys())
+
+    def _replace_pages(self, seq: Sequence, start: int, pages: list[int]) -> None:
+        seq.pages[start : start + len(pages)] = pages
+        self._slots.on_pages_replaced(seq, start)
 
     def _release_pages(self, seq: Sequence) -> None:
         self.allocator.release_all(seq.pages)
@@ -436,23 +516,22 @@ class Scheduler:
 
 
 def _can_retract(seq: Sequence) -> bool:
-    """A prefill worker's sequences are left to finish, since they end with their prompts."""
+    """Spares a prefill worker's sequences, since they end with their prompts anyway."""
     return seq.status is SequenceStatus.RUNNING and seq.params is not None
 
 
-def _num_drafts(seq: Sequence, depth: int) -> int:
-    if seq.num_computed == 0:  # a one-token prompt has no hidden state to draft from
-        return 0
-    return max(0, min(depth, seq.num_left - 1))  # the step yields one token more than it accepts
-
-
 def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) -> None:
-    if scheduled.samples:
-        seq.tokens += result.tokens
-        seq.num_computed = scheduled.start + len(result.tokens)
-    else:
-        seq.num_computed = scheduled.stop
+    start = seq.num_computed
+    if scheduled.chunk:
+        seq.num_computed = scheduled.chunk.stop
         seq.num_scored += len(result.prompt_logprobs)
-    seq.counts.drafted_tokens += len(result.drafts)
-    seq.counts.accepted_tokens += result.num_accepted
-    seq.counts.recomputed_tokens += max(0, min(scheduled.stop, seq.recompute_below) - scheduled.start)
+    else:
+        if not seq.owns_tokens:
+            seq.tokens = list(seq.tokens)
+            seq.owns_tokens = True
+        seq.tokens += result.tokens
+        seq.num_computed += len(result.tokens)
+        seq.counts.drafted_tokens += len(result.drafts)
+        seq.counts.accepted_tokens += result.num_accepted
+    if start < seq.recompute_below:
+        seq.counts.recomputed_tokens += min(scheduled.num_tokens, seq.recompute_below - start)

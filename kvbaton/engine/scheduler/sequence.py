@@ -11,7 +11,7 @@ from kvbaton.rounding import cdiv
 
 
 class ThinkingBudget(NamedTuple):
-    """Limits an answer's reasoning. Once it has `num_tokens` tokens, the first of `end_tokens` is forced."""
+    """Limits an answer's reasoning. After `num_tokens` tokens, the first of `end_tokens` is forced."""
 
     num_tokens: int
     start_token: int | None  # which opens the reasoning; None if the prompt has opened it
@@ -42,6 +42,23 @@ class SequenceParams:
     first_scored: int = 1  # the position of the first prompt token that gets one
     routed_experts: bool = False
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def may_change_logits(self) -> bool:
+        """Says whether anything but temperature, top-k, top-p and min-p can affect a sample."""
+        has_masks = self.allowed_token_ids or self.bad_words or self.grammar or self.thinking_budget
+        return bool(self.has_penalties or self.logit_bias or self.min_tokens or has_masks)
+
+    def finish_reason(self, tokens: list[int], prompt_length: int) -> str | None:
+        """Says why the answer in these tokens is complete, or returns None if it is not."""
+        num_generated = len(tokens) - prompt_length
+        if num_generated and tokens[-1] in self.stop_token_ids:
+            return "stop"
+        return "length" if num_generated >= self.max_tokens else None
+
 
 class LogprobEntry(NamedTuple):
     value: float
@@ -51,7 +68,7 @@ class LogprobEntry(NamedTuple):
 
 @dataclass(slots=True)
 class Counts:
-    """What has been done for a sequence. These add up to a reply's `stats`."""
+    """Counts what has been done for a sequence. These add up to a reply's `stats`."""
 
     cached_tokens: int = 0
     drafted_tokens: int = 0
@@ -64,7 +81,7 @@ class Counts:
     transfer_ms: float = 0.0
 
     def add(self, other: "Counts") -> None:
-        """Spelled out, since the router does this for every token."""
+        """Names each field, for speed: the router calls this for every token."""
         self.cached_tokens += other.cached_tokens
         self.drafted_tokens += other.drafted_tokens
         self.accepted_tokens += other.accepted_tokens
@@ -85,37 +102,39 @@ class SequenceStatus(Enum):
 
 
 class Priority(IntEnum):
-    """Lower goes first. Within a priority, sequences go in order of arrival."""
+    """A lower value goes first. Within a priority, sequences go in order of arrival."""
 
     ON_TRIAL = 0  # the one suspect that may run now
-    SUSPECT = 1  # in a worker's death
+    SUSPECT = 1  # it was running on a worker that died
     NORMAL = 2
     SURPLUS = 3  # beyond its request's share of the worker
 
 
 @dataclass(eq=False)
 class Sequence:
-    """One stream of tokens on one worker.
+    """Is one stream of tokens on one worker, as the scheduler knows it.
 
-    The last token is *pending*: no page holds it yet, and running it yields the next token. With 4 tokens a page:
+    The last token is *pending*: no page holds it yet, and running it yields the next token. With 4
+    tokens a page:
 
         tokens         t0 t1 t2 t3 | t4 t5 t6 t7 | t8 t9 t10
         num_computed   6: t0 to t5 are in the pages, so the next step starts at t6
         num_cacheable  10: t0 to t9 could be, so t6 to t9 are still to be computed or copied in
 
-    Once `num_computed` reaches `num_cacheable`, each step runs the pending token and appends what it samples.
+    Once `num_computed` reaches `num_cacheable`, each step runs the pending token and appends what
+    it samples.
 
-    The choices of a prompt share one list of its tokens, and one of its pages' keys. A choice copies the tokens only
-    when it first runs, since it then has to append to them.
+    The choices of a prompt share one list of its tokens, and one list of its pages' keys. A choice
+    copies the tokens only when it first has to append to them.
     """
 
     id: str
-    tokens: list[int]  # only ever appended to, so the runner can cache what follows from them
+    tokens: list[int]  # only ever appended to, so a plan need carry only the new ones
     prompt_length: int
     params: SequenceParams | None  # None on a prefill worker, which never samples
     page_size: int
     weights_id: bytes  # its fingerprint's digest, which says whose weights it runs on
-    chain_start: bytes  # of its pages' keys
+    chain_start: bytes  # what the hash chain of its pages' keys starts from
     shares_pages: bool = True  # False if no other sequence has that start
     prompt_keys: list[bytes] = field(default_factory=list)  # of its first whole pages; never changed
     owns_tokens: bool = False
@@ -126,12 +145,16 @@ class Sequence:
     min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0
-    num_in_flight: int = 0  # tokens after those, in steps that have not finished; drafts do not count
-    num_scored: int = 0  # prompt tokens after the first whose logprobs have been reported, or are not wanted
-    recompute_below: int = 0  # tokens below this were computed once already, or a prefill worker was to do it
+    # The tokens after the computed ones that are in unfinished steps. Drafts do not count.
+    num_in_flight: int = 0
+    # The prompt tokens after the first whose logprobs have been reported, or are not wanted.
+    num_scored: int = 0
+    # Tokens below this position were computed once already, or a prefill worker was to do so.
+    recompute_below: int = 0
     counts: Counts = field(default_factory=Counts)  # since `take_counts`
     _later_keys: list[bytes] = field(default_factory=list)  # of the whole pages after `prompt_keys`
-    _partial_page_key: tuple[int, bytes] = (0, b"")  # the latest that was asked for, after that many tokens
+    _partial_page_key: bytes = b""  # the latest that was asked for
+    _partial_page_end: int = 0  # the number of tokens that this key stands for
 
     @property
     def order(self) -> tuple[Priority, int]:
@@ -139,7 +162,7 @@ class Sequence:
 
     @property
     def room_needed(self) -> int:
-        """In tokens. A prefill worker never runs the pending one."""
+        """Counts the tokens that its pages must hold. A prefill worker never runs the pending one."""
         return max(self.min_length, len(self.tokens) if self.params else self.num_cacheable)
 
     @property
@@ -148,12 +171,12 @@ class Sequence:
 
     @property
     def num_left(self) -> int:
-        """How many more tokens it may generate."""
+        """Counts the tokens that it may still generate."""
         return self.prompt_length + self.params.max_tokens - len(self.tokens) if self.params else 0
 
     @property
     def num_unscheduled(self) -> int:
-        """Of the missing tokens."""
+        """Counts the missing tokens that are in no step yet."""
         return max(0, self.num_missing - self.num_in_flight)
 
     @property
@@ -167,14 +190,14 @@ class Sequence:
 
     @property
     def num_reusable(self) -> int:
-        """Tokens that may come from a cache or a copy. Prompt logprobs need logits, which no page holds."""
+        """Counts the tokens that a cache or a copy may supply. No page holds the logits for logprobs."""
         if self.needs_prompt_logprobs:
             return self.num_scored - self.num_scored % self.page_size
         return self.num_cacheable
 
     @property
     def next_page_index(self) -> int:
-        """Which of its pages the first token that is not computed goes into."""
+        """Gives the index in `pages` of the first token that is not computed."""
         return self.num_computed // self.page_size
 
     @property
@@ -187,54 +210,57 @@ class Sequence:
             return "length" if self.num_computed == self.num_cacheable else None
         if self.params.max_tokens == 0:
             return None if self.needs_prompt_logprobs else "length"
-        num_generated = len(self.tokens) - self.prompt_length
-        if num_generated and self.tokens[-1] in self.params.stop_token_ids:
-            return "stop"
-        return "length" if num_generated >= self.params.max_tokens else None
+        return self.params.finish_reason(self.tokens, self.prompt_length)
 
     def num_pages_for(self, num_tokens: int) -> int:
         return cdiv(num_tokens, self.page_size)
 
     def page_end(self, index: int) -> int:
-        """What `num_computed` is once that page is in place."""
+        """Returns what `num_computed` is once that page is in place."""
         return min((index + 1) * self.page_size, self.num_cacheable)
 
     def page_key(self, index: int) -> bytes:
-        """A partial last page has a key too, which changes with every token.
+        """Returns a page's key. A partial last page has a key too, which changes with every token.
 
-        That key is its request's alone. Whoever finds the page goes on writing it, so a twin would take it away.
+        That key is private to the request. Whoever finds a partial page goes on writing it, so
+        another request with the same tokens would take the page away.
         """
         if index < len(self.prompt_keys):
             return self.prompt_keys[index]
-        keys, later_index = self._later_keys, index - len(self.prompt_keys)
+        keys = self._later_keys
+        later_index = index - len(self.prompt_keys)
         if later_index < len(keys):
             return keys[later_index]
         end = self.page_end(index)
-        if end == self._partial_page_key[0]:
-            return self._partial_page_key[1]
+        if end == self._partial_page_end:
+            return self._partial_page_key
         parent = (keys or self.prompt_keys or [self.chain_start])[-1]
         start = (len(self.prompt_keys) + len(keys)) * self.page_size
         keys += page_keys(parent, self.tokens[start:end], self.page_size)
         if end % self.page_size == 0:
             return keys[later_index]
-        self._partial_page_key = end, digest(keys.pop() + (self.group or self.id).encode())
-        return self._partial_page_key[1]
+        request_id = self.group or self.id
+        self._partial_page_key = digest(keys.pop() + request_id.encode())
+        self._partial_page_end = end
+        return self._partial_page_key
 
     def reusable_keys(self) -> Iterator[bytes]:
         """Yields the keys of the pages that it lacks and may take from a cache, in order."""
-        start, stop = self.next_page_index, self.num_pages_for(self.num_reusable)
+        start = self.next_page_index
+        stop = self.num_pages_for(self.num_reusable)
         later = range(max(start, len(self.prompt_keys)), stop)
         return chain(self.prompt_keys[start:stop], map(self.page_key, later))
 
     def shareable_key(self, index: int) -> bytes | None:
-        """Equal for sequences of which one could supply the others with that page.
+        """Returns a page's key if another sequence could supply that page, and otherwise None.
 
-        Any sequence can supply a whole page. A partial last page is shared only among the choices of a request.
+        Any sequence can supply a whole page. Only the choices of a request share a partial one.
         """
         is_whole = (index + 1) * self.page_size <= self.num_reusable
         is_shared_by_choices = bool(self.group) and index * self.page_size < self.num_reusable
         return self.page_key(index) if is_whole or is_shared_by_choices else None
 
     def take_counts(self) -> Counts:
-        counts, self.counts = self.counts, Counts()
+        counts = self.counts
+        self.counts = Counts()
         return counts

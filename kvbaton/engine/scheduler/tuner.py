@@ -1,4 +1,4 @@
-"""How many tokens to draft: a fixed number, or whichever depth is yielding the most tokens per second."""
+"""Chooses how many tokens to draft: a fixed number, or the depth that yields most tokens a second."""
 
 import math
 from collections import defaultdict, deque
@@ -12,9 +12,12 @@ _MIN_STEPS_BETWEEN_PROBES = 32
 _MAX_PROBE_SHARE = 0.005  # of the time, lost to trying a depth that is known to be worse
 _MIN_TIMINGS = 4
 _MAX_TIMINGS = 11
-_MIN_DRAFTS_TO_GIVE_UP = 32  # a drafter that is right 40% of the time misses its first four on one start in eight
+# A drafter that is right 40% of the time misses its first four drafts on one start in eight.
+_MIN_DRAFTS_TO_GIVE_UP = 32
 _DECAY = 0.99  # per step
-_PRIOR = 4  # drafts, half of them accepted. As counts decay it takes over, so a depth that was given up is tried again
+# The prior is this many drafts, half of them accepted. As the counts decay the prior takes over, so a
+# depth that was given up is tried again.
+_PRIOR = 4
 
 
 class _Timing(NamedTuple):
@@ -24,31 +27,34 @@ class _Timing(NamedTuple):
 
 
 def _size_bucket(batch_size: int) -> int:
-    """Batches within half a power of two cost about the same."""
+    """Groups batch sizes within half a power of two, which cost about the same."""
     return round(2 * math.log2(max(batch_size, 1)))
 
 
 class DraftDepthTuner:
-    """Drafts one token deeper for as long as the expected gain in tokens beats the measured cost in time.
+    """Drafts one token deeper for as long as the expected gain in tokens beats the cost in time.
 
-    The gain comes from acceptance rates. Every sequence waits for the others' drafts, so the rates are scaled to
-    suit the quarter of the batch whose drafts are accepted least.
+    The gain comes from acceptance rates. Every sequence waits for the others' drafts, so the rates
+    are scaled to suit the quarter of the batch whose drafts are accepted least.
 
-    The cost comes from pairs of consecutive steps that differ only in depth, because a machine's speed drifts by
-    more than the depths differ. To get such pairs, a neighbouring depth is probed now and then.
+    The cost comes from pairs of consecutive steps that differ only in depth, because a machine's
+    speed drifts by more than the depths differ. To get such pairs, a neighbouring depth is probed
+    now and then.
 
-    Probes are rare once drafting has been given up, so a new tuner does not give up before a fair trial.
+    Probes are rare once drafting has been given up, so a new tuner first gives it a fair trial.
     """
 
     def __init__(self, fixed_depth: int | None) -> None:
         self._fixed_depth = fixed_depth
-        # For each place in a run of drafts: decayed counts of those that were verified, and of those accepted.
+        # For each place in a run of drafts: decayed counts of the drafts verified, and accepted.
         self._num_verified = [0.0] * MAX_AUTO_DEPTH
         self._num_accepted = [0.0] * MAX_AUTO_DEPTH
-        # For each sequence of the last step: decayed counts of its accepted drafts, and of what the rates predicted.
-        self._accepted_and_expected: dict[str, tuple[float, float]] = {}
+        # For each sequence of the last step, by its serial: decayed counts of its accepted drafts,
+        # and of those that the rates predicted.
+        self._accepted_and_expected: dict[int, tuple[float, float]] = {}
         # By size bucket and depth: how many times longer a step takes with one draft more.
-        self._slowdowns: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_TIMINGS))
+        self._slowdowns: defaultdict[tuple[int, int], deque[float]]
+        self._slowdowns = defaultdict(lambda: deque(maxlen=_MAX_TIMINGS))
         self._shapes_seen: set[tuple[int, int]] = set()
         self._last_timing: _Timing | None = None  # None if the last step cannot be compared with
         self._depth = 0
@@ -87,15 +93,16 @@ class DraftDepthTuner:
             expected_tokens += chance
         if depth == 0 and self._num_drafts_seen < _MIN_DRAFTS_TO_GIVE_UP:
             return self._alternate(depth, can_compare)
-        probe_is_due = self._steps_since_probe >= max(_MIN_STEPS_BETWEEN_PROBES, waste / _MAX_PROBE_SHARE)
+        steps_between_probes = max(_MIN_STEPS_BETWEEN_PROBES, waste / _MAX_PROBE_SHARE)
+        probe_is_due = self._steps_since_probe >= steps_between_probes
         return self._probe(depth) if can_compare and probe_is_due else depth
 
     def _alternate(self, depth: int, can_compare: bool) -> int:
-        """Takes turns between this depth and the next, which measures both the cost and the gain of the next."""
+        """Takes turns between this depth and the next, which measures the next one's cost and gain."""
         return depth + 1 if can_compare and self._depth == depth else depth
 
     def _probe(self, best: int) -> int:
-        """One deeper and one shallower by turns, where both exist."""
+        """Tries one deeper and one shallower by turns, where both exist."""
         self._num_probes += 1
         self._steps_since_probe = 0
         deeper = best == 0 or (self._num_probes % 2 == 1 and best < MAX_AUTO_DEPTH)
@@ -105,7 +112,7 @@ class DraftDepthTuner:
         return (self._num_accepted[place] + _PRIOR / 2) / (self._num_verified[place] + _PRIOR)
 
     def _lower_quartile_acceptance(self) -> float:
-        """Relative to the overall rates: 1 is an average sequence."""
+        """Returns that acceptance relative to the overall rates, so an average sequence has 1."""
         counts = self._accepted_and_expected.values()
         ratios = sorted((accepted + _PRIOR) / (expected + _PRIOR) for accepted, expected in counts)
         return ratios[len(ratios) // 4] if ratios else 1.0
@@ -113,9 +120,10 @@ class DraftDepthTuner:
     def _record_acceptance(self, sequences: list[ScheduledSequence], results: list[StepResult]) -> None:
         self._num_verified = [count * _DECAY for count in self._num_verified]
         self._num_accepted = [count * _DECAY for count in self._num_accepted]
-        before, self._accepted_and_expected = self._accepted_and_expected, {}
+        before = self._accepted_and_expected
+        self._accepted_and_expected = {}
         for seq, result in zip(sequences, results, strict=True):
-            accepted, expected = before.get(seq.id, (0.0, 0.0))
+            accepted, expected = before.get(seq.serial, (0.0, 0.0))
             num_accepted = result.num_accepted
             for place in range(min(num_accepted + 1, seq.num_drafts)):
                 expected += self._acceptance_rate(place)
@@ -123,17 +131,22 @@ class DraftDepthTuner:
                 self._num_verified[place] += 1
                 if place < num_accepted:
                     self._num_accepted[place] += 1
-            self._accepted_and_expected[seq.id] = (accepted + num_accepted) * _DECAY, expected * _DECAY
+            accepted += num_accepted
+            self._accepted_and_expected[seq.serial] = (accepted * _DECAY, expected * _DECAY)
 
     def _record_timing(self, sequences: list[ScheduledSequence], timing: _Timing) -> None:
-        previous, self._last_timing = self._last_timing, None
+        previous = self._last_timing
+        self._last_timing = None
         if not all(seq.samples and seq.num_drafts == timing.depth for seq in sequences):
             return
         shape = timing.batch_size, timing.depth
-        if shape not in self._shapes_seen:  # its first step is slow, because its passes are recorded
+        if shape not in self._shapes_seen:  # its first step is slow, because its passes are captured
             self._shapes_seen.add(shape)
             return
         self._last_timing = timing
-        if previous and previous.batch_size == timing.batch_size and abs(previous.depth - timing.depth) == 1:
-            shallow, deep = sorted([previous, timing])
-            self._slowdowns[_size_bucket(timing.batch_size), shallow.depth].append(deep.seconds / shallow.seconds)
+        if previous is None or previous.batch_size != timing.batch_size:
+            return
+        shallow, deep = sorted([previous, timing], key=lambda each: each.depth)
+        if deep.depth == shallow.depth + 1:
+            slowdowns = self._slowdowns[_size_bucket(timing.batch_size), shallow.depth]
+            slowdowns.append(deep.seconds / shallow.seconds)

@@ -1,1 +1,1 @@
-"""Speculative decoding: the drafters, and how deep they draft."""
+"""Implements speculative decoding: drafters, the verifier, and the draft state that pages hold."""

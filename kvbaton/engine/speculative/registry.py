@@ -4,7 +4,7 @@ Each is given as `module:class`, so that reading the flags imports no drafter, a
 """
 
 DRAFTERS = {
-    "mtp": "kvbaton.engine.speculative.drafters:MtpDrafter",
-    "ngram": "kvbaton.engine.speculative.drafters:NgramDrafter",
-    "standalone": "kvbaton.engine.speculative.drafters:StandaloneDrafter",
+    "mtp": "kvbaton.engine.speculative.mtp:MtpDrafter",
+    "ngram": "kvbaton.engine.speculative.ngram:NgramDrafter",
+    "standalone": "kvbaton.engine.speculative.standalone:StandaloneDrafter",
 }

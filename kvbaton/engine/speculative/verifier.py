@@ -1,8 +1,6 @@
-"""The end of a step: from a batch's final hidden states to each sequence's result."""
+"""Turns a batch's final hidden states into each sequence's result."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,184 +9,200 @@ from torch import Tensor
 from kvbaton.engine.cache.pool import ModelFields
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.engine.runner.device import SampledTokens, download, upload
-from kvbaton.engine.sampling.grammar import GrammarMatchers
+from kvbaton.engine.runner.device import download, upload
+from kvbaton.engine.runner.sequences import SequenceStep
 from kvbaton.engine.sampling.logprobs import DeviceLogprobs
 from kvbaton.engine.sampling.sampler import Sampler, SampleRows
-from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, ScheduledSequence, StepResult
-from kvbaton.engine.speculative.carries import carry_pages
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR
 
-SCORED_ROWS = 128  # of a prompt, whose logits are held at once
+MAX_SCORED_ROWS = 128  # of a prompt, whose logits are held at once
 
 
-class _Scored(NamedTuple):
-    finite: Tensor
-    table: DeviceLogprobs
+class _ScoredRows(NamedTuple):
+    is_finite: Tensor
+    logprobs: DeviceLogprobs
 
 
 @dataclass(slots=True)
-class _Entry:
-    seq: ScheduledSequence
-    result: StepResult
-    first_sample: int = 0  # among the rows that are sampled
-    first_reported: int = 0  # among those whose logprobs are reported
-    scored: list[_Scored] = field(default_factory=list)
+class Verification:
+    """Holds what the device is working out for a batch. `Verifier.read` takes it after the wait."""
 
-    @property
-    def first_row(self) -> int:
-        """In the batch."""
-        return self.result.rows.start
+    # These two have an entry for each pending token and each draft, which may be a placeholder.
+    samples: list[int] = field(default_factory=list)
+    is_finite: list[int] = field(default_factory=list)  # whether that row's logits are all finite
+    logprobs: DeviceLogprobs | None = None
+    first_logprob_rows: dict[SequenceStep, int] = field(default_factory=dict)  # in `logprobs`
+    prompt_scores: dict[SequenceStep, list[_ScoredRows]] = field(default_factory=dict)
 
 
-class _Verified(NamedTuple):
-    """A row for each pending token and each draft. The lists may hold placeholders."""
-
-    samples: list[int]
-    finite: list[int]  # whether the row's logits are
-    logprobs: DeviceLogprobs | None
-
-
-def _read_scores(parts: list[_Scored], num_alternatives: int, result: StepResult) -> None:
-    if all(part.finite.numpy().all() for part in parts):
-        for part in parts:
-            result.prompt_logprobs += part.table.read(slice(None), num_alternatives)
-    else:
-        result.error = NAN_LOGITS_ERROR
+def _count_kept(drafts: list[int], samples: list[int]) -> int:
+    """Counts a sequence's samples, up to and including the first that differs from its draft."""
+    count = 1
+    while count <= len(drafts) and samples[count - 1] == drafts[count - 1]:
+        count += 1
+    return count
 
 
 class Verifier:
-    """Samples every row, keeps the drafts that match, and writes the carries. All is queued before the host waits."""
+    """Samples after the pending token and after each draft, and keeps the drafts that match."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        sampled: SampledTokens,
-        grammars: GrammarMatchers,
-        fields: ModelFields,
-        routed_experts: RoutedExperts,
-    ) -> None:
+    def __init__(self, sampler: Sampler, fields: ModelFields, routed_experts: RoutedExperts) -> None:
         self._sampler = sampler
-        self._sampled = sampled
-        self._grammars = grammars
+        self._sampled = sampler.sampled
         self._fields = fields
         self._routed_experts = routed_experts
 
-    def launch(
-        self, model: Model, sequences: list[ScheduledSequence], drafts: list[list[int]], hidden: Tensor
-    ) -> Callable[[], list[StepResult]]:
-        """Returns what reads the results, once the host has waited for the device."""
-        entries, num_rows = [], 0
-        for seq, own_drafts in zip(sequences, drafts, strict=True):
-            rows = range(num_rows, num_rows + seq.stop - seq.start)
-            entries.append(_Entry(seq, StepResult(own_drafts, batch_hidden=hidden, rows=rows)))
-            num_rows = rows.stop + len(own_drafts)
-        sampling = [entry for entry in entries if entry.seq.samples]
-        verified = self._verify(model, hidden, sampling) if sampling else _Verified([], [], None)
-        if model.mtp:
-            pages = carry_pages(sequences, drafts, verified.samples, self._sampled, self._fields.page_size)
-            model.ops.write(model.mtp.carry, pages, hidden)
-        for entry in entries:
-            if entry.seq.score_from is not None:
-                self._score_prompt(model, entry, hidden, max(entry.seq.start, entry.seq.score_from))
-        return partial(self._results, model, entries, verified, hidden)
+    def launch(self, model: Model, parts: list[SequenceStep], hidden: Tensor) -> Verification:
+        """Queues all the sampling and scoring of a batch, without waiting for the device."""
+        verification = Verification()
+        sampling: list[SequenceStep] = []
+        first_row = 0
+        for part in parts:
+            rows = range(first_row, first_row + part.stop - part.start)
+            part.result.batch_hidden = hidden
+            part.result.rows = rows
+            first_row = rows.stop + len(part.drafts)
+            if part.samples:
+                sampling.append(part)
+            elif part.score_from is not None:
+                first_position = max(part.start, part.score_from)
+                verification.prompt_scores[part] = self._score_prompt(model, part, first_position)
+        if sampling:
+            if len(sampling) < len(parts):
+                hidden = self._without_prompt_rows(model, sampling, hidden)
+            self._sample(model, sampling, hidden, verification)
+        return verification
 
-    def _verify(self, model: Model, hidden: Tensor, entries: list[_Entry]) -> _Verified:
-        """Sample after each pending token, and after each draft."""
-        rows: list[SampleRows] = []
+    def read(self, parts: list[SequenceStep], verification: Verification) -> list[SequenceStep]:
+        """Fills in each part's result, once the host has waited for the device.
+
+        Returns the parts whose tokens end early, before a row whose logits are not finite. Only the
+        pending token's row fails a request. If a draft's row is the bad one, that draft is pending in
+        the next step, so the request fails after the same tokens as it would without speculation.
+        """
+        sampling = [part for part in parts if part.samples]
+        samples = self._sampled.to_host(verification.samples)
+        is_finite = self._sampled.to_host(verification.is_finite)
+        drafts = self._sampled.to_host([draft for part in sampling for draft in part.drafts])
+        all_are_finite = all(is_finite)
+        cut_short = []
+        first = 0
+        for index, part in enumerate(sampling):
+            result = part.result
+            params = part.seq.params
+            assert params is not None
+            stop = first + len(part.drafts) + 1
+            result.drafts = drafts[first - index : stop - index - 1]  # each part has one draft fewer
+            tokens = samples[first:stop]
+            del tokens[_count_kept(result.drafts, tokens) :]
+            if params.stop_token_ids:
+                _cut_after_stop_token(tokens, params.stop_token_ids)
+            if not all_are_finite and not all(is_finite[first : first + len(tokens)]):
+                del tokens[is_finite.index(0, first) - first :]
+                cut_short.append(part)
+            result.tokens = tokens
+            result.error = part.seq.grammar_error if tokens else NAN_LOGITS_ERROR
+            if tokens and params.routed_experts:
+                result.routed_experts = self._read_experts(part)
+            first = stop
+        _read_logprobs(verification)
+        return cut_short
+
+    def _without_prompt_rows(self, model: Model, sampling: list[SequenceStep], hidden: Tensor) -> Tensor:
         indices: list[int] = []
-        for entry in entries:
-            drafts, entry.first_sample = entry.result.drafts, len(indices)
-            rows.append(SampleRows(entry.seq, drafts, num_rows=len(drafts) + 1))
-            indices += range(entry.first_row, entry.first_row + len(drafts) + 1)
-        if len(indices) < len(hidden):  # the batch has prompt rows too
-            hidden = model.ops.read(hidden[:, None], upload(indices, hidden.device))
+        for part in sampling:
+            rows = part.result.rows
+            indices += range(rows.start, rows.stop + len(part.drafts))
+        return model.ops.read(hidden[:, None], upload(indices, hidden.device))
+
+    def _sample(
+        self,
+        model: Model,
+        parts: list[SequenceStep],
+        hidden: Tensor,
+        verification: Verification,
+    ) -> None:
+        rows = [SampleRows(part.seq, part.drafts, len(part.drafts) + 1) for part in parts]
         logits = model.logits(hidden)
         processed = self._sampler.process(logits, rows)
-        samples = self._sampler.sample(processed, rows)
-        finite = self._sampled.add(model.ops.finite_rows(logits))
-        return _Verified(samples, finite, self._report(model, entries, logits, processed, samples))
+        verification.samples = self._sampler.sample(processed, rows)
+        verification.is_finite = self._sampled.add(model.ops.finite_rows(logits))
+        self._launch_logprobs(model, parts, logits, processed, verification)
 
-    def _report(
-        self, model: Model, entries: list[_Entry], logits: Tensor, processed: Tensor, samples: list[int]
-    ) -> DeviceLogprobs | None:
-        """For each row that may turn out to be kept, of the sequences that ask."""
-        parts: list[Tensor] = []
+    def _launch_logprobs(
+        self,
+        model: Model,
+        parts: list[SequenceStep],
+        logits: Tensor,
+        processed: Tensor,
+        verification: Verification,
+    ) -> None:
+        """Computes logprobs for each row that may turn out to be kept, of the sequences that ask."""
+        pieces: list[Tensor] = []
         tokens: list[int] = []
         most_alternatives = 0
-        for entry in entries:
-            params, drafts, first = entry.seq.params, entry.result.drafts, entry.first_sample
+        stop = 0
+        for part in parts:
+            first = stop
+            stop += len(part.drafts) + 1
+            params = part.seq.params
             if params is None or params.logprobs is None:
                 continue
-            rows = slice(first, first + len(drafts) + 1)
+            samples = verification.samples[first:stop]
             if not self._sampled.on_device:  # the host knows already which drafts were right
-                rows = slice(first, first + StepResult(drafts, samples[rows]).num_accepted + 1)
+                del samples[_count_kept(part.drafts, samples) :]
+            rows = slice(first, first + len(samples))
             if params.processed_logprobs:
-                parts.append(self._sampler.as_sampled(processed[rows], params, samples[rows]))
+                pieces.append(self._sampler.as_sampled(processed[rows], params, samples))
             else:
-                parts.append(logits[rows])
-            entry.first_reported = len(tokens)
-            tokens += samples[rows]
+                pieces.append(logits[rows])
+            verification.first_logprob_rows[part] = len(tokens)
+            tokens += samples
             most_alternatives = max(most_alternatives, params.logprobs)
-        if not parts:
-            return None
-        return DeviceLogprobs(model.ops.log_softmax(torch.cat(parts)), self._sampled.tensor(tokens), most_alternatives)
+        if pieces:
+            logprobs = model.ops.log_softmax(torch.cat(pieces))
+            verification.logprobs = DeviceLogprobs(logprobs, self._sampled.tensor(tokens), most_alternatives)
 
-    def _score_prompt(self, model: Model, entry: _Entry, hidden: Tensor, first: int) -> None:
-        seq = entry.seq
-        assert seq.params is not None
-        for start in range(first, seq.stop, SCORED_ROWS):
-            next_tokens = seq.tokens[start + 1 : min(start + SCORED_ROWS, seq.stop) + 1]
-            logits = model.logits(hidden[entry.first_row + start - seq.start :][: len(next_tokens)])
-            tokens, num_alternatives = upload(next_tokens, hidden.device), seq.params.prompt_logprobs or 0
-            table = DeviceLogprobs(model.ops.log_softmax(logits), tokens, num_alternatives, ranked=True)
-            entry.scored.append(_Scored(download(model.ops.finite_rows(logits)), table))
+    def _score_prompt(self, model: Model, part: SequenceStep, first_position: int) -> list[_ScoredRows]:
+        """Computes the logprob of the token after each of the chunk's rows, from that position on."""
+        assert part.seq.params is not None
+        num_alternatives = part.seq.params.prompt_logprobs or 0
+        hidden = part.result.hidden
+        scored = []
+        for start in range(first_position, part.stop, MAX_SCORED_ROWS):
+            stop = min(start + MAX_SCORED_ROWS, part.stop)
+            logits = model.logits(hidden[start - part.start : stop - part.start])
+            next_tokens = upload(part.seq.tokens[start + 1 : stop + 1], hidden.device)
+            logprobs = model.ops.log_softmax(logits)
+            table = DeviceLogprobs(logprobs, next_tokens, num_alternatives, ranked=True)
+            scored.append(_ScoredRows(download(model.ops.finite_rows(logits)), table))
+        return scored
 
-    def _results(self, model: Model, entries: list[_Entry], verified: _Verified, hidden: Tensor) -> list[StepResult]:
-        samples, finite = self._sampled.to_host(verified.samples), self._sampled.to_host(verified.finite)
-        for entry in entries:
-            seq, result, params = entry.seq, entry.result, entry.seq.params
-            if seq.samples:
-                self._accept(model, entry, samples, finite, hidden)
-            if params is None:
-                continue
-            if verified.logprobs and result.tokens and params.logprobs is not None:
-                rows = slice(entry.first_reported, entry.first_reported + len(result.tokens))
-                result.logprobs = verified.logprobs.read(rows, params.logprobs)
-            if entry.scored:
-                _read_scores(entry.scored, params.prompt_logprobs or 0, result)
-            if result.tokens and params.routed_experts:
-                result.routed_experts = self._read_experts(seq, seq.start + len(result.tokens))
-        return [entry.result for entry in entries]
-
-    def _accept(self, model: Model, entry: _Entry, samples: list[int], finite: list[int], hidden: Tensor) -> None:
-        """Keep the sequence's samples up to and including the first that differs from its draft.
-
-        They also end before a row whose logits are not finite. Only the pending token's row fails a request. If a
-        draft's row is the bad one, that draft is pending in the next step, so the request fails after the same
-        tokens as it would without speculation.
-        """
-        seq, result = entry.seq, entry.result
-        assert seq.params is not None
-        result.drafts = self._sampled.to_host(result.drafts)
-        for index, draft in enumerate([*result.drafts, None], entry.first_sample):
-            if not finite[index]:
-                self._rewind_carry(model, entry, hidden)
-                break
-            token = samples[index]
-            result.tokens.append(token)
-            if token != draft or token in seq.params.stop_token_ids:
-                break
-        grammar_error = self._grammars.errors.pop(seq.id, None)
-        result.error = grammar_error if result.tokens else NAN_LOGITS_ERROR
-
-    def _rewind_carry(self, model: Model, entry: _Entry, hidden: Tensor) -> None:
-        """The device took a bad row to be committed. The page may yet be shared, so it gets the last good row's."""
-        if model.mtp and entry.result.tokens:
-            last = len(entry.result.tokens) - 1
-            page = entry.seq.pages[(entry.seq.start + last) // self._fields.page_size]
-            model.ops.write(model.mtp.carry, upload([page], hidden.device), hidden[entry.first_row + last][None])
-            self._sampled.wait()
-
-    def _read_experts(self, seq: ScheduledSequence, stop: int) -> bytes:
-        start = 0 if len(seq.tokens) == seq.prompt_length else seq.start
+    def _read_experts(self, part: SequenceStep) -> bytes:
+        seq = part.seq
+        is_first_token = len(seq.tokens) == seq.prompt_length
+        start = 0 if is_first_token else part.start
+        stop = part.start + len(part.result.tokens)
         return self._routed_experts.read(self._fields, seq.pages, start, stop)
+
+
+def _cut_after_stop_token(tokens: list[int], stop_token_ids: tuple[int, ...]) -> None:
+    for count, token in enumerate(tokens, 1):
+        if token in stop_token_ids:
+            del tokens[count:]
+            return
+
+
+def _read_logprobs(verification: Verification) -> None:
+    for part, first in verification.first_logprob_rows.items():
+        assert verification.logprobs and part.seq.params
+        rows = slice(first, first + len(part.result.tokens))
+        part.result.logprobs = verification.logprobs.read(rows, part.seq.params.logprobs or 0)
+    for part, pieces in verification.prompt_scores.items():
+        assert part.seq.params
+        if not all(piece.is_finite.numpy().all() for piece in pieces):
+            part.result.error = NAN_LOGITS_ERROR
+            continue
+        num_alternatives = part.seq.params.prompt_logprobs or 0
+        for piece in pieces:
+            part.result.prompt_logprobs += piece.logprobs.read(slice(None), num_alternatives)

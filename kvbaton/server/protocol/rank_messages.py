@@ -1,11 +1,15 @@
-"""What the ranks of one worker ask of each other. These go over a `Channel`, as every other message does."""
+"""Defines the tasks that a worker's ranks carry out.
+
+A leader gives itself the same tasks as its followers. Theirs go over a `Channel`, as every other
+message does.
+"""
 
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.runner.step_deltas import SequenceDelta
+from kvbaton.engine.scheduler.step import StepPlan
 
 
 class ByteRange(NamedTuple):
@@ -14,90 +18,112 @@ class ByteRange(NamedTuple):
     size: int
 
 
-class _Order(Struct, tag=True):
+class _Task(Struct, tag=True):
     pass
 
 
-# From a group's leader to its other ranks
+# From a data-parallel group's leader to the ranks of that group
 
 
-class Step(_Order):
-    """All that a rank hears of a step. It has no reply: the step's own collectives show that it has ended."""
+class RunStep(_Task):
+    """Runs one step. The plan may be empty, to move a pipeline on or to serve other groups.
 
-    sequences: list[SequenceDelta]
+    Followers send no reply, since the step's own collectives show that it has ended.
+    """
+
+    plan: StepPlan
 
 
-class Write(_Order):
-    peer: bytes  # a rank's descriptor
+class WriteRanges(_Task):
+    """Writes these bytes of the rank's pool into another rank's pool."""
+
+    descriptor: bytes  # of the other rank's transport
     ranges: list[ByteRange]
 
 
-class ExpectWrites(_Order):
+class ExpectWrites(_Task):
     expected: bool
 
 
-class Checksum(_Order):
-    """Of the rank's own bytes of these pages, cut at those places."""
+class ChecksumShare(_Task):
+    """Returns a checksum of the rank's own bytes of each page."""
 
     pages: list[int]
     labels: list[bytes]
-    cuts: list[int]
+    boundaries: list[int]  # the offsets in a page at which a new piece begins
 
 
-class TakePage(_Order):
-    """The rank's bytes of it follow, by gloo."""
+class TakePage(_Task):
+    """Receives the rank's bytes of this page from the leader, by gloo."""
 
     page: int
 
 
-class GivePage(_Order):
+class GivePage(_Task):
+    """Sends the rank's bytes of this page to the leader, by gloo."""
+
     page: int
 
 
-class PingTransport(_Order):
+class PingTransport(_Task):
     pass
 
 
 # From rank 0 to every rank
 
 
-class LoadWeights(_Order):
-    """The reply has the digests of what the rank has read."""
+class LoadShare(_Task):
+    """Loads the rank's share of new weights, and returns the digests of what it has read."""
 
     source: WeightSource
-    only_read: bool
+    only_read: bool  # it keeps nothing
 
 
-class KeepWeights(_Order):
-    digest: str | None  # without one, what was loaded is thrown away
+class KeepShare(_Task):
+    """Makes the share that was last loaded usable, or without a digest throws it away."""
+
+    digest: str | None  # of all the ranks' shares
 
 
-class DropWeights(_Order):
+class DropWeights(_Task):
     weights_id: bytes
 
 
-# Both ways
+# Between any two ranks that watch each other
 
 
-class Ping(_Order):
+class Ping(_Task):
     is_stalled: bool  # rank 0 says whether any rank is silent
 
 
-Order = (
-    Step | Write | ExpectWrites | Checksum | TakePage | GivePage | PingTransport | LoadWeights | KeepWeights
-    | DropWeights | Ping
-)  # fmt: skip
+RankTask = (
+    RunStep
+    | WriteRanges
+    | ExpectWrites
+    | ChecksumShare
+    | TakePage
+    | GivePage
+    | PingTransport
+    | LoadShare
+    | KeepShare
+    | DropWeights
+    | Ping
+)
 
 
 class RankRequest(Struct, tag=True):
-    """Requests and replies each count from 0 between two ranks. Ranks cannot do without one, so a gap ends them."""
+    """Carries a task. Requests and replies each count from 0 between two ranks.
+
+    Ranks cannot do without a message, so a gap in the serials ends the worker.
+    """
 
     serial: int
-    order: Order
+    task: RankTask
+    wants_reply: bool = True
 
 
 class RankReply(Struct, tag=True):
     serial: int
-    request: int
+    request: int  # the serial of the request that this answers
     numbers: list[int] = field(default_factory=list)
     error: str | None = None

@@ -1,12 +1,17 @@
-"""What `WorkerCore` asks its process to do. Commands are started in order."""
+"""Defines what `WorkerCore` asks its process to do. Commands are started in order.
+
+`RunStep` and `DropWeights` go to the ranks unchanged, so they are defined with the ranks' tasks.
+`RunStep` ends with the event `StepDone`.
+"""
 
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.scheduler.step import ScheduledSequence
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Message, Peer, Update
+from kvbaton.server.protocol.rank_messages import DropWeights as DropWeights
+from kvbaton.server.protocol.rank_messages import RunStep as RunStep
 
 
 class Send(NamedTuple):
@@ -14,14 +19,8 @@ class Send(NamedTuple):
     message: Message
 
 
-class RunStep(NamedTuple):
-    """Ends with `StepDone`. It may be empty, to move a pipeline on or to serve other groups."""
-
-    sequences: list[ScheduledSequence]
-
-
 class WritePages(NamedTuple):
-    """Write pages into a decode worker's pool, and take their checksums. Ends with `WriteDone`."""
+    """Writes pages into a decode worker's pool, and takes their checksums. It ends with `WriteDone`."""
 
     peer_id: str
     grant_id: int
@@ -32,16 +31,16 @@ class WritePages(NamedTuple):
 
 
 class TakeChecksums(NamedTuple):
-    """Of pages that a prefill worker has written here, on every rank. Ends with `ChecksumsDone`."""
+    """Checks, on every rank, pages that a prefill worker has written. It ends with `ChecksumsDone`."""
 
     grant_id: int
     pages: list[int]
     labels: list[bytes]
-    cuts: list[int]
+    boundaries: list[int]  # the offsets in a page at which the writer divided it into pieces
 
 
 class LoadPages(NamedTuple):
-    """From "host" or "store". Each page ends with `PageLoaded`."""
+    """Loads pages from the tier "host" or "store". Each page ends with `PageLoaded`."""
 
     load_id: int
     tier: str
@@ -49,13 +48,13 @@ class LoadPages(NamedTuple):
 
 
 class EndLoad(NamedTuple):
-    """Ends with `LoadEnded`, after which the load writes nothing more."""
+    """Stops a load. It ends with `LoadEnded`, after which the load writes nothing more."""
 
     load_id: int
 
 
 class SavePages(NamedTuple):
-    """To "host" or "store". Ends with `PagesSaved`, after which the pages are not read again."""
+    """Saves pages to "host" or "store". It ends with `PagesSaved`, and then reads them no more."""
 
     save_id: int
     tier: str
@@ -63,18 +62,18 @@ class SavePages(NamedTuple):
 
 
 class CompileGrammar(NamedTuple):
-    """Ends with `GrammarCompiled`."""
+    """Compiles a sequence's grammar. It ends with `GrammarCompiled`."""
 
     sequence_id: str
     grammar: str
 
 
 class FlushHostTier(NamedTuple):
-    """Later loads find nothing that was saved before it."""
+    """Empties the host tier, so that later loads find nothing that was saved earlier."""
 
 
 class RecordSpan(NamedTuple):
-    """One that has just ended."""
+    """Records a trace span that has just ended."""
 
     name: str
     trace_context: str
@@ -82,25 +81,21 @@ class RecordSpan(NamedTuple):
     attributes: dict[str, str | int]
 
 
-# These run one at a time, in order.
+# These three and `DropWeights` run one at a time, in order.
 
 
 class CheckWeights(NamedTuple):
-    """From the headers. Ends with `WeightsChecked` or `WeightsFailed`."""
+    """Checks a checkpoint from its files' headers. It ends with `WeightsChecked` or `WeightsFailed`."""
 
     source: WeightSource
     update: Update | None  # for a copy of the files, if the worker keeps those
 
 
 class LoadWeights(NamedTuple):
-    """Ends with `WeightsLoaded` or `WeightsFailed`."""
+    """Loads a checkpoint on every rank. It ends with `WeightsLoaded` or `WeightsFailed`."""
 
     source: WeightSource
-    only_read: bool  # for their fingerprint
-
-
-class DropWeights(NamedTuple):
-    weights_id: bytes
+    only_read: bool  # the weights are read for their fingerprint, and not kept
 
 
 class RemoveOldCopies(NamedTuple):
@@ -109,6 +104,18 @@ class RemoveOldCopies(NamedTuple):
 
 
 Command = (
-    Send | RunStep | WritePages | TakeChecksums | LoadPages | EndLoad | SavePages | CompileGrammar | FlushHostTier
-    | RecordSpan | CheckWeights | LoadWeights | DropWeights | RemoveOldCopies
-)  # fmt: skip
+    Send
+    | RunStep
+    | WritePages
+    | TakeChecksums
+    | LoadPages
+    | EndLoad
+    | SavePages
+    | CompileGrammar
+    | FlushHostTier
+    | RecordSpan
+    | CheckWeights
+    | LoadWeights
+    | DropWeights
+    | RemoveOldCopies
+)

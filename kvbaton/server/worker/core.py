@@ -5,9 +5,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from functools import partial
 
-from kvbaton.engine.scheduler.scheduler import StepPlan
+from kvbaton.engine.scheduler.scheduler import NextStep
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
-from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, StepResult
+from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, StepPlan, StepResult
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
@@ -362,14 +362,17 @@ class WorkerCore:
     def _start_step(self) -> None:
         if self.is_stepping:
             return
-        plan = self.scheduler.schedule(self.trials.barred()) if self.scheduler.running else StepPlan()
+        step = NextStep(StepPlan(), evicted=[])
+        if self.scheduler.running:
+            step = self.scheduler.schedule(self.trials.barred())
         self.trials.on_step_planned()
         in_flight = self.scheduler.in_flight
         if not (in_flight or self.groups.await_a_step):
-            return
+            return  # the plan is empty, so dropping it loses no change
         self.is_stepping = True
         self.groups.on_step_begun()
         for seq in in_flight:
             self.state.end_queue_time(seq)
-        self.tier_saver.after_offloading(plan.evicted, lambda: self.state.commands.append(RunStep(plan.sequences)))
+        run_step = RunStep(step.plan)
+        self.tier_saver.after_offloading(step.evicted, lambda: self.state.commands.append(run_step))
         self.tier_saver.offload_ahead()

@@ -1,4 +1,4 @@
-"""What happens to a worker. `WorkerCore.handle` takes these; most are the end of one of its commands."""
+"""Defines the events that `WorkerCore.handle` takes. Most are the end of one of its commands."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Tick(NamedTuple):
 
 
 class StepDone(NamedTuple):
-    results: list[StepResult]  # of the oldest step in the pipeline
+    results: list[StepResult]  # of the oldest step in flight
     seconds: float
     groups_are_busy: bool = False
 
@@ -26,7 +26,7 @@ class WriteDone(NamedTuple):
     peer_id: str
     grant_id: int
     checksums: list[int] | None  # None: the write failed
-    cuts: tuple[int, ...] = ()
+    cuts: tuple[int, ...] = ()  # the offsets in a page at which its checksum's pieces begin
 
 
 class ChecksumsDone(NamedTuple):
@@ -35,7 +35,7 @@ class ChecksumsDone(NamedTuple):
 
 
 class PageLoaded(NamedTuple):
-    """About a load's next page. A miss ends the load."""
+    """Reports on a load's next page. A miss ends the load."""
 
     load_id: int
     found: bool
@@ -56,7 +56,7 @@ class GrammarCompiled(NamedTuple):
 
 class WeightsChecked(NamedTuple):
     source: WeightSource  # to load from: the copy, if one was made
-    fits_beside: bool  # one other set of weights
+    fits_beside: bool  # it fits in memory beside one other set of weights
 
 
 class WeightsLoaded(NamedTuple):
@@ -70,6 +70,14 @@ class WeightsFailed(NamedTuple):
 
 WeightEvent = WeightsChecked | WeightsLoaded | WeightsFailed
 Event = (
-    MessageReceived | Tick | StepDone | WriteDone | ChecksumsDone | PageLoaded | LoadEnded | PagesSaved
-    | GrammarCompiled | WeightEvent
-)  # fmt: skip
+    MessageReceived
+    | Tick
+    | StepDone
+    | WriteDone
+    | ChecksumsDone
+    | PageLoaded
+    | LoadEnded
+    | PagesSaved
+    | GrammarCompiled
+    | WeightEvent
+)

@@ -75,11 +75,10 @@ class WorkerProcess:
             links.ranks[config.parallel_sizes.leader_of(group)].peer for group in range(config.parallel_sizes.dp)
         ]
         self._executor = CommandExecutor(
-            runner,
             self._ranks,
             self._channel,
             Watchdog(options.watchdog_timeout, self._clock),
-            UpdateLoader(runner, self._ranks, options),
+            UpdateLoader(self._ranks, options),
             links=OutboundLinks(options.disaggregation_transfer_backend),
             host_tier_bytes=int(options.hicache_size * 1e9),
             store=store,

@@ -1,4 +1,4 @@
-"""The n-gram drafter, the draft depth's tuner, and the pages' carries."""
+"""The n-gram drafter, a new drafter, the draft depth's tuner, and the pages' carries."""
 
 import random
 
@@ -6,19 +6,51 @@ import pytest
 import torch
 
 from kvbaton.engine.runner.device import SampledTokens
+from kvbaton.engine.runner.sequences import RunnerSequence, SequenceStep
+from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import ScheduledSequence, StepResult
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH, DraftDepthTuner
 from kvbaton.engine.speculative.carries import carry_pages
-from kvbaton.engine.speculative.drafters import NgramDrafter
+from kvbaton.engine.speculative.drafter import Drafter
+from kvbaton.engine.speculative.ngram import NgramDrafter
+from kvbaton.engine.speculative.registry import DRAFTERS
+from tests.support import tiny
 
 
-def scheduled(tokens=(), depth=0, id=""):
-    return ScheduledSequence(id, list(tokens), [], 0, 0, samples=True, num_drafts=depth)
+def scheduled(depth, serial=0):
+    return ScheduledSequence(slot=serial, serial=serial, num_drafts=depth)
 
 
 def test_ngram_drafts_continue_the_longest_latest_match():
     cases = [[1, 2, 3, 4, 9, 2, 5, 1, 2], [7, 8, 7], [1, 2, 3]]
-    assert NgramDrafter().draft([scheduled(tokens, 3) for tokens in cases]) == [[3, 4, 9], [8, 7, 8], []]
+    parts = [SequenceStep(RunnerSequence(0, 0, tokens=tokens), 0, 0, num_drafts=3) for tokens in cases]
+    assert NgramDrafter(tools=None).draft(parts) == [[3, 4, 9], [8, 7, 8], []]
+
+
+class BlockDrafter(Drafter):
+    """Asks for more slots than its drafts need, as a drafter that always runs a whole block does."""
+
+    @staticmethod
+    def num_slots(num_drafts):
+        return 20
+
+    def draft(self, parts):
+        for part in parts:
+            longest = part.seq.prompt_length + part.seq.params.max_tokens - 1
+            assert len(part.seq.pages) * self.tools.page_size >= min(part.start + 20, longest)
+        return [[1] * part.num_drafts for part in parts]
+
+
+@pytest.mark.parametrize("make_engine", [tiny.engine, tiny.deferring_engine])
+def test_a_new_drafter_is_one_line_of_the_registry_and_gets_the_slots_that_it_asks_for(
+    checkpoints, monkeypatch, make_engine
+):
+    requests = [(tiny.prompt(9), SequenceParams(40, logprobs=0))]
+    (expected,) = tiny.engine(checkpoints["deepseek"]).generate(requests)
+    monkeypatch.setitem(DRAFTERS, "block", f"{__name__}:BlockDrafter")
+    (answer,) = make_engine(checkpoints["deepseek"], speculative_algorithm="block").generate(requests)
+    assert (answer.tokens, answer.logprobs) == (expected.tokens, expected.logprobs)
+    assert answer.drafts[0] == [1, 1, 1]
 
 
 def simulated_rate(depth, steps, chance, cost, drift=0):
@@ -67,7 +99,7 @@ def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chanc
     depth, rng, chosen = DraftDepthTuner(None), random.Random(0), []
     for _ in range(300):
         chosen.append(deep := depth.choose(len(chances)))
-        sequences = [scheduled(depth=deep, id=str(i)) for i in range(len(chances))]
+        sequences = [scheduled(depth=deep, serial=i) for i in range(len(chances))]
         runs = [[*(rng.random() < chance for _ in range(deep)), False].index(False) for chance in chances]
         depth.observe(sequences, [StepResult([1] * deep, [1] * run + [2]) for run in runs], 1 + 0.3 * deep)
     assert (sum(map(bool, chosen)) > 200) if drafts else (sum(map(bool, chosen)) < 100)
@@ -77,5 +109,5 @@ def test_auto_depth_does_not_slow_one_of_a_few_streams_for_the_others_sake(chanc
 def test_the_carries_of_the_worked_example(on_device):
     sampled = SampledTokens(100, 7, torch.device("cpu"), on_device)
     drafts, samples = (sampled.add(torch.tensor(tokens, dtype=torch.int32)) for tokens in ([1, 2, 3], [1, 2, 8, 9]))
-    seq = ScheduledSequence("", [0] * 7, pages=[30, 10, 20], start=6, stop=7, samples=True, num_drafts=3)
-    assert carry_pages([seq], [drafts], samples, sampled, page_size=4).tolist() == [-1, 10, 20, -1]
+    part = SequenceStep(RunnerSequence(0, 0, pages=[30, 10, 20]), start=6, stop=7, samples=True, drafts=drafts)
+    assert carry_pages([part], samples, sampled, page_size=4).tolist() == [-1, 10, 20, -1]

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.errors import ErrorKind, SequenceError
-from kvbaton.engine.runner.step_deltas import SequenceDelta
 from kvbaton.engine.scheduler.sequence import Counts, LogprobEntry, SequenceParams
-from kvbaton.engine.scheduler.step import ScheduledSequence
+from kvbaton.engine.scheduler.step import PrefillChunk, plan_alone
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.admin_state import AbortCommand, AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.rank_messages import RankReply, RankRequest, Step
+from kvbaton.server.protocol.rank_messages import RankReply, RankRequest, RunStep
 from tests.support.edits import EDITS, edited
 
 WEIGHTS = WeightGeneration("v1", {"a": "b"}, b"key", "origin", WeightSource("path"), "update")
@@ -40,7 +39,7 @@ EXAMPLES = [
     messages.Grant(1, [1, 2], "salt", 0, [3], b"descriptor"),
     messages.PagesWritten(1, 0, [2**64 - 1], Counts(1), [64]),
     messages.GroupStatus(1, 2, messages.WeightsStatus(1, [b"key"]), [b"key"]),
-    RankRequest(0, Step([SequenceDelta(1, 1, ScheduledSequence("id", [2], [3], 1, 2, params=SequenceParams()))])),
+    RankRequest(0, RunStep(plan_alone([1, 2], [3], SequenceParams(), chunk=PrefillChunk(0, 1))), wants_reply=False),
     RankReply(0, 0, [2**64 - 1, -(2**63)]),
 ]
 

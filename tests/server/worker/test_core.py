@@ -26,9 +26,9 @@ def test_with_a_warm_cache_no_step_waits_for_the_host_tier():
                 num_saved += len(command.pages)
                 pending.append(events.PagesSaved(command.save_id))
             elif isinstance(command, commands.RunStep):
-                is_under_way = command.sequences[0].start > 2  # their admissions did wait
+                is_under_way = scheduler.running[0].num_computed > 2  # their admissions did wait
                 num_waits += is_under_way and not isinstance(event, events.StepDone)
-                pending.append(events.StepDone([StepResult(tokens=[7]) for _ in command.sequences], 0.0))
+                pending.append(events.StepDone([StepResult(tokens=[7]) for _ in command.plan.sequences], 0.0))
     assert (core.idle, num_waits) == (True, 0)
     assert num_saved >= 4 * 30
 

@@ -1,5 +1,6 @@
-"""A worker as several processes: one for each tensor-parallel rank, of each group, in each pipeline stage.
+"""Runs a worker as several processes: one for each tensor-parallel rank, data-parallel group and stage.
 
-Each group's leader makes that group's decisions, and is a worker in the eyes of routers and peers. Its followers have
-the same pages in the same places, and do as it says. Any rank's failure ends them all.
+Each data-parallel group's leader makes that group's decisions, and is a worker in the eyes of
+routers and peers. Its followers have the same pages in the same places, and carry out the same
+tasks. Any rank's failure ends them all.
 """

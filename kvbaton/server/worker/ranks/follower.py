@@ -1,4 +1,4 @@
-"""`kvbaton worker`, on a rank that leads no group."""
+"""Runs `kvbaton worker` on a rank that leads no data-parallel group."""
 
 import asyncio
 from typing import NoReturn
@@ -12,7 +12,7 @@ from kvbaton.server.worker.ranks import startup
 
 
 async def run_follower(options: ServerOptions, rank: int) -> NoReturn:
-    # Nothing is served on this port. While it is open, peers know that this rank could still write to them.
+    # Nothing is served on this port. While it is open, peers know that this rank may still write.
     with listen(options.host, 0) as liveness:
         address = join_address(startup.advertised_host(options), liveness.getsockname()[1])
         _, links = startup.start_rank(options, EngineConfig(options), rank, Peer("", address))

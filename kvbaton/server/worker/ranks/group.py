@@ -1,188 +1,214 @@
-"""A leader's handle on its group of ranks."""
+"""Turns each command of a leader's core into tasks for the ranks of its data-parallel group."""
 
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import reduce
+from functools import partial, reduce
 from operator import xor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from kvbaton.engine.checkpoint.loader import weights_digest
+from kvbaton.engine.checkpoint.digests import weights_digest
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.runner.step_deltas import StepEncoder
-from kvbaton.engine.scheduler.step import ScheduledSequence
-from kvbaton.server.protocol import rank_messages as orders
+from kvbaton.server.protocol import rank_messages as tasks
+from kvbaton.server.worker.events import StepDone
 from kvbaton.server.worker.ranks.links import RankLinks
 from kvbaton.server.worker.ranks.local import LocalRank
 
+T = TypeVar("T")
+
 
 class StageRanks(NamedTuple):
-    """Each of them has these bytes of every page."""
-
-    held: range
+    held: range  # the bytes of every page that each of these ranks has
     ranks: list[int]
 
 
-class _PeerPool(NamedTuple):
-    """One rank's. A group's descriptor is a list of these."""
+class _RankPool(NamedTuple):
+    """Describes one rank's pool to a writer. A group's descriptor is a list of these."""
 
     descriptor: bytes
-    start: int
+    start: int  # the rank has the bytes from `start` to `stop` of every page
     stop: int
 
 
-def _peer_pools(descriptor: bytes) -> list[_PeerPool]:
-    return msgspec.msgpack.decode(descriptor, type=list[_PeerPool])
+def _rank_pools(descriptor: bytes) -> list[_RankPool]:
+    return msgspec.msgpack.decode(descriptor, type=list[_RankPool])
 
 
-def _when_all(futures: list["Future[Any]"]) -> "Future[None]":
-    """Done when all are, and failed if any did."""
-    all_done: Future[None] = Future()
+def _when_all(futures: list["Future[Any]"], combine: Callable[[list[Any]], T]) -> "Future[T]":
+    """Combines the futures' results. If any has failed, it still waits for all, and then fails."""
+    combined: Future[T] = Future()
     num_done = itertools.count(1)
 
     def on_done(_: object) -> None:
         if next(num_done) < len(futures):
             return
-        if errors := [error for future in futures if (error := future.exception())]:
-            all_done.set_exception(errors[0])
+        try:
+            result = combine([future.result() for future in futures])
+        except Exception as error:
+            combined.set_exception(error)
         else:
-            all_done.set_result(None)
+            combined.set_result(result)
 
     for future in futures:
         future.add_done_callback(on_done)
-    return all_done
+    return combined
 
 
-def _results(replies: list["Future[list[int]]"]) -> list[list[int]]:
-    return [reply.result() for reply in replies]
+def _ignore(results: list[Any]) -> None:
+    return None
+
+
+def _join_stages(sums_by_stage: list[list[int]]) -> list[int]:
+    """Returns each page's checksum, from those of its stages' bytes."""
+    return [reduce(xor, pieces) for pieces in zip(*sums_by_stage, strict=True)]
+
+
+def _agree_on_checksums(num_stages: int, sums_by_rank: list[list[int]]) -> list[int | None]:
+    """Takes all the stages' sums for the first tensor-parallel rank, then for the second, and so on."""
+    starts = range(0, len(sums_by_rank), num_stages)
+    copies = [_join_stages(sums_by_rank[start : start + num_stages]) for start in starts]
+    return [sums[0] if len(set(sums)) == 1 else None for sums in zip(*copies, strict=True)]
 
 
 class RankGroup:
-    """Each method does its work on this rank and on its followers, of which there are usually none.
+    """Gives each task to this rank and to its followers, of which there are usually none.
 
-    Weights are the whole worker's, so rank 0 alone loads and drops them, on the ranks of every group.
+    Weights belong to the whole worker, so rank 0 alone loads and drops them, on every group's ranks.
     """
 
     def __init__(self, local: LocalRank, links: RankLinks) -> None:
-        config, parallel_sizes = local.runner.config, local.runner.config.parallel_sizes
+        config = local.runner.config
+        sizes = config.parallel_sizes
         self.local = local
         self.links = links
-        self.number = parallel_sizes.place_of(local.runner.mesh.rank).group
-        self.leader, *self.followers = ranks = parallel_sizes.ranks_of(self.number)
-        self.stages = [
-            StageRanks(
-                config.layout.bytes_of(stage), [rank for rank in ranks if parallel_sizes.place_of(rank).stage == index]
-            )
-            for index, stage in enumerate(config.stages)
-        ]
-        pools = [
-            _PeerPool(links.ranks[rank].descriptor, held.start, held.stop)
-            for held, stage_ranks in self.stages
-            for rank in stage_ranks
-        ]
+        self.number = sizes.place_of(local.runner.mesh.rank).group
+        self._ranks = sizes.ranks_of(self.number)
+        self.leader, *self.followers = self._ranks
+        self.stages: list[StageRanks] = []
+        pools = []
+        for index, stage in enumerate(config.stages):
+            held = config.layout.bytes_of(stage)
+            ranks = [rank for rank in self._ranks if sizes.place_of(rank).stage == index]
+            self.stages.append(StageRanks(held, ranks))
+            pools += [_RankPool(links.ranks[rank].descriptor, held.start, held.stop) for rank in ranks]
         self.descriptor = msgspec.msgpack.encode(pools)
         self.addresses = tuple(links.ranks[rank].peer.address for rank in self.followers)
-        self._other_ranks = range(1, parallel_sizes.num_ranks)
+        self._ranks_of_all_groups = range(sizes.num_ranks)
         self._write_turns = itertools.count()
-        self._step_encoder = StepEncoder(parallel_sizes.pp)
         self._expecting_writes = False
 
-    def announce_step(self, sequences: list[ScheduledSequence]) -> None:
-        if self.followers:
-            step = orders.Step(self._step_encoder.encode(sequences))
-            for rank in self.followers:
-                self.links.tell(rank, step)
-
-    def load_weights(self, source: WeightSource, only_read: bool) -> str:
-        """Returns their digest."""
-        replies = [self.links.ask(rank, orders.LoadWeights(source, only_read)) for rank in self._other_ranks]
-        digest = None
-        try:
-            own_reads = self.local.load_weights(source, only_read)
-            digest = weights_digest(list(itertools.chain(own_reads, *_results(replies))))
-            return digest
-        finally:
-            keep = orders.KeepWeights(None if only_read else digest)
-            _results([self.links.ask(rank, keep) for rank in self._other_ranks])
-            self.local.keep_weights(keep.digest)
-
-    def drop_weights(self, weights_id: bytes) -> None:
-        replies = [self.links.ask(rank, orders.DropWeights(weights_id)) for rank in self._other_ranks]
-        self.local.runner.drop_weights(weights_id)
-        _results(replies)
-
-    def write(self, descriptor: bytes, sources: list[int], targets: list[int]) -> "Future[None]":
-        """Each of our stages sends each rank of the peer the bytes that both hold. A stage's ranks take turns at it.
-
-        The last page may be partial, and those ranks may differ in its unused slots. So it always goes from the first
-        of them, which takes the checksums.
-        """
-        turn, writes = next(self._write_turns), []
-        for (held, writers), (peer_rank, peer) in itertools.product(self.stages, enumerate(_peer_pools(descriptor))):
-            start, stop = max(held.start, peer.start), min(held.stop, peer.stop)
-            if start >= stop:
-                continue
-            *others, last = (
-                orders.ByteRange(
-                    source=source * len(held) + start - held.start,
-                    target=target * (peer.stop - peer.start) + start - peer.start,
-                    size=stop - start,
-                )
-                for source, target in zip(sources, targets, strict=True)
-            )
-            for index, rank in enumerate(writers):
-                share = others[(index + peer_rank + turn) % len(writers) :: len(writers)]
-                if index == 0:
-                    share.append(last)
-                if share:
-                    writes.append(self._ask(rank, orders.Write(peer.descriptor, share)))
-        return _when_all(writes)
-
-    def copy_page(self, page: int, size: int, source_rank: int, target_rank: int) -> "Future[Any]":
-        """Between two ranks of one stage, whose pages have that many bytes."""
-        whole = orders.ByteRange(source=page * size, target=page * size, size=size)
-        return self._ask(source_rank, orders.Write(self.links.ranks[target_rank].descriptor, [whole]))
-
-    def route_to(self, descriptor: bytes) -> str:
-        """Names the ways that this rank's writes take to the ranks of that peer."""
-        routes = {self.local.transport.route_to(pool.descriptor) for pool in _peer_pools(descriptor)}
-        return ", ".join(sorted(routes - {""}))
-
-    def cuts_for(self, descriptor: bytes) -> list[int]:
-        """Where in a page one stage ends and another begins, here or in that peer."""
-        starts = {pool.start for pool in _peer_pools(descriptor)} | {stage.held.start for stage in self.stages}
-        return sorted(starts - {0})
+    def run_step(self, task: tasks.RunStep) -> "Future[StepDone]":
+        return self._start_on_all(task)
 
     def expect_writes(self, expected: bool) -> None:
         if expected != self._expecting_writes:
             self._expecting_writes = expected
-            self.local.transport.expect_writes(expected)
-            for rank in self.followers:
-                self.links.tell(rank, orders.ExpectWrites(expected))
+            self._start_on_all(tasks.ExpectWrites(expected))
+
+    def load_weights(self, source: WeightSource, only_read: bool) -> str:
+        """Waits until every rank has loaded its share, and returns the weights' digest."""
+        digest = None
+        try:
+            read_digests = self._run_on_whole_worker(tasks.LoadShare(source, only_read))
+            digest = weights_digest(list(itertools.chain(*read_digests)))
+            return digest
+        finally:
+            self._run_on_whole_worker(tasks.KeepShare(digest))
+
+    def drop_weights(self, task: tasks.DropWeights) -> None:
+        """Waits until every rank has freed its share."""
+        self._run_on_whole_worker(task)
+
+    def write(self, descriptor: bytes, sources: list[int], targets: list[int]) -> "Future[None]":
+        """Writes pages to a peer. Each of our stages sends each of its ranks the bytes that both hold.
+
+        A stage's ranks take turns at the pages. But the last page may be partial, and those ranks may
+        differ in its unused slots. So that page always goes from the first rank, which takes the
+        checksums.
+        """
+        turn = next(self._write_turns)
+        peer_pools = _rank_pools(descriptor)
+        writes = []
+        for stage in self.stages:
+            num_writers = len(stage.ranks)
+            for peer_rank, peer_pool in enumerate(peer_pools):
+                ranges = _common_ranges(stage.held, peer_pool, sources, targets)
+                if not ranges:
+                    continue
+                *whole_pages, last_page = ranges
+                for index, rank in enumerate(stage.ranks):
+                    first = (index + peer_rank + turn) % num_writers
+                    share = whole_pages[first::num_writers]
+                    if index == 0:
+                        share.append(last_page)
+                    if share:
+                        writes.append(self._start(rank, tasks.WriteRanges(peer_pool.descriptor, share)))
+        return _when_all(writes, _ignore)
+
+    def copy_page(self, page: int, size: int, source_rank: int, target_rank: int) -> "Future[Any]":
+        """Copies a page between two ranks of one stage, whose pages have `size` bytes."""
+        whole = tasks.ByteRange(source=page * size, target=page * size, size=size)
+        descriptor = self.links.ranks[target_rank].descriptor
+        return self._start(source_rank, tasks.WriteRanges(descriptor, [whole]))
+
+    def route_to(self, descriptor: bytes) -> str:
+        """Names the ways that this rank's writes take to the ranks of that peer."""
+        routes = {self.local.transport.route_to(pool.descriptor) for pool in _rank_pools(descriptor)}
+        return ", ".join(sorted(routes - {""}))
+
+    def stage_boundaries(self, descriptor: bytes) -> list[int]:
+        """Returns the offsets in a page where one stage ends and another begins, here or in that peer."""
+        own_starts = {stage.held.start for stage in self.stages}
+        peer_starts = {pool.start for pool in _rank_pools(descriptor)}
+        return sorted((own_starts | peer_starts) - {0})
 
     def ping_transports(self) -> "Future[None]":
-        return _when_all([self._ask(rank, orders.PingTransport()) for rank in (self.leader, *self.followers)])
+        return _when_all([self._start(rank, tasks.PingTransport()) for rank in self._ranks], _ignore)
 
-    def checksums(self, pages: list[int], labels: list[bytes], cuts: list[int]) -> list[int]:
-        """Of whole pages, as the first rank of each stage has them. It waits."""
-        (sums,) = self._checksums_by_tp_rank(orders.Checksum(pages, labels, cuts), num_tp_ranks=1)
-        return sums
+    def checksums(self, task: tasks.ChecksumShare) -> "Future[list[int]]":
+        """Takes the checksums of whole pages, as the first rank of each stage has them."""
+        return _when_all([self._start(stage.ranks[0], task) for stage in self.stages], _join_stages)
 
-    def agreed_checksums(self, pages: list[int], labels: list[bytes], cuts: list[int]) -> list[int | None]:
-        """None for a page on which a stage's ranks differ."""
-        by_tp_rank = self._checksums_by_tp_rank(orders.Checksum(pages, labels, cuts), len(self.stages[0].ranks))
-        return [sums[0] if len(set(sums)) == 1 else None for sums in zip(*by_tp_rank, strict=True)]
+    def agreed_checksums(self, task: tasks.ChecksumShare) -> "Future[list[int | None]]":
+        """Takes the checksums on every rank. A page on which a stage's ranks differ gets None."""
+        replies = []
+        for tp_rank in range(len(self.stages[0].ranks)):
+            replies += [self._start(stage.ranks[tp_rank], task) for stage in self.stages]
+        return _when_all(replies, partial(_agree_on_checksums, len(self.stages)))
 
-    def _checksums_by_tp_rank(self, order: orders.Checksum, num_tp_ranks: int) -> list[list[int]]:
-        ranks = [[stage.ranks[tp_rank] for stage in self.stages] for tp_rank in range(num_tp_ranks)]
-        replies = {rank: self.links.ask(rank, order) for rank in itertools.chain(*ranks) if rank != self.leader}
-        sums = {self.leader: self.local.checksums(order.pages, order.labels, order.cuts)}
-        sums |= {rank: reply.result() for rank, reply in replies.items()}
-        by_stage = ([sums[rank] for rank in across_stages] for across_stages in ranks)
-        return [[reduce(xor, pieces) for pieces in zip(*stages, strict=True)] for stages in by_stage]
+    def _start(self, rank: int, task: tasks.RankTask) -> "Future[Any]":
+        return self.local.start(task) if rank == self.leader else self.links.ask(rank, task)
 
-    def _ask(self, rank: int, order: orders.Order) -> "Future[Any]":
-        future = self.local.carry_out(order) if rank == self.leader else self.links.ask(rank, order)
-        assert future is not None
-        return future
+    def _start_on_all(self, task: tasks.RankTask) -> "Future[Any]":
+        """Returns the future of this rank's task. The followers send no reply."""
+        for rank in self.followers:
+            self.links.tell(rank, task)
+        return self.local.start(task)
+
+    def _run_on_whole_worker(self, task: tasks.RankTask) -> list[Any]:
+        replies = [self._start(rank, task) for rank in self._ranks_of_all_groups]
+        return [reply.result() for reply in replies]
+
+
+def _common_ranges(
+    held: range,
+    peer_pool: _RankPool,
+    sources: list[int],
+    targets: list[int],
+) -> list[tasks.ByteRange]:
+    """Returns, for each page, the bytes that both a rank here and the peer's rank hold, if any."""
+    start = max(held.start, peer_pool.start)
+    stop = min(held.stop, peer_pool.stop)
+    if start >= stop:
+        return []
+    peer_page_bytes = peer_pool.stop - peer_pool.start
+    return [
+        tasks.ByteRange(
+            source=source * len(held) + start - held.start,
+            target=target * peer_page_bytes + start - peer_pool.start,
+            size=stop - start,
+        )
+        for source, target in zip(sources, targets, strict=True)
+    ]

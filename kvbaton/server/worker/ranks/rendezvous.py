@@ -1,4 +1,4 @@
-"""How the ranks of one worker find each other. Whoever starts them names the place in an environment variable."""
+"""Lets a worker's ranks find each other. Their launcher names the place in an environment variable."""
 
 import logging
 import os
@@ -20,14 +20,14 @@ _NAME_WAIT_S = 120
 
 
 def new_url(options: ServerOptions) -> str:
-    """On one host a file will do, and then nothing listens beyond loopback."""
+    """Chooses the meeting place. On one host a file will do, so nothing listens beyond loopback."""
     if options.nnodes > 1:
         return f"tcp://{options.dist_init_addr}"
     return f"file://{tempfile.mkdtemp(prefix='kvbaton-')}/store"
 
 
 def _route_to_host_0(options: ServerOptions) -> str:
-    """Under Kubernetes, its name appears some seconds after its pod, and the others start at the same time."""
+    """Waits for the first host's name, which under Kubernetes appears some seconds after its pod."""
     for attempt in range(_NAME_WAIT_S if options.node_rank else 0):
         try:
             return route_to(options.dist_init_addr or "")
@@ -39,7 +39,7 @@ def _route_to_host_0(options: ServerOptions) -> str:
 
 
 def own_address(options: ServerOptions) -> str:
-    """Where the other ranks reach this one, whatever `--host` is."""
+    """Returns the address at which the other ranks reach this one, whatever `--host` is."""
     return _route_to_host_0(options) if options.nnodes > 1 else "127.0.0.1"
 
 
@@ -64,16 +64,17 @@ def join(rank: int, options: ServerOptions) -> None:
 
 
 def clean_up() -> None:
-    """Once every rank has joined every group, the rendezvous file has done its job."""
+    """Removes the rendezvous file, once every rank has joined every process group."""
     url = os.environ.get(URL_VARIABLE, "")
     if url.startswith("file://"):
         shutil.rmtree(os.path.dirname(url.removeprefix("file://")), ignore_errors=True)
 
 
 def calm_gloo_threads() -> None:
-    """Keeps them from interrupting the thread that woke them.
+    """Keeps gloo's threads from interrupting the thread that woke them.
 
-    gloo's socket thread spins while another holds its lock. On a busy core it would do so for a whole time slice.
+    gloo's socket thread spins while another thread holds its lock. On a busy core it would spin for
+    a whole time slice.
     """
     for name in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):  # that thread has ended, or a sandbox forbids this; it only costs time

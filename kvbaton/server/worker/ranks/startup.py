@@ -1,4 +1,4 @@
-"""What every rank sets up: the model with its pool, a transport into that pool, and links to the other ranks."""
+"""Sets up one rank: the model with its pool, a transport into the pool, and links to other ranks."""
 
 import gc
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def advertised_host(options: ServerOptions) -> str:
-    """A worker that listens everywhere goes by the address from which it reaches the bootstrap service."""
+    """Returns the host that peers dial. With a wildcard `--host`, it is the route to the bootstrap."""
     if options.advertise_host:
         return options.advertise_host
     return route_to(options.bootstrap or "") if resolve(options.host).is_unspecified else options.host
@@ -34,9 +34,10 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     import torch
 
     from kvbaton.engine.runner.runner import ModelRunner
+    from kvbaton.engine.runner.warm_up import warm_up
     from kvbaton.engine.runner.weight_sets import return_freed_memory
 
-    # torch's idle threads spin, so it gets only the cores that are this rank's own, and after loading only one.
+    # torch's idle threads spin, so torch gets only this rank's own cores, and after loading only one.
     cores = SharedCores.inherited()
     torch.set_num_threads(len(cores.own) if cores else options.threads or num_cores())
     if options.device == "cuda" and torch.cuda.is_available():  # if not, the backend says why
@@ -44,9 +45,10 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
     rendezvous.join(rank, options)
     runner = ModelRunner(config, with_tokenizer_json)
     torch.set_num_threads(1)
-    runner.warm_up()
+    warm_up(runner)
     gc.collect()
-    gc.freeze()  # a full collection holds the GIL, so later ones must not walk all that was imported and compiled
+    # A full collection holds the GIL, so later ones must not walk all that was imported and compiled.
+    gc.freeze()
     return_freed_memory()
     return runner
 
@@ -67,7 +69,8 @@ def start_rank(options: ServerOptions, config: EngineConfig, rank: int, own: Pee
     runner = load_runner(options, config, rank)
     local = LocalRank(runner, open_transport(options, runner))
     info = RankInfo(own, local.transport.descriptor)
-    links = RankLinks(runner.mesh, config.parallel_sizes, rendezvous.own_address(options), info, local.carry_out)
+    host = rendezvous.own_address(options)
+    links = RankLinks(runner.mesh, config.parallel_sizes, host, info, local.start)
     rendezvous.calm_gloo_threads()
     if rank == 0:
         rendezvous.clean_up()

@@ -1,0 +1,67 @@
+"""Runs a pipeline stage's layers as a CUDA graph."""
+
+from typing import Any
+
+from torch import Tensor
+
+from kvbaton.engine.distributed.parallel_sizes import Stage
+from kvbaton.engine.models.family import Activations, Model
+from kvbaton.engine.runner.batch import Batch, BatchRows, BatchRunner
+
+
+class CapturedStage:
+    """Copies activations into and out of buffers that never move, as a graph needs.
+
+    The buffers take their types and widths from the first activations that arrive. So one step
+    must run before `BatchRunner.capture_all`.
+    """
+
+    def __init__(self, model: Model, batch_runner: BatchRunner, stage: Stage) -> None:
+        self._model = model
+        self._batch_runner = batch_runner
+        self._stage = stage
+        self._buffers: dict[str, Tensor] = {}  # by field of `Activations`
+
+    def run(self, rows: BatchRows, received: Activations | None) -> Activations:
+        """Runs a batch that is small enough to be captured."""
+        if received:
+            num_padded_rows = self._batch_runner.num_padded_rows(rows)
+            for name, tensor in received._asdict().items():
+                if tensor is not None:
+                    self._copy_to_buffer(name, tensor, num_padded_rows)
+        hidden = self._batch_runner.run(self.forward, rows)
+        if self._stage.is_last:
+            return Activations(hidden)
+        selected = self._selected(len(hidden), self._batch_runner.captured_context(rows))
+        return Activations(hidden, selected=None if selected is None else selected.clone())
+
+    def forward(self, batch: Batch) -> Tensor:
+        num_rows = len(batch.tokens)
+        if self._stage.is_first:
+            inputs = Activations(self._model.embed(batch))
+        else:
+            hidden = self._buffers["hidden"][:num_rows]
+            inputs = Activations(hidden, selected=self._selected(num_rows, batch.rows.context))
+        if self._stage.is_last:
+            return self._model.forward(batch, inputs)
+        outputs = self._model.forward_layers(inputs, batch)
+        if outputs.selected is not None and outputs.selected is not inputs.selected:
+            self._copy_to_buffer("selected", outputs.selected, num_rows)
+        return outputs.hidden
+
+    def _copy_to_buffer(self, name: str, tensor: Tensor, num_padded_rows: int) -> None:
+        """Pads with the last row, as the batch does, so that padding selects only slots that exist."""
+        if name not in self._buffers:
+            max_rows = self._batch_runner.max_captured_rows
+            self._buffers[name] = tensor.new_zeros(max_rows, tensor.shape[1])
+        buffer = self._buffers[name]
+        buffer[: len(tensor)] = tensor
+        if num_padded_rows > len(tensor):
+            buffer[len(tensor) : num_padded_rows] = tensor[-1]
+
+    def _selected(self, num_rows: int, context: int) -> Any:
+        """Returns the indexer's selection, or None while the whole context fits in one selection."""
+        selected = self._buffers.get("selected")
+        if selected is None or context <= selected.shape[1]:
+            return None
+        return selected[:num_rows]

@@ -1,0 +1,63 @@
+"""Keeps the pages' draft state up to date, whichever drafter runs, and even if none does."""
+
+from torch import Tensor
+
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.runner.batch import BatchRows, BatchRunner, ForwardPass
+from kvbaton.engine.runner.device import SampledTokens, upload
+from kvbaton.engine.runner.sequences import SequenceStep
+from kvbaton.engine.speculative.carries import carry_pages
+
+
+class DraftState:
+    """Has every writer of draft state see each pass of the target model, and commit the pass.
+
+    The checkpoints choose the writers, because they choose a page's fields. If a flag could turn a
+    writer off, pages with one key would no longer be interchangeable. There are two writers:
+
+        the target model's own   observes inside `Model.forward`, and commits the pages' carries
+        a draft model            observes by a pass of its own, and has nothing to commit
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        draft_model: Model | None,
+        batch_runner: BatchRunner,
+        sampled: SampledTokens,
+        page_size: int,
+    ) -> None:
+        self._writer = model.draft_state
+        self._draft_model = draft_model
+        self._batch_runner = batch_runner
+        self._sampled = sampled
+        self._page_size = page_size
+
+    def forward_passes(self) -> list[ForwardPass]:
+        """Lists the passes that `observe` runs."""
+        return [self._draft_model.forward] if self._draft_model else []
+
+    def observe(self, rows: BatchRows) -> None:
+        """Follows the target model's pass over these rows."""
+        for forward in self.forward_passes():
+            self._batch_runner.run(forward, rows)
+
+    def commit(self, parts: list[SequenceStep], samples: list[int], hidden: Tensor) -> None:
+        """Gives each page the hidden state of its last accepted row. The host does not wait."""
+        if self._writer:
+            pages = carry_pages(parts, samples, self._sampled, self._page_size)
+            self._writer.commit(pages, hidden)
+
+    def rewind(self, part: SequenceStep) -> None:
+        """Corrects `commit` for a result that ends before a row whose logits are not finite.
+
+        The device took that row to be accepted. Its page may yet be shared, so the page gets the
+        last good row's carry.
+        """
+        result = part.result
+        if self._writer and result.tokens:
+            last = len(result.tokens) - 1
+            page = part.seq.pages[(part.start + last) // self._page_size]
+            hidden = result.batch_hidden[result.rows.start + last][None]
+            self._writer.commit(upload([page], hidden.device), hidden)
+            self._sampled.wait()

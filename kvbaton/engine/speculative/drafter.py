@@ -1,0 +1,95 @@
+"""Defines what a drafter is: the proposer of draft tokens that `--speculative-algorithm` chooses.
+
+To add one, subclass `Drafter` in a module of its own, and name the class in `registry.py`.
+"""
+
+from abc import ABC, abstractmethod
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from kvbaton.engine.models.family import Model
+from kvbaton.engine.runner.batch import BatchRows, BatchRunner, ForwardPass
+from kvbaton.engine.runner.sequences import SequenceStep
+from kvbaton.engine.sampling.sampler import Sampler, SampleRows
+from kvbaton.engine.speculative.registry import DRAFTERS
+
+
+class DrafterTools(NamedTuple):
+    model: Model  # the target model's last stage
+    draft_model: Model | None  # from `--speculative-draft-model-path`
+    batch_runner: BatchRunner
+    sampler: Sampler
+    max_sequences: int
+    page_size: int
+
+
+class Drafter(ABC):
+    """Guesses the next tokens. A runner makes one drafter for each set of weights.
+
+    A draft may depend only on the sequence's tokens and pages, so that it is the same on every
+    worker. A drafter never writes committed state: `DraftState` does, whichever drafter runs. What
+    a drafter derives from the tokens, it may keep in `RunnerSequence.caches`.
+    """
+
+    def __init__(self, tools: DrafterTools) -> None:
+        self.tools = tools
+
+    @staticmethod
+    def num_slots(num_drafts: int) -> int:
+        """Says how many token slots `draft` writes, from the pending token's slot on.
+
+        The scheduler gives the sequence pages for these slots, but never past its `max_tokens`.
+        """
+        return 0
+
+    @abstractmethod
+    def draft(self, parts: list[SequenceStep]) -> list[list[int]]:
+        """Returns up to `part.num_drafts` tokens, or the sampler's placeholders, for each part.
+
+        The parts come sorted by `num_drafts`, highest first, and each asks for at least one draft.
+        """
+
+    def run_idle_passes(self, own_depth: int, deepest: int) -> None:  # noqa: B027
+        """Serves other data-parallel groups, which draft up to `deepest` tokens in this step.
+
+        Only a drafter whose layers have routed experts needs this. It is called after `draft`, or in
+        its place with an `own_depth` of 0.
+        """
+
+    def forward_passes(self) -> dict[ForwardPass, int]:
+        """Lists the passes that `draft` runs, each with its most rows, for a GPU to capture at start."""
+        return {}
+
+
+def find_drafter(algorithm: str) -> type[Drafter] | None:
+    return None if algorithm == "none" else resolve_name(DRAFTERS[algorithm])
+
+
+def draft_token_by_token(
+    parts: list[SequenceStep],
+    next_logits: ForwardPass,
+    tools: DrafterTools,
+) -> list[list[int]]:
+    """Runs `next_logits` once for each draft, with one row for each sequence that still drafts.
+
+    It samples with the noise that the target model will use, so a good guess is the target's own
+    sample.
+    """
+    drafts: list[list[int]] = [[] for _ in parts]
+    sample_rows = [SampleRows(part.seq, own) for part, own in zip(parts, drafts, strict=True)]
+    sequences = [part.seq for part in parts]
+    stops = [part.start for part in parts]
+    tokens = [seq.tokens[-1] for seq in sequences]
+    count = len(parts)
+    for depth in range(parts[0].num_drafts):
+        while parts[count - 1].num_drafts <= depth:
+            count -= 1
+        starts = stops[:count]
+        stops = [start + 1 for start in starts]
+        rows = BatchRows(sequences[:count], starts, stops, tokens[:count])
+        logits = tools.batch_runner.run(next_logits, rows)
+        logits = tools.sampler.process(logits, sample_rows[:count], drafting=True)
+        tokens = tools.sampler.sample(logits, sample_rows[:count])
+        for own, token in zip(drafts, tokens, strict=False):
+            own.append(token)
+    return drafts
