@@ -22,10 +22,10 @@ from kvbaton.server.api.generation.field_table import is_known
 from kvbaton.server.api.generation.logprobs import whole_prompt
 from kvbaton.server.api.generation.prepare import prepare_chat, prepare_completion
 from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.api.generation.schema import ChatRequest, CompletionRequest
 from kvbaton.server.api.generation.seeds import DRAW_SEED, SEED_BITS
 from kvbaton.server.api.http.body import Body, validate_body
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.schema import ChatRequest, CompletionRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.description import describe_model
 from kvbaton.server.protocol.generations import WeightGeneration
@@ -100,7 +100,7 @@ def _refusing(what: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        raise InputError(f"{what}: {error.openai_body()['error']['message']}") from None
+        raise InputError(f"{what}: {error}") from None
 
 
 def _to_reply(request: GenerationRequest, answers: list[Answered], weights: WeightGeneration) -> RequestOutput:

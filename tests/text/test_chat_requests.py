@@ -8,9 +8,9 @@ from openai.types.chat.chat_completion_assistant_message_param import ContentArr
 from transformers import PreTrainedTokenizerFast
 
 from kvbaton.server.api.generation.prepare import prepare_chat
+from kvbaton.server.api.generation.schema import ChatRequest
 from kvbaton.server.api.http.body import validate_body
 from kvbaton.server.api.http.errors import ApiError
-from kvbaton.server.api.openai.schema import ChatRequest
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.messages import Description
 from kvbaton.text.chat_parser import ChatParser
