@@ -29,7 +29,7 @@ class Launch(NamedTuple):
         return self.kernel.__name__
 
     def compile(self) -> Any:
-        """For the driver that is active, specialised just as a real launch would be."""
+        """Compiles the kernel for the active driver, specialised just as a real launch would be."""
         return self.kernel.run(*self.arguments.values(), grid=self.grid, warmup=True, **self.options)
 
 
@@ -43,7 +43,7 @@ class TracingLauncher(Launcher):
         self.launches.append(Launch(kernel, grid, dict(zip(kernel.arg_names, arguments, strict=False)), options))
 
     def trace(self, function: Callable[[], object]) -> tuple[list[Launch], int]:
-        """Its launches, and how many ops it has with torch's."""
+        """Returns a function's launches, and their number plus the number of its torch ops."""
         self.launches = []
         with _TorchOps() as torch_ops:
             function()
@@ -51,7 +51,7 @@ class TracingLauncher(Launcher):
 
 
 class _TorchOps(TorchDispatchMode):
-    """Counts those that would launch something."""
+    """Counts the torch ops that would launch a kernel."""
 
     count = 0
 
@@ -61,7 +61,10 @@ class _TorchOps(TorchDispatchMode):
 
 
 class _Driver:
-    """As much of one as compiling takes. Triton keeps its kernels by device, so each card has a number of its own."""
+    """Has as much of a Triton driver as compiling needs.
+
+    Triton caches its kernels by device, so each kind of card gets a device number of its own.
+    """
 
     def __init__(self, card: Card) -> None:
         self._capability = card.capability
@@ -81,7 +84,8 @@ class _Driver:
 def compiling_for(card: Card) -> Iterator[None]:
     """Triton's C launchers are linked with an empty libcuda, so they can be built and loaded, though never called."""
     with tempfile.TemporaryDirectory() as folder:
-        library, flags = Path(folder) / "libcuda.so.1", sys.getdlopenflags()
+        library = Path(folder) / "libcuda.so.1"
+        flags = sys.getdlopenflags()
         subprocess.run(["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", library, "-x", "c", os.devnull], check=True)
         ctypes.CDLL(str(library))
         triton.knobs.nvidia.libcuda_path = folder

@@ -1,4 +1,4 @@
-"""A whole layer of one rank, at real widths. Each collective is replaced by one copy."""
+"""Times a whole layer of one rank, at real widths. Each collective is replaced by one copy."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,15 +24,17 @@ TOY_SHAPES = [(2, 1, 12)]
 
 
 class Layer:
-    """V3.2's, with experts. Its cache has random keys, and past 1M tokens sequences share pages."""
+    """An MoE layer of DeepSeek-V3.2. Its cache has random keys, and past 1M tokens sequences share pages."""
 
     def __init__(self, ops: TritonOps) -> None:
-        self._ops, self._tiling = ops, ops.launch.tiling
+        self._ops = ops
+        self._tiling = ops.launch.tiling
         model, ranks, tokens = (TINY, 2, 64) if INTERPRETED else (V32, 8, 1 << 20)
         model = model | {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
         flags: dict[str, Any] = {"device": DEVICE, "kernel_backend": "triton"}
         if ops.launch.card.has_fp8:
-            model, flags = model | FP8_WEIGHTS, flags | {"kv_cache_dtype": "fp8_e4m3"}
+            model |= FP8_WEIGHTS
+            flags["kv_cache_dtype"] = "fp8_e4m3"
         else:
             model |= {"quantization_config": None}
         self._rank = Rank(model, ops, ranks, tokens, **flags)
@@ -42,10 +44,10 @@ class Layer:
     def _pass(self, shape: Shape) -> Callable[[], Tensor]:
         torch.manual_seed(0)
         batch = self._rank.batch(*shape)
-        if shape[1] < 64:  # as in a graph
-            batch = batch._replace(
-                rows=batch.rows._replace(context=16 if INTERPRETED else self._rank.config.context_length)
-            )
+        _, rows_each, _ = shape
+        if rows_each < 64:  # a decode batch runs in a graph, which is captured for the whole context
+            context = 16 if INTERPRETED else self._rank.config.context_length
+            batch = batch._replace(rows=batch.rows._replace(context=context))
         hidden = torch.randn(len(batch.tokens), self._rank.config.model.hidden_size).to(DEVICE, torch.bfloat16)
         return partial(self._rank.run_layer, 0, hidden, batch)
 
@@ -56,24 +58,29 @@ class Layer:
         return {"us": seconds(run) * 1e6, **target, "us by kernel": microseconds_by_kernel(run)}
 
     def try_tiling(self, changes: dict[str, Any], keeps_bits: bool) -> Figures:
-        """Its times, and whether its results have the usual tiling's bits. Those that a batch may choose must."""
+        """Times another tiling, and reports whether it gives the usual tiling's bits.
+
+        With `keeps_bits` it must, as must every tiling that the batch's size can choose.
+        """
         figures = Figures()
         for shape in TOY_SHAPES if INTERPRETED else TARGETS_US:
             run = self._pass(shape)
             usual = run()
             self._ops.launch.tiling = self._tiling._replace(**changes)
             try:
-                result, taken = run(), seconds(run)
+                result = run()
+                taken = seconds(run)
             finally:
                 self._ops.launch.tiling = self._tiling
-            is_same, digest = torch.equal(result, usual), zlib.crc32(result.view(torch.uint8).cpu().numpy().data)
+            is_same = torch.equal(result, usual)
+            digest = zlib.crc32(result.view(torch.uint8).cpu().numpy().data)
             assert is_same or not keeps_bits, f"the bits changed at {shape}"
             figures[str(shape)] = {"us": taken * 1e6, "same bits": is_same, "hash": f"{digest:08x}"}
         return figures
 
 
 def other_tilings(usual: Tiling) -> Iterator[tuple[dict[str, Any], bool]]:
-    """With whether the choice between it and the usual one follows the batch."""
+    """Yields changes to the usual tiling, each with whether the batch's size can choose it."""
     for tile in usual.product_tiles:
         yield {"product_tiles": (tile,) * 3}, True
     yield from (({"most_split_rows": rows}, True) for rows in (0, 128))
@@ -88,7 +95,7 @@ def other_tilings(usual: Tiling) -> Iterator[tuple[dict[str, Any], bool]]:
 
 
 def collectives_in_a_graph(folder: str) -> Figures:
-    """With a group of one rank, which is all that one card can show."""
+    """Times collectives in a process group of one rank, which is all that one card can show."""
     dist.init_process_group("gloo" if INTERPRETED else "nccl", f"file://{folder}/store", rank=0, world_size=1)
     x = torch.arange(7168, device=DEVICE).bfloat16()
     gathered, exchanged = torch.zeros(2, *x.shape, dtype=x.dtype, device=DEVICE)

@@ -128,7 +128,7 @@ class Activations(NamedTuple):
     """
 
     hidden: Tensor
-    selected: Tensor | None = None  # the last indexer's selection, for layers without an indexer
+    selected: Tensor | None = None  # the last indexer's `ops.Selection`, for layers without one
     experts: Tensor | None = None  # the earlier stages' routed experts, if pages keep those
 
     def with_hidden(self, hidden: Tensor) -> Activations:

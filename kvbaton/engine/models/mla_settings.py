@@ -139,7 +139,7 @@ class MlaSettings(ModelConfig):
         num_layers = raw["num_hidden_layers"]
 
         def has_experts(attention_key: str, mlp_key: str, layers: range) -> list[bool]:
-            # The kinds of attention are only checked, since a family's layers all have the same.
+            # The kinds of attention are only checked, since every layer attends in the same way.
             read_optional_layer_kinds(raw, attention_key, _ATTENTION_KINDS, len(layers))
             mlp_kinds = read_optional_layer_kinds(raw, mlp_key, _MLP_KINDS, len(layers))
             if mlp_kinds:
