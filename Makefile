@@ -15,7 +15,7 @@ FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engin
 LOWEST_TESTS := tests/release tests/text tests/llm tests/server/api tests/server/protocol tests/server/test_traces.py \
 	tests/transport tests/cli/test_flags.py
 
-.PHONY: serve test test-fast test-lowest lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
+.PHONY: install serve test test-fast test-lowest lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
 
 # torch goes first, or NIXL's unpinned requirement would choose its build.
 $(VENV)/.installed-torch: constraints.txt
@@ -31,6 +31,8 @@ $(VENV)/.installed: $(VENV)/.installed-torch pyproject.toml
 $(VENV)/.installed-test: $(VENV)/.installed-torch pyproject.toml
 	$(INSTALL) --editable '.[test]'
 	touch $@ $(VENV)/.installed
+
+install: $(VENV)/.installed
 
 # Flags go in ARGS: make serve ARGS="--port 8000"
 serve: $(VENV)/.installed

@@ -139,7 +139,8 @@ def pauses(peers: Peers) -> None:
         report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
         # Small steps shorten a peer's pauses at the cost of its prefill, so that cost is shown beside them.
         against_peers("Prefill", in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 3))
-        show_memory("Default model", split, default_model.folder(), num_tokens=3 * 1000)  # a prompt has more
+        num_tokens = sum(worker["prefill_tokens_total"] for worker in split.client.call("/workers")["workers"])
+        show_memory("Default model", split, default_model.folder(), int(num_tokens))
         before = cpu_seconds(split.processes)
         time.sleep(10)
         show("Disaggregated: idle, all processes", f"{(cpu_seconds(split.processes) - before) / 10:.1%} of a core")

@@ -36,7 +36,7 @@ def roll_out(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
     request = {
         "prompt": tokenizer(prompts[::group_size]).input_ids,
         "n": group_size,
-        "seed": trainer.state.global_step * group_size,
+        "seed": trainer.state.global_step,
         "max_tokens": 24,
         "temperature": TEMPERATURE,
         "logprobs": 0,
