@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import sys
 import zlib
 from contextlib import ExitStack
@@ -25,6 +26,16 @@ def pytest_collection_modifyitems(items):
         "test_updates.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has all that the tests need, so there a test that skips itself has failed."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"no test may skip itself in CI: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)

@@ -106,7 +106,7 @@ def test_two_ranks_give_the_bits_of_two_slices_and_each_copies_a_shared_page(dep
 
 
 def test_with_no_flags_a_page_is_2048_tokens_and_eight_choices_share_one_prompt(checkpoints, colocated, tmp_path):
-    with Served(tmp_path, f"--model-path={checkpoints['v4']}", "--threads=1") as server:
+    with Served(tmp_path, f"--model-path={checkpoints['v4']}", "--threads=1", forked=True) as server:
         assert server.http.get("/workers").json()["fingerprint"]["page_size"] == "2048"
         for length in 300, 2047:
             request, computed = body(length, 4, n=8, cache_salt=str(length)), server.metric("prefill_tokens_total")

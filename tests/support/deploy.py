@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import multiprocessing
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from multiprocessing import forkserver
 from unittest import mock
 
@@ -24,21 +24,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
 from tests.support import ROOT, faults, forced, tiny
+from tests.support.forks import FORKS, KVBATON, ForkedCommand, fork
 
-# Forked from a process that has only imported the modules, a worker starts in a fraction of the time.
-FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
 with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_NUM_THREADS="1"):
     forkserver.ensure_running()
-KVBATON = [sys.executable, "-P", "-m", "kvbaton"]  # -P, as some tests run in a folder that has a kvbaton/ cache
 WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
 seeds = itertools.count(1)  # each test starts it afresh, so its requests do not depend on what ran before
 
 
 def need(program):
-    """CI installs these, so there a missing one is a failure."""
+    """Returns the program's path. CI installs every such program, and fails a test that skips."""
     if not (path := shutil.which(program) or shutil.which(program, path=ROOT / ".venv-helm" / "bin")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+        pytest.skip(f"{program} is not installed")
     return path
 
 
@@ -91,10 +89,25 @@ def join(events):
     return events[-1] | {"choices": [whole]}
 
 
+def _sum_of_metric(page, name, role=None):
+    """Parses only that metric's lines, since tests poll this and the whole page takes milliseconds."""
+    lines = [line for line in page.splitlines() if line.startswith(f"kvbaton:{name}{{")]
+    assert lines, f"no metric is named {name}"
+    families = text_string_to_metric_families("\n".join(lines))
+    samples = [sample for family in families for sample in family.samples]
+    return sum(sample.value for sample in samples if role in (None, sample.labels["role"]))
+
+
 class Api:
     def __init__(self, url):
-        self.url, self.http = url, httpx.Client(base_url=url, timeout=120, limits=httpx.Limits(max_connections=None))
-        self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.url = url
+        limits = httpx.Limits(max_connections=None)
+        # No test speaks TLS through this client, and loading the certificates is slow.
+        self.http = httpx.Client(base_url=url, timeout=120, limits=limits, verify=False)
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def http_status(self, path):
         with suppress(httpx.TransportError):
@@ -130,10 +143,7 @@ class Api:
             yield events(response)
 
     def metric(self, name, role=None):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples if sample.name == f"kvbaton:{name}"]
-        assert samples, f"no metric is named {name}"
-        return sum(sample.value for sample in samples if role in (None, sample.labels["role"]))
+        return _sum_of_metric(self.http.get("/metrics").text, name, role)
 
     def update(self, path, version=""):
         return self.complete({"model_path": str(path), "weight_version": version}, "/update_weights_from_disk")
@@ -142,21 +152,29 @@ class Api:
         """Only a `Cluster` watches its workers' steps."""
 
     def wait_clean(self):
-        gauges = ("kv_pages_held", "num_requests_running", "num_requests_waiting")
-        until(lambda: not any(map(self.metric, gauges)) and not any(worker["running"] for worker in self.workers()), 30)
+        def is_clean():
+            page = self.http.get("/metrics").text
+            gauges = ("kv_pages_held", "num_requests_running", "num_requests_waiting")
+            is_busy = any(_sum_of_metric(page, gauge) for gauge in gauges)
+            return not is_busy and not any(worker["running"] for worker in self.workers())
+
+        until(is_clean, 30)
 
 
 class Role:
-    def __init__(self, folder, command, options, network=None):
+    """One process of a cluster. `timeouts` replaces constants of `protocol/timeouts.py` in it, by name."""
+
+    def __init__(self, folder, command, options, network=None, timeouts=(), rules=()):
         self.folder, self.command, self.options, self.network = folder, command, options, network
+        self.timeouts = dict(timeouts)
         folder.mkdir()
-        self.set()
+        self.set(**dict(rules))
         self.start()
 
     def start(self):
         arguments = [self.command, *flags(self.options)]
-        self.process = FORKS.Process(target=faults.run, args=(self.folder, arguments, self.network))
-        self.process.start()
+        target = partial(faults.run, self.folder, arguments)
+        self.process = fork(target, self.folder / "log", self.network, self.timeouts)
         self.pid = self.process.pid
 
     def set(self, **rules):
@@ -197,26 +215,32 @@ class Ranks(list):
 
 
 class Cluster(Api):
-    """`prefill` and `decode` list each worker's own flags."""
+    """`prefill` and `decode` list each worker's own flags. Every process gets the `timeouts`, as a `Role` does."""
 
-    def __init__(self, folder, model, prefill=({},), decode=({},), router=(), **options):
+    def __init__(self, folder, model, prefill=({},), decode=({},), router=(), timeouts=(), **options):
         port, self.folder, self.roles = free_port(), folder, []
+        self.timeouts = dict(timeouts)
         super().__init__(f"http://127.0.0.1:{port}")
         self.script = forced.Script(folder)
         self.address = f"127.0.0.1:{free_port()}"
         self.options = WORKER | {"model_path": model, "bootstrap": self.address} | options
-        self.bootstrap = self.start("bootstrap", {"port": self.address.split(":")[1]})
-        self.router = self.start("router", {"port": port, "bootstrap": self.address, **dict(router)})
+        secret = {name: value for name, value in options.items() if name == "cluster_secret"}
+        # The first bootstrap service has no earlier workers to wait for. One that a test restarts does wait.
+        first_start = self.timeouts | {"BOOTSTRAP_GRACE_S": 0}
+        self.bootstrap = self.start("bootstrap", {"port": self.address.split(":")[1], **secret}, timeouts=first_start)
+        self.bootstrap.timeouts = self.timeouts
+        self.router = self.start("router", {"port": port, "bootstrap": self.address, **secret, **dict(router)})
         self.prefills = [self.add("prefill", **own) for own in prefill]
         self.decodes = [self.add("decode", **own) for own in decode]
         self.prefill, self.decode = next(iter(self.prefills), None), next(iter(self.decodes), None)
 
-    def start(self, command, options):
-        self.roles.append(Role(self.folder / f"{len(self.roles)}-{command}", command, options))
+    def start(self, command, options, timeouts=None, rules=()):
+        folder = self.folder / f"{len(self.roles)}-{command}"
+        self.roles.append(Role(folder, command, options, timeouts=timeouts or self.timeouts, rules=rules))
         return self.roles[-1]
 
-    def add(self, role, **own):
-        return self.start("worker", self.options | {"disaggregation_mode": role} | own)
+    def add(self, role, rules=(), **own):
+        return self.start("worker", self.options | {"disaggregation_mode": role} | own, rules=rules)
 
     def add_ranks(self, role, **own):
         """A worker with each rank started as a host of its own. So all start quickly, and are watched and steered."""
@@ -303,16 +327,17 @@ class Forced(Cluster):
 
 
 class Served(Api):
-    def __init__(self, folder, *arguments, command=KVBATON, env=None):
+    """Runs `kvbaton serve`. With `forked`, it and its children start far sooner; `forks.py` says what that changes."""
+
+    def __init__(self, folder, *arguments, command=KVBATON, env=None, forked=False):
         self.path = folder / f"serve-{time.monotonic_ns()}.log"
+        arguments = ["serve", "--port=0", *arguments]
+        env = os.environ | (env or {})
         with self.path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, "serve", "--port=0", *arguments],
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-                env=os.environ | (env or {}),
-            )
+            if forked:
+                self.process = ForkedCommand(arguments, self.path, env, cwd=folder)
+            else:
+                self.process = subprocess.Popen([*command, *arguments], stdout=log, stderr=log, cwd=folder, env=env)
 
     def log(self):
         return self.path.read_text()

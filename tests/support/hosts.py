@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.support.deploy import need
-from tests.support.faults import enter_network
+from tests.support.forks import KVBATON, ForkedCommand, enter_network, is_kvbaton
 
 
 def ip(*words):
@@ -24,12 +24,17 @@ class Host:
         ip("-n", self.name, "link", "set", "lo", "up")
 
     def run(self, command, **env):
-        """UCX reads /sys, which only `ip netns exec` shows as this host's."""
-        log = self.stack.enter_context((self.folder / f"{self.name}-{uuid.uuid4().hex[:8]}.log").open("w+"))
-        process = subprocess.Popen(
-            ["ip", "netns", "exec", self.name, *command], env=os.environ | env, stdout=log, stderr=log
-        )
-        self.stack.callback(lambda: (process.kill(), process.wait(), log.seek(0), print(log.read()[-2000:])))
+        """Starts a command on this host. A kvbaton command is forked, which is quicker."""
+        path = self.folder / f"{self.name}-{uuid.uuid4().hex[:8]}.log"
+        env = os.environ | env
+        with path.open("w") as log:
+            if is_kvbaton(command):
+                process = ForkedCommand(command[len(KVBATON) :], path, env, network=self.network)
+            else:
+                process = subprocess.Popen(
+                    ["ip", "netns", "exec", self.name, *command], env=env, stdout=log, stderr=log
+                )
+        self.stack.callback(lambda: (process.kill(), process.wait(), print(path.read_text()[-2000:])))
         return process
 
     def unplug(self, unplugged):

@@ -6,6 +6,6 @@ from numba.core.registry import cpu_target
 
 import kvbaton.kernels.cpu.backend
 import kvbaton.server.api.app  # noqa: F401
-from tests.support import faults  # noqa: F401
+from tests.support import faults, forks  # noqa: F401
 
 cpu_target.target_context.refresh()

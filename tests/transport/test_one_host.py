@@ -27,7 +27,7 @@ def hand_off(served, reference):
 
 
 def test_workers_open_no_port_for_pages(tmp_path, checkpoints, reference):
-    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]})) as served:
+    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]}), forked=True) as served:
         assert [data_ports(worker) for worker in served.workers()] == [[], []]
         assert hand_off(served, reference) == "ucx cma/memory"
         assert "UCX  WARN" not in served.log()

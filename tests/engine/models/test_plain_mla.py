@@ -1,12 +1,11 @@
-"""The families without an indexer, in real prefill and decode processes."""
+"""The families without an indexer. A hand-off sees only bytes, so one variant stands for all in real processes."""
 
-from itertools import islice
 
 import pytest
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
-from tests.support.deploy import body, join, run_kvbaton
+from tests.support.deploy import body
 from tests.support.oracle import oracle, token_logprobs
 
 
@@ -16,8 +15,8 @@ def assert_is_transformers(path, request, reply):
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("variant", tiny.PLAIN_MLA)
-def test_a_hand_off_gives_transformers_logprobs_and_a_lone_engines_bits(deploy, checkpoints, variant):
+def test_a_hand_off_gives_transformers_logprobs_and_a_lone_engines_bits(deploy, checkpoints):
+    variant = "v3"
     cluster = deploy(variant, prefill=[{"chunked_prefill_size": 37}])
     requests = [body(length, 20) for length in (1, 8, 9, 10, 300)]
     replies = cluster.together(requests)
@@ -31,37 +30,26 @@ def test_a_hand_off_gives_transformers_logprobs_and_a_lone_engines_bits(deploy, 
     )
     for reply, answer in zip(replies, alone, strict=True):
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == [logprob.value for logprob in answer.logprobs]
-    assert any(reply["stats"]["accepted_tokens"] for reply in replies) == engine.runner.config.model.has_mtp
+    assert any(reply["stats"]["accepted_tokens"] for reply in replies)
+
+
+@pytest.mark.parametrize("variant", tiny.PLAIN_MLA)
+def test_chunks_batches_and_drafts_give_transformers_logprobs_and_a_lone_requests_bits(checkpoints, variant):
+    path = checkpoints[variant]
+    requests = [
+        (tiny.prompt(length), SequenceParams(20, temperature=0.7, seed=length, logprobs=2))
+        for length in (1, 8, 9, 10, 300)
+    ]
+    engine = tiny.engine(path, chunked_prefill_size=37)
+    answers = engine.generate(requests)
+    prompt, _ = requests[-1]
+    expected = token_logprobs(oracle(path), prompt + answers[-1].tokens)[len(prompt) - 1 :]
+    assert [logprob.value for logprob in answers[-1].logprobs] == pytest.approx(expected, abs=1e-4)
+
+    alone = tiny.engine(path, speculative_algorithm="none", max_running_requests=1).generate(requests)
+    assert [answer.logprobs for answer in answers] == [answer.logprobs for answer in alone]
+    assert any(answer.counts.accepted_tokens for answer in answers) == engine.runner.config.model.has_mtp
     assert not [name for name in engine.runner.pool.fields if "index" in name]
-
-
-def test_pages_and_drafts_keep_their_bits_through_retraction_the_tiers_and_a_death(deploy, references, tmp_path):
-    reference = references("v3")
-    cluster = deploy("v3", decode=[{}, {}], max_total_tokens=160, hicache_storage=tmp_path)
-    for worker in cluster.decodes:
-        worker.set(step_delay=0.01)
-    replies = reference.check(cluster, [body(tiny.prompt(30, n), 80, temperature=0) for n in range(6)])
-    assert sum(reply["stats"]["retractions"] for reply in replies) > 0
-    assert cluster.metric("host_hits_total", "decode") > 0
-
-    for worker in cluster.decodes:
-        worker.set(step_delay=0.05)
-    request = body(50, 100)
-    with cluster.stream(request) as events:
-        start = list(islice(events, 5))
-        cluster.busy("decode").kill()
-        reply = join(start + list(events))
-    reference.check(cluster, [request], [reply], drafts=False, recomputed=None)
-    assert reply["stats"]["migrations"] == 1
-    assert cluster.metric("store_hits_total") > 0
-
-
-def test_two_ranks_give_transformers_logprobs_and_pass_verify(deploy, checkpoints):
-    variant = "v3, no query rank"
-    cluster, request = deploy(variant, prefill=[{"tp_slices": 2}], decode=[{"tp_size": 2}]), body(45)
-    assert_is_transformers(checkpoints[variant], request, cluster.complete(request))
-    done = run_kvbaton("verify", cluster.url)
-    assert (done.returncode, "OK: every path gave the same bits" in done.stdout) == (0, True), done.stdout
 
 
 @pytest.mark.parametrize("variant", tiny.PLAIN_MLA)

@@ -101,11 +101,7 @@ def test_with_no_decode_worker_new_requests_get_503_and_a_stream_waits_for_one(d
 
 
 def test_a_stream_that_no_decode_worker_comes_for_ends_with_an_error(deploy):
-    cluster = deploy(prefill=())
-    cluster.router.set(no_worker_timeout_s=1)
-    cluster.router.kill()
-    cluster.router.start()
-    until(cluster.healthy)
+    cluster = deploy(prefill=(), timeouts={"NO_WORKER_TIMEOUT_S": 1})
     slow([cluster.decode])
     with cluster.stream(body(40, 500)) as events:
         next(events)
@@ -273,13 +269,9 @@ def test_routing_follows_cached_prefixes_and_load(deploy):
     assert spread[0] >= 3
 
 
-def test_the_cluster_secret_keeps_strangers_out(deploy, reference, monkeypatch):
-    from tests.support import deploy as module
-
-    secret, start = {"cluster_secret": "sixteen letters!"}, module.Cluster.start
-    monkeypatch.setattr(module.Cluster, "start", lambda self, command, options: start(self, command, secret | options))
-    cluster = deploy()
-    monkeypatch.undo()
+def test_the_cluster_secret_keeps_strangers_out(deploy, reference):
+    cluster = deploy(cluster_secret="sixteen letters!")
+    del cluster.options["cluster_secret"]
     strangers = cluster.add("decode"), cluster.add("decode", cluster_secret="sixteen letters?")
     until(lambda: all("waiting for the bootstrap service" in stranger.log() for stranger in strangers))
     assert len(cluster.workers()) == 2

@@ -221,7 +221,9 @@ def kill_decode(server):
 
 def test_serve_restarts_a_worker_on_the_current_weights_though_the_trainer_reuses_its_folder(fresh, tmp_path):
     folder, copies = tiny.write_checkpoint(tmp_path / "model", "deepseek"), tmp_path / "copies"
-    with Served(tmp_path, folder, "--open-admin-routes", f"--weight-copy-dir={copies}", *flags(WORKER)) as server:
+    with Served(
+        tmp_path, folder, "--open-admin-routes", f"--weight-copy-dir={copies}", *flags(WORKER), forked=True
+    ) as server:
         for seed in (2, 1):
             server.update(tiny.save_as_a_trainer(tmp_path / "model", seed), f"v{seed}")
         request = body(30, max_tokens=40)
@@ -237,7 +239,7 @@ def test_serve_restarts_a_worker_on_the_current_weights_though_the_trainer_reuse
 
 
 def test_serve_does_not_stay_down_when_its_checkpoint_is_overwritten(fresh, tmp_path):
-    with Served(tmp_path, tiny.write_checkpoint(tmp_path / "model", "deepseek"), *flags(WORKER)) as server:
+    with Served(tmp_path, tiny.write_checkpoint(tmp_path / "model", "deepseek"), *flags(WORKER), forked=True) as server:
         tiny.write_checkpoint(tmp_path / "model", "deepseek", 1)
         kill_decode(server)
         request = body(30)

@@ -111,6 +111,7 @@ def test_the_other_drafters_work_across_stages_and_groups(deploy, references, ch
     assert sum(reply["stats"]["drafted_tokens"] for reply in replies) > 0
 
 
+@pytest.mark.slow
 def test_stages_of_two_ranks_hand_off_to_groups_on_another_host(tmp_path, checkpoints, references):
     env, requests = {"KVBATON_CLUSTER_SECRET": "a secret for this test", "UCX_TLS": "tcp"}, [body(50), body(900)]
     with two_hosts(tmp_path) as (near, far):
@@ -205,13 +206,18 @@ def test_groups_keep_their_role_and_drain_together(deploy, reference):
     assert worker[0].process.exitcode == 0
 
 
-def test_serve_with_sglangs_flags(tmp_path, checkpoints, reference):
-    parallel_sizes = {"prefill_pp_size": 2, "decode_tp_size": 2, "decode_dp_size": 2, "enable_dp_attention": True}
-    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"]} | parallel_sizes)) as served:
+def test_serve_gives_each_role_its_own_sizes_from_sglangs_flags(tmp_path, checkpoints, references):
+    """The decode worker has two groups of one rank, and must slice its sums as the prefill worker's two ranks do."""
+    parallel_sizes = {"prefill_tp_size": 2, "prefill_pp_size": 2}
+    parallel_sizes |= {"decode_tp_size": 2, "decode_dp_size": 2, "enable_dp_attention": True}
+    options = WORKER | {"model_path": checkpoints["deepseek"]} | parallel_sizes
+    with Served(tmp_path, *flags(options), forked=True) as served:
         assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
-        reference.check(served, [body(30), body(31)])
+        requests = [body(50), body(900)]
+        replies = references(tp_slices=2).check(served, requests)
         children = served.children()
-    assert len(children) == 6
+    assert [reply["stats"]["transferred_tokens"] for reply in replies] == [49, 899]
+    assert len(children) == 8
     until(lambda: ended(children), 10)
 
 

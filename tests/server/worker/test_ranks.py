@@ -16,7 +16,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.support import tiny
-from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
+from tests.support.deploy import KVBATON, WORKER, Api, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
 from tests.support.oracle import oracle
 
@@ -145,14 +145,6 @@ def test_a_worker_outlives_a_rank_that_is_frozen_for_less_than_the_manual_says(d
         reply = join([first, *events])
     assert reply["stats"]["migrations"] == 0
     references(**ONE).check(cluster, [request, later := body(31)], [reply, cluster.complete(later)])
-
-
-def test_serve_with_two_degrees(tmp_path, checkpoints, references):
-    with Served(tmp_path, *flags(WORKER | {"model_path": checkpoints["deepseek"], "decode_tp_size": 2})) as served:
-        references(**ONE).check(served, [body(30)])
-        children = served.children()
-    assert len(children) == 5
-    until(lambda: ended(children), 10)
 
 
 @pytest.mark.slow

@@ -29,9 +29,8 @@ def test_the_watchdog_ends_a_stuck_worker_and_shows_where(deploy, reference, rul
 
 
 def test_a_lasting_quarantine_moves_requests_on_and_ends_in_a_restart(deploy, reference):
-    cluster = deploy(max_total_tokens=256)
+    cluster = deploy(max_total_tokens=256, timeouts={"LASTING_QUARANTINE_S": 1, "QUARANTINE_RESTART_S": 4})
     cluster.prefill.set(freeze_at_write=1)
-    cluster.decode.set(quarantine_restart_s=8)
     outgrows, small, later = body(100, 100), body(10), body(tiny.prompt(100, 1), 100)
     with cluster.stream(outgrows) as events:  # 13 of the 32 pages are lost, and it needs 25
         until(lambda: cluster.metric("num_migrations_total"))

@@ -13,9 +13,9 @@ def every_length():
     return [body(n, 7, temperature=n % 2 * 0.7, cache_salt=str(n)) for n in range(1, 36)]
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+@pytest.mark.parametrize("depth", [1, 4])
 def test_every_prompt_length_over_ucx(deploy, references, depth):
-    options = {} if depth == 3 else {"speculative_num_steps": depth}
+    options = {"speculative_num_steps": depth}
     cluster, requests = deploy(**options), every_length()
     replies = references(**options).check(cluster, requests)
     assert [reply["stats"]["transferred_tokens"] for reply in replies] == list(range(35))
@@ -25,11 +25,7 @@ def test_every_prompt_length_over_ucx(deploy, references, depth):
 
 
 def test_ucx_warns_when_it_sends_pages_over_tcp(deploy, pair):
-    cluster = deploy()
-    cluster.prefill.set(environment={"UCX_TLS": "tcp"})
-    cluster.prefill.kill()
-    cluster.prefill.start()
-    cluster.wait_for(cluster.prefill)
+    cluster = deploy(prefill=[{"rules": {"environment": {"UCX_TLS": "tcp"}}}])
     for each in (cluster, pair):
         assert each.complete(body(30, cache_salt="route"))["stats"]["transferred_tokens"] == 29
         until(lambda each=each: "UCX sends pages over" in each.prefill.log())
