@@ -1,4 +1,4 @@
-"""What a transport does, and the checksum that every copy carries."""
+"""Defines what a transport does, and the checksum that every copy carries."""
 
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
@@ -16,7 +16,10 @@ class Range(NamedTuple):
 
 
 class CopiedPages(Protocol):
-    """Pages that the host reaches only by copies, such as a GPU's. Indexing copies, and is over when it returns."""
+    """The host reaches these pages only by copying them, as with a GPU's pool.
+
+    Indexing makes a copy, which is complete when the call returns.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -49,21 +52,33 @@ Region = np.ndarray | DeviceRegion  # what a transport needs
 
 
 class Transport(Protocol):
-    """One registered region, which peers write into. The region must live until the process exits."""
+    """A transport registers one region of memory, which peers write into.
+
+    The region must live until the process exits.
+    """
 
     descriptor: bytes  # all that a peer needs to write here
 
     def write(self, peer: bytes, ranges: list[Range]) -> "Future[None]":
-        """Done when the bytes are in the peer's memory. Nothing cancels it; after a failure, some may still land."""
+        """Returns a future that is done when the bytes are in the peer's memory.
+
+        Nothing cancels a write, and after a failure some bytes may still land.
+        """
 
     def route_to(self, peer: bytes) -> str:
-        """Names the way that writes take to this peer, such as "ucx cma/memory". It is empty if that is not known."""
+        """Names the way that writes take to this peer, such as "ucx cma/memory".
+
+        The name is empty if the route is not known.
+        """
 
     def expect_writes(self, expected: bool) -> None:
-        """Say whether a peer may be writing here. A transport may sleep while none is."""
+        """Says whether a peer may be writing here. A transport may sleep while none is."""
 
     def ping(self) -> "Future[None]":
-        """Done once its threads have shown that they are working. Failed if they never will again."""
+        """Returns a future that is done once the transport's threads have shown that they work.
+
+        The future fails if they never will again.
+        """
 
     def close(self) -> None: ...
 
@@ -73,9 +88,18 @@ def checksum(page: np.ndarray | bytes | memoryview, label: bytes) -> int:
     return xxhash.xxh3_64_intdigest(page, xxhash.xxh3_64_intdigest(label))  # type: ignore[arg-type]
 
 
-def page_checksums(pool: Pages, pages: list[int], labels: list[bytes], part: slice = _WHOLE_PAGE) -> list[int]:
-    """A device sums its own pages. Both ends of a copy do the same, since the fingerprint names the backend."""
+def page_checksums(
+    pool: Pages,
+    pages: list[int],
+    labels: list[bytes],
+    part: slice = _WHOLE_PAGE,
+) -> list[int]:
+    """A device sums its own pages.
+
+    Both ends of a copy use the same method, since the fingerprint names the backend.
+    """
     if isinstance(pool, np.ndarray):
-        return [checksum(pool[page, part], label) for page, label in zip(pages, labels, strict=True)]
+        labelled = zip(pages, labels, strict=True)
+        return [checksum(pool[page, part], label) for page, label in labelled]
     sums = (b"%d" % total for total in pool.checksums(pages, part))
     return [checksum(total, label) for total, label in zip(sums, labels, strict=True)]

@@ -1,4 +1,7 @@
-"""One-sided writes through NIXL, on UCX or libfabric. One thread owns the agent, as posting can block for a copy."""
+"""Makes one-sided writes through NIXL, on UCX or libfabric.
+
+One thread owns the NIXL agent, because posting a write can block for as long as the copy takes.
+"""
 
 import itertools
 import os
@@ -20,8 +23,11 @@ import numpy as np
 from kvbaton.refusals import InputError
 from kvbaton.transport.base import Range, Region
 
-# Between polls that found nothing to do. Each takes a core from a step, so they thin out as a wait goes on.
-_MIN_POLL_INTERVAL_S, _MAX_POLL_INTERVAL_S, _POLL_SHARE_OF_WAIT = 0.001, 0.005, 0.03
+# The thread sleeps between polls that found nothing to do. Each poll takes a core from a step, so
+# the sleeps grow as a wait goes on.
+_MIN_POLL_INTERVAL_S = 0.001
+_MAX_POLL_INTERVAL_S = 0.005
+_POLL_SHARE_OF_WAIT = 0.03
 _BUSY_POLL_S = 0.0001  # a poll that takes this long was moving data
 _FORGET_PEER_AFTER_S = 300.0
 _HINT = "or use --disaggregation-transfer-backend tcp"
@@ -40,7 +46,7 @@ class Descriptor(msgspec.Struct, array_like=True):
 
 
 @dataclass
-class _Peer:
+class _KnownPeer:
     last_used: float
     has_failed: bool = False
     route: str = ""  # known once a write has landed
@@ -57,18 +63,26 @@ def _memory_type(gpu: int | None) -> str:
     return "DRAM" if gpu is None else "VRAM"
 
 
+def _poll_interval(waited_s: float) -> float:
+    at_least_min = max(waited_s * _POLL_SHARE_OF_WAIT, _MIN_POLL_INTERVAL_S)
+    return min(at_least_min, _MAX_POLL_INTERVAL_S)
+
+
 def _start_agent(name: str, backend: str) -> Any:
-    # NIXL's exceptions have only a code, and the reason is in its log. It also warns there of devices left unused.
+    # NIXL's exceptions have only a code, and the reason is in its log. NIXL also warns there of
+    # devices left unused.
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     try:
         from nixl import nixl_agent, nixl_agent_config
     except ImportError as error:
         raise InputError(f"{backend} needs nixl ({error}); {_HINT}") from None
     try:
-        agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, backends=[]))  # that thread never sleeps
+        # NIXL's own progress thread never sleeps.
+        agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, backends=[]))
         agent.create_backend(backend)
     except Exception as error:  # NIXL's errors have no common base
-        raise InputError(f"NIXL cannot start its {backend} backend ({error}); {_REMEDIES[backend]}, {_HINT}") from None
+        advice = f"{_REMEDIES[backend]}, {_HINT}"
+        raise InputError(f"NIXL cannot start its {backend} backend ({error}); {advice}") from None
     return agent
 
 
@@ -80,19 +94,27 @@ class NixlTransport:
         self._region = region
         self._backend = backend
         self._agent = _start_agent(name, backend)
-        address, gpu = (region.ctypes.data, None) if isinstance(region, np.ndarray) else (region.address, region.gpu)
+        if isinstance(region, np.ndarray):
+            address = region.ctypes.data
+            gpu = None
+        else:
+            address = region.address
+            gpu = region.gpu
         try:
             self._agent.register_memory([(address, region.nbytes, gpu or 0, "")], _memory_type(gpu))
         except Exception as error:
-            raise InputError(f"{backend} cannot register the pool as {_memory_type(gpu)} ({error}); {_HINT}") from None
+            problem = f"{backend} cannot register the pool as {_memory_type(gpu)} ({error})"
+            raise InputError(f"{problem}; {_HINT}") from None
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._own = Descriptor(name, self._agent.get_agent_metadata(), address, gpu, boot_id)
         self.descriptor = msgspec.msgpack.encode(self._own)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._posted: list[PostedWrite] = []
         self._serials = itertools.count()
-        self._peers: dict[str, _Peer] = {}  # those that NIXL has been told of, by their agents' names
-        self._expecting = self._closed = False
+        # NIXL has been told of these peers. The keys are their agents' names.
+        self._peers: dict[str, _KnownPeer] = {}
+        self._expects_writes = False
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name=backend.lower(), daemon=True)
         self._thread.start()
 
@@ -106,8 +128,8 @@ class NixlTransport:
         return known.route if known else ""
 
     def expect_writes(self, expected: bool) -> None:
-        if expected != self._expecting:
-            self._expecting = expected
+        if expected != self._expects_writes:
+            self._expects_writes = expected
             self._jobs.put(None)  # wakes the thread
 
     def ping(self) -> "Future[None]":
@@ -124,33 +146,39 @@ class NixlTransport:
         self._thread.join(1)
 
     def _find_route(self, peer: Descriptor) -> str:
-        """Names the way that the first write to this peer has just taken. NIXL itself tells only the backend."""
+        """Names the way that the first write to this peer has just taken.
+
+        NIXL itself tells only the backend.
+        """
         return self._backend.lower()
 
     def _notification_for(self, serial: int) -> bytes:
-        """Returns what the peer is told once that write has landed. By default it is told nothing."""
+        """Returns what the peer is told once that write has landed. By default that is nothing."""
         return b""
 
     def _make_progress(self) -> None:
         self._agent.get_new_notifs()
 
     def _state_of(self, posted: PostedWrite) -> str:
-        """Returns "PROC" while the write is in flight, and then "DONE" or the reason why it failed."""
+        """Returns "PROC" while the write is in flight, and then "DONE" or why it failed."""
         try:
             return str(self._agent.check_xfer_state(posted.handle))
         except Exception as error:
             return str(error)
 
     def _run(self) -> None:
-        """Nothing moves unless both sides poll."""
+        """Runs jobs and polls NIXL. No bytes move unless both the writer and the target poll."""
         if self._own.gpu is not None:
-            self._region[0]  # any copy gives this thread the CUDA context, which the backend expects to find
-        busy, last_active = False, time.monotonic()
+            # Any copy gives this thread the CUDA context, which the backend expects to find.
+            self._region[0]
+        busy = False
+        last_active = time.monotonic()
         while not self._closed:
-            must_poll, waited = self._posted or self._expecting, time.monotonic() - last_active
-            interval = min(max(waited * _POLL_SHARE_OF_WAIT, _MIN_POLL_INTERVAL_S), _MAX_POLL_INTERVAL_S)
+            must_poll = self._posted or self._expects_writes
+            interval = _poll_interval(waited_s=time.monotonic() - last_active)
             with suppress(queue.Empty):
-                if job := self._jobs.get(block=not busy, timeout=interval if must_poll else None):
+                job = self._jobs.get(block=not busy, timeout=interval if must_poll else None)
+                if job:
                     job()
             began = time.thread_time()
             self._make_progress()
@@ -172,14 +200,18 @@ class NixlTransport:
             sources = self._pieces(self._own, [(r.source, r.size) for r in ranges])
             targets = self._pieces(peer, [(r.target, r.size) for r in ranges])
             serial = next(self._serials)
-            handle = self._agent.initialize_xfer("WRITE", sources, targets, name, self._notification_for(serial))
+            notification = self._notification_for(serial)
+            handle = self._agent.initialize_xfer("WRITE", sources, targets, name, notification)
             self._agent.transfer(handle)
             self._posted.append(PostedWrite(serial, peer, handle, done))
         except Exception as error:
             self._fail(name, done, str(error))
 
     def _connect(self, peer: Descriptor) -> None:
-        """After a failure, it connects afresh as soon as no other write to that peer is in flight."""
+        """Tells NIXL of a new peer.
+
+        After a failure, this connects afresh as soon as no other write to that peer is in flight.
+        """
         now = time.monotonic()
         known = self._peers.get(peer.agent)
         if known:
@@ -188,16 +220,18 @@ class NixlTransport:
             self._forget_unused_peers(now)
         if peer.agent not in self._peers:
             self._agent.add_remote_agent(peer.metadata)
-            self._peers[peer.agent] = _Peer(last_used=now)
+            self._peers[peer.agent] = _KnownPeer(last_used=now)
 
     def _forget_unused_peers(self, now: float) -> None:
         """A peer with a write in flight is kept, however old that write is.
 
-        NIXL would report the write as failed without stopping it, and its source pages would then be reused.
+        NIXL would report the write as failed without stopping it, and its source pages would then
+        be reused.
         """
         in_flight = {posted.peer.agent for posted in self._posted}
         for name, peer in list(self._peers.items()):
-            if name not in in_flight and (peer.has_failed or now - peer.last_used > _FORGET_PEER_AFTER_S):
+            is_unused = now - peer.last_used > _FORGET_PEER_AFTER_S
+            if name not in in_flight and (peer.has_failed or is_unused):
                 del self._peers[name]
                 with suppress(Exception):  # NIXL drops a disconnected peer by itself
                     self._agent.remove_remote_agent(name)

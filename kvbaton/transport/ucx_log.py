@@ -1,7 +1,7 @@
 """Brings UCX's log into ours, and warns when pages travel over TCP.
 
-UCX takes TCP without a word wherever RDMA and shared memory fail it, and NIXL has no call to ask which it took. But UCX
-can print a table of its choices, once for each kind of peer and memory:
+UCX takes TCP without a word wherever RDMA and shared memory fail it, and NIXL has no call to ask
+which it took. But UCX can print a table of its choices, once for each kind of peer and memory:
 
     [time] [host:pid:1]   | 7ecc2798 inter-node cfg#1                                       |
     [time] [host:pid:1]   | remote memory write by ucp_put*(multi) from host memory to host |
@@ -26,11 +26,15 @@ _LIBC = ctypes.CDLL(None)
 
 class Route(NamedTuple):
     name: str  # UCX's transport and device, such as "rc_mlx5/mlx5_0:1"
-    is_local: bool  # it leads to a peer on this machine
+    is_local: bool  # the route leads to a peer on this machine
 
 
 class UcxLog:
-    """Someone who has set up UCX's log keeps it as it is. This one then stays empty, and knows of no routes."""
+    """Reads UCX's log from a temporary file.
+
+    A user who has set up UCX's log keeps those settings. The file then stays empty, and no routes
+    are known.
+    """
 
     def __init__(self) -> None:
         self.routes: list[Route] = []  # in the order in which UCX chose them
@@ -55,12 +59,15 @@ class UcxLog:
         is_new = all(route.name != name for route in self.routes)
         self.routes.append(Route(name, self._table_is_local))
         if is_new and "tcp/" in name:
-            log.warning("UCX sends pages over TCP (%s), which is far slower than RDMA or shared memory", name)
+            log.warning(
+                "UCX sends pages over TCP (%s), which is far slower than RDMA or shared memory",
+                name,
+            )
         elif is_new:
             log.info("UCX sends pages over %s", name)
 
 
 @cache
 def capture() -> UcxLog:
-    """Call it before UCX is loaded. UCX has one log for the whole process."""
+    """Call this before UCX is loaded. UCX has one log for the whole process."""
     return UcxLog()

@@ -1,1 +1,1 @@
-"""The paged cache: what a page holds, how it is named, who holds it, and the memory itself."""
+"""Implements the paged KV cache: the layout of a page, its key, its holders, and the memory."""

@@ -1,4 +1,4 @@
-"""Which pages are in use, and which can be found by their keys. Integers only."""
+"""Tracks which pages are in use, and which can be found by their keys. It touches no tensor."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,17 +10,20 @@ KeyedPages = list[tuple[int, bytes]]
 
 class Allocation(NamedTuple):
     pages: list[int]
-    evicted: KeyedPages  # those that were cached, with their old keys; their contents last until they are written
+    # These pages were cached, and come with their old keys. Their contents last until they are
+    # written.
+    evicted: KeyedPages
 
 
 class PageAllocator:
-    """Reference counts and the prefix cache. Each page is in one of three states:
+    """Keeps the reference counts and the prefix cache. Each page is in one of three states:
 
         held     something may touch it: a sequence, a running step, a copy in flight
         cached   nothing holds it, but it has a key, so a later sequence can hold it again
         free     neither
 
-    `allocate` takes free pages first, and then evicts the cached page that was released longest ago.
+    `allocate` takes free pages first, and then evicts the cached page that was released longest
+    ago.
     """
 
     def __init__(self, num_pages: int) -> None:
@@ -52,7 +55,10 @@ class PageAllocator:
         return allocation
 
     def evict_ahead(self, num_free: int) -> KeyedPages:
-        """Evict cached pages until that many would be free, leaving as many cached. The caller holds those evicted."""
+        """Evicts cached pages until `num_free` would be free, but leaves that many cached.
+
+        The caller then holds the evicted pages.
+        """
         count = min(num_free - len(self._free), len(self._cached) - num_free)
         evicted = [self._evict() for _ in range(count)]
         for page, _ in evicted:
@@ -60,9 +66,10 @@ class PageAllocator:
         return evicted
 
     def flush(self) -> None:
-        """Free every cached page."""
+        """Frees every cached page."""
         while self._cached:
-            self._free.append(self._evict()[0])
+            page, _ = self._evict()
+            self._free.append(page)
 
     def _evict(self) -> tuple[int, bytes]:
         page, key = self._cached.evict()
@@ -74,7 +81,10 @@ class PageAllocator:
         self.ref_counts[page] += 1
 
     def hold_all(self, pages: list[int]) -> None:
-        """Holds each page. A long prompt has thousands, so this makes no call for one that is held already."""
+        """Holds each page.
+
+        A long prompt has thousands, so this makes no call for a page that is held already.
+        """
         ref_counts = self.ref_counts
         for page in pages:
             if ref_counts[page]:
@@ -114,7 +124,10 @@ class PageAllocator:
         return self._key_by_page.get(page)
 
     def publish(self, page: int, key: bytes) -> bool:
-        """Give a held page its key. Nothing may write it from now on. Returns False if another page has that key."""
+        """Gives a held page its key.
+
+        Nothing may write the page from now on. Returns False if another page has that key.
+        """
         if key in self._page_by_key:
             return False
         self._page_by_key[key] = page
@@ -122,6 +135,6 @@ class PageAllocator:
         return True
 
     def unpublish(self, page: int) -> None:
-        """Take away a held page's key, if it has one."""
+        """Takes away a held page's key, if it has one."""
         if page in self._key_by_page:
             del self._page_by_key[self._key_by_page.pop(page)]

@@ -1,4 +1,7 @@
-"""Where each field lies in a page. Only the models and this layout know what a page holds. Imports no torch."""
+"""Works out where each field lies in a page.
+
+Only the models and this layout know what a page contains. This module imports no torch.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -9,18 +12,21 @@ from kvbaton.rounding import cdiv, round_up
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
 ALIGNMENT = 64  # a cache line
-_SLOT_MULTIPLE = 16  # of values. Only then does Triton load a key in whole vectors
+# Triton loads a key in whole vectors only if a slot has a multiple of this many values.
+_SLOT_MULTIPLE = 16
 
 
 class PageField(NamedTuple):
-    """A `[slots, width]` array in every page."""
+    """A field is a `[slots, width]` array in every page."""
 
     name: str
     dtype: str  # as torch spells it
     slots: int  # the page size for a value per token, or 1 for a value per page
     width: int
-    layer: int | None = None  # that writes it. A page has its fields in this order, and those with none last
-    padding: int = 0  # values after each slot's, which mean nothing
+    # This layer writes the field. A page has its fields in layer order, and those without a layer
+    # come last.
+    layer: int | None = None
+    padding: int = 0  # unused values at the end of each slot
 
     @property
     def num_bytes(self) -> int:
@@ -28,7 +34,10 @@ class PageField(NamedTuple):
 
 
 def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Iterator[PageField]:
-    """A vector for each token, in `--kv-cache-dtype`. FP8 takes a second field, for its scales."""
+    """Yields a field with a vector for each token, in `--kv-cache-dtype`.
+
+    FP8 takes a second field, for its scales.
+    """
     if cache_dtype == "fp8_e4m3":
         yield PageField(name, "float8_e4m3fn", page_size, width)
         yield PageField(f"{name}_scale", "float32", page_size, cdiv(width, FP8_BLOCK))
@@ -37,10 +46,16 @@ def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Ite
 
 
 class PageLayout:
-    """Every model's fields, one after another. A field's full name starts with its owner's: `target.0.latent`."""
+    """Lays out every model's fields, one after another.
+
+    A field's full name starts with its owner's: `target.0.latent`.
+    """
 
     def __init__(
-        self, fields_by_owner: Mapping[str, Iterable[PageField]], page_size: int, pad_slots: bool = False
+        self,
+        fields_by_owner: Mapping[str, Iterable[PageField]],
+        page_size: int,
+        pad_slots: bool = False,
     ) -> None:
         self.page_size = page_size
         self.offsets: dict[PageField, int] = {}
@@ -49,11 +64,16 @@ class PageLayout:
             for field in fields:
                 if pad_slots and field.dtype != "float32":
                     field = field._replace(padding=-field.width % _SLOT_MULTIPLE)
-                self.offsets[field._replace(name=f"{owner}.{field.name}")] = self.page_bytes
+                field = field._replace(name=f"{owner}.{field.name}")
+                self.offsets[field] = self.page_bytes
                 self.page_bytes += round_up(field.num_bytes, ALIGNMENT)
 
     def bytes_of(self, stage: Stage) -> range:
-        """The part of each page that a pipeline stage holds. The stages' parts follow one another, and leave no gap."""
+        """Returns the part of each page that a pipeline stage keeps.
+
+        The stages' parts follow one another, and leave no gap.
+        """
         start = min(offset for field, offset in self.offsets.items() if stage.has(field.layer))
-        later = (offset for field, offset in self.offsets.items() if offset > start and not stage.has(field.layer))
+        others = (offset for field, offset in self.offsets.items() if not stage.has(field.layer))
+        later = (offset for offset in others if offset > start)
         return range(start, min(later, default=self.page_bytes))

@@ -1,4 +1,4 @@
-"""The pool: one `[pages, page_bytes]` byte tensor, and the model's typed views of it."""
+"""Allocates the pool, one `[pages, page_bytes]` byte tensor, and the models' typed views of it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +14,10 @@ from kvbaton.refusals import InputError
 
 
 class DeviceMemory:
-    """A pool that the host reaches only by copies, indexed as an array is. Any thread may use it.
+    """Lets any thread index a pool as an array, though the host reaches the pool only by copies.
 
-    Copies have a stream of their own, so they do not queue behind a step, and are over when their call returns.
+    Copies have a stream of their own, so they do not queue behind a step, and are over when their
+    call returns.
     """
 
     def __init__(self, data: Tensor, ops: DeviceOps) -> None:
@@ -46,30 +47,40 @@ class DeviceMemory:
 
     def __getitem__(self, index: int | slice) -> np.ndarray:
         use_device(self._data.device)
-        out = torch.empty(self._data[index].shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy()
+        shape = self._data[index].shape
+        out = torch.empty(shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy()
         self.copy_out(index, out)
         return out
 
     def __setitem__(self, index: int | slice, content: np.ndarray) -> None:
+        if not content.flags.writeable:  # torch warns when it is given a read-only array
+            content = content.copy()
         with self._copying():
-            self._data[index].copy_(torch.from_numpy(content if content.flags.writeable else content.copy()))
+            self._data[index].copy_(torch.from_numpy(content))
 
     def checksums(self, pages: list[int], part: slice = slice(None)) -> list[int]:
         with self._copying():
-            return self._ops.checksums(self._data[:, part], upload(pages, self._data.device)).tolist()
+            indices = upload(pages, self._data.device)
+            return self._ops.checksums(self._data[:, part], indices).tolist()
 
     def pinned(self, shape: tuple[int, int]) -> np.ndarray:
-        """Host memory that the device copies to and from directly. It must live until the process exits."""
+        """Returns host memory that the device copies to and from directly.
+
+        That memory must live until the process exits.
+        """
         memory = np.empty(shape, np.uint8)
-        if self._data.is_cuda and memory.size:  # torch's own pinned allocator would round the size up to a power of two
+        # The pinned allocator of torch would round the size up to a power of two.
+        if self._data.is_cuda and memory.size:
             error = int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0))
             if error:
-                raise InputError(f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})")
+                raise InputError(
+                    f"cannot pin {memory.nbytes / 1e9:.3g} GB for --hicache-size (CUDA error {error})",
+                )
         return memory
 
 
 def _aligned_zeros(num_pages: int, page_bytes: int) -> np.ndarray:
-    """numpy asks the kernel for huge pages and touches none, so memory is taken only as the pool fills."""
+    """Takes memory only as the pool fills, since numpy asks for huge pages and touches none."""
     size = num_pages * page_bytes
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
@@ -77,14 +88,16 @@ def _aligned_zeros(num_pages: int, page_bytes: int) -> np.ndarray:
 
 
 class PagePool:
-    """One block of memory, seen in two ways.
+    """The pool is one block of memory, which is seen in two ways.
 
-    `memory` is plain bytes, for transports and tiers. `fields` has a `[pages, slots, width]` view for each field of
-    the layout, for the models. A pipeline stage's pool has only the bytes `held` of each page.
+    `memory` is plain bytes, for transports and tiers. `fields` has a `[pages, slots, width]` view
+    for each field of the layout, for the models. A pipeline stage's pool has only the bytes `held`
+    of each page.
     """
 
     def __init__(self, layout: PageLayout, num_pages: int, ops: Ops, held: range | None = None) -> None:
-        self.held = held = held or range(layout.page_bytes)
+        held = held or range(layout.page_bytes)
+        self.held = held
         self.memory: np.ndarray | DeviceMemory
         if isinstance(ops, DeviceOps):
             self.data = torch.zeros(num_pages, len(held), dtype=torch.uint8, device=ops.device)
@@ -96,15 +109,17 @@ class PagePool:
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
             if offset in held:
-                typed = self.data.narrow(1, offset - held.start, field.num_bytes).view(getattr(torch, field.dtype))
-                self.fields[field.name] = typed.unflatten(1, (field.slots, -1))[..., : field.width]
+                raw = self.data.narrow(1, offset - held.start, field.num_bytes)
+                typed = raw.view(getattr(torch, field.dtype))
+                padded = typed.unflatten(1, (field.slots, -1))  # [pages, slots, width + padding]
+                self.fields[field.name] = padded[..., : field.width]
 
     def fields_of(self, owner: str) -> "ModelFields":
         return ModelFields(self.fields, owner, self._page_size)
 
 
 class ModelFields:
-    """One model's views of the pool, by the names that its `page_fields` gave them."""
+    """Gives one model its views of the pool, by the names that its `page_fields` gave them."""
 
     def __init__(self, fields: dict[str, Tensor], owner: str, page_size: int) -> None:
         self.page_size = page_size
@@ -118,6 +133,6 @@ class ModelFields:
         return self._fields[f"{self._owner}.{name}"]
 
     def with_scales(self, name: str) -> Cache:
-        """What `token_fields` made: one field, or FP8 values and their scales."""
+        """Returns what `token_fields` made: one field, or FP8 values and their scales."""
         scales = self._fields.get(f"{self._owner}.{name}_scale")
         return self[name] if scales is None else Scaled(self[name], scales)

@@ -1,1 +1,1 @@
-"""The bootstrap service, through which the other processes find each other."""
+"""The other processes find each other through the bootstrap service."""

@@ -1,4 +1,4 @@
-"""A worker's or a router's side of the bootstrap service."""
+"""Talks to the bootstrap service for a worker or a router."""
 
 import logging
 
@@ -19,12 +19,15 @@ class BootstrapClient:
         self.joined = False
 
     def send(self, heartbeat: Heartbeat) -> None:
-        """Sends a heartbeat. Call it at least once in each poll interval."""
+        """Sends a heartbeat. Call this at least once in each poll interval."""
         self._channel.send(self._service, replace(heartbeat, joined=self.joined))
         self._num_unanswered += 1
         if self._num_unanswered == int(PEER_TIMEOUT_S / POLL_INTERVAL_S):
             address = self._service.address
-            log.warning("waiting for the bootstrap service at %s (is it up, with this cluster secret?)", address)
+            log.warning(
+                "waiting for the bootstrap service at %s (is it up, with this cluster secret?)",
+                address,
+            )
 
     def propose(self, switch: Switch) -> None:
         self._channel.send(self._service, switch)

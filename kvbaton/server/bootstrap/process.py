@@ -1,4 +1,4 @@
-"""`kvbaton bootstrap`: the registry behind a channel."""
+"""Runs `kvbaton bootstrap`, which connects the registry to a channel."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class SavedState(NamedTuple):
-    """What outlasts the restart of every process, if the service has a file for it."""
+    """This state outlasts the restart of every process, if the service has a state file."""
 
     ledger: Ledger | None
     pause: Pause
@@ -47,7 +47,8 @@ async def run_bootstrap(
     channel = Channel(BOOTSTRAP_ID, secret, receive)
     registry = WorkerRegistry(send, peer_timeout_s)
     if state_file and state_file.state:
-        registry.ledger, registry.pause = state_file.state
+        registry.ledger = state_file.state.ledger
+        registry.pause = state_file.state.pause
     try:
         port = channel.listen(host, port)
         log.info("listening on %s", join_address(host, port))

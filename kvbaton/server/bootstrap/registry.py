@@ -1,6 +1,7 @@
-"""The processes that are sending heartbeats, the ledger of the weights, and the routers' orders. No I/O.
+"""Keeps the list of live processes, the ledger of weights, and the routers' pauses and aborts.
 
-It only introduces processes. They judge each other's health for themselves, so it can restart at any time.
+The registry does no I/O, and only introduces processes. They judge each other's health for
+themselves, so the service can restart at any time.
 """
 
 import logging
@@ -9,43 +10,67 @@ from typing import NamedTuple
 
 from kvbaton.server.protocol.admin_state import Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
-from kvbaton.server.protocol.messages import Heartbeat, Leave, Members, Message, Peer, Refused, Switch, WorkerInfo
+from kvbaton.server.protocol.messages import (
+    Heartbeat,
+    Leave,
+    Members,
+    Message,
+    Peer,
+    Refused,
+    Switch,
+    WorkerInfo,
+)
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S, LATE_WRITE_WINDOW_S
 
 log = logging.getLogger(__name__)
 
 _NEW_VERSION_HINT = "a new --weight-version would make them the deployment's"
+_TP_SLICES_HINT = " (give every worker a --tp-slices that all their --tp-size values divide)"
 
 
-class _Entry(NamedTuple):
+class _Member(NamedTuple):
     info: WorkerInfo | None  # None for a router
     last_heard: float
-    status: RouterStatus  # only a router's is shown
+    status: RouterStatus  # is passed on only if this is a router
     doubted_ids: list[str]
 
 
 def _first_difference(theirs: dict[str, str], ours: dict[str, str]) -> str | None:
     for name in [*ours, *theirs]:
         if theirs.get(name) != ours.get(name):
-            hint = " (give every worker a --tp-slices that all their degrees divide)" if name == "tp_slices" else ""
-            return f"its {name} is {theirs.get(name)!r}, and the deployment's is {ours.get(name)!r}{hint}"
+            hint = _TP_SLICES_HINT if name == "tp_slices" else ""
+            their_value = f"its {name} is {theirs.get(name)!r}"
+            return f"{their_value}, and the deployment's is {ours.get(name)!r}{hint}"
     return None
 
 
 def _may_replace(started: WeightGeneration, current: WeightGeneration) -> bool:
-    """Once every worker has gone, any model may come. Only a version's name must go on meaning the same weights."""
+    """Once every worker has gone, any model may come.
+
+    Only a version's name must go on meaning the same weights.
+    """
     has_same_weights = started.fingerprint["weights"] == current.fingerprint["weights"]
     return not started.version or (started.version == current.version and has_same_weights)
 
 
+def _is_outdated(started: WeightGeneration, ledger: Ledger) -> bool:
+    is_current = started.weights_id == ledger.current.weights_id
+    return ledger.has_superseded(started.weights_id) and not is_current
+
+
+def _follows(theirs: Ledger, ours: Ledger | None) -> bool:
+    return ours is None or (theirs.deployment == ours.deployment and theirs.serial > ours.serial)
+
+
 class WorkerRegistry:
-    """`now` counts from the service's start."""
+    """Admits workers and answers heartbeats. Every `now` counts from the service's start."""
 
     def __init__(self, send: Callable[[Peer, Message], None], peer_timeout_s: float) -> None:
         self._send = send
         self._peer_timeout_s = peer_timeout_s
-        self._members: dict[str, _Entry] = {}
-        self._left_at: dict[str, float] = {}  # of those whose last writes may still be on the wire
+        self._members: dict[str, _Member] = {}
+        # The last writes of these processes may still be on the wire.
+        self._left_at: dict[str, float] = {}
         self._now = 0.0
         self.ledger: Ledger | None = None
         self.pause = Pause()
@@ -56,7 +81,9 @@ class WorkerRegistry:
 
     def tick(self, now: float) -> None:
         self._now = now
-        self._left_at = {id: time for id, time in self._left_at.items() if now - time < LATE_WRITE_WINDOW_S}
+        for id, left_at in list(self._left_at.items()):
+            if now - left_at >= LATE_WRITE_WINDOW_S:
+                del self._left_at[id]
         for id, entry in list(self._members.items()):
             if now - entry.last_heard > self._peer_timeout_s:
                 if entry.info:
@@ -78,15 +105,24 @@ class WorkerRegistry:
                 self._on_switch(message)
 
     def _on_switch(self, switch: Switch) -> None:
-        """The router has checked that a decode worker remains. That holds if no role has changed since it looked."""
+        """The router has checked that a decode worker remains.
+
+        That is still true if no role has changed since the router looked.
+        """
         workers = {info.id: info for info in self._workers}
-        is_up_to_date = all(workers[id].num_switches == count for id, count in switch.seen.items() if id in workers)
+        seen_ids = workers.keys() & switch.seen.keys()
+        is_up_to_date = all(workers[id].num_switches == switch.seen[id] for id in seen_ids)
         if is_up_to_date and switch.worker_id in workers:
             self._switch(workers[switch.worker_id])
 
     def _keep_a_decode_worker(self) -> None:
-        """A worker restarts in its first role. So if the last decode worker was a switched one, none may come back."""
-        useful = [info for info in self._workers if self.ledger and self.ledger.has_use_for(info.started_with)]
+        """A worker restarts in its first role.
+
+        So if the last decode worker was a switched one, none may come back.
+        """
+        if self.ledger is None:
+            return
+        useful = [info for info in self._workers if self.ledger.has_use_for(info.started_with)]
         switched = [info for info in useful if info.is_switched]
         if switched and all(info.role == "prefill" for info in useful):
             self._switch(switched[0])
@@ -101,20 +137,25 @@ class WorkerRegistry:
         entry = self._members[id]
         if entry.info:
             lost_ids = [other for other in entry.doubted_ids if self._is_lost(other)]
-            return self._send(Peer(id), Members([entry.info], self.ledger, self.pause, lost_ids=lost_ids))
+            members = Members([entry.info], self.ledger, self.pause, lost_ids=lost_ids)
+            return self._send(Peer(id), members)
         routers = {id: other.status for id, other in self._members.items() if other.info is None}
         knows_them_all = self._now >= BOOTSTRAP_GRACE_S
-        self._send(Peer(id), Members(self._workers, self.ledger, self.pause, routers if knows_them_all else {}))
+        shown = routers if knows_them_all else {}
+        self._send(Peer(id), Members(self._workers, self.ledger, self.pause, shown))
 
     def _is_lost(self, id: str) -> bool:
-        """A service that has just restarted has not lost those that it has yet to hear from."""
-        return self._now > self._peer_timeout_s and id not in self._members and id not in self._left_at
+        """A service that has just restarted has not lost a worker that it has yet to hear."""
+        is_known = id in self._members or id in self._left_at
+        return self._now > self._peer_timeout_s and not is_known
 
     def _on_heartbeat(self, sender: str, heartbeat: Heartbeat, now: float) -> None:
-        before, theirs, info = self.ledger, heartbeat.ledger, heartbeat.member
-        if theirs and (before is None or (theirs.deployment == before.deployment and theirs.serial > before.serial)):
-            self.ledger = theirs
-        pause_before, self.pause = self.pause, max(self.pause, heartbeat.pause)
+        ledger_before = self.ledger
+        pause_before = self.pause
+        if heartbeat.ledger and _follows(heartbeat.ledger, self.ledger):
+            self.ledger = heartbeat.ledger
+        self.pause = max(self.pause, heartbeat.pause)
+        info = heartbeat.member
         if info and sender not in self._members:
             if now < BOOTSTRAP_GRACE_S and not heartbeat.joined:
                 return
@@ -124,26 +165,30 @@ class WorkerRegistry:
             log.info("%s has joined, at %s", sender, info.address)
         last = self._members.get(sender)
         if info and last and last.info and last.info.num_switches > info.num_switches:
-            info = last.info  # it has not heard of its switch yet
+            info = last.info  # the worker has not heard of its switch yet
         status = RouterStatus(heartbeat.pause, heartbeat.aborts)
-        self._members[sender] = _Entry(info, now, status, heartbeat.doubted_ids)
-        if self.ledger and self.ledger is not before:
+        self._members[sender] = _Member(info, now, status, heartbeat.doubted_ids)
+        if self.ledger and self.ledger is not ledger_before:
             current = self.ledger.current
             log.info("the current weights are %r (%s)", current.name, current.system_fingerprint)
-        has_news = self.ledger is not before or self.pause != pause_before
+        has_news = self.ledger is not ledger_before or self.pause != pause_before
         has_news_for_routers = last is None or (info is None and status != last.status)
         for id, entry in list(self._members.items()):
             if id == sender or has_news or (has_news_for_routers and entry.info is None):
                 self._inform(id)
 
     def _admit(self, info: WorkerInfo, joined_before: bool) -> str | None:
-        """Returns why not. A worker may bring a new generation, or found the deployment."""
-        started, ledger = info.started_with, self.ledger
+        """Admits a worker, or returns the reason to refuse it.
+
+        A worker may bring a new generation, or found the deployment.
+        """
+        started = info.started_with
+        ledger = self.ledger
         if ledger and ledger.is_new(started.version):
             return self._admit_new_generation(info, ledger)
         if ledger and ledger.has_use_for(started):
             return None
-        if ledger and ledger.has_superseded(started.weights_id) and started.weights_id != ledger.current.weights_id:
+        if ledger and _is_outdated(started, ledger):
             if joined_before:  # it may still have requests to finish
                 return None
             return f"its weights were superseded by {ledger.current.name!r}; {_NEW_VERSION_HINT}"
@@ -155,10 +200,11 @@ class WorkerRegistry:
         return None
 
     def _admit_new_generation(self, info: WorkerInfo, ledger: Ledger) -> str | None:
-        """It becomes current with its first decode worker, which has loaded its weights before it joins."""
+        """A generation becomes current when its first decode worker has loaded and joined."""
         started = info.started_with
-        namesakes = (other.started_with for other in self._workers if other.started_with.version == started.version)
-        agreed = next(namesakes, started).fingerprint | {"protocol": ledger.current.fingerprint["protocol"]}
+        generations = (other.started_with for other in self._workers)
+        first = next((each for each in generations if each.version == started.version), started)
+        agreed = first.fingerprint | {"protocol": ledger.current.fingerprint["protocol"]}
         if reason := _first_difference(started.fingerprint, agreed):
             return reason
         if info.role == "decode":

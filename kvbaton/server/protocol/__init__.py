@@ -1,1 +1,1 @@
-"""How processes talk: the messages, the channel that carries them, and the timeouts."""
+"""Defines how processes talk: the messages, the channel that carries them, and the timeouts."""

@@ -1,4 +1,4 @@
-"""HOST:PORT, for IPv4, IPv6 and names."""
+"""Parses and resolves HOST:PORT addresses, for IPv4, IPv6 and host names."""
 
 import ipaddress
 import os
@@ -9,7 +9,9 @@ from kvbaton.refusals import InputError
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    is_host = bool(host) and "/" not in host
+    is_port = port.isdecimal() and int(port) in range(1, 65536)
+    if not (is_host and is_port):
         raise InputError(f"{address!r} is not HOST:PORT")
     return host.strip("[]"), int(port)
 
@@ -19,16 +21,17 @@ def join_address(host: str, port: int) -> str:
 
 
 def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """A name that has both kinds of address means its IPv4 one, on every process alike."""
+    """Returns the IPv4 address of a name that has both kinds, so that all processes agree."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):
         raise InputError(f"the host {host!r} has no address") from None
-    return min((ipaddress.ip_address(address[0]) for *_, address in found), key=lambda ip: ip.version)
+    ips = [ipaddress.ip_address(address[0]) for *_, address in found]
+    return min(ips, key=lambda ip: ip.version)
 
 
 def resolve_address(address: str) -> str:
-    """HOST:PORT as IP:PORT. One whose host has no address yet comes back as it is."""
+    """Turns HOST:PORT into IP:PORT. An address whose host does not resolve yet is unchanged."""
     host, port = split_address(address)
     try:
         return join_address(str(resolve(host)), port)
@@ -45,13 +48,15 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((ip, port), family=_family(ip), backlog=2048)
     except OSError as error:
-        raise OSError(f"cannot listen on {join_address(host, port)}: {os.strerror(error.errno or 0)}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted connections inherit it
+        reason = os.strerror(error.errno or 0)
+        raise OSError(f"cannot listen on {join_address(host, port)}: {reason}") from None
+    # Accepted connections inherit this option.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def route_to(address: str) -> str:
-    """Our own address on the way there. Nothing is sent."""
+    """Returns this host's own IP address on the route to `address`. Nothing is sent."""
     host, port = split_address(resolve_address(address))
     with socket.socket(_family(host), socket.SOCK_DGRAM) as route:
         try:

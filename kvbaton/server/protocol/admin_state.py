@@ -1,7 +1,8 @@
-"""What an administrator tells one router, and every router must obey: pauses and aborts.
+"""Describes pauses and aborts, which an administrator gives to one router and all must obey.
 
-Routers cannot call each other. Each states its orders in its heartbeats, and the bootstrap service shows every
-router's statement to the others. A statement is repeated for as long as it holds, so any of them may be lost.
+Routers cannot call each other. Each router puts its status in its heartbeats, and the bootstrap
+service shows that status to the other routers. A status is repeated for as long as it is true, so
+any one heartbeat may be lost.
 """
 
 from typing import NamedTuple
@@ -10,26 +11,30 @@ from msgspec import Struct
 
 
 class Pause(NamedTuple):
-    """Whether the deployment is paused. Every process keeps the greatest that it has heard of, and passes it on."""
+    """Says whether the deployment is paused.
+
+    Every process keeps the greatest `Pause` that it has heard of, and passes that on.
+    """
 
     serial: int = 0  # rises with each pause and each resumption
-    router_id: str = ""  # which settles a tie between two routers
+    router_id: str = ""  # settles a tie between two routers
     is_paused: bool = False
 
 
 class AbortCommand(Struct, frozen=True):
-    number: int  # rises with each order that a router gives
+    number: int  # rises with each abort that a router gives
     name: str  # of the requests to end; empty for all
     reason: str
-    router_ids: tuple[str, ...]  # those that have yet to obey it
+    router_ids: tuple[str, ...]  # the routers that have yet to obey this abort
 
 
 class AbortStatus(Struct, frozen=True):
-    """A router's own aborts, and what it has done about the others'."""
+    """Lists a router's own aborts, and what the router has done about the others' aborts."""
 
     num_given: int = 0
     unfinished: tuple[AbortCommand, ...] = ()
-    num_aborted: dict[str, dict[int, int]] = {}  # sequences, by the router that gave the order and its number
+    # This counts the sequences ended, by the router that gave the abort and the abort's number.
+    num_aborted: dict[str, dict[int, int]] = {}
 
 
 class RouterStatus(NamedTuple):

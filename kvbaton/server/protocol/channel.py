@@ -1,4 +1,7 @@
-"""Typed messages over ZeroMQ, on an asyncio loop. Sending never blocks, and may lose the message."""
+"""Carries typed messages over ZeroMQ, on an asyncio loop.
+
+Sending never blocks, and may lose the message.
+"""
 
 import asyncio
 import errno
@@ -27,6 +30,7 @@ SocketOptions = dict[int, int | bytes]
 BOOTSTRAP_ID = "bootstrap"  # the one id that stays the same across restarts
 _MAX_MESSAGE_BYTES = 256 << 20
 _MESSAGES_PER_TURN = 64  # read from one socket before the loop's other work gets a turn
+_READABLE = int(zmq.POLLIN)  # a plain integer, since `&` with an enum flag is slow
 _SOCKET_OPTIONS: SocketOptions = {
     zmq.LINGER: 200,
     zmq.MAXMSGSIZE: _MAX_MESSAGE_BYTES,
@@ -38,16 +42,21 @@ _SOCKET_OPTIONS: SocketOptions = {
 
 
 def _curve_keys(secret: str) -> SocketOptions:
-    """Every process derives the same pair.
+    """Derives the one key pair that every process with this secret uses.
 
-    A caller must know the public key, which CURVE never sends in the clear. So only holders of the secret get in.
+    A caller must know the public key, which CURVE never sends in the clear. So only holders of the
+    secret get in.
     """
-    private = z85.encode(hashlib.scrypt(secret.encode(), salt=b"kvbaton", n=1 << 14, r=8, p=1, dklen=32))
+    stretched = hashlib.scrypt(secret.encode(), salt=b"kvbaton", n=1 << 14, r=8, p=1, dklen=32)
+    private = z85.encode(stretched)
     return {zmq.CURVE_SECRETKEY: private, zmq.CURVE_PUBLICKEY: zmq.curve_public(private)}
 
 
 async def _refuses_connections(address: str) -> bool:
-    """A frozen process still accepts connections, and a cut link answers nothing. A dead process refuses."""
+    """A frozen process still accepts connections, and a cut link answers nothing.
+
+    A dead process refuses.
+    """
     host, port = split_address(await asyncio.to_thread(resolve_address, address))
     try:
         async with asyncio.timeout(timeouts.CONNECT_TIMEOUT_S):
@@ -61,7 +70,7 @@ async def _refuses_connections(address: str) -> bool:
 @dataclass
 class _Connection:
     peer: Peer
-    address: str  # what its name stood for at the time
+    address: str  # what the peer's host name resolved to when we connected
     socket: Socket
     last_used: float
     unanswered_since: float | None = None
@@ -70,13 +79,16 @@ class _Connection:
 
 
 class Channel:
-    """One process's end of the control plane: an optional listener, and a connection to each peer that it calls.
+    """A channel is one process's end of the control plane.
 
-    It also notices deaths. When a peer stops answering, its ports are probed, and if they all refuse, `deliver`
-    gets `Gone` from that peer. Silence alone never gives that. A firewall can, so `Gone` alone frees no page.
+    It has a connection to each peer that it calls, and may also listen.
 
-    A connection that is silent for `dead_connection_s` is replaced, which is quicker than waiting out TCP's back-off.
-    The messages that were on their way are lost with it.
+    The channel also notices deaths. When a peer stops answering, its ports are probed, and if they
+    all refuse, `deliver` gets `Gone` from that peer. Silence alone never leads to `Gone`. A
+    firewall can, so `Gone` alone frees no page.
+
+    A connection that is silent for `dead_connection_s` is replaced, which is quicker than waiting
+    out TCP's back-off. The messages that were on their way are lost with it.
     """
 
     def __init__(
@@ -91,7 +103,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
         self._keys = _curve_keys(secret) if secret else {}
-        self._options = _SOCKET_OPTIONS | self._keys | {zmq.HEARTBEAT_TIMEOUT: int(1000 * dead_connection_s)}
+        self._options = _SOCKET_OPTIONS | self._keys
+        self._options[zmq.HEARTBEAT_TIMEOUT] = int(1000 * dead_connection_s)
         self._lacks_descriptors = False
         self._listener: Socket | None = None
         self._connections: dict[Peer, _Connection] = {}
@@ -99,7 +112,7 @@ class Channel:
         self._reads_scheduled: set[Socket] = set()
 
     def listen(self, host: str, port: int) -> int:
-        """Returns the port, which the system picks if it is given as 0."""
+        """Returns the port, which the system picks if `port` is 0."""
         ip = resolve(host)
         if not (ip.is_loopback or self._keys):
             raise InputError(f"listening on {host} needs --cluster-secret (or KVBATON_CLUSTER_SECRET)")
@@ -108,16 +121,19 @@ class Channel:
         try:
             self._listener.bind(f"tcp://{join_address(str(ip), port)}")
         except zmq.ZMQError as error:
-            raise OSError(f"cannot listen on {join_address(host, port)}: {zmq.strerror(error.errno or 0)}") from None
+            reason = zmq.strerror(error.errno or 0)
+            raise OSError(f"cannot listen on {join_address(host, port)}: {reason}") from None
         self._read_soon(self._listener)
         return int(self._listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def send(self, to: Peer, message: Message) -> None:
         socket: Socket | None
         if to.address:
-            socket, envelope = self._socket_to(to), []
-        else:
-            socket, envelope = self._listener, [_routing_id(caller=to.id, callee=self.id)]
+            socket = self._socket_to(to)
+            envelope = []
+        else:  # the peer has called us, and is answered on its own connection
+            socket = self._listener
+            envelope = [_routing_id(caller=to.id, callee=self.id)]
         if socket is not None and not socket.closed:
             with suppress(zmq.Again):
                 socket.send_multipart([*envelope, msgspec.msgpack.encode(message)], zmq.DONTWAIT)
@@ -155,7 +171,10 @@ class Channel:
         socket.close()
 
     def _socket_to(self, peer: Peer) -> Socket | None:
-        """Returns None while the process has no descriptor for a new connection. The next message tries again."""
+        """Returns None while the process has no descriptor for a new connection.
+
+        The next message tries again.
+        """
         if peer not in self._connections:
             try:
                 self._connections[peer] = self._connect(peer)
@@ -163,7 +182,10 @@ class Channel:
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     raise
                 if not self._lacks_descriptors:
-                    log.warning("cannot connect to %s until a file descriptor is free (see ulimit -n)", peer.id)
+                    log.warning(
+                        "cannot connect to %s until a file descriptor is free (see ulimit -n)",
+                        peer.id,
+                    )
                 self._lacks_descriptors = True
                 return None
             self._lacks_descriptors = False
@@ -176,7 +198,8 @@ class Channel:
         options: SocketOptions = {zmq.ROUTING_ID: _routing_id(caller=self.id, callee=peer.id)}
         if self._keys:
             options[zmq.CURVE_SERVERKEY] = self._keys[zmq.CURVE_PUBLICKEY]
-        address = resolve_address(peer.address)  # ZeroMQ must be told beforehand which kind of address it is
+        # ZeroMQ must be told beforehand which kind of address it is.
+        address = resolve_address(peer.address)
         socket = self._open(zmq.DEALER, split_address(address)[0], options)
         socket.connect(f"tcp://{address}")
         return _Connection(peer, address, socket, last_used=time.monotonic())
@@ -186,7 +209,7 @@ class Channel:
         self._close(connection.socket)
 
     def _read_soon(self, socket: Socket) -> None:
-        """ZeroMQ's file descriptor is edge-triggered, and any call on the socket can swallow an edge."""
+        """ZeroMQ's descriptor is edge-triggered, and any call on the socket can swallow an edge."""
         if socket not in self._reads_scheduled:
             self._reads_scheduled.add(socket)
             self._loop.call_soon(self._read, socket)
@@ -194,7 +217,7 @@ class Channel:
     def _read(self, socket: Socket) -> None:
         self._reads_scheduled.discard(socket)
         for _ in range(_MESSAGES_PER_TURN):
-            if socket.closed or not socket.get(zmq.EVENTS) & 1:  # type: ignore[operator]
+            if socket.closed or not socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
                 return
             *envelope, payload = socket.recv_multipart()
             try:
@@ -205,7 +228,8 @@ class Channel:
             if socket is self._listener:
                 self._on_call(socket, envelope[0], message)
             else:
-                connection = next(each for each in self._connections.values() if each.socket is socket)
+                connections = self._connections.values()
+                connection = next(each for each in connections if each.socket is socket)
                 self._on_reply(connection, message)
         self._read_soon(socket)
 
@@ -213,29 +237,38 @@ class Channel:
         caller, _, callee = routing_id.decode(errors="replace").partition(" ")
         if callee == self.id:
             self._deliver(caller, message)
-        else:  # it is for a process that had this port before us
+        else:  # the message is for a process that had this port before us
             listener.send_multipart([routing_id, msgspec.msgpack.encode(Gone())], zmq.DONTWAIT)
 
     def _on_reply(self, connection: _Connection, message: Message) -> None:
         if isinstance(message, Gone):
-            connection.replaced = True  # its rank 0 has ended; the probe checks the other ranks
+            # The peer's rank 0 has ended; the probe checks the other ranks.
+            connection.replaced = True
         else:
             connection.unanswered_since = None
             self._deliver(connection.peer.id, message)
 
     async def _probe(self, connection: _Connection) -> None:
         peer = connection.peer
-        has_moved = await asyncio.to_thread(resolve_address, peer.address) not in (connection.address, peer.address)
+        resolved = await asyncio.to_thread(resolve_address, peer.address)
+        has_moved = resolved not in (connection.address, peer.address)
         if has_moved and self._connections.get(peer) is connection:
             return self._disconnect(connection)  # the next message goes to its new address
-        addresses = peer.rank_addresses if connection.replaced else (peer.address, *peer.rank_addresses)
+        addresses = list(peer.rank_addresses)
+        if not connection.replaced:
+            addresses.append(peer.address)
         if all(await asyncio.gather(*map(_refuses_connections, addresses))):
-            self._read(connection.socket)  # deliver what it sent before it died, before saying that it has
+            # The peer's last messages must be delivered before its death is.
+            self._read(connection.socket)
             if self._connections.get(peer) is connection:
                 self._disconnect(connection)
                 self._deliver(peer.id, Gone())
 
 
 def _routing_id(caller: str, callee: str) -> bytes:
-    """With both ids, or a caller's connections to a dead peer and to its successor would displace each other."""
+    """Names a connection by both ends.
+
+    With the caller's id alone, its connections to a dead peer and to that peer's successor would
+    displace each other.
+    """
     return f"{caller} {callee}".encode()

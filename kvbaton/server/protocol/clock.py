@@ -1,4 +1,4 @@
-"""The clock that timeouts are measured on."""
+"""Provides the clock that timeouts are measured on."""
 
 import time
 
@@ -6,9 +6,10 @@ from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 
 
 class AwakeClock:
-    """Seconds that this process has been running. Read it at least once in each poll interval.
+    """Counts the seconds that this process has been running. Read it in every poll interval.
 
-    A longer gap means that this process was frozen. Counting it would make every peer seem to have been silent.
+    A longer gap means that this process was frozen. Counting the gap would make every peer seem to
+    have been silent.
     """
 
     def __init__(self) -> None:

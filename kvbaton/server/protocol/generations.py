@@ -1,7 +1,8 @@
-"""Which weights a deployment serves.
+"""Records which weights a deployment serves.
 
-A *generation* is a fingerprint under a name. The *ledger* says which one is current, and which came before. The
-bootstrap service decides it, and every heartbeat carries a copy back, so that a restarted service learns it again.
+A *generation* is a fingerprint under a name. The *ledger* says which generation is current, and
+which came before. The bootstrap service decides the ledger, and every heartbeat carries a copy
+back, so that a restarted service learns the ledger again.
 """
 
 from typing import NamedTuple, Self
@@ -18,8 +19,9 @@ class WeightGeneration(Struct, frozen=True):
     version: str = ""  # as --weight-version or an update gave it, if either did
     fingerprint: dict[str, str] = {}
     weights_id: bytes = b""  # the digest of those fields that pages depend on
-    origin: str = ""  # names the generation that workers were started with, which this is or descends from by updates
-    source: WeightSource | None = None  # of an update
+    # This names the generation that workers were started with. An update keeps its predecessor's.
+    origin: str = ""
+    source: WeightSource | None = None  # where an update's files are
     update_id: str = ""
 
     @property
@@ -34,7 +36,8 @@ class WeightGeneration(Struct, frozen=True):
         return self.fingerprint | {"weights": ""} == other.fingerprint | {"weights": ""}
 
     def reads_the_same_tokens(self, other: Self) -> bool:
-        return all(self.fingerprint.get(name) == other.fingerprint.get(name) for name in ("tokenizer", "config"))
+        names = ("tokenizer", "config")
+        return all(self.fingerprint.get(name) == other.fingerprint.get(name) for name in names)
 
 
 class Superseded(NamedTuple):
@@ -44,35 +47,43 @@ class Superseded(NamedTuple):
 
 
 class Ledger(Struct, frozen=True):
-    deployment: str  # the id of the worker that founded it
+    deployment: str  # the id of the worker that founded the deployment
     serial: int  # rises with each generation
     current: WeightGeneration
     superseded: tuple[Superseded, ...] = ()
 
     def followed_by(self, generation: WeightGeneration) -> "Ledger":
-        """Old updates are forgotten. What workers were started with is not, since one may be started so again."""
+        """Returns the next ledger, in which `generation` is current.
+
+        The oldest updates are forgotten. Weights that workers were started with are never
+        forgotten, since a worker may be started with them again.
+        """
         last = self.current
-        superseded = [*self.superseded, Superseded(last.version, last.weights_id, was_update=last.source is not None)]
+        newest = Superseded(last.version, last.weights_id, was_update=last.source is not None)
+        superseded = [*self.superseded, newest]
         updates = [entry for entry in superseded if entry.was_update]
         if len(updates) > _MAX_REMEMBERED_UPDATES:
             superseded.remove(updates[0])
         return Ledger(self.deployment, self.serial + 1, generation, tuple(superseded))
 
     def is_news_to(self, known: "Ledger | None") -> bool:
-        """For one that comes from the bootstrap service."""
-        return known is None or self.deployment != known.deployment or (self.serial >= known.serial and self != known)
+        """Says whether this ledger, which came from the bootstrap service, replaces `known`."""
+        if known is None or self.deployment != known.deployment:
+            return True
+        return self.serial >= known.serial and self != known
 
     def is_new(self, version: str) -> bool:
-        return version not in ("", self.current.version, *(entry.version for entry in self.superseded))
+        earlier = [entry.version for entry in self.superseded]
+        return version not in ("", self.current.version, *earlier)
 
     def has_superseded(self, weights_id: bytes) -> bool:
         return any(entry.weights_id == weights_id for entry in self.superseded)
 
     def has_use_for(self, started: WeightGeneration) -> bool:
-        """Whether a worker that was started with these weights has the current ones, or is to load them."""
+        """Says whether a worker that began with `started` has or can load the current weights."""
         current = self.current
         if self.is_new(started.version) or not started.differs_only_in_weights(current):
             return False
-        return started.weights_id == current.weights_id or bool(
-            current.source and self.has_superseded(started.weights_id)
-        )
+        if started.weights_id == current.weights_id:
+            return True
+        return current.source is not None and self.has_superseded(started.weights_id)

@@ -1,7 +1,8 @@
-"""Every message between processes.
+"""Defines every message between routers, workers and the bootstrap service.
 
-Any message may be lost. So whoever waits for something keeps polling for it, and each poll lists all that it still
-wants. If the message that started the work never came, the answer to the poll says that there is no such work.
+Any message may be lost. So whoever waits for something keeps polling for it, and each poll lists
+all that it still wants. If the message that started the work never came, the answer to the poll
+says that there is no such work.
 """
 
 from typing import Literal, NamedTuple, Self
@@ -16,16 +17,22 @@ from kvbaton.server.protocol.admin_state import AbortStatus, Pause, RouterStatus
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
-PROTOCOL = "4"  # workers compare it with their fingerprints, so builds that cannot talk do not join each other
-TRIAL_STEPS = 3  # that clear a suspect. More than one, because a worker's last outputs may die with it
+# Workers compare this with their fingerprints, so builds that cannot talk do not join each other.
+PROTOCOL = "4"
+# A suspect is cleared after this many steps. One is too few, because a worker's last outputs may
+# die with the worker.
+TRIAL_STEPS = 3
 
 Role = Literal["prefill", "decode"]
 
 
 class Peer(NamedTuple):
     id: str  # new at every process start
-    address: str = ""  # HOST:PORT; empty for a peer that called us, which is answered on its own connection
-    rank_addresses: tuple[str, ...] = ()  # each of its other ranks holds a port open, to show that it is alive
+    # This is HOST:PORT. It is empty for a peer that called us, which is answered on its own
+    # connection.
+    address: str = ""
+    # Each of the peer's other ranks keeps a port open, to show that it is alive.
+    rank_addresses: tuple[str, ...] = ()
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -34,13 +41,14 @@ class WorkerInfo(Struct, frozen=True):
     address: str
     pid: int
     started_with: WeightGeneration
-    context_length: int  # the longest sequence that it can hold
+    context_length: int  # the longest sequence that fits on this worker
     pool_tokens: int
     max_running: int
     speculation: str  # the drafter and its depth
     rank_addresses: tuple[str, ...] = ()
-    num_switches: int = 0  # of role
-    first_group_id: str = ""  # set if this is one of a worker's data-parallel groups, which live and die together
+    num_switches: int = 0  # how often its role has changed
+    # This is set in each of a worker's data-parallel groups, which live and die together.
+    first_group_id: str = ""
 
     @property
     def peer(self) -> Peer:
@@ -48,12 +56,12 @@ class WorkerInfo(Struct, frozen=True):
 
     @property
     def whole_id(self) -> str:
-        """The same for all the groups of a worker."""
+        """Returns an id that all the data-parallel groups of a worker share."""
         return self.first_group_id or self.id
 
     @property
     def is_switched(self) -> bool:
-        """It started in the other role."""
+        """Says whether the worker started in the other role."""
         return self.num_switches % 2 == 1
 
     def switched(self) -> Self:
@@ -66,9 +74,12 @@ class _Message(Struct, tag=True):
 
 
 class Gone(_Message):
-    """A peer refuses connections, on every rank. Our own channel delivers this, as if from that peer.
+    """Says that every rank of a peer refuses connections.
 
-    The peer has ended, unless a firewall is what refuses. So its work moves on, but this alone frees no page.
+    Our own channel delivers this message, as if from that peer.
+
+    The peer has ended, unless a firewall is what refuses. So its work moves on, but this alone
+    frees no page.
     """
 
 
@@ -77,11 +88,13 @@ class Gone(_Message):
 
 class Heartbeat(_Message):
     member: WorkerInfo | None = None  # None from a router
-    joined: bool = False  # it has been answered before
-    ledger: Ledger | None = None  # the latest that it has heard of; or from a router, the next, which it proposes
-    pause: Pause = Pause()  # the latest that it has heard of
+    joined: bool = False  # the service has answered this sender before
+    # This is the latest ledger that the sender knows, or the next one, which a router proposes.
+    ledger: Ledger | None = None
+    pause: Pause = Pause()  # the latest that the sender knows
     aborts: AbortStatus = AbortStatus()  # from a router
-    doubted_ids: list[str] = field(default_factory=list)  # from a worker: have you lost these prefill workers too?
+    # A worker asks whether the service has lost these prefill workers too.
+    doubted_ids: list[str] = field(default_factory=list)
 
 
 class Leave(_Message):
@@ -89,17 +102,21 @@ class Leave(_Message):
 
 
 class Members(_Message):
-    """The answer to a heartbeat, also sent unasked when there is news. A worker is told only of itself."""
+    """Answers a heartbeat, and is also sent unasked when there is news.
+
+    A worker is told only of itself.
+    """
 
     members: list[WorkerInfo]
     ledger: Ledger | None = None
     pause: Pause = Pause()
-    routers: dict[str, RouterStatus] = field(default_factory=dict)  # for a router, once the service knows them all
+    # Only routers get this, and only once the service knows all of them.
+    routers: dict[str, RouterStatus] = field(default_factory=dict)
     lost_ids: list[str] = field(default_factory=list)  # among the worker's `doubted_ids`
 
 
 class Switch(_Message):
-    """Router to bootstrap: give this worker the other role, unless any role has changed since I looked."""
+    """Router to bootstrap: switch this worker's role, unless a role has changed since I looked."""
 
     worker_id: str
     seen: dict[str, int]  # each ready worker's `num_switches`
@@ -117,14 +134,15 @@ class Describe(_Message):
 
 
 class Description(_Message):
-    """What a router needs to know of the model, so that it needs no files of its own."""
+    """Tells a router about the model, so that the router needs no files of its own."""
 
     name: str
     model_type: str
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    files: dict[str, bytes]  # the tokenizer's and the chat format's, by their paths in the checkpoint
-    experts_shape: tuple[int, int] | None = None  # layers, and experts in each, if pages keep a token's
+    files: dict[str, bytes]  # tokenizer and chat format, by their paths in the checkpoint
+    # This is [layers, experts chosen in each], if pages keep each token's routed experts.
+    experts_shape: tuple[int, int] | None = None
 
 
 class SubmittedChoice(Struct):
@@ -133,18 +151,21 @@ class SubmittedChoice(Struct):
     answer: list[int] = field(default_factory=list)  # what an earlier worker generated
     prefills: list[Peer] = field(default_factory=list)  # in order of preference
     recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
-    is_suspect: bool = False
+    is_suspect: bool = False  # it was on a worker that crashed, and has yet to be cleared
 
 
 class Submit(_Message):
-    """Router to decode: run these choices of one prompt. Moving one to another worker is submitting it again."""
+    """Router to decode: run these choices of one prompt.
+
+    A choice moves to another worker by being submitted again.
+    """
 
     prompt: list[int]
-    params: SequenceParams  # but for the seed
+    params: SequenceParams  # each choice has a seed of its own, though
     choices: list[SubmittedChoice]
     salt: str = ""
-    num_scored: int = 0
-    group: str = ""  # the same for all the choices of a request
+    num_scored: int = 0  # prompt tokens whose logprobs the router already has
+    group: str = ""  # names the request, and so is the same for all its choices
     weights_id: bytes = b""  # of the weights to run them on
     trace_context: str = ""  # if the request is traced
     always_hand_off: bool = False  # even a prompt within --local-prefill-threshold
@@ -162,9 +183,12 @@ class Suspect(NamedTuple):
 
 
 class Trial(_Message):
-    """Worker to router: if I die from now on, this suspect of yours is the cause. I wait for your answer."""
+    """Worker to router: if I die from now on, this suspect of yours is the cause.
 
-    serial: int = 0  # rises with each that a worker sends
+    I wait for your answer.
+    """
+
+    serial: int = 0  # rises with each `Trial` that a worker sends
     id: str | None = None  # None: the trial is over
 
 
@@ -173,14 +197,17 @@ class TrialSeen(_Message):
 
 
 class Returned(Struct):
-    """Why a worker gives a sequence back: one of these, or else the sequence does not fit."""
+    """Says why a worker gives a sequence back. If no field is set, the sequence does not fit."""
 
     dead_prefill_id: str | None = None
     lacks_weights: bool = False
 
 
 class Output(Struct, array_like=True, gc=False):
-    """A step's result for one sequence. The first one is empty, and says that the sequence has arrived."""
+    """Carries a step's result for one sequence.
+
+    The first output is empty, and says that the sequence has arrived.
+    """
 
     id: str
     serial: int  # counts from 0, so that a lost output is noticed
@@ -190,19 +217,26 @@ class Output(Struct, array_like=True, gc=False):
     finish_reason: str | None = None
     error: SequenceError | None = None
     prefill_id: str | None = None  # the worker whose pages have arrived since the last output
-    returned: Returned | None = None  # the worker has dropped the sequence, for the router to place again
+    # The worker has dropped the sequence, for the router to place again.
+    returned: Returned | None = None
     routed_experts: bytes = b""
     prompt_logprobs: list[LogprobEntry] = field(default_factory=list)  # all precede the first token
 
 
 class Outputs(_Message):
-    """Decode to router: those of all its sequences in a step, since a message costs more than a token does."""
+    """Decode to router: here are all of a step's outputs.
+
+    They travel together, since a message costs more than a token does.
+    """
 
     outputs: list[Output]
 
 
 class Update(Struct, frozen=True):
-    """Check these weights, and load them beside the current ones if they fit. Nothing runs on them yet."""
+    """Asks a worker to check these weights, and to load them beside the current ones if they fit.
+
+    Nothing runs on them yet.
+    """
 
     id: str
     serial: int  # of the ledger that would make them current
@@ -210,10 +244,10 @@ class Update(Struct, frozen=True):
 
 
 class Prepared(Struct, frozen=True):
-    """A worker's verdict on an update."""
+    """Gives a worker's verdict on an update."""
 
     update_id: str
-    generation: WeightGeneration | None = None  # with its fingerprint, root key and source
+    generation: WeightGeneration | None = None  # with its fingerprint, weights id and source
     error: str = ""
     is_busy: bool = False  # with another router's update
 
@@ -224,10 +258,14 @@ class LoadFailure(NamedTuple):
 
 
 class Poll(_Message):
-    """Router to worker: all that I want of you. Drop any other sequence of mine, and any other update."""
+    """Router to worker: this is all that I want of you.
+
+    Drop any other sequence of mine, and any other update.
+    """
 
     wanted: list[str]
-    weights_ids: list[bytes] = field(default_factory=list)  # the weights that I have requests on, or give new ones
+    # I have requests on these weights, or give them to new requests.
+    weights_ids: list[bytes] = field(default_factory=list)
     update: Update | None = None
     flush_id: str = ""  # forget the cached pages, once for each id
     pause: Pause = Pause()
@@ -235,7 +273,7 @@ class Poll(_Message):
 
 
 class OutboundLink(Struct, frozen=True):
-    """What a prefill worker knows of its writes to one decode worker."""
+    """Describes a prefill worker's writes to one decode worker."""
 
     transport: str
     bytes_per_second: float | None = None  # over the latest few writes
@@ -243,34 +281,38 @@ class OutboundLink(Struct, frozen=True):
 
 
 class Report(_Message):
-    """The answer to a poll."""
+    """Worker to router: here is my state, in answer to your poll."""
 
     draining: bool
     missing: list[str]  # wanted, but not here
     metrics: dict[str, float]
-    capacity: int | None = None  # the longest sequence that it can hold now, in tokens
+    capacity: int | None = None  # the longest sequence that fits now, in tokens
     num_other_sequences: int = 0  # that other routers have submitted
     num_prefill_tokens: int = 0  # that its grants still need
     weights_ids: list[bytes] = field(default_factory=list)  # the weights that it runs sequences on
-    is_loading: bool = False  # the current weights, or it is making room for them
+    is_loading: bool = False  # it is loading the current weights, or making room for them
     load_failure: LoadFailure | None = None
     prepared: Prepared | None = None
-    flush_id: str = ""  # that poll's, since it has been done
-    role: Role = "decode"  # which is news only with more switches than the router knows of
+    flush_id: str = ""  # repeats the poll's, to say that the flush is done
+    # The router takes this only if `num_switches` is higher than the one that it knows.
+    role: Role = "decode"
     num_switches: int = 0
     num_grants: int = 0
-    occupancy: float = 0.0  # the share of its batch or its pool, whichever is greater, that running sequences fill
+    # Running sequences fill this share of the worker's batch or its pool, whichever is greater.
+    occupancy: float = 0.0
     outbound_links: dict[str, OutboundLink] = field(default_factory=dict)  # by decode worker
-    dead_links: list[str] = field(default_factory=list)  # the prefill workers whose latest hand-off to it failed
-    other_role_counters: dict[str, int] = field(default_factory=dict)  # each counter's part from its other role
-    pause: Pause = Pause()  # so that a router knows of it before it gives this worker a request
+    # The latest hand-off from each of these prefill workers failed.
+    dead_links: list[str] = field(default_factory=list)
+    # This part of each counter is from the worker's other role.
+    other_role_counters: dict[str, int] = field(default_factory=dict)
+    pause: Pause = Pause()  # a router must learn of a pause before it gives this worker a request
 
 
 # Decode and prefill: the hand-off
 
 
 class Grant(_Message):
-    """Decode to prefill: compute these tokens, and write their pages into these pages of my pool."""
+    """Decode to prefill: compute these tokens, and write them into these pages of my pool."""
 
     grant_id: int  # rises with each grant of a decode worker
     tokens: list[int]
@@ -284,7 +326,7 @@ class Grant(_Message):
 
 
 class GrantPoll(_Message):
-    """Decode to prefill: the grants that I wait for, and those that I want closed."""
+    """Decode to prefill: I wait for the `wanted` grants. Close the `cancelled` ones."""
 
     wanted: list[int]
     cancelled: list[int]
@@ -301,11 +343,15 @@ class PagesWritten(_Message):
     first_page_index: int
     checksums: list[int]
     counts: Counts
-    cuts: list[int] = field(default_factory=list)  # where either worker's stages divide a page, in bytes
+    # Either worker's pipeline stages divide a page at these byte offsets.
+    cuts: list[int] = field(default_factory=list)
 
 
 class GrantClosed(_Message):
-    """No write for this grant is in flight, and none will start. Unless `clean`, a broken one may still land."""
+    """Prefill to decode: no write for this grant is in flight, and none will start.
+
+    Unless `clean` is set, a broken write may still land.
+    """
 
     grant_id: int
     clean: bool
@@ -323,7 +369,10 @@ class WeightsStatus(Struct):
 
 
 class Floor(NamedTuple):
-    """Says which group may try a suspect, if any. Group 0 decides it."""
+    """Says which data-parallel group has the *floor*, which is the sole right to try a suspect.
+
+    Group 0 decides, and `Trials` explains the rest.
+    """
 
     serial: int = 0  # rises whenever the floor is given or taken back
     group: int | None = None
@@ -340,8 +389,9 @@ class FloorStatus(NamedTuple):
 
 class GroupStatus(_Message):
     serial: int = 0
-    num_steps: int = 0  # that it has begun
-    weights: WeightsStatus = field(default_factory=WeightsStatus)  # group 0's; from another, the latest that it knows
+    num_steps: int = 0  # that the sender has begun
+    # Group 0 decides this, and the other groups repeat the latest that they know.
+    weights: WeightsStatus = field(default_factory=WeightsStatus)
     weights_ids_in_use: list[bytes] = field(default_factory=list)
     is_draining: bool = False
     has_drained: bool = False
@@ -356,5 +406,5 @@ Message = (
 
 
 def checksum_labels(weights_id: bytes, grant_id: int, page_indices: range) -> list[bytes]:
-    """What binds each page's checksum to the fingerprint, the grant, and the page's place in its sequence."""
+    """Returns labels that bind a page's checksum to the weights, the grant and the page's index."""
     return [b"%s %d %d" % (weights_id, grant_id, index) for index in page_indices]

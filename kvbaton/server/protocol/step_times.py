@@ -1,11 +1,31 @@
-"""A histogram of a worker's steps, kept among its counters so that it travels in every report."""
+"""Keeps a histogram of a worker's step times among its counters, which every report carries."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
-BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+BUCKETS_S = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.08,
+    0.15,
+    0.3,
+    0.6,
+    1,
+    2.5,
+    5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+)
 
 
 def observe(counters: Counter[str], seconds: float) -> None:
@@ -14,13 +34,14 @@ def observe(counters: Counter[str], seconds: float) -> None:
 
 
 def cumulative(counts: Iterable[float]) -> list[tuple[str, float]]:
-    """Prometheus's form of the count in each bucket."""
+    """Turns each bucket's own count into Prometheus's pairs of upper bound and running total."""
     bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
     return list(zip(bounds, accumulate(counts), strict=True))
 
 
 def cumulative_buckets(counters: Mapping[str, float]) -> list[tuple[str, float]]:
-    return cumulative(counters.get(f"steps_in_bucket_{index}", 0) for index in range(len(BUCKETS_S) + 1))
+    num_buckets = len(BUCKETS_S) + 1
+    return cumulative(counters.get(f"steps_in_bucket_{index}", 0) for index in range(num_buckets))
 
 
 def total_seconds(counters: Mapping[str, float]) -> float:

@@ -1,1 +1,1 @@
-"""The router: it places each sequence on workers, and moves it when one is lost."""
+"""The router places each sequence on workers, and moves the sequence when a worker is lost."""

@@ -1,4 +1,4 @@
-"""Makes a pause or an abort hold on every router. No I/O."""
+"""Makes a pause or an abort take effect on every router. It does no I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ from kvbaton.server.protocol.messages import Heartbeat, Members
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S
 from kvbaton.server.router.dispatcher import Dispatcher
 
-_ABSENCE_S = NO_WORKER_TIMEOUT_S  # a router that returns within this time still gets the aborts that it missed
+# A router that returns within this time still gets the aborts that it missed.
+_ABSENCE_S = NO_WORKER_TIMEOUT_S
 
 
 @dataclass
@@ -16,16 +17,19 @@ class GivenAbort:
     number: int
     name: str
     reason: str
-    router_ids: set[str]  # that it is for
-    num_aborted: dict[str, int] = field(default_factory=dict)  # by each router that has obeyed it
-    is_awaited: bool = True  # by the administrator. Until then, it is also for any router that turns up
+    router_ids: set[str]  # the routers that must obey it
+    # Each router that has obeyed ended this many sequences.
+    num_aborted: dict[str, int] = field(default_factory=dict)
+    # While the administrator waits, the abort also applies to any router that turns up.
+    is_awaited: bool = True
 
 
 class AdminSync:
-    """Gives this router's orders to the others, and obeys theirs.
+    """Passes this router's pauses and aborts to the other routers, and obeys theirs.
 
-    An order is obeyed here at once. It is *done* when the bootstrap service has seen it, and every router that the
-    service lists has obeyed it. So a request that is sent after that is never ended by it.
+    A pause or an abort is obeyed here at once. It is *done* when the bootstrap service has seen it,
+    and every router that the service lists has obeyed it. So an abort never ends a request that is
+    sent after the abort is done.
     """
 
     def __init__(self, router_id: str, dispatcher: Dispatcher, clock: Callable[[], float]) -> None:
@@ -41,16 +45,16 @@ class AdminSync:
 
     @property
     def knows_the_routers(self) -> bool:
-        """Until it does, it may not know of the latest pause either."""
+        """Until this router knows the other routers, it may not know of the latest pause either."""
         return bool(self._routers)
 
     def heartbeat(self) -> Heartbeat:
-        unfinished = tuple(
-            AbortCommand(abort.number, abort.name, abort.reason, router_ids)
-            for abort in self._given
-            if (router_ids := tuple(sorted(self._yet_to_obey(abort))))
-        )
-        aborts = AbortStatus(self._num_given, unfinished, dict(self._num_aborted))
+        unfinished = []
+        for abort in self._given:
+            router_ids = tuple(sorted(self._yet_to_obey(abort)))
+            if router_ids:
+                unfinished.append(AbortCommand(abort.number, abort.name, abort.reason, router_ids))
+        aborts = AbortStatus(self._num_given, tuple(unfinished), dict(self._num_aborted))
         return Heartbeat(ledger=self._dispatcher.ledger, pause=self._dispatcher.pause, aborts=aborts)
 
     def set_paused(self, is_paused: bool) -> Pause:
@@ -59,10 +63,14 @@ class AdminSync:
         return pause
 
     def pause_is_done(self, pause: Pause) -> bool:
-        return self.knows_the_routers and all(router.pause >= pause for router in self._routers.values())
+        all_have_obeyed = all(router.pause >= pause for router in self._routers.values())
+        return self.knows_the_routers and all_have_obeyed
 
     def abort(self, name: str, reason: str) -> GivenAbort:
-        """Ends the requests of that name, or all of them. The caller clears `is_awaited` when it stops waiting."""
+        """Ends the requests of that name, or all of them.
+
+        The caller clears `is_awaited` when it stops waiting.
+        """
         self._num_given += 1
         abort = GivenAbort(self._num_given, name, reason, set(self._last_listed))
         abort.num_aborted[self._id] = self._abort_here(name, reason)
@@ -70,15 +78,20 @@ class AdminSync:
         return abort
 
     def abort_is_done(self, abort: GivenAbort) -> bool:
-        was_seen = self.knows_the_routers and self._routers[self._id].aborts.num_given >= abort.number
+        if not self.knows_the_routers:
+            return False
+        was_seen = self._routers[self._id].aborts.num_given >= abort.number
         return was_seen and abort.num_aborted.keys() >= self._routers.keys()
 
     def on_members(self, members: Members) -> None:
-        if self._id not in members.routers:  # the service has just restarted, and may not know them all yet
+        # A service that has just restarted may not know every router yet.
+        if self._id not in members.routers:
             return
         now = self._clock()
         self._routers = members.routers
-        self._last_listed = {id: time for id, time in self._last_listed.items() if now - time < _ABSENCE_S}
+        for id, listed_at in list(self._last_listed.items()):
+            if now - listed_at >= _ABSENCE_S:
+                del self._last_listed[id]
         for id, router in members.routers.items():
             self._last_listed[id] = now
             self._obey(id, router.aborts.unfinished)
@@ -86,7 +99,8 @@ class AdminSync:
         self._given = [abort for abort in self._given if abort.is_awaited or self._yet_to_obey(abort)]
 
     def _yet_to_obey(self, abort: GivenAbort) -> set[str]:
-        return {id for id in abort.router_ids if id not in abort.num_aborted and id in self._last_listed}
+        recently_listed = abort.router_ids.intersection(self._last_listed)
+        return recently_listed.difference(abort.num_aborted)
 
     def _take_answers(self, router_id: str, num_aborted: dict[int, int]) -> None:
         for abort in self._given:
@@ -95,17 +109,17 @@ class AdminSync:
             if abort.number in num_aborted:
                 abort.num_aborted.setdefault(router_id, num_aborted[abort.number])
 
-    def _obey(self, giver_id: str, orders: tuple[AbortCommand, ...]) -> None:
-        """Obeys each order once, and goes on answering it for as long as it is repeated."""
+    def _obey(self, giver_id: str, commands: tuple[AbortCommand, ...]) -> None:
+        """Obeys each command once, and goes on answering it for as long as it is repeated."""
         before = self._num_aborted.pop(giver_id, {})
-        for order in orders:
-            if self._id not in order.router_ids:
+        for command in commands:
+            if self._id not in command.router_ids:
                 continue
-            count = before.get(order.number, 0)
-            if order.number > self._last_obeyed.get(giver_id, 0):
-                self._last_obeyed[giver_id] = order.number
-                count = self._abort_here(order.name, order.reason)
-            self._num_aborted.setdefault(giver_id, {})[order.number] = count
+            count = before.get(command.number, 0)
+            if command.number > self._last_obeyed.get(giver_id, 0):
+                self._last_obeyed[giver_id] = command.number
+                count = self._abort_here(command.name, command.reason)
+            self._num_aborted.setdefault(giver_id, {})[command.number] = count
 
     def _abort_here(self, name: str, reason: str) -> int:
         sequences = [seq for seq in self._dispatcher.sequences if not name or seq.answers_to(name)]

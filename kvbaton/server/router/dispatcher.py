@@ -1,4 +1,4 @@
-"""The router's decisions: which workers are alive, where each sequence runs, and where it goes when one is lost."""
+"""Makes the router's decisions: where each sequence runs, and where it goes if a worker is lost."""
 
 import logging
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Peer
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.router.fleet import Fleet
-from kvbaton.server.router.placement import RemoteWorker, best_first
+from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, best_first
 from kvbaton.server.router.sequence import RoutedSequence
 from kvbaton.server.router.submission import Submissions
 
@@ -19,24 +19,34 @@ log = logging.getLogger(__name__)
 
 _MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
 WORKER_DEATHS_ERROR = SequenceError(
-    ErrorKind.WORKER_DEATHS, "workers keep dying while they have this request, so it is not given to another"
+    ErrorKind.WORKER_DEATHS,
+    "workers keep dying while they have this request, so it is not given to another",
 )
-_NO_WORKER_ERROR = SequenceError(ErrorKind.NO_WORKER, "no decode worker with room for this request is available")
+_NO_WORKER_ERROR = SequenceError(
+    ErrorKind.NO_WORKER,
+    "no decode worker with room for this request is available",
+)
 _OUTLIVED_WEIGHTS = "no worker with room for this request has its weights any more"
 
 
 class Dispatcher:
-    """It has no socket or clock of its own, only the two functions that it is given, so the simulator can run it.
+    """Places sequences on workers, and passes their outputs on.
 
-    It polls every worker. A worker that is proved dead, or has been silent too long, is lost: its sequences are
-    submitted to another with the tokens that they have so far, and their clients see only a pause.
+    The dispatcher has no socket or clock of its own, only the two functions that it is given, so
+    the simulator can run it.
 
-    Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Its next worker puts it on
-    trial (see `Trials`). A few steps clear it, which takes it past the step that was fatal. If the worker dies during
-    the trial, the suspect is the culprit, and fails.
+    The dispatcher polls every worker. A worker that is proved dead, or has been silent too long, is
+    lost: its sequences are submitted to another with the tokens that they have so far, and their
+    clients see only a pause.
 
-    A request runs on one generation of weights. It waits for a worker with the current one, but an older one will not
-    come back, so a request that has lost its last such worker is aborted.
+    Any sequence on a worker that crashed may be the cause, so each becomes a *suspect*. Its next
+    worker puts it on trial (see `Trials`). A few steps clear the suspect, since they take it past
+    the step that was fatal. If the worker dies during the trial, the suspect is the culprit, and
+    fails.
+
+    A request runs on one generation of weights. The request waits for a worker with the current
+    generation, but an older generation will not come back, so a request that has lost its last such
+    worker is aborted.
     """
 
     def __init__(
@@ -53,15 +63,18 @@ class Dispatcher:
         self.workers = self._fleet.workers
         self.ledger: Ledger | None = None
         self.pause = Pause()
-        # What every poll asks of the workers, while an administrator waits for it.
+        # Every poll asks the workers for these, for as long as an administrator waits.
         self.update: messages.Update | None = None
         self.refused_update_id = ""
         self.flush_id = ""
         self.counters: Counter[str] = Counter()
         self.assigned: dict[str, RoutedSequence] = {}
-        self.unassigned: dict[RoutedSequence, float] = {}  # since when each has waited for a decode worker
+        # Each of these has waited for a decode worker since the given time.
+        self.unassigned: dict[RoutedSequence, float] = {}
         self._suspended: dict[RoutedSequence, None] = {}  # off the workers, until they are resumed
-        self._to_place: list[RoutedSequence] = []  # at the end of this call, so that choices travel together
+        # These are placed at the end of the present call, so that a prompt's choices travel
+        # together.
+        self._to_place: list[RoutedSequence] = []
         self._placed_suspects: set[RoutedSequence] = set()  # some may have been cleared since
         self._num_attempts = 0
 
@@ -74,17 +87,14 @@ class Dispatcher:
         return self.pause.is_paused
 
     def ready_workers(self, role: messages.Role | None = None) -> list[RemoteWorker]:
-        """Those that take new requests, or will once they have loaded the current weights."""
-        if (ledger := self.ledger) is None:
+        """Returns the workers that take new requests, or will once they have loaded weights."""
+        ledger = self.ledger
+        if ledger is None:
             return []
         return [
             worker
             for worker in self.workers.values()
-            if worker.state == "ready"
-            and role in (None, worker.info.role)
-            and (
-                worker.runs(ledger.current) or (ledger.current.source and ledger.has_use_for(worker.info.started_with))
-            )
+            if worker.state == "ready" and role in (None, worker.info.role) and _has_or_can_load(worker, ledger)
         ]
 
     def submit(self, *sequences: RoutedSequence) -> None:
@@ -101,27 +111,30 @@ class Dispatcher:
             self._send(peer, messages.Abort(own_ids))
 
     def suspend(self, *sequences: RoutedSequence) -> None:
-        """Keeps sequences off the workers until `resume`, which is a move like any other."""
+        """Takes sequences off the workers until `resume`, as when their reader is slow."""
         self.abort(*sequences)
         self._suspended |= dict.fromkeys(sequences)
 
     def resume(self, *sequences: RoutedSequence) -> None:
-        """Submits those that are still suspended."""
+        """Submits the sequences that are still suspended, which is a migration like any other."""
         self.submit(*[seq for seq in sequences if seq in self._suspended])
 
     def end_as_aborted(self, sequences: list[RoutedSequence], reason: str) -> None:
-        """Their clients get the tokens that they have so far."""
+        """Ends the sequences. Their clients keep the tokens that they have so far."""
         self.abort(*sequences)
         for seq in sequences:
             seq.abort_reason = reason
-            if self.ledger:  # it may never have been placed
+            if self.ledger:  # the sequence may never have been placed
                 seq.pin.follow(self.ledger.current)
             seq.pin.is_fixed = True
             self.counters["num_aborted_total"] += 1
             seq.deliver(Output(seq.id, serial=0, finish_reason="abort"))
 
     def take_pause(self, pause: Pause) -> None:
-        """Obeys it, if it is news. A pause takes every sequence back from its worker, and holds new ones."""
+        """Obeys a pause or a resumption, if it is news.
+
+        A pause takes every sequence back from its worker, and makes new ones wait.
+        """
         if pause > self.pause:
             self.pause = pause
             taken_back = list(self.assigned.values()) if pause.is_paused else []
@@ -131,8 +144,8 @@ class Dispatcher:
     def receive(self, sender: str, message: Message) -> None:
         if isinstance(message, messages.Members):
             self._on_members(message)
-        elif worker := self.workers.get(sender):
-            self._on_worker_message(worker, message)
+        elif sender in self.workers:
+            self._on_worker_message(self.workers[sender], message)
         self._place_all()
 
     def poll(self) -> None:
@@ -144,26 +157,37 @@ class Dispatcher:
             self._lose(worker, "silent", crashed=False)
         self._place_all()
         reports = (worker.report for worker in self.ready_workers("decode"))
-        is_loading = any(report.is_loading and not report.load_failure for report in reports)  # retries never end
+        # A load that has failed does not count, because its retries never end.
+        is_loading = any(report.is_loading and not report.load_failure for report in reports)
         for seq, since in list(self.unassigned.items()):
-            if self.is_paused or is_loading:  # which may take longer than any restart
+            if self.is_paused or is_loading:  # either may take longer than any restart
                 self.unassigned[seq] = now
             elif now - since > NO_WORKER_TIMEOUT_S:
                 self._fail(seq, _NO_WORKER_ERROR)
         self.poll()
 
     def _poll(self, workers: list[RemoteWorker]) -> None:
-        generations = [seq.pin.generation for seq in (*self.unassigned, *self._suspended) if seq.pin.is_fixed]
-        generations.append(self.ledger.current if self.ledger else None)
-        weights_ids = {seq.weights_id for seq in self.assigned.values()} | {
-            each.weights_id for each in generations if each
-        }
-        updated = self.ready_workers() if self.update else []
+        weights_ids = sorted(self._needed_weights_ids())
+        to_update = self.ready_workers() if self.update else []
         for worker in workers:
-            wanted = [id for id in worker.loads if self.assigned[id].worker is worker]
-            update = self.update if worker in updated else None
-            poll = messages.Poll(wanted, sorted(weights_ids), update, self.flush_id, self.pause, self.refused_update_id)
+            poll = messages.Poll(
+                wanted=[id for id in worker.loads if self.assigned[id].worker is worker],
+                weights_ids=weights_ids,
+                update=self.update if worker in to_update else None,
+                flush_id=self.flush_id,
+                pause=self.pause,
+                refused_update_id=self.refused_update_id,
+            )
             self._send(worker.info.peer, poll)
+
+    def _needed_weights_ids(self) -> set[bytes]:
+        needed = {seq.weights_id for seq in self.assigned.values()}
+        for seq in (*self.unassigned, *self._suspended):
+            if seq.pin.is_fixed and seq.pin.generation:
+                needed.add(seq.pin.generation.weights_id)
+        if self.ledger:
+            needed.add(self.ledger.current.weights_id)
+        return needed
 
     def _place_later(self, *sequences: RoutedSequence) -> None:
         for seq in sequences:
@@ -174,7 +198,8 @@ class Dispatcher:
     def _place_all(self) -> None:
         if not self._to_place:
             return
-        sequences, self._to_place = dict.fromkeys(self._to_place), []
+        sequences = dict.fromkeys(self._to_place)
+        self._to_place = []
         submissions = Submissions()
         for seq in sequences:
             if seq in self.unassigned:
@@ -195,21 +220,32 @@ class Dispatcher:
             if self.ledger and generation.weights_id != self.ledger.current.weights_id:
                 self.end_as_aborted([seq], _OUTLIVED_WEIGHTS)
             return
-        if seq.is_suspect:  # a worker tries one at a time, so more would only take its streams' pages
+        if seq.is_suspect:
+            # A worker tries one suspect at a time, so a second would only take its streams' pages.
             busy = {other.worker for other in self._placed_suspects if other.is_suspect}
             decodes = [worker for worker in decodes if worker not in busy]
-        if not decodes or (seq.needs_prompt_logprobs and any(other.worker for other in seq.siblings)):
-            self.unassigned[seq] = self._clock()  # waiting for a turn, or for a sibling's scores, has no time limit
+        awaits_scores = seq.needs_prompt_logprobs and any(other.worker for other in seq.siblings)
+        if not decodes or awaits_scores:
+            self.unassigned[seq] = self._clock()  # neither wait has a time limit
             return
         if self._fleet.has_had_prefill and not prefills:
             self.counters["prefill_unavailable_total"] += 1
-        keys = seq.prefix_keys()
+        candidates = decodes
         scorers = [worker for worker in prefills if worker.capacity >= seq.length]
-        if seq.needs_prompt_logprobs and scorers and not seq.is_suspect:  # on decode it would hold up the streams
-            decodes, prefills = scorers, []
-        decode, prefills = best_first(decodes, keys)[0], best_first(prefills, keys)[:_MAX_PREFILL_CHOICES]
+        if seq.needs_prompt_logprobs and scorers and not seq.is_suspect:
+            # Scoring a prompt on a decode worker would delay that worker's streams.
+            candidates = scorers
+            prefills = []
+        keys = seq.prefix_keys()
+        worker = best_first(candidates, keys)[0]
+        prefills = best_first(prefills, keys)[:_MAX_PREFILL_CHOICES]
         self._num_attempts += 1
-        seq.begin_attempt(f"{self._router_id}/{self._num_attempts}", generation.weights_id, decode, prefills)
+        attempt_id = f"{self._router_id}/{self._num_attempts}"
+        seq.begin_attempt(attempt_id, generation.weights_id, worker, prefills)
+        self._attach(seq, keys)
+        submissions.add(seq, worker, prefills)
+
+    def _attach(self, seq: RoutedSequence, keys: PrefixKeys) -> None:
         for worker in seq.workers:
             worker.assign(seq.id, keys, turn=self._num_attempts)
             seq.note_cached_on(worker)
@@ -217,12 +253,12 @@ class Dispatcher:
         self.assigned[seq.id] = seq
         if seq.is_suspect:
             self._placed_suspects.add(seq)
-        submissions.add(seq, decode, prefills)
 
     def _detach(self, seq: RoutedSequence) -> None:
         for worker in seq.workers:
             worker.loads.pop(seq.id, None)
-        seq.worker = seq.prefill = None
+        seq.worker = None
+        seq.prefill = None
         self._placed_suspects.discard(seq)
         self._suspended.pop(seq, None)
         self.assigned.pop(seq.id, None)
@@ -243,7 +279,7 @@ class Dispatcher:
 
     def _on_members(self, message: messages.Members) -> None:
         self.take_pause(message.pause)
-        if new_workers := self._fleet.take_list(message.members):
+        if new_workers := self._fleet.update_members(message.members):
             self._poll(new_workers)
         if message.ledger and message.ledger.is_news_to(self.ledger):
             self.ledger = message.ledger
@@ -265,15 +301,14 @@ class Dispatcher:
                 self._on_gone(worker)
 
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
-        if output.serial != seq.next_serial:  # one was lost
+        if output.serial != seq.next_serial:  # an output was lost
             return self._migrate(seq)
-        if (
-            seq.pin.generation and seq.weights_id != seq.pin.generation.weights_id
-        ):  # another choice has moved the pin on
+        pinned = seq.pin.generation
+        if pinned and seq.weights_id != pinned.weights_id:  # another choice has moved the pin on
             self.abort(seq)
             return self._place_later(seq)
         was_suspect = seq.is_suspect
-        seq.take(output)
+        seq.record(output)
         if seq.only_scores and output.finish_reason == "length" and seq.params.max_tokens:
             output.finish_reason = None  # only the scoring is over
             seq.was_scored_on_prefill = True
@@ -300,16 +335,23 @@ class Dispatcher:
         if not seq.needs_prompt_logprobs:
             self._place_later(*waiting)
 
-    def _on_returned(self, seq: RoutedSequence, decode: RemoteWorker, returned: messages.Returned) -> None:
+    def _on_returned(
+        self,
+        seq: RoutedSequence,
+        worker: RemoteWorker,
+        returned: messages.Returned,
+    ) -> None:
         if returned.lacks_weights:
-            decode.report.weights_ids = [key for key in decode.report.weights_ids if key != seq.weights_id]
+            report = worker.report
+            report.weights_ids = [each for each in report.weights_ids if each != seq.weights_id]
             return self._migrate(seq)
         if returned.dead_prefill_id is None:
-            decode.capacity = min(decode.capacity, seq.room_needed - 1)  # until its next report says how much
+            # The worker's next report will say how much room it has.
+            worker.capacity = min(worker.capacity, seq.room_needed - 1)
             return self._migrate(seq)
         if prefill := self.workers.get(returned.dead_prefill_id):
             self._on_gone(prefill)
-        if seq.worker is None:  # that death has convicted it
+        if seq.worker is None:  # the prefill worker died during this sequence's trial
             return
         seq.recompute_below = seq.length - 1
         if seq.survives_death(worker_had_it=True):
@@ -319,9 +361,10 @@ class Dispatcher:
 
     def _on_report(self, worker: RemoteWorker, report: messages.Report) -> None:
         self.take_pause(report.pause)
-        before, role_before = worker.state, worker.info.role
+        state_before = worker.state
+        role_before = worker.info.role
         worker.take_report(report)
-        if worker.state != before:
+        if worker.state != state_before:
             log.info("%s is %s", worker.info.id, worker.state)
         for id in report.missing:
             if id in self.assigned:
@@ -332,17 +375,25 @@ class Dispatcher:
             self._move_streams_off(worker)
 
     def _move_streams_off(self, worker: RemoteWorker) -> None:
-        """It has their pages, so it is the first choice of prefill worker, and little is computed again.
+        """Moves the sequences off a decode worker that has become a prefill worker.
+
+        That worker has their pages, so it is the first choice for their hand-off, and little is
+        computed again.
 
         A sequence finishes where it is if no other worker could take it, and so does a suspect.
         """
         self._fleet.has_had_prefill = True
-        for seq in [seq for seq in self.assigned.values() if seq.worker is worker and not seq.only_scores]:
-            others = self._fleet.fitting("decode", seq.pin.generation or WeightGeneration(), seq.room_needed)
-            if others and not seq.is_suspect:
+        for seq in self._sequences_on(worker):
+            if seq.only_scores or seq.is_suspect:
+                continue
+            generation = seq.pin.generation or WeightGeneration()
+            if self._fleet.fitting("decode", generation, seq.room_needed):
                 seq.note_cached_on(worker)
                 self.abort(seq)
                 self._migrate(seq)
+
+    def _sequences_on(self, worker: RemoteWorker) -> list[RoutedSequence]:
+        return [seq for seq in self.assigned.values() if seq.worker is worker]
 
     def _on_gone(self, worker: RemoteWorker) -> None:
         for group in self._fleet.remove_dead(worker):
@@ -352,10 +403,11 @@ class Dispatcher:
         on_trial = self.assigned.get(worker.trial.id or "")
         if crashed and on_trial and on_trial.is_suspect:
             self._fail(on_trial, WORKER_DEATHS_ERROR)
-        sequences = [seq for seq in self.assigned.values() if seq.worker is worker]
+        sequences = self._sequences_on(worker)
         log.warning("%s is %s, with %d requests", worker.info.id, why, len(sequences))
         worker.state = "lost"
-        worker.trial = messages.Trial(worker.trial.serial)  # the notice of its end may be what went unheard
+        # The notice of the trial's end may have been lost.
+        worker.trial = messages.Trial(worker.trial.serial)
         for seq in sequences:
             if not crashed or seq.survives_death(worker_had_it=seq.next_serial > 0):
                 self._migrate(seq)
@@ -363,5 +415,13 @@ class Dispatcher:
                 self._fail(seq, WORKER_DEATHS_ERROR)
 
 
+def _has_or_can_load(worker: RemoteWorker, ledger: Ledger) -> bool:
+    """Says whether the worker has the current weights, or can load them from an update's files."""
+    if worker.runs(ledger.current):
+        return True
+    return ledger.current.source is not None and ledger.has_use_for(worker.info.started_with)
+
+
 def _preferred(seq: RoutedSequence, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    """Returns the workers that the client asked for. If none is left, any worker will do."""
     return [worker for worker in workers if worker.info.id in seq.pair] or workers

@@ -1,4 +1,4 @@
-"""The links from prefill workers to decode workers, as the reports of both ends show them."""
+"""Works out the state of each link from a prefill to a decode worker, from the reports of both."""
 
 from collections.abc import Collection
 from itertools import product
@@ -29,7 +29,10 @@ def _why_dead(prefill: RemoteWorker, decode: RemoteWorker) -> str | None:
 
 
 def known_links(workers: Collection[RemoteWorker]) -> list[Link]:
-    """Lists the links that have carried pages, and those that are dead. One that is still untried is left out."""
+    """Lists the links that have carried pages, and those that are dead.
+
+    A link that is still untried is left out.
+    """
     prefills = [worker for worker in workers if worker.info.role == "prefill"]
     decodes = [worker for worker in workers if worker.info.role == "decode"]
     links = []

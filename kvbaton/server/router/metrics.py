@@ -1,4 +1,4 @@
-"""The deployment's Prometheus metrics: each worker's last report, and what the router measures itself."""
+"""Exports Prometheus metrics from each worker's last report, and from the router's own timings."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -56,15 +56,19 @@ ROUTER_COUNTERS = {
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
 }
 _LABELS = ["worker", "role"]
-_ROUTER = ["router", "router"]  # their values for the router's own series
+_ROUTER = ["router", "router"]  # the labels' values in the router's own series
 OUTCOMES = ("ok", "aborted", "disconnected", "rejected", "unavailable", "error")
 
 
 class Histogram:
-    """prometheus_client's own takes two locks for each observation, and we make one for each token."""
+    """Replaces prometheus_client's histogram, which takes two locks for each observation.
+
+    We make an observation for each token.
+    """
 
     def __init__(self, name: str, text: str) -> None:
-        self._name, self._text = name, text
+        self._name = name
+        self._text = text
         self._counts = [0] * (len(step_times.BUCKETS_S) + 1)
         self._sum = 0.0
 
@@ -81,13 +85,15 @@ class Histogram:
 def _counters_by_role(worker: RemoteWorker) -> Iterator[tuple[list[str], Mapping[str, float]]]:
     """Yields the labels and the counters for each role that the worker has had.
 
-    Work stays under the role in which it was done. If a switch moved a total to other labels, Prometheus would take
-    all of it for new work.
+    Work stays under the role in which it was done. If a switch moved a total to other labels,
+    Prometheus would take all of it for new work.
     """
-    totals, in_other_role = worker.report.metrics, worker.report.other_role_counters
-    yield [worker.info.id, worker.info.role], {name: totals[name] - in_other_role.get(name, 0) for name in totals}
+    totals = worker.report.metrics
+    in_other_role = worker.report.other_role_counters
+    in_this_role = {name: totals[name] - in_other_role.get(name, 0) for name in totals}
+    yield [worker.info.id, worker.info.role], in_this_role
     if in_other_role:
-        yield [worker.info.id, "prefill" if worker.info.role == "decode" else "decode"], in_other_role
+        yield [worker.info.id, worker.info.switched().role], in_other_role
 
 
 class Metrics:
@@ -95,15 +101,39 @@ class Metrics:
         self._dispatcher = dispatcher
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.time_to_first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token_latency = self._histogram("inter_token_latency_seconds", "Between a request's steps.")
-        self.request_latency = self._histogram("e2e_request_latency_seconds", "From arrival to the end of the reply.")
-        self.queue_time = self._histogram("request_queue_time_seconds", "Waiting for a worker, before the first token.")
-        self.prefill_time = self._histogram("request_prefill_time_seconds", "The rest of the wait for the first token.")
-        self.transfer_time = self._histogram("request_transfer_time_seconds", "Writing a request's pages to decode.")
-        self.decode_time = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds",
+            "From arrival to the first token.",
+        )
+        self.inter_token_latency = self._histogram(
+            "inter_token_latency_seconds",
+            "Between a request's steps.",
+        )
+        self.request_latency = self._histogram(
+            "e2e_request_latency_seconds",
+            "From arrival to the end of the reply.",
+        )
+        self.queue_time = self._histogram(
+            "request_queue_time_seconds",
+            "Waiting for a worker, before the first token.",
+        )
+        self.prefill_time = self._histogram(
+            "request_prefill_time_seconds",
+            "The rest of the wait for the first token.",
+        )
+        self.transfer_time = self._histogram(
+            "request_transfer_time_seconds",
+            "Writing a request's pages to decode.",
+        )
+        self.decode_time = self._histogram(
+            "request_decode_time_seconds",
+            "From the first token to the last.",
+        )
         requests = Counter(
-            "kvbaton:requests_total", "Completion requests.", [*_LABELS, "outcome"], registry=self._registry
+            "kvbaton:requests_total",
+            "Completion requests.",
+            [*_LABELS, "outcome"],
+            registry=self._registry,
         )
         self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
 
@@ -127,9 +157,14 @@ class Metrics:
             yield family
         steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
         for labels, counters in series:
-            steps.add_metric(labels, step_times.cumulative_buckets(counters), step_times.total_seconds(counters))
+            buckets = step_times.cumulative_buckets(counters)
+            steps.add_metric(labels, buckets, step_times.total_seconds(counters))
         yield steps
-        ready = GaugeMetricFamily("kvbaton:num_workers_ready", "Workers that take new requests.", labels=_LABELS)
+        ready = GaugeMetricFamily(
+            "kvbaton:num_workers_ready",
+            "Workers that take new requests.",
+            labels=_LABELS,
+        )
         for role in ("prefill", "decode"):
             ready.add_metric(["router", role], len(self._dispatcher.ready_workers(role)))
         yield ready

@@ -1,4 +1,4 @@
-"""The router's side of the cluster: runs the dispatcher over a channel, and gets the tokenizer from a worker."""
+"""Runs the router's dispatcher over a channel, and gets the tokenizer from a worker."""
 
 import asyncio
 import logging
@@ -32,15 +32,15 @@ _TAKE_OVER_WAIT_S = 30.0
 
 
 class ServedModel(NamedTuple):
-    """It lasts across updates, which change only the weights."""
+    """A served model lasts across updates, which change only the weights."""
 
-    generation: WeightGeneration  # that it was described for
+    generation: WeightGeneration  # that was current when a worker described the model
     description: messages.Description
     tokenizer: ModelTokenizer
 
 
 class Router:
-    """What the HTTP routes see of the deployment."""
+    """The HTTP routes reach the deployment through this object."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
@@ -50,7 +50,12 @@ class Router:
         endpoint = options.otlp_traces_endpoint
         self.tracer = Tracer(endpoint, "router", self._channel.id) if endpoint else None
         self.bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
-        self.dispatcher = Dispatcher(self._channel.id, self._channel.send, self._clock, options.peer_timeout)
+        self.dispatcher = Dispatcher(
+            self._channel.id,
+            self._channel.send,
+            self._clock,
+            options.peer_timeout,
+        )
         self.admin_sync = AdminSync(self._channel.id, self.dispatcher, self._clock)
         self._last_heartbeat = messages.Heartbeat()
         self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
@@ -58,7 +63,8 @@ class Router:
         self.num_sequences = 0  # accepted, and not yet sent in full
         self.model: ServedModel | None = None
         self._to_load: asyncio.Queue[tuple[WeightGeneration, messages.Description]] = asyncio.Queue()
-        self._asked: dict[str, WeightGeneration] = {}  # each of these workers, for a description of that generation
+        # Each of these workers has been asked to describe that generation.
+        self._asked: dict[str, WeightGeneration] = {}
         self._is_loading_model = False
         self._model_loaded = asyncio.Event()
         self._report_arrived = asyncio.Event()
@@ -73,10 +79,15 @@ class Router:
     @property
     def _model_is_current(self) -> bool:
         ledger = self.dispatcher.ledger
-        return bool(ledger and self.model and self.model.generation.origin == ledger.current.origin)
+        if ledger is None or self.model is None:
+            return False
+        return self.model.generation.origin == ledger.current.origin
 
     async def current_model(self) -> ServedModel | None:
-        """None unless a request could be served now. While new workers take over, it waits for their tokenizer."""
+        """Returns None unless a request could be served now.
+
+        While new workers take over, this waits for their tokenizer.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(_TAKE_OVER_WAIT_S):
                 while self.healthy and not self._model_is_current:
@@ -90,7 +101,8 @@ class Router:
         if ready or self._model_is_current:
             return ready
         workers = self.dispatcher.workers.values()
-        return [worker for worker in workers if worker.state == "starting" and worker.info.role == "decode"]
+        starting = [worker for worker in workers if worker.state == "starting"]
+        return [worker for worker in starting if worker.info.role == "decode"]
 
     @property
     def context_length(self) -> int:
@@ -103,7 +115,10 @@ class Router:
         return self.num_sequences == 0 or self.num_sequences + num_sequences <= capacity
 
     async def refresh_reports(self) -> None:
-        """Ask the workers for their figures now. One that is slow to answer keeps its last report."""
+        """Asks the workers for their figures now.
+
+        A worker that is slow to answer keeps its last report.
+        """
         self.dispatcher.poll()
         asked = self._clock()
         workers = self.dispatcher.workers.values()
@@ -114,7 +129,8 @@ class Router:
                     await self._report_arrived.wait()
 
     def send_heartbeat(self, proposal: Ledger | None = None) -> None:
-        self._last_heartbeat = heartbeat = self.admin_sync.heartbeat()
+        heartbeat = self.admin_sync.heartbeat()
+        self._last_heartbeat = heartbeat
         self.bootstrap.send(replace(heartbeat, ledger=proposal) if proposal else heartbeat)
 
     async def run(self) -> None:
@@ -124,7 +140,8 @@ class Router:
                 self.send_heartbeat()
                 self._channel.tick()
                 self.dispatcher.tick()
-                if self._role_policy and (switch := self._role_policy.tick(self._clock())):
+                switch = self._role_policy.tick(self._clock()) if self._role_policy else None
+                if switch:
                     self.bootstrap.propose(switch)
                 self._ask_for_description()
                 await asyncio.wait([loading], timeout=POLL_INTERVAL_S)
@@ -132,7 +149,8 @@ class Router:
                     return loading.result()
         finally:
             loading.cancel()
-            self.bootstrap.leave()  # so that no other router waits for this one to obey an order
+            # Otherwise other routers would wait for this one to obey a pause or an abort.
+            self.bootstrap.leave()
             self._channel.close()
             if self.tracer:
                 self.tracer.close()
@@ -143,7 +161,8 @@ class Router:
             case messages.Members():
                 self.bootstrap.on_answer()
                 self.admin_sync.on_members(message)
-                if self.admin_sync.heartbeat() != self._last_heartbeat:  # another router may be waiting to hear it
+                # Another router may be waiting for this news.
+                if self.admin_sync.heartbeat() != self._last_heartbeat:
                     self.send_heartbeat()
             case messages.Report():
                 self._report_arrived.set()
@@ -155,9 +174,11 @@ class Router:
                 self._is_loading_model = True
 
     def _ask_for_description(self) -> None:
-        ledger, workers = self.dispatcher.ledger, self.dispatcher.ready_workers()
+        ledger = self.dispatcher.ledger
+        workers = self.dispatcher.ready_workers()
         if ledger and workers and not self._model_is_current and not self._is_loading_model:
-            founders = [worker for worker in workers if worker.info.started_with.origin == ledger.current.origin]
+            origin = ledger.current.origin
+            founders = [worker for worker in workers if worker.info.started_with.origin == origin]
             info = random.choice(founders or workers).info
             self._asked[info.id] = ledger.current
             self._channel.send(info.peer, messages.Describe())
@@ -165,7 +186,12 @@ class Router:
     async def _load_models(self) -> None:
         while True:
             generation, description = await self._to_load.get()
-            tokenizer = await asyncio.to_thread(make_tokenizer, description, self.options, self._chat_template)
+            tokenizer = await asyncio.to_thread(
+                make_tokenizer,
+                description,
+                self.options,
+                self._chat_template,
+            )
             self.model = ServedModel(generation, description, tokenizer)
             self._is_loading_model = False
             self._model_loaded.set()

@@ -1,4 +1,4 @@
-"""A sequence as the router knows it."""
+"""Keeps what the router knows of each sequence."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import InitVar, dataclass, field
@@ -11,29 +11,34 @@ from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import TRIAL_STEPS, Output
 from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, answer_keys, block_keys
 
-_MAX_WORKER_DEATHS = 5  # under one sequence, even if it has been cleared of each
-_MAX_EXCUSES = 5
+_MAX_WORKER_DEATHS = 5  # a sequence fails after this many, even if a trial has cleared it of each
+_MAX_EXCUSES = 5  # see `survives_death`
 
 
 @dataclass(eq=False)
 class WeightsPin:
-    """A request's generation, which its sequences share. Until any of them has a result, it follows the current one."""
+    """Pins all of a request's sequences to one generation of weights.
+
+    Until a sequence has a result, the pin follows the current generation.
+    """
 
     generation: WeightGeneration | None = None
     is_fixed: bool = False
 
     def follow(self, current: WeightGeneration) -> None:
-        if not self.is_fixed and (self.generation is None or self.generation.reads_the_same_tokens(current)):
+        if self.is_fixed:
+            return
+        if self.generation is None or self.generation.reads_the_same_tokens(current):
             self.generation = current
 
 
 @dataclass(eq=False)
 class SharedPrompt:
-    """What the choices of one prompt have in common, so that it is hashed and scored only once."""
+    """The choices of one prompt share this, so that the prompt is hashed and scored only once."""
 
     tokens: list[int]
     chain_start: bytes
-    num_scored: int  # by any of the choices
+    num_scored: int  # prompt tokens whose logprobs any of the choices has received
     choices: list["RoutedSequence"] = field(default_factory=list)
 
     @cached_property
@@ -43,19 +48,21 @@ class SharedPrompt:
 
 @dataclass(eq=False)
 class RoutedSequence:
-    """Its tokens and parameters are all there is to know, so any worker can take it over."""
+    """A sequence is only its tokens and parameters, so any worker can take it over."""
 
     prompt: list[int]  # never changed
     params: SequenceParams
     salt: str
     deliver: Callable[[Output], None]  # gets every step's output once, in order
-    group: str = ""  # the same for all the choices of a request
+    group: str = ""  # names the request, and so is the same for all its choices
     pin: WeightsPin = field(default_factory=WeightsPin)
-    sibling: InitVar["RoutedSequence | None"] = None  # another choice of the prompt, which differs only in its seed
-    ids: tuple[str, ...] = ()  # by which an administrator may abort it
-    rid: str = ""  # the client's own name for it, any prefix of which will do for that too
+    # A sibling is another choice of the prompt, which differs only in its seed.
+    sibling: InitVar["RoutedSequence | None"] = None
+    ids: tuple[str, ...] = ()  # an administrator may abort the sequence by any of these
+    rid: str = ""  # the client's own id for the request; any prefix of it aborts the sequence too
     trace_context: str = ""
-    pair: tuple[str, ...] = ()  # the two workers that the client asked for; others stand in if those are lost
+    # The client asked for these two workers. Others stand in if those are lost.
+    pair: tuple[str, ...] = ()
     shared: SharedPrompt = field(init=False)
     answer: list[int] = field(default_factory=list)
     was_scored_on_prefill: bool = False
@@ -66,20 +73,25 @@ class RoutedSequence:
     num_excuses: int = 0  # deaths of workers that had not run it
     trial_steps_left: int = 0  # above 0, it is a suspect in a worker's death
     last_decode_id: str | None = None
-    last_prefill_id: str | None = None  # that has sent it pages
-    # Of the present attempt. Each has a new id, so that an earlier worker's late outputs are ignored.
+    last_prefill_id: str | None = None  # the last prefill worker that has sent pages
+    # The rest describe the present attempt. Each attempt has a new id, so that an earlier worker's
+    # late outputs are ignored.
     id: str = ""
     next_serial: int = 0
     weights_id: bytes = b""
-    worker: RemoteWorker | None = None  # while it scores the prompt, a prefill worker stands in
+    # This worker runs the sequence. It is a decode worker, or a prefill worker that only scores the
+    # prompt.
+    worker: RemoteWorker | None = None
     only_scores: bool = False
-    prefill: RemoteWorker | None = None  # until the first token
+    # This worker is expected to hand off the pages. It is None after the first token.
+    prefill: RemoteWorker | None = None
 
     def __post_init__(self, sibling: "RoutedSequence | None") -> None:
         if sibling:
             self.shared = sibling.shared
         else:
-            self.shared = SharedPrompt(self.prompt, chain_start(b"", self.salt), self.params.first_scored - 1)
+            start = chain_start(b"", self.salt)
+            self.shared = SharedPrompt(self.prompt, start, num_scored=self.params.first_scored - 1)
         self.shared.choices.append(self)
 
     @property
@@ -88,7 +100,9 @@ class RoutedSequence:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self.shared.num_scored < len(self.prompt) - 1
+        if self.params.prompt_logprobs is None:
+            return False
+        return self.shared.num_scored < len(self.prompt) - 1
 
     @property
     def siblings(self) -> Iterator["RoutedSequence"]:
@@ -104,7 +118,10 @@ class RoutedSequence:
 
     @property
     def room_needed(self) -> int:
-        """For its next step. Most answers end long before `max_tokens`, and one that outgrows its worker moves."""
+        """Returns the tokens that the next step needs room for.
+
+        Most answers end long before `max_tokens`, and one that outgrows its worker moves.
+        """
         return min(len(self.prompt) + self.params.max_tokens, self.length + MAX_DRAFT_DEPTH)
 
     def answers_to(self, name: str) -> bool:
@@ -113,32 +130,44 @@ class RoutedSequence:
 
     def prefix_keys(self) -> PrefixKeys:
         shared = self.shared
-        return PrefixKeys(shared.keys, answer_keys(shared.chain_start, self.prompt, shared.keys, self.answer))
+        later_keys = answer_keys(shared.chain_start, self.prompt, shared.keys, self.answer)
+        return PrefixKeys(shared.keys, later_keys)
 
     def note_cached_on(self, worker: RemoteWorker) -> None:
-        """The prompt is noted only for the first choice that comes to a worker, and the last that leaves it."""
+        """Notes that the worker has cached this sequence.
+
+        The prompt is noted only for the first choice that comes to a worker, and the last that
+        leaves it.
+        """
         keys = self.prefix_keys()
         worker.remember(keys.answer)
         if not any(worker is other.worker or worker is other.prefill for other in self.siblings):
             worker.remember(keys.prompt)
 
-    def begin_attempt(self, id: str, weights_id: bytes, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
+    def begin_attempt(
+        self,
+        id: str,
+        weights_id: bytes,
+        worker: RemoteWorker,
+        prefills: list[RemoteWorker],
+    ) -> None:
         self.id = id
         self.weights_id = weights_id
         self.next_serial = 0
-        self.worker = decode
+        self.worker = worker
         self.prefill = prefills[0] if prefills else None
-        self.only_scores = decode.info.role == "prefill"
+        self.only_scores = worker.info.role == "prefill"
         if self.only_scores:
-            self.last_prefill_id = decode.info.id
+            self.last_prefill_id = worker.info.id
         else:
-            self.last_decode_id = decode.info.id
+            self.last_decode_id = worker.info.id
 
     def survives_death(self, worker_had_it: bool) -> bool:
-        """Makes it a suspect in a worker's death. Returns whether it may go on.
+        """Makes the sequence a suspect in a worker's death, and returns whether it may go on.
 
-        A worker did not die of a sequence that it never got, or of a suspect that was waiting for its trial. But word
-        of either may have died with the worker, so a sequence is excused only a few times.
+        A worker did not die of a sequence that it never got, or of a suspect that was waiting for
+        its trial. But word of either may have died with the worker, so a sequence is excused only a
+        few times.
         """
         if (self.is_suspect or not worker_had_it) and self.num_excuses < _MAX_EXCUSES:
             self.num_excuses += 1
@@ -147,7 +176,7 @@ class RoutedSequence:
         self.trial_steps_left = TRIAL_STEPS
         return self.num_worker_deaths < _MAX_WORKER_DEATHS
 
-    def take(self, output: Output) -> None:
+    def record(self, output: Output) -> None:
         self.next_serial += 1
         self.answer += output.tokens
         self.pin.is_fixed |= bool(output.tokens or output.prompt_logprobs or output.finish_reason)

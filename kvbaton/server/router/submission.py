@@ -1,4 +1,4 @@
-"""Turns the sequences that are placed together into as few messages as they fit in. No I/O."""
+"""Packs the sequences that are placed together into as few messages as possible."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,17 +9,20 @@ from kvbaton.server.router.sequence import RoutedSequence, SharedPrompt
 
 
 class Submissions:
-    """Has one `Submit` for each prompt and worker, so the prompt and the parameters travel once for all its choices."""
+    """Builds one `Submit` for each prompt and worker, so a prompt travels once for all choices."""
 
     def __init__(self) -> None:
         self._submits: dict[tuple[RemoteWorker, SharedPrompt], Submit] = {}
 
-    def add(self, seq: RoutedSequence, decode: RemoteWorker, prefills: list[RemoteWorker]) -> None:
-        key = decode, seq.shared
+    def add(self, seq: RoutedSequence, worker: RemoteWorker, prefills: list[RemoteWorker]) -> None:
+        key = worker, seq.shared
         if key not in self._submits:
+            params = seq.params
+            if seq.only_scores:
+                params = replace(params, max_tokens=0, grammar=None)
             self._submits[key] = Submit(
                 prompt=seq.prompt,
-                params=replace(seq.params, max_tokens=0, grammar=None) if seq.only_scores else seq.params,
+                params=params,
                 choices=[],
                 salt=seq.salt,
                 num_scored=seq.shared.num_scored,
@@ -32,7 +35,7 @@ class Submissions:
             id=seq.id,
             seed=seq.params.seed,
             answer=list(seq.answer),
-            prefills=[worker.info.peer for worker in prefills],
+            prefills=[prefill.info.peer for prefill in prefills],
             recompute_below=seq.recompute_below,
             is_suspect=seq.is_suspect,
         )

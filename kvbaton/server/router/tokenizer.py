@@ -8,7 +8,11 @@ from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tokenizer import ModelTokenizer
 
 
-def make_tokenizer(description: messages.Description, options: ServerOptions, template: str | None) -> ModelTokenizer:
+def make_tokenizer(
+    description: messages.Description,
+    options: ServerOptions,
+    template: str | None,
+) -> ModelTokenizer:
     return ModelTokenizer(
         description.files,
         model_name=description.name,

@@ -1,4 +1,4 @@
-"""One update of the weights, as its router sees it through. No I/O."""
+"""Follows one update of the weights from its router, until it succeeds or fails. It does no I/O."""
 
 from typing import NamedTuple
 
@@ -11,40 +11,44 @@ from kvbaton.server.router.dispatcher import Dispatcher
 
 
 class Refusal(NamedTuple):
-    status: int  # HTTP's
+    status: int  # an HTTP status
     reason: str
 
 
 def changed_weights(ledger: Ledger | None) -> bool:
-    """Whether the update that has just succeeded brought other weights than those that were being served."""
+    """Says whether the update that has just succeeded changed the weights that are served."""
     assert ledger is not None
     return ledger.current.weights_id != ledger.superseded[-1].weights_id
 
 
 class WeightUpdate:
-    """Two phases, so that a checkpoint which any worker refuses changes nothing on the others.
+    """An update has two phases, so a checkpoint that one worker refuses changes no other worker.
 
-    1. Each poll asks the workers to prepare it. One that dies meanwhile is not waited for.
-    2. When all have found the same fingerprint, the router's heartbeats carry `proposal`. Once the bootstrap service
-       has taken that as the ledger, the update has happened, and whoever lacks the weights catches up.
+    1. Each poll asks the workers to prepare the update. A worker that dies meanwhile is not waited
+       for.
+    2. When all have found the same fingerprint, the router's heartbeats carry `proposal`. Once the
+       bootstrap service has taken that as the ledger, the update has happened, and any worker that
+       lacks the weights catches up.
     """
 
     def __init__(self, dispatcher: Dispatcher, id: str, path: str, version: str) -> None:
         assert dispatcher.ledger is not None and dispatcher.update is None
         self._dispatcher = dispatcher
-        self._before = before = dispatcher.ledger
+        before = dispatcher.ledger
+        self._before = before
         self._version = version or f"update-{before.serial + 1}"
         draft_path = before.current.source.draft_path if before.current.source else None
-        self._update = dispatcher.update = Update(id, before.serial + 1, WeightSource(path, draft_path))
+        self._update = Update(id, before.serial + 1, WeightSource(path, draft_path))
+        dispatcher.update = self._update
         self.proposal: Ledger | None = None
 
     def close(self) -> None:
         self._dispatcher.update = None
-        if self.proposal is None:  # one that was proposed may yet become current
+        if self.proposal is None:  # an update that was proposed may yet become current
             self._dispatcher.refused_update_id = self._update.id
 
     def outcome(self) -> WeightGeneration | Refusal | None:
-        """None while it goes on."""
+        """Returns None while the update goes on."""
         ledger = self._dispatcher.ledger
         assert ledger is not None
         if ledger.current.update_id == self._update.id:
@@ -57,11 +61,11 @@ class WeightUpdate:
         workers = self._dispatcher.ready_workers()
         if not self._dispatcher.ready_workers("decode"):
             return Refusal(503, "no decode worker is ready")
-        verdicts: dict[str, Prepared] = {
-            worker.info.id: prepared
-            for worker in workers
-            if (prepared := worker.report.prepared) and prepared.update_id == self._update.id
-        }
+        verdicts: dict[str, Prepared] = {}
+        for worker in workers:
+            prepared = worker.report.prepared
+            if prepared and prepared.update_id == self._update.id:
+                verdicts[worker.info.id] = prepared
         for id, prepared in verdicts.items():
             if prepared.is_busy:
                 return Refusal(409, "another router's update is in progress")
@@ -69,7 +73,7 @@ class WeightUpdate:
                 return Refusal(400, f"{prepared.error} (on {id})")
         if len(verdicts) < len(workers):
             return None
-        first, *others = (prepared.generation for prepared in verdicts.values() if prepared.generation)
+        first, *others = (each.generation for each in verdicts.values() if each.generation)
         if any(other.weights_id != first.weights_id for other in others):
             return Refusal(400, f"the workers found different weights in {self._update.source.path}")
         origin = self._before.current.origin
@@ -78,12 +82,16 @@ class WeightUpdate:
         return None
 
     def _once_loaded(self, generation: WeightGeneration) -> WeightGeneration | Refusal | None:
-        """The caller may overwrite the files as soon as it has its answer, so every worker must be done with them."""
+        """Waits for every worker, since a caller that has its answer may overwrite the files."""
         workers = self._dispatcher.ready_workers()
         lacking = [worker.report.load_failure for worker in workers if not worker.runs(generation)]
-        reasons = [failure.reason for failure in lacking if failure and failure.weights_id == generation.weights_id]
+        failures = filter(None, lacking)
+        reasons = [each.reason for each in failures if each.weights_id == generation.weights_id]
         if len(reasons) < len(lacking):
             return None
         if reasons:
-            return Refusal(500, f"these weights are now current, but a worker could not load them: {reasons[0]}")
+            return Refusal(
+                500,
+                f"these weights are now current, but a worker could not load them: {reasons[0]}",
+            )
         return generation

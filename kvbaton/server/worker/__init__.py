@@ -1,1 +1,1 @@
-"""A worker, prefill or decode: `core` decides, and `process` carries the decisions out."""
+"""In a prefill or a decode worker, `core` decides, and `process` carries the decisions out."""

@@ -1,4 +1,4 @@
-"""How a prefill worker's writes to each decode worker have gone, for `/workers` and `kvbaton verify`."""
+"""Records how writes to each decode worker have gone, for `/workers` and `kvbaton verify`."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,17 +11,17 @@ _MAX_PEERS = 256
 _WRITES_IN_A_RATE = 8
 
 
-class _Write(NamedTuple):
+class _TimedWrite(NamedTuple):
     num_bytes: int
     seconds: float
 
 
 @dataclass
-class _Link:
+class _LinkHistory:
     transport: str
     error: str | None = None
     is_connected: bool = False
-    recent_writes: deque[_Write] = field(default_factory=lambda: deque(maxlen=_WRITES_IN_A_RATE))
+    recent_writes: deque[_TimedWrite] = field(default_factory=lambda: deque(maxlen=_WRITES_IN_A_RATE))
 
     @property
     def bytes_per_second(self) -> float | None:
@@ -30,17 +30,20 @@ class _Link:
 
 
 class OutboundLinks:
-    """Use it from the event loop. `backend` names a link's transport until a write has shown its exact route."""
+    """Only the event loop may use this.
+
+    `backend` names a link's transport until a write has shown its exact route.
+    """
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._links: LRU[str, _Link] = LRU()
+        self._links: LRU[str, _LinkHistory] = LRU()
 
     def on_written(self, peer_id: str, route: str, num_bytes: int, seconds: float) -> None:
         """A link's first write also has to connect, so it is left out of the rate."""
         link = self._use(peer_id)
         if link.is_connected:
-            link.recent_writes.append(_Write(num_bytes, seconds))
+            link.recent_writes.append(_TimedWrite(num_bytes, seconds))
         link.transport = route or link.transport
         link.is_connected = True
         link.error = None
@@ -52,10 +55,13 @@ class OutboundLinks:
         link.error = error
 
     def report(self) -> dict[str, OutboundLink]:
-        return {id: OutboundLink(link.transport, link.bytes_per_second, link.error) for id, link in self._links.items()}
+        return {
+            peer_id: OutboundLink(link.transport, link.bytes_per_second, link.error)
+            for peer_id, link in self._links.items()
+        }
 
-    def _use(self, peer_id: str) -> _Link:
-        self._links.use(peer_id, self._links.get(peer_id) or _Link(self._backend))
+    def _use(self, peer_id: str) -> _LinkHistory:
+        self._links.use(peer_id, self._links.get(peer_id) or _LinkHistory(self._backend))
         if len(self._links) > _MAX_PEERS:
             self._links.evict()
         return self._links[peer_id]

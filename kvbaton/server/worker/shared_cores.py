@@ -1,4 +1,7 @@
-"""The workers that `serve` starts use each other's cores while those are idle. The thread count changes no bit."""
+"""The workers that `serve` starts use each other's cores while those are idle.
+
+The thread count changes no bit.
+"""
 
 import mmap
 import os
@@ -13,7 +16,10 @@ _FLAG = np.int32
 
 
 def new_board(num_cores: int) -> IO[bytes]:
-    """A flag for each core, which says that its owner is busy. Workers inherit the file, which has no name."""
+    """A flag for each core, which says that its owner is busy.
+
+    Workers inherit the file, which has no name.
+    """
     board = tempfile.TemporaryFile()  # noqa: SIM115
     board.truncate(num_cores * np.dtype(_FLAG).itemsize)
     return board

@@ -1,4 +1,4 @@
-"""What `WorkerCore` shares with its parts."""
+"""Defines the state that `WorkerCore` shares with its parts."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,25 +21,30 @@ class WorkerState:
     context_length: int
     descriptor: bytes  # how peers write to this pool
     started_with: WeightGeneration = field(default_factory=WeightGeneration)
-    tiers: tuple[str, ...] = ()  # of "host" and "store", in the order that they are tried
+    tiers: tuple[str, ...] = ()  # "host", "store" or both, in the order that they are tried
     local_prefill_threshold: int = 0
     peer_timeout_s: float = PEER_TIMEOUT_S
     drain_timeout_s: float = 30.0
     role: Role = "decode"
     num_switches: int = 0
-    group: int = 0  # of the worker's data-parallel groups
-    other_groups: tuple[Peer, ...] = ()  # for group 0, the rest; for those, group 0
+    group: int = 0  # which of the worker's data-parallel groups this is
+    # Group 0 lists all the other groups, and each of those lists group 0.
+    other_groups: tuple[Peer, ...] = ()
 
-    weights_ids: list[bytes] = field(init=False)  # of the weights that it takes sequences for, oldest first
-    pause: Pause = field(default_factory=Pause)  # it only remembers this, for routers that restart
+    # The worker takes sequences for these weights. The oldest come first.
+    weights_ids: list[bytes] = field(init=False)
+    pause: Pause = field(default_factory=Pause)  # is only remembered here, for routers that restart
     draining: bool = False
-    has_drained: bool = False  # and waits only for the other groups
+    has_drained: bool = False  # this group is done, and waits only for the other groups
     now: float = 0.0  # the time of the event being handled
-    commands: list[Command] = field(default_factory=list)  # that the event has led to so far
-    _outputs: dict[str, Outputs] = field(default_factory=dict)  # among those commands, by router
+    commands: list[Command] = field(default_factory=list)  # what the event has led to so far
+    # These are the `Outputs` messages among those commands, by router.
+    _outputs: dict[str, Outputs] = field(default_factory=dict)
     counters: Counter[str] = field(default_factory=Counter)  # by their names as metrics
-    other_role_counters: Counter[str] = field(default_factory=Counter)  # the part of each from its other role
-    queued_since: dict[Sequence, float] = field(default_factory=dict)  # those on which no work has begun
+    # This part of each counter is from the worker's other role.
+    other_role_counters: Counter[str] = field(default_factory=Counter)
+    # No work has begun on these sequences.
+    queued_since: dict[Sequence, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.weights_ids = [self.started_with.weights_id]
@@ -62,7 +67,9 @@ class WorkerState:
             self.commands.append(RecordSpan(name, trace_context, self.now - began, attributes))
 
     def take_commands(self) -> list[Command]:
-        commands, self.commands, self._outputs = self.commands, [], {}
+        commands = self.commands
+        self.commands = []
+        self._outputs = {}
         return commands
 
     def new_sequence(
@@ -75,7 +82,15 @@ class WorkerState:
         salt: str,
         sibling: Sequence | None = None,
     ) -> Sequence:
-        seq = self.scheduler.new_sequence(id, tokens, prompt_length, params, weights_id, salt, sibling=sibling)
+        seq = self.scheduler.new_sequence(
+            id,
+            tokens,
+            prompt_length,
+            params,
+            weights_id,
+            salt,
+            sibling=sibling,
+        )
         self.queued_since[seq] = self.now
         self.counters["prefix_cache_queries_total"] += seq.num_cacheable
         return seq

@@ -1,4 +1,7 @@
-"""Fills an admitted sequence's pages from the host tier, and then from the shared store. No I/O."""
+"""Fills an admitted sequence's pages from the host tier, and then from the shared store.
+
+It does no I/O.
+"""
 
 import itertools
 from collections import deque
@@ -15,18 +18,23 @@ from kvbaton.server.worker.state import WorkerState
 @dataclass
 class TierLoad:
     id: int
-    seq: Sequence | None  # None once it has been dropped
+    seq: Sequence | None  # None once the sequence has been dropped
     tier: str
     later_tiers: list[str]
-    pages: deque[int]  # still to be filled, and held until they are, or the load has ended
+    # These pages are still to be filled. The load holds each until it is filled, or the load has
+    # ended.
+    pages: deque[int]
     last_progress: float
     ending: bool = False
 
 
 class TierLoader:
-    """A load takes pages in order until its tier lacks one. After the last tier, `on_done` gets the sequence.
+    """A load takes pages in order until its tier lacks one.
 
-    Unlike a peer's write, a load can be stopped as soon as its present page is copied, so its pages need no quarantine.
+    After the last tier, `on_done` gets the sequence.
+
+    Unlike a peer's write, a load can be stopped as soon as its present page is copied, so its pages
+    need no quarantine.
     """
 
     def __init__(self, state: WorkerState, on_done: Callable[[Sequence], None]) -> None:
@@ -38,7 +46,9 @@ class TierLoader:
 
     def begin(self, seq: Sequence) -> None:
         tiers = list(self._state.tiers)
-        if not seq.shares_pages:  # it can find only its own pages, which a retraction may have left in the host tier
+        # A sequence that shares no pages can find only its own, which a retraction may have left in
+        # the host tier.
+        if not seq.shares_pages:
             tiers = ["host"] if seq.recompute_below and "host" in tiers else []
         self._try_tiers(seq, tiers)
 
@@ -54,7 +64,8 @@ class TierLoader:
             return
         if event.found:
             for other in self.loads.values():
-                if other.tier == load.tier and other.id >= load.id:  # later loads may be queued behind this one
+                # Later loads may be queued behind this one.
+                if other.tier == load.tier and other.id >= load.id:
                     other.last_progress = self._state.now
             self._scheduler.allocator.release(load.pages.popleft())
             num_tokens = self._scheduler.page_filled(load.seq)
@@ -72,7 +83,8 @@ class TierLoader:
             return
         if load.pages:
             self._state.counters[f"{load.tier}_misses_total"] += 1
-            if self._scheduler.reuse_cached_pages(load.seq):  # it had never left the pool, though later ones may have
+            # The missing page may never have left the pool, though later pages may have.
+            if self._scheduler.reuse_cached_pages(load.seq):
                 return self.begin(load.seq)
         self._try_tiers(load.seq, load.later_tiers)
 
@@ -86,12 +98,15 @@ class TierLoader:
         if not tiers or seq.num_computed >= seq.num_reusable:
             return self._on_done(seq)
         tier, *later_tiers = tiers
-        whole_pages_only = tier == "store"
-        end = seq.num_reusable // seq.page_size if whole_pages_only else seq.num_pages_for(seq.num_reusable)
-        wanted = [(seq.pages[index], seq.page_key(index)) for index in range(seq.next_page_index, end)]
+        end = seq.num_pages_for(seq.num_reusable)
+        if tier == "store":  # the store has only whole pages
+            end = seq.num_reusable // seq.page_size
+        indices = range(seq.next_page_index, end)
+        wanted = [(seq.pages[index], seq.page_key(index)) for index in indices]
         if not wanted:
             return self._try_tiers(seq, later_tiers)
-        load = TierLoad(next(self._ids), seq, tier, later_tiers, deque(page for page, _ in wanted), self._state.now)
+        pages = deque(page for page, _ in wanted)
+        load = TierLoad(next(self._ids), seq, tier, later_tiers, pages, self._state.now)
         for page in load.pages:
             self._scheduler.allocator.hold(page)
         self.loads[load.id] = load

@@ -1,4 +1,7 @@
-"""Saves pages to the host tier and the shared store, and holds them until they are copied. No I/O."""
+"""Saves pages to the host tier and the shared store, and holds them until they are copied.
+
+It does no I/O.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -26,16 +29,17 @@ class TierSaver:
         return bool(self._saves)
 
     def offload_ahead(self) -> None:
-        """While a step runs, frees a page for each sequence to grow into, so that no later step waits for a copy."""
+        """Frees a page for each sequence to grow into, so that no later step waits for a copy."""
         if "host" not in self._state.tiers or self._saves:
             return
-        if evicted := self._allocator.evict_ahead(num_free=len(self._state.scheduler.running)):
+        evicted = self._allocator.evict_ahead(num_free=len(self._state.scheduler.running))
+        if evicted:
             self.save("host", evicted)
             for page, _ in evicted:
                 self._allocator.release(page)
 
     def after_offloading(self, evicted: KeyedPages, then: Callable[[], None]) -> None:
-        """Pages that were just allocated may be written only once their old contents are in the host tier."""
+        """A page that was just allocated may be written only once its old content is saved."""
         if evicted and "host" in self._state.tiers:
             self.save("host", evicted, then)
         else:
@@ -43,7 +47,8 @@ class TierSaver:
 
     def save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
         save_id = next(self._ids)
-        self._saves[save_id] = save = _PendingSave([page for page, _ in pages], then)
+        save = _PendingSave([page for page, _ in pages], then)
+        self._saves[save_id] = save
         self._allocator.hold_all(save.pages)
         self._state.commands.append(SavePages(save_id, tier, pages))
 

@@ -1,1 +1,1 @@
-"""Where pages are kept outside the pool: host memory, and a store that workers share."""
+"""Keeps pages outside the pool: in host memory, and in a store that workers share."""

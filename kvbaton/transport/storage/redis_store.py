@@ -1,4 +1,4 @@
-"""A page store on Redis or Valkey: one server, or a cluster."""
+"""Stores pages on Redis or Valkey, which may be one server or a cluster."""
 
 from contextlib import suppress
 from typing import Any
@@ -15,7 +15,10 @@ _MIN_BYTES_PER_S = 2e6
 
 
 class RedisStore:
-    """The server's `maxmemory` bounds it. Keys expire `ttl_s` after their last use, so a full server recovers."""
+    """The server's `maxmemory` bounds the store.
+
+    Keys expire `ttl_s` after their last use, so a full server recovers.
+    """
 
     def __init__(self, url: str, key_prefix: str, page_bytes: int, ttl_s: int) -> None:
         self._url = url
@@ -40,7 +43,10 @@ class RedisStore:
         self._call("SET", key, value, "EX", self._ttl_s)
 
     def _call(self, command: str, key: bytes, *arguments: bytes | str | int) -> object:
-        """The server may be down when a worker starts. So a cluster is known by its first redirection."""
+        """The server may be down when a worker starts.
+
+        So a cluster is known by its first redirection.
+        """
         words = (command, self._key_prefix + key.hex(), *arguments)
         try:
             try:

@@ -1,4 +1,7 @@
-"""Stores that workers share, with one object for each page: a folder, Redis or Valkey. A failure is an OSError."""
+"""Implements the stores that workers share: a folder, Redis or Valkey.
+
+A store has one object for each page, and every failure is an OSError.
+"""
 
 import os
 import re
@@ -24,7 +27,7 @@ def encode_object(key: bytes, page: bytes | memoryview) -> bytes:
 
 
 def decode_object(key: bytes, stored: bytes, page_bytes: int) -> memoryview | None:
-    """The page, unless the object is cut, corrupt, or another key's."""
+    """Returns the page, or None if the object is truncated, corrupt, or another key's."""
     page = memoryview(stored)[_HEADER.size :]
     if len(page) != page_bytes:
         return None
@@ -34,7 +37,10 @@ def decode_object(key: bytes, stored: bytes, page_bytes: int) -> memoryview | No
 
 
 class Store(Protocol):
-    """Called from several threads at once. It may lose or damage objects, since each one is checked when read."""
+    """Several threads call a store at once.
+
+    A store may lose or damage objects, since each object is checked when it is read.
+    """
 
     def get(self, key: bytes) -> bytes | None: ...
 
@@ -42,10 +48,13 @@ class Store(Protocol):
 
 
 class FolderStore:
-    """Shared without locks. Each writer trims the folder to 3/4 of the limit after adding 1/16 of it.
+    """Workers share the folder without locks.
 
-    Pages reveal prompts, so the folders that it creates are private. The owner can share the store with a group by
-    opening the versioned folder to it: what is added below gets that folder's rights for its owner and its group.
+    Each writer trims the folder to 3/4 of the limit after adding 1/16 of the limit.
+
+    Pages reveal prompts, so the folders that the store creates are private. The owner can share the
+    store with a group by opening the versioned folder to that group: what is added below gets that
+    folder's rights for its owner and its group.
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
@@ -99,7 +108,7 @@ class FolderStore:
         total = 0
         for last_used, size, path in sorted(files, reverse=True):
             total += size
-            if path.suffix == ".partial":  # another writer's, which may have died
+            if path.suffix == ".partial":  # another writer's file, and that writer may have died
                 unwanted = last_used < time.time() - _ABANDONED_AFTER_S
             else:
                 unwanted = total > self._limit * 3 // 4
@@ -108,15 +117,19 @@ class FolderStore:
 
 
 def open_store(url: str, limit: int, page_bytes: int, ttl_s: int) -> Store:
-    """A folder is bounded by `limit`, in bytes. Redis drops the pages that are unused for `ttl_s`."""
-    scheme, found, rest = url.partition("://")
-    if not found or scheme == "file":
-        return FolderStore(Path(rest if found else url).expanduser(), limit)
+    """A folder is bounded by `limit`, in bytes.
+
+    Redis drops the pages that are unused for `ttl_s`.
+    """
+    scheme, has_scheme, rest = url.partition("://")
+    if not has_scheme or scheme == "file":
+        return FolderStore(Path(rest if has_scheme else url).expanduser(), limit)
     if scheme not in ("redis", "rediss", "valkey", "valkeys"):
         raise InputError(f"--hicache-storage takes a folder or a redis:// URL, not {scheme}://")
     from kvbaton.transport.storage.redis_store import RedisStore  # importing the client is slow
 
+    redis_url = f"{scheme.replace('valkey', 'redis')}://{rest}"
     try:
-        return RedisStore(f"{scheme.replace('valkey', 'redis')}://{rest}", f"kvbaton:v{FORMAT}:", page_bytes, ttl_s)
+        return RedisStore(redis_url, f"kvbaton:v{FORMAT}:", page_bytes, ttl_s)
     except ValueError as error:
         raise InputError(f"--hicache-storage is not a valid URL: {error}") from None

@@ -1,4 +1,7 @@
-"""Copies pages between the pool and somewhere larger, on threads of its own. What goes wrong is a counted miss."""
+"""Copies pages between the pool and a larger tier, on threads of its own.
+
+Whatever goes wrong is counted, and treated as a miss.
+"""
 
 import logging
 import threading
@@ -18,14 +21,15 @@ from kvbaton.transport.storage.stores import Store, decode_object, encode_object
 
 log = logging.getLogger(__name__)
 
-# Copies that wait for the store. A load stops at the first gap, so with large pages a few whole steps must fit.
+# These bound the copies that wait for the store. A load stops at the first gap, so with large pages
+# a few whole steps must fit.
 _BACKLOG_BYTES = 128 << 20
 _MIN_BACKLOG_STEPS = 4
 _BACK_OFF_S = 1.0
 
 
 class LoadHandle:
-    """A load in flight. It can be cancelled without waiting for its store to answer."""
+    """Cancels a load that is in flight, without waiting for its store to answer."""
 
     def __init__(self) -> None:
         self.cancelled = False
@@ -34,7 +38,7 @@ class LoadHandle:
         self._last_write.set_result(None)
 
     def cancel(self) -> "Future[None]":
-        """Done once any page that is being written has been. No other is begun."""
+        """Returns a future that is done once no page is being written. No further write begins."""
         with self._lock:
             self.cancelled = True
             return self._last_write
@@ -51,7 +55,10 @@ class LoadHandle:
 
 
 class Tier(ABC):
-    """`counts` become the metrics `<name>_<count>_total`."""
+    """A tier keeps copies of pages by their keys.
+
+    Its `counts` become the metrics `<name>_<count>_total`.
+    """
 
     name: str
 
@@ -63,7 +70,7 @@ class Tier(ABC):
         self._last_save: Future[None] | None = None
 
     def save(self, pages: list[tuple[int, bytes]]) -> "Future[None]":
-        """Copy pages out of the pool. The caller holds them until this is done."""
+        """Copies pages out of the pool. The caller holds them until the future is done."""
 
         def run() -> None:
             for page, key in pages:
@@ -73,9 +80,13 @@ class Tier(ABC):
         return self._last_save
 
     def load(self, pages: list[tuple[int, bytes]], report: Callable[[bool], None]) -> LoadHandle:
-        """Fill these pages in order, each from its key. Reports True for each, and False at the first miss."""
+        """Fills these pages in order, each from its key.
+
+        Reports True for each, and False at the first miss.
+        """
         handle = LoadHandle()
-        earlier_saves = [self._last_save] if self._last_save else []  # one thread runs them all, in order
+        # One thread runs all saves in order, so waiting for the last is enough.
+        earlier_saves = [self._last_save] if self._last_save else []
 
         def run() -> None:
             wait(earlier_saves)
@@ -104,16 +115,23 @@ class Tier(ABC):
 
     @abstractmethod
     def _fetch(self, key: bytes) -> Callable[[int], bool] | None:
-        """Do whatever may be slow. Returns what writes a page of the pool and says if it is good, or None."""
+        """Does the slow part of a load, and returns None on a miss.
+
+        Otherwise it returns a function that writes a given page of the pool, and says whether the
+        content was good.
+        """
 
 
 class _Saved(NamedTuple):
-    slot: int
+    slot: int  # the page's row in the tier's memory
     checksum: int
 
 
 class HostTier(Tier):
-    """This worker's own memory, for the pages that are evicted from its pool. For a GPU's pool it is pinned."""
+    """Keeps the pages that are evicted from the pool in this worker's own memory.
+
+    For a GPU's pool, that memory is pinned.
+    """
 
     name = "host"
 
@@ -122,14 +140,15 @@ class HostTier(Tier):
         page_bytes = pool.shape[1]
         num_slots = max_bytes // page_bytes
         if isinstance(pool, np.ndarray):
-            self._slots = np.empty((num_slots, page_bytes), np.uint8)  # which takes memory only as it fills
+            # This array takes memory only as it fills.
+            self._slots = np.empty((num_slots, page_bytes), np.uint8)
         else:
             self._slots = pool.pinned((num_slots, page_bytes))
         self._saved: LRU[bytes, _Saved] = LRU()
         self._lock = threading.Lock()
 
     def clear(self) -> None:
-        """After the saves that have been asked for, and before any later load."""
+        """Forgets every page, after the saves that are already queued and before any later load."""
 
         def run() -> None:
             with self._lock:
@@ -147,7 +166,8 @@ class HostTier(Tier):
             elif len(self._saved) < len(self._slots):
                 slot = len(self._saved)
             else:
-                slot = self._saved.evict()[1].slot
+                _, oldest = self._saved.evict()
+                slot = oldest.slot
             if isinstance(self._pool, np.ndarray):
                 self._slots[slot] = self._pool[page]
             else:
@@ -175,7 +195,10 @@ class HostTier(Tier):
 
 
 class StoreTier(Tier):
-    """A store that workers share. It gets each whole page as soon as it is computed, and nothing waits for it."""
+    """Saves each whole page to a shared store as soon as the page is computed.
+
+    Nothing waits for the store.
+    """
 
     name = "store"
 
@@ -191,11 +214,14 @@ class StoreTier(Tier):
         wait([self._writer.submit(lambda: None)], seconds)
 
     def _save(self, page: int, key: bytes) -> None:
-        """Only the copy is waited for. It is written when the store gets to it, and missed if that is far behind."""
+        """Copies the page, and leaves the copy for the writer thread.
+
+        If that thread is far behind, the page is not saved.
+        """
         if not self._backlog.acquire(blocking=False):
             self.counts["dropped_writes"] += 1
             return
-        content = np.array(self._pool[page])  # unlike `tobytes`, this copies without the GIL
+        content = np.array(self._pool[page])  # unlike `tobytes`, this releases the GIL
 
         def put() -> None:
             self._store.put(key, encode_object(key, content.data))
@@ -220,7 +246,7 @@ class StoreTier(Tier):
         return write
 
     def _attempt(self, operation: str, call: Callable[[], bytes | None]) -> bytes | None:
-        """After an error the store is left alone for a moment, so a dead one costs a timeout only now and then."""
+        """Leaves the store alone just after an error, so a dead store seldom costs a timeout."""
         if time.monotonic() < self._retry_at.get(operation, 0.0):
             self.counts["errors"] += 1
             return None
@@ -228,7 +254,11 @@ class StoreTier(Tier):
             result = call()
         except Exception as error:  # a client library may raise anything
             if operation not in self._retry_at:
-                log.warning("store: %s failed, and failures are counted until it works: %r", operation, error)
+                log.warning(
+                    "store: %s failed, and failures are counted until it works: %r",
+                    operation,
+                    error,
+                )
             self._retry_at[operation] = time.monotonic() + _BACK_OFF_S
             self.counts["errors"] += 1
             return None

@@ -1,1 +1,1 @@
-"""The hand-off of a prompt's pages: `sender` runs on the prefill worker, and `receiver` on the decode worker."""
+"""Hands a prompt's pages from the `sender` on a prefill worker to the `receiver` on decode."""

@@ -1,4 +1,4 @@
-"""The decode side of a hand-off: grant pages to a prefill worker, and check them as they land. No I/O."""
+"""Grants pages to a prefill worker, and checks them as they land. It does no I/O."""
 
 import itertools
 from collections import defaultdict, deque
@@ -26,7 +26,7 @@ from kvbaton.server.worker.state import WorkerState
 
 class PrefillChoices(NamedTuple):
     salt: str
-    peers: list[Peer]  # in order of preference; one that fails the sequence is taken off
+    peers: list[Peer]  # in order of preference. A worker whose hand-off fails is removed
     trace_context: str
     always_hand_off: bool
     suspect: Suspect | None
@@ -39,18 +39,23 @@ class InboundTransfer:
     seq: Sequence | None  # None once abandoned, which puts `pages` in quarantine
     pages: deque[int]  # not yet written and checked, in order. The transfer holds them
     last_heard: float
-    counts_cache_hits: bool  # only a sequence's first transfer does
+    counts_cache_hits: bool  # true only for a sequence's first transfer
     abandoned_at: float = 0.0
     acknowledged: bool = False  # the prefill worker has said that it has the grant
-    failed: bool = False  # so that worker gets no new grant until these pages leave quarantine
+    # After a failure, that prefill worker gets no new grant until these pages leave quarantine.
+    failed: bool = False
     refused_at: float | None = None  # since then, the writer's ports have refused connections
-    release_at: float | None = None  # set once the writer has ended, but bytes may still be on the wire
-    verifying: PagesWritten | None = None  # whose checksums are being taken
-    inbox: deque[PagesWritten | GrantClosed | Gone] = field(default_factory=deque)  # messages that wait for that
+    # This is set once the writer has ended, while its bytes may still be on the wire.
+    release_at: float | None = None
+    verifying: PagesWritten | None = None  # the pages whose checksums are being taken
+    # These messages wait until those checksums have been taken.
+    inbox: deque[PagesWritten | GrantClosed | Gone] = field(default_factory=deque)
 
 
 class PageReceiver:
-    """Gets a sequence's missing pages from a prefill worker. Then the sequence runs, and computes what still lacks.
+    """Gets a sequence's missing pages from a prefill worker.
+
+    Then the sequence runs, and computes whatever is still missing.
 
         decode                                 prefill
            | -- Grant: tokens, and our pages ---> |
@@ -58,11 +63,12 @@ class PageReceiver:
            | <-- PagesWritten: their checksums -- |
            | <-- GrantClosed -------------------- |
 
-    A write cannot be cancelled. So when a transfer is abandoned, its unwritten pages stay held, in *quarantine*,
-    until the writer closes the grant or is proved gone. The sequence does not wait: it starts again on other pages.
+    A write cannot be cancelled. So when a transfer is abandoned, its unwritten pages stay held, in
+    *quarantine*, until the writer closes the grant or is proved gone. The sequence does not wait:
+    it starts again on other pages.
 
-    A firewall can refuse connections to a live writer. So a refusal proves the writer gone only once the bootstrap
-    service has lost it too.
+    A firewall can refuse connections to a live writer. So a refusal proves the writer gone only
+    once the bootstrap service has lost it too.
     """
 
     def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence, str], None]) -> None:
@@ -72,12 +78,14 @@ class PageReceiver:
         self._grant_ids = itertools.count(1)
         self.choices: dict[Sequence, PrefillChoices] = {}
         self.transfers: dict[int, InboundTransfer] = {}
-        self.sources: dict[Sequence, str] = {}  # the prefill worker that each has had pages from, for its next output
+        # A sequence's next output names the prefill worker that it has had pages from.
+        self.sources: dict[Sequence, str] = {}
         self.dead_links: set[str] = set()  # the prefill workers whose latest hand-off failed
 
     def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         cutoff = self._state.now - for_at_least_s
-        return sum(len(each.pages) for each in self.transfers.values() if not each.seq and each.abandoned_at <= cutoff)
+        abandoned = (transfer for transfer in self.transfers.values() if not transfer.seq)
+        return sum(len(transfer.pages) for transfer in abandoned if transfer.abandoned_at <= cutoff)
 
     @property
     def awaits_pages(self) -> bool:
@@ -86,19 +94,18 @@ class PageReceiver:
     @property
     def doubted_ids(self) -> list[str]:
         """Names the prefill workers that the bootstrap service should be asked about."""
-        refusing = (transfer.peer.id for transfer in self.transfers.values() if transfer.refused_at is not None)
+        transfers = self.transfers.values()
+        refusing = (transfer.peer.id for transfer in transfers if transfer.refused_at is not None)
         return sorted(self.dead_links.union(refusing))
 
     def begin(self, seq: Sequence) -> None:
-        """Grant the missing pages to the next prefill worker. If there is none, or no need, start the sequence."""
+        """Grants the missing pages to the next prefill worker, or else starts the sequence here."""
         choices = self.choices.get(seq)
-        threshold = 0 if choices and choices.always_hand_off else self._state.local_prefill_threshold
-        worth_sending = seq.num_reusable - seq.num_computed > threshold
-        may_wait = self._state.role == "decode"  # a prefill worker that awaited pages would refuse grants
-        if not (choices and choices.peers and worth_sending and may_wait) or seq.needs_prompt_logprobs:
+        if choices is None or not self._should_hand_off(seq, choices):
             return self._scheduler.start(seq)
         is_first_transfer = seq.recompute_below == 0
-        seq.recompute_below = seq.num_cacheable  # from here on, any prompt token that we compute is a fallback
+        # From here on, any prompt token that we compute is a fallback.
+        seq.recompute_below = seq.num_cacheable
         failing = {transfer.peer for transfer in self.transfers.values() if transfer.failed}
         peer = next((peer for peer in choices.peers if peer not in failing), None)
         if peer is None:
@@ -113,7 +120,10 @@ class PageReceiver:
                 self._abandon(transfer)
 
     def abandon_all(self) -> None:
-        """Their sequences compute the rest here, unless their routers move them first."""
+        """Abandons every transfer.
+
+        The sequences compute the rest here, unless their routers move them first.
+        """
         for transfer in list(self.transfers.values()):
             if seq := transfer.seq:
                 self._abandon(transfer)
@@ -138,15 +148,18 @@ class PageReceiver:
                 self._read_inbox(transfer)
 
     def on_peers_lost(self, ids: list[str]) -> None:
-        """The bootstrap service has lost these workers."""
+        """Notes that the bootstrap service has lost these workers."""
         self.dead_links.difference_update(ids)
         for transfer in self.transfers.values():
-            if transfer.peer.id in ids and transfer.refused_at is not None and transfer.release_at is None:
+            if transfer.peer.id not in ids:
+                continue
+            if transfer.refused_at is not None and transfer.release_at is None:
                 transfer.release_at = transfer.refused_at + LATE_WRITE_WINDOW_S
 
     def on_checksums(self, event: ChecksumsDone) -> None:
         transfer = self.transfers[event.grant_id]
-        written, transfer.verifying = transfer.verifying, None
+        written = transfer.verifying
+        transfer.verifying = None
         assert written is not None
         if transfer.seq:
             self._take_pages(transfer, transfer.seq, event.checksums, written.checksums)
@@ -163,21 +176,39 @@ class PageReceiver:
             if now - transfer.last_heard > self._state.peer_timeout_s:
                 self._fail(transfer)
             poll = polls[transfer.peer]
-            (poll.wanted if transfer.seq else poll.cancelled).append(transfer.grant_id)
+            if transfer.seq:
+                poll.wanted.append(transfer.grant_id)
+            else:
+                poll.cancelled.append(transfer.grant_id)
         for peer, poll in polls.items():
             self._state.send(peer, poll)
+
+    def _should_hand_off(self, seq: Sequence, choices: PrefillChoices) -> bool:
+        if self._state.role != "decode":  # a prefill worker that awaited pages would refuse grants
+            return False
+        if not choices.peers or seq.needs_prompt_logprobs:
+            return False
+        threshold = 0 if choices.always_hand_off else self._state.local_prefill_threshold
+        return seq.num_reusable - seq.num_computed > threshold
 
     def _find(self, sender: str, grant_id: int) -> InboundTransfer | None:
         transfer = self.transfers.get(grant_id)
         return transfer if transfer and transfer.peer.id == sender else None
 
-    def _grant(self, seq: Sequence, peer: Peer, choices: PrefillChoices, counts_cache_hits: bool) -> None:
+    def _grant(
+        self,
+        seq: Sequence,
+        peer: Peer,
+        choices: PrefillChoices,
+        counts_cache_hits: bool,
+    ) -> None:
         state = self._state
         grant_id = next(self._grant_ids)
         pages = seq.pages[seq.next_page_index : seq.num_pages_for(seq.num_reusable)]
         for page in pages:
             self._scheduler.allocator.hold(page)
-        self.transfers[grant_id] = InboundTransfer(grant_id, peer, seq, deque(pages), state.now, counts_cache_hits)
+        transfer = InboundTransfer(grant_id, peer, seq, deque(pages), state.now, counts_cache_hits)
+        self.transfers[grant_id] = transfer
         grant = Grant(
             grant_id=grant_id,
             tokens=list(seq.tokens),
@@ -193,11 +224,11 @@ class PageReceiver:
         state.end_queue_time(seq)
 
     def _read_inbox(self, transfer: InboundTransfer) -> None:
-        """In order, so that pages which landed before a failure are kept."""
+        """Handles the messages in order, so that pages which landed before a failure are kept."""
         while transfer.inbox and not transfer.verifying and transfer.grant_id in self.transfers:
             match transfer.inbox.popleft():
                 case _ if transfer.release_at is not None:
-                    pass  # it has already ended
+                    pass  # the transfer has already ended
                 case PagesWritten() as written if transfer.seq:
                     self._verify(transfer, transfer.seq, written)
                 case GrantClosed(clean=True):
@@ -213,8 +244,10 @@ class PageReceiver:
                         self._on_prefill_death(seq, transfer.peer.id)
 
     def _verify(self, transfer: InboundTransfer, seq: Sequence, written: PagesWritten) -> None:
-        first, count = written.first_page_index, len(written.checksums)
-        if first != seq.next_page_index or count > len(transfer.pages):  # an earlier message was lost
+        first = written.first_page_index
+        count = len(written.checksums)
+        # A gap means that an earlier message was lost.
+        if first != seq.next_page_index or count > len(transfer.pages):
             return self._fail(transfer)
         if not transfer.counts_cache_hits:
             written.counts.cached_tokens = 0
@@ -225,7 +258,11 @@ class PageReceiver:
         self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels, written.cuts))
 
     def _take_pages(
-        self, transfer: InboundTransfer, seq: Sequence, found: list[int | None], expected: list[int]
+        self,
+        transfer: InboundTransfer,
+        seq: Sequence,
+        found: list[int | None],
+        expected: list[int],
     ) -> None:
         counters = self._state.counters
         for ours, theirs in zip(found, expected, strict=True):
@@ -241,7 +278,7 @@ class PageReceiver:
             self._close(transfer)
 
     def _close(self, transfer: InboundTransfer) -> None:
-        """Nothing can write its pages any more."""
+        """Releases the pages of a transfer, once nothing can write them any more."""
         del self.transfers[transfer.grant_id]
         for page in transfer.pages:
             self._scheduler.allocator.release(page)

@@ -1,4 +1,4 @@
-"""The prefill side of a hand-off: turn a grant into a sequence, and write its pages as they become ready. No I/O."""
+"""Turns a grant into a sequence, and writes its pages as they become ready. It does no I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _TARGET_WRITE_S = 0.05
 
 
 def next_write_bytes(last_bytes: int, last_seconds: float) -> int:
-    """A slow link shows progress often, and a fast one seldom waits between writes."""
+    """Sizes writes so that a slow link shows progress often, and a fast one seldom waits."""
     at_that_speed = int(last_bytes * _TARGET_WRITE_S / max(last_seconds, 1e-6))
     return min(max(MIN_WRITE_BYTES, at_that_speed), _MAX_WRITE_BYTES)
 
@@ -34,24 +34,29 @@ class OutboundTransfer:
     peer_id: str
     grant: Grant
     seq: Sequence | None  # None once ended, while a write is still in flight
-    next_page_index: int  # the first that is not yet written
+    next_page_index: int  # the first page that is not yet written
     began: float
     last_polled: float
     pages_in_flight: list[int] = field(default_factory=list)  # held until their write is over
     write_bytes: int = MIN_WRITE_BYTES
     first_write_began: float | None = None
     write_began: float = 0.0
-    last_progress: float = 0.0  # when that write began, or any write to this peer last finished
+    # At this time the write in flight began, or any write to this peer last finished.
+    last_progress: float = 0.0
     ended_at: float = 0.0
 
 
 class PageSender:
-    """Each grant becomes an ordinary sequence that never samples. Its pages go out while later ones are computed.
+    """Each grant becomes an ordinary sequence that never samples.
 
-    `GrantClosed` promises that a grant's pages will never be written again, and decode frees them on its word. So it
-    is sent only with no write in flight, and a grant that arrives after it is refused.
+    Its pages go out while later ones are computed.
 
-    A write to a frozen decode worker may never end. The pages that it reads then stay held, in quarantine.
+    `GrantClosed` promises that a grant's pages will never be written again, and decode frees them
+    on that promise. So the message is sent only with no write in flight, and a grant that arrives
+    after its own `GrantClosed` is refused.
+
+    A write to a frozen decode worker may never end. The pages that it reads then stay held, in
+    quarantine.
     """
 
     def __init__(self, state: WorkerState, remove_sequence: Callable[[Sequence], None]) -> None:
@@ -59,7 +64,8 @@ class PageSender:
         self._scheduler = state.scheduler
         self._remove_sequence = remove_sequence
         self.transfers: dict[tuple[str, int], OutboundTransfer] = {}  # by peer and grant
-        self._highest_grant_id: dict[str, int] = {}  # a grant at or below this may already have been declared closed
+        # A grant at or below this may already have been declared closed.
+        self._highest_grant_id: dict[str, int] = {}
         self._late_writes_until: dict[str, float] = {}  # for each peer to which a write has failed
 
     @property
@@ -68,13 +74,17 @@ class PageSender:
 
     def num_quarantined(self, for_at_least_s: float = 0.0) -> int:
         cutoff = self._state.now - for_at_least_s
-        ended = (each for each in self.transfers.values() if not each.seq and each.ended_at <= cutoff)
-        return len({page for transfer in ended for page in transfer.pages_in_flight})  # grants may share a prefix
+        pages: set[int] = set()  # grants may share a prefix
+        for transfer in self.transfers.values():
+            if not transfer.seq and transfer.ended_at <= cutoff:
+                pages.update(transfer.pages_in_flight)
+        return len(pages)
 
     def on_grant(self, peer_id: str, grant: Grant, awaits_pages: bool = False) -> Sequence | None:
-        """Returns the grant's new sequence, unless it refuses the grant or has it already.
+        """Returns the grant's new sequence, unless the grant is refused or known already.
 
-        A worker that awaits pages itself refuses, or two that have just changed roles might wait for each other.
+        A worker that awaits pages itself refuses, or two workers that have just changed roles might
+        wait for each other.
         """
         state = self._state
         if (peer_id, grant.grant_id) in self.transfers:
@@ -86,9 +96,22 @@ class PageSender:
             return None
         self._highest_grant_id[peer_id] = grant.grant_id
         id = f"{peer_id}/{grant.grant_id}"
-        seq = state.new_sequence(id, grant.tokens, len(grant.tokens), None, grant.weights_id, grant.salt)
-        transfer = OutboundTransfer(peer_id, grant, seq, grant.first_page_index, began=state.now, last_polled=state.now)
-        self.transfers[peer_id, grant.grant_id] = transfer
+        seq = state.new_sequence(
+            id,
+            grant.tokens,
+            prompt_length=len(grant.tokens),
+            params=None,
+            weights_id=grant.weights_id,
+            salt=grant.salt,
+        )
+        self.transfers[peer_id, grant.grant_id] = OutboundTransfer(
+            peer_id,
+            grant,
+            seq,
+            grant.first_page_index,
+            began=state.now,
+            last_polled=state.now,
+        )
         self._scheduler.add(seq)
         state.send(Peer(peer_id), GrantsInProgress([grant.grant_id]))
         return seq
@@ -110,18 +133,23 @@ class PageSender:
     def write_ready_pages(self) -> None:
         """Each grant has at most one write in flight, so its pages land in order."""
         for transfer in self.transfers.values():
-            if (seq := transfer.seq) is None or transfer.pages_in_flight:
+            seq = transfer.seq
+            if seq is None or transfer.pages_in_flight:
                 continue
-            is_complete = seq.num_computed == seq.num_cacheable  # then its partial last page goes too
+            # Once the prompt is complete, its partial last page is written too.
+            is_complete = seq.num_computed == seq.num_cacheable
             num_ready = len(seq.pages) if is_complete else seq.next_page_index
             max_pages = max(1, transfer.write_bytes // self._state.page_bytes)
-            if indices := range(transfer.next_page_index, min(num_ready, transfer.next_page_index + max_pages)):
-                self._write(transfer, seq, indices)
+            start = transfer.next_page_index
+            stop = min(num_ready, start + max_pages)
+            if start < stop:
+                self._write(transfer, seq, range(start, stop))
 
     def on_write_done(self, event: WriteDone) -> None:
         state = self._state
         transfer = self.transfers[event.peer_id, event.grant_id]
-        pages, transfer.pages_in_flight = transfer.pages_in_flight, []
+        pages = transfer.pages_in_flight
+        transfer.pages_in_flight = []
         for page in pages:
             self._scheduler.allocator.release(page)
         if event.checksums is None:
@@ -142,11 +170,15 @@ class PageSender:
             self._end(transfer)
 
     def tick(self, capacity: int) -> None:
-        """A grant that needs more than `capacity` tokens, or weights that are going, is closed. Decode moves on."""
+        """Closes grants that are stuck, exceed `capacity` tokens, or need weights that are gone.
+
+        Decode moves on.
+        """
         now = self._state.now
         for transfer in list(self.transfers.values()):
             peer_is_silent = now - transfer.last_polled > self._state.peer_timeout_s
-            write_is_stuck = transfer.pages_in_flight and now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
+            has_stalled = now - transfer.last_progress > WRITE_STALL_TIMEOUT_S
+            write_is_stuck = transfer.pages_in_flight and has_stalled
             seq = transfer.seq
             cannot_fit = seq and seq.status is SequenceStatus.WAITING and seq.room_needed > capacity
             lacks_weights = transfer.grant.weights_id not in self._state.weights_ids
@@ -154,10 +186,12 @@ class PageSender:
                 self._end(transfer)
 
     def _write(self, transfer: OutboundTransfer, seq: Sequence, indices: range) -> None:
-        state, grant = self._state, transfer.grant
+        state = self._state
+        grant = transfer.grant
         state.end_queue_time(seq)
         transfer.pages_in_flight = [seq.pages[index] for index in indices]
-        transfer.write_began = transfer.last_progress = state.now
+        transfer.write_began = state.now
+        transfer.last_progress = state.now
         transfer.first_write_began = transfer.first_write_began or state.now
         for page in transfer.pages_in_flight:
             self._scheduler.allocator.hold(page)
@@ -171,18 +205,30 @@ class PageSender:
         )
         state.commands.append(write)
 
-    def _announce(self, transfer: OutboundTransfer, seq: Sequence, checksums: list[int], cuts: list[int]) -> None:
-        state, grant = self._state, transfer.grant
+    def _announce(
+        self,
+        transfer: OutboundTransfer,
+        seq: Sequence,
+        checksums: list[int],
+        cuts: list[int],
+    ) -> None:
+        state = self._state
+        grant = transfer.grant
         counts = seq.take_counts()
         state.counters["prefix_cache_hits_total"] += counts.cached_tokens
-        if transfer.next_page_index == grant.first_page_index:  # decode has already counted the pages that it had
-            counts.cached_tokens = max(0, counts.cached_tokens - grant.first_page_index * seq.page_size)
+        # Decode has already counted the pages that it had.
+        if transfer.next_page_index == grant.first_page_index:
+            num_on_decode = grant.first_page_index * seq.page_size
+            counts.cached_tokens = max(0, counts.cached_tokens - num_on_decode)
         counts.transfer_ms = 1000 * (state.now - transfer.write_began)
         written = PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts, cuts)
         state.send(Peer(transfer.peer_id), written)
 
     def _end(self, transfer: OutboundTransfer) -> None:
-        """Finished or given up. With a write in flight, `on_write_done` comes back here to close the grant."""
+        """Ends a transfer that is finished or given up.
+
+        With a write in flight, `on_write_done` comes back here to close the grant.
+        """
         if transfer.seq:
             self._record_spans(transfer)
             self._remove_sequence(transfer.seq)
@@ -193,13 +239,28 @@ class PageSender:
             self._send_closed(transfer.peer_id, transfer.grant.grant_id)
 
     def _record_spans(self, transfer: OutboundTransfer) -> None:
-        state, grant = self._state, transfer.grant
+        state = self._state
+        grant = transfer.grant
         num_written = transfer.next_page_index - grant.first_page_index
         ended = "done" if num_written == len(grant.pages) else "unfinished"
-        state.record_span("prefill", grant.trace_context, transfer.began, tokens=len(grant.tokens), ended=ended)
-        if (began := transfer.first_write_began) is not None:
+        state.record_span(
+            "prefill",
+            grant.trace_context,
+            transfer.began,
+            tokens=len(grant.tokens),
+            ended=ended,
+        )
+        began = transfer.first_write_began
+        if began is not None:
             size = num_written * state.page_bytes
-            state.record_span("transfer", grant.trace_context, began, bytes=size, to=transfer.peer_id, ended=ended)
+            state.record_span(
+                "transfer",
+                grant.trace_context,
+                began,
+                bytes=size,
+                to=transfer.peer_id,
+                ended=ended,
+            )
 
     def _send_closed(self, peer_id: str, grant_id: int) -> None:
         self._highest_grant_id[peer_id] = max(grant_id, self._highest_grant_id.get(peer_id, 0))

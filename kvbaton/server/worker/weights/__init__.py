@@ -1,1 +1,1 @@
-"""A worker's generations of weights: `keeper` decides what to load and drop, and `loader` does it."""
+"""Changes a worker's weights: `manager` decides what to load and drop, and `loader` does it."""

@@ -1,4 +1,4 @@
-"""Stands in for the keeper in every data-parallel group but the first, whose keeper decides for all. No I/O."""
+"""Stands in for the `WeightManager` in every data-parallel group but the first."""
 
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import LoadFailure, Poll, Prepared
@@ -6,6 +6,8 @@ from kvbaton.server.worker.groups import OtherGroups
 
 
 class WeightManagerProxy:
+    """Repeats the status of the first group's manager, which decides for all the groups."""
+
     def __init__(self, groups: OtherGroups) -> None:
         self._groups = groups
         self.ledger: Ledger | None = None
@@ -24,4 +26,6 @@ class WeightManagerProxy:
 
     def on_poll(self, router_id: str, poll: Poll) -> Prepared | None:
         prepared = self._groups.weights.prepared
-        return prepared if poll.update and prepared and prepared.update_id == poll.update.id else None
+        if poll.update and prepared and prepared.update_id == poll.update.id:
+            return prepared
+        return None
