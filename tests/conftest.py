@@ -1,16 +1,30 @@
 import gc
+import importlib
 import itertools
 import os
 import sys
 import zlib
 from contextlib import ExitStack
 from functools import cache
+from unittest import mock
 
 import pytest
+import torch
 
 from tests.support import tiny, tiny_v4
 
 gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
+
+
+def pytest_configure():
+    """Without a GPU, Triton's kernels are interpreted. Triton reads that setting as it is imported.
+
+    transformers imports Triton too, so this must come before any test module. The variable is not
+    left set, because the engine refuses it beside `--device cuda`.
+    """
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            importlib.import_module("kvbaton.kernels.triton.backend")
 
 
 def pytest_collection_modifyitems(items):
