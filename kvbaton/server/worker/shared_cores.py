@@ -20,17 +20,17 @@ def new_board(num_cores: int) -> IO[bytes]:
 
     Workers inherit the file, which has no name.
     """
-    board = tempfile.TemporaryFile()  # noqa: SIM115
-    board.truncate(num_cores * np.dtype(_FLAG).itemsize)
-    return board
+    flags_file = tempfile.TemporaryFile()  # noqa: SIM115
+    flags_file.truncate(num_cores * np.dtype(_FLAG).itemsize)
+    return flags_file
 
 
-def environment_for(board: IO[bytes], own_cores: range) -> dict[str, str]:
-    return {_VARIABLE: f"{board.fileno()} {own_cores.start} {own_cores.stop}"}
+def environment_for(flags_file: IO[bytes], own_cores: range) -> dict[str, str]:
+    return {_VARIABLE: f"{flags_file.fileno()} {own_cores.start} {own_cores.stop}"}
 
 
 class SharedCores:
-    """One worker's view of the board."""
+    """Maps the busy flags into one worker, which sets the flags of its own cores during a step."""
 
     def __init__(self, descriptor: int, start: int, stop: int) -> None:
         self.is_busy = np.frombuffer(mmap.mmap(descriptor, 0), _FLAG)
@@ -40,8 +40,12 @@ class SharedCores:
     @classmethod
     @cache
     def inherited(cls) -> Self | None:
+        """Returns None unless `serve` has started this process with busy flags."""
         given = os.environ.pop(_VARIABLE, None)
-        return cls(*map(int, given.split())) if given else None
+        if not given:
+            return None
+        descriptor, start, stop = map(int, given.split())
+        return cls(descriptor, start, stop)
 
     def set_busy(self, busy: bool) -> None:
         self.is_busy[self.own.start : self.own.stop] = busy

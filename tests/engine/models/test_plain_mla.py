@@ -1,6 +1,5 @@
 """The families without an indexer. A hand-off sees only bytes, so one variant stands for all in real processes."""
 
-
 import pytest
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
