@@ -49,6 +49,8 @@ class UcxTransport(NixlTransport):
         self._log.relay()
         is_local = peer.boot_id == self._own.boot_id
         routes = self._log.routes
+        # UCX takes a container or a network namespace on this machine for another machine.
+        is_local = is_local and any(route.is_local for route in routes)
         new_routes = routes[self._num_routes_taken :]
         names = [route.name for route in new_routes if route.is_local == is_local]
         if not names:

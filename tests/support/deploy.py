@@ -27,7 +27,9 @@ from tests.support import ROOT, faults, forced, tiny
 from tests.support.forks import FORKS, KVBATON, ForkedCommand, fork
 
 FORKS.set_forkserver_preload(["tests.support.preload"])
-with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), OPENBLAS_NUM_THREADS="1"):
+# UCX's memory hooks serve only RDMA's registration cache, and take a third of a worker's start.
+_FORK_ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1", "UCX_MEM_EVENTS": "n"}
+with mock.patch.dict(os.environ, _FORK_ENVIRONMENT):
     forkserver.ensure_running()
 WORKER = {"page_size": 8, "max_total_tokens": 4096, "threads": 1, "speculative_num_steps": 3}
 seeds = itertools.count(1)  # each test starts it afresh, so its requests do not depend on what ran before

@@ -1,6 +1,6 @@
-"""The workers that `serve` starts use each other's cores while those are idle.
+"""Lets the workers that `serve` starts use each other's cores while those are idle.
 
-The thread count changes no bit.
+The workers share an array with a *busy flag* for each core. The thread count changes no bit.
 """
 
 import mmap
@@ -16,10 +16,7 @@ _FLAG = np.int32
 
 
 def new_board(num_cores: int) -> IO[bytes]:
-    """A flag for each core, which says that its owner is busy.
-
-    Workers inherit the file, which has no name.
-    """
+    """Returns a nameless file for the workers to inherit, with a cleared flag for each core."""
     flags_file = tempfile.TemporaryFile()  # noqa: SIM115
     flags_file.truncate(num_cores * np.dtype(_FLAG).itemsize)
     return flags_file

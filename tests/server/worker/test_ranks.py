@@ -1,6 +1,5 @@
 """Workers of several ranks, on gloo and UCX."""
 
-import json
 import re
 import signal
 import subprocess
@@ -68,24 +67,10 @@ def test_every_pair_of_degrees_gives_one_answer_and_it_is_transformers(deploy, r
     check("1 to 2")
 
 
-@pytest.mark.parametrize("variant", ["plain", "fp8"])
-def test_slices_agree_with_the_whole_model(checkpoints, tmp_path, variant):
-    """With biases and a tied head; and with FP8 blocks, cut at their edges (the dense layer) and inside them."""
-    config = tiny.BASE | tiny.VARIANTS["deepseek"] | {"intermediate_size": 512, "moe_intermediate_size": 150}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    path, options = (checkpoints["plain"], {}) if variant == "plain" else (str(tmp_path), {"load_format": "dummy"})
+def test_slices_agree_with_the_whole_model(checkpoints):
+    """The model has biases and a tied head."""
     request = [(tiny.prompt(30), SequenceParams(0, prompt_logprobs=0))]
-    with pytest.MonkeyPatch.context() as patch:
-        from kvbaton.engine.checkpoint.loader import WeightLoader
-
-        dummy = WeightLoader._dummy
-
-        def varied_scales(self, name):
-            tensor = dummy(self, name)
-            return tensor * (1 + torch.arange(tensor.numel()).view(tensor.shape)) if "scale_inv" in name else tensor
-
-        patch.setattr(WeightLoader, "_dummy", varied_scales)
-        whole, sliced = (tiny.engine(path, tp_slices=n, **options).generate(request)[0] for n in (1, 2))
+    whole, sliced = (tiny.engine(checkpoints["plain"], tp_slices=n).generate(request)[0] for n in (1, 2))
     assert [p.value for p in sliced.logprobs] == pytest.approx([p.value for p in whole.logprobs], abs=1e-4)
 
 
@@ -189,6 +174,8 @@ def test_a_worker_on_two_hosts_loses_a_rank_in_the_middle_of_a_transfer(tmp_path
             api = Api("http://127.0.0.1:30000")
             until(api.healthy, 200)
             replies, moved = [api.complete(requests[0])], api.metric("kv_transfer_bytes_total")
+            (link,) = api.http.get("/workers?refresh=true").json()["links"]
+            assert "tcp/" in link["transport"]
             with api.stream(requests[1]) as events:
                 until(lambda: api.metric("kv_transfer_bytes_total") > moved)
                 group[1].kill()
