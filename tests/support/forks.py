@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from multiprocessing import resource_tracker
 
 from kvbaton.cli import main as cli
 
@@ -65,11 +66,13 @@ def _run_kvbaton(arguments, env):
 def _instead_of_exec(arguments, env, pass_fds):
     """Resets what an exec would reset, and runs the command. Closing the descriptors lets `Popen` return."""
     first = 3
-    for kept in [*sorted(pass_fds), os.sysconf("SC_OPEN_MAX")]:
+    tracker = resource_tracker.getfd()  # multiprocessing goes on writing to this one
+    for kept in sorted([*pass_fds, tracker, os.sysconf("SC_OPEN_MAX")]):
         os.closerange(first, kept)
         first = kept + 1
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # as a new interpreter does
     logging.root.handlers.clear()
     gc.enable()  # `Popen` disables it around the fork
     _run_kvbaton(arguments, env)
