@@ -20,10 +20,9 @@ from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
 from kvbaton.server.router.placement import RemoteWorker
 from kvbaton.server.router.roles import RolePolicy
-from kvbaton.server.router.tokenizer import make_tokenizer
 from kvbaton.server.tracing import Tracer
 from kvbaton.text.formats.jinja import read_template
-from kvbaton.text.tokenizer import ModelTokenizer
+from kvbaton.text.tokenizer import ModelTokenizer, make_tokenizer
 
 log = logging.getLogger(__name__)
 
