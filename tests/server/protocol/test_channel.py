@@ -21,15 +21,15 @@ def test_a_successor_on_the_same_port_proves_a_death_and_loses_no_message():
         address = f"127.0.0.1:{successor.listen('127.0.0.1', 0)}"
         async with asyncio.timeout(20):
             for n in range(20):
-                caller.send(Peer(successor.id, address), Abort(str(n)))
-                caller.send(Peer("worker-dead", address), Abort("not for the successor"))
+                caller.send(Peer(successor.id, address), Abort([str(n)]))
+                caller.send(Peer("worker-dead", address), Abort(["not for the successor"]))
                 await asyncio.sleep(0.01)
             while len(heard) < 21:
                 caller.tick()
                 await asyncio.sleep(0.05)
         caller.close()
         successor.close()
-        assert [message for sender, message in heard if sender == successor.id] == [Abort(str(n)) for n in range(20)]
+        assert [message for sender, message in heard if sender == successor.id] == [Abort([str(n)]) for n in range(20)]
         assert [pair for pair in heard if pair[0] != successor.id] == [("worker-dead", Gone())]
 
     asyncio.run(run())
@@ -48,16 +48,16 @@ def test_a_name_is_reached_whichever_addresses_it_has_and_after_it_moves(monkeyp
         callee = Channel("bootstrap", None, lambda sender, message: heard.append(message))
         peer = Peer(callee.id, f"peer.test:{callee.listen('peer.test', 0)}")
         names["peer.test"] = ["127.0.0.2"]  # where nothing listens
-        caller.send(peer, Abort("lost"))
+        caller.send(peer, Abort(["lost"]))
         names["peer.test"] = addresses
         async with asyncio.timeout(20):
             while not heard:
-                caller.send(peer, Abort("found"))
+                caller.send(peer, Abort(["found"]))
                 caller.tick()
                 await asyncio.sleep(0.05)
         caller.close()
         callee.close()
-        assert heard[0] == Abort("found")
+        assert heard[0] == Abort(["found"])
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
     asyncio.run(run())
@@ -91,15 +91,15 @@ def test_without_a_free_descriptor_a_message_is_lost_and_a_later_one_arrives(cap
                     caller.tick()
                     await asyncio.sleep(0.01)
 
-        await deliver(old_peer, Abort("before"))
+        await deliver(old_peer, Abort(["before"]))
         with no_free_descriptors():
-            caller.send(new_peer, Abort("lost"))
-            caller.send(new_peer, Abort("lost too"))
-            await deliver(old_peer, Abort("during"))
-        await deliver(new_peer, Abort("after"))
+            caller.send(new_peer, Abort(["lost"]))
+            caller.send(new_peer, Abort(["lost too"]))
+            await deliver(old_peer, Abort(["during"]))
+        await deliver(new_peer, Abort(["after"]))
         for channel in (caller, old, new):
             channel.close()
-        assert heard == [Abort("before"), Abort("during"), Abort("after")]
+        assert heard == [Abort(["before"]), Abort(["during"]), Abort(["after"])]
 
     asyncio.run(run())
     assert caplog.text.count("until a file descriptor is free") == 1
