@@ -6,6 +6,7 @@ import sys
 import zlib
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,29 @@ import torch
 from tests.support import tiny, tiny_v4
 
 gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
+
+LONGEST_FIRST = (
+    "kernels/test_triton.py",
+    "server/worker/test_degrees.py",
+    "tools/convert/test_convert.py",
+    "server/router/test_failover.py",
+    "server/router/test_updates.py",
+    "server/test_simulation.py",
+    "server/worker/test_stalls.py",
+    "release/test_bits.py",
+    "server/worker/test_ranks.py",
+    "cli/test_serve.py",
+    "server/test_deepseek_v4.py",
+    "server/worker/handoff/test_handoff.py",
+    "server/api/test_page.py",
+    "server/worker/test_pressure.py",
+    "install/test_docker.py",
+    "install/helm/test_chart.py",
+    "install/test_pins.py",
+    "server/router/test_roles.py",
+    "server/worker/test_large_pages.py",
+    "transport/test_nixl.py",
+)
 
 
 def pytest_configure():
@@ -29,17 +53,8 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that none is left to run alone at the end."""
-    longest = (
-        "test_triton.py",
-        "test_degrees.py",
-        "test_ranks.py",
-        "test_failover.py",
-        "test_convert.py",
-        "test_pins.py",
-        "test_stalls.py",
-        "test_updates.py",
-    )
-    items.sort(key=lambda item: item.path.name not in longest)
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.hookimpl(wrapper=True)
