@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 
 class ErrorKind(Enum):
-    """Code decides by the kind, as when the API chooses an HTTP status.
-
-    Only people read the message.
-    """
+    """Code decides by the kind, as when the API chooses an HTTP status. Only people read the message."""
 
     GRAMMAR = "grammar"  # the request's grammar allows no next token
     NAN_LOGITS = "nan_logits"
