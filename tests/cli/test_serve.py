@@ -118,7 +118,7 @@ def check_the_end(served, blow):
 def test_serve_comes_back_paused_and_updated_when_all_its_children_die_and_drains_on_a_hang_up(tmp_path, checkpoints):
     copies = tmp_path / "copies"
     arguments = flags(WORKER | {"model_path": checkpoints["deepseek"], "prefill_workers": 0, "weight_copy_dir": copies})
-    with Served(tmp_path, "--open-admin-routes", *arguments) as served:
+    with Served(tmp_path, "--open-admin-routes", *arguments, forked=True) as served:
         request = body(20)
         first = served.complete(request)
         served.update(tiny.write_checkpoint(tmp_path / "trained", "deepseek", 1), "v1")
