@@ -7,6 +7,7 @@ fi
 missing=()
 command -v valkey-server >/dev/null || command -v redis-server >/dev/null || missing+=(redis-server)
 command -v ip >/dev/null || missing+=(iproute2)
+for program in curl jq openssl; do command -v $program >/dev/null || missing+=($program); done
 command -v chromium >/dev/null || missing+=(chromium)
 docker compose version >/dev/null 2>&1 || command -v docker-compose >/dev/null || missing+=(docker-compose)
 [ ${#missing[@]} = 0 ] && exit
