@@ -55,8 +55,6 @@ class EngineConfig:
         self._models = [checkpoint.config for checkpoint in self.checkpoints.values()]
         self.page_size = self._choose_page_size()
         self.chunk_size = options.chunked_prefill_size or DEFAULT_CHUNK_SIZES[options.device]
-        # Stages have several steps in flight already, and groups wait for the device in every layer.
-        self.overlaps_steps = self.backend == "triton" and self.parallel_sizes.pp == self.parallel_sizes.dp == 1
         self._check_draft_depth()
         columns = [column for model in self._models for column in model.batch_columns(self.page_size)]
         self.batch_columns = list(dict.fromkeys(columns))  # without repeats

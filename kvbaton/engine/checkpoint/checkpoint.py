@@ -4,14 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self
-
-from typing_extensions import TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, MXFP4, HeaderChecker, WeightFormat, scale_spellings
-from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX as SCALE_SUFFIX
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, HeaderChecker, WeightFormat, scale_spellings
 from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, check_modelopt_file, read_usual_formats
 from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles, TensorSource
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
@@ -61,7 +58,7 @@ class CheckpointConfig(Protocol):
     def fingerprint_values(self) -> dict[str, Any]: ...
 
 
-Config_co = TypeVar("Config_co", bound=CheckpointConfig, covariant=True, default=Any)
+Config_co = TypeVar("Config_co", bound=CheckpointConfig, covariant=True)
 Config = TypeVar("Config", bound=CheckpointConfig)
 
 
@@ -86,14 +83,6 @@ class Checkpoint(Generic[Config_co]):
     @property
     def headers(self) -> Headers:
         return self.source.headers
-
-    @property
-    def fp8_weights(self) -> set[str]:
-        return {name for name, each in self.formats.items() if each is FP8}
-
-    @property
-    def fp4_weights(self) -> set[str]:
-        return {name for name, each in self.formats.items() if each is MXFP4}
 
     def tensor_names(self, weight: str) -> list[str]:
         """Returns the names of the tensors that store a weight: its values, and then any scales."""

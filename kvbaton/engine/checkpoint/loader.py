@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
-from kvbaton.engine.checkpoint.digests import weights_digest as weights_digest
 from kvbaton.engine.checkpoint.format_readers import dequantize
-from kvbaton.engine.checkpoint.format_readers import dummy_tensor as dummy_tensor
 from kvbaton.engine.checkpoint.reader import WeightReader
-from kvbaton.engine.checkpoint.reader import dummy_stored_tensor as dummy_stored_tensor
-from kvbaton.engine.checkpoint.tensor_source import Region as Region
+from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kvbaton.engine.checkpoint.formats import FLOAT, MXFP4, WeightFormat
+from kvbaton.engine.checkpoint.formats import FLOAT, WeightFormat
 
 
 class Split(Enum):
@@ -42,11 +42,3 @@ class TensorSpec(NamedTuple):
     def sharded(self) -> bool:
         """Tells whether each tensor-parallel rank has only its share of the tensor, or of the layer's experts."""
         return self.is_expert or self.split not in (Split.WHOLE, Split.REPLICATED)
-
-    @property
-    def usually_fp8(self) -> bool:
-        return self.quantized_as is not FLOAT
-
-    @property
-    def may_be_fp4(self) -> bool:
-        return self.quantized_as is MXFP4
