@@ -37,12 +37,9 @@ class WeightReader:
             if self._checkpoint.must_be_finite and not _is_finite(tensor):
                 raise InputError(f"{name} has NaN or infinity in it")
         else:
-            tensor = self._dummy(name)[region].contiguous()
+            tensor = dummy_stored_tensor(self._checkpoint, name)[region].contiguous()
         self.read_digests.append(_read_digest(name, region, tensor))
         return tensor
-
-    def _dummy(self, name: str) -> Tensor:
-        return dummy_stored_tensor(self._checkpoint, name)
 
 
 def dummy_stored_tensor(checkpoint: Checkpoint[CheckpointConfig], name: str) -> Tensor:
