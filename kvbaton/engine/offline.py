@@ -33,7 +33,7 @@ class Answer:
     index: int  # of its request
     counts: Counts
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[LogprobEntry] = field(default_factory=list)  # of each scored token, the prompt's first
+    logprobs: list[LogprobEntry] = field(default_factory=list)  # the prompt's, then the answer's
     drafts: list[list[int]] = field(default_factory=list)  # one run for each step
     hidden: list[Tensor] = field(default_factory=list)  # one piece for each step, if asked for
     finish_reason: str | None = None
@@ -46,7 +46,11 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, options: EngineOptions, convert_vocabulary: ConvertVocabulary | None = None) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        convert_vocabulary: ConvertVocabulary | None = None,
+    ) -> None:
         check_before_download([options])
         config = EngineConfig(options)
         self.eos_token_ids = config.checkpoints["target"].eos_token_ids

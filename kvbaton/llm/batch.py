@@ -32,7 +32,7 @@ class _OtherChoices(NamedTuple):
 
 
 def check_grammars(requests: list[GenerationRequest]) -> None:
-    """In a process of their own, since a bad one could end the caller's."""
+    """Compiles the grammars in a process of their own, since a bad one could end the caller's."""
 
     async def check() -> None:
         checker = GrammarChecker()
@@ -49,16 +49,20 @@ def check_grammars(requests: list[GenerationRequest]) -> None:
 
 
 class _Run:
-    """The choices that are in the engine. The first choice of a prompt scores it, and the others wait for that."""
+    """Tracks the choices that are in the engine.
+
+    The first choice of a prompt computes the prompt's logprobs, and the other choices wait for those.
+    """
 
     def __init__(self, engine: Engine, on_finished: Callable[[], object]) -> None:
         self._engine = engine
         self._on_finished = on_finished
         self._running: dict[Sequence, Answered] = {}
-        self._waiting: dict[Sequence, _OtherChoices] = {}  # for the scores of that first choice
+        self._waiting: dict[Sequence, _OtherChoices] = {}  # by the first choice, which they wait for
 
     def add(self, request: GenerationRequest, answers: list[Answered]) -> None:
-        group, size = uuid.uuid4().hex, request.choices_per_prompt
+        group = uuid.uuid4().hex
+        size = request.choices_per_prompt
         for start in range(0, len(answers), size):
             first, *others = answers[start : start + size]
             seq = self._engine.add(first.choice.prompt, first.choice.params, request.cache_salt, group)
@@ -78,15 +82,14 @@ class _Run:
         if result.error:
             raise RuntimeError(result.error.message)
         answered = self._running[seq]
-        counts, experts = seq.take_counts(), result.routed_experts
         output = Output(
-            seq.id,
-            0,
-            result.tokens,
-            result.logprobs,
-            counts,
-            seq.finish_reason,
-            routed_experts=experts,
+            id=seq.id,
+            serial=0,
+            tokens=result.tokens,
+            logprobs=result.logprobs,
+            counts=seq.take_counts(),
+            finish_reason=seq.finish_reason,
+            routed_experts=result.routed_experts,
             prompt_logprobs=result.prompt_logprobs,
         )
         answered.take(output)
@@ -100,23 +103,37 @@ class _Run:
     def _share_scores(self, first: Sequence, result: StepResult) -> None:
         others, salt = self._waiting[first]
         for other in others:
-            other.take(Output(first.id, 0, prompt_logprobs=result.prompt_logprobs))
+            other.take(Output(first.id, serial=0, prompt_logprobs=result.prompt_logprobs))
         if first.needs_prompt_logprobs:
             return
         del self._waiting[first]
         for other in others:
-            id, choice = f"{first.id}/{other.choice.index}", other.choice
+            choice = other.choice
             seq = self._engine.scheduler.new_sequence(
-                id, choice.prompt, len(choice.prompt), choice.params, first.weights_id, salt, sibling=first
+                id=f"{first.id}/{choice.index}",
+                tokens=choice.prompt,
+                prompt_length=len(choice.prompt),
+                params=choice.params,
+                weights_id=first.weights_id,
+                salt=salt,
+                sibling=first,
             )
-            seq.group, seq.num_scored = first.group, first.num_scored
+            seq.group = first.group
+            seq.num_scored = first.num_scored
             self._engine.scheduler.add(seq)
             self._begin(seq, other)
 
 
-def run_requests(engine: Engine, requests: list[GenerationRequest], use_tqdm: bool) -> list[list[Answered]]:
-    """For each request, its choices. If it raises, as on Ctrl-C, none of them is left in the engine."""
-    answers = [[Answered(Choice(each, index), Delta()) for index in range(len(each.choices))] for each in requests]
+def run_requests(
+    engine: Engine,
+    requests: list[GenerationRequest],
+    use_tqdm: bool,
+) -> list[list[Answered]]:
+    """Returns each request's choices. If it raises, as on Ctrl-C, none is left in the engine."""
+    answers = []
+    for request in requests:
+        indices = range(len(request.choices))
+        answers.append([Answered(Choice(request, index), Delta()) for index in indices])
     with tqdm(total=sum(map(len, answers)), unit="answer", disable=not use_tqdm) as progress:
         run = _Run(engine, on_finished=progress.update)
         try:

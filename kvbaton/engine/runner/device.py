@@ -80,7 +80,13 @@ class SampledTokens:
     may be added too, so that they come back with the same wait.
     """
 
-    def __init__(self, vocab_size: int, capacity: int, device: torch.device, on_device: bool) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        capacity: int,
+        device: torch.device,
+        on_device: bool,
+    ) -> None:
         self.on_device = on_device
         self._table = torch.arange(vocab_size + capacity, dtype=torch.int32, device=device)
         self._vocab_size = vocab_size

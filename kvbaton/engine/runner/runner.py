@@ -45,7 +45,7 @@ class LaunchedStep:
 
 
 class ModelRunner:
-    """Is the part of a worker that computes. Each rank has one.
+    """Does the computing of one rank. It owns the pool, the weights and a copy of each sequence.
 
     Launched steps wait in one queue, and each call of `step` launches one and collects the oldest:
 
@@ -57,7 +57,11 @@ class ModelRunner:
     That is why a step may be empty: it moves the queue on, or serves other data-parallel groups.
     """
 
-    def __init__(self, config: EngineConfig, convert_vocabulary: ConvertVocabulary | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        convert_vocabulary: ConvertVocabulary | None = None,
+    ) -> None:
         options = config.options
         sizes = config.parallel_sizes
         self.config = config
@@ -80,7 +84,12 @@ class ModelRunner:
         # Each draft takes a placeholder, and each verified row takes two: its sample and a flag.
         max_placeholders = options.max_running_requests * self.max_drafts + 2 * self.max_decode_rows
         vocab_size = config.model.vocab_size
-        self._sampled = SampledTokens(vocab_size, max_placeholders, self.ops.device, self.ops.defers_results)
+        self._sampled = SampledTokens(
+            vocab_size,
+            max_placeholders,
+            self.ops.device,
+            on_device=self.ops.defers_results,
+        )
         self.grammars = GrammarCompiler(config.checkpoints["target"], convert_vocabulary)
         self.sampler = Sampler(self.ops, self.grammars, self._sampled, vocab_size)
         fields = self.pool.fields_of("target")
@@ -212,8 +221,10 @@ class ModelRunner:
                 parts_by_weights.setdefault(weights_id, []).append(part)
         own_depths = {id: max([part.num_drafts for part in own]) for id, own in parts_by_weights.items()}
         depths = agree_on_batches(self.mesh.dp, own_depths, self.weights)
-        batches = [_WeightsBatch(self.weights[id], parts_by_weights.get(id, []), depth) for id, depth in depths.items()]
-        return LaunchedStep(parts, batches)
+        step = LaunchedStep(parts)
+        for id, depth in depths.items():
+            step.batches.append(_WeightsBatch(self.weights[id], parts_by_weights.get(id, []), depth))
+        return step
 
     def _draft(self, batch: _WeightsBatch) -> None:
         """Gives each part its drafts, and sends them to the first stage if that is another rank."""

@@ -50,7 +50,7 @@ class SequenceStep:
     result: StepResult = field(default_factory=StepResult)  # empty until the step is collected
 
     def append_result(self) -> None:
-        """Gives the sequence its new tokens at once. A plan brings them one step too late for overlap."""
+        """Gives the sequence its new tokens now. With overlap, a plan brings them a step too late."""
         seq = self.seq
         if self.samples and seq.params:
             seq.tokens += self.result.tokens

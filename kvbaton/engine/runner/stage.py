@@ -39,7 +39,12 @@ class PipelineStage:
             activations = self._run_early_layers(weights, rows, received)
         self.ring.send(parts, activations)
 
-    def run_last_stage(self, weights: WeightSet, parts: list[SequenceStep], rows: BatchRows) -> Tensor:
+    def run_last_stage(
+        self,
+        weights: WeightSet,
+        parts: list[SequenceStep],
+        rows: BatchRows,
+    ) -> Tensor:
         """Returns the final hidden states."""
         received = self.ring.receive(parts)
         assert received is not None
@@ -52,7 +57,12 @@ class PipelineStage:
             weights.model.ops.write(columns, batch.slots, received.experts.view(columns.dtype))
         return weights.model.forward(batch, received)
 
-    def _run_early_layers(self, weights: WeightSet, rows: BatchRows, received: Activations | None) -> Activations:
+    def _run_early_layers(
+        self,
+        weights: WeightSet,
+        rows: BatchRows,
+        received: Activations | None,
+    ) -> Activations:
         batch = weights.batch_runner.lay_out(rows)
         inputs = received or Activations(weights.model.embed(batch))
         if not self._config.options.enable_return_routed_experts:

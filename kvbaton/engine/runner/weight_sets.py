@@ -139,7 +139,15 @@ class WeightSets:
         if owner == "target":
             device_ops = ops if isinstance(ops, DeviceOps) else None
             group = TensorParallelGroup(self._mesh.tp, config.num_shards, device_ops)
-            loader = WeightLoader(checkpoint, ops, config.dtype, quantization, group, self._stage, self._mesh.dp)
+            loader = WeightLoader(
+                checkpoint,
+                ops,
+                config.dtype,
+                quantization,
+                group,
+                self._stage,
+                self._mesh.dp,
+            )
         else:  # every rank of the last stage has all of a draft model
             loader = WeightLoader(checkpoint, ops, config.dtype, quantization, TensorParallelGroup())
         rotary = RotaryTables(config.context_length, self._context_length, ops.device)
@@ -159,12 +167,13 @@ class WeightSets:
             return
         use_device(self._ops.device)
         batch_runner = self._make_batch_runner()
-        page_size = self._config.page_size
+        sampled = self._sampler.sampled
+        draft_state = DraftState(model, self.draft_model, batch_runner, sampled, self._config.page_size)
         self._by_id[id] = WeightSet(
             fingerprint=fingerprint,
             model=model,
             batch_runner=batch_runner,
-            draft_state=DraftState(model, self.draft_model, batch_runner, self._sampler.sampled, page_size),
+            draft_state=draft_state,
             drafter=self._make_drafter(model, batch_runner),
             captured_stage=self._make_captured_stage(model, batch_runner),
         )

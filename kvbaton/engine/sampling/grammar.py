@@ -117,7 +117,7 @@ class GrammarCompiler:
         return CompiledGrammar(matcher, num_bytes)
 
     def _trim(self) -> None:
-        """Evicts the largest first when bytes run out, so that a huge grammar cannot push out the rest."""
+        """Frees bytes from the largest grammar first, so that a huge one cannot push out the rest."""
         cached = self._cached
         if len(cached) > _MAX_CACHED:
             cached.evict()

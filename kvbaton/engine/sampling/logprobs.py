@@ -34,7 +34,13 @@ def _ranks(logprobs: Tensor, tokens: Tensor) -> Tensor:
 class DeviceLogprobs:
     """Downloads the logprob of each row's token, and those of the row's likeliest tokens."""
 
-    def __init__(self, logprobs: Tensor, tokens: Tensor, num_alternatives: int, ranked: bool = False) -> None:
+    def __init__(
+        self,
+        logprobs: Tensor,
+        tokens: Tensor,
+        num_alternatives: int,
+        ranked: bool = False,
+    ) -> None:
         ids = tokens.long()[:, None]
         self._ranks = download(_ranks(logprobs, ids)) if ranked else None
         if num_alternatives:

@@ -14,7 +14,13 @@ class TokenHistory:
     Drafts may yet be rejected, so each call is given its own drafts, and none is remembered.
     """
 
-    def __init__(self, params: SequenceParams, prompt_length: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        params: SequenceParams,
+        prompt_length: int,
+        vocab_size: int,
+        device: torch.device,
+    ) -> None:
         self._params = params
         self._prompt_length = prompt_length
         self._device = device

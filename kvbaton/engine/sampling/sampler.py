@@ -97,7 +97,13 @@ def _filters(params: SequenceParams) -> tuple[float, ...]:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, grammars: GrammarCompiler, sampled: SampledTokens, vocab_size: int) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        grammars: GrammarCompiler,
+        sampled: SampledTokens,
+        vocab_size: int,
+    ) -> None:
         self.sampled = sampled
         self._ops = ops
         self._grammars = grammars
@@ -164,7 +170,13 @@ class Sampler:
             state.history.extend(seq.tokens[state.history.num_tokens :])
         return state
 
-    def _process_row(self, logits: Tensor, seq: RunnerSequence, drafts: list[int], drafting: bool) -> None:
+    def _process_row(
+        self,
+        logits: Tensor,
+        seq: RunnerSequence,
+        drafts: list[int],
+        drafting: bool,
+    ) -> None:
         """Changes one row in place."""
         state = self._state_of(seq)
         params = state.params
@@ -180,7 +192,13 @@ class Sampler:
         if answer_length < params.min_tokens:
             _forbid(logits, params.stop_token_ids)
 
-    def _mask_by_answer(self, logits: Tensor, seq: RunnerSequence, state: _SequenceState, drafts: list[int]) -> None:
+    def _mask_by_answer(
+        self,
+        logits: Tensor,
+        seq: RunnerSequence,
+        state: _SequenceState,
+        drafts: list[int],
+    ) -> None:
         answer = state.history.answer(drafts)
         if state.matcher:
             _allow_only(logits, state.matcher.allowed_tokens(answer, len(drafts)))

@@ -18,7 +18,11 @@ class ChoiceGroups:
     whole share, and later ones have one choice each until it is their turn.
     """
 
-    def __init__(self, max_running: int, set_priority: Callable[[Sequence, Priority], None]) -> None:
+    def __init__(
+        self,
+        max_running: int,
+        set_priority: Callable[[Sequence, Priority], None],
+    ) -> None:
         self._share = max(1, max_running // _REQUEST_SHARE)
         self._set_priority = set_priority
         self.members: dict[str, list[Sequence]] = {}  # each request's choices, in order of arrival

@@ -116,7 +116,8 @@ class Scheduler:
             self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
         # These get no new step, so that all of them can be retracted together.
         self._about_to_yield: list[Sequence] = []
-        self.capacity = config.num_pages * config.page_size  # tokens of one sequence; a caller may lower it
+        # The most tokens that one sequence can have. The caller may lower it.
+        self.capacity = config.num_pages * config.page_size
         self.num_retractions = 0
         self.choice_groups = ChoiceGroups(config.max_running, self.set_priority)
         self._num_arrivals = 0
@@ -225,7 +226,7 @@ class Scheduler:
         self._move(seq, SequenceStatus.RUNNING)
 
     def requeue(self, seq: Sequence) -> None:
-        """Makes a sequence wait again. Its pages keep their keys, so the pool or a tier can return them."""
+        """Makes a sequence wait again. Its pages keep their keys, so it can find them later."""
         num_findable = seq.num_computed
         if seq.ends_in_partial_page:
             index = seq.next_page_index
@@ -263,7 +264,8 @@ class Scheduler:
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some
-        candidates = [seq for seq in self.running if seq not in self._about_to_yield and seq not in barred]
+        yielding = self._about_to_yield
+        candidates = [seq for seq in self.running if seq not in yielding and seq not in barred]
         shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
         decode_batch = self._choose_decode_batch(candidates)
         depth = step.tuner.choose(len(shares) + len(decode_batch))
@@ -307,7 +309,8 @@ class Scheduler:
                 if self.allocator.publish(page, key):
                     outcome.published.append((page, key))
             has_just_caught_up = scheduled.chunk and not seq.num_missing
-            if has_just_caught_up and seq.ends_in_partial_page and self._another_choice_wants_next_page(seq):
+            has_new_partial_page = has_just_caught_up and seq.ends_in_partial_page
+            if has_new_partial_page and self._another_choice_wants_next_page(seq):
                 index = seq.next_page_index
                 self.allocator.publish(seq.pages[index], seq.page_key(index))
             outcome.advanced.append((seq, result))
@@ -416,7 +419,13 @@ class Scheduler:
         most_ever_run = seq.num_cacheable + seq.num_left
         return min(start + num_slots, most_ever_run)
 
-    def _schedule(self, seq: Sequence, chunk: PrefillChunk | None, num_drafts: int, room: int) -> None:
+    def _schedule(
+        self,
+        seq: Sequence,
+        chunk: PrefillChunk | None,
+        num_drafts: int,
+        room: int,
+    ) -> None:
         """Adds the sequence to the step, if it can get pages for `room` tokens."""
         if seq.params and room > self.capacity:
             if not seq.num_in_flight:

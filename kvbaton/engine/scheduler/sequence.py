@@ -112,7 +112,7 @@ class Priority(IntEnum):
 
 @dataclass(eq=False)
 class Sequence:
-    """Is one stream of tokens on one worker, as the scheduler knows it.
+    """Describes one stream of tokens on one worker, as the scheduler knows it.
 
     The last token is *pending*: no page holds it yet, and running it yields the next token. With 4
     tokens a page:

@@ -68,7 +68,12 @@ class DraftDepthTuner:
             return self._depth
         return self._fixed_depth
 
-    def observe(self, sequences: list[ScheduledSequence], results: list[StepResult], seconds: float) -> None:
+    def observe(
+        self,
+        sequences: list[ScheduledSequence],
+        results: list[StepResult],
+        seconds: float,
+    ) -> None:
         if self._fixed_depth is None and sequences:
             self._steps_since_probe += 1
             self._record_acceptance(sequences, results)
@@ -117,7 +122,11 @@ class DraftDepthTuner:
         ratios = sorted((accepted + _PRIOR) / (expected + _PRIOR) for accepted, expected in counts)
         return ratios[len(ratios) // 4] if ratios else 1.0
 
-    def _record_acceptance(self, sequences: list[ScheduledSequence], results: list[StepResult]) -> None:
+    def _record_acceptance(
+        self,
+        sequences: list[ScheduledSequence],
+        results: list[StepResult],
+    ) -> None:
         self._num_verified = [count * _DECAY for count in self._num_verified]
         self._num_accepted = [count * _DECAY for count in self._num_accepted]
         before = self._accepted_and_expected

@@ -46,7 +46,12 @@ def _count_kept(drafts: list[int], samples: list[int]) -> int:
 class Verifier:
     """Samples after the pending token and after each draft, and keeps the drafts that match."""
 
-    def __init__(self, sampler: Sampler, fields: ModelFields, routed_experts: RoutedExperts) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        fields: ModelFields,
+        routed_experts: RoutedExperts,
+    ) -> None:
         self._sampler = sampler
         self._sampled = sampler.sampled
         self._fields = fields
@@ -92,13 +97,15 @@ class Verifier:
             params = part.seq.params
             assert params is not None
             stop = first + len(part.drafts) + 1
-            result.drafts = drafts[first - index : stop - index - 1]  # each part has one draft fewer
+            first_draft = first - index  # each earlier part has one draft fewer than it has samples
+            result.drafts = drafts[first_draft : first_draft + len(part.drafts)]
             tokens = samples[first:stop]
             del tokens[_count_kept(result.drafts, tokens) :]
             if params.stop_token_ids:
                 _cut_after_stop_token(tokens, params.stop_token_ids)
             if not all_are_finite and not all(is_finite[first : first + len(tokens)]):
-                del tokens[is_finite.index(0, first) - first :]
+                num_finite = is_finite.index(0, first) - first
+                del tokens[num_finite:]
                 cut_short.append(part)
             result.tokens = tokens
             result.error = part.seq.grammar_error if tokens else NAN_LOGITS_ERROR
@@ -108,7 +115,12 @@ class Verifier:
         _read_logprobs(verification)
         return cut_short
 
-    def _without_prompt_rows(self, model: Model, sampling: list[SequenceStep], hidden: Tensor) -> Tensor:
+    def _without_prompt_rows(
+        self,
+        model: Model,
+        sampling: list[SequenceStep],
+        hidden: Tensor,
+    ) -> Tensor:
         indices: list[int] = []
         for part in sampling:
             rows = part.result.rows
@@ -161,9 +173,15 @@ class Verifier:
             most_alternatives = max(most_alternatives, params.logprobs)
         if pieces:
             logprobs = model.ops.log_softmax(torch.cat(pieces))
-            verification.logprobs = DeviceLogprobs(logprobs, self._sampled.tensor(tokens), most_alternatives)
+            token_ids = self._sampled.tensor(tokens)
+            verification.logprobs = DeviceLogprobs(logprobs, token_ids, most_alternatives)
 
-    def _score_prompt(self, model: Model, part: SequenceStep, first_position: int) -> list[_ScoredRows]:
+    def _score_prompt(
+        self,
+        model: Model,
+        part: SequenceStep,
+        first_position: int,
+    ) -> list[_ScoredRows]:
         """Computes the logprob of the token after each of the chunk's rows, from that position on."""
         assert part.seq.params is not None
         num_alternatives = part.seq.params.prompt_logprobs or 0

@@ -1,4 +1,4 @@
-"""All of a worker's decisions, for either role. It takes events and returns commands, and does no I/O."""
+"""Makes all of a worker's decisions, in either role. It turns events into commands, without I/O."""
 
 import itertools
 from collections import Counter, deque
@@ -10,7 +10,11 @@ from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
 from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, StepPlan, StepResult
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
-from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, ORPHAN_PEER_TIMEOUTS, QUARANTINE_RESTART_S
+from kvbaton.server.protocol.timeouts import (
+    LASTING_QUARANTINE_S,
+    ORPHAN_PEER_TIMEOUTS,
+    QUARANTINE_RESTART_S,
+)
 from kvbaton.server.worker import events
 from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep
 from kvbaton.server.worker.groups import OtherGroups
@@ -29,7 +33,7 @@ _MAX_FLUSHES_AT_ONCE = 64  # one for each router
 
 @dataclass
 class OutputStream:
-    """A sequence that a router has submitted, and where its outputs go."""
+    """Ties a sequence to the router that submitted it, and that gets its outputs."""
 
     seq: Sequence
     router_id: str
@@ -37,18 +41,18 @@ class OutputStream:
     began: float
     last_polled: float
     next_serial: int = 0
-    compiled_grammar: object = None
+    compiled_grammar: object = None  # this reference keeps the grammar compiled
 
 
 class WorkerCore:
-    """A role is only a matter of which messages a worker gets. Both roles' sequences take the same way:
+    """Serves both roles, which differ only in the messages that arrive. Sequences take one path:
 
         decode:   Submit --+                                                              +--> Output
                            +--> admit --> TierLoader --> PageReceiver --> steps ----------+
         prefill:  Grant ---+    (pool)    (host, store)  (decode only)    (what is left)  +--> PageSender
 
-    After every event it admits what fits, and starts a step if none is running. Time comes in with the events, so
-    the simulator can run a whole cluster of these.
+    After every event the core admits what fits, and starts a step if none is running. Time comes in
+    with the events, so the simulator can run a whole cluster of cores.
     """
 
     def __init__(self, state: WorkerState) -> None:
@@ -73,13 +77,13 @@ class WorkerCore:
 
     @property
     def needs_restart(self) -> bool:
-        """Pages that wait on a silent peer can never be used again. Only a new process has a whole pool."""
+        """Says whether too many pages wait on a silent peer. Only a new process gets those back."""
         num_lost = self._num_quarantined(for_at_least_s=QUARANTINE_RESTART_S)
         return num_lost > _MAX_QUARANTINED_SHARE * self.scheduler.allocator.num_pages
 
     @property
     def expects_writes(self) -> bool:
-        """From a prefill worker, or from another rank that has loaded a page."""
+        """Says whether a prefill worker, or another rank that has loaded a page, may write here."""
         return bool(self.receiver.transfers or self.tier_loader.loads)
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
@@ -104,8 +108,9 @@ class WorkerCore:
             case events.GrammarCompiled(id, compiled) if id in self.streams:
                 self.streams[id].compiled_grammar = compiled
                 self.scheduler.add(self.streams[id].seq)
-            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed() if self._weight_manager:
-                self._weight_manager.on_event(event)
+            case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed():
+                if self._weight_manager:
+                    self._weight_manager.on_event(event)
         self.scheduler.capacity = self._capacity(self._num_quarantined())
         self._admit()
         self.trials.advance()
@@ -123,7 +128,8 @@ class WorkerCore:
         )
 
     def metrics(self) -> dict[str, float]:
-        scheduler, allocator = self.scheduler, self.scheduler.allocator
+        scheduler = self.scheduler
+        allocator = scheduler.allocator
         return {
             **self.state.counters,
             "num_retractions_total": scheduler.num_retractions,
@@ -157,7 +163,8 @@ class WorkerCore:
                 self._on_poll(sender, message)
             # From a decode worker.
             case messages.Grant():
-                if seq := self.sender.on_grant(sender, message, self.receiver.awaits_pages):
+                seq = self.sender.on_grant(sender, message, self.receiver.awaits_pages)
+                if seq:
                     self.trials.add(seq, message.suspect)
             case messages.GrantPoll():
                 self.sender.on_poll(sender, message)
@@ -168,22 +175,27 @@ class WorkerCore:
                 self.receiver.on_grant_message(sender, message)
             case messages.Gone():
                 self.receiver.on_peer_gone(sender)
-            # From another group of this worker.
+            # From another data-parallel group of this worker.
             case messages.GroupStatus():
                 self.groups.on_status(sender, message)
 
     def _take_role(self, info: messages.WorkerInfo) -> None:
-        if info.num_switches > self.state.num_switches:
-            self.state.counters["role_switches_total"] += 1
-            if info.role != self.state.role:
-                counters = self.state.counters + Counter(num_retractions_total=self.scheduler.num_retractions)
-                self.state.other_role_counters = counters - self.state.other_role_counters
-            self.state.role, self.state.num_switches = info.role, info.num_switches
-            if info.role == "prefill":
-                self.receiver.abandon_all()
+        state = self.state
+        if info.num_switches <= state.num_switches:
+            return
+        state.counters["role_switches_total"] += 1
+        if info.role != state.role:
+            totals = state.counters + Counter(num_retractions_total=self.scheduler.num_retractions)
+            state.other_role_counters = totals - state.other_role_counters
+        state.role = info.role
+        state.num_switches = info.num_switches
+        if info.role == "prefill":
+            self.receiver.abandon_all()
 
     def _occupancy(self) -> float:
-        running, config = self.scheduler.running, self.scheduler.config
+        """Returns the running sequences' share of the slots or of the pool, if that is more."""
+        running = self.scheduler.running
+        config = self.scheduler.config
         num_pages = len(set[int]().union(*(seq.pages for seq in running)))
         return max(len(running) / config.max_running, num_pages / config.num_pages)
 
@@ -193,11 +205,14 @@ class WorkerCore:
         return {seq.weights_id for seq in itertools.chain(sent, streamed, self.scheduler.in_flight)}
 
     def _num_quarantined(self, for_at_least_s: float = 0.0) -> int:
-        return self.receiver.num_quarantined(for_at_least_s) + self.sender.num_quarantined(for_at_least_s)
+        num_being_received = self.receiver.num_quarantined(for_at_least_s)
+        return num_being_received + self.sender.num_quarantined(for_at_least_s)
 
     def _capacity(self, num_quarantined: int) -> int:
+        """Returns the most tokens that one sequence can have here."""
         config = self.scheduler.config
-        return min(self.state.context_length, (config.num_pages - num_quarantined) * config.page_size)
+        num_usable_pages = config.num_pages - num_quarantined
+        return min(self.state.context_length, num_usable_pages * config.page_size)
 
     def _lasting_capacity(self) -> int:
         return self._capacity(self._num_quarantined(for_at_least_s=LASTING_QUARANTINE_S))
@@ -211,9 +226,10 @@ class WorkerCore:
         self.receiver.tick()
         capacity = self._lasting_capacity()
         self.sender.tick(capacity)
+        orphan_timeout_s = ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s
         for stream in list(self.streams.values()):
             seq = stream.seq
-            if self.state.now - stream.last_polled > ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s:
+            if self.state.now - stream.last_polled > orphan_timeout_s:
                 self._remove(seq)
             elif seq.weights_id not in self.state.weights_ids:
                 self._output(stream, StepResult(), messages.Returned(lacks_weights=True))
@@ -221,31 +237,49 @@ class WorkerCore:
                 self._output(stream, StepResult(), messages.Returned())
 
     def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
-        """The choices share the prompt's tokens, its keys and all but the seed of the parameters."""
-        seq, prompt = None, submit.prompt
+        """Makes the choices share the prompt's tokens, its keys, and all the parameters but the seed."""
+        prompt = submit.prompt
+        sibling = None
         for choice in submit.choices:
-            if choice.id not in self.streams:
-                tokens = prompt + choice.answer if choice.answer else prompt
-                params = replace(submit.params, seed=choice.seed)
-                seq = self.state.new_sequence(
-                    choice.id, tokens, len(prompt), params, submit.weights_id, submit.salt, seq
-                )
-                self._begin_stream(seq, router_id, submit, choice)
+            if choice.id in self.streams:
+                continue
+            seq = self.state.new_sequence(
+                id=choice.id,
+                tokens=prompt + choice.answer if choice.answer else prompt,
+                prompt_length=len(prompt),
+                params=replace(submit.params, seed=choice.seed),
+                weights_id=submit.weights_id,
+                salt=submit.salt,
+                sibling=sibling,
+            )
+            self._begin_stream(seq, router_id, submit, choice)
+            sibling = seq
 
     def _begin_stream(
-        self, seq: Sequence, router_id: str, submit: messages.Submit, choice: messages.SubmittedChoice
+        self,
+        seq: Sequence,
+        router_id: str,
+        submit: messages.Submit,
+        choice: messages.SubmittedChoice,
     ) -> None:
         state = self.state
         suspect = messages.Suspect(router_id, seq.id) if choice.is_suspect else None
         seq.num_scored = submit.num_scored
         seq.recompute_below = choice.recompute_below
         seq.group = "" if suspect else submit.group  # or it might come last, as a surplus choice
-        stream = OutputStream(seq, router_id, submit.trace_context, began=state.now, last_polled=state.now)
+        stream = OutputStream(
+            seq,
+            router_id,
+            submit.trace_context,
+            began=state.now,
+            last_polled=state.now,
+        )
         self.streams[seq.id] = stream
-        lacks_weights = seq.weights_id not in state.weights_ids
-        self._output(stream, StepResult(), messages.Returned(lacks_weights=True) if lacks_weights else None)
-        if seq.status is SequenceStatus.REMOVED:  # it may also have asked for nothing that needs computing
-            return
+        has_weights = seq.weights_id in state.weights_ids
+        returned = None if has_weights else messages.Returned(lacks_weights=True)
+        self._output(stream, StepResult(), returned)
+        if seq.status is SequenceStatus.REMOVED:
+            return  # it was given back, or asked for nothing that needs computing
         state.counters["prompt_tokens_total"] += seq.prompt_length
         self.trials.add(seq, suspect)
         self.receiver.choices[seq] = PrefillChoices(
@@ -270,12 +304,13 @@ class WorkerCore:
             self.state.commands.append(FlushHostTier())
             self.state.counters["cache_flushes_total"] += 1
         prepared = self.weights.on_poll(router_id, poll)
+        other_streams = [stream for stream in self.streams.values() if stream.router_id != router_id]
         report = messages.Report(
             draining=self.state.draining,
             missing=[id for id in poll.wanted if id not in self.streams],
             metrics=self.metrics(),
             capacity=self._lasting_capacity(),
-            num_other_sequences=sum(stream.router_id != router_id for stream in self.streams.values()),
+            num_other_sequences=len(other_streams),
             num_prefill_tokens=self.sender.num_tokens_to_compute,
             weights_ids=list(self.state.weights_ids),
             is_loading=self.weights.is_loading,
@@ -293,8 +328,9 @@ class WorkerCore:
         self.state.send(Peer(router_id), report)
 
     def _on_prefill_death(self, seq: Sequence, prefill_id: str) -> None:
-        """This sequence may be what killed it. The router finds that out before it risks another worker."""
-        self._output(self.streams[seq.id], StepResult(), messages.Returned(dead_prefill_id=prefill_id))
+        """Gives the sequence back. It may have killed that worker, so the router puts it on trial."""
+        returned = messages.Returned(dead_prefill_id=prefill_id)
+        self._output(self.streams[seq.id], StepResult(), returned)
 
     def _on_step_done(self, event: events.StepDone) -> None:
         state = self.state
@@ -312,8 +348,15 @@ class WorkerCore:
             if seq.id in self.streams and (result.tokens or result.prompt_logprobs or result.error):
                 self._output(self.streams[seq.id], result)
 
-    def _output(self, stream: OutputStream, result: StepResult, returned: messages.Returned | None = None) -> None:
-        seq, counters = stream.seq, self.state.counters
+    def _output(
+        self,
+        stream: OutputStream,
+        result: StepResult,
+        returned: messages.Returned | None = None,
+    ) -> None:
+        """Sends the router a result, or gives the sequence back. It removes a sequence that is done."""
+        seq = stream.seq
+        counters = self.state.counters
         counts = seq.take_counts()
         counters["generation_tokens_total"] += len(result.tokens)
         counters["spec_decode_num_draft_tokens_total"] += counts.drafted_tokens
@@ -322,6 +365,7 @@ class WorkerCore:
         counters["prefix_cache_hits_total"] += counts.cached_tokens
         if result.error == NAN_LOGITS_ERROR:
             counters["nan_logits_total"] += 1
+        finish_reason = None if returned else seq.finish_reason
         output = messages.Output(
             id=seq.id,
             serial=stream.next_serial,
@@ -329,7 +373,7 @@ class WorkerCore:
             logprobs=result.logprobs,
             prompt_logprobs=result.prompt_logprobs,
             counts=counts,
-            finish_reason="error" if result.error else None if returned else seq.finish_reason,
+            finish_reason="error" if result.error else finish_reason,
             error=result.error,
             prefill_id=self.receiver.sources.pop(seq, None),
             returned=returned,
@@ -341,9 +385,16 @@ class WorkerCore:
             self._remove(seq)
 
     def _remove(self, seq: Sequence) -> None:
-        if stream := self.streams.pop(seq.id, None):
+        stream = self.streams.pop(seq.id, None)
+        if stream:
             ended = seq.finish_reason or "unfinished"
-            self.state.record_span("decode", stream.trace_context, stream.began, tokens=len(seq.tokens), ended=ended)
+            self.state.record_span(
+                "decode",
+                stream.trace_context,
+                stream.began,
+                tokens=len(seq.tokens),
+                ended=ended,
+            )
         self.state.queued_since.pop(seq, None)
         self.trials.drop(seq)
         self.tier_loader.drop(seq)
@@ -373,6 +424,8 @@ class WorkerCore:
         self.groups.on_step_begun()
         for seq in in_flight:
             self.state.end_queue_time(seq)
-        run_step = RunStep(step.plan)
-        self.tier_saver.after_offloading(step.evicted, lambda: self.state.commands.append(run_step))
+        self.tier_saver.after_offloading(step.evicted, partial(self._run_step, step.plan))
         self.tier_saver.offload_ahead()
+
+    def _run_step(self, plan: StepPlan) -> None:
+        self.state.commands.append(RunStep(plan))

@@ -118,7 +118,7 @@ class CommandExecutor:
             tier.flush(PEER_TIMEOUT_S)
 
     def tick(self) -> None:
-        """Watches the transport's threads, and not its writes, which may wait on a frozen peer for ever."""
+        """Watches the transport's threads. A write itself may wait on a frozen peer for ever."""
         self._ranks.links.tick()
         ping = self._ranks.ping_transports()
         self._watchdog.watch("a transfer thread", ping)
@@ -156,7 +156,12 @@ class CommandExecutor:
 
         self._ranks.write(write.descriptor, write.sources, write.targets).add_done_callback(on_written)
 
-    def _record_write(self, write: commands.WritePages, seconds: float, error: BaseException | None) -> None:
+    def _record_write(
+        self,
+        write: commands.WritePages,
+        seconds: float,
+        error: BaseException | None,
+    ) -> None:
         if error:
             self._links.on_failed(write.peer_id, str(error))
         else:
@@ -164,7 +169,11 @@ class CommandExecutor:
             route = self._ranks.route_to(write.descriptor)
             self._links.on_written(write.peer_id, route, num_bytes, seconds)
 
-    def _when_done(self, future: "Future[T]", make_event: Callable[[T], events.Event] | None) -> None:
+    def _when_done(
+        self,
+        future: "Future[T]",
+        make_event: Callable[[T], events.Event] | None,
+    ) -> None:
         def on_done(done: "Future[T]") -> None:
             error = done.exception()  # to use `future` here would keep its result alive in a cycle
             if error:

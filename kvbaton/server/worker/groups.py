@@ -1,51 +1,62 @@
-"""What a worker's data-parallel groups settle together: steps, weights, trials and their exit. No I/O."""
+"""Settles what a worker's data-parallel groups do together: steps, weights, trials and the exit."""
 
 from collections.abc import Callable
 
-from kvbaton.server.protocol.messages import FloorStatus, GroupStatus, LoadFailure, Prepared, WeightsStatus
+from kvbaton.server.protocol.messages import (
+    FloorStatus,
+    GroupStatus,
+    LoadFailure,
+    Prepared,
+    WeightsStatus,
+)
 from kvbaton.server.worker.state import WorkerState
 
 
 class OtherGroups:
-    """Each group has a core of its own, and needs the others' experts. Usually there are no others.
+    """Tracks the worker's other data-parallel groups, of which there are usually none.
 
-    Group 0 and each other group tell one another their status in every poll interval, and at once if it cannot wait.
+    Each group has a `WorkerCore` of its own, and needs the other groups' experts. Group 0 exchanges
+    a status with each other group in every poll interval, and at once if the news cannot wait.
 
-    Groups step together for as long as any has rows, which all learn in the step itself. Then they pause. The first
-    to have work again says so, and each group that is woken by that passes it on.
+    Groups step together for as long as any has rows, which all learn in the step itself. Then they
+    pause. The first group to have work again says so, and each group that it wakes passes that on.
     """
 
     def __init__(self, state: WorkerState, weights_ids_in_use: Callable[[], set[bytes]]) -> None:
         self._state = state
         self._own_weights_ids_in_use = weights_ids_in_use
-        self._heard: dict[str, GroupStatus] = {peer.id: GroupStatus() for peer in state.other_groups}
+        self._statuses = {peer.id: GroupStatus() for peer in state.other_groups}
         self._serial = 0
-        self._num_steps = 0  # begun
+        self._num_steps = 0  # that this group has begun
         self._is_paused = True
-        self.weights = WeightsStatus(weights_ids=list(state.weights_ids))  # as group 0 has last stated them
+        self.weights = WeightsStatus(weights_ids=list(state.weights_ids))  # as group 0 last said
         self._floor_status = FloorStatus(state.group)
 
     @property
     def await_a_step(self) -> bool:
-        return not self._is_paused or any(status.num_steps > self._num_steps for status in self._heard.values())
+        """Says whether the other groups need this one to take a step, even an empty one."""
+        if not self._is_paused:
+            return True
+        return any(status.num_steps > self._num_steps for status in self._statuses.values())
 
     @property
     def any_is_draining(self) -> bool:
-        return any(status.is_draining for status in self._heard.values())
+        return any(status.is_draining for status in self._statuses.values())
 
     @property
     def all_have_drained(self) -> bool:
-        return all(status.has_drained for status in self._heard.values())
+        return all(status.has_drained for status in self._statuses.values())
 
     @property
     def weights_ids_in_use(self) -> set[bytes]:
-        """By any group."""
-        return self._own_weights_ids_in_use().union(*(status.weights_ids_in_use for status in self._heard.values()))
+        """Gives the weights that any group is using."""
+        in_other_groups = (status.weights_ids_in_use for status in self._statuses.values())
+        return self._own_weights_ids_in_use().union(*in_other_groups)
 
     @property
     def floor_statuses(self) -> list[FloorStatus]:
-        """Group 0 has one for each other group, and each of those has group 0's."""
-        return [status.floor for status in self._heard.values()]
+        """Gives group 0 every other group's status in the trials, and any other group only group 0's."""
+        return [status.floor for status in self._statuses.values()]
 
     def state_floor(self, status: FloorStatus) -> None:
         if status != self._floor_status:
@@ -53,9 +64,13 @@ class OtherGroups:
             self.send_status()
 
     def know_the_weights(self) -> bool:
-        """For group 0. Once they do, none will take a new sequence on weights that it has given up."""
+        """Tells group 0 whether all the other groups know which weights it serves.
+
+        Once they do, none will take a new sequence on weights that group 0 has given up.
+        """
         is_stated = self.weights.weights_ids == self._state.weights_ids
-        return all(is_stated and status.weights.serial == self.weights.serial for status in self._heard.values())
+        serials = (status.weights.serial for status in self._statuses.values())
+        return all(is_stated and serial == self.weights.serial for serial in serials)
 
     def on_step_begun(self) -> None:
         self._num_steps += 1
@@ -66,18 +81,24 @@ class OtherGroups:
         self._is_paused = not groups_are_busy
 
     def on_status(self, sender: str, status: GroupStatus) -> None:
-        if sender not in self._heard or status.serial <= self._heard[sender].serial:
+        if sender not in self._statuses or status.serial <= self._statuses[sender].serial:
             return
-        self._heard[sender] = status
+        self._statuses[sender] = status
         if self._state.group > 0:
             self.weights = status.weights
             self._state.weights_ids = list(status.weights.weights_ids)
 
     def state_weights(
-        self, weights_ids: list[bytes], is_loading: bool, failure: LoadFailure | None, prepared: Prepared | None
+        self,
+        weights_ids: list[bytes],
+        is_loading: bool,
+        failure: LoadFailure | None,
+        prepared: Prepared | None,
     ) -> None:
-        """For group 0, whose keeper speaks for all."""
-        serial = self.weights.serial + (weights_ids != self.weights.weights_ids)
+        """Takes the status of group 0's weight manager, which speaks for all the groups."""
+        serial = self.weights.serial
+        if weights_ids != self.weights.weights_ids:
+            serial += 1
         self.weights = WeightsStatus(serial, weights_ids, is_loading, failure, prepared)
 
     def send_status(self) -> None:

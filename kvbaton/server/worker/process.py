@@ -1,4 +1,4 @@
-"""`kvbaton worker`, on a group's leader: joins the deployment, and connects the core's events and commands."""
+"""Runs `kvbaton worker` on a leader: joins the deployment, and connects the core to the executor."""
 
 import asyncio
 import logging
@@ -30,12 +30,20 @@ from kvbaton.server.worker.ranks import startup
 from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.server.worker.state import WorkerState
 from kvbaton.server.worker.watchdog import Watchdog
-from kvbaton.transport.storage.stores import open_store
+from kvbaton.transport.storage.stores import Store, open_store
 
 if TYPE_CHECKING:
     from kvbaton.kernels.cpu.backend import CpuOps
 
 log = logging.getLogger(__name__)
+
+
+def _open_store(options: ServerOptions, config: EngineConfig) -> Store | None:
+    if not options.hicache_storage:
+        return None
+    max_bytes = int(options.hicache_storage_size * 1e9)
+    page_bytes = config.layout.page_bytes
+    return open_store(options.hicache_storage, max_bytes, page_bytes, options.hicache_storage_ttl)
 
 
 class WorkerProcess:
@@ -46,34 +54,27 @@ class WorkerProcess:
         self._role: messages.Role = "prefill" if options.disaggregation_mode == "prefill" else "decode"
         self._channel = Channel(self._role, options.cluster_secret, self._on_message)
         self._bootstrap = BootstrapClient(self._channel, options.bootstrap or "")
-        if rank > 0:  # the ports that flags name are the first group's
+        if rank > 0:  # the ports that flags name are the first data-parallel group's
             options = replace(options, port=None, health_port=None)
         port = self._channel.listen(options.host, options.port or 0)
         address = join_address(startup.advertised_host(options), port)
-        self._health_listener = listen(options.host, options.health_port) if options.health_port else None
+        health_port = options.health_port
+        self._health_listener = listen(options.host, health_port) if health_port else None
         endpoint = options.otlp_traces_endpoint
         self._tracer = Tracer(endpoint, "worker", self._channel.id) if endpoint else None
         config = EngineConfig(options)
-        store = None
-        if options.hicache_storage:
-            limit = int(options.hicache_storage_size * 1e9)
-            store = open_store(options.hicache_storage, limit, config.layout.page_bytes, options.hicache_storage_ttl)
+        store = _open_store(options, config)
 
         log.info("loading the model; a first start also compiles the kernels")
         from kvbaton.server.worker.executor import CommandExecutor
         from kvbaton.server.worker.ranks.group import RankGroup
         from kvbaton.server.worker.weights.loader import UpdateLoader
 
-        local, links = startup.start_rank(options, config, rank, messages.Peer(self._channel.id, address))
-        self._runner = runner = local.runner
-        self._cores = SharedCores.inherited()
-        if self._cores:
-            cast("CpuOps", runner.ops).share_cores(self._cores.is_busy, self._cores.own)
-            log.info("it owns %d of the cores, and borrows the others while they are idle", len(self._cores.own))
+        own_peer = messages.Peer(self._channel.id, address)
+        local, links = startup.start_rank(options, config, rank, own_peer)
+        self._runner = local.runner
+        self._cores = self._share_cores()
         self._ranks = RankGroup(local, links)
-        leaders = [
-            links.ranks[config.parallel_sizes.leader_of(group)].peer for group in range(config.parallel_sizes.dp)
-        ]
         self._executor = CommandExecutor(
             self._ranks,
             self._channel,
@@ -86,12 +87,39 @@ class WorkerProcess:
             on_event=self._on_event,
             on_crash=self._on_crash,
         )
+        sizes = config.parallel_sizes
+        leaders = [links.ranks[sizes.leader_of(group)].peer for group in range(sizes.dp)]
         self._description = describe_model(config, options.served_model_name)
-        self._info = self._describe_worker(config, address, first_group_id=leaders[0].id if leaders[1:] else "")
-        state = WorkerState(
-            scheduler=Scheduler(runner.scheduler_config),
+        first_group_id = leaders[0].id if sizes.dp > 1 else ""
+        self._info = self._describe_worker(config, address, first_group_id)
+        self._state = self._make_state(config, leaders)
+        self._core = WorkerCore(self._state)
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._drain_began = 0.0
+        self._refusal: str | None = None
+
+    def _share_cores(self) -> SharedCores | None:
+        """Lets the kernels borrow other workers' idle cores, if the launcher has arranged that."""
+        cores = SharedCores.inherited()
+        if cores:
+            cast("CpuOps", self._runner.ops).share_cores(cores.is_busy, cores.own)
+            log.info(
+                "it owns %d of the cores, and borrows the others while they are idle",
+                len(cores.own),
+            )
+        return cores
+
+    def _make_state(self, config: EngineConfig, leaders: list[messages.Peer]) -> WorkerState:
+        options = self._options
+        first_leader, *other_leaders = leaders
+        other_groups: tuple[messages.Peer, ...] = (first_leader,)
+        if self._ranks.number == 0:
+            # The other groups dial the first, which needs no address to answer on their connections.
+            other_groups = tuple(messages.Peer(leader.id) for leader in other_leaders)
+        return WorkerState(
+            scheduler=Scheduler(self._runner.scheduler_config),
             page_bytes=config.layout.page_bytes,
-            context_length=runner.context_length,
+            context_length=self._runner.context_length,
             descriptor=self._ranks.descriptor,
             started_with=self._info.started_with,
             tiers=tuple(self._executor.tiers),
@@ -100,36 +128,36 @@ class WorkerProcess:
             drain_timeout_s=options.drain_timeout,
             role=self._role,
             group=self._ranks.number,
-            # The others call the first group, which answers on their connections.
-            other_groups=(leaders[0],) if rank > 0 else tuple(messages.Peer(leader.id) for leader in leaders[1:]),
+            other_groups=other_groups,
         )
-        self._state = state
-        self._core = WorkerCore(state)
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._drain_began = 0.0
-        self._refusal: str | None = None
 
-    def _describe_worker(self, config: EngineConfig, address: str, first_group_id: str) -> messages.WorkerInfo:
-        options, runner = self._options, self._runner
+    def _describe_worker(
+        self,
+        config: EngineConfig,
+        address: str,
+        first_group_id: str,
+    ) -> messages.WorkerInfo:
+        options = self._options
+        runner = self._runner
         files = self._description.files
         vocabulary = files.get("tokenizer.json") or files.get(TIKTOKEN_FILE, b"")
-        # Three more things that workers must agree on, though no page depends on them.
+        # It has three more things that workers must agree on, though no page depends on them.
         fingerprint = {
             "protocol": messages.PROTOCOL,
             **runner.first_fingerprint,
             "transfer_backend": options.disaggregation_transfer_backend,
             "tokenizer": digest(vocabulary).hex()[:16],
         }
-        version, key = options.weight_version or "", weights_id(runner.first_fingerprint)
+        version = options.weight_version or ""
+        first_id = weights_id(runner.first_fingerprint)
+        origin = f"{version} {first_id.hex()} {fingerprint['tokenizer']}"
         depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
         return messages.WorkerInfo(
             id=self._channel.id,
             role=self._role,
             address=address,
             pid=os.getpid(),
-            started_with=WeightGeneration(
-                version, fingerprint, key, origin=f"{version} {key.hex()} {fingerprint['tokenizer']}"
-            ),
+            started_with=WeightGeneration(version, fingerprint, first_id, origin=origin),
             context_length=runner.context_length,
             pool_tokens=runner.num_pages * runner.page_size,
             max_running=options.max_running_requests,
@@ -151,7 +179,7 @@ class WorkerProcess:
             self._runner.ops.numerics,
         )
         if self._health_listener:
-            await serve_health(self._health_listener, lambda: self._bootstrap.joined and not self._state.draining)
+            await serve_health(self._health_listener, self._is_healthy)
         status = 0
         try:
             while not self._failure.done() and not self._may_exit():
@@ -180,17 +208,25 @@ class WorkerProcess:
             if self._tracer:
                 self._tracer.close()
 
+    def _is_healthy(self) -> bool:
+        return self._bootstrap.joined and not self._state.draining
+
     def drain(self) -> None:
-        """Take no new requests, finish the present ones, and exit."""
+        """Makes the worker take no new requests, finish the present ones, and exit."""
         if not self._state.draining:
             log.info("draining")
             self._state.draining = True
             self._drain_began = self._clock()
 
     def _may_exit(self) -> bool:
-        """A group that has drained goes on running its experts. The first group exits for all, once all have."""
-        state, waited = self._state, self._clock() - self._drain_began
-        is_over = waited > DRAIN_NOTICE_S and (self._core.idle or waited > self._options.drain_timeout)
+        """Lets the first data-parallel group exit for all, once all have drained.
+
+        Until then, a group that has drained goes on running its experts for the others.
+        """
+        state = self._state
+        waited = self._clock() - self._drain_began
+        is_finished = self._core.idle or waited > self._options.drain_timeout
+        is_over = waited > DRAIN_NOTICE_S and is_finished
         if state.draining and is_over and not state.has_drained:
             state.has_drained = True
             self._executor.flush_store()
@@ -223,7 +259,7 @@ class WorkerProcess:
             self._on_crash(error)
 
     def _on_crash(self, cause: BaseException) -> None:
-        """The reference counts cannot be trusted now, so the worker exits, and the router moves its requests."""
+        """Ends the worker, whose reference counts cannot be trusted. The router moves its requests."""
         crash = RuntimeError("the worker's state is broken")
         crash.__cause__ = cause
         if not self._failure.done():

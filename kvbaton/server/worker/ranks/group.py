@@ -159,7 +159,7 @@ class RankGroup:
         return ", ".join(sorted(routes - {""}))
 
     def stage_boundaries(self, descriptor: bytes) -> list[int]:
-        """Returns the offsets in a page where one stage ends and another begins, here or in that peer."""
+        """Returns the offsets in a page where a later stage's bytes begin, here or in that peer."""
         own_starts = {stage.held.start for stage in self.stages}
         peer_starts = {pool.start for pool in _rank_pools(descriptor)}
         return sorted((own_starts | peer_starts) - {0})

@@ -16,7 +16,7 @@ from kvbaton.server.worker.ranks.links import abort_worker
 
 
 class GroupPages:
-    """Gathers a page from the stages to read it, and gives every rank its bytes to write it. Both wait."""
+    """Reads a page from all the stages, and writes one to all the ranks. Both calls wait."""
 
     def __init__(self, group: RankGroup) -> None:
         runner = group.local.runner
@@ -47,7 +47,7 @@ class GroupPages:
         return out
 
     def __setitem__(self, page: int, content: np.ndarray) -> None:
-        """Sends the bytes to one rank of each stage on each host, which writes them to the others there."""
+        """Sends a stage's bytes to one rank on each host, which writes them to the others there."""
         group = self._group
         replies = []
         content = content if content.flags.writeable else content.copy()  # torch wants it writable

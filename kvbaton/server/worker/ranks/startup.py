@@ -56,13 +56,19 @@ def load_runner(options: ServerOptions, config: EngineConfig, rank: int) -> "Mod
 def open_transport(options: ServerOptions, runner: "ModelRunner") -> Transport:
     pool = runner.pool.memory
     if options.disaggregation_transfer_backend == "tcp":
-        return TcpTransport(pool, str(resolve(options.host)), advertised_host(options), TRANSPORT_TIMEOUT_S)
+        bind_host = str(resolve(options.host))
+        return TcpTransport(pool, bind_host, advertised_host(options), TRANSPORT_TIMEOUT_S)
     if options.disaggregation_transfer_backend == "libfabric":
         return AcknowledgedTransport(pool, "LIBFABRIC", TRANSPORT_TIMEOUT_S)
     return UcxTransport(pool, loopback=resolve(options.host).is_loopback, timeout_s=TRANSPORT_TIMEOUT_S)
 
 
-def start_rank(options: ServerOptions, config: EngineConfig, rank: int, own: Peer) -> tuple["LocalRank", RankLinks]:
+def start_rank(
+    options: ServerOptions,
+    config: EngineConfig,
+    rank: int,
+    own: Peer,
+) -> tuple["LocalRank", RankLinks]:
     """Returns once every rank of the worker has got as far."""
     from kvbaton.server.worker.ranks.local import LocalRank
 

@@ -35,7 +35,10 @@ class UpdateLoader:
             self._copy_dir = Path(options.weight_copy_dir).expanduser().absolute()
         self._thread = ThreadPoolExecutor(1, "update")
 
-    def prepare(self, command: commands.CheckWeights | commands.LoadWeights) -> Future[events.WeightEvent]:
+    def prepare(
+        self,
+        command: commands.CheckWeights | commands.LoadWeights,
+    ) -> Future[events.WeightEvent]:
         return self._thread.submit(self._prepare, command)
 
     def drop(self, command: commands.DropWeights) -> Future[None]:
@@ -62,7 +65,9 @@ class UpdateLoader:
             log.warning("update: %s", notice)
         fits_beside = self._weights.has_room_for(checkpoint, num_kept=1) and not self._in_place
         if not fits_beside and not self._weights.has_room_for(checkpoint, num_kept=0):
-            raise InputError(f"{source.path} does not fit beside the pool, even in place of the present weights")
+            raise InputError(
+                f"{source.path} does not fit beside the pool, even in place of the present weights",
+            )
         if update and self._copy_dir:
             copy = self._copy_dir / f"update-{update.serial}-{update.id}"
             copy_checkpoint(checked.path, copy)
@@ -77,7 +82,7 @@ class UpdateLoader:
         return events.WeightsLoaded(digest, weights_id(self._weights.fingerprint_with(digest)))
 
     def _remove_old_copies(self, ledger: Ledger, refused_update_id: str) -> None:
-        """Spares any other copy for a later ledger, which a worker that shares the folder may be making."""
+        """Spares other copies for later ledgers, which a worker with the same folder may be making."""
         if self._copy_dir is None:
             return
         for copy in self._copy_dir.glob("*"):
