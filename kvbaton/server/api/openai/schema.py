@@ -6,8 +6,6 @@ from pydantic import Field, model_validator
 
 from kvbaton.server.api.generation.conversation_schema import MAX_MESSAGES, ChatMessage, ConversationBody
 from kvbaton.server.api.generation.field_table import CHANGES_PROMPT, refuse_unhonoured
-from kvbaton.server.api.generation.schema import ChatRequest as ChatRequest
-from kvbaton.server.api.generation.schema import CompletionRequest as CompletionRequest
 from kvbaton.server.api.generation.schema import TokenId
 from kvbaton.server.api.http.body import Body, List
 
