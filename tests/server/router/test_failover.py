@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from tests.support import tiny
-from tests.support.deploy import WORKER, Api, Role, body, free_port, join, until
+from tests.support.deploy import WORKER, Api, Cluster, Role, body, free_port, join, until
 from tests.support.hosts import two_hosts
 
 SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20, "maxItems": 20}
@@ -25,13 +25,21 @@ def slow(workers):
         worker.set(step_delay=0.03)
 
 
+@pytest.fixture(scope="module")
+def two_decodes(tmp_path_factory, checkpoints):
+    """A test that loses one of the decode workers must bring it back."""
+    with Cluster(tmp_path_factory.mktemp("two_decodes"), checkpoints["deepseek"], decode=[{}, {}]) as cluster:
+        yield cluster
+
+
 @pytest.mark.parametrize(
     ("more", "blow"),
     [(JSON, signal.SIGKILL), (PENALTIES, signal.SIGKILL), ({}, signal.SIGSTOP)],
     ids=["json", "penalties", "frozen"],
 )
-def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, reference, more, blow):
-    cluster, request = deploy(decode=[{}, {}]), body(40, 90, **more)
+def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(two_decodes, reference, more, blow):
+    cluster, request = two_decodes, body(40, 90, **more)
+    migrations_before = cluster.metric("num_migrations_total")
     slow(cluster.decodes)
     with cluster.stream(request) as events:
         start, victim = list(islice(events, 10)), cluster.busy("decode")
@@ -39,9 +47,12 @@ def test_a_stream_goes_on_unbroken_when_its_decode_worker_is_lost(deploy, refere
         reply = join(start + list(events))
     if blow == signal.SIGSTOP:
         victim.signal(signal.SIGCONT)
-        cluster.wait_for(victim)
+    else:
+        victim.process.join()
+        victim.start()
+    cluster.wait_for(victim)
     reference.check(cluster, [request], [reply])
-    assert reply["stats"]["migrations"] == cluster.metric("num_migrations_total") == 1
+    assert reply["stats"]["migrations"] == cluster.metric("num_migrations_total") - migrations_before == 1
     if more is JSON:
         assert len(json.loads(reply["choices"][0]["text"])) == 20
 

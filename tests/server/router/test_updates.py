@@ -57,7 +57,8 @@ def wait_for_reply(done, version):
     until(lambda: any(reply["stats"]["weight_version"] == version for _, reply in done[-8:]))
 
 
-def test_twenty_updates_and_a_rolling_replacement_refuse_nothing_and_mix_nothing(deploy, fresh, tmp_path):
+@pytest.mark.parametrize("num_updates", [8, pytest.param(20, marks=pytest.mark.slow)])
+def test_updates_and_a_rolling_replacement_refuse_nothing_and_mix_nothing(deploy, fresh, tmp_path, num_updates):
     cluster = deploy(router=OPEN, decode=({}, {"update_weights_in_place": True}))
     for worker in cluster.decodes:
         worker.set(untraced=True)
@@ -66,7 +67,7 @@ def test_twenty_updates_and_a_rolling_replacement_refuse_nothing_and_mix_nothing
     other_router = Api(f"http://127.0.0.1:{port}")
     until(other_router.healthy)
     with steady_load(cluster, other_router) as done:
-        for step in range(1, 21):
+        for step in range(1, num_updates + 1):
             version = f"step {step}, seed {step % 3}"
             answer = cluster.update(tiny.save_as_a_trainer(tmp_path / "trainer", step % 3), version)
             reply = cluster.complete(body(9))
@@ -82,7 +83,7 @@ def test_twenty_updates_and_a_rolling_replacement_refuse_nothing_and_mix_nothing
             worker.signal(signal.SIGTERM)
         until(lambda: not any(worker.process.is_alive() for worker in old))
         wait_for_reply(done, "rolled 1")
-    assert len({reply["stats"]["weight_version"] for _, reply in done}) > 15
+    assert len({reply["stats"]["weight_version"] for _, reply in done}) > num_updates * 3 // 4
     for request, reply in done[:: len(done) // 150 + 1]:
         check(fresh, request, reply)
     assert not [reply for _, reply in done if {choice["finish_reason"] for choice in reply["choices"]} != {"length"}]

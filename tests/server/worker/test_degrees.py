@@ -38,10 +38,10 @@ def bytes_written(worker):
 @pytest.mark.parametrize(
     ("variant", "prefill", "decode"),
     [
-        ("deepseek", {"pp_size": 2}, {"dp_size": 2}),
         ("deepseek", {"dp_size": 2}, {"pp_size": 3}),
         ("glm", {"pp_size": 3}, {"dp_size": 3}),  # its second layer, here a stage, takes the first one's selection
         ("v4 short", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
+        pytest.param("deepseek", {"pp_size": 2}, {"dp_size": 2}, marks=pytest.mark.slow),
         pytest.param("glm", {"dp_size": 3}, {"pp_size": 3}, marks=pytest.mark.slow),
         pytest.param("v4 short", {"pp_size": 2}, {"dp_size": 3}, marks=pytest.mark.slow),
         pytest.param("v3", {"pp_size": 2, "dp_size": 2}, {"pp_size": 3}, marks=pytest.mark.slow),

@@ -11,7 +11,7 @@ from tests.support.deploy import body, until
 PAGE_SIZE = 128
 
 
-@pytest.mark.parametrize(("megabytes", "latent_width"), [(3, 1536), (24, 11776)])
+@pytest.mark.parametrize(("megabytes", "latent_width"), [(3, 1536), pytest.param(24, 11776, marks=pytest.mark.slow)])
 def test_steps_go_on_while_any_rank_is_stuck_in_a_checksum_or_a_copy(deploy, tmp_path, megabytes, latent_width):
     model = tiny.write_checkpoint(tmp_path / "model", "deepseek", kv_lora_rank=latent_width)
     common = {"model_path": model, "page_size": PAGE_SIZE, "tp_slices": 2, "speculative_num_steps": 0}

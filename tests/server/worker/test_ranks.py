@@ -119,10 +119,12 @@ def test_a_frozen_rank_takes_its_worker_down(deploy, references):
 def test_a_worker_outlives_a_rank_that_is_frozen_for_less_than_the_manual_says(deploy, references):
     """The pause is longer than the silence after which the control channel replaces other connections."""
     cluster = deploy(prefill=(), decode=[TWO], peer_timeout=20, router={"peer_timeout": 20})
-    (_, follower), request = ranks(cluster.decode), body(30, 300)
+    (_, follower), request = ranks(cluster.decode), body(30, 60)
+    cluster.decode.set(step_delay=0.2)  # so that the answer is still going on when the rank freezes
     with cluster.stream(request) as events:
         first = next(events)
         follower.suspend()
+        cluster.decode.set()
         time.sleep(10)
         follower.resume()
         until(lambda: not cluster.decode.process.is_alive() or not cluster.workers()[0]["running"])
