@@ -15,6 +15,7 @@ from kvbaton.refusals import InputError
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
+from kvbaton.text.long_texts import encode_in_pieces
 from kvbaton.text.options import TextOptions
 from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
@@ -131,7 +132,11 @@ class ModelTokenizer:
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         if ESCAPE in text:  # only a rendered chat can have it, and that brings its own special tokens
-            return self.chat_format.control_tokens.encode(text)
+            control_tokens = self.chat_format.control_tokens
+            return encode_in_pieces(lambda piece, _: control_tokens.encode(piece), text, add_special_tokens=False)
+        return encode_in_pieces(self._plain_ids, text, add_special_tokens)
+
+    def _plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
         backend = self._tokenizer.backend_tokenizer
         (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # releases the GIL
         ids: list[int] = encoding.ids
