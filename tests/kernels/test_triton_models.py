@@ -8,11 +8,11 @@ from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 
 pytestmark = needs_triton
-FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2}
+FEW_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2}  # an expert group needs two
 ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-# One layer with experts will do, except where the family's point is how its layers differ.
+# One layer with experts will do. Two variants have a dense layer before it, and one shares an indexer.
 CHANGES = {
-    "deepseek": ONE_LAYER | {"n_routed_experts": 8},
+    "deepseek": ONE_LAYER,
     "glm": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
     "plain": ONE_LAYER,
     "v2 lite": ONE_LAYER,
