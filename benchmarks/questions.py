@@ -4,7 +4,7 @@ QUESTIONS = (
     "Tomorrow I start learning the violin. Any advice for my first month?",
     "Briefly, the causes of ocean tides, please.",
     "Draft a polite note asking my neighbour to trim their hedge.",
-    "Suppose a shop sells pens at 3 for $2. ScheduledSequence out the cost of 12 pens.",
+    "Suppose a shop sells pens at 3 for $2. Work out the cost of 12 pens.",
     "Show me JavaScript that counts the vowels in a string.",
     "Recommend a simple dinner for someone who has only rice, eggs and peas.",
     "Our dog barks at every visitor. Ideas for calming him down?",

@@ -39,6 +39,6 @@ def ranks(peers: Peers) -> None:
     for parallel_sizes in {"tp_size": 1}, {"tp_size": 2}, {"dp_size": 2}, {"pp_size": 2}:
         counted = EngineConfig(EngineOptions(str(SLICE), load_format="dummy", **parallel_sizes))
         for rank, (memory, pool) in enumerate(_weigh_ranks(SLICE, parallel_sizes)):
-            expected = counted.stage_weight_bytes(counted.stages[counted.parallel_sizes.place_of(rank).stage])
+            expected = counted.stage_weight_bytes(counted.stages[counted.parallel_sizes.coordinates_of(rank).stage])
             weights = f"{(memory - base) / 1e6:.0f} MB of weights ({expected / 1e6:.0f} by count)"
             show(f"Rank {rank} at {parallel_sizes}", f"{weights}, {pool / _POOL_TOKENS:,.0f} pool bytes a token")

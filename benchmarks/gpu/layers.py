@@ -15,7 +15,7 @@ from gpu_checks.rank import Rank
 from kvbaton.engine.distributed.mesh import all_gather_single
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import INTERPRETED
-from kvbaton.kernels.triton.tiling import ProductTile, Tiling
+from kvbaton.kernels.triton.tiling import MatmulTile, Tiling
 
 Shape = tuple[int, int, int]  # sequences, rows of each, context
 TARGETS_US = {(1, 1, 8192): 250, (64, 1, 8192): 800, (1, 4096, 32768): 6000}  # on an H100
@@ -81,13 +81,13 @@ class Layer:
 
 def other_tilings(usual: Tiling) -> Iterator[tuple[dict[str, Any], bool]]:
     """Yields changes to the usual tiling, each with whether the batch's size can choose it."""
-    for tile in usual.product_tiles:
-        yield {"product_tiles": (tile,) * 3}, True
+    for tile in usual.matmul_tiles:
+        yield {"matmul_tiles": (tile,) * 3}, True
     yield from (({"most_split_rows": rows}, True) for rows in (0, 128))
     yield from (({"index_programs": count}, True) for count in (256, 4096))
-    small, _, large = usual.product_tiles
-    yield {"product_tiles": (small._replace(stages=3), ProductTile(32, 64, 4, 6), large._replace(stages=3))}, False
-    yield {"product_tiles": (small._replace(stages=10), ProductTile(64, 128, 8, 4), ProductTile(64, 128, 4, 3))}, False
+    small, _, large = usual.matmul_tiles
+    yield {"matmul_tiles": (small._replace(stages=3), MatmulTile(32, 64, 4, 6), large._replace(stages=3))}, False
+    yield {"matmul_tiles": (small._replace(stages=10), MatmulTile(64, 128, 8, 4), MatmulTile(64, 128, 4, 3))}, False
     others = {"index_rows": 1, "index_keys": 128, "attention_stages": 2, "attention_keys": 32}
     yield from (
         ({name: value}, False) for name, value in (others | {"attention_warps": 4, "top_k_tile": 16384}).items()

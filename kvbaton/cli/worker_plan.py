@@ -95,7 +95,7 @@ def _worker_environment(shares: list[RankShare]) -> dict[str, str]:
 
 def _lend_idle_cores(workers: list[ChildProcess]) -> None:
     """Gives each worker a thread for every core. A worker owns as many cores as it had threads, and borrows others."""
-    busy_flags = shared_cores.new_board(num_cores())
+    busy_flags = shared_cores.new_busy_flags(num_cores())
     first_core = 0
     for worker in workers:
         own_cores = range(first_core, first_core + (worker.options.threads or 1))

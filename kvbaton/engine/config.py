@@ -45,7 +45,7 @@ class EngineConfig:
             self.checkpoints["draft"] = self._open_draft_model(options.speculative_draft_model_path)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-        self.product_dtype = self._choose_product_dtype()
+        self.matmul_dtype = self._choose_product_dtype()
         self.context_length = self._choose_context_length()
         self.parallel_sizes = options.parallel_sizes
         self.num_shards = self._choose_num_shards()

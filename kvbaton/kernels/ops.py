@@ -76,7 +76,7 @@ class CacheWrite(NamedTuple):
     cache: Cache
     slots: Tensor
     x: Tensor
-    norming: NormParams | None
+    norm_params: NormParams | None
     rotation: Rotation | None
 
 
@@ -159,11 +159,11 @@ class Ops(Protocol):
     defers_results: bool
     # If true, a captured graph can contain torch's collectives, but no `call`. If false, it can
     # contain a `call`, but no collective.
-    records_collectives: bool
+    captures_collectives: bool
     # The host reads and writes pages in place. If not, the backend is a `DeviceOps`.
     pool_is_on_host: bool
 
-    def recorded_rows(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         """Returns the size to pad such a batch to for graph capture, or 0 if capture does not pay."""
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -175,7 +175,7 @@ class Ops(Protocol):
     def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
         """Runs a function that is no op, and that writes its results into those tensors.
 
-        A backend that `records_collectives` cannot capture such a call.
+        A backend that `captures_collectives` cannot capture such a call.
         """
 
     def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
@@ -238,7 +238,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Takes the RMS norm of the last of two or three dimensions, or with a bias the layer norm."""
 
-    def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norm_params: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         """Norms rows that go on to `matrix`, and also does `stores`, which are of the same tokens.
 
         A GPU fuses all that with rounding the rows for the matmul, so the result must not be
@@ -257,7 +257,7 @@ class Ops(Protocol):
         """Stores rows, rounded to the field's type. A negative slot is skipped."""
 
     def store(
-        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+        self, cache: Cache, slots: Tensor, x: Tensor, norm_params: NormParams | None, rotation: Rotation | None
     ) -> None:
         """Does `norm`, then `rope` on as many leading columns as the table has, then `write`.
 

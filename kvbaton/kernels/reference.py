@@ -156,7 +156,7 @@ class ReferenceOps(UnfusedOps):
     numerics = "reference-1"
     device = torch.device("cpu")
 
-    def recorded_rows(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         return 0
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -260,10 +260,10 @@ class ReferenceOps(UnfusedOps):
         field[used // field.shape[1], used % field.shape[1]] = x[slots >= 0].to(field.dtype)
 
     def store(
-        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+        self, cache: Cache, slots: Tensor, x: Tensor, norm_params: NormParams | None, rotation: Rotation | None
     ) -> None:
-        if norming:
-            x = self.norm(x, norming.weight, norming.eps, norming.bias)
+        if norm_params:
+            x = self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias)
         self.rotate_query(x[:, None], rotation)
         if isinstance(cache, Scaled):
             values, scales = quantize_fp8(x)

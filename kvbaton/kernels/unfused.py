@@ -15,17 +15,17 @@ class UnfusedOps(Ops):
     """The backends on the host derive from this class, since a launch costs them next to nothing."""
 
     defers_results = False
-    records_collectives = False
+    captures_collectives = False
     pool_is_on_host = True
 
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         """Applies the activation of `mlp` to rows of `[gate, up]`."""
 
-    def norm_for(self, x: Tensor, norming: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norm_params: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         for store in stores:
-            self.store(store.cache, store.slots, store.x, store.norming, store.rotation)
-        return self.norm(x, norming.weight, norming.eps, norming.bias)
+            self.store(store.cache, store.slots, store.x, store.norm_params, store.rotation)
+        return self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias)
 
     def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
         return self.linear(self.swiglu(self.linear(x, gate_up), limit), down, residual)

@@ -13,7 +13,7 @@ def test_ranks_stand_as_the_device_mesh_has_them():
     parallel_sizes = ParallelSizes(tp=2, dp=3, pp=4)
     mesh = torch.arange(24).view(4, 3, 2)
     for rank in range(24):
-        stage, group, tp_rank = parallel_sizes.place_of(rank)
+        stage, group, tp_rank = parallel_sizes.coordinates_of(rank)
         assert mesh[3 - stage, group, tp_rank] == rank
     assert (
         [parallel_sizes.ranks_of(group)[0] for group in range(3)]
@@ -36,5 +36,7 @@ def test_each_rank_selects_for_only_its_share_of_the_rows():
             sizes.append(len(rows[part]))
             return rows[part]
 
-        results = [TensorParallelGroup(Gathering(rank, size), size).deal_rows(num_rows, select) for rank in range(size)]
+        results = [
+            TensorParallelGroup(Gathering(rank, size), size).split_rows(num_rows, select) for rank in range(size)
+        ]
         assert results[-1].equal(rows) and sizes == [-(-num_rows // size)] * size

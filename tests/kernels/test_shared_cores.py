@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from kvbaton.kernels.cpu.backend import CpuOps
-from kvbaton.server.worker.shared_cores import SharedCores, new_board
+from kvbaton.server.worker.shared_cores import SharedCores, new_busy_flags
 
 
 def busy_threads(work):
@@ -37,7 +37,7 @@ def test_a_core_is_used_only_while_its_owner_is_idle_and_no_bit_changes(request)
         return y
 
     expected, replay = chain(), ops.capture(chain)
-    with new_board(2) as board:
+    with new_busy_flags(2) as board:
         ours, theirs = SharedCores(board.fileno(), 0, 1), SharedCores(board.fileno(), 1, 2)
     ops.share_cores(ours.is_busy, ours.own)
     ours.set_busy(True)

@@ -27,8 +27,8 @@ def test_a_row_has_the_same_bits_at_every_place_of_every_tile(backend, kind):
     assert num_parts(1, 70, down.steps) == 1
     row = torch.randn(1, 512)
     alone = ops.mlp(row, gate_up, down, None)
-    for tile in ops.launch.tiling.product_tiles:
-        tiled = backend.tiled(product_tiles=(tile,) * 3)
+    for tile in ops.launch.tiling.matmul_tiles:
+        tiled = backend.tiled(matmul_tiles=(tile,) * 3)
         for parity in 0, 1:
             x = torch.randn(tile.rows + 2, 512) * 100
             x[parity::2] = row

@@ -180,7 +180,7 @@ def deferring_engine(path, rows_multiple=1, **options):
     class DeferringOps(CpuOps):
         defers_results = True
 
-        def recorded_rows(self, rows):
+        def padded_batch_size(self, rows):
             return rows + -rows % rows_multiple
 
     with patch("kvbaton.kernels.cpu.backend.CpuOps", DeferringOps):

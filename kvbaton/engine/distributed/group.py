@@ -118,7 +118,7 @@ class TensorParallelGroup:
         """Joins every rank's range of the elements, and drops the padding."""
         return self.ranks.all_gather(own_range)[: shape.numel()].view(shape)
 
-    def deal_rows(self, num_rows: int, run: Callable[[slice], Tensor]) -> Tensor:
+    def split_rows(self, num_rows: int, run: Callable[[slice], Tensor]) -> Tensor:
         """Has each rank `run` a range of the rows, and returns every row's result on every rank.
 
         This is for work that is not split into shards.

@@ -32,20 +32,20 @@ class ParallelSizes(NamedTuple):
     def num_ranks(self) -> int:
         return self.tp * self.dp * self.pp
 
-    def place_of(self, rank: int) -> RankCoordinates:
+    def coordinates_of(self, rank: int) -> RankCoordinates:
         stages_from_last, rank_in_stage = divmod(rank, self.dp * self.tp)
         group, tp_rank = divmod(rank_in_stage, self.tp)
         return RankCoordinates(stage=self.pp - 1 - stages_from_last, group=group, tp_rank=tp_rank)
 
     def ranks_of(self, group: int) -> list[int]:
         """Returns a data-parallel group's ranks, with its leader first."""
-        return [rank for rank in range(self.num_ranks) if self.place_of(rank).group == group]
+        return [rank for rank in range(self.num_ranks) if self.coordinates_of(rank).group == group]
 
     def leader_of(self, group: int) -> int:
         return group * self.tp
 
     def is_leader(self, rank: int) -> bool:
-        return rank == self.leader_of(self.place_of(rank).group)
+        return rank == self.leader_of(self.coordinates_of(rank).group)
 
 
 class Stage(NamedTuple):

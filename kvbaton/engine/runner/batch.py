@@ -86,7 +86,7 @@ class BatchRunner:
         captures: bool,
     ) -> None:
         self.captures = captures
-        self.max_captured_rows = ops.recorded_rows(max_captured_rows)
+        self.max_captured_rows = ops.padded_batch_size(max_captured_rows)
         self._ops = ops
         self._sampled = sampled
         self._page_size = page_size
@@ -94,7 +94,7 @@ class BatchRunner:
         self._context_length = context_length
         self._extra_columns = extra_columns
         self._num_columns = _NUM_COLUMNS + len(extra_columns)
-        max_padded_rows = ops.recorded_rows(max_rows) or max_rows
+        max_padded_rows = ops.padded_batch_size(max_rows) or max_rows
         self._columns = InputBuffer(self._num_columns, max_padded_rows, ops.device)
         self._tokens = self._columns.tensor[_TOKENS]
         self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
@@ -118,7 +118,7 @@ class BatchRunner:
         """Returns the size of the capture that runs these rows, or 0 if they run without one."""
         if not self.captures:
             return 0
-        num_rows = self._ops.recorded_rows(len(rows.tokens))
+        num_rows = self._ops.padded_batch_size(len(rows.tokens))
         return num_rows if num_rows <= self.max_captured_rows else 0
 
     def captured_context(self, rows: BatchRows) -> int:
@@ -140,7 +140,7 @@ class BatchRunner:
         seq = RunnerSequence(slot=0, serial=0, pages=[0] * cdiv(2, self._page_size))
         one_row = BatchRows([seq], starts=[1], stops=[2], tokens=[0])
         for forward, max_rows in max_rows_by_pass.items():
-            sizes = {self._ops.recorded_rows(num_rows) for num_rows in range(1, max_rows + 1)}
+            sizes = {self._ops.padded_batch_size(num_rows) for num_rows in range(1, max_rows + 1)}
             for num_rows in sorted(sizes, reverse=True):
                 self._fill(one_row, num_padding=num_rows - 1)
                 for context in contexts:

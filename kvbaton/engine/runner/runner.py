@@ -66,9 +66,9 @@ class ModelRunner:
         sizes = config.parallel_sizes
         self.config = config
         self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp)
-        self.stage = config.stages[sizes.place_of(self.mesh.rank).stage]
+        self.stage = config.stages[sizes.coordinates_of(self.mesh.rank).stage]
         num_threads = options.threads or num_cores()
-        self.ops = load_backend(config.backend, num_threads, options.device, config.product_dtype)
+        self.ops = load_backend(config.backend, num_threads, options.device, config.matmul_dtype)
         # Stages have several steps in flight already, and groups wait for the device in every layer.
         self._overlaps_steps = self.ops.defers_results and sizes.pp == 1 and sizes.dp == 1
 

@@ -195,7 +195,7 @@ class WeightSets:
         return LoadedDigests(rope_digests[0], weights_digest(list(chain(*read_digests))))
 
     def _can_capture(self) -> bool:
-        if self._ops.records_collectives:
+        if self._ops.captures_collectives:
             # A CUDA graph can hold torch's sums of shards. It cannot hold an exchange between
             # data-parallel groups, whose size follows the routing.
             return self._mesh.dp.size == 1

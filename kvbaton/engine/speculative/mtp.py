@@ -18,7 +18,7 @@ class MtpDrafter(Drafter):
         self._mtp = tools.model.mtp
         self._ops = tools.model.ops
         # Each sequence's latest hidden state. It never moves, since captured passes read and write it.
-        max_rows = self._ops.recorded_rows(tools.max_sequences) or tools.max_sequences
+        max_rows = self._ops.padded_batch_size(tools.max_sequences) or tools.max_sequences
         hidden_size = self._mtp.carry.shape[2]
         self._hidden = self._ops.empty(max_rows, hidden_size).zero_()
 

@@ -56,7 +56,7 @@ class CpuOps(UnfusedOps):
         self.working_bytes = self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
 
-    def recorded_rows(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         return rows
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -217,17 +217,17 @@ class CpuOps(UnfusedOps):
         self.store(field, slots, x, None, None)
 
     def store(
-        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+        self, cache: Cache, slots: Tensor, x: Tensor, norm_params: NormParams | None, rotation: Rotation | None
     ) -> None:
         field, scales = values_and_scales(cache)
-        norm = norming or _NO_NORM
+        norm = norm_params or _NO_NORM
         rotation = rotation or Rotation(positions=slots, table=NO_FLOATS, interleaved=False)
         args = rowwise.WriteArgs(
             x=x,
             slots=slots,
             field=field,
             scales=scales,
-            has_norm=norming is not None,
+            has_norm=norm_params is not None,
             weight=norm.weight,
             bias=norm.weight if norm.bias is None else norm.bias,
             has_bias=norm.bias is not None,

@@ -76,7 +76,7 @@ def _store_job(
 
 class TritonOps:
     defers_results = True
-    records_collectives = True
+    captures_collectives = True
     pool_is_on_host = False
 
     def __init__(self, launch: Launcher, dtype: str) -> None:
@@ -106,7 +106,7 @@ class TritonOps:
         self.finite_rows = logit_ops.finite_rows
         self.log_softmax = logit_ops.log_softmax
 
-    def recorded_rows(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         """Padding is at most a quarter of a large batch."""
         if rows <= 8:
             return rows
@@ -172,9 +172,9 @@ class TritonOps:
         )
 
     def store(
-        self, cache: Cache, slots: Tensor, x: Tensor, norming: NormParams | None, rotation: Rotation | None
+        self, cache: Cache, slots: Tensor, x: Tensor, norm_params: NormParams | None, rotation: Rotation | None
     ) -> None:
-        self._run_jobs(len(x), _store_job(cache, slots, x, norming, rotation))
+        self._run_jobs(len(x), _store_job(cache, slots, x, norm_params, rotation))
 
     def write(self, field: Tensor, slots: Tensor, x: Tensor) -> None:
         self.store(field, slots, x, None, None)
@@ -186,13 +186,13 @@ class TritonOps:
         self._run_jobs(len(x), _store_job(out, None, x, NormParams(weight, eps, bias)))
         return out
 
-    def norm_for(self, x: Tensor, norming: NormParams, matrix: Packed, stores: Sequence[CacheWrite] = ()) -> Tensor:
+    def norm_for(self, x: Tensor, norm_params: NormParams, matrix: Packed, stores: Sequence[CacheWrite] = ()) -> Tensor:
         out = self.empty(*x.shape)
         copy = None
         if self._linear.operand_type(matrix) != torch.float32:
             copy = self._linear.empty_operand(matrix, len(x))
-        jobs = [_store_job(each.cache, each.slots, each.x, each.norming, each.rotation) for each in stores]
-        self._run_jobs(len(x), _store_job(out, None, x, norming, copy=copy), *jobs)
+        jobs = [_store_job(each.cache, each.slots, each.x, each.norm_params, each.rotation) for each in stores]
+        self._run_jobs(len(x), _store_job(out, None, x, norm_params, copy=copy), *jobs)
         return out if copy is None else Prerounded.of(out, copy)
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:

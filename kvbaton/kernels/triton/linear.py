@@ -11,7 +11,7 @@ from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton import matmul
 from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.launch import Launcher, constants, scaled_view, values_of, view
-from kvbaton.kernels.triton.tiling import ProductTile, num_parts, power_of_two
+from kvbaton.kernels.triton.tiling import MatmulTile, num_parts, power_of_two
 from kvbaton.rounding import cdiv, round_up
 
 _FEW_OUTPUTS = 512  # up to this, few programs read each row, so they round it themselves
@@ -229,7 +229,7 @@ class LinearOps:
             num_warps=tile.warps,
         )
 
-    def _tile(self, rows: int) -> ProductTile:
+    def _tile(self, rows: int) -> MatmulTile:
         return self._launch.tiling.matmul_tile(rows if self._on_tensor_cores else 1)
 
     def _set_up(
@@ -239,7 +239,7 @@ class LinearOps:
         matrix: Packed,
         residual: Tensor | None,
         limit: float | None,
-        tile: ProductTile,
+        tile: MatmulTile,
         *,
         row_tiles: int,
         stack: int,
@@ -290,7 +290,7 @@ class LinearOps:
             return tl.float8e4nv
         return tl.bfloat16 if self._on_tensor_cores else tl.float32
 
-    def _stages(self, matrix: Packed, x: Tensor, tile: ProductTile) -> int:
+    def _stages(self, matrix: Packed, x: Tensor, tile: MatmulTile) -> int:
         """Returns how many steps are prefetched into shared memory. Each output and row has a scale too."""
         output_bytes = matrix.weight.shape[2] // matrix.steps * matrix.weight.itemsize + 4
         row_bytes = matrix.depth * x.itemsize + 4

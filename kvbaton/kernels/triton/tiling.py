@@ -13,7 +13,7 @@ _FEW_PROGRAMS = 64
 _ENOUGH_PROGRAMS = 96
 
 
-class ProductTile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     outputs: int
     warps: int
@@ -22,10 +22,10 @@ class ProductTile(NamedTuple):
 
 class Tiling(NamedTuple):
     # These may follow the batch, and must change no bit.
-    product_tiles: tuple[ProductTile, ...] = (
-        ProductTile(16, 64, 4, 6),
-        ProductTile(64, 64, 4, 4),
-        ProductTile(128, 128, 8, 4),
+    matmul_tiles: tuple[MatmulTile, ...] = (
+        MatmulTile(16, 64, 4, 6),
+        MatmulTile(64, 64, 4, 4),
+        MatmulTile(128, 128, 8, 4),
     )
     most_split_rows: int = 32  # rows times tiles of heads. Above it, no row's attention is split
     index_programs: int = 1024  # the number to aim for
@@ -45,9 +45,9 @@ class Tiling(NamedTuple):
     logits_block: int = 4096
     shortlist: int = 256
 
-    def matmul_tile(self, rows: int) -> ProductTile:
+    def matmul_tile(self, rows: int) -> MatmulTile:
         """A wider tile than the batch only wastes work, and a narrower one reads the weights again."""
-        small, medium, large = self.product_tiles
+        small, medium, large = self.matmul_tiles
         if rows <= small.rows:
             return small
         return medium if rows <= 3 * medium.rows else large

@@ -344,7 +344,7 @@ class PagesWritten(_Message):
     checksums: list[int]
     counts: Counts
     # Either worker's pipeline stages divide a page at these byte offsets.
-    cuts: list[int] = field(default_factory=list)
+    boundaries: list[int] = field(default_factory=list)
 
 
 class GrantClosed(_Message):

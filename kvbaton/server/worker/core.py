@@ -418,7 +418,7 @@ class WorkerCore:
             step = self.scheduler.schedule(self.trials.barred())
         self.trials.on_step_planned()
         in_flight = self.scheduler.in_flight
-        if not (in_flight or self.groups.await_a_step):
+        if not (in_flight or self.groups.need_a_step):
             return  # the plan is empty, so dropping it loses no change
         self.is_stepping = True
         self.groups.on_step_begun()

@@ -26,7 +26,7 @@ class WriteDone(NamedTuple):
     peer_id: str
     grant_id: int
     checksums: list[int] | None  # None: the write failed
-    cuts: tuple[int, ...] = ()  # the offsets in a page at which its checksum's pieces begin
+    boundaries: tuple[int, ...] = ()  # the offsets in a page at which its checksum's pieces begin
 
 
 class ChecksumsDone(NamedTuple):

@@ -33,7 +33,7 @@ class OtherGroups:
         self._floor_status = FloorStatus(state.group)
 
     @property
-    def await_a_step(self) -> bool:
+    def need_a_step(self) -> bool:
         """Says whether the other groups need this one to take a step, even an empty one."""
         if not self._is_paused:
             return True

@@ -15,7 +15,7 @@ _VARIABLE = "KVBATON_SHARED_CORES"
 _FLAG = np.int32
 
 
-def new_board(num_cores: int) -> IO[bytes]:
+def new_busy_flags(num_cores: int) -> IO[bytes]:
     """Returns a nameless file for the workers to inherit, with a cleared flag for each core."""
     flags_file = tempfile.TemporaryFile()  # noqa: SIM115
     flags_file.truncate(num_cores * np.dtype(_FLAG).itemsize)

@@ -63,4 +63,4 @@ class KeySelector:
                 rotation,
             )
 
-        return self.tp_group.deal_rows(len(q_lora), select_for)
+        return self.tp_group.split_rows(len(q_lora), select_for)

@@ -255,7 +255,7 @@ class PageReceiver:
         transfer.verifying = written
         pages = list(itertools.islice(transfer.pages, count))
         labels = checksum_labels(seq.weights_id, transfer.grant_id, range(first, first + count))
-        self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels, written.cuts))
+        self._state.commands.append(TakeChecksums(transfer.grant_id, pages, labels, written.boundaries))
 
     def _take_pages(
         self,

@@ -163,7 +163,7 @@ class PageSender:
                 other.last_progress = state.now
         if transfer.seq is None:
             return self._end(transfer)
-        self._announce(transfer, transfer.seq, event.checksums, list(event.cuts))
+        self._announce(transfer, transfer.seq, event.checksums, list(event.boundaries))
         transfer.next_page_index += len(pages)
         transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
         if transfer.next_page_index == transfer.grant.first_page_index + len(transfer.grant.pages):
@@ -210,7 +210,7 @@ class PageSender:
         transfer: OutboundTransfer,
         seq: Sequence,
         checksums: list[int],
-        cuts: list[int],
+        boundaries: list[int],
     ) -> None:
         state = self._state
         grant = transfer.grant
@@ -221,7 +221,7 @@ class PageSender:
             num_on_decode = grant.first_page_index * seq.page_size
             counts.cached_tokens = max(0, counts.cached_tokens - num_on_decode)
         counts.transfer_ms = 1000 * (state.now - transfer.write_began)
-        written = PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts, cuts)
+        written = PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts, boundaries)
         state.send(Peer(transfer.peer_id), written)
 
     def _end(self, transfer: OutboundTransfer) -> None:

@@ -83,14 +83,14 @@ class RankGroup:
         sizes = config.parallel_sizes
         self.local = local
         self.links = links
-        self.number = sizes.place_of(local.runner.mesh.rank).group
+        self.number = sizes.coordinates_of(local.runner.mesh.rank).group
         self._ranks = sizes.ranks_of(self.number)
         self.leader, *self.followers = self._ranks
         self.stages: list[StageRanks] = []
         pools = []
         for index, stage in enumerate(config.stages):
             held = config.layout.bytes_of(stage)
-            ranks = [rank for rank in self._ranks if sizes.place_of(rank).stage == index]
+            ranks = [rank for rank in self._ranks if sizes.coordinates_of(rank).stage == index]
             self.stages.append(StageRanks(held, ranks))
             pools += [_RankPool(links.ranks[rank].descriptor, held.start, held.stop) for rank in ranks]
         self.descriptor = msgspec.msgpack.encode(pools)

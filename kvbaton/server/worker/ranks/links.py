@@ -40,7 +40,7 @@ def _watched_by(rank: int, parallel_sizes: ParallelSizes) -> list[int]:
 
     Rank 0 watches all, another leader watches its group and rank 0, and a follower its leader.
     """
-    leader, *followers = parallel_sizes.ranks_of(parallel_sizes.place_of(rank).group)
+    leader, *followers = parallel_sizes.ranks_of(parallel_sizes.coordinates_of(rank).group)
     if rank == 0:
         return list(range(1, parallel_sizes.num_ranks))
     return [0, *followers] if rank == leader else [leader]

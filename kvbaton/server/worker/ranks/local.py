@@ -33,7 +33,7 @@ class LocalRank:
         self.runner = runner
         self.transport = transport
         self._pool = runner.pool.memory
-        self._leader = sizes.leader_of(sizes.place_of(runner.mesh.rank).group)
+        self._leader = sizes.leader_of(sizes.coordinates_of(runner.mesh.rank).group)
         # Pages have a process group of their own, so that no step waits behind a page.
         self._page_process_group = dist.new_group(backend="gloo") if sizes.num_ranks > 1 else None
         self._step_thread = ThreadPoolExecutor(1, "step")
