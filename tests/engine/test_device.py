@@ -12,6 +12,7 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
+from kvbaton.engine.speculative.registry import DRAFTERS
 from tests.support import tiny
 
 PROCESSED = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "logit_bias": ((3, 1.5),), "min_tokens": 9}
@@ -31,7 +32,7 @@ def pages_by_key(engine):
     return {key: engine.runner.pool.data[page].numpy().tobytes() for key, page in by_key.items()}
 
 
-@pytest.mark.parametrize("drafter", ["mtp", "standalone", "ngram"])
+@pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.parametrize("settings", [{}, PROCESSED])
 def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, drafter, settings):
     options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19}

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
+from kvbaton.engine.speculative.registry import DRAFTERS
 from tests.support import tiny
 
 GREEDY = SequenceParams(max_tokens=30, logprobs=3)
@@ -66,7 +67,7 @@ def test_a_full_pool_retracts_and_recomputes(alone, chunk):
     assert sum(answer.counts.recomputed_tokens for answer in answers) > 0
 
 
-@pytest.mark.parametrize("algorithm", ["none", "mtp", "ngram", "standalone"])
+@pytest.mark.parametrize("algorithm", ["none", *DRAFTERS])
 def test_speculation_is_invisible(alone, checkpoints, algorithm):
     path, expected = alone
     draft = checkpoints["small"] if algorithm == "standalone" else None
