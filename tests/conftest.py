@@ -49,6 +49,7 @@ def pytest_configure():
     if sys.platform == "linux" and not torch.cuda.is_available():
         with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
             importlib.import_module("kvbaton.kernels.triton.backend")
+            importlib.import_module("triton.experimental.gluon")  # which the first launch would import
 
 
 def pytest_collection_modifyitems(items):

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from kvbaton.cli import main as cli
+from kvbaton.engine.runner.sequences import SequenceStep
 from kvbaton.rounding import cdiv
 from kvbaton.server.router import dispatcher
 from kvbaton.server.worker import core, executor, process
@@ -63,7 +64,7 @@ def page_digests(pool, pages, tokens, size):
 
 
 def watch(runner, rules):
-    step, prepare, collect = runner.step, runner._prepare, runner.collect
+    step, prepare, append_result = runner.step, runner._prepare, SequenceStep.append_result
     trace = (rules.folder / "trace.jsonl").open("a", buffering=1)
     rules.runner = runner
     tiny.poison(runner.pool)
@@ -81,18 +82,18 @@ def watch(runner, rules):
             os.kill(os.getpid(), signal.SIGKILL)
         return launched
 
-    def watched_collect(launched):
-        output = collect(launched)
-        for part in launched.parts if runner.stage.is_last else []:
-            seq, result = part.seq, part.result
-            if name := rules["damage"]:
-                runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
-            if part.samples and not rules["untraced"]:
-                pages = page_digests(runner.pool, seq.pages, part.start + len(result.tokens), runner.page_size)
-                trace.write(json.dumps([seq.params.seed, part.start, result.drafts, pages]) + "\n")
-        return output
+    def watched_append_result(part):
+        """This runs before the ranks' barrier. After that, the leader may free a page that a follower still reads."""
+        append_result(part)
+        seq, result = part.seq, part.result
+        if name := rules["damage"]:
+            runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
+        if part.samples and not rules["untraced"]:
+            pages = page_digests(runner.pool, seq.pages, part.start + len(result.tokens), runner.page_size)
+            trace.write(json.dumps([seq.params.seed, part.start, result.drafts, pages]) + "\n")
 
-    runner.step, runner._prepare, runner.collect = watched_step, watched_prepare, watched_collect
+    runner.step, runner._prepare = watched_step, watched_prepare
+    SequenceStep.append_result = watched_append_result
     return runner
 
 

@@ -116,6 +116,11 @@ def random_tensor(name, shape, seed):
     return noise * (0.08 if "o_proj" in name or "down_proj" in name else 3 if "lm_head" in name else 1.5)
 
 
+def packed_values(matrix):
+    """Returns the weights of a packed matrix, which are its first tensor in every backend."""
+    return next(part for part in matrix if isinstance(part, torch.Tensor))
+
+
 def write_tokenizer(folder):
     """One token per byte, so that most random output is broken UTF-8."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -59,7 +59,7 @@ def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
 
 def test_only_its_module_its_chat_format_and_the_converter_name_a_family():
     names, source = re.compile("|".join(registry.FAMILIES)), ROOT / "kvbaton"
-    files = set(source.rglob("*.py")) - {source / "server/options.py"}  # --tool-call-parser has a format named kimi_k2
+    files = set(source.rglob("*.py")) - {source / "text/options.py"}  # --tool-call-parser has a format named kimi_k2
     folders = {str(path.parent.relative_to(source)) for path in files if names.search(path.read_text())}
     families_own = {f"engine/models/{model_type}" for model_type in registry.FAMILIES}
     assert folders - families_own == {"engine/models", "text/formats", "tools/convert"}

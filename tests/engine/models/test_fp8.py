@@ -63,7 +63,7 @@ def test_an_fp8_checkpoint_gives_the_bits_of_its_float32_twin(twins, backend):
     assert scored(narrow) == scored(wide)
     layer = narrow.runner.newest.model.layers[1]
     moe = layer.mlp.shards.shards[0].stack
-    assert {matrix[0].dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
+    assert {tiny.packed_values(matrix).dtype for matrix in (layer.attention.down, moe.gate_up, moe.down)} == {FP8}
     assert narrow.runner.newest.fingerprint["weights"] != wide.runner.newest.fingerprint["weights"]
 
 

@@ -54,8 +54,10 @@ def test_fp8_and_fp4_stay_narrow_and_give_the_bits_of_their_float32_twin(tmp_pat
     narrow, wide = (tiny.engine(path, page_size=16, speculative_num_steps="1", **options) for path in paths)
     assert scored(narrow) == scored(wide)
     for layer in narrow.runner.newest.model.layers[0], narrow.runner.newest.model.mtp.layer:
-        assert layer.attention.down[0].dtype == layer.attention.heads.shards[0].out_down[0].dtype == FP8
-        assert sum(shard.stack.gate_up[0].nbytes for shard in layer.mlp.shards.shards) <= 8 * 2 * 64 * 160 * 17 / 32
+        for matrix in layer.attention.down, layer.attention.heads.shards[0].out_down:
+            assert tiny.packed_values(matrix).dtype == FP8
+        experts = [tiny.packed_values(shard.stack.gate_up) for shard in layer.mlp.shards.shards]
+        assert sum(values.nbytes for values in experts) <= 8 * 2 * 64 * 160 * 17 / 32
 
 
 def test_an_expert_that_is_wider_than_the_others_widens_its_stack(tmp_path):
