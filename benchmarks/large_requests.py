@@ -14,6 +14,7 @@ from kvbaton.tools.clients.client import Json
 
 _MEMORY_CAP = 10**9
 _TARGET_CHUNKS = 3
+_ROUNDS = 3
 # With the slice's own indexer and top-k, the prompt of 100,000 tokens alone would take half an hour.
 _LIGHT_INDEXER = {"index_n_heads": 1, "index_head_dim": 64, "index_topk": 64}
 _COMPLETE = "/v1/completions"
@@ -77,20 +78,25 @@ def _probe_beside(router: Router, load: Load) -> list[float]:
     return seconds
 
 
+def _longest_extra_wait(router: Router, load: Load) -> float:
+    """Returns it in chunks. The machine's speed drifts, so a chunk is timed just before each load."""
+    alone_s = median(_seconds_to_first_token(router, _tokens(20)) for _ in range(9))
+    chunk_s = median(_seconds_to_first_token(router, _tokens(4 * CHUNK)) for _ in range(3)) / 4
+    return (max(_probe_beside(router, load)) - alone_s) / chunk_s
+
+
 def large_requests(peers: Peers) -> None:
     # The pool and the queue have room for every load, so that a short request is never simply refused.
-    flags = (f"--max-total-tokens={CONTEXT + 32_768}", "--max-queued-requests=2048")
+    flags = (f"--max-total-tokens={CONTEXT + 65_536}", "--max-queued-requests=2048")
     with capped_router(_MEMORY_CAP, _LIGHT_INDEXER, *flags) as router:
-        alone_s = median(_seconds_to_first_token(router, _tokens(20)) for _ in range(15))
-        chunk_s = median(_seconds_to_first_token(router, _tokens(4 * CHUNK)) for _ in range(5)) / 4
-        show("A short request's first token, alone", f"{1000 * alone_s:.0f} ms")
-        show(f"A prefill chunk of {CHUNK} tokens, at a prompt's start", f"{1000 * chunk_s:.0f} ms")
         cached_prompt = _tokens(100_000)
         show("Caching the prompt of 100,000 tokens", f"{_seconds_to_first_token(router, cached_prompt):.0f} s")
-        show("A short request's extra wait", f"the longest, in chunks (target: at most {_TARGET_CHUNKS})")
-        for name, load in _loads(cached_prompt).items():
-            router.reset_peak()
-            began = time.perf_counter()
-            extra = [(seconds - alone_s) / chunk_s for seconds in _probe_beside(router, load)]
-            waits = f"{max(extra):.2f} (median {median(extra):.2f} of {len(extra)})"
-            show(name, f"{waits}; done in {time.perf_counter() - began:.1f} s; router {router.peak_mb():.0f} MB")
+        router.reset_peak()
+        waits: dict[str, list[float]] = {}
+        for _ in range(_ROUNDS):
+            for name, load in _loads(cached_prompt).items():
+                waits.setdefault(name, []).append(_longest_extra_wait(router, load))
+        show("A short request's longest extra wait", f"in chunks (target: at most {_TARGET_CHUNKS})")
+        for name, chunks in waits.items():
+            show(name, f"{median(chunks):.2f} ({min(chunks):.2f} to {max(chunks):.2f})")
+        show("The router's peak memory", f"{router.peak_mb():.0f} MB")

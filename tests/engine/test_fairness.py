@@ -167,6 +167,6 @@ def test_a_token_that_is_scored_takes_three_of_a_chunk():
     scored, short = prompt(2000, prompt_logprobs=0), prompt(41)
     scored_late = prompt(1000, prompt_logprobs=0, first_scored=101)
     assert share_chunk([scored], CHUNK) == {scored: CHUNK // 3}
-    assert share_chunk([scored, short], CHUNK) == {short: 40, scored: (CHUNK - 40) // 3}
+    assert share_chunk([scored, short], CHUNK) == {short: 40, scored: CHUNK // 4 // 3}
     assert share_chunk([scored_late], CHUNK) == {scored_late: 100 + (CHUNK - 100) // 3}
     assert share_chunk([scored, short], 1) == {scored: 1}

@@ -73,14 +73,17 @@ def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, i
     if not prefilling:
         return {}
     oldest = prefilling[0]
-    oldest_tokens = max(1, _tokens_within(oldest, chunk_size // _OLDEST_SHARE))
+    guaranteed = chunk_size // _OLDEST_SHARE
+    oldest_tokens = max(1, _tokens_within(oldest, guaranteed))
     reserved = _cost(oldest, oldest_tokens)
     budget = chunk_size - reserved
     shares: dict[Sequence, int] = {}
     for seq in sorted(prefilling, key=lambda seq: seq.num_unscheduled):
         if seq is oldest:
             budget += reserved
-        num_tokens = _tokens_within(seq, budget)
+        # Scoring does not fill up a step that a shorter prompt is waiting for.
+        yields_to_shorter = bool(shares) and seq.needs_prompt_logprobs
+        num_tokens = _tokens_within(seq, min(budget, guaranteed) if yields_to_shorter else budget)
         if seq is oldest:
             num_tokens = max(1, num_tokens)  # one scored token may cost more than a tiny chunk
         if not num_tokens:
