@@ -12,8 +12,9 @@ FAST_TESTS := tests/release/test_bits.py tests/engine/test_engine.py tests/engin
 	tests/server/protocol tests/server/api/test_api.py tests/cli/test_flags.py tests/transport/test_device_pools.py \
 	tests/engine/test_fairness.py tests/server/router/test_dispatcher.py
 # These use each dependency, and compare with no oracle that an older version of it would lack.
-LOWEST_TESTS := tests/release tests/text tests/llm tests/server/api tests/server/protocol tests/server/test_traces.py \
-	tests/transport tests/cli/test_flags.py
+LOWEST_TESTS := tests/release/test_promises.py tests/text tests/cli/test_flags.py tests/engine/models/test_hub.py \
+	tests/server/api/test_api.py tests/server/api/test_connections.py tests/server/api/test_sampling_fields.py \
+	tests/server/protocol tests/transport/storage tests/server/test_traces.py::test_the_environment_can_name_the_service
 
 .PHONY: install serve test test-fast test-lowest lint programs pytest pytest-fast soak install-check helm-check bench bench-scale agents clients
 

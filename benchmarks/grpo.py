@@ -39,6 +39,7 @@ def roll_out(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
         "seed": trainer.state.global_step,
         "max_tokens": 24,
         "temperature": TEMPERATURE,
+        "top_p": 1,  # or the checkpoint's own value would apply
         "logprobs": 0,
         "logprobs_mode": "processed_logprobs",
         "return_token_ids": True,
