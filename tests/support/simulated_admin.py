@@ -53,7 +53,7 @@ class Administrator:
         router, again = self.world.rng.choice(self.world.routers), partial(self.set_paused, is_paused, then)
         if not router.admin_sync.knows_the_routers or self.world.now < router.thaws:
             return self.world.at(self.world.now + 0.1, again)
-        pause = router.admin_sync.set_paused(is_paused)
+        pause = router.admin_sync.set_paused(is_paused, self.world.now)
 
         def on_done():
             return then(router) if router.dispatcher.is_paused == is_paused else again()

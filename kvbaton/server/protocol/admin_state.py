@@ -16,7 +16,7 @@ class Pause(NamedTuple):
     Every process keeps the greatest `Pause` that it has heard of, and passes that on.
     """
 
-    serial: int = 0  # rises with each pause and each resumption
+    serial: int = 0  # rises with each pause and resumption, and is at least their time of day in ms
     router_id: str = ""  # settles a tie between two routers
     is_paused: bool = False
 

@@ -136,7 +136,7 @@ class Admin:
         if not await self._ask_until(lambda: admin_sync.knows_the_routers):
             return Refusal(503, "the bootstrap service has not answered this router yet")
         was_paused = dispatcher.is_paused
-        pause = admin_sync.set_paused(is_paused)
+        pause = admin_sync.set_paused(is_paused, time.time())
         if abort_running and not was_paused:
             aborted = await self.abort("", "generation was paused")
             if isinstance(aborted, Refusal):

@@ -57,8 +57,14 @@ class AdminSync:
         aborts = AbortStatus(self._num_given, tuple(unfinished), dict(self._num_aborted))
         return Heartbeat(ledger=self._dispatcher.ledger, pause=self._dispatcher.pause, aborts=aborts)
 
-    def set_paused(self, is_paused: bool) -> Pause:
-        pause = Pause(self._dispatcher.pause.serial + 1, self._id, is_paused)
+    def set_paused(self, is_paused: bool, wall_time_s: float) -> Pause:
+        """Supersedes every pause that this router has heard of, and by the time of day, older ones too.
+
+        If the routers and the bootstrap service have all restarted, only a worker may remember the
+        last pause. When that worker is heard from again, it must not undo this call.
+        """
+        serial = max(self._dispatcher.pause.serial + 1, int(1000 * wall_time_s))
+        pause = Pause(serial, self._id, is_paused)
         self._dispatcher.take_pause(pause)
         return pause
 

@@ -74,7 +74,7 @@ class Deployment:
 
 def test_a_pause_outlasts_the_restart_of_every_router_together_with_the_bootstrap_service():
     deployment = Deployment("a")
-    deployment.routers["a"][1].set_paused(True)
+    deployment.routers["a"][1].set_paused(True, deployment.now)
     deployment.wait(1)
     del deployment.routers["a"]
     deployment.restart_bootstrap()
@@ -82,8 +82,21 @@ def test_a_pause_outlasts_the_restart_of_every_router_together_with_the_bootstra
     deployment.request("b")
     deployment.wait(3)
     assert not deployment.worker.streams
-    deployment.routers["b"][1].set_paused(False)
+    deployment.routers["b"][1].set_paused(False, deployment.now)
     deployment.wait(1)
+    assert len(deployment.worker.streams) == 1
+
+
+def test_a_pause_that_only_a_worker_remembers_does_not_undo_a_later_resumption():
+    deployment = Deployment("z")
+    deployment.routers["z"][1].set_paused(True, deployment.now)
+    deployment.wait(1)
+    del deployment.routers["z"]
+    deployment.restart_bootstrap()
+    deployment.start_router("b")
+    deployment.routers["b"][1].set_paused(False, deployment.now)  # before it has heard from the worker
+    deployment.request("b")
+    deployment.wait(3)
     assert len(deployment.worker.streams) == 1
 
 
