@@ -1,7 +1,6 @@
 """What the largest requests cost a short one that arrives beside them, with the router capped at 1 GB."""
 
 import json
-import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.capped_router import CONTEXT, Router, capped_router
 from benchmarks.servers import Peers, show
-from benchmarks.slice_model import CHUNK
+from benchmarks.slice_model import CHUNK, random_tokens
 from kvbaton.tools.clients.client import Json
 
 _MEMORY_CAP = 10**9
@@ -29,21 +28,17 @@ class Load(NamedTuple):
     status: int = 200
 
 
-def _tokens(count: int) -> list[int]:
-    return random.choices(range(100, 40_000), k=count)
-
-
 def _loads(cached_prompt: list[int]) -> dict[str, Load]:
     many = {"n": 128, "max_tokens": 4, "ignore_eos": True}
     masked = many | {"allowed_token_ids": list(range(16_384)), "logit_bias": dict.fromkeys(range(4096), 1)}
     scored = {"n": 8, "max_tokens": 4, "prompt_logprobs": 1}
-    stream = {"input_ids": _tokens(20), "stream": True, "return_logprob": True, "top_logprobs_num": 5}
+    stream = {"input_ids": random_tokens(20), "stream": True, "return_logprob": True, "top_logprobs_num": 5}
     stream["sampling_params"] = {"max_new_tokens": 1000, "ignore_eos": True}
     return {
         "4 x a cached prompt of 100,000 tokens, n=128": Load(_COMPLETE, [many | {"prompt": cached_prompt}] * 4),
-        "4,000 tokens with prompt_logprobs, n=8": Load(_COMPLETE, [scored | {"prompt": _tokens(4000)}]),
+        "4,000 tokens with prompt_logprobs, n=8": Load(_COMPLETE, [scored | {"prompt": random_tokens(4000)}]),
         "8 prompts, n=128, with the largest mask and bias": Load(
-            _COMPLETE, [masked | {"prompt": [_tokens(20) for _ in range(8)]}]
+            _COMPLETE, [masked | {"prompt": [random_tokens(20) for _ in range(8)]}]
         ),
         "A /generate stream of 1,000 tokens with logprobs": Load("/generate", [stream]),
         "4 x 8 MB of spaces": Load(_COMPLETE, [{"prompt": " " * 8_000_000 + "The end. " * 12_000}] * 4, status=400),
@@ -72,7 +67,7 @@ def _probe_beside(router: Router, load: Load) -> list[float]:
         running = [threads.submit(_send, router, load, content) for content in contents]
         while not seconds or not all(request.done() for request in running):
             time.sleep(_PAUSE_BETWEEN_PROBES_S)
-            seconds.append(_seconds_to_first_token(router, _tokens(20)))
+            seconds.append(_seconds_to_first_token(router, random_tokens(20)))
         for request in running:
             request.result()
     return seconds
@@ -80,8 +75,8 @@ def _probe_beside(router: Router, load: Load) -> list[float]:
 
 def _longest_extra_wait(router: Router, load: Load) -> float:
     """Returns it in chunks. The machine's speed drifts, so a chunk is timed just before each load."""
-    alone_s = median(_seconds_to_first_token(router, _tokens(20)) for _ in range(9))
-    chunk_s = median(_seconds_to_first_token(router, _tokens(4 * CHUNK)) for _ in range(3)) / 4
+    alone_s = median(_seconds_to_first_token(router, random_tokens(20)) for _ in range(9))
+    chunk_s = median(_seconds_to_first_token(router, random_tokens(4 * CHUNK)) for _ in range(3)) / 4
     return (max(_probe_beside(router, load)) - alone_s) / chunk_s
 
 
@@ -89,7 +84,7 @@ def large_requests(peers: Peers) -> None:
     # The pool and the queue have room for every load, so that a short request is never simply refused.
     flags = (f"--max-total-tokens={CONTEXT + 65_536}", "--max-queued-requests=2048")
     with capped_router(_MEMORY_CAP, _LIGHT_INDEXER, *flags) as router:
-        cached_prompt = _tokens(100_000)
+        cached_prompt = random_tokens(100_000)
         show("Caching the prompt of 100,000 tokens", f"{_seconds_to_first_token(router, cached_prompt):.0f} s")
         router.reset_peak()
         waits: dict[str, list[float]] = {}

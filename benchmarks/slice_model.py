@@ -31,15 +31,15 @@ _VOCABULARY = range(100, 40000)
 _PREFILLED, _DECODED = 256, 64
 
 
-def _tokens(count: int) -> list[int]:
+def random_tokens(count: int) -> list[int]:
     return random.choices(_VOCABULARY, k=count)
 
 
 def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: int) -> None:
     """Each round adds new tokens to a cached prefix, and then decodes."""
     prefix, model = random.Random(0).choices(_VOCABULARY, k=depth), SLICES[name]
-    in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), 2), clients, 1)
-    timings = in_turn(lambda client: measure(client, prefix + _tokens(_PREFILLED), _DECODED), clients, rounds)
+    in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), 2), clients, 1)
+    timings = in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), _DECODED), clients, rounds)
     prefill = {server: [_PREFILLED / t.ttft for t in timings[server]] for server in timings}
     decode = {server: [1 / t.tpot for t in timings[server]] for server in timings}
     limits = measure_limits()
@@ -77,7 +77,7 @@ def growth(peers: Peers) -> None:
     def chunk(depth: int) -> None:
         stop = depth + CHUNK
         pages = list(range(runner.num_pages))
-        runner.run_to_end(plan_alone(_tokens(stop), pages, chunk=PrefillChunk(depth, stop)))
+        runner.run_to_end(plan_alone(random_tokens(stop), pages, chunk=PrefillChunk(depth, stop)))
 
     def timed(name: str, op: Callable[..., Any], *args: Any) -> Any:
         began = time.perf_counter()
