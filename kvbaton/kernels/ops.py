@@ -25,6 +25,8 @@ Matrix = Any  # whatever the backend's `pack` returns
 # So many adjacent values share a scale, in pages and in checkpoints.
 FP8_BLOCK = 128  # a row's last block may be shorter
 FP4_BLOCK = 32  # the rows of an MXFP4 weight are whole blocks
+ROUNDING_BLOCK = 32  # of the activations that integer products take
+LEAST_SPAN = 16  # of the factors of a `BlockWeight`
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
