@@ -18,7 +18,7 @@ from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
 # Workers compare this with their fingerprints, so builds that cannot talk do not join each other.
-PROTOCOL = "4"
+PROTOCOL = "5"
 # A suspect is cleared after this many steps. One is too few, because a worker's last outputs may
 # die with the worker.
 TRIAL_STEPS = 3
@@ -35,6 +35,13 @@ class Peer(NamedTuple):
     rank_addresses: tuple[str, ...] = ()
 
 
+class Holder(NamedTuple):
+    """Names a worker that is believed to have a sequence's first pages, in its pool or host tier."""
+
+    peer: Peer
+    num_tokens: int  # in those pages, which are whole
+
+
 class WorkerInfo(Struct, frozen=True):
     id: str
     role: Role
@@ -49,6 +56,7 @@ class WorkerInfo(Struct, frozen=True):
     num_switches: int = 0  # how often its role has changed
     # This is set in each of a worker's data-parallel groups, which live and die together.
     first_group_id: str = ""
+    page_size: int = 1
 
     @property
     def peer(self) -> Peer:
@@ -152,6 +160,7 @@ class SubmittedChoice(Struct):
     prefills: list[Peer] = field(default_factory=list)  # in order of preference
     recompute_below: int = 0  # a prefill worker was to compute these tokens, and died
     is_suspect: bool = False  # it was on a worker that crashed, and has yet to be cleared
+    holders: list[Holder] = field(default_factory=list)  # other workers that pages may be fetched from
 
 
 class Submit(_Message):
@@ -270,6 +279,16 @@ class Poll(_Message):
     flush_id: str = ""  # forget the cached pages, once for each id
     pause: Pause = Pause()
     refused_update_id: str = ""  # of my last update that was never proposed, so its copy may go
+    wants_snapshot: bool = False  # of your cache, since I am new or have missed a `CacheReport`
+
+
+class CacheReport(_Message):
+    """Worker to router: these pages have entered or left my pool and host tier, taken together."""
+
+    serial: int  # rises by one with each batch, so that a lost batch is noticed
+    stored: list[bytes] = field(default_factory=list)  # the pages' keys
+    removed: list[bytes] = field(default_factory=list)
+    is_snapshot: bool = False  # `stored` is all that I have, as of the batch `serial`
 
 
 class OutboundLink(Struct, frozen=True):
@@ -306,6 +325,7 @@ class Report(_Message):
     # This part of each counter is from the worker's other role.
     other_role_counters: dict[str, int] = field(default_factory=dict)
     pause: Pause = Pause()  # a router must learn of a pause before it gives this worker a request
+    cache_serial: int = 0  # of its latest `CacheReport`
 
 
 # Decode and prefill: the hand-off
@@ -323,6 +343,7 @@ class Grant(_Message):
     weights_id: bytes = b""
     trace_context: str = ""
     suspect: Suspect | None = None
+    priority: int = 0  # the request's
 
 
 class GrantPoll(_Message):
@@ -401,7 +422,7 @@ class GroupStatus(_Message):
 Message = (
     Gone | Heartbeat | Leave | Members | Switch | Refused | Describe | Description | Submit | Abort | Outputs | Poll
     | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed | GroupStatus | RankRequest
-    | RankReply | Trial | TrialSeen
+    | RankReply | Trial | TrialSeen | CacheReport
 )  # fmt: skip
 
 

@@ -164,6 +164,7 @@ class WorkerProcess:
             speculation=f"{config.speculative_algorithm} {depth}",
             rank_addresses=self._ranks.addresses,
             first_group_id=first_group_id,
+            page_size=runner.page_size,
         )
 
     async def run(self) -> int:
