@@ -185,6 +185,12 @@ class EngineConfig:
         return None if steps == "auto" else int(steps)
 
     @property
+    def preemption_threshold(self) -> float:
+        """Returns the difference in priority that one sequence must exceed to displace another."""
+        options = self.options
+        return math.inf if options.disable_priority_preemption else options.priority_scheduling_preemption_threshold
+
+    @property
     def weight_bytes(self) -> int:
         """Returns the bytes of weights on the rank that has most."""
         return max(map(self.stage_weight_bytes, self.stages))

@@ -80,6 +80,12 @@ class EngineOptions:
         None, "scheduling", "prompt tokens per step (default: 256, or 4096 on a GPU)", low=1, high=65536
     )
     max_running_requests: int = flag(64, "scheduling", "requests that hold pages, per worker", low=1, high=4096)
+    priority_scheduling_preemption_threshold: int = flag(
+        0, "scheduling", "a request displaces only those whose priority differs by more than this", low=0
+    )
+    disable_priority_preemption: bool = flag(
+        False, "scheduling", "an urgent request waits for room, and displaces none"
+    )
 
     speculative_algorithm: str = flag(
         "auto",
