@@ -49,14 +49,15 @@ _IGNORED_WITHOUT_VALUES = """
     enforce_eager disable_cuda_graph enable_torch_compile async_scheduling disable_overlap_schedule skip_server_warmup
     disable_custom_all_reduce enable_p2p_check enable_flashinfer_allreduce_fusion disable_shared_experts_fusion
     sleep_on_idle log_requests enable_log_requests disable_log_requests disable_log_stats disable_uvicorn_access_log
+    abort_on_priority_when_disabled
 """
 _IGNORED_WITH_VALUES = """
-    reasoning_parser tokenizer_mode chat_template_content_format seed random_seed max_logprobs stream_interval
+    reasoning_parser tokenizer_mode chat_template_content_format seed random_seed stream_interval
     ep ep_size expert_parallel_size moe_a2a_backend moe_runner_backend deepep_mode all2all_backend
     attention_backend sampling_backend grammar_backend guided_decoding_backend distributed_executor_backend
     nsa_prefill_backend nsa_decode_backend dsa_prefill_backend dsa_decode_backend
     cuda_graph_max_bs compilation_config cc model_loader_extra_config tokenizer_worker_num api_server_count dist_timeout
-    max_prefill_tokens schedule_policy schedule_conservativeness swap_space
+    max_prefill_tokens schedule_policy schedule_conservativeness retraction_policy swap_space
     hicache_write_policy hicache_io_backend hicache_mem_layout
     speculative_eagle_topk speculative_num_draft_tokens
     speculative_config.prompt_lookup_min speculative_config.prompt_lookup_max
