@@ -56,7 +56,7 @@ class WorkerInfo(Struct, frozen=True):
     num_switches: int = 0  # how often its role has changed
     # This is set in each of a worker's data-parallel groups, which live and die together.
     first_group_id: str = ""
-    page_size: int = 1
+    page_size: int = 16
 
     @property
     def peer(self) -> Peer:
@@ -282,13 +282,23 @@ class Poll(_Message):
     wants_snapshot: bool = False  # of your cache, since I am new or have missed a `CacheReport`
 
 
+class WrittenAnswer(Struct, array_like=True):
+    """Gives an answer's tokens, so that any router can tell why the next turn departs from them."""
+
+    parent: bytes  # the short key of the page before `tokens`, or of the chain's start
+    tokens: bytes  # as an `array("I")`: the end of the prompt, and then the answer
+    answer_start: int  # in `tokens`
+
+
 class CacheReport(_Message):
     """Worker to router: these pages have entered or left my pool and host tier, taken together."""
 
-    serial: int  # rises by one with each batch, so that a lost batch is noticed
-    stored: list[bytes] = field(default_factory=list)  # the pages' keys
+    serial: int  # rises with each report
+    follows: int  # the serial of my last report to you, so that a gap shows. 0 begins a snapshot
+    buckets: dict[int, bytes] = field(default_factory=dict)  # a part of a snapshot, as in `KeySet`
+    stored: list[bytes] = field(default_factory=list)  # the pages' short keys
     removed: list[bytes] = field(default_factory=list)
-    is_snapshot: bool = False  # `stored` is all that I have, as of the batch `serial`
+    answers: list[WrittenAnswer] = field(default_factory=list)  # that have just ended
 
 
 class OutboundLink(Struct, frozen=True):
