@@ -1,29 +1,21 @@
-"""Decides which sequences hold pages, and what each step runs. Both roles use the same scheduler."""
+"""Plans what each step runs, and takes in its results. Both roles use the same scheduler."""
 
-from bisect import insort
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from operator import attrgetter
+from itertools import islice
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
-from kvbaton.engine.scheduler.fairness import (
-    ChoiceGroups,
-    pages_freed,
-    share_chunk,
-    should_wait_for_prefix,
-)
+from kvbaton.engine.scheduler.admission import Admission, Admitter
+from kvbaton.engine.scheduler.fairness import ChoiceGroups, share_chunk
+from kvbaton.engine.scheduler.queues import SequenceQueues
 from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceParams, SequenceStatus
 from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.engine.scheduler.step import PrefillChunk, ScheduledSequence, StepPlan, StepResult
 from kvbaton.engine.scheduler.tuner import DraftDepthTuner
 from kvbaton.rounding import cdiv
-
-_SHORT_CHUNKS = 4  # a sequence of at most this many chunks may go ahead of one that does not fit yet
-_MAX_PAGES_ADMITTED = 1 << 14  # between two steps. Taking that many from the cache takes a few ms
 
 
 @dataclass(frozen=True)
@@ -41,11 +33,6 @@ class SchedulerConfig:
     @property
     def num_steps_in_flight(self) -> int:
         return self.num_stages + self.overlaps_steps
-
-
-class Admission(NamedTuple):
-    seq: Sequence
-    evicted: KeyedPages  # cached pages that it was given; the caller may save them before filling them
 
 
 class NextStep(NamedTuple):
@@ -99,30 +86,26 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.allocator = PageAllocator(config.num_pages)
-        # Each of these queues is sorted by `Sequence.order`.
-        self.waiting: list[Sequence] = []
-        self.filling: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self._queues = {
-            SequenceStatus.WAITING: self.waiting,
-            SequenceStatus.FILLING: self.filling,
-            SequenceStatus.RUNNING: self.running,
-        }
         self._slots = SequenceSlots(config.max_running)
+        self._queues = SequenceQueues(self.allocator, self._slots)
+        self.waiting = self._queues.waiting
+        self.filling = self._queues.filling
+        self.running = self._queues.running
+        self._admitter = Admitter(self._queues, config.chunk_size, config.max_running)
         # The oldest step comes first. `schedule` fills the last, and `update` replaces the first by
         # a new last one.
         self._steps: deque[_StepInFlight] = deque()
         for _ in range(config.num_steps_in_flight):
             self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
-        # These get no new step, so that all of them can be retracted together.
-        self._about_to_yield: list[Sequence] = []
         # The most tokens that one sequence can have. The caller may lower it.
         self.capacity = config.num_pages * config.page_size
-        self.num_retractions = 0
         self.choice_groups = ChoiceGroups(config.max_running, self.set_priority)
         self._num_arrivals = 0
-        self._num_pages_admitted = 0  # since the last step was planned
         self._out_of_pages = False  # a running sequence could not grow in the last step
+
+    @property
+    def num_retractions(self) -> int:
+        return self._queues.num_retractions
 
     @property
     def in_flight(self) -> list[Sequence]:
@@ -161,56 +144,22 @@ class Scheduler:
         seq.arrival = self._num_arrivals
         if seq.group:
             self.choice_groups.join(seq)
-        self._move(seq, SequenceStatus.WAITING)
+        self._queues.move(seq, SequenceStatus.WAITING)
 
     def set_priority(self, seq: Sequence, priority: Priority) -> None:
         if seq.priority is not priority:
             seq.priority = priority
-            self._move(seq, seq.status)
+            self._queues.move(seq, seq.status)
 
     def admit(self) -> Iterator[Admission]:
         """Reserves pages, in order. The caller fills what it can of a sequence, then calls `start`."""
         if self._out_of_pages and self.running:
             return
-        only_short = False
-        num_slots = self.config.max_running
-        for seq in list(self.waiting):
-            if seq.room_needed > self.capacity:
-                continue  # the caller moves it to another worker
-            is_short = seq.room_needed <= _SHORT_CHUNKS * self.config.chunk_size
-            step_is_overdue = self._num_pages_admitted > _MAX_PAGES_ADMITTED and self.running
-            if (only_short or step_is_overdue) and not is_short:
-                continue
-            if should_wait_for_prefix(seq, self.filling, self.config.chunk_size):
-                num_slots -= 1  # a sequence slot is kept for it
-                if num_slots <= len(self.filling):
-                    return
-                continue
-            victims = self._victims_for(seq, num_slots)
-            if victims is None:
-                if only_short or len(self.filling) + len(self.running) >= num_slots:
-                    return
-                only_short = True
-                continue
-            if victims and not self._make_room(seq, victims, num_slots):
-                return  # nothing else may take the room meanwhile
-            yield self._reserve(seq)
+        yield from self._admitter.admit(self.capacity)
 
     def reuse_cached_pages(self, seq: Sequence) -> bool:
         """Takes the pool's pages that go on from the computed count. Returns whether there were any."""
-        cached = self._cached_pages(seq)
-        if not cached:
-            return False
-        num_computed_before = seq.num_computed
-        start = seq.next_page_index
-        stop = start + len(cached)
-        self.allocator.hold_all(cached)
-        self.allocator.release_all(seq.pages[start:stop])
-        self._replace_pages(seq, start, cached)
-        seq.num_computed = seq.page_end(stop - 1)
-        if not seq.recompute_below:  # finding its own pages again is no cache hit
-            seq.counts.cached_tokens += seq.num_computed - num_computed_before
-        return True
+        return self._queues.reuse_cached_pages(seq)
 
     def page_filled(self, seq: Sequence) -> int:
         """Notes that a copy has filled the sequence's next page, and returns how many tokens it had."""
@@ -223,25 +172,15 @@ class Scheduler:
 
     def start(self, seq: Sequence) -> None:
         assert seq.status is SequenceStatus.FILLING
-        self._move(seq, SequenceStatus.RUNNING)
+        self._queues.move(seq, SequenceStatus.RUNNING)
 
     def requeue(self, seq: Sequence) -> None:
         """Makes a sequence wait again. Its pages keep their keys, so it can find them later."""
-        num_findable = seq.num_computed
-        if seq.ends_in_partial_page:
-            index = seq.next_page_index
-            if seq.num_computed == seq.num_cacheable:
-                self.allocator.publish(seq.pages[index], seq.page_key(index))
-            else:  # a chunk ended inside this page, and only a last page is looked for when partial
-                num_findable = index * seq.page_size
-        seq.recompute_below = max(seq.recompute_below, num_findable)
-        self._slots.release(seq)
-        self._release_pages(seq)
-        self._move(seq, SequenceStatus.WAITING)
+        self._queues.requeue(seq)
 
     def remove(self, seq: Sequence) -> None:
         """Takes a sequence out for good. If a step holds its pages, `update` releases them later."""
-        self._move(seq, SequenceStatus.REMOVED)
+        self._queues.move(seq, SequenceStatus.REMOVED)
         self.choice_groups.leave(seq)
         self._slots.release(seq)
         if seq.num_in_flight:
@@ -249,7 +188,7 @@ class Scheduler:
         if not seq.shares_pages:
             for page in seq.pages:
                 self.allocator.unpublish(page)
-        self._release_pages(seq)
+        self._queues.release_pages(seq)
 
     def schedule(self, barred: Container[Sequence] = ()) -> NextStep:
         """Plans a step: one chunk of prompt tokens, and pending tokens with their drafts.
@@ -259,12 +198,12 @@ class Scheduler:
         step = self._steps[-1]
         assert not step.sequences, "one new step for each update"
         step.evicted = []
-        self._num_pages_admitted = 0
+        self._admitter.num_pages_admitted = 0
         self._out_of_pages = False
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some
-        yielding = self._about_to_yield
+        yielding = self._admitter.about_to_yield
         candidates = [seq for seq in self.running if seq not in yielding and seq not in barred]
         shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
         decode_batch = self._choose_decode_batch(candidates)
@@ -284,7 +223,7 @@ class Scheduler:
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
         """Takes in the oldest step's results. The caller removes the sequences that have finished."""
-        self._about_to_yield = []  # `admit` will name them again
+        self._admitter.about_to_yield = []  # `admit` will name them again
         for step in islice(self._steps, self.config.num_stages):
             step.seconds += seconds
         oldest = self._steps.popleft()
@@ -315,63 +254,6 @@ class Scheduler:
                 self.allocator.publish(seq.pages[index], seq.page_key(index))
             outcome.advanced.append((seq, result))
         return outcome
-
-    def _move(self, seq: Sequence, status: SequenceStatus) -> None:
-        if seq.status in self._queues:
-            self._queues[seq.status].remove(seq)
-        seq.status = status
-        if status in self._queues:
-            insort(self._queues[status], seq, key=attrgetter("order"))
-
-    # Admission
-
-    def _victims_for(self, seq: Sequence, num_slots: int) -> list[Sequence] | None:
-        """Returns the fewest sequences from the end of the order that must go for `seq` to fit.
-
-        The list is empty if `seq` fits already. None means that retracting all would not be enough.
-        """
-        ref_counts = self.allocator.ref_counts
-        active = self.filling + self.running
-        later = [other for other in active if other.order > seq.order]
-        if len(active) - len(later) >= num_slots:
-            return None
-        later.sort(key=attrgetter("order"), reverse=True)
-        already_held = {page for page in self._cached_pages(seq) if ref_counts[page]}
-        num_needed = seq.num_pages_for(seq.room_needed) - len(already_held)
-        freed_by_count = chain([0], pages_freed(later, ref_counts, keep=already_held))
-        for num_victims, num_freed in enumerate(freed_by_count):
-            num_others = len(active) - num_victims
-            headroom = num_others if seq.params else 0  # a page for each of the others to grow into
-            has_pages = num_needed + headroom <= self.allocator.num_available + num_freed
-            if num_others < num_slots and has_pages:
-                return later[:num_victims]
-        return None
-
-    def _make_room(self, seq: Sequence, victims: list[Sequence], num_slots: int) -> bool:
-        """Retracts the victims, if all of them can be. Returns whether `seq` fits now."""
-        if not all(map(_can_retract, victims)):
-            return False  # they soon can be, or will have finished
-        if any(victim.num_in_flight for victim in victims):
-            self._about_to_yield = victims
-            return False
-        for victim in victims:
-            self._retract(victim)
-        more_victims = self._victims_for(seq, num_slots)  # a copy may still hold some of their pages
-        return more_victims is not None and len(more_victims) == 0
-
-    def _reserve(self, seq: Sequence) -> Admission:
-        self._slots.assign(seq)
-        self.reuse_cached_pages(seq)
-        allocation = self.allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
-        seq.pages += allocation.pages
-        self._num_pages_admitted += len(seq.pages)
-        self._move(seq, SequenceStatus.FILLING)
-        return Admission(seq, allocation.evicted)
-
-    def _retract(self, seq: Sequence) -> None:
-        seq.counts.retractions += 1
-        self.num_retractions += 1
-        self.requeue(seq)
 
     # Planning a step
 
@@ -430,7 +312,7 @@ class Scheduler:
         if seq.params and room > self.capacity:
             if not seq.num_in_flight:
                 seq.min_length = room
-                self._retract(seq)  # so that it holds up nobody
+                self._queues.retract(seq)  # so that it holds up nobody
             return
         index = seq.next_page_index
         partial_page = seq.pages[index] if seq.ends_in_partial_page else None
@@ -459,7 +341,7 @@ class Scheduler:
         last = self.running[-1]
         if last is for_seq or last.num_in_flight:
             return False
-        self._retract(last)
+        self._queues.retract(last)
         return True
 
     def _allocate_for_step(self, count: int) -> list[int]:
@@ -491,7 +373,7 @@ class Scheduler:
                 return False
         is_wanted = self._another_choice_wants_next_page(seq)
         if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
-            self._replace_pages(seq, index, self._allocate_for_step(1))
+            self._queues.replace_pages(seq, index, self._allocate_for_step(1))
         else:
             allocator.unpublish(page)
             if is_wanted:  # there is no room for a copy, but the host tier can keep one
@@ -507,26 +389,6 @@ class Scheduler:
                 if key is not None and key == seq.shareable_key(index):
                     return True
         return False
-
-    def _cached_pages(self, seq: Sequence) -> list[int]:
-        """Returns the unbroken run of pages in the pool that goes on from the computed count."""
-        if seq.num_computed >= seq.num_reusable:
-            return []
-        return self.allocator.find_run(seq.reusable_keys())
-
-    def _replace_pages(self, seq: Sequence, start: int, pages: list[int]) -> None:
-        seq.pages[start : start + len(pages)] = pages
-        self._slots.on_pages_replaced(seq, start)
-
-    def _release_pages(self, seq: Sequence) -> None:
-        self.allocator.release_all(seq.pages)
-        seq.pages = []
-        seq.num_computed = 0
-
-
-def _can_retract(seq: Sequence) -> bool:
-    """Spares a prefill worker's sequences, since they end with their prompts anyway."""
-    return seq.status is SequenceStatus.RUNNING and seq.params is not None
 
 
 def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) -> None:

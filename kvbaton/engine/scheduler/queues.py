@@ -1,0 +1,83 @@
+"""Keeps a scheduler's sequences in order, and knows what each of them holds."""
+
+from bisect import insort
+from operator import attrgetter
+
+from kvbaton.engine.cache.allocator import PageAllocator
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
+from kvbaton.engine.scheduler.slots import SequenceSlots
+
+
+class SequenceQueues:
+    """Has the state that admission and the planning of a step share. It decides nothing."""
+
+    def __init__(self, allocator: PageAllocator, slots: SequenceSlots) -> None:
+        self.allocator = allocator
+        self.slots = slots
+        # Each of these queues is sorted by `Sequence.order`.
+        self.waiting: list[Sequence] = []
+        self.filling: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._queues = {
+            SequenceStatus.WAITING: self.waiting,
+            SequenceStatus.FILLING: self.filling,
+            SequenceStatus.RUNNING: self.running,
+        }
+        self.num_retractions = 0
+
+    def move(self, seq: Sequence, status: SequenceStatus) -> None:
+        if seq.status in self._queues:
+            self._queues[seq.status].remove(seq)
+        seq.status = status
+        if status in self._queues:
+            insort(self._queues[status], seq, key=attrgetter("order"))
+
+    def retract(self, seq: Sequence) -> None:
+        seq.counts.retractions += 1
+        self.num_retractions += 1
+        self.requeue(seq)
+
+    def requeue(self, seq: Sequence) -> None:
+        """Makes a sequence wait again. Its pages keep their keys, so it can find them later."""
+        num_findable = seq.num_computed
+        if seq.ends_in_partial_page:
+            index = seq.next_page_index
+            if seq.num_computed == seq.num_cacheable:
+                self.allocator.publish(seq.pages[index], seq.page_key(index))
+            else:  # a chunk ended inside this page, and only a last page is looked for when partial
+                num_findable = index * seq.page_size
+        seq.recompute_below = max(seq.recompute_below, num_findable)
+        self.slots.release(seq)
+        self.release_pages(seq)
+        self.move(seq, SequenceStatus.WAITING)
+
+    def cached_pages(self, seq: Sequence) -> list[int]:
+        """Returns the unbroken run of pages in the pool that goes on from the computed count."""
+        if seq.num_computed >= seq.num_reusable:
+            return []
+        return self.allocator.find_run(seq.reusable_keys())
+
+    def reuse_cached_pages(self, seq: Sequence) -> bool:
+        """Takes the pool's pages that go on from the computed count. Returns whether there were any."""
+        cached = self.cached_pages(seq)
+        if not cached:
+            return False
+        num_computed_before = seq.num_computed
+        start = seq.next_page_index
+        stop = start + len(cached)
+        self.allocator.hold_all(cached)
+        self.allocator.release_all(seq.pages[start:stop])
+        self.replace_pages(seq, start, cached)
+        seq.num_computed = seq.page_end(stop - 1)
+        if not seq.recompute_below:  # finding its own pages again is no cache hit
+            seq.counts.cached_tokens += seq.num_computed - num_computed_before
+        return True
+
+    def replace_pages(self, seq: Sequence, start: int, pages: list[int]) -> None:
+        seq.pages[start : start + len(pages)] = pages
+        self.slots.on_pages_replaced(seq, start)
+
+    def release_pages(self, seq: Sequence) -> None:
+        self.allocator.release_all(seq.pages)
+        seq.pages = []
+        seq.num_computed = 0
