@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from kvbaton.engine.scheduler.sequence import Priority, Sequence
+from kvbaton.engine.scheduler.sequence import Sequence, Standing
 
 _OLDEST_SHARE = 4  # the oldest prompt gets at least a quarter of every chunk
 _REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
@@ -21,10 +21,10 @@ class ChoiceGroups:
     def __init__(
         self,
         max_running: int,
-        set_priority: Callable[[Sequence, Priority], None],
+        set_standing: Callable[[Sequence, Standing], None],
     ) -> None:
         self._share = max(1, max_running // _REQUEST_SHARE)
-        self._set_priority = set_priority
+        self._set_standing = set_standing
         self.members: dict[str, list[Sequence]] = {}  # each request's choices, in order of arrival
         self._large: list[str] = []  # in order of arrival
 
@@ -32,11 +32,11 @@ class ChoiceGroups:
         members = self.members.setdefault(seq.group, [])
         members.append(seq)
         if len(members) > self._share:
-            self._set_priority(seq, Priority.SURPLUS)
+            self._set_standing(seq, Standing.SURPLUS)
             if seq.group not in self._large:
                 self._large.append(seq.group)
         if seq.group in self._large:
-            self._update_priorities(seq.group)
+            self._update_standings(seq.group)
 
     def leave(self, seq: Sequence) -> None:
         members = self.members.get(seq.group, [])
@@ -48,17 +48,17 @@ class ChoiceGroups:
         if seq.group not in self._large:
             return
         if members:
-            self._update_priorities(seq.group)
+            self._update_standings(seq.group)
             return
         self._large.remove(seq.group)
         for group in self._large[: _REQUEST_SHARE - 1]:
-            self._update_priorities(group)
+            self._update_standings(group)
 
-    def _update_priorities(self, group: str) -> None:
+    def _update_standings(self, group: str) -> None:
         has_whole_share = group in self._large[: _REQUEST_SHARE - 1]
         for index, seq in enumerate(self.members[group][: self._share]):
             keeps_its_place = has_whole_share or index == 0
-            self._set_priority(seq, Priority.NORMAL if keeps_its_place else Priority.SURPLUS)
+            self._set_standing(seq, Standing.NORMAL if keeps_its_place else Standing.SURPLUS)
 
 
 def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, int]:

@@ -11,7 +11,7 @@ from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.engine.scheduler.admission import Admission, Admitter
 from kvbaton.engine.scheduler.fairness import ChoiceGroups, share_chunk
 from kvbaton.engine.scheduler.queues import SequenceQueues
-from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceParams, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.engine.scheduler.step import PrefillChunk, ScheduledSequence, StepPlan, StepResult
 from kvbaton.engine.scheduler.tuner import DraftDepthTuner
@@ -69,7 +69,7 @@ class Scheduler:
     and a worker calls them as its events arrive. A sequence is requeued when a copy into its pages
     fails, or when it is retracted (preempted, in vLLM's word).
 
-    Sequences have one order: by priority, then by arrival. A sequence that lacks room retracts those
+    Sequences have one order: by standing, then by arrival. A sequence that lacks room retracts those
     after it, and never one before it, so the first always advances. That is what lets a later
     sequence borrow idle room, with no risk of starving an earlier one.
 
@@ -99,7 +99,7 @@ class Scheduler:
             self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
         # The most tokens that one sequence can have. The caller may lower it.
         self.capacity = config.num_pages * config.page_size
-        self.choice_groups = ChoiceGroups(config.max_running, self.set_priority)
+        self.choice_groups = ChoiceGroups(config.max_running, self.set_standing)
         self._num_arrivals = 0
         self._out_of_pages = False  # a running sequence could not grow in the last step
 
@@ -146,9 +146,9 @@ class Scheduler:
             self.choice_groups.join(seq)
         self._queues.move(seq, SequenceStatus.WAITING)
 
-    def set_priority(self, seq: Sequence, priority: Priority) -> None:
-        if seq.priority is not priority:
-            seq.priority = priority
+    def set_standing(self, seq: Sequence, standing: Standing) -> None:
+        if seq.standing is not standing:
+            seq.standing = standing
             self._queues.move(seq, seq.status)
 
     def admit(self) -> Iterator[Admission]:

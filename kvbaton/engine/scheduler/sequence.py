@@ -101,8 +101,8 @@ class SequenceStatus(Enum):
     REMOVED = auto()
 
 
-class Priority(IntEnum):
-    """A lower value goes first. Within a priority, sequences go in order of arrival."""
+class Standing(IntEnum):
+    """Is the worker's own reason to move a sequence in the order. A lower value goes first."""
 
     ON_TRIAL = 0  # the one suspect that may run now
     SUSPECT = 1  # it was running on a worker that died
@@ -140,7 +140,7 @@ class Sequence:
     owns_tokens: bool = False
     status: SequenceStatus = SequenceStatus.NEW
     group: str = ""  # the same for all the choices of a request
-    priority: Priority = Priority.NORMAL
+    standing: Standing = Standing.NORMAL
     arrival: int = 0
     min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
@@ -157,8 +157,8 @@ class Sequence:
     _partial_page_end: int = 0  # the number of tokens that this key stands for
 
     @property
-    def order(self) -> tuple[Priority, int]:
-        return self.priority, self.arrival
+    def order(self) -> tuple[Standing, int]:
+        return self.standing, self.arrival
 
     @property
     def room_needed(self) -> int:

@@ -5,7 +5,7 @@ It does no I/O.
 
 from dataclasses import dataclass
 
-from kvbaton.engine.scheduler.sequence import Priority, Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus, Standing
 from kvbaton.server.protocol.messages import (
     TRIAL_STEPS,
     Floor,
@@ -77,7 +77,7 @@ class Trials:
         if suspect:
             self._suspects[seq] = suspect
             # Other suspects are waiting for this one.
-            self._scheduler.set_priority(seq, Priority.SUSPECT)
+            self._scheduler.set_standing(seq, Standing.SUSPECT)
 
     def drop(self, seq: Sequence) -> None:
         self._newcomers.pop(seq, None)
@@ -142,7 +142,7 @@ class Trials:
         self._floor = floor
         if self._has_the_floor and floor.is_quiet and next_suspect and not self._notice:
             # The suspect may need other sequences' pages.
-            self._scheduler.set_priority(next_suspect, Priority.ON_TRIAL)
+            self._scheduler.set_standing(next_suspect, Standing.ON_TRIAL)
             suspect = self._suspects[next_suspect]
             self._notify(next_suspect, suspect.router_id, suspect.id)
         self._groups.state_floor(self._status(bool(next_suspect)))
@@ -161,12 +161,12 @@ class Trials:
 
     def _clear(self, seq: Sequence) -> None:
         if self._suspects.pop(seq, None):
-            self._scheduler.set_priority(seq, Priority.NORMAL)
+            self._scheduler.set_standing(seq, Standing.NORMAL)
 
     def _continue_trial(self, notice: _Notice) -> None:
         if notice.begins_the_trial and not self._can_be_tried(notice.seq):
             if notice.seq in self._suspects:
-                self._scheduler.set_priority(notice.seq, Priority.SUSPECT)
+                self._scheduler.set_standing(notice.seq, Standing.SUSPECT)
             self._notify(notice.seq, notice.router_id, None)
         elif notice.is_seen and not notice.begins_the_trial:
             self._notice = None
