@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from kvbaton.engine.scheduler.sequence import Sequence, Standing
+from kvbaton.rounding import cdiv
 
 _OLDEST_SHARE = 4  # the oldest prompt gets at least a quarter of every chunk
 _REQUEST_SHARE = 4  # a request's choices keep their place in the order for a quarter of `max_running`
 _SCORED_TOKEN_COST = 3  # in plain tokens. Its logprob takes the output head and a softmax as well
+_FEW_ALTERNATIVES = 20  # this many logprobs for each token fit in any step
+_MAX_STEP_LOGPROBS = 1 << 18  # of the sequences that ask for more. They take about 40 MB as objects
 
 
 class ChoiceGroups:
@@ -61,15 +64,17 @@ class ChoiceGroups:
             self._set_standing(seq, Standing.NORMAL if keeps_its_place else Standing.SURPLUS)
 
 
-def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, int]:
-    """Returns how many prompt tokens each sequence runs next. They come in the scheduler's order.
+def share_chunk(candidates: list[Sequence], chunk_size: int) -> dict[Sequence, int]:
+    """Returns how many prompt tokens each sequence runs next. `candidates` come in the scheduler's order.
 
-    The prompt with the least left goes first, so a short one waits only for the running step. The
-    oldest keeps a share of its own, so a long one still finishes. A page that several sequences lack
-    is computed by one of them, and the others then find it in the cache.
+    Only the most urgent prompts get any. Among those, the prompt with the least left goes first, so
+    a short one waits only for the running step. The oldest keeps a share of its own, so a long one
+    still finishes. A page that several sequences lack is computed by one of them, and the others
+    then find it in the cache.
     """
+    prefilling = [seq for seq in candidates if seq.num_missing]
     keys_taken = {seq.shareable_key(seq.next_page_index) for seq in prefilling if seq.num_in_flight}
-    prefilling = [seq for seq in prefilling if seq.num_unscheduled]
+    prefilling = _most_urgent(prefilling, candidates)
     if not prefilling:
         return {}
     oldest = prefilling[0]
@@ -97,6 +102,27 @@ def share_chunk(prefilling: list[Sequence], chunk_size: int) -> dict[Sequence, i
     return shares
 
 
+def _most_urgent(prefilling: list[Sequence], candidates: list[Sequence]) -> list[Sequence]:
+    """Returns the sequences that may share the next chunk.
+
+    Less urgent prompts do not even get what is left of the chunk, nor the step that makes a more
+    urgent sequence's first token, because they would make that step as slow as a whole chunk.
+    """
+    unscheduled = [seq for seq in prefilling if seq.num_unscheduled]
+    if not unscheduled:
+        return []
+    priority = min(seq.priority for seq in candidates if _is_starting(seq))
+    return [seq for seq in unscheduled if seq.priority == priority]
+
+
+def _is_starting(seq: Sequence) -> bool:
+    """Says whether the sequence needs another step for its prompt, or for its first token."""
+    if seq.params is None:
+        return seq.num_unscheduled > 0
+    has_no_token_yet = len(seq.tokens) == seq.prompt_length and not seq.num_in_flight
+    return seq.num_missing > 0 or has_no_token_yet
+
+
 def _num_plain_tokens(seq: Sequence) -> int:
     """Counts the sequence's next unscheduled tokens, up to the first that gets a logprob."""
     if not seq.needs_prompt_logprobs:
@@ -117,13 +143,45 @@ def _tokens_within(seq: Sequence, budget: int) -> int:
     return min(seq.num_unscheduled, num_plain + num_scored)
 
 
+def limit_logprobs(
+    candidates: list[Sequence],
+    shares: dict[Sequence, int],
+    decode_batch: set[Sequence],
+    depth: int,
+) -> None:
+    """Takes work out of `shares` and `decode_batch`, until the step's logprobs fit in a message.
+
+    With `--max-logprobs -1` each token has a whole vocabulary of them. The first sequence that asks
+    for many always advances.
+    """
+    num_left = _MAX_STEP_LOGPROBS
+    for seq in candidates:
+        params = seq.params
+        if params is None:
+            continue
+        if seq in decode_batch and params.logprobs and params.logprobs > _FEW_ALTERNATIVES:
+            if num_left <= 0:
+                decode_batch.remove(seq)
+            num_left -= (1 + depth) * params.logprobs
+        elif seq in shares and params.prompt_logprobs and params.prompt_logprobs > _FEW_ALTERNATIVES:
+            num_plain = min(shares[seq], _num_plain_tokens(seq))
+            num_allowed = cdiv(max(0, num_left), params.prompt_logprobs)
+            num_scored = min(shares[seq] - num_plain, num_allowed)
+            num_left -= num_scored * params.prompt_logprobs
+            shares[seq] = num_plain + num_scored
+            if not shares[seq]:
+                del shares[seq]
+
+
 def should_wait_for_prefix(seq: Sequence, filling: list[Sequence], chunk_size: int) -> bool:
     """Returns whether one of `filling` is being sent a page that `seq` needs too.
 
-    Waiting then saves a second transfer. But `seq` does not wait for a much longer prompt, which
-    the prefill worker would serve later than its own.
+    Waiting then saves a second transfer. But `seq` does not wait for a less urgent or much longer
+    prompt, which the prefill worker would serve later than its own.
     """
     for other in filling:
+        if other.priority > seq.priority:
+            continue
         index = other.next_page_index
         key = other.shareable_key(index)
         if key and key == seq.shareable_key(index):

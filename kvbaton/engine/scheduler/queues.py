@@ -4,7 +4,7 @@ from bisect import insort
 from operator import attrgetter
 
 from kvbaton.engine.cache.allocator import PageAllocator
-from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Order, Sequence, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
 
 
@@ -24,13 +24,26 @@ class SequenceQueues:
             SequenceStatus.RUNNING: self.running,
         }
         self.num_retractions = 0
+        self._interrupted: list[Sequence] = []  # since `take_interrupted`
 
     def move(self, seq: Sequence, status: SequenceStatus) -> None:
         if seq.status in self._queues:
             self._queues[seq.status].remove(seq)
         seq.status = status
+        seq.order = Order(min(seq.standing, Standing.NORMAL), seq.priority, seq.standing, seq.arrival)
         if status in self._queues:
             insort(self._queues[status], seq, key=attrgetter("order"))
+
+    def interrupt(self, seq: Sequence) -> None:
+        """Begins to retract a filling sequence, whose pages a copy may still be writing."""
+        if not seq.must_yield:
+            seq.must_yield = True
+            self._interrupted.append(seq)
+
+    def take_interrupted(self) -> list[Sequence]:
+        interrupted = self._interrupted
+        self._interrupted = []
+        return [seq for seq in interrupted if seq.must_yield and seq.status is SequenceStatus.FILLING]
 
     def retract(self, seq: Sequence) -> None:
         seq.counts.retractions += 1
@@ -47,6 +60,7 @@ class SequenceQueues:
             else:  # a chunk ended inside this page, and only a last page is looked for when partial
                 num_findable = index * seq.page_size
         seq.recompute_below = max(seq.recompute_below, num_findable)
+        seq.must_yield = False
         self.slots.release(seq)
         self.release_pages(seq)
         self.move(seq, SequenceStatus.WAITING)

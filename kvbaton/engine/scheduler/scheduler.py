@@ -1,5 +1,6 @@
 """Plans what each step runs, and takes in its results. Both roles use the same scheduler."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.engine.scheduler.admission import Admission, Admitter
-from kvbaton.engine.scheduler.fairness import ChoiceGroups, share_chunk
+from kvbaton.engine.scheduler.fairness import ChoiceGroups, limit_logprobs, share_chunk
 from kvbaton.engine.scheduler.queues import SequenceQueues
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
@@ -29,6 +30,8 @@ class SchedulerConfig:
     num_stages: int = 1  # of the pipeline
     overlaps_steps: bool = False  # with one stage: each step is planned while the one before runs
     num_drafter_slots: Callable[[int], int] | None = None  # the drafter's `Drafter.num_slots`
+    # To be admitted, a sequence displaces a less urgent one only if their priorities differ by more.
+    preemption_threshold: float = 0
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -69,9 +72,9 @@ class Scheduler:
     and a worker calls them as its events arrive. A sequence is requeued when a copy into its pages
     fails, or when it is retracted (preempted, in vLLM's word).
 
-    Sequences have one order: by standing, then by arrival. A sequence that lacks room retracts those
-    after it, and never one before it, so the first always advances. That is what lets a later
-    sequence borrow idle room, with no risk of starving an earlier one.
+    Sequences have one `Order`, mainly by priority and then by arrival. A sequence that lacks room
+    retracts those after it, and never one before it, so the first always advances. That is what
+    lets a later sequence borrow idle room, with no risk of starving an earlier one.
 
     A page that has a key is never written. The choices of a request share even their prompt's
     partial last page. The first choice to have that page publishes it, and each choice then goes on
@@ -91,7 +94,12 @@ class Scheduler:
         self.waiting = self._queues.waiting
         self.filling = self._queues.filling
         self.running = self._queues.running
-        self._admitter = Admitter(self._queues, config.chunk_size, config.max_running)
+        self._admitter = Admitter(
+            self._queues,
+            config.chunk_size,
+            config.max_running,
+            config.preemption_threshold,
+        )
         # The oldest step comes first. `schedule` fills the last, and `update` replaces the first by
         # a new last one.
         self._steps: deque[_StepInFlight] = deque()
@@ -101,7 +109,7 @@ class Scheduler:
         self.capacity = config.num_pages * config.page_size
         self.choice_groups = ChoiceGroups(config.max_running, self.set_standing)
         self._num_arrivals = 0
-        self._out_of_pages = False  # a running sequence could not grow in the last step
+        self._stalled: Sequence | None = None  # the first that could not grow in the last step
 
     @property
     def num_retractions(self) -> int:
@@ -137,6 +145,7 @@ class Scheduler:
             seq.prompt_keys = list(page_keys(start, tokens[: num_whole_pages * page_size], page_size))
         if params:
             seq.num_scored = params.first_scored - 1
+            seq.priority = params.priority
         return seq
 
     def add(self, seq: Sequence) -> None:
@@ -153,9 +162,16 @@ class Scheduler:
 
     def admit(self) -> Iterator[Admission]:
         """Reserves pages, in order. The caller fills what it can of a sequence, then calls `start`."""
-        if self._out_of_pages and self.running:
-            return
-        yield from self._admitter.admit(self.capacity)
+        # Free pages are kept for a sequence that could not grow, unless a more urgent one wants them.
+        priority_to_beat = self._stalled.priority if self._stalled and self.running else math.inf
+        return self._admitter.admit(self.capacity, priority_to_beat)
+
+    def take_interrupted(self) -> list[Sequence]:
+        """Returns the filling sequences that `admit` or `schedule` has newly told to yield.
+
+        The caller ends their copies early, and then calls `start` as usual.
+        """
+        return self._queues.take_interrupted()
 
     def reuse_cached_pages(self, seq: Sequence) -> bool:
         """Takes the pool's pages that go on from the computed count. Returns whether there were any."""
@@ -171,8 +187,12 @@ class Scheduler:
         return seq.num_computed - num_computed_before
 
     def start(self, seq: Sequence) -> None:
+        """Ends the filling of a sequence. It runs from now on, unless it must yield."""
         assert seq.status is SequenceStatus.FILLING
-        self._queues.move(seq, SequenceStatus.RUNNING)
+        if seq.must_yield:
+            self._queues.retract(seq)
+        else:
+            self._queues.move(seq, SequenceStatus.RUNNING)
 
     def requeue(self, seq: Sequence) -> None:
         """Makes a sequence wait again. Its pages keep their keys, so it can find them later."""
@@ -199,19 +219,20 @@ class Scheduler:
         assert not step.sequences, "one new step for each update"
         step.evicted = []
         self._admitter.num_pages_admitted = 0
-        self._out_of_pages = False
+        self._stalled = None
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some
         yielding = self._admitter.about_to_yield
         candidates = [seq for seq in self.running if seq not in yielding and seq not in barred]
-        shares = share_chunk([seq for seq in candidates if seq.num_missing], self.config.chunk_size)
+        shares = share_chunk(candidates, self.config.chunk_size)
         decode_batch = self._choose_decode_batch(candidates)
         depth = step.tuner.choose(len(shares) + len(decode_batch))
+        limit_logprobs(candidates, shares, decode_batch, depth)
         for seq in candidates:
             if seq.status is not SequenceStatus.RUNNING:
                 continue  # it has just been retracted
-            if seq.num_in_flight and self._out_of_pages:
+            if seq.num_in_flight and self._stalled:
                 continue  # so that it can be retracted, once its steps have ended
             if seq in shares:
                 self._schedule_chunk(seq, shares[seq])
@@ -317,7 +338,7 @@ class Scheduler:
         index = seq.next_page_index
         partial_page = seq.pages[index] if seq.ends_in_partial_page else None
         if not (self._grow(seq, room) and self._make_writable(seq)):
-            self._out_of_pages = True
+            self._stalled = self._stalled or seq
             return
         # If the partial page was replaced, the step copies it, and takes over the hold on it.
         copy_from = None if partial_page == seq.pages[index] else partial_page
@@ -337,8 +358,16 @@ class Scheduler:
     # Pages
 
     def _retract_last(self, for_seq: Sequence) -> bool:
-        """Retracts the last running sequence, unless it is `for_seq` or in a step. Says if it did."""
+        """Retracts the last running sequence, unless it is `for_seq` or in a step. Says if it did.
+
+        A less urgent sequence that is filling goes before it, though its pages come free only later.
+        """
         last = self.running[-1]
+        if self.filling:
+            last_filling = self.filling[-1]
+            if last_filling.priority > last.priority and last_filling.order > last.order:
+                self._queues.interrupt(last_filling)
+                return False
         if last is for_seq or last.num_in_flight:
             return False
         self._queues.retract(last)

@@ -41,6 +41,7 @@ class SequenceParams:
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
     first_scored: int = 1  # the position of the first prompt token that gets one
     routed_experts: bool = False
+    priority: int = 0  # a lower one is more urgent. It changes no token
 
     @property
     def has_penalties(self) -> bool:
@@ -110,6 +111,15 @@ class Standing(IntEnum):
     SURPLUS = 3  # beyond its request's share of the worker
 
 
+class Order(NamedTuple):
+    """Places a sequence among the others on its worker. The fields compare in turn, lowest first."""
+
+    suspicion: Standing  # other requests wait for a suspect's trial, whatever their priority
+    priority: int
+    standing: Standing
+    arrival: int
+
+
 @dataclass(eq=False)
 class Sequence:
     """Describes one stream of tokens on one worker, as the scheduler knows it.
@@ -140,8 +150,12 @@ class Sequence:
     owns_tokens: bool = False
     status: SequenceStatus = SequenceStatus.NEW
     group: str = ""  # the same for all the choices of a request
+    priority: int = 0  # its request's; fixed once the scheduler has the sequence
     standing: Standing = Standing.NORMAL
     arrival: int = 0
+    order: Order = field(init=False, repr=False)  # from those three, once the scheduler has the sequence
+    # It is filling, and a more urgent sequence needs its room as soon as its copies have ended.
+    must_yield: bool = False
     min_length: int = 0  # once it has failed to grow, the tokens that it needed room for
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0
@@ -155,10 +169,6 @@ class Sequence:
     _later_keys: list[bytes] = field(default_factory=list)  # of the whole pages after `prompt_keys`
     _partial_page_key: bytes = b""  # the latest that was asked for
     _partial_page_end: int = 0  # the number of tokens that this key stands for
-
-    @property
-    def order(self) -> tuple[Standing, int]:
-        return self.standing, self.arrival
 
     @property
     def room_needed(self) -> int:
