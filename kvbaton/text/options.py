@@ -1,8 +1,12 @@
-"""The flags for chat formats and sampling defaults, on top of the engine's. A router and `LLM` both take them."""
+"""The flags for chat formats and requests' fields, on top of the engine's. A router and `LLM` both take them."""
 
 from dataclasses import dataclass
 
 from kvbaton.engine.options import EngineOptions, flag
+from kvbaton.refusals import InputError
+
+DEFAULT_MAX_LOGPROBS = 20
+MAX_PRIORITY = 2**63 - 1  # and its negative is the least, so that either order fits in 64 bits
 
 _TOOL_CALL_PARSERS = ("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes")
 _TOOL_CALL_PARSER_ALIASES = {
@@ -36,3 +40,22 @@ class TextOptions(EngineOptions):
         "model fills in a request from generation_config.json; openai uses OpenAI's defaults",
         choices=("model", "openai"),
     )
+    max_logprobs: int = flag(
+        DEFAULT_MAX_LOGPROBS, "api", "the most alternatives for each token; -1 allows the whole vocabulary", low=-1
+    )
+    scheduling_policy: str = flag("priority", "api", "fcfs ignores requests' priorities", choices=("priority", "fcfs"))
+    default_priority_value: int = flag(
+        0, "api", "the priority of a request that gives none", low=-MAX_PRIORITY, high=MAX_PRIORITY
+    )
+    schedule_high_priority_values_first: bool = flag(False, "api", "a higher priority is more urgent, as in SGLang")
+    enable_priority_scheduling: bool = flag(False, "api", "SGLang's flag, which also puts higher priorities first")
+    schedule_low_priority_values_first: bool = flag(False, "api", "keeps lower priorities first, despite SGLang's flag")
+
+    def __post_init__(self) -> None:
+        asks_for_high_first = self.schedule_high_priority_values_first
+        if asks_for_high_first and self.schedule_low_priority_values_first:
+            raise InputError(
+                "--schedule-high-priority-values-first and --schedule-low-priority-values-first contradict each other"
+            )
+        if self.scheduling_policy == "fcfs" and (asks_for_high_first or self.enable_priority_scheduling):
+            raise InputError("--scheduling-policy fcfs ignores priorities, but another flag asks for them")
