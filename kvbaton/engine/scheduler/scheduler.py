@@ -425,6 +425,7 @@ def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) ->
     if scheduled.chunk:
         seq.num_computed = scheduled.chunk.stop
         seq.num_scored += len(result.prompt_logprobs)
+        seq.counts.computed_spans += ((start, scheduled.chunk.stop),)
     else:
         if not seq.owns_tokens:
             seq.tokens = list(seq.tokens)

@@ -80,6 +80,11 @@ class Counts:
     queue_ms: float = 0.0
     prefill_ms: float = 0.0
     transfer_ms: float = 0.0
+    fetched_tokens: int = 0  # from another worker's cache
+    host_tier_tokens: int = 0
+    store_tokens: int = 0
+    # Each prefill chunk, on any worker, adds the positions that it computed, as (start, stop).
+    computed_spans: tuple[tuple[int, int], ...] = ()
 
     def add(self, other: "Counts") -> None:
         """Names each field, for speed: the router calls this for every token."""
@@ -92,6 +97,10 @@ class Counts:
         self.queue_ms += other.queue_ms
         self.prefill_ms += other.prefill_ms
         self.transfer_ms += other.transfer_ms
+        self.fetched_tokens += other.fetched_tokens
+        self.host_tier_tokens += other.host_tier_tokens
+        self.store_tokens += other.store_tokens
+        self.computed_spans += other.computed_spans
 
 
 class SequenceStatus(Enum):

@@ -209,8 +209,8 @@ class Generation:
         total = Counts()
         for choice in self._choices:
             total.add(choice.counts)
-        counts = {name: round(value, 2) for name, value in asdict(total).items()}
-        del counts["cached_tokens"]  # `usage` has it
+        in_usage = ("cached_tokens", "computed_spans")
+        counts = {name: round(value, 2) for name, value in asdict(total).items() if name not in in_usage}
         prefill_ids = (seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id)
         decode_id = None
         if self._sequences:
