@@ -3,15 +3,17 @@
 Whatever goes wrong is counted, and treated as a miss.
 """
 
+import itertools
 import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import NamedTuple
+from queue import PriorityQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +56,17 @@ class LoadHandle:
             self._last_write.set_result(None)
 
 
+class _Load(NamedTuple):
+    """Loads compare by the first two fields, since no two have the same serial."""
+
+    priority: int
+    serial: int
+    pages: deque[tuple[int, bytes]]  # that are still to be filled, each with its key
+    report: Callable[[bool], None]
+    handle: LoadHandle
+    earlier_saves: "list[Future[Any]]"
+
+
 class Tier(ABC):
     """A tier keeps copies of pages by their keys.
 
@@ -67,51 +80,77 @@ class Tier(ABC):
         self._pool = pool
         self._readers = ThreadPoolExecutor(4, f"{self.name}-read")
         self._saver = ThreadPoolExecutor(1, f"{self.name}-save")
-        self._last_save: Future[None] | None = None
+        self._last_save: Future[Any] | None = None
+        self._waiting_loads: PriorityQueue[_Load] = PriorityQueue()
+        self._load_serials = itertools.count()
 
-    def save(self, pages: list[tuple[int, bytes]]) -> "Future[None]":
-        """Copies pages out of the pool. The caller holds them until the future is done."""
+    def save(self, pages: list[tuple[int, bytes]]) -> "Future[list[bytes]]":
+        """Copies pages out of the pool. The caller holds them until the future is done.
 
-        def run() -> None:
+        The future gives the keys that the host tier has lost by this, or has had no room for.
+        """
+
+        def run() -> list[bytes]:
+            lost: dict[bytes, None] = {}
             for page, key in pages:
-                self._save(page, key)
+                lost.pop(key, None)
+                if lost_key := self._save(page, key):
+                    lost[lost_key] = None
+            return list(lost)
 
-        self._last_save = self._saver.submit(run)
-        return self._last_save
+        saved = self._saver.submit(run)
+        self._last_save = saved
+        return saved
 
-    def load(self, pages: list[tuple[int, bytes]], report: Callable[[bool], None]) -> LoadHandle:
+    def load(
+        self,
+        pages: list[tuple[int, bytes]],
+        report: Callable[[bool], None],
+        priority: int = 0,
+    ) -> LoadHandle:
         """Fills these pages in order, each from its key.
 
-        Reports True for each, and False at the first miss.
+        Reports True for each, and False at the first miss. With every reader busy, a load waits for
+        only one page of those that are less urgent.
         """
         handle = LoadHandle()
         # One thread runs all saves in order, so waiting for the last is enough.
         earlier_saves = [self._last_save] if self._last_save else []
-
-        def run() -> None:
-            wait(earlier_saves)
-            for page, key in pages:
-                try:
-                    found = self._load_page(page, key, handle)
-                except Exception:
-                    log.exception("%s: a load failed", self.name)
-                    self.counts["errors"] += 1
-                    found = False
-                if handle.cancelled:
-                    return
-                report(found)
-                if not found:
-                    return
-
-        self._readers.submit(run)
+        serial = next(self._load_serials)
+        self._waiting_loads.put(_Load(priority, serial, deque(pages), report, handle, earlier_saves))
+        self._readers.submit(self._read)
         return handle
+
+    def _read(self) -> None:
+        """Reads until one load has ended. After each page, it turns to the most urgent that waits."""
+        while True:
+            load = self._waiting_loads.get()
+            if not self._load_next_page(load):
+                return
+            self._waiting_loads.put(load)
+
+    def _load_next_page(self, load: _Load) -> bool:
+        """Returns whether the load goes on."""
+        wait(load.earlier_saves)
+        page, key = load.pages.popleft()
+        try:
+            found = self._load_page(page, key, load.handle)
+        except Exception:
+            log.exception("%s: a load failed", self.name)
+            self.counts["errors"] += 1
+            found = False
+        if load.handle.cancelled:
+            return False
+        load.report(found)
+        return found and bool(load.pages)
 
     def _load_page(self, page: int, key: bytes, handle: LoadHandle) -> bool:
         write = None if handle.cancelled else self._fetch(key)
         return write is not None and handle.write_unless_cancelled(partial(write, page))
 
     @abstractmethod
-    def _save(self, page: int, key: bytes) -> None: ...
+    def _save(self, page: int, key: bytes) -> bytes | None:
+        """Returns the key that this costs the tier, if the tier knows of one."""
 
     @abstractmethod
     def _fetch(self, key: bytes) -> Callable[[int], bool] | None:
@@ -156,17 +195,18 @@ class HostTier(Tier):
 
         self._last_save = self._saver.submit(run)
 
-    def _save(self, page: int, key: bytes) -> None:
+    def _save(self, page: int, key: bytes) -> bytes | None:
         if not len(self._slots):  # the limit is less than a page
             self.counts["dropped_writes"] += 1
-            return
+            return key
+        evicted_key = None
         with self._lock:
             if key in self._saved:
                 slot = self._saved[key].slot
             elif len(self._saved) < len(self._slots):
                 slot = len(self._saved)
             else:
-                _, oldest = self._saved.evict()
+                evicted_key, oldest = self._saved.evict()
                 slot = oldest.slot
             if isinstance(self._pool, np.ndarray):
                 self._slots[slot] = self._pool[page]
@@ -174,6 +214,7 @@ class HostTier(Tier):
                 self._pool.copy_out(page, self._slots[slot])
             self._saved.use(key, _Saved(slot, self._checksum(page, key)))
             self.counts["writes"] += 1
+        return evicted_key
 
     def _fetch(self, key: bytes) -> Callable[[int], bool]:
         return partial(self._restore, key)
