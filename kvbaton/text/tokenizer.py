@@ -17,6 +17,7 @@ from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
 from kvbaton.text.long_texts import encode_in_pieces
 from kvbaton.text.options import TextOptions
+from kvbaton.text.request_rules import RequestRules
 from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
@@ -81,6 +82,7 @@ class ModelTokenizer:
         tool_format: str = "auto",
         sampling_defaults: dict[str, float] | None = None,
         experts_shape: tuple[int, int] | None = None,
+        request_rules: RequestRules | None = None,
     ) -> None:
         files = with_tokenizer_json(files)
         self.model_name = model_name
@@ -88,6 +90,7 @@ class ModelTokenizer:
         self.eos_token_ids = eos_token_ids
         self.sampling_defaults = sampling_defaults or {}  # for the fields that a request leaves out
         self.experts_shape = experts_shape  # layers, and experts in each, if pages keep a token's routed experts
+        self.request_rules = request_rules or RequestRules()
         self.definition = files.get("tokenizer.json", b"").decode()
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}
@@ -228,4 +231,5 @@ def make_tokenizer(description: ModelDescription, options: TextOptions, template
         tool_format=options.tool_call_parser,
         sampling_defaults=read_sampling_defaults(description.files, options.sampling_defaults),
         experts_shape=description.experts_shape,
+        request_rules=RequestRules.from_options(options),
     )
