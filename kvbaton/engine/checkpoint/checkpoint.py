@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -67,11 +67,38 @@ class ParseConfig(Protocol[Config_co]):
         """Parses a `config.json`. The tensors' names tell whether the checkpoint has its optional layers."""
 
 
+class Container(Protocol):
+    """The files of a checkpoint, whatever their kind. Only the methods named `fetch_` download weights."""
+
+    @property
+    def path(self) -> str:
+        """Returns the folder, the file or the pinned hub id that opens this container again."""
+
+    @property
+    def raw_config(self) -> dict[str, Any]:
+        """Returns the model's `config.json`."""
+
+    @property
+    def listed_headers(self) -> Headers | None:
+        """Returns the tensors' headers if they are known without the weights, and otherwise None."""
+
+    def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]: ...
+
+    def text_files(self) -> dict[str, bytes]:
+        """Returns the content of those of `TEXT_FILES` that the model has."""
+
+    def fetch_tensors(self, config: CheckpointConfig) -> tuple[TensorSource, tuple[str, ...]]:
+        """Returns the tensors under their names in the config, and notices about the files."""
+
+    def fetch_files(self) -> dict[str, Path]:
+        """Returns every file of the model, by the name that it must have in a copy."""
+
+
 @dataclass(frozen=True)
 class Checkpoint(Generic[Config_co]):
     """A checkpoint whose headers agree with its config. None of its tensors has been read yet."""
 
-    folder: Path
+    container: Container
     config: Config_co
     parse_config: ParseConfig[Config_co]  # made `config`, and will parse the config of any update
     source: TensorSource  # a tensor that the source lacks is a dummy: random, and seeded by its name
@@ -81,8 +108,19 @@ class Checkpoint(Generic[Config_co]):
     must_be_finite: bool = False  # an update with NaN or infinity is refused, so that it cannot replace good weights
 
     @property
+    def path(self) -> str:
+        return self.container.path
+
+    @property
+    def folder(self) -> Path:
+        return hub.fetch(self.path, "config.json")
+
+    @property
     def headers(self) -> Headers:
         return self.source.headers
+
+    def text_files(self) -> dict[str, bytes]:
+        return self.container.text_files()
 
     def tensor_names(self, weight: str) -> list[str]:
         """Returns the names of the tensors that store a weight: its values, and then any scales."""
@@ -135,17 +173,60 @@ def draft_weight_names(config: CheckpointConfig) -> set[str]:
     return config.tensors.keys() - config.without_mtp().tensors.keys()
 
 
-def find_tensors(model: str, config: CheckpointConfig) -> tuple[Headers, tuple[str, ...]]:
-    """Returns the tensors that transformers would load, and notices about the folder's other weight files.
+class SafetensorsFolder:
+    """The `Container` of a folder or a pinned hub id that has `config.json` and safetensors files."""
 
-    Quantizers leave the MTP layer in a file that the index does not list, so that layer alone may come from any file.
-    """
-    files = fetch_weight_files(model)
-    headers = read_headers(files)
-    lacking = draft_weight_names(config) - headers.keys()
-    scales = {scale for name in lacking for scale in scale_spellings(name)}
-    draft_headers, notices = take_from_others(files, lacking | scales)
-    return headers | draft_headers, tuple(notices)
+    listed_headers = None
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @cached_property
+    def raw_config(self) -> dict[str, Any]:
+        return fetch_config(self.path)[1]
+
+    @cached_property
+    def _folder(self) -> Path:
+        return hub.fetch(self.path, "config.json", *TEXT_FILES)
+
+    def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
+        @cache
+        def read_if_there(name: str) -> dict[str, Any]:
+            return read_json(self._folder / name) if (self._folder / name).exists() else {}
+
+        return read_eos_token_ids(read_if_there, vocab_size)
+
+    def text_files(self) -> dict[str, bytes]:
+        return read_text_files(self._folder)
+
+    def fetch_tensors(self, config: CheckpointConfig) -> tuple[TensorSource, tuple[str, ...]]:
+        """Returns the tensors that transformers would load, and notices about the folder's other weight files.
+
+        Quantizers leave the MTP layer in a file that the index does not list, so that layer may come from any file.
+        """
+        files = fetch_weight_files(self.path)
+        headers = read_headers(files)
+        lacking = draft_weight_names(config) - headers.keys()
+        scales = {scale for name in lacking for scale in scale_spellings(name)}
+        draft_headers, notices = take_from_others(files, lacking | scales)
+        return SafetensorsFiles(headers | draft_headers), tuple(notices)
+
+    def fetch_files(self) -> dict[str, Path]:
+        folder, _ = fetch_config(self.path)
+        weights = fetch_weight_files(self.path)
+        candidates = [folder / name for name in ("config.json", MODELOPT_FILE, *TEXT_FILES)]
+        if weights.index_file:
+            candidates.append(weights.index_file)
+        candidates += weights.chosen + weights.others
+        files = [file for file in candidates if file.is_file()]
+        for file in files:
+            if not file.is_relative_to(folder) or ".." in file.relative_to(folder).parts:
+                raise InputError(f"cannot copy {folder}, because its index names {file}, which is outside it")
+        return {str(file.relative_to(folder)): file for file in files}
+
+
+def open_container(model: str) -> Container:
+    return SafetensorsFolder(hub.pin(model))
 
 
 def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict[str, WeightFormat]:
@@ -186,33 +267,31 @@ def dummy_formats(config: CheckpointConfig, usual_formats: Collection[WeightForm
 
 
 def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool = False) -> Checkpoint[Config]:
-    """Opens a folder or a hub id, whose files it downloads. With `dummy`, only the config and text files are needed."""
-    model = hub.pin(model)
-    folder, raw = fetch_config(model)
-
-    @cache
-    def read_if_there(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
-
+    """Opens a folder, a GGUF file or a hub id, whose files it downloads. With `dummy`, it needs no weights."""
+    container = open_container(model)
+    raw = container.raw_config
+    listed = container.listed_headers
     try:  # before any weights are downloaded
-        config = parse_config(raw)
+        config = parse_config(raw, listed and listed.keys())
         usual_formats = read_usual_formats(raw)
-        eos_token_ids = read_eos_token_ids(read_if_there, config.vocab_size)
+        eos_token_ids = container.eos_token_ids(config.vocab_size)
     except (ValueError, TypeError) as error:
-        raise InputError(f"{model}: {error}") from None
-    headers: Headers = {}
+        raise InputError(f"{container.path}: {error}") from None
+    formats = find_formats(container.path, config, listed) if listed else {}
+    source: TensorSource = SafetensorsFiles({})
     notices: tuple[str, ...] = ()
-    if dummy:
+    if not dummy:
+        source, notices = container.fetch_tensors(config)
+    if dummy and not listed:
         formats = dummy_formats(config, usual_formats)
-    else:
-        headers, notices = find_tensors(model, config)
-        config = parse_config(raw, headers.keys())
-        formats = find_formats(model, config, headers)
+    elif not listed:
+        config = parse_config(raw, source.headers.keys())
+        formats = find_formats(container.path, config, source.headers)
     return Checkpoint(
-        folder=folder,
+        container=container,
         config=config,
         parse_config=parse_config,
-        source=SafetensorsFiles(headers),
+        source=source,
         formats=formats,
         eos_token_ids=eos_token_ids,
         file_notices=notices,

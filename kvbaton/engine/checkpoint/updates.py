@@ -4,36 +4,54 @@ Only an update's tensors are taken. The config, the tokenizer and the dtypes in 
 """
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
 
-from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import (
-    TEXT_FILES,
     Checkpoint,
     CheckpointConfig,
     Config,
+    Container,
     draft_weight_names,
     dummy_formats,
-    fetch_config,
     find_formats,
-    find_tensors,
+    open_container,
 )
 from kvbaton.engine.checkpoint.formats import scale_name
 from kvbaton.engine.checkpoint.quantization_config import read_usual_formats
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles
-from kvbaton.engine.checkpoint.weight_files import Headers, fetch_weight_files
+from kvbaton.engine.checkpoint.tensor_source import ReadTensor, TensorSource
+from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.paths import require_disk_space
 from kvbaton.refusals import InputError
 
 _MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only kvbaton reads
 
 
-def _check_same_model(served: Checkpoint[CheckpointConfig], path: str) -> None:
-    _, raw = fetch_config(path)
+@dataclass(frozen=True)
+class _WithOldDraft:
+    """A `TensorSource` that has an update's tensors, and the MTP layer of an earlier checkpoint."""
+
+    new: TensorSource
+    old: TensorSource
+    draft_headers: Headers
+
+    @cached_property
+    def headers(self) -> Headers:
+        return self.new.headers | self.draft_headers
+
+    def open(self) -> ReadTensor:
+        read_new = self.new.open()
+        read_old = self.old.open()
+        return lambda name, region: (read_old if name in self.draft_headers else read_new)(name, region)
+
+
+def _check_same_model(served: Checkpoint[CheckpointConfig], container: Container) -> None:
+    path = container.path
+    raw = container.raw_config
     try:
         read_usual_formats(raw)  # for its refusals
         theirs = served.parse_config(raw).without_mtp().fingerprint_values()
@@ -52,11 +70,11 @@ def draft_tensors(config: CheckpointConfig, headers: Headers) -> Headers:
     return {name: headers[name] for name in headers.keys() & (weights | scales)}
 
 
-def _old_draft_tensors(folder: str, config: CheckpointConfig) -> Headers:
-    headers, _ = find_tensors(folder, config)
-    if not headers.keys() >= draft_weight_names(config):
-        raise InputError(f"the new weights have no MTP layer, and {folder} has lost the old (see --weight-copy-dir)")
-    return draft_tensors(config, headers)
+def _with_old_draft(new: TensorSource, path: str, config: CheckpointConfig) -> TensorSource:
+    old, _ = open_container(path).fetch_tensors(config)
+    if not old.headers.keys() >= draft_weight_names(config):
+        raise InputError(f"the new weights have no MTP layer, and {path} has lost the old (see --weight-copy-dir)")
+    return _WithOldDraft(new, old, draft_tensors(config, old.headers))
 
 
 def open_update(served: Checkpoint[Config], source: WeightSource) -> tuple[Checkpoint[Config], WeightSource]:
@@ -65,19 +83,20 @@ def open_update(served: Checkpoint[Config], source: WeightSource) -> tuple[Check
     It also returns the source with a hub id pinned, and with the `draft_path` that later updates should fall back on.
     """
     config = served.config
-    source = source._replace(path=hub.pin(source.path))
-    _check_same_model(served, source.path)
-    headers, notices = find_tensors(source.path, config)
-    if draft_tensors(config, headers):
+    container = open_container(source.path)
+    source = source._replace(path=container.path)
+    _check_same_model(served, container)
+    tensors, notices = container.fetch_tensors(config)
+    if draft_tensors(config, tensors.headers):
         source = source._replace(draft_path=source.path)
     elif not served.headers and source.draft_path is None:  # the MTP layer had dummy weights, and keeps dummy ones
         config = config.without_mtp()
     elif draft_weight_names(config):
-        headers |= _old_draft_tensors(source.draft_path or str(served.folder), config)
+        tensors = _with_old_draft(tensors, source.draft_path or served.path, config)
     checkpoint = replace(
         served,
-        source=SafetensorsFiles(headers),
-        formats=dummy_formats(served.config) | find_formats(source.path, config, headers),
+        source=tensors,
+        formats=dummy_formats(served.config) | find_formats(source.path, config, tensors.headers),
         file_notices=notices,
         must_be_finite=True,
     )
@@ -89,35 +108,25 @@ def copy_checkpoint(model: str, target: Path) -> None:
 
     Several processes may ask for the same copy. One makes it, and the others wait.
     """
-    model = hub.pin(model)
-    folder, _ = fetch_config(model)
-    weights = fetch_weight_files(model)
-    candidates = [folder / name for name in ("config.json", *TEXT_FILES)]
-    if weights.index_file:
-        candidates.append(weights.index_file)
-    candidates += weights.chosen + weights.others
-    files = [file for file in candidates if file.is_file()]
+    files = open_container(model).fetch_files()
     partial = target.with_name(".partial")
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(target.with_name(".lock"), mode=0o600):
         if target.exists():
             return
         shutil.rmtree(partial, ignore_errors=True)  # a process that was killed may have left it
-        num_bytes = sum(file.stat().st_size for file in files)
+        num_bytes = sum(file.stat().st_size for file in files.values())
         require_disk_space(target.parent, num_bytes, f"a copy of {model}", "set --weight-copy-dir to another folder")
         try:
             partial.mkdir(mode=0o700)
-            for file in files:
-                _copy_privately(file, folder, partial)
+            for name, file in files.items():
+                _copy_privately(file, partial / name)
             partial.rename(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _copy_privately(file: Path, folder: Path, target: Path) -> None:
-    if not file.is_relative_to(folder) or ".." in file.relative_to(folder).parts:
-        raise InputError(f"cannot copy {folder}, because its index names {file}, which is outside it")
-    copy = target / file.relative_to(folder)
+def _copy_privately(file: Path, copy: Path) -> None:
     copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     copy.touch(mode=0o600)
     shutil.copyfile(file, copy)
