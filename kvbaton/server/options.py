@@ -42,7 +42,7 @@ class ServerOptions(TextOptions):
     node_rank: int = flag(0, "hosts", "which of those hosts this is", low=0)
     dist_init_addr: str | None = flag(None, "hosts", "where host 0 listens for the others", metavar="HOST:PORT")
 
-    dry_run: bool = flag(False, "sizing", "print what this worker would need and hold, from its config alone")
+    dry_run: bool = flag(False, "sizing", "print what each worker would need and hold, from the config alone")
     device_memory: float | None = flag(None, "sizing", "for each rank (default: this host's)", low=0.001, metavar="GB")
     prompt_rate: float = flag(10000.0, "sizing", "prompt tokens a second, for the link speed", low=0)
 
@@ -74,6 +74,9 @@ class ServerOptions(TextOptions):
     )
     local_prefill_threshold: int = flag(
         0, "transfer", "decode prefills for itself up to this many missing tokens", low=0
+    )
+    disable_page_fetch: bool = flag(
+        False, "transfer", "take no pages from another worker's cache, only from a hand-off"
     )
     hicache_size: float = flag(0.25, "memory", "host memory for pages that leave the pool", low=0, metavar="GB")
     hicache_storage: str | None = flag(
