@@ -19,6 +19,7 @@ from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.router.dispatcher import Dispatcher
 from kvbaton.server.router.metrics import Metrics
 from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.router.queue import RequestQueue
 from kvbaton.server.router.roles import RolePolicy
 from kvbaton.server.tracing import Tracer
 from kvbaton.text.formats.jinja import read_template
@@ -60,6 +61,7 @@ class Router:
         self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
         self.metrics = Metrics(self.dispatcher)
         self.num_sequences = 0  # accepted, and not yet sent in full
+        self.queue = RequestQueue(options.max_queued_requests)
         self.model: ServedModel | None = None
         self._to_load: asyncio.Queue[tuple[WeightGeneration, messages.Description]] = asyncio.Queue()
         # Each of these workers has been asked to describe that generation.
@@ -106,6 +108,10 @@ class Router:
     @property
     def context_length(self) -> int:
         return max((worker.info.context_length for worker in self._decode_workers()), default=0)
+
+    @property
+    def max_running(self) -> int:
+        return sum(worker.info.max_running for worker in self._decode_workers())
 
     def has_room(self, num_sequences: int) -> bool:
         """An idle router takes any request, even one with more choices than the queue holds."""
