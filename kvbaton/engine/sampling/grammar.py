@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kvbaton.engine.checkpoint.checkpoint import Checkpoint, read_text_files
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.lru import LRU
@@ -66,7 +66,7 @@ class GrammarCompiler:
         from llguidance import LLTokenizer
 
         checkpoint = self._checkpoint
-        files = read_text_files(checkpoint.folder)
+        files = checkpoint.text_files()
         if self._convert_vocabulary:
             files = self._convert_vocabulary(files)
         eos_token_ids = list(checkpoint.eos_token_ids) or None
