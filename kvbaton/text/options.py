@@ -43,7 +43,12 @@ class TextOptions(EngineOptions):
     max_logprobs: int = flag(
         DEFAULT_MAX_LOGPROBS, "api", "the most alternatives for each token; -1 allows the whole vocabulary", low=-1
     )
-    scheduling_policy: str = flag("priority", "api", "fcfs ignores requests' priorities", choices=("priority", "fcfs"))
+    scheduling_policy: str = flag(
+        "auto",
+        "api",
+        "fcfs ignores priorities, as auto does with several API keys",
+        choices=("auto", "priority", "fcfs"),
+    )
     default_priority_value: int = flag(
         0, "api", "the priority of a request that gives none", low=-MAX_PRIORITY, high=MAX_PRIORITY
     )

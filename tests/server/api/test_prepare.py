@@ -93,7 +93,7 @@ def test_a_field_in_the_wrong_place_is_refused_by_its_path(route, fields, path):
 
 
 def test_what_changes_nothing_is_listed():
-    fields = {"user": "me", "priority": 3, "length_penalty": 1.0, "max_new_tokens": 5, "unheard_of": 1}
+    fields = {"user": "me", "service_tier": "flex", "length_penalty": 1.0, "max_new_tokens": 5, "unheard_of": 1}
     assert prepare("completions", max_tokens=5, grammar="", **fields).ignored_fields == list(fields)
 
 

@@ -10,11 +10,13 @@ from fastapi import Request
 
 from kvbaton.server.api.generation.generation import Generation
 from kvbaton.server.api.generation.grammar_checker import GrammarChecker
+from kvbaton.server.api.generation.priority import priority_in, queue_full_error
 from kvbaton.server.api.generation.reply import Formatter, Reply
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.salts import narrow_salt
-from kvbaton.server.api.http.body import Body
-from kvbaton.server.api.http.dependencies import check_room, ready_model
+from kvbaton.server.api.generation.schema import CheckedBody
+from kvbaton.server.api.http.body import Body, list_fields
+from kvbaton.server.api.http.dependencies import ready_model
 from kvbaton.server.api.http.intake import Intake
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.router.process import Router, ServedModel
@@ -22,6 +24,7 @@ from kvbaton.server.router.sequence import WeightsPin
 from kvbaton.text.tokenizer import ModelTokenizer
 
 B = TypeVar("B", bound=Body)
+C = TypeVar("C", bound=CheckedBody)
 T = TypeVar("T")
 
 
@@ -61,25 +64,34 @@ async def generate(
     request: Request,
     router: Router,
     *,
-    kind: type[B],
-    prepare: Callable[[B, ModelTokenizer, int], GenerationRequest],
-    make_formatter: Callable[[Generation, B], Formatter],
+    kind: type[C],
+    prepare: Callable[[C, ModelTokenizer, int], GenerationRequest],
+    make_formatter: Callable[[Generation, C], Formatter],
     id_prefix: str,
 ) -> Reply:
     """Serves a request for an answer. The keywords are all that a dialect has to supply."""
-
-    def handle(body: B, model: ServedModel, context_length: int) -> _Prepared[B]:
-        prepared = prepare(body, model.tokenizer, context_length)
-        return _Prepared(body, prepared, WeightsPin(model.generation))
-
     request.scope["asks_for_answer"] = True  # so that a refusal is counted and logged
     arrived = time.monotonic()
-    check_room(router, 1)  # before any work is spent on the request
+    has_tenants = len(set(router.options.api_key)) > 1
+    header_priority = priority_in(request.headers)
+    priority_to_beat = router.queue.priority_to_beat(router.max_running)
+
+    def handle(body: C, model: ServedModel, context_length: int) -> _Prepared[C]:
+        rules = model.tokenizer.request_rules
+        given_priority = body.priority if header_priority is None else header_priority
+        body.priority = given_priority if rules.honours_priority(has_tenants) else None
+        if priority_to_beat is not None and rules.scheduled_priority(body.priority) >= priority_to_beat:
+            raise queue_full_error()  # before any time is spent on its prompt
+        prepared = prepare(body, model.tokenizer, context_length)
+        if body.priority != given_priority:
+            prepared = replace(prepared, ignored_fields=list_fields(["priority", *prepared.ignored_fields]))
+        return _Prepared(body, prepared, WeightsPin(model.generation))
+
     async with parsed(request, router, kind, handle) as (body, prepared, pin):
         if prepared.grammar:
             checker: GrammarChecker = request.app.state.grammar_checker
             await checker.check(prepared.tokenizer, prepared.grammar, prepared.grammar_field)
-    if len(set(router.options.api_key)) > 1:
+    if has_tenants:
         # With a shared cache, `cached_tokens` would tell one key's holder what another has sent.
         salt = narrow_salt(prepared.cache_salt, "api_key", request.scope["api_key"])
         prepared = replace(prepared, cache_salt=salt)

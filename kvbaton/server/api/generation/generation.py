@@ -12,17 +12,19 @@ from functools import partial
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import Counts
 from kvbaton.server.api.generation.choice import Choice, Delta
+from kvbaton.server.api.generation.logprobs import MAX_UNREAD_LOGPROBS
+from kvbaton.server.api.generation.priority import displaced_error, queue_full_error
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.span_attributes import reply_attributes, request_attributes
 from kvbaton.server.api.generation.timeline import Phases, Timeline
 from kvbaton.server.api.generation.usage import Usage, count_usage
-from kvbaton.server.api.http.dependencies import check_room
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.api.http.worker_pair import requested_pair
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Output
 from kvbaton.server.router.process import Router
+from kvbaton.server.router.queue import QueuedRequest
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
 from kvbaton.server.tracing import end_span
 
@@ -50,6 +52,12 @@ def _api_error(error: SequenceError, grammar_field: str) -> ApiError:
             return ApiError(500, error.message)
         case ErrorKind.NO_WORKER:
             return ApiError(503, error.message)
+
+
+def _max_unread_outputs(request: GenerationRequest) -> int:
+    num_outputs = _MAX_UNREAD_OUTPUTS + _MAX_UNREAD_OUTPUTS_PER_CHOICE * len(request.choices)
+    logprobs_per_token = 1 + (request.choices[0].params.logprobs or 0)
+    return min(num_outputs, MAX_UNREAD_LOGPROBS // logprobs_per_token)
 
 
 class Generation:
@@ -92,7 +100,9 @@ class Generation:
         # step of every sequence, and a plain tuple is the cheapest to make.
         self._outputs: deque[tuple[Choice, Output, str | None]] = deque()
         self._shares: defaultdict[str | None, WorkerShare] = defaultdict(WorkerShare)
-        self._max_unread = _MAX_UNREAD_OUTPUTS + _MAX_UNREAD_OUTPUTS_PER_CHOICE * len(self._choices)
+        self._max_unread = _max_unread_outputs(request)
+        self._place = QueuedRequest(request.priority, len(self._choices), self._on_displaced)
+        self._is_displaced = False
         self._suspended: list[RoutedSequence] = []
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -110,11 +120,13 @@ class Generation:
         return self._pin.generation
 
     def begin(self) -> None:
-        check_room(self._router, len(self._choices))
-        self._router.num_sequences += len(self._choices)
+        if not self._router.queue.enter(self._place, self._router.max_running):
+            raise queue_full_error()
 
     async def submit(self) -> None:
         """Submits each prompt's choices together, and gives other requests a turn between prompts."""
+        if self._is_displaced:
+            return
         self._timeline.submitted = time.monotonic()
         per_prompt = self.request.choices_per_prompt
         for choice in self._choices:
@@ -130,7 +142,7 @@ class Generation:
 
     def wait(self) -> Awaitable[None]:
         """Waits for outputs or for `wake`. Other requests get a turn even if outputs are waiting."""
-        if self._outputs:
+        if self._outputs or self._is_displaced:
             return asyncio.sleep(0)
         if self._suspended:
             suspended = self._suspended
@@ -150,6 +162,8 @@ class Generation:
 
         `finished` is already true when the last delta is yielded.
         """
+        if self._is_displaced:
+            raise displaced_error()
         for _ in range(min(len(self._outputs), _OUTPUTS_PER_TURN)):
             choice, output, worker_id = self._outputs.popleft()
             if choice.finish_reason:
@@ -168,8 +182,10 @@ class Generation:
 
     def end(self, outcome: str) -> None:
         """Aborts what still runs, and reports the request to the metrics, the log and the trace."""
-        self._router.num_sequences -= len(self._choices)
+        self._router.queue.leave(self._place)
         self._router.dispatcher.abort(*self._sequences)
+        if self._is_displaced:
+            outcome = "rejected"
         if outcome == "ok" and any(seq.abort_reason for seq in self._sequences):
             outcome = "aborted"
         phases = self._timeline.phases(time.monotonic())
@@ -247,6 +263,8 @@ class Generation:
         now = time.monotonic()
         seq = self._sequences[choice.index]
         self._timeline.on_output(output, now)
+        if output.tokens or output.prompt_logprobs or output.finish_reason:
+            self._place.has_results = True
         if self._span and output.serial == 0 and seq.worker:
             placement: Json = {"kvbaton.choice": choice.index, "kvbaton.worker": seq.worker.info.id}
             self._span.add_event("placed", placement)
@@ -261,6 +279,12 @@ class Generation:
             if len(self._outputs) >= self._max_unread and not output.finish_reason:
                 self._suspend_for_slow_reader(seq)
         self._outputs.append((choice, output, seq.last_decode_id))
+        self.wake()
+
+    def _on_displaced(self) -> None:
+        self._is_displaced = True
+        self._router.dispatcher.abort(*self._sequences)
+        self._router.dispatcher.counters["num_displaced_total"] += 1
         self.wake()
 
     def _suspend_for_slow_reader(self, seq: RoutedSequence) -> None:

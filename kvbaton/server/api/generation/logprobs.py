@@ -8,9 +8,25 @@ from kvbaton.engine.scheduler.sequence import LogprobEntry
 from kvbaton.server.api.generation.request import ChoiceRequest
 from kvbaton.server.api.http.errors import ApiError
 from kvbaton.server.api.http.json_object import Json
+from kvbaton.text.request_rules import WHOLE_VOCABULARY
 from kvbaton.text.tokenizer import ModelTokenizer
 
 MAX_KEPT_LOGPROBS = 1 << 24
+# So many may wait for a slow reader as Python objects, which take about 110 bytes each.
+MAX_UNREAD_LOGPROBS = 1 << 21
+
+
+def num_alternatives(asked: int, tokenizer: ModelTokenizer, field: str) -> int:
+    """Returns how many alternatives a field asks for, or refuses more than `--max-logprobs`."""
+    limit = tokenizer.request_rules.max_logprobs
+    if limit == WHOLE_VOCABULARY:
+        limit = tokenizer.vocab_size
+    count = tokenizer.vocab_size if asked == WHOLE_VOCABULARY else asked
+    if count > limit:
+        raise ApiError(
+            400, f"asks for {count} alternatives, and may ask for at most {limit} (see --max-logprobs)", field
+        )
+    return count
 
 
 def check_kept_logprobs(count: int) -> None:
@@ -43,7 +59,7 @@ class LogprobTable:
     def __init__(self) -> None:
         self._tokens = array("I")
         self._text_offsets = array("Q")
-        self._sizes = array("B")
+        self._sizes = array("I")
         self._ranks = array("I")
         self._ids = array("I")
         self._values = array("d")

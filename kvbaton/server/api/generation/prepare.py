@@ -4,12 +4,11 @@ Grammars are the exception: they are only written here, and `GrammarChecker` has
 """
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.api.generation.constraints import chat_constraint, content_constraint
-from kvbaton.server.api.generation.field_table import refuse_unhonoured
-from kvbaton.server.api.generation.logprobs import check_kept_logprobs
+from kvbaton.server.api.generation.logprobs import MAX_UNREAD_LOGPROBS, check_kept_logprobs, num_alternatives
 from kvbaton.server.api.generation.prompts import (
     encode_prompt,
     render_chat,
@@ -23,11 +22,14 @@ from kvbaton.server.api.generation.salts import narrow_salt
 from kvbaton.server.api.generation.sampling_params import sequence_params, thinking_budget
 from kvbaton.server.api.generation.schema import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationBody
 from kvbaton.server.api.generation.seeds import choice_seeds
+from kvbaton.server.api.generation.suffix import SuffixPrompts
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.text.detokenizer import PromptText, detokenize_prompt
 from kvbaton.text.tokenizer import ModelTokenizer
 
 _DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API
+
+B = TypeVar("B", bound=GenerationBody)
 
 
 class _SizedPrompt(NamedTuple):
@@ -43,17 +45,23 @@ def prepare_completion(
     default_max_tokens: int | None = _DEFAULT_COMPLETION_TOKENS,
 ) -> GenerationRequest:
     """Prepares a completion. A `default_max_tokens` of None stands for the rest of the context."""
-    refuse_unhonoured([("suffix", body.suffix)])
+    body = _with_checked_alternatives(body, tokenizer, "logprobs")
     if body.best_of not in (None, body.n):
         raise ApiError(400, "is not supported", "best_of")
     limit = default_max_tokens if body.max_tokens is None else body.max_tokens
     max_prompt_tokens = token_limit(body, context_length)
+    given_prompts = _given_prompts(body)
+    with_suffix = SuffixPrompts(body, tokenizer, context_length, len(given_prompts)) if body.suffix else None
     prompts = []
-    for given in _given_prompts(body):
-        tokens = encode_prompt(given, tokenizer, max_prompt_tokens, body.add_special_tokens)
-        tokens = truncate(body, tokens, context_length, limit)
+    for given in given_prompts:
+        echo = None
+        if with_suffix:
+            tokens, echo = with_suffix.build(given, limit)
+        else:
+            tokens = encode_prompt(given, tokenizer, max_prompt_tokens, body.add_special_tokens)
+            tokens = truncate(body, tokens, context_length, limit)
         room = room_for_answer(tokens, body.max_tokens, context_length, prompt_field="prompt")
-        prompts.append(_SizedPrompt(tokens, room if limit is None else min(limit, room)))
+        prompts.append(_SizedPrompt(tokens, room if limit is None else min(limit, room), echo))
 
     constraint = content_constraint(body)
     grammar = None
@@ -62,10 +70,12 @@ def prepare_completion(
             grammar = tokenizer.chat_format.grammar(constraint.rules)
 
     params = sequence_params(body, tokenizer, grammar, body.logprobs)
+    if with_suffix and not grammar:  # a grammar decides for itself where the answer may end
+        params = replace(params, stop_token_ids=params.stop_token_ids + with_suffix.stop_token_ids)
     if body.echo and body.logprobs is not None:
         params = replace(params, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
     _check_logprobs_fit(body, prompts, params, has_limit=limit is not None)
-    if body.echo:
+    if body.echo and not with_suffix:
         prompts = [each._replace(echo=detokenize_prompt(tokenizer, each.tokens)) for each in prompts]
     request = _generation_request(body, tokenizer, prompts, params)
     return replace(request, grammar_field=constraint.field)
@@ -78,6 +88,7 @@ def prepare_chat(
     allow_prefill_only: bool = False,
 ) -> GenerationRequest:
     """Prepares a chat. With `allow_prefill_only`, a limit of 0 tokens only warms the prefix cache."""
+    body = _with_checked_alternatives(body, tokenizer, "top_logprobs")
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "needs logprobs to be true", "top_logprobs")
     limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
@@ -121,6 +132,15 @@ def _given_prompts(body: CompletionRequest) -> list[str | list[int]]:
     return prompts
 
 
+def _with_checked_alternatives(body: B, tokenizer: ModelTokenizer, answer_field: str) -> B:
+    """Replaces a -1 by the vocabulary's size, for the answer's alternatives and for the prompt's."""
+    counts = {}
+    for field in answer_field, "prompt_logprobs":
+        if asked := getattr(body, field):
+            counts[field] = num_alternatives(asked, tokenizer, field)
+    return body.model_copy(update=counts) if counts else body
+
+
 def _check_logprobs_fit(
     body: GenerationBody,
     prompts: list[_SizedPrompt],
@@ -132,6 +152,8 @@ def _check_logprobs_fit(
     A stream keeps none of its answer's logprobs, but a prompt's are all in one event. Few answers
     come near the rest of the context, so those without a limit are only counted as they grow.
     """
+    if len(prompts) * body.n * (params.logprobs or 0) > MAX_UNREAD_LOGPROBS:
+        raise ApiError(400, f"alternatives times choices may be at most {MAX_UNREAD_LOGPROBS}", "logprobs")
     count = 0
     if params.prompt_logprobs is not None:
         count += sum(len(prompt.tokens) for prompt in prompts) * (1 + params.prompt_logprobs)

@@ -40,6 +40,11 @@ class GenerationRequest:
         return self.choices[0].params.seed
 
     @property
+    def priority(self) -> int:
+        """Is the priority that all the choices share. A lower one is more urgent."""
+        return self.choices[0].params.priority
+
+    @property
     def grammar(self) -> str | None:
         """Is the grammar that all the choices share."""
         return self.choices[0].params.grammar

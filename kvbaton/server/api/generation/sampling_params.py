@@ -46,6 +46,7 @@ def sequence_params(
         processed_logprobs=body.logprobs_mode == "processed_logprobs",
         prompt_logprobs=body.prompt_logprobs,
         routed_experts=body.return_routed_experts,
+        priority=tokenizer.request_rules.scheduled_priority(body.priority),
     )
 
 

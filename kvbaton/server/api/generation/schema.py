@@ -20,6 +20,7 @@ from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.salts import MAX_SALT_CHARS
 from kvbaton.server.api.http.body import INT64_LIMIT, Body, List
 from kvbaton.server.api.http.json_object import Json
+from kvbaton.text.options import MAX_PRIORITY
 
 MAX_CHOICES = 1024  # prompts times n
 
@@ -27,7 +28,7 @@ TokenId = Annotated[int, Field(ge=0, strict=True)]
 StopString = Annotated[str, Field(max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=INT64_LIMIT)]
 Position = Annotated[int, Field(ge=-1, lt=INT64_LIMIT)]  # -1 is the last
-NumTopLogprobs = Annotated[int, Field(ge=0, le=20)]
+NumTopLogprobs = Annotated[int, Field(ge=-1, lt=INT64_LIMIT)]  # -1 is all; --max-logprobs is the limit
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Regex = Annotated[str, Field(min_length=1)]
 GuidedChoices = Annotated[List[str], Field(min_length=1)]
@@ -55,6 +56,8 @@ class StructuredOutputs(Body):
 
 class CheckedBody(Body):
     """Refuses a request for an answer if a field that it does not declare would change the answer."""
+
+    priority: int | None = Field(None, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
 
     @model_validator(mode="after")
     def _refuse_unhonoured(self) -> Self:

@@ -57,9 +57,21 @@ class GrowingJson:
 
 def _item_pieces(items: Iterator[Any], is_first: bool = True) -> Iterator[bytes]:
     separator = b"" if is_first else b","
-    while batch := list(islice(items, _ITEMS_PER_PIECE)):
-        yield separator + encode(batch)[1:-1]
+    while batch := _encode_batch(items):
+        yield separator + b",".join(batch)
         separator = b","
+
+
+def _encode_batch(items: Iterator[Any]) -> list[bytes]:
+    """Ends a batch by its size too, since one item may have a whole vocabulary's logprobs."""
+    batch = []
+    num_bytes = 0
+    for encoded in map(encode, islice(items, _ITEMS_PER_PIECE)):
+        batch.append(encoded)
+        num_bytes += len(encoded)
+        if num_bytes >= _BYTES_PER_PIECE:
+            break
+    return batch
 
 
 def encode_lazily(content: Any) -> Iterator[bytes]:

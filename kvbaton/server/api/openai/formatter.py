@@ -9,7 +9,7 @@ from msgspec.json import encode
 from kvbaton.server.api.generation.choice import Delta
 from kvbaton.server.api.generation.conversation import offered_tools
 from kvbaton.server.api.generation.generation import Generation
-from kvbaton.server.api.generation.logprobs import by_token_id, whole_prompt
+from kvbaton.server.api.generation.logprobs import by_token_id, num_alternatives, whole_prompt
 from kvbaton.server.api.generation.routed_experts import encode_experts
 from kvbaton.server.api.generation.schema import ChatRequest, GenerationBody
 from kvbaton.server.api.http.errors import ApiError
@@ -182,8 +182,9 @@ class OpenAIFormatter:
         choice = self._request.choices[index]
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = iter(choice.prompt)
-        num_top = self._body.prompt_logprobs
-        if num_top is not None:
+        if self._body.prompt_logprobs is not None:
+            # With `echo`, the entries may have more alternatives than this field asks for.
+            num_top = num_alternatives(self._body.prompt_logprobs, self._tokenizer, "prompt_logprobs")
             entries = whole_prompt(choice, delta.prompt_logprobs)
             fields["prompt_logprobs"] = (by_token_id(each, num_top, self._tokenizer) for each in entries)
         return fields

@@ -118,6 +118,8 @@ class ResponsesFormatter:
         """Reports the error twice: the openai SDK raises at `error`, and Codex reads `response.failed`."""
         details = error.openai_body()["error"]
         code = "server_error" if error.status >= 500 else "invalid_prompt"
+        if error.status == 429:  # a client retries after this code
+            code = "rate_limit_exceeded"
         failure = {"code": code, "message": details["message"]}
         events = [
             *self._start(),

@@ -5,6 +5,7 @@ from itertools import chain
 
 from kvbaton.server.api.generation.field_names import FieldNames
 from kvbaton.server.api.generation.field_table import refuse_unhonoured
+from kvbaton.server.api.generation.logprobs import num_alternatives
 from kvbaton.server.api.generation.prepare import prepare_completion
 from kvbaton.server.api.generation.request import GenerationRequest
 from kvbaton.server.api.generation.schema import CompletionRequest
@@ -16,7 +17,7 @@ from kvbaton.text.tokenizer import ModelTokenizer
 
 _DEFAULT_NEW_TOKENS = 128  # as in SGLang
 _PARAMS_PREFIX = "sampling_params."
-_COPIED_FIELDS = {"logprobs_mode", "return_routed_experts", "cache_salt", "extra_key", "rid"}
+_COPIED_FIELDS = {"logprobs_mode", "return_routed_experts", "cache_salt", "extra_key", "rid", "priority"}
 _COPIED_PARAMS = (
     *("temperature", "top_p", "top_k", "min_p", "n", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -38,6 +39,7 @@ def prepare_generate(
 ) -> GenerationRequest:
     if (body.text is None) == (body.input_ids is None):
         raise ApiError(400, "or input_ids is required, and not both", "text")
+    num_alternatives(body.top_logprobs_num, tokenizer, "top_logprobs_num")  # so that a refusal has this name
     params = without_nulls(body.sampling_params)
     honoured = {name: value for name, value in params.items() if name in _COMPLETION_NAMES}
     undeclared = {name: value for name, value in params.items() if name not in _COMPLETION_NAMES}
