@@ -1,6 +1,5 @@
 """Builds the description of its model that a worker sends to a router."""
 
-from kvbaton.engine.checkpoint.checkpoint import read_text_files
 from kvbaton.engine.config import EngineConfig
 from kvbaton.server.protocol.messages import Description
 
@@ -15,6 +14,6 @@ def describe_model(config: EngineConfig, served_name: str | None) -> Description
         model_type=config.model.model_type,
         vocab_size=config.model.vocab_size,
         eos_token_ids=checkpoint.eos_token_ids,
-        files=read_text_files(checkpoint.folder),
+        files=checkpoint.text_files(),
         experts_shape=experts_shape,
     )

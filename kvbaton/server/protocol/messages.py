@@ -101,7 +101,7 @@ class Heartbeat(_Message):
     ledger: Ledger | None = None
     pause: Pause = Pause()  # the latest that the sender knows
     aborts: AbortStatus = AbortStatus()  # from a router
-    # A worker asks whether the service has lost these prefill workers too.
+    # A worker asks whether the service has lost these senders too.
     doubted_ids: list[str] = field(default_factory=list)
 
 
@@ -302,7 +302,7 @@ class CacheReport(_Message):
 
 
 class OutboundLink(Struct, frozen=True):
-    """Describes a prefill worker's writes to one decode worker."""
+    """Describes a worker's writes to one peer."""
 
     transport: str
     bytes_per_second: float | None = None  # over the latest few writes
@@ -326,10 +326,10 @@ class Report(_Message):
     # The router takes this only if `num_switches` is higher than the one that it knows.
     role: Role = "decode"
     num_switches: int = 0
-    num_grants: int = 0
+    num_grants: int = 0  # for hand-offs
     # Running sequences fill this share of the worker's batch or its pool, whichever is greater.
     occupancy: float = 0.0
-    outbound_links: dict[str, OutboundLink] = field(default_factory=dict)  # by decode worker
+    outbound_links: dict[str, OutboundLink] = field(default_factory=dict)  # by peer
     # The latest hand-off from each of these prefill workers failed.
     dead_links: list[str] = field(default_factory=list)
     # This part of each counter is from the worker's other role.
@@ -338,26 +338,43 @@ class Report(_Message):
     cache_serial: int = 0  # of its latest `CacheReport`
 
 
-# Decode and prefill: the hand-off
+class MetricsReport(_Message):
+    """Worker to router: my load has changed, and here are my metrics ahead of your next poll."""
+
+    metrics: dict[str, float]
+    num_switches: int  # a router that has yet to hear of a switch would count them under the old role
+
+
+# Two workers: a hand-off or a fetch. The *receiver* grants its pages, and the *sender* writes them.
 
 
 class Grant(_Message):
-    """Decode to prefill: compute these tokens, and write them into these pages of my pool."""
+    """Receiver to sender: write a sequence's pages into these pages of my pool.
 
-    grant_id: int  # rises with each grant of a decode worker
+    In a hand-off, which has `tokens`, the sender computes whatever it lacks. In a fetch, which has
+    `keys`, it sends only what it has cached, and closes the grant at the first page that it lacks.
+    """
+
+    grant_id: int  # rises with each grant of a receiver
     tokens: list[int]
     salt: str
-    first_page_index: int  # decode has the sequence's pages before this one
+    first_page_index: int  # the receiver has the sequence's pages before this one
     pages: list[int]  # where that page and those after it go
     descriptor: bytes  # how to write to that pool
     weights_id: bytes = b""
     trace_context: str = ""
     suspect: Suspect | None = None
     priority: int = 0  # the request's
+    holders: list[Holder] = field(default_factory=list)  # from which a hand-off's sender may fetch
+    keys: list[bytes] = field(default_factory=list)  # one for each of `pages`
+
+    @property
+    def is_fetch(self) -> bool:
+        return bool(self.keys)
 
 
 class GrantPoll(_Message):
-    """Decode to prefill: I wait for the `wanted` grants. Close the `cancelled` ones."""
+    """Receiver to sender: I wait for the `wanted` grants. Close the `cancelled` ones."""
 
     wanted: list[int]
     cancelled: list[int]
@@ -368,7 +385,7 @@ class GrantsInProgress(_Message):
 
 
 class PagesWritten(_Message):
-    """Prefill to decode: these pages have landed, and will not be written again."""
+    """Sender to receiver: these pages have landed, and will not be written again."""
 
     grant_id: int
     first_page_index: int
@@ -379,13 +396,14 @@ class PagesWritten(_Message):
 
 
 class GrantClosed(_Message):
-    """Prefill to decode: no write for this grant is in flight, and none will start.
+    """Sender to receiver: no write for this grant is in flight, and none will start.
 
     Unless `clean` is set, a broken write may still land.
     """
 
     grant_id: int
     clean: bool
+    counts: Counts | None = None  # of the work for a hand-off that no `PagesWritten` has told of
 
 
 # The data-parallel groups of one worker
@@ -432,7 +450,7 @@ class GroupStatus(_Message):
 Message = (
     Gone | Heartbeat | Leave | Members | Switch | Refused | Describe | Description | Submit | Abort | Outputs | Poll
     | Report | Grant | GrantPoll | GrantsInProgress | PagesWritten | GrantClosed | GroupStatus | RankRequest
-    | RankReply | Trial | TrialSeen | CacheReport
+    | RankReply | Trial | TrialSeen | CacheReport | MetricsReport
 )  # fmt: skip
 
 
