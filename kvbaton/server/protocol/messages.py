@@ -22,6 +22,8 @@ PROTOCOL = "5"
 # A suspect is cleared after this many steps. One is too few, because a worker's last outputs may
 # die with the worker.
 TRIAL_STEPS = 3
+# A chat template may end a prompt with this many tokens that it leaves out of the next turn's.
+GENERATION_PROMPT_TOKENS = 8
 
 Role = Literal["prefill", "decode"]
 
