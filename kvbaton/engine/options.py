@@ -43,10 +43,10 @@ class EngineOptions:
     )
     threads: int | None = flag(None, "compute", "threads per worker (default: the cores, shared out)", low=1)
     cpu_products: str = flag(
-        "float32",
+        "auto",
         "compute",
-        "bfloat16 is faster where the processor multiplies in it, and changes the bits",
-        choices=("float32", "bfloat16"),
+        "what matmuls multiply in, which changes the bits; auto is int8 for GGUF and 4-bit checkpoints, else float32",
+        choices=(*_DTYPES, "int8"),
         aliases=_DTYPE_ALIASES,
     )
 
@@ -75,6 +75,15 @@ class EngineOptions:
     )
     disable_radix_cache: bool = flag(False, "memory", "reuse no pages between requests")
     enable_return_routed_experts: bool = flag(False, "memory", "keep each token's experts in its page, for trainers")
+    weight_cache_dir: str | None = flag(
+        None, "memory", "where CPU workers keep and share packed weights (default: in the cache folder)"
+    )
+    weight_cache_size: float | None = flag(
+        None,
+        "memory",
+        "gigabytes of packed weights to keep; 0 gives each worker a private copy (default: 50, or what is in use)",
+        low=0,
+    )
 
     chunked_prefill_size: int | None = flag(
         None, "scheduling", "prompt tokens per step (default: 256, or 4096 on a GPU)", low=1, high=65536

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
 
 def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "float32") -> Ops:
-    """Returns the backend of that name. It multiplies in `dtype`, but the reference always uses
-    float64.
+    """Returns the backend of that name, which multiplies in `dtype`.
+
+    The reference always uses float64, but with int8 it first rounds rows as the CPU backend does.
     """
     if name == "cpu":
         from kvbaton.kernels.cpu.backend import CpuOps
@@ -25,5 +26,5 @@ def load_backend(name: str, threads: int, device: str = "cpu", dtype: str = "flo
     if name == "reference":
         from kvbaton.kernels.reference import ReferenceOps
 
-        return ReferenceOps()
+        return ReferenceOps(in_integers=dtype == "int8")
     raise InputError(f"unknown kernel backend {name!r}")

@@ -20,10 +20,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, LEAST_SPAN, ROUNDING_BLOCK, Quantization, QuantizedWeight
-from kvbaton.kernels.quantization import FP4_VALUES, dequantize_fp8
+from kvbaton.kernels.block_sizes import LEAST_SPAN, ROUNDING_BLOCK
 from kvbaton.rounding import cdiv
 
 E8M0 = torch.float8_e8m0fnu
@@ -138,32 +136,3 @@ class BlockWeight:
 def byte_codes(levels: Tensor) -> Tensor:
     """Returns the codes of int8 levels, for a weight of 8 bits whose `zero` is 128."""
     return levels.view(torch.uint8) ^ 128
-
-
-def round_to_int8(x: Tensor, block: int = ROUNDING_BLOCK) -> tuple[Tensor, Tensor]:
-    """Rounds float32 rows in blocks from their first column. Returns the int8 values, and each block's scale.
-
-    A block of zeros has the scale 0, and a block with a NaN or an infinity has a scale that is not finite.
-    """
-    width = x.shape[-1]
-    blocks = pad(x, (0, -width % block)).unflatten(-1, (-1, block))
-    scales = blocks.abs().amax(-1) / 127
-    inverses = 1 / scales.clamp_min(torch.finfo(torch.float32).tiny)
-    values = (blocks * inverses[..., None]).round_().nan_to_num_(0).to(torch.int8)
-    return values.flatten(-2)[..., :width], scales
-
-
-def as_block_weight(weight: QuantizedWeight) -> BlockWeight:
-    """Converts a weight for integer products. Only an FP8 weight changes its values, which are rounded to int8."""
-    match weight.quantization:
-        case Quantization.INT8:
-            codes = byte_codes(weight.values)
-            return BlockWeight(codes=codes, bits=8, zero=128, output_scales=weight.scales[..., None])
-        case Quantization.FP8:
-            levels, scales = round_to_int8(dequantize_fp8(weight.values, weight.scales), FP8_BLOCK)
-            return BlockWeight(codes=byte_codes(levels), bits=8, zero=128, scales=(Factor(scales, FP8_BLOCK),))
-        case Quantization.MXFP4:
-            pairs = weight.values.short()
-            codes = ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)  # a byte for each half of a pair
-            exponents = Factor(weight.scales.view(E8M0), FP4_BLOCK)
-            return BlockWeight(codes=codes, bits=4, table=FP4_VALUES, scales=(exponents,))

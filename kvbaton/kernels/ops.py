@@ -13,7 +13,7 @@ This module imports no torch, so that a process that will never load a model can
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias, runtime_checkable
 
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from kvbaton.kernels.block_weights import BlockWeight
+
 Matrix = Any  # whatever the backend's `pack` returns
 # So many adjacent values share a scale, in pages and in checkpoints.
 FP8_BLOCK = 128  # a row's last block may be shorter
 FP4_BLOCK = 32  # the rows of an MXFP4 weight are whole blocks
-ROUNDING_BLOCK = 32  # of the activations that integer products take
-LEAST_SPAN = 16  # of the factors of a `BlockWeight`
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
@@ -48,6 +48,16 @@ class QuantizedWeight(NamedTuple):
     quantization: Quantization
     values: Tensor
     scales: Tensor
+
+
+class Joined(NamedTuple):
+    """Stands for packed matrices of any types, which take the same inputs and give their outputs side by side."""
+
+    parts: tuple[Matrix, ...]
+
+
+def parts_of(matrix: Matrix) -> tuple[Matrix, ...]:
+    return matrix.parts if isinstance(matrix, Joined) else (matrix,)
 
 
 class Scaled(NamedTuple):
@@ -156,6 +166,8 @@ class SamplingInputs(NamedTuple):
 
 class Ops(Protocol):
     numerics: str  # changes whenever the bits of a result do, and is part of every page's key
+    # Names what decides a packed matrix's bytes, apart from the code. It is None if they cannot be mapped from a file.
+    packing: str | None
     device: torch.device  # where every tensor that an op takes must be, except those for `pack`
     # Results stay on the device, and reading one makes the host wait.
     defers_results: bool
@@ -183,12 +195,30 @@ class Ops(Protocol):
     def empty(self, *shape: int, dtype: torch.dtype = ...) -> Tensor:
         """Allocates a tensor, which is float32 unless `dtype` is given."""
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> Matrix:
         """Lays out a weight as this backend's matmuls read it.
 
         The weight is `[outputs, inputs]`, or a stack of such matrices, one for each head or expert.
         A plain tensor is float32 or bfloat16.
+
+        A `BlockWeight` has *integer products*: its matmuls first round each row, as `round_to_int8`
+        does. So has a `QuantizedWeight`, if the backend multiplies in int8.
         """
+
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
+    ) -> Matrix:
+        """Packs a stack of `members` matrices of `outputs` outputs, and asks for one piece at a time.
+
+        The pieces are matrices of one type, which fill the members in order. No piece lies in two
+        members, and all but a member's last have a multiple of 32 outputs.
+        """
+
+    def join(self, matrices: Sequence[Matrix]) -> Matrix:
+        """Puts packed matrices or stacks side by side, without copying them."""
+
+    def look_up(self, matrix: Matrix, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        """Reads rows of a packed `BlockWeight`. A negative id leaves that row of `out` alone."""
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """Multiplies `[rows, inputs]` by a matrix, or `[rows, heads, inputs]` by a stack, head by

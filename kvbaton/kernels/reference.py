@@ -5,17 +5,20 @@ slow, and exact.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.block_weights import BlockWeight
+from kvbaton.kernels.integer_products import cut_into_pieces, rounded_rows
 from kvbaton.kernels.ops import (
     Cache,
     Entries,
     ExpertTable,
+    Joined,
     NormParams,
     Quantization,
     QuantizedWeight,
@@ -27,18 +30,20 @@ from kvbaton.kernels.ops import (
     Selection,
     Snapshots,
     Window,
+    parts_of,
 )
 from kvbaton.kernels.quantization import dequantize_fp4, dequantize_fp8, quantize_fp8
 from kvbaton.kernels.unfused import UnfusedOps
 
 
 class Dense(NamedTuple):
-    """The reference keeps a weight as it was given, and widens it for each use."""
+    """The reference keeps a weight as it was given, and widens it for each use. A `BlockWeight` is kept in float32."""
 
     values: Tensor  # [stack, outputs, inputs]
     bias: Tensor  # float64 [outputs]
     quantization: Quantization | None = None
     scales: Tensor | None = None
+    rounds_rows: bool = False  # it has integer products
 
     def widened(self, member: int | slice) -> Tensor:
         """Returns those matrices of the stack in float64."""
@@ -51,6 +56,16 @@ class Dense(NamedTuple):
         if self.quantization is Quantization.FP8:
             return dequantize_fp8(values, scales).double()
         return values.double() * scales[..., None]
+
+
+def _product(matrix: Dense | Joined, member: int | slice, rows: Tensor) -> Tensor:
+    """Multiplies each row by those matrices of the stack, in float64."""
+    results = []
+    for part in parts_of(matrix):
+        weight = part.widened(member)
+        inputs = map(rounded_rows if part.rounds_rows else Tensor.double, rows)
+        results.append(torch.stack([(weight @ row[..., None])[..., 0] + part.bias for row in inputs]))
+    return torch.cat(results, -1)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -153,8 +168,13 @@ def _sample(logits: Tensor, filters: list[float], counters: list[int]) -> Tensor
 
 
 class ReferenceOps(UnfusedOps):
-    numerics = "reference-1"
     device = torch.device("cpu")
+    packing = None
+
+    def __init__(self, in_integers: bool = False) -> None:
+        """With `in_integers`, every quantized weight has integer products."""
+        self._in_integers = in_integers
+        self.numerics = "reference-int8-1" if in_integers else "reference-1"
 
     def padded_batch_size(self, rows: int) -> int:
         return 0
@@ -168,7 +188,9 @@ class ReferenceOps(UnfusedOps):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Dense:
+    def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> Dense:
+        if isinstance(weight, BlockWeight) or (isinstance(weight, QuantizedWeight) and self._in_integers):
+            return self.pack_pieces(*cut_into_pieces(weight), bias)
         values = weight.values if isinstance(weight, QuantizedWeight) else weight
         bias = torch.zeros(values.shape[-2]) if bias is None else bias
         is_stack = values.ndim > 2
@@ -178,10 +200,17 @@ class ReferenceOps(UnfusedOps):
         scales = weight.scales if is_stack else weight.scales[None]
         return dense._replace(quantization=weight.quantization, scales=scales)
 
-    def linear(self, x: Tensor, matrix: Dense, residual: Tensor | None = None) -> Tensor:
-        weight = matrix.widened(slice(None))
-        out = torch.stack([(weight @ row.double()[..., None])[..., 0] + matrix.bias for row in x])
-        out = out.reshape(*x.shape[:-1], -1).float()
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
+    ) -> Dense:
+        values = torch.cat([piece.dequantize() for piece in pieces]).unflatten(0, (members, outputs))
+        return self.pack(values, bias)._replace(rounds_rows=True)
+
+    def look_up(self, matrix: Dense, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.read(matrix.values[0, :, None], ids, out)
+
+    def linear(self, x: Tensor, matrix: Dense | Joined, residual: Tensor | None = None) -> Tensor:
+        out = _product(matrix, slice(None), x).reshape(*x.shape[:-1], -1).float()
         return out if residual is None else out + residual
 
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
@@ -209,7 +238,7 @@ class ReferenceOps(UnfusedOps):
     def experts(
         self,
         x: Tensor,
-        gate_up: Dense,
+        gate_up: Dense | Joined,
         down: Dense,
         chosen: Tensor,
         weights: Tensor,
@@ -223,8 +252,8 @@ class ReferenceOps(UnfusedOps):
             for expert, weight in zip(chosen[row].tolist(), weights[row], strict=True):
                 if not 0 <= expert < len(down.values):
                     continue
-                hidden = self.swiglu((gate_up.widened(expert) @ x[row].double())[None], limit)[0]
-                out[row] += weight * (down.widened(expert) @ hidden.double())
+                hidden = self.swiglu(_product(gate_up, expert, x[row, None]), limit)
+                out[row] += weight * _product(down, expert, hidden)[0]
         return out.float()
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:

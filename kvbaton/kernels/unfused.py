@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import CacheWrite, Matrix, NormParams, Ops, Rotation
+from kvbaton.kernels.ops import CacheWrite, Joined, Matrix, NormParams, Ops, Rotation
 
 
 class UnfusedOps(Ops):
@@ -21,6 +21,9 @@ class UnfusedOps(Ops):
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
         """Applies the activation of `mlp` to rows of `[gate, up]`."""
+
+    def join(self, matrices: Sequence[Matrix]) -> Matrix:
+        return Joined(tuple(matrices)) if len(matrices) > 1 else matrices[0]
 
     def norm_for(self, x: Tensor, norm_params: NormParams, matrix: Matrix, stores: Sequence[CacheWrite] = ()) -> Tensor:
         for store in stores:

@@ -7,7 +7,7 @@ host fills that tuple by name, and the kernel reads it by name:
     a tensor of one dimension           a `Pointer`
     a tensor of two or three            an `Array`. One with no rows stands for an absent tensor
     an int, a bool or a float           an int64 or a float64
-    a member of an enum                 a `ConstantType`, which selects code at compile time
+    an enum's member, or a `Constant`   a `ConstantType`, which selects code at compile time
 
 A kernel is compiled once for each combination of those types. Nothing checks an index's bounds.
 """
@@ -55,10 +55,14 @@ def at(array: Array, row: int, group: int = 0) -> Pointer:
     return array.data + (row * array.stride + group * array.group_stride)
 
 
-class ConstantType(types.Type):
-    """Each member of an enum has such a type to itself, so the compiler knows the member."""
+class Constant:
+    """Marks a class of hashable values that select code. A value's text must say all that is in it."""
 
-    def __init__(self, member: Enum) -> None:
+
+class ConstantType(types.Type):
+    """Each `Constant` and each member of an enum has such a type to itself, so the compiler knows it."""
+
+    def __init__(self, member: Enum | Constant) -> None:
         self.member = member
         super().__init__(str(member))
 
@@ -70,12 +74,12 @@ class _ConstantModel(models.PrimitiveModel):
 
 
 def numba_type(kind: Any) -> types.Type:
-    """`kind` is a number's Python type, an enum's member, or a tensor's (dtype, has rows)."""
+    """`kind` is a number's Python type, an enum's member, a `Constant`, or a tensor's (dtype, has rows)."""
     if kind is float:
         return types.float64
     if kind in (int, bool):
         return types.int64
-    if isinstance(kind, Enum):
+    if isinstance(kind, Enum | Constant):
         return ConstantType(kind)
     dtype, has_rows = kind
     pointer = types.CPointer(_ELEMENTS[dtype])

@@ -1,19 +1,19 @@
 """Implements the ops on CPUs. Each allocates its output, cuts the work into tasks, and launches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
-from kvbaton.kernels.cpu.compiler import Kernel
+from kvbaton.kernels.cpu.block_packing import PackedBlocks
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
-from kvbaton.kernels.cpu.packing import Packed, Packer
+from kvbaton.kernels.cpu.linear import CpuMatrix, LinearOps
 from kvbaton.kernels.cpu.paged import PagedOps, values_and_scales
-from kvbaton.kernels.cpu.panels import PanelFormat
+from kvbaton.kernels.cpu.panels import PANEL, PLANES, SQUEEZES
 from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, RouteArgs, route
-from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.cpu.streams import CollapseArgs, MixArgs, collapse_streams, mix_streams
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.kernels.ops import (
@@ -32,9 +32,12 @@ from kvbaton.kernels.ops import (
     Window,
 )
 from kvbaton.kernels.unfused import UnfusedOps
-from kvbaton.rounding import cdiv, round_up
 
-_TASKS_PER_THREAD = 24  # of a matmul, so that the threads end together
+_NUMERICS = {
+    "float32": "cpu-1",
+    "bfloat16": "cpu-bfloat16-1" if HAS_BFLOAT16_PAIRS else "cpu-emulated-bfloat16-1",
+    "int8": "cpu-int8-1",
+}
 # These stand for absent arguments, and are never read.
 _NO_INT_VECTOR = NO_INTS.flatten()
 _NO_NORM = NormParams(NO_FLOATS.flatten(), eps=0.0)
@@ -45,14 +48,12 @@ class CpuOps(UnfusedOps):
 
     def __init__(self, threads: int, dtype: str = "float32") -> None:
         """`dtype` is the type that matmuls and attention multiply in."""
-        in_pairs = dtype == "bfloat16"
-        self.numerics = "cpu-1"
-        if in_pairs:
-            self.numerics = "cpu-bfloat16-1" if HAS_BFLOAT16_PAIRS else "cpu-emulated-bfloat16-1"
-        self._packer = Packer(in_pairs)
+        self.numerics = _NUMERICS[dtype]
+        self.packing: str | None = f"{dtype}, panels of {PANEL} in {PLANES} planes, squeezed: {SQUEEZES}"
         self._launcher = Launcher(threads)
         self._launch = self._launcher.launch
-        self._paged = PagedOps(self._launcher, getattr(torch, dtype))
+        self._linear = LinearOps(self._launcher, dtype)
+        self._paged = PagedOps(self._launcher, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         self.working_bytes = self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
 
@@ -71,53 +72,27 @@ class CpuOps(UnfusedOps):
     def _ints(self, *shape: int) -> Tensor:
         return self._launcher.empty(*shape, dtype=torch.int32)
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Packed:
-        return self._packer.pack(weight, bias)
+    def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> CpuMatrix:
+        return self._linear.pack(weight, bias)
 
-    def _multiply(
-        self,
-        kernel: Kernel,
-        x: Tensor,
-        matrix: Packed,
-        *,
-        row_blocks: int,
-        busy_blocks: int,
-        residual: Tensor | None = None,
-        expert_starts: Tensor = _NO_INT_VECTOR,
-    ) -> Tensor:
-        """Cuts the panels so that every thread has work, even if only `busy_blocks` blocks have rows."""
-        *rows, inputs = x.shape
-        out = self.empty(*rows, matrix.outputs)
-        if matrix.format is PanelFormat.BFLOAT16_PAIRS:
-            rounded = self.empty(*rows, round_up(inputs, LANES), dtype=torch.bfloat16)
-            self._launch(rowwise.round_rows, rows[0], rowwise.RoundArgs(out=rounded, x=x))
-            x = rounded
-        panels = matrix.spans.shape[1]
-        tasks_per_block = cdiv(_TASKS_PER_THREAD * self._launcher.threads, busy_blocks)
-        panels_per_task = cdiv(panels, tasks_per_block)
-        args = matmul.MatmulArgs(
-            out=out,
-            x=x,
-            residual=NO_FLOATS if residual is None else residual,
-            format=matrix.format,
-            data=matrix.data,
-            spans=matrix.spans,
-            affine=matrix.affine,
-            panels_per_task=panels_per_task,
-            expert_starts=expert_starts,
-        )
-        self._launch(kernel, row_blocks * cdiv(panels, panels_per_task), args, matmul.SCRATCH)
-        return out
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
+    ) -> PackedBlocks:
+        return self._linear.pack_pieces(pieces, members, outputs, bias)
 
-    def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
-        blocks = cdiv(x.shape[0], matmul.ROW_BLOCK) * matrix.spans.shape[0]
-        return self._multiply(matmul.linear, x, matrix, row_blocks=blocks, busy_blocks=blocks, residual=residual)
+    def look_up(self, matrix: PackedBlocks, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._linear.look_up(matrix, ids, out)
+
+    def linear(self, x: Tensor, matrix: CpuMatrix, residual: Tensor | None = None) -> Tensor:
+        return self._linear.multiply(x, matrix, residual)
 
     def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
-        rows, width = x.shape
-        out = self.empty(rows, width // 2)
-        self._launch(rowwise.swiglu, rows, rowwise.SwigluArgs(out=out, x=x, limit=float(limit)))
-        return out
+        return self._linear.swiglu(x, limit)
+
+    def mlp(
+        self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, residual: Tensor | None, limit: float = math.inf
+    ) -> Tensor:
+        return self._linear.mlp(x, gate_up, down, residual, limit)
 
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
@@ -145,8 +120,8 @@ class CpuOps(UnfusedOps):
     def experts(
         self,
         x: Tensor,
-        gate_up: Packed,
-        down: Packed,
+        gate_up: CpuMatrix,
+        down: CpuMatrix,
         chosen: Tensor,
         weights: Tensor,
         residual: Tensor,
@@ -155,26 +130,7 @@ class CpuOps(UnfusedOps):
     ) -> Tensor:
         if first:
             chosen = chosen - first
-        experts = down.spans.shape[0]
-        pairs = chosen.numel()
-        starts = self._ints(experts + 1)
-        sources = self._ints(pairs)
-        places = self._ints(*chosen.shape)
-        args = matmul.SortArgs(starts=starts, sources=sources, places=places, chosen=chosen, experts=experts)
-        self._launch(matmul.sort_by_expert, 1, args)
-
-        def by_expert(sorted_rows: Tensor, stack: Packed) -> Tensor:
-            return self._multiply(
-                matmul.expert_linear,
-                sorted_rows,
-                stack,
-                row_blocks=experts,
-                busy_blocks=min(experts, pairs),
-                expert_starts=starts,
-            )
-
-        hidden = by_expert(self.read(x[:, None], sources), gate_up)
-        results = by_expert(self.swiglu(hidden, limit), down)
+        results, places = self._linear.expert_outputs(x, gate_up, down, chosen, limit)
         return self.add_experts(results, places, weights, residual)
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:

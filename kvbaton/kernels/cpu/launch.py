@@ -26,6 +26,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from kvbaton.kernels.cpu.arguments import Constant
 from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
 from kvbaton.kernels.cpu.simd import I32, LANES, helper
 from kvbaton.rounding import cdiv
@@ -146,7 +147,7 @@ def _encode(args: tuple[Any, ...], command: list[int]) -> tuple[Any, ...]:
         elif kind is float:
             kinds.append(kind)
             command += struct.unpack("q", struct.pack("d", arg))
-        elif kind is not Tensor and isinstance(arg, Enum):
+        elif kind is not Tensor and isinstance(arg, Enum | Constant):
             kinds.append(arg)
             command.append(0)
         elif arg.ndim > 1:
@@ -230,6 +231,10 @@ class Launcher:
             return
         stop_flags = self._stop_flags() if tasks > 1 else self._own_stop_flags[:1]
         self._execute(self._link([launch]), 1, stop_flags)
+
+    def address_of(self, kernel: Kernel, example: tuple[Any, ...]) -> int:
+        """Compiles a kernel for arguments of the example's types, so that another kernel can call it."""
+        return self._compiler.addresses([(kernel, type(example), _encode(example, []))])[0]
 
     def _link(self, launches: list[_Launch]) -> np.ndarray:
         """Joins the commands into a program, and gives each its kernel's address."""

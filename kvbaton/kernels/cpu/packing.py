@@ -17,7 +17,7 @@ from kvbaton.rounding import cdiv, round_up
 # A panel's *span* is four int64s: its offset into each plane, its first input, its number of inputs,
 # and its base if it is squeezed.
 SPAN_OFFSET, SPAN_FIRST, SPAN_DEPTH, SPAN_BASE = range(4)
-_INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Packed(NamedTuple):
@@ -45,9 +45,9 @@ def _affine(
 class Packer:
     """Packing launches no kernel, so it may run beside a step."""
 
-    def __init__(self, in_pairs: bool) -> None:
+    def __init__(self, arena: Arena, in_pairs: bool) -> None:
         self._in_pairs = in_pairs
-        self._arena = Arena()
+        self._arena = arena
         self._squeeze = Compiler().function(squeeze, "void(int64, int64, int64, int64)")
 
     def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Packed:
@@ -81,7 +81,7 @@ class Packer:
         block_scales: Tensor | None = None,
     ) -> Packed:
         outputs, inputs = values.shape[-2:]
-        bits = values.view(_INTEGERS_BY_SIZE[values.element_size()])  # numpy lacks the narrow floats
+        bits = values.view(INTEGERS_BY_SIZE[values.element_size()])  # numpy lacks the narrow floats
         if outputs % PANEL:
             bits = pad(bits, (0, 0, 0, -outputs % PANEL))
         planes, spans = self._interleave(format, bits.contiguous().numpy().reshape(-1, PANEL, inputs))

@@ -172,7 +172,7 @@ def _step(builder: ir.IRBuilder, panel: Panel, index: ir.Value) -> ir.Value:
 
 
 @contextmanager
-def _loop(builder: ir.IRBuilder, count: ir.Value, unroll: int) -> Iterator[ir.Value]:
+def unrolled_loop(builder: ir.IRBuilder, count: ir.Value, unroll: int) -> Iterator[ir.Value]:
     """Emits a loop that is unrolled just so far.
 
     Left to itself, LLVM spills a tile's sums to overlap several iterations.
@@ -197,7 +197,7 @@ def for_each_input(
     place = cgutils.alloca_once_value(builder, panel.start)
     scales = None if panel.scales is None else _scales(builder, panel)
     ahead = PREFETCH_BYTES * (PLANES if panel.format is PanelFormat.MXFP4 else 1)
-    with _loop(builder, count, unroll) as index:
+    with unrolled_loop(builder, count, unroll) as index:
         row = builder.load(place)
         if panel.planar:
             for offset in range(0, PANEL * panel.element_bits // 8, CACHE_LINE):

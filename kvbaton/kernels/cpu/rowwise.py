@@ -8,6 +8,7 @@ from kvbaton.kernels.cpu.arguments import Array, ArrayArg, at
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
+    Vector,
     copy,
     evens,
     exp,
@@ -84,6 +85,13 @@ class SwigluArgs(NamedTuple):
     limit: float
 
 
+@helper
+def gated(gate: Vector, up: Vector, limit: float) -> Vector:
+    gate = minimum(limit, gate)
+    up = maximum(-limit, minimum(limit, up))
+    return gate / (1.0 + exp(0.0 - gate)) * up
+
+
 def swiglu(arguments: Pointer, row: int, scratch: Pointer) -> None:
     args: SwigluArgs = arguments[0]
     out = args.out
@@ -91,9 +99,7 @@ def swiglu(arguments: Pointer, row: int, scratch: Pointer) -> None:
         count = out.width - i
         gate = load(at(args.x, row) + i, count, 0.0)
         up = load(at(args.x, row) + out.width + i, count, 0.0)
-        gate = minimum(args.limit, gate)
-        up = maximum(-args.limit, minimum(args.limit, up))
-        store(at(out, row) + i, count, gate / (1.0 + exp(0.0 - gate)) * up)
+        store(at(out, row) + i, count, gated(gate, up, args.limit))
 
 
 @helper

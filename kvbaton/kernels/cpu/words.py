@@ -18,12 +18,13 @@ _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is 
 HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_BFLOAT16_PAIRS = "+avx512bf16" in _FEATURES
+HAS_VNNI = HAS_AVX512 and "+avx512vnni" in _FEATURES
 # AVX-512 without VNNI adds in a second instruction on the same two ports, and so gains nothing.
-HAS_INT16_PAIRS = "+avx512vnni" in _FEATURES if HAS_AVX512 else HAS_AVX2
+HAS_INT16_PAIRS = HAS_VNNI if HAS_AVX512 else HAS_AVX2
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 # Floats of this size are whole numbers. So adding it rounds a value, into the low bits of the sum.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -80,7 +81,7 @@ def as_sums(typing: Any, operand: Any, pointer: Any) -> Any:
 def _rounded(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Rounds each value into the low half of its word."""
     if dtype == types.int16:
-        whole = builder.fadd(value, simd.floats(_ROUNDER))
+        whole = builder.fadd(value, simd.floats(ROUNDER))
         return builder.and_(builder.bitcast(whole, WORDS), words(0xFFFF))
     return builder.zext(simd.narrow(builder, value, types.uint16), WORDS)
 

@@ -7,11 +7,13 @@ follow the batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cards import CARDS, find_card
 from kvbaton.kernels.ops import FP8_BLOCK, Cache, CacheWrite, NormParams, QuantizedWeight, Rotation, Scaled, Snapshots
 from kvbaton.kernels.triton import compress, rowwise
@@ -74,10 +76,15 @@ def _store_job(
     )
 
 
+def _refuse_block_weights() -> NoReturn:
+    raise InputError("the triton backend cannot run GGUF, int4, NVFP4, AWQ or GPTQ weights; use --device cpu")
+
+
 class TritonOps:
     defers_results = True
     captures_collectives = True
     pool_is_on_host = False
+    packing: str | None = None
 
     def __init__(self, launch: Launcher, dtype: str) -> None:
         self.launch = launch
@@ -115,8 +122,21 @@ class TritonOps:
     def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
         function(*tensors)
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Packed:
+    def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> Packed:
+        if isinstance(weight, BlockWeight):
+            _refuse_block_weights()
         return self._linear.pack(weight, bias)
+
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
+    ) -> NoReturn:
+        _refuse_block_weights()
+
+    def join(self, matrices: Sequence[Packed]) -> NoReturn:
+        _refuse_block_weights()
+
+    def look_up(self, matrix: Packed, ids: Tensor, out: Tensor | None = None) -> NoReturn:
+        _refuse_block_weights()
 
     def _project(self, operand: Cache, matrix: Packed, residual: Tensor | None) -> Tensor:
         out = self.launch.empty_sum(residual, *values_of(operand).shape[:-1], matrix.outputs)

@@ -1,0 +1,4 @@
+"""Gives the sizes that block-quantized weights are cut by. Imports no torch, so that a launcher can size them."""
+
+ROUNDING_BLOCK = 32  # inputs of a row that share a scale in integer products
+LEAST_SPAN = 16  # of the factors of a `BlockWeight`

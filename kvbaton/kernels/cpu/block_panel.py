@@ -1,0 +1,244 @@
+"""Emits the loop that multiplies rounded rows by one panel of a block-quantized weight.
+
+It is the only code that is compiled for each type of weight. It unpacks a block's codes into registers once, and
+then passes over all the rows, so one loop serves any batch. For each row and output, the blocks come in order:
+
+    dot  = sum((code - zero) * value)      exact in int32, and so in float32
+    term = scale * dot - offset * sum(value)
+    sum  = fma(term, the row's scale for the block, sum)
+
+Where factors span half a block, `term` adds up both halves. No step depends on the batch or the instruction set.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
+from kvbaton.kernels.cpu import simd
+from kvbaton.kernels.cpu.block_layout import (
+    BLOCK_PANEL,
+    LINE_BYTES,
+    QUADS,
+    RECORD_HALF_SUMS,
+    RECORD_SCALE,
+    RECORD_SUM,
+    RECORD_WORDS,
+    BlockLayout,
+    FactorType,
+)
+from kvbaton.kernels.cpu.dot import DOTS, I16, PlainDot, filled
+from kvbaton.kernels.cpu.panels import CACHE_LINE, unrolled_loop
+from kvbaton.kernels.cpu.simd import I32, Pointer
+from kvbaton.rounding import cdiv
+
+PREFETCH_BYTES = 4096  # how far ahead the codes are fetched
+_INDEX = cgutils.intp_t
+_FLOAT = ir.FloatType()
+
+
+class PanelArgs(NamedTuple):
+    layout: Any  # a `BlockLayout`
+    instruction_set: Any
+    codes: Pointer  # of block `first`
+    factors: Pointer  # the panel's row
+    blocks: int  # that the matrix has
+    first: int
+    end: int
+    records: Pointer  # of the first row, in block 0
+    records_stride: int  # from one block to the next
+    rows: int
+
+
+class _Weights(NamedTuple):
+    """Holds one block of one vector of outputs, in registers."""
+
+    output: ir.Value  # the first one, within the panel
+    quads: list[ir.Value]
+    scales: list[ir.Value]  # for each part of the block, or none
+    offsets: list[ir.Value]
+
+
+class _PanelEmitter:
+    def __init__(self, dot: PlainDot, layout: BlockLayout, args: PanelArgs, sums: ir.Value) -> None:
+        self._builder = dot.builder
+        self._dot = dot
+        self._layout = layout
+        self._args = args
+        self._sums = sums
+        self._floats = ir.VectorType(_FLOAT, dot.lanes)
+        self._factor_starts = [args.factors]  # the last one is the start of the next panel's row
+        for factor in layout.factors:
+            inputs = self._times(args.blocks, ROUNDING_BLOCK)
+            spans = self._builder.udiv(self._builder.add(inputs, _INDEX(factor.span - 1)), _INDEX(factor.span))
+            size = self._times(spans, BLOCK_PANEL * factor.itemsize)
+            self._factor_starts.append(self._builder.gep(self._factor_starts[-1], [size]))
+
+    def _times(self, value: ir.Value, constant: int) -> ir.Value:
+        return self._builder.mul(value, _INDEX(constant))
+
+    def _load(self, pointer: ir.Value, offset: ir.Value, kind: ir.Type) -> ir.Value:
+        address = self._builder.gep(pointer, [offset])
+        return self._builder.load(self._builder.bitcast(address, kind.as_pointer()), align=1)
+
+    def emit(self) -> None:
+        builder = self._builder
+        args = self._args
+        width = self._dot.lanes * self._dot.vectors
+        with unrolled_loop(builder, builder.sub(args.end, args.first), 1) as step:
+            block = builder.add(args.first, step)
+            codes = builder.gep(args.codes, [self._times(step, self._layout.bits * BLOCK_PANEL)])
+            records = builder.gep(args.records, [builder.mul(block, args.records_stride)])
+            self._prefetch(codes, block)
+            with unrolled_loop(builder, _INDEX(BLOCK_PANEL // width), 1) as turn:
+                first = self._times(turn, width)
+                outputs = [builder.add(first, _INDEX(lane)) for lane in range(0, width, self._dot.lanes)]
+                self._multiply_rows([self._unpack(codes, block, output) for output in outputs], records)
+
+    def _prefetch(self, codes: ir.Value, block: ir.Value) -> None:
+        """Fetches later codes, and this block's share of the next panel's factors."""
+        for offset in range(0, self._layout.bits * LINE_BYTES, CACHE_LINE):
+            simd.emit_prefetch(self._builder, codes, PREFETCH_BYTES + offset, 3)
+        share = sum(cdiv(BLOCK_PANEL * ROUNDING_BLOCK * kind.itemsize, kind.span) for kind in self._layout.factors)
+        next_factors = self._builder.gep(self._factor_starts[-1], [self._times(block, share)])
+        for offset in range(0, share, CACHE_LINE):
+            simd.emit_prefetch(self._builder, next_factors, offset, 2)
+
+    def _unpack(self, codes: ir.Value, block: ir.Value, output: ir.Value) -> _Weights:
+        builder = self._builder
+        layout = self._layout
+        scales = []
+        offsets = []
+        for part in range(layout.parts):
+            first_input = builder.add(self._times(block, ROUNDING_BLOCK), _INDEX(part * ROUNDING_BLOCK // 2))
+            stored = zip(layout.factors, self._factor_starts[:-1], strict=True)
+            values = [self._factor(kind, start, first_input, output) for kind, start in stored]
+            if layout.scales:
+                scales.append(reduce(builder.fmul, values[: len(layout.scales)]))
+            if layout.offsets:
+                offsets.append(reduce(builder.fmul, values[len(layout.scales) :]))
+            if layout.zero_points:
+                offsets.append(reduce(builder.fmul, values))
+        quads = [self._quad(codes, number, output) for number in range(QUADS)]
+        return _Weights(output, quads, scales, offsets)
+
+    def _quad(self, codes: ir.Value, number: int, output: ir.Value) -> ir.Value:
+        builder = self._builder
+        words = self._dot.words
+        fields = []
+        for plane in self._layout.planes:
+            field, line = divmod(number, plane.width)
+            word = self._load(codes, builder.add(output, _INDEX((plane.first_bit + line) * BLOCK_PANEL)), words)
+            distance = field * plane.width - plane.first_bit
+            shift = builder.lshr if distance > 0 else builder.shl
+            mask = 0x01010101 * (2**plane.width - 1) << plane.first_bit
+            fields.append(builder.and_(shift(word, filled(words, abs(distance))), filled(words, mask)))
+        quad = reduce(builder.or_, fields)
+        return self._dot.look_up(self._layout.table, quad) if self._layout.table else quad
+
+    def _factor(self, kind: FactorType, start: ir.Value, first_input: ir.Value, output: ir.Value) -> ir.Value:
+        builder = self._builder
+        span = builder.udiv(first_input, _INDEX(kind.span))
+        offset = self._times(builder.add(self._times(span, BLOCK_PANEL), output), kind.itemsize)
+        bits = self._load(start, offset, ir.VectorType(ir.IntType(8 * kind.itemsize), self._dot.lanes))
+        return _widen(builder, bits, kind.dtype)
+
+    def _multiply_rows(self, weights: list[_Weights], records: ir.Value) -> None:
+        builder = self._builder
+        rows = self._args.rows
+        at_once = self._dot.rows
+        with unrolled_loop(builder, builder.udiv(rows, _INDEX(at_once)), 1) as turn:
+            first = self._times(turn, at_once)
+            # The next block's records are too far on for the processor to foresee.
+            later = builder.gep(records, [builder.add(self._args.records_stride, self._times(first, RECORD_WORDS))])
+            for offset in range(0, at_once * 4 * RECORD_WORDS, CACHE_LINE):
+                simd.emit_prefetch(builder, later, offset, 3)
+            for row in range(at_once):
+                self._multiply_row(weights, records, builder.add(first, _INDEX(row)))
+        if at_once > 1:
+            with unrolled_loop(builder, builder.urem(rows, _INDEX(at_once)), 1) as turn:
+                self._multiply_row(weights, records, builder.sub(builder.sub(rows, turn), _INDEX(1)))
+
+    def _multiply_row(self, weights: list[_Weights], records: ir.Value, row: ir.Value) -> None:
+        builder = self._builder
+        record = builder.gep(records, [self._times(row, RECORD_WORDS)])
+
+        def word(number: int, kind: ir.Type = I32) -> ir.Value:
+            return self._dot.broadcast(self._load(record, _INDEX(number), kind))
+
+        values = [word(number) for number in range(QUADS)]
+        row_scale = word(RECORD_SCALE, _FLOAT)
+        negated_sums = [word(RECORD_SUM)]
+        if self._layout.parts == 2:
+            negated_sums = [word(RECORD_HALF_SUMS), word(RECORD_HALF_SUMS + 1)]
+        for own in weights:
+            place = builder.gep(self._sums, [builder.add(self._times(row, BLOCK_PANEL), own.output)])
+            total = builder.bitcast(place, self._floats.as_pointer())
+            term = self._term(own, values, negated_sums)
+            builder.store(self._fma(term, row_scale, builder.load(total, align=4)), total, align=4)
+
+    def _term(self, weights: _Weights, values: list[ir.Value], negated_sums: list[ir.Value]) -> ir.Value:
+        builder = self._builder
+        zero = filled(self._dot.words, self._layout.zero - self._dot.centre)
+        size = QUADS // len(negated_sums)
+        dots = []
+        for part, negated_sum in enumerate(negated_sums):
+            own = slice(part * size, (part + 1) * size)
+            dot = self._dot.add_products(builder.mul(negated_sum, zero), weights.quads[own], values[own])
+            dots.append(builder.sitofp(dot, self._floats))
+        if not weights.scales:
+            return dots[0]
+        term = builder.fmul(weights.scales[0], dots[0])
+        if len(dots) == 2:
+            term = self._fma(weights.scales[1], dots[1], term)
+        for offset, negated_sum in zip(weights.offsets, negated_sums, strict=False):
+            term = self._fma(offset, builder.sitofp(negated_sum, self._floats), term)
+        return term
+
+    def _fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return simd.call(self._builder, f"llvm.fma.v{self._dot.lanes}f32", self._floats, a, b, c)
+
+
+def _widen(builder: ir.IRBuilder, bits: ir.Value, dtype: str) -> ir.Value:
+    """Converts a vector of a factor's bits to float32."""
+    floats, halves, words, shorts = (
+        ir.VectorType(element, bits.type.count) for element in (_FLOAT, ir.HalfType(), I32, I16)
+    )
+    match dtype:
+        case "float32":
+            return builder.bitcast(bits, floats)
+        case "float16":
+            return builder.fpext(builder.bitcast(bits, halves), floats)
+        case "bfloat16":
+            return builder.bitcast(builder.shl(builder.zext(bits, words), filled(words, 16)), floats)
+        case "int8":
+            return builder.sitofp(bits, floats)
+        case "uint8":
+            return builder.uitofp(bits, floats)
+        case "float8_e8m0fnu":
+            return builder.bitcast(builder.shl(builder.zext(bits, words), filled(words, 23)), floats)
+        case "float8_e4m3fn":  # in the places of a float16, its bits mean its value over 256
+            shifted = builder.shl(builder.sext(bits, shorts), filled(shorts, 7))
+            small = _widen(builder, builder.and_(shifted, filled(shorts, ~0x4000)), "float16")
+            return builder.fmul(small, filled(floats, 256.0))
+    raise TypeError(f"a factor cannot be {dtype}")
+
+
+@intrinsic
+def _multiply(typing: Any, arguments: Any, sums: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        kinds = PanelArgs(*arguments)
+        layout = kinds.layout.member
+        dot = DOTS[kinds.instruction_set.member](builder, layout.largest_code)
+        _PanelEmitter(dot, layout, PanelArgs(*cgutils.unpack_tuple(builder, values[0])), values[1]).emit()
+
+    return types.void(arguments, sums), emit
+
+
+def multiply_panel(arguments: Pointer, task: int, sums: Pointer) -> None:
+    """Adds the products to `sums[rows, BLOCK_PANEL]`. Other kernels call this one, by its address."""
+    _multiply(arguments[0], sums)
