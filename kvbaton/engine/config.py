@@ -115,9 +115,14 @@ class EngineConfig:
 
     def _choose_product_dtype(self) -> str:
         """Returns the dtype that matmuls multiply in. Tensor cores multiply in the weights' dtype."""
-        if self.options.cpu_products == "bfloat16" and self.backend != "cpu":
-            raise InputError(f"--cpu-products bfloat16 needs the cpu backend, and this is {self.backend}")
-        return self.options.cpu_products if self.backend == "cpu" else self.dtype
+        products = self.options.cpu_products
+        if products == "auto":
+            products = "float32"
+        if self.backend == "cpu" or (self.backend == "reference" and products == "int8"):
+            return products
+        if self.options.cpu_products in ("bfloat16", "int8"):
+            raise InputError(f"--cpu-products {products} needs the cpu backend, and this is {self.backend}")
+        return self.dtype
 
     def _choose_speculative_algorithm(self) -> str:
         algorithm = self.options.speculative_algorithm
@@ -245,14 +250,19 @@ class EngineConfig:
             raise InputError(
                 f"the weights do not fit: they take {self.weight_bytes / 1e9:.3g} GB on a rank, which may use "
                 f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has (see --mem-fraction-static); "
-                "run fewer workers on this host, divide the model with --tp-size or --pp-size, "
-                "or use --quantization int8"
+                "divide the model among hosts or GPUs with --tp-size or --pp-size, "
+                "or use a quantized checkpoint or --quantization int8"
             )
+
+    @property
+    def memory_share(self) -> float:
+        """Returns the share of the free memory that weights and pools may take."""
+        default_share = 1.0 if self.options.max_total_tokens else _DEFAULT_MEMORY_SHARE
+        return self.options.mem_fraction_static or default_share
 
     def _memory_budget(self, free_bytes: int) -> float:
         """Returns the bytes that a rank's weights and pool may take together."""
-        default_share = 1.0 if self.options.max_total_tokens else _DEFAULT_MEMORY_SHARE
-        return free_bytes * (self.options.mem_fraction_static or default_share)
+        return free_bytes * self.memory_share
 
     def _num_pages_on(self, stage: Stage, free_bytes: int) -> int:
         options = self.options
