@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.kernels.cpu import compiler
+from kvbaton.kernels.cpu import compiler, disk_cache
 from kvbaton.kernels.cpu.compiler import Compiler
 from tests.support import ROOT, tiny
 
@@ -32,7 +33,8 @@ def add(arguments, task, scratch):
 def run_add(kind=int):
     """With a new compiler, as a new process would."""
     loader, out = Compiler(), np.zeros(1, np.float32)
-    (address,) = loader.addresses([(add, AddArgs, (kind,))])
+    with mock.patch.dict(compiler._LOADED, clear=True):
+        (address,) = loader.addresses([(add, AddArgs, (kind,))])
     kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(address)
     args = np.array([kind(40)])
     kernel(args.ctypes.data, 2, out.ctypes.data)
@@ -67,6 +69,14 @@ def test_a_damaged_file_is_compiled_again(entry, damage, caplog, monkeypatch):
     assert run_add() == 42
 
 
+def test_a_process_loads_a_file_once(entry):
+    variants = [(add, AddArgs, (int,))]
+    first = Compiler().addresses(variants)
+    entry.unlink()
+    assert Compiler().addresses(variants) == first
+    assert not entry.exists()
+
+
 def test_a_read_only_cache_serves_what_it_has_and_names_itself_for_the_rest(entry, tmp_path):
     for path in [tmp_path, *tmp_path.rglob("*")]:
         path.chmod(0o555)
@@ -89,12 +99,26 @@ def test_a_warm_up_leaves_no_kernel_for_a_request_to_load(tmp_path, monkeypatch)
 
 
 def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(entry):
-    before = set(entry.parent.iterdir())
-    (entry.parent / "partial").symlink_to("/dev/full")
+    entry.unlink()
+    partial = disk_cache.working_file(entry, "partial")
+    partial.symlink_to("/dev/full")
     with pytest.raises(OSError, match=f"{entry.parent}: No space left on device"):
-        run_add(float)
-    assert set(entry.parent.iterdir()) == before
-    assert run_add(float) == 42
+        run_add()
+    assert not entry.exists() and not partial.is_symlink()
+    assert run_add() == 42
+
+
+def test_a_file_that_another_has_claimed_is_left_until_last_and_taken_over_if_never_written(tmp_path):
+    finished, abandoned, free = paths = [tmp_path / f"kernel-{number}" for number in range(3)]
+    others = [disk_cache.claim_missing([path]) for path in (finished, abandoned)]
+    assert [next(other) for other in others] == [finished, abandoned]
+    ours = disk_cache.claim_missing(paths)
+    assert next(ours) == free
+    disk_cache.write(free, b"ours")
+    disk_cache.write(finished, b"theirs")
+    for other in others:
+        other.close()
+    assert list(ours) == [abandoned]
 
 
 def test_another_kind_of_cpu_gets_a_file_of_its_own(entry, monkeypatch):

@@ -1,16 +1,19 @@
 """Compiles a kernel to a C function for each combination of argument types, and caches the code."""
 
 import hashlib
-import inspect
 import logging
 import os
 import pickle
+import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import closing
+from functools import cache
 from multiprocessing import Pipe
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 
 import llvmlite
@@ -22,11 +25,9 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from kvbaton import rounding
-from kvbaton.kernels import ops, quantization
-from kvbaton.kernels.cpu.arguments import numba_type
-from kvbaton.kernels.cpu.disk_cache import DiskCache
+from kvbaton.kernels.cpu import arguments, disk_cache
 from kvbaton.kernels.cpu.simd import Pointer
+from kvbaton.kernels.cpu.sources import Sources
 from kvbaton.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,10 @@ log = logging.getLogger(__name__)
 Kernel = Callable[[Pointer, int, Pointer], None]
 # A kernel, the class of its arguments, and each argument's kind as `numba_type` takes it.
 Variant = tuple[Kernel, type, tuple[Any, ...]]
+
+# These two last as long as the process, since it imports a module once and LLVM never unloads code.
+_process_sources = cache(Sources)
+_LOADED: dict[Path, Any] = {}
 
 
 class _Code(NullCache):
@@ -60,6 +65,7 @@ class _Job(NamedTuple):
     signature: Any
     is_kernel: bool  # a kernel is a C function, and any other function is called from Python
     parallel: bool = False
+    argument_classes: tuple[type, ...] = ()  # whose definitions shape the code too
 
     def build(self, code: _Code) -> Any:
         if self.is_kernel:
@@ -73,77 +79,93 @@ class _Job(NamedTuple):
         dispatcher.disable_compile()
         return dispatcher
 
-    def file_name(self) -> str:
-        """The name covers what the code depends on, apart from the sources that name the folder."""
-        source = Path(inspect.getfile(self.function))
+    def file_name(self, sources: Sources) -> str:
+        """The name covers all that the code depends on.
+
+        A kernel takes in helpers and constants from the modules that it imports, so those count too.
+        """
+        module = self.function.__module__
+        roots = [module, arguments.__name__, *(kind.__module__ for kind in self.argument_classes)]
+        source_digest = sources.digest(sources.closure(roots) | {__name__})
         versions = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
         cpu = cpu_target.target_context.codegen().magic_tuple()
-        key = f"{self.function.__module__} {self.signature} {versions} {cpu}"
-        digest = _digest(key.encode() + source.read_bytes())
-        return f"{source.stem}.{self.function.__name__}-{digest}"
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+        key = f"{module} {self.function.__qualname__} {self.signature} {versions} {cpu} {source_digest}"
+        digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+        return f"{module.rpartition('.')[2]}.{self.function.__name__}-{digest}"
 
 
 def _kernel_job(variant: Variant) -> _Job:
     kernel, args_class, kinds = variant
-    args = types.NamedTuple([numba_type(kind) for kind in kinds], args_class)
+    args = types.NamedTuple([arguments.numba_type(kind) for kind in kinds], args_class)
     signature = types.void(types.CPointer(args), types.int64, types.CPointer(types.float32))
-    return _Job(kernel, signature, is_kernel=True)
+    constants = [type(kind) for kind in kinds if not isinstance(kind, type | tuple)]
+    return _Job(kernel, signature, is_kernel=True, argument_classes=(args_class, *constants))
 
 
-def _run_child(jobs: list[_Job], parent: Any) -> NoReturn:
-    def end_with_parent() -> None:
-        parent.poll(None)  # the parent sends nothing, but its pipe closes however it ends
-        os._exit(1)
+def _run_child(jobs: dict[Path, _Job], parent: Any) -> NoReturn:
+    """Compiles each job that the parent asks for, and sends it the code."""
+    requests: SimpleQueue[Path] = SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                requests.put(parent.recv())
+        finally:
+            os._exit(1)  # the parent's pipe closes however it ends
 
     try:
-        threading.Thread(target=end_with_parent, daemon=True).start()
-        for job in jobs:
+        threading.Thread(target=listen, daemon=True).start()
+        while True:
             code = _Code()
-            job.build(code)
+            jobs[requests.get()].build(code)
             parent.send_bytes(code.content)
-        os._exit(0)
     except Exception:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _compile_in_a_child(jobs: dict[str, _Job], cache: DiskCache) -> None:
+def _compile_in_a_child(jobs: dict[Path, _Job]) -> None:
     """Fills the cache from a child process, because LLVM keeps the 100 MB that compiling takes."""
     ours, theirs = Pipe()
-    child = os.fork()
+    child = os.fork()  # before any lock is taken, so that the child inherits none
     if not child:
         ours.close()
-        _run_child(list(jobs.values()), theirs)
+        _run_child(jobs, theirs)
     theirs.close()
-    remaining = list(jobs)
+    failed = None
     try:
-        while remaining:
-            log.info("compiling %s (%d more in this pass)", remaining[0].partition("-")[0], len(remaining) - 1)
-            cache.write(remaining[0], ours.recv_bytes())
-            remaining.pop(0)
-    except EOFError:
-        pass  # reported below, with the child's status
+        with closing(disk_cache.claim_missing(jobs)) as claimed:
+            for path in claimed:
+                log.info("compiling %s", path.name.partition("-")[0])
+                try:
+                    ours.send(path)
+                    code = ours.recv_bytes()
+                except (EOFError, ConnectionError):
+                    failed = path  # reported below, with the child's status
+                    break
+                disk_cache.write(path, code)
     finally:
+        os.kill(child, signal.SIGKILL)
         ours.close()
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if remaining:
-        raise ChildProcessError(f"the process that was compiling {remaining[0]} ended with status {status}")
+    if failed:
+        raise ChildProcessError(f"the process that was compiling {failed.name} ended with status {status}")
+
+
+def _read(path: Path) -> _Code:
+    content = disk_cache.read(path)
+    if content is None:
+        raise OSError(f"{path} was changed while it was being loaded")
+    return _Code(content)
 
 
 class Compiler:
     """Loads code from the disk cache, which a child process first fills with what is missing."""
 
     def __init__(self) -> None:
-        # A kernel takes in helpers and constants from other files, so all of them name the folder.
-        outside = [Path(inspect.getfile(module)) for module in (ops, quantization, rounding)]
-        sources = [*sorted(Path(__file__).parent.glob("*.py")), *outside]
-        digest = _digest(b"".join(source.read_bytes() for source in sources))
-        self._cache = DiskCache(cache_folder() / "kernels" / digest)
+        self._sources = _process_sources()
+        self._folder = cache_folder() / "kernels"
         self._loaded: dict[Variant, Any] = {}
 
     def addresses(self, variants: list[Variant]) -> list[int]:
@@ -160,20 +182,11 @@ class Compiler:
         return self._load([_Job(function, signature, is_kernel=False, parallel=parallel)])[0]
 
     def _load(self, jobs: list[_Job]) -> list[Any]:
-        names = [job.file_name() for job in jobs]
-        by_name = dict(zip(names, jobs, strict=True))
-        if self._missing(by_name):
-            with self._cache.locked():
-                missing = self._missing(by_name)  # another process may have compiled some meanwhile
-                if missing:
-                    _compile_in_a_child(missing, self._cache)
-        return [job.build(self._read(name)) for name, job in zip(names, jobs, strict=True)]
-
-    def _missing(self, jobs: dict[str, _Job]) -> dict[str, _Job]:
-        return {name: job for name, job in jobs.items() if self._cache.read(name) is None}
-
-    def _read(self, name: str) -> _Code:
-        content = self._cache.read(name)
-        if content is None:
-            raise OSError(f"{self._cache.folder / name} was changed while it was being loaded")
-        return _Code(content)
+        paths = [self._folder / job.file_name(self._sources) for job in jobs]
+        new = {path: job for path, job in zip(paths, jobs, strict=True) if path not in _LOADED}
+        missing = {path: job for path, job in new.items() if disk_cache.read(path) is None}
+        if missing:
+            _compile_in_a_child(missing)
+        for path, job in new.items():
+            _LOADED.setdefault(path, job.build(_read(path)))
+        return [_LOADED[path] for path in paths]
