@@ -33,7 +33,12 @@ def digest_share(
     for name, spec in checkpoint.config.tensors.items():
         on_this_stage = stage.is_first if spec.is_embedding else stage.has(spec.layer)
         on_this_rank = spec.expert is None or spec.expert in experts
-        if on_this_stage and on_this_rank:
+        if not (on_this_stage and on_this_rank):
+            continue
+        if reader.is_in_blocks(name):
+            for _ in reader.read_blocks(name, slice(0, spec.shape[0])):
+                pass  # decoding makes the refusals
+        else:
             for region in _regions(spec, shards):
                 reader.read_stored(name, region)
     return reader.read_digests

@@ -1,6 +1,6 @@
-"""The half of each weight format that needs torch: it reads a region of a weight, and makes a dummy weight.
+"""Reads regions of plain, FP8 and MXFP4 weights, and makes dummy weights in every format.
 
-`formats.py` has the other half.
+`formats.py` has the half of each format that needs no torch.
 """
 
 import math
@@ -15,7 +15,8 @@ from kvbaton.engine.checkpoint import formats
 from kvbaton.engine.checkpoint.formats import Shape, WeightFormat
 from kvbaton.engine.checkpoint.tensor_source import ReadTensor, Region
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Quantization, QuantizedWeight
+from kvbaton.kernels.block_weights import BlockWeight, Factor
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, ROUNDING_BLOCK, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
@@ -121,6 +122,15 @@ def dequantize(weight: QuantizedWeight, first_column: int) -> Tensor:
     offset_in_block = first_column % FP8_BLOCK
     from_block_edge = torch.nn.functional.pad(weight.values.float(), (offset_in_block, 0))
     return dequantize_fp8(from_block_edge, weight.scales)[:, offset_in_block:]
+
+
+def dummy_block_weight(name: str, shape: Shape, bits: int) -> BlockWeight:
+    """Makes a weight for any `BlockFormat` whose codes have so many bits. Its variance is about 1 / inputs."""
+    outputs, inputs = shape
+    codes = torch.randint(1, 2**bits, shape, generator=_generator(name), dtype=torch.uint8)
+    scale = (12 / inputs) ** 0.5 / 2**bits
+    scales = torch.full((outputs, cdiv(inputs, ROUNDING_BLOCK)), scale, dtype=torch.bfloat16)
+    return BlockWeight(codes=codes, bits=bits, zero=2 ** (bits - 1), scales=(Factor(scales, ROUNDING_BLOCK),))
 
 
 def dummy_tensor(name: str, shape: Shape) -> Tensor:

@@ -1,16 +1,16 @@
 """The ways in which a checkpoint can store a weight, as far as the files' headers tell. Imports no torch.
 
-The launcher checks and sizes a checkpoint without torch, so a format has two halves. Its `WeightFormat` here
-recognizes a weight, checks its shapes and counts its bytes. Its `FormatReader`, in `format_readers.py`, reads a region
-of the weight and makes a dummy.
+The launcher checks and sizes a checkpoint without torch, so a format has two halves. Its `WeightFormat` recognizes a
+weight, checks its shapes and counts its bytes. The other half reads the weight: a function that decodes it if it is a
+`BlockFormat`, and otherwise a `FormatReader`. `reader.py` pairs the halves.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from kvbaton.engine.checkpoint.weight_files import Headers
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, LEAST_SPAN
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 
@@ -19,8 +19,8 @@ Shape = tuple[int, ...]
 SCALE_SUFFIX = "_scale_inv"
 
 # The dtypes are spelled as in a safetensors header.
-_FLOAT_DTYPES = ("F32", "BF16", "F16")
-_E4M3 = "F8_E4M3"
+FLOAT_DTYPES = ("F32", "BF16", "F16")
+E4M3 = "F8_E4M3"
 _E8M0 = "F8_E8M0"  # a power of two
 _BYTE_DTYPES = ("I8", "U8")
 _FLOAT32_BYTES = 4
@@ -52,6 +52,7 @@ class HeaderChecker:
 class WeightFormat(ABC):
     """One way to store a weight. In every method, `shape` is the weight's shape according to the model's config."""
 
+    name: str  # tells the format from every other that could be read from the same bytes
     block_size = 0  # how many adjacent inputs share a scale, or 0 if the format is not quantized
     stays_with_int8 = False  # whether the format is smaller than int8, so that `--quantization int8` leaves it alone
 
@@ -72,10 +73,22 @@ class WeightFormat(ABC):
         return [name]
 
 
+class BlockFormat(WeightFormat):
+    """A format that decodes into a `BlockWeight`, such as one of GGUF's types, int4 or NVFP4.
+
+    The weights' digest covers its `name` and the whole of its tensors, so neither may change once it is released.
+    """
+
+    bits: int  # of a code
+    block_size = LEAST_SPAN  # a shard may start at any multiple of this, whatever the format's own blocks are
+    stays_with_int8 = True
+
+
 class PlainFormat(WeightFormat):
     """A weight that is one tensor of unquantized numbers."""
 
-    def __init__(self, dtypes: Collection[str]) -> None:
+    def __init__(self, name: str, dtypes: Collection[str]) -> None:
+        self.name = name
         self._dtypes = dtypes
 
     def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
@@ -91,14 +104,15 @@ class PlainFormat(WeightFormat):
 class Fp8Format(WeightFormat):
     """A matrix of e4m3 values, with one scale for each block of 128 x 128."""
 
+    name = "FP8"
     block_size = FP8_BLOCK
 
     def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
-        return len(shape) == 2 and _dtype_of(name, headers) == _E4M3
+        return len(shape) == 2 and _dtype_of(name, headers) == E4M3
 
     def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
-        checker.require(name, shape, [_E4M3])
-        scale_dtypes = [*_FLOAT_DTYPES, _E8M0]
+        checker.require(name, shape, [E4M3])
+        scale_dtypes = [*FLOAT_DTYPES, _E8M0]
         block = f"{FP8_BLOCK} x {FP8_BLOCK}"
         checker.require_scales(name, fp8_scale_shape(shape), scale_dtypes, block)
 
@@ -112,6 +126,7 @@ class Fp8Format(WeightFormat):
 class Mxfp4Format(WeightFormat):
     """A matrix with two 4-bit floats in each byte, and a power of two as the scale of each 32 inputs."""
 
+    name = "MXFP4"
     block_size = FP4_BLOCK
     stays_with_int8 = True
 
@@ -132,10 +147,24 @@ class Mxfp4Format(WeightFormat):
         return [name, scale_name(name, headers)]
 
 
-FLOAT: WeightFormat = PlainFormat(_FLOAT_DTYPES)
-IDS: WeightFormat = PlainFormat(("I64", "I32"))
+FLOAT: WeightFormat = PlainFormat("float", FLOAT_DTYPES)
+IDS: WeightFormat = PlainFormat("ids", ("I64", "I32"))
 FP8: WeightFormat = Fp8Format()
 MXFP4: WeightFormat = Mxfp4Format()
+
+
+def has_block_formats(formats: Iterable[WeightFormat]) -> bool:
+    return any(isinstance(each, BlockFormat) for each in set(formats))
+
+
+def refuse_block_formats(formats: Iterable[WeightFormat]) -> None:
+    """Refuses the formats that no GPU kernel multiplies yet."""
+    names = sorted({each.name for each in set(formats) if isinstance(each, BlockFormat)})
+    if names:
+        raise InputError(
+            f"the checkpoint has weights in {', '.join(names)}, which run only on the CPU for now; "
+            "use --device cpu, or an FP8 or bfloat16 checkpoint"
+        )
 
 
 def scale_spellings(weight: str) -> list[str]:

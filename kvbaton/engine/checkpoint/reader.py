@@ -2,18 +2,29 @@
 
 import math
 import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
-from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS
-from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX
+from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight
+from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
 from kvbaton.engine.checkpoint.tensor_source import Region
-from kvbaton.kernels.ops import QuantizedWeight
+from kvbaton.kernels.block_weights import BlockWeight
+from kvbaton.kernels.ops import ROUNDING_BLOCK, QuantizedWeight
 from kvbaton.kernels.quantization import FP8
 from kvbaton.refusals import InputError
+from kvbaton.rounding import round_up
+
+# Takes a weight's format, the whole of each tensor that stores it, its shape, and the rows to return.
+Decode = Callable[[Any, Sequence[Tensor], Shape, slice], BlockWeight]
+
+_BLOCK_DECODERS: dict[type[BlockFormat], Decode] = {}
+_PIECE_WEIGHTS = 1 << 21  # a decoded weight takes a byte or more, so a matrix is decoded in pieces of about this size
 
 
 class WeightReader:
@@ -25,8 +36,40 @@ class WeightReader:
         self._read_from_source = checkpoint.source.open()
         self.read_digests: list[int] = []  # one for each read, of its tensor's name, region and bytes
 
+    def is_in_blocks(self, name: str) -> bool:
+        return isinstance(self._checkpoint.formats[name], BlockFormat)
+
+    def read_blocks(self, name: str, rows: slice, rows_each: int | None = None) -> Iterator[BlockWeight]:
+        """Yields those rows of a weight that has a `BlockFormat`, in the pieces that `Ops.pack_pieces` takes.
+
+        With `rows_each`, the rows are a stack of matrices of that height.
+        """
+        decode = self._open_blocks(name)
+        _, num_columns = self._specs[name].shape
+        piece_rows = round_up(max(1, _PIECE_WEIGHTS // num_columns), ROUNDING_BLOCK)
+        matrices = _cut(rows, rows_each) if rows_each else [rows]
+        for part in (part for matrix in matrices for part in _cut(matrix, piece_rows)):
+            try:
+                piece = decode(part)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            if self._checkpoint.must_be_finite and not _has_finite_factors(piece):
+                raise InputError(f"{name} has NaN or infinity in its scales")
+            yield piece
+
+    def _open_blocks(self, name: str) -> Callable[[slice], BlockWeight]:
+        """Digests the whole weight, so that the digest depends neither on the shards nor on the pieces."""
+        weight_format = self._checkpoint.formats[name]
+        assert isinstance(weight_format, BlockFormat)
+        shape = self._specs[name].shape
+        self.read_digests.append(_as_integer(repr((name, weight_format.name))))
+        if name not in self._checkpoint.source.headers:
+            return dummy_block_weight(name, shape, weight_format.bits).cut_outputs
+        stored = [self.read_raw(each) for each in self._checkpoint.tensor_names(name)]
+        return partial(_BLOCK_DECODERS[type(weight_format)], weight_format, stored, shape)
+
     def read_stored(self, name: str, region: Region = ()) -> Tensor | QuantizedWeight:
-        """Returns a region of a weight, which is still quantized if the checkpoint has it so."""
+        """Returns a region of a weight that has no `BlockFormat`. It is still quantized if the checkpoint has it so."""
         format_reader = FORMAT_READERS[self._checkpoint.formats[name]]
         return format_reader.read(self.read_raw, self._checkpoint.tensor_names(name), self._specs[name], region)
 
@@ -49,12 +92,26 @@ def dummy_stored_tensor(checkpoint: Checkpoint[CheckpointConfig], name: str) -> 
     return format_reader.dummy(checkpoint.tensor_names(weight), checkpoint.config.tensors[weight], name)
 
 
+def _cut(rows: slice, size: int) -> list[slice]:
+    return [slice(start, min(start + size, rows.stop)) for start in range(rows.start, rows.stop, size)]
+
+
 def _read_digest(name: str, region: Region, tensor: Tensor) -> int:
     """Digests one read. The spelling is a stored format, since every page's key depends on it."""
     bounds = [(part.start, part.stop) for part in region]
-    checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data) if tensor.numel() else 0
-    hashed = digest(repr((name, bounds, checksum)).encode(), size=8)
-    return int.from_bytes(hashed, "little", signed=True)
+    checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data) if tensor.numel() else 0
+    return _as_integer(repr((name, bounds, checksum)))
+
+
+def _as_integer(description: str) -> int:
+    return int.from_bytes(digest(description.encode(), size=8), "little", signed=True)
+
+
+def _has_finite_factors(weight: BlockWeight) -> bool:
+    factors = [factor.values for factor in (*weight.scales, *weight.offsets)]
+    if weight.output_divisors is not None:
+        factors.append(1 / weight.output_divisors)
+    return all(map(_is_finite, factors))
 
 
 def _is_finite(tensor: Tensor) -> bool:

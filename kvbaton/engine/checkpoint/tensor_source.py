@@ -52,6 +52,6 @@ class _OpenSafetensors:
             self._open.cache_clear()
             self._bytes_since_open = 0
         file = self._open(self._headers[name].file)
-        tensor: Tensor = file.get_slice(name)[region or slice(None)].contiguous()
+        tensor: Tensor = file.get_slice(name)[region].contiguous() if region else file.get_tensor(name)
         self._bytes_since_open += tensor.nbytes
         return tensor

@@ -17,14 +17,14 @@ class Split(Enum):
     REPLICATED = auto()  # not divided, and read by `linear` or `experts`
     OUTPUTS = auto()  # column-parallel, read by `linear` or `grouped` with `outputs=shard`
     INPUTS = auto()  # row-parallel, read by `linear` with `inputs=shard`
-    ROWS = auto()  # read by `read(name, (shard.part_of(num_rows),))`, such as an embedding or a head
+    ROWS = auto()  # divided by rows, and read by `embedding`, `output_head` or `keys_and_values`
 
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     split: Split = Split.WHOLE
     # The tensor's format in the family's quantized checkpoints, which dummy weights and `--dry-run` assume. In a real
-    # checkpoint any matrix may be float or FP8, but a tensor may have another format only if it is named here.
+    # checkpoint any matrix may be float or FP8, or have a `BlockFormat`, but it may be MXFP4 only if this says so.
     quantized_as: WeightFormat = FLOAT
     widened: bool = False  # it is dequantized to `--dtype` as it is loaded
     ids_below: int = 0  # if not 0, the tensor holds integers from 0 up to this limit

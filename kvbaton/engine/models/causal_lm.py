@@ -49,7 +49,7 @@ class CausalLM:
             self._output_head = builder.output_head()
         if config.embeds_on(stage):
             self._embedding = builder.embedding()
-        self.layers = {number: builder.decoder_layer(number) for number in stage.layers}
+        self.layers = {number: builder.decoder_layer(number) for number in weights.layers_with_progress()}
 
         self.mtp: MtpDecoderLayer | None = None
         self.draft_state: DraftStateWriter | None = None

@@ -68,6 +68,10 @@ class ModelConfig(ABC):
     @abstractmethod
     def without_mtp(self) -> Self: ...
 
+    def stored_as(self, tensor_names: Collection[str]) -> Self:
+        """Returns the config of the same model, for a checkpoint that may divide its weights into other tensors."""
+        return self
+
     @property
     @abstractmethod
     def dense_context(self) -> int:

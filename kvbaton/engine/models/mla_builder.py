@@ -12,7 +12,7 @@ from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
 from kvbaton.engine.models.layers.residual import PlainFinalNorm, PlainResidual
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.engine.models.mlp_builder import MlpBuilder, MlpModules
-from kvbaton.kernels.ops import NormParams
+from kvbaton.kernels.ops import Matrix, NormParams
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -151,17 +151,18 @@ class MlaBuilder:
     def _heads(self, prefix: str, shard: Shard) -> MlaHeads:
         config = self.config
         weights = self.weights
-        nope_dim = config.qk_nope_head_dim
-        head_width = nope_dim + config.v_head_dim
-        # Heads cut across FP8 blocks, and the key half is transposed, so `kv_up` is dequantized.
-        own_rows = shard.part_of(config.num_attention_heads * head_width)
-        kv_up = weights.read(f"{prefix}.kv_b_proj.weight", (own_rows,))
-        kv_up = kv_up.unflatten(0, (-1, head_width))  # [heads, nope + value, latent]
+        num_heads = config.num_attention_heads // shard.num_shards
+        k_up: Matrix | None
+        if config.splits_kv_up:
+            k_up = weights.grouped(f"{prefix}.k_b_proj", num_heads, outputs=shard)
+            v_up = weights.grouped(f"{prefix}.v_b_proj", num_heads, outputs=shard)
+        else:
+            k_up, v_up = weights.keys_and_values(f"{prefix}.kv_b_proj", num_heads, config.qk_nope_head_dim, shard)
         q_module = "q_b_proj" if config.q_lora_rank else "q_proj"
         return MlaHeads(
-            num_heads=len(kv_up),
+            num_heads=num_heads,
             q_up=weights.linear(f"{prefix}.{q_module}", outputs=shard),
-            k_up=weights.pack(kv_up[:, :nope_dim].mT) if nope_dim else None,
-            v_up=weights.pack(kv_up[:, nope_dim:]),
+            k_up=k_up,
+            v_up=v_up,
             out=weights.linear(f"{prefix}.o_proj", inputs=shard),
         )

@@ -79,7 +79,6 @@ class MlaConfig(MlaSettings):
         hidden = self.hidden_size
         heads = self.num_attention_heads
         q_width = heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
-        kv_width = heads * (self.qk_nope_head_dim + self.v_head_dim)
         if self.q_lora_rank:
             tensors = {
                 "q_a_proj.weight": projection(self.q_lora_rank, hidden),
@@ -89,11 +88,10 @@ class MlaConfig(MlaSettings):
         else:
             tensors = {"q_proj.weight": projection(q_width, hidden, Split.OUTPUTS)}
         kv_down = projection(self.kv_lora_rank + self.qk_rope_head_dim, hidden)
-        kv_up = projection(kv_width, self.kv_lora_rank, Split.ROWS)
         tensors |= {
             "kv_a_proj_with_mqa.weight": kv_down,
             "kv_a_layernorm.weight": TensorSpec((self.kv_lora_rank,)),
-            "kv_b_proj.weight": kv_up._replace(widened=True),
+            **self._kv_up_tensors(),
             "o_proj.weight": projection(hidden, heads * self.v_head_dim, Split.INPUTS),
         }
         for module in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj"):
@@ -101,6 +99,17 @@ class MlaConfig(MlaSettings):
             if self.attention_bias and weight:
                 tensors[f"{module}.bias"] = TensorSpec((weight.shape[0],))
         return tensors
+
+    def _kv_up_tensors(self) -> TensorSpecs:
+        heads = self.num_attention_heads
+        latent = self.kv_lora_rank
+        if self.splits_kv_up:
+            return {
+                "k_b_proj.weight": projection(heads * latent, self.qk_nope_head_dim, Split.OUTPUTS),
+                "v_b_proj.weight": projection(heads * self.v_head_dim, latent, Split.OUTPUTS),
+            }
+        kv_up = projection(heads * (self.qk_nope_head_dim + self.v_head_dim), latent, Split.ROWS)
+        return {"kv_b_proj.weight": kv_up._replace(widened=True)}
 
     def _mlp_tensors(self, prefix: str, inner: int) -> TensorSpecs:
         return {

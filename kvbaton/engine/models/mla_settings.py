@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from kvbaton.engine.checkpoint import hub_config
@@ -52,6 +52,8 @@ class MlaSettings(ModelConfig):
     draft_vocab_size: int  # `kvbaton fit` adds this key: the MTP layer drafts only ids below it
     rope: hub_config.RopeSettings
     has_experts: tuple[bool, ...]  # for each layer, the MTP layer included
+    # GGUF files have the two halves of `kv_b_proj` as tensors of their own, which can stay quantized.
+    kv_up_modules: tuple[str, ...] = field(default=("kv_b_proj",), kw_only=True)
 
     # transformers assumes these values for the keys that a config leaves out.
     DEFAULTS: ClassVar[dict[str, Any]] = {
@@ -99,7 +101,7 @@ class MlaSettings(ModelConfig):
 
     @classmethod
     def config_keys(cls) -> set[str]:
-        field_names = {field.name for field in fields(cls)}
+        field_names = {each.name for each in fields(cls)}
         return field_names.union(cls.DEFAULTS, cls.ONLY_SUPPORTED, cls.OTHER_KEYS)
 
     @classmethod
@@ -108,7 +110,7 @@ class MlaSettings(ModelConfig):
         hub_config.require_values(raw, cls.ONLY_SUPPORTED)
         scalars = hub_config.read_scalars(cls, raw, may_be_zero=_MAY_BE_ZERO)
         has_mtp, mtp_notices = _find_mtp_layer(raw, tensor_names)
-        return cls(
+        config = cls(
             model_type=raw["model_type"],
             dtype=hub_config.read_dtype(raw),
             rope=hub_config.read_rope(raw),
@@ -116,6 +118,15 @@ class MlaSettings(ModelConfig):
             **cls.read_layers(raw, has_mtp),
             **scalars,
         )
+        return config.stored_as(tensor_names or ())
+
+    def stored_as(self, tensor_names: Collection[str]) -> Self:
+        is_split = "model.layers.0.self_attn.k_b_proj.weight" in tensor_names
+        return replace(self, kv_up_modules=("k_b_proj", "v_b_proj") if is_split else ("kv_b_proj",))
+
+    @property
+    def splits_kv_up(self) -> bool:
+        return len(self.kv_up_modules) > 1
 
     @classmethod
     def with_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class MlpBuilder:
             ops=weights.ops,
             routing=self.routing,
             # The gate stays in float32, since rounding it would change which experts are chosen.
-            gate=weights.ops.pack(weights.float32(f"{prefix}.gate.weight")),
+            gate=weights.float32_linear(f"{prefix}.gate"),
             bias=router_bias,
             experts_by_token=experts_by_token,
             routed_experts_field=self.routed_experts.columns_of(layer, self.fields),

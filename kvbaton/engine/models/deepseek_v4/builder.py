@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
     from kvbaton.engine.models.layers.moe import Moe
     from kvbaton.engine.models.rope import RotaryTables
+    from kvbaton.kernels.ops import Matrix
 
 
 class DeepseekV4Builder:
@@ -128,19 +129,23 @@ class DeepseekV4Builder:
 
     def _gates(self, prefix: str) -> StreamGates:
         num_streams = self.config.hc_mult
-        weight = self.weights.float32(f"{prefix}_fn")
-        bias = self.weights.float32(f"{prefix}_base")
-        scales = self.weights.float32(f"{prefix}_scale")
-        # Each kind of gate has a scale, which is folded into its rows of the weight. The kinds are
-        # for reading, for writing and for mixing the streams. A final norm has only the first kind.
-        rows_by_kind = weight.tensor_split([num_streams, 2 * num_streams])
-        for rows, scale in zip(rows_by_kind, scales, strict=False):
-            rows.mul_(scale)
+
+        def pack() -> Matrix:
+            weight = self.weights.read(f"{prefix}_fn").float().clone()
+            bias = self.weights.read(f"{prefix}_base").float().clone()
+            scales = self.weights.read(f"{prefix}_scale").float()
+            # Each kind of gate has a scale, which is folded into its rows of the weight. The kinds are
+            # for reading, for writing and for mixing the streams. A final norm has only the first kind.
+            rows_by_kind = weight.tensor_split([num_streams, 2 * num_streams])
+            for rows, scale in zip(rows_by_kind, scales, strict=False):
+                rows.mul_(scale)
+            return self.ops.pack(weight, bias)
+
         return StreamGates(
             ops=self.ops,
             num_streams=num_streams,
             norm=self.streams_norm,
-            projection=self.ops.pack(weight, bias),
+            projection=self.weights.keep(prefix, pack),
             sinkhorn_iterations=self.config.hc_sinkhorn_iters,
             eps=self.config.hc_eps,
         )

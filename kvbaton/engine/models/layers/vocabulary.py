@@ -5,14 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvbaton.rounding import cdiv
-
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
-    from kvbaton.kernels.ops import Matrix
 
 
 class Embedding:
@@ -28,18 +25,18 @@ class _EmbeddingShard:
         self._ops = weights.ops
         self._ids = shard.part_of(vocab_size)
         self._is_whole = shard.num_shards == 1
-        rows = weights.read(name, (self._ids,)).to(weights.dtype, copy=True)
-        # Shaped like a page field with one slot a page, so that `ops.read` can gather from it.
-        self._table = rows[:, None]
+        self._table = weights.embedding(name, shard)
+        self._width = weights.shape_of(name)[1]
+        self._gather = self._ops.look_up if weights.is_in_blocks(name) else self._ops.read
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Returns the tokens' embeddings, with zeros for the tokens of other shards."""
         if self._is_whole:
-            return self._ops.read(self._table, tokens)
-        # `ops.read` skips negative slots, which the tokens of earlier shards get by subtraction.
+            return self._gather(self._table, tokens)
+        # A gather skips negative slots, which the tokens of earlier shards get by subtraction.
         slots = (tokens - self._ids.start).masked_fill(tokens >= self._ids.stop, -1)
-        zeros = self._ops.empty(len(tokens), self._table.shape[2]).zero_()
-        return self._ops.read(self._table, slots, out=zeros)
+        zeros = self._ops.empty(len(tokens), self._width).zero_()
+        return self._gather(self._table, slots, out=zeros)
 
 
 class OutputHead:
@@ -55,7 +52,7 @@ class OutputHead:
         self._ops = weights.ops
         self._vocab_size = vocab_size
         self._draft_vocab_size = draft_vocab_size
-        load = partial(_load_head, weights, name)
+        load = partial(weights.output_head, name)
         self._head = weights.group.shard(partial(load, vocab_size, force_int8=False))
         self._draft_head = self._head
         if draft_vocab_size < vocab_size:
@@ -66,20 +63,3 @@ class OutputHead:
         head = self._draft_head if draft else self._head
         num_ids = self._draft_vocab_size if draft else self._vocab_size
         return head.concat(lambda matrix: self._ops.linear(hidden, matrix), num_ids)  # [rows, ids]
-
-
-def _load_head(
-    weights: WeightLoader,
-    name: str,
-    num_ids: int,
-    shard: Shard,
-    force_int8: bool,
-) -> Matrix:
-    rows = weights.read(name, (shard.part_of(num_ids),))
-    shard_size = cdiv(num_ids, shard.num_shards)
-    if len(rows) < shard_size:
-        # The last shard is padded, so that all shards give the same number of logits.
-        padded = rows.new_zeros(shard_size, rows.shape[1])
-        padded[: len(rows)] = rows
-        rows = padded
-    return weights.pack(rows, force_int8=force_int8)
