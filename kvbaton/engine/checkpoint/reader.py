@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.keys import digest
+from kvbaton.engine.checkpoint import block_decoders, block_formats
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
@@ -23,7 +24,13 @@ from kvbaton.rounding import round_up
 # Takes a weight's format, the whole of each tensor that stores it, its shape, and the rows to return.
 Decode = Callable[[Any, Sequence[Tensor], Shape, slice], BlockWeight]
 
-_BLOCK_DECODERS: dict[type[BlockFormat], Decode] = {}
+_BLOCK_DECODERS: dict[type[BlockFormat], Decode] = {
+    block_formats.PackQuantized: block_decoders.decode_pack_quantized,
+    block_formats.Awq: block_decoders.decode_awq,
+    block_formats.Gptq: block_decoders.decode_gptq,
+    block_formats.GptqV2: block_decoders.decode_gptq,
+    block_formats.Nvfp4: block_decoders.decode_nvfp4,
+}
 _PIECE_WEIGHTS = 1 << 21  # a decoded weight takes a byte or more, so a matrix is decoded in pieces of about this size
 
 
@@ -109,6 +116,8 @@ def _as_integer(description: str) -> int:
 
 def _has_finite_factors(weight: BlockWeight) -> bool:
     factors = [factor.values for factor in (*weight.scales, *weight.offsets)]
+    if weight.output_scales is not None:
+        factors.append(weight.output_scales)
     if weight.output_divisors is not None:
         factors.append(1 / weight.output_divisors)
     return all(map(_is_finite, factors))

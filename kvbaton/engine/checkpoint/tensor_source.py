@@ -51,7 +51,9 @@ class _OpenSafetensors:
         if self._bytes_since_open > _REOPEN_BYTES:
             self._open.cache_clear()
             self._bytes_since_open = 0
-        file = self._open(self._headers[name].file)
-        tensor: Tensor = file.get_slice(name)[region].contiguous() if region else file.get_tensor(name)
+        header = self._headers[name]
+        file = self._open(header.file)
+        stored = header.name_in_file
+        tensor: Tensor = file.get_slice(stored)[region].contiguous() if region else file.get_tensor(stored)
         self._bytes_since_open += tensor.nbytes
         return tensor

@@ -5,6 +5,7 @@
 
 import glob
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,17 +13,23 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.text_model import text_name
 from kvbaton.refusals import InputError
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
 _INDEX_FILE = f"model{_INDEX_SUFFIX}"
+_PACKED_CODES = re.compile(r"\.(weight_packed|qweight)$")
 
 
 class TensorHeader(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it, such as "BF16"
+    name_in_file: str = ""  # a safetensors file may name a tensor otherwise than the model does
+    # Packed integers cannot be read without these two, which come from the config beside the file.
+    quant_method: str = ""
+    group_sizes: tuple[int, ...] = ()
 
 
 Headers = dict[str, TensorHeader]
@@ -130,9 +137,16 @@ def _add_once(headers: Headers, more: Headers) -> None:
 
 
 def _read_file_headers(file: Path) -> Headers:
+    """Names each tensor as the model does. A module's values are its `weight` in every format."""
+    headers: Headers = {}
     try:
         with safe_open(file, "numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            return {name: TensorHeader(file, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+            for name_in_file in opened.keys():  # noqa: SIM118
+                tensor = opened.get_slice(name_in_file)
+                name = _PACKED_CODES.sub(".weight", text_name(name_in_file))
+                if name in headers:
+                    raise InputError(f"{file} has both {headers[name].name_in_file} and {name_in_file}")
+                headers[name] = TensorHeader(file, tuple(tensor.get_shape()), tensor.get_dtype(), name_in_file)
     except SafetensorError as error:
         raise InputError(f"{file} is damaged: {error}") from None
+    return headers

@@ -116,7 +116,7 @@ class MlaBuilder:
         config = self.config
         weights = self.weights
         eps = float(config.latent_norm_eps)
-        heads = weights.group.shard(partial(self._heads, prefix))
+        heads = weights.group.shard(partial(self._heads, prefix, layer))
         indexer = self.indexer(f"{prefix}.indexer", layer)
 
         q_norm = None
@@ -148,12 +148,12 @@ class MlaBuilder:
             first_position=1 if is_mtp_layer else 0,  # the MTP layer has no row for token 0
         )
 
-    def _heads(self, prefix: str, shard: Shard) -> MlaHeads:
+    def _heads(self, prefix: str, layer: int, shard: Shard) -> MlaHeads:
         config = self.config
         weights = self.weights
         num_heads = config.num_attention_heads // shard.num_shards
         k_up: Matrix | None
-        if config.splits_kv_up:
+        if layer in config.split_kv_up_layers:
             k_up = weights.grouped(f"{prefix}.k_b_proj", num_heads, outputs=shard)
             v_up = weights.grouped(f"{prefix}.v_b_proj", num_heads, outputs=shard)
         else:

@@ -91,7 +91,7 @@ class MlaConfig(MlaSettings):
         tensors |= {
             "kv_a_proj_with_mqa.weight": kv_down,
             "kv_a_layernorm.weight": TensorSpec((self.kv_lora_rank,)),
-            **self._kv_up_tensors(),
+            **self._kv_up_tensors(layer),
             "o_proj.weight": projection(hidden, heads * self.v_head_dim, Split.INPUTS),
         }
         for module in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj"):
@@ -100,10 +100,10 @@ class MlaConfig(MlaSettings):
                 tensors[f"{module}.bias"] = TensorSpec((weight.shape[0],))
         return tensors
 
-    def _kv_up_tensors(self) -> TensorSpecs:
+    def _kv_up_tensors(self, layer: int) -> TensorSpecs:
         heads = self.num_attention_heads
         latent = self.kv_lora_rank
-        if self.splits_kv_up:
+        if layer in self.split_kv_up_layers:
             return {
                 "k_b_proj.weight": projection(heads * latent, self.qk_nope_head_dim, Split.OUTPUTS),
                 "v_b_proj.weight": projection(heads * self.v_head_dim, latent, Split.OUTPUTS),

@@ -52,8 +52,8 @@ class MlaSettings(ModelConfig):
     draft_vocab_size: int  # `kvbaton fit` adds this key: the MTP layer drafts only ids below it
     rope: hub_config.RopeSettings
     has_experts: tuple[bool, ...]  # for each layer, the MTP layer included
-    # GGUF files have the two halves of `kv_b_proj` as tensors of their own, which can stay quantized.
-    kv_up_modules: tuple[str, ...] = field(default=("kv_b_proj",), kw_only=True)
+    # In these layers `kv_b_proj` is stored as two tensors, `k_b_proj` and `v_b_proj`, as GGUF files have it.
+    split_kv_up_layers: tuple[int, ...] = field(default=(), kw_only=True)
 
     # transformers assumes these values for the keys that a config leaves out.
     DEFAULTS: ClassVar[dict[str, Any]] = {
@@ -121,12 +121,9 @@ class MlaSettings(ModelConfig):
         return config.stored_as(tensor_names or ())
 
     def stored_as(self, tensor_names: Collection[str]) -> Self:
-        is_split = "model.layers.0.self_attn.k_b_proj.weight" in tensor_names
-        return replace(self, kv_up_modules=("k_b_proj", "v_b_proj") if is_split else ("kv_b_proj",))
-
-    @property
-    def splits_kv_up(self) -> bool:
-        return len(self.kv_up_modules) > 1
+        layers = range(len(self.has_experts))
+        split = [layer for layer in layers if f"model.layers.{layer}.self_attn.k_b_proj.weight" in tensor_names]
+        return replace(self, split_kv_up_layers=tuple(split))
 
     @classmethod
     def with_defaults(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvbaton.engine.checkpoint import hub_config
+from kvbaton.engine.checkpoint.text_model import WRAPPER_TYPES, text_config
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
@@ -30,10 +31,11 @@ def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = Non
 
     The keys that the family does not read are checked here, so that no family can skip that check.
     """
+    raw = text_config(raw)
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "; `kvbaton convert` rewrites Llama models" if model_type == "llama" else ""
-        raise InputError(f"model_type is {model_type!r}, not one of {', '.join(FAMILIES)}{hint}")
+        raise InputError(f"model_type is {model_type!r}, not one of {', '.join([*FAMILIES, *WRAPPER_TYPES])}{hint}")
     family = FAMILIES[model_type]
     notices = hub_config.check_other_keys(raw, family.config_keys())
     hub_config.check_rope_spellings(raw)

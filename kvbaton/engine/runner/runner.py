@@ -128,6 +128,7 @@ class ModelRunner:
             num_pages=self.num_pages,
             page_size=self.page_size,
             chunk_size=config.chunk_size,
+            preemption_threshold=config.preemption_threshold,
             max_running=config.options.max_running_requests,
             fixed_draft_depth=config.fixed_draft_depth,
             prefix_caching=not config.options.disable_radix_cache,
