@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from kvbaton.engine.checkpoint.formats import E4M3, FLOAT_DTYPES, BlockFormat, HeaderChecker, Shape
 from kvbaton.engine.checkpoint.weight_files import Headers
-from kvbaton.kernels.ops import LEAST_SPAN, ROUNDING_BLOCK
+from kvbaton.kernels.block_sizes import LEAST_SPAN, ROUNDING_BLOCK
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv, round_up
 

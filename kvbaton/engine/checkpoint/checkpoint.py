@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.block_formats import companion_names, find_block_format
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
 from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, HeaderChecker, WeightFormat, scale_spellings
-from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, check_modelopt_file, read_usual_formats
+from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, read_scheme
+from kvbaton.engine.checkpoint.scheme import Scheme
 from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles, TensorSource
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
+from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.checkpoint.weight_files import (
     Headers,
     fetch_weight_files,
@@ -55,6 +58,8 @@ class CheckpointConfig(Protocol):
 
     def without_mtp(self) -> Self: ...
 
+    def stored_as(self, tensor_names: Collection[str]) -> Self: ...
+
     def fingerprint_values(self) -> dict[str, Any]: ...
 
 
@@ -77,6 +82,10 @@ class Container(Protocol):
     @property
     def raw_config(self) -> dict[str, Any]:
         """Returns the model's `config.json`."""
+
+    @property
+    def scheme(self) -> Scheme:
+        """Returns what the configs say about quantization. Raises InputError if that cannot be served."""
 
     @property
     def listed_headers(self) -> Headers | None:
@@ -138,7 +147,7 @@ class Checkpoint(Generic[Config_co]):
             prefix, _, module = name.removesuffix(".weight").rpartition(f".{spec.expert}.")
             every_expert = f"{prefix}.*.{module}"
             first_format = first_formats.setdefault(every_expert, self.formats[name])
-            if self.formats[name] is not first_format:
+            if self.formats[name] != first_format:
                 raise InputError(f"--dp-size must be 1, since only some of {every_expert} are quantized")
 
 
@@ -163,8 +172,6 @@ def fetch_config(model: str) -> tuple[Path, dict[str, Any]]:
                 f"{model} has a PEFT adapter ({name}), which is not supported; "
                 "merge it into the weights with merge_and_unload, and save them in a folder of their own"
             )
-    if (folder / MODELOPT_FILE).exists():
-        check_modelopt_file(model, read_json(folder / MODELOPT_FILE))
     return folder, read_json(folder / "config.json")
 
 
@@ -183,11 +190,24 @@ class SafetensorsFolder:
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
-        return fetch_config(self.path)[1]
+        raw = self._saved_config
+        if raw.get("dtype", raw.get("torch_dtype")) == "float16" and self.scheme.has_block_formats:
+            # AWQ's and GPTQ's tools write this type. It would be widened to float32, which doubles the cache.
+            return raw | {"dtype": "bfloat16"}
+        return raw
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        modelopt_file = self._folder / MODELOPT_FILE
+        return read_scheme(self._saved_config, read_json(modelopt_file) if modelopt_file.exists() else None)
+
+    @cached_property
+    def _saved_config(self) -> dict[str, Any]:
+        return text_config(fetch_config(self.path)[1])
 
     @cached_property
     def _folder(self) -> Path:
-        return hub.fetch(self.path, "config.json", *TEXT_FILES)
+        return hub.fetch(self.path, "config.json", MODELOPT_FILE, *TEXT_FILES)
 
     def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
         @cache
@@ -207,9 +227,9 @@ class SafetensorsFolder:
         files = fetch_weight_files(self.path)
         headers = read_headers(files)
         lacking = draft_weight_names(config) - headers.keys()
-        scales = {scale for name in lacking for scale in scale_spellings(name)}
+        scales = {scale for name in lacking for scale in (*scale_spellings(name), *companion_names(name))}
         draft_headers, notices = take_from_others(files, lacking | scales)
-        return SafetensorsFiles(headers | draft_headers), tuple(notices)
+        return SafetensorsFiles(self.scheme.annotate(headers | draft_headers)), tuple(notices)
 
     def fetch_files(self) -> dict[str, Path]:
         folder, _ = fetch_config(self.path)
@@ -245,25 +265,17 @@ def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict
 def _recognize_format(name: str, spec: TensorSpec, headers: Headers) -> WeightFormat:
     if spec.ids_below:
         return IDS
+    if block_format := find_block_format(name, spec.shape, headers):
+        return block_format
     for candidate in (spec.quantized_as, FP8):
         if candidate.recognizes(name, spec.shape, headers):
             return candidate
     return FLOAT  # its check refuses any other dtype
 
 
-def dummy_formats(config: CheckpointConfig, usual_formats: Collection[WeightFormat] = ()) -> dict[str, WeightFormat]:
-    """Returns the formats that a checkpoint would have if its config named `usual_formats`."""
-    formats = {}
-    for name, spec in config.tensors.items():
-        if spec.ids_below:
-            formats[name] = IDS
-        elif spec.quantized_as is FLOAT or not usual_formats:
-            formats[name] = FLOAT
-        elif spec.quantized_as in usual_formats:
-            formats[name] = spec.quantized_as
-        else:
-            formats[name] = FP8
-    return formats
+def dummy_formats(config: CheckpointConfig) -> dict[str, WeightFormat]:
+    """Returns the formats of dummy weights that are not quantized."""
+    return Scheme().expected_formats(config.tensors)
 
 
 def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool = False) -> Checkpoint[Config]:
@@ -273,7 +285,7 @@ def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool =
     listed = container.listed_headers
     try:  # before any weights are downloaded
         config = parse_config(raw, listed and listed.keys())
-        usual_formats = read_usual_formats(raw)
+        scheme = container.scheme
         eos_token_ids = container.eos_token_ids(config.vocab_size)
     except (ValueError, TypeError) as error:
         raise InputError(f"{container.path}: {error}") from None
@@ -283,7 +295,7 @@ def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool =
     if not dummy:
         source, notices = container.fetch_tensors(config)
     if dummy and not listed:
-        formats = dummy_formats(config, usual_formats)
+        formats = scheme.expected_formats(config.tensors)
     elif not listed:
         config = parse_config(raw, source.headers.keys())
         formats = find_formats(container.path, config, source.headers)

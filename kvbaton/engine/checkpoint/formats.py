@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from kvbaton.engine.checkpoint.weight_files import Headers
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, LEAST_SPAN
+from kvbaton.kernels.block_sizes import LEAST_SPAN
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 

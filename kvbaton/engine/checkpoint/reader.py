@@ -15,8 +15,9 @@ from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
 from kvbaton.engine.checkpoint.tensor_source import Region
+from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.ops import ROUNDING_BLOCK, QuantizedWeight
+from kvbaton.kernels.ops import QuantizedWeight
 from kvbaton.kernels.quantization import FP8
 from kvbaton.refusals import InputError
 from kvbaton.rounding import round_up

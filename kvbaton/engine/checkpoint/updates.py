@@ -21,7 +21,6 @@ from kvbaton.engine.checkpoint.checkpoint import (
     open_container,
 )
 from kvbaton.engine.checkpoint.formats import scale_name
-from kvbaton.engine.checkpoint.quantization_config import read_usual_formats
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.tensor_source import ReadTensor, TensorSource
 from kvbaton.engine.checkpoint.weight_files import Headers
@@ -53,7 +52,7 @@ def _check_same_model(served: Checkpoint[CheckpointConfig], container: Container
     path = container.path
     raw = container.raw_config
     try:
-        read_usual_formats(raw)  # for its refusals
+        _ = container.scheme  # for its refusals
         theirs = served.parse_config(raw).without_mtp().fingerprint_values()
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: {error}") from None
