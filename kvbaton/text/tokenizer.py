@@ -22,7 +22,8 @@ from kvbaton.text.sampling_defaults import read_sampling_defaults
 from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
-_MARKUP = re.compile("think|tool_call|arg_key|arg_value|DSML")  # special tokens that a client's own parser must see
+# These special tokens must reach a client's own parser. DeepSeek's `tool▁` tokens are special only in a GGUF file.
+_MARKUP = re.compile("think|tool_call|tool▁|arg_key|arg_value|DSML")
 # The classes that obeyed `add_bos_token` and `add_eos_token` in transformers 4, and so in their models' training.
 _CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
 

@@ -10,6 +10,9 @@ from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.block_formats import companion_names, find_block_format
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
 from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, HeaderChecker, WeightFormat, scale_spellings
+from kvbaton.engine.checkpoint.gguf.container import GgufModel
+from kvbaton.engine.checkpoint.gguf.files import find_gguf
+from kvbaton.engine.checkpoint.gguf.formats import find_gguf_format
 from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, read_scheme
 from kvbaton.engine.checkpoint.scheme import Scheme
 from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles, TensorSource
@@ -246,7 +249,9 @@ class SafetensorsFolder:
 
 
 def open_container(model: str) -> Container:
-    return SafetensorsFolder(hub.pin(model))
+    model = hub.pin(model)
+    listing = find_gguf(model)
+    return GgufModel(model, listing) if listing else SafetensorsFolder(model)
 
 
 def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict[str, WeightFormat]:
@@ -265,7 +270,7 @@ def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict
 def _recognize_format(name: str, spec: TensorSpec, headers: Headers) -> WeightFormat:
     if spec.ids_below:
         return IDS
-    if block_format := find_block_format(name, spec.shape, headers):
+    if block_format := find_gguf_format(name, spec.shape, headers) or find_block_format(name, spec.shape, headers):
         return block_format
     for candidate in (spec.quantized_as, FP8):
         if candidate.recognizes(name, spec.shape, headers):

@@ -14,6 +14,8 @@ from kvbaton.engine.checkpoint import block_decoders, block_formats
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
+from kvbaton.engine.checkpoint.gguf.blocks import decode_gguf
+from kvbaton.engine.checkpoint.gguf.formats import GgufFormat
 from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
@@ -31,6 +33,7 @@ _BLOCK_DECODERS: dict[type[BlockFormat], Decode] = {
     block_formats.Gptq: block_decoders.decode_gptq,
     block_formats.GptqV2: block_decoders.decode_gptq,
     block_formats.Nvfp4: block_decoders.decode_nvfp4,
+    GgufFormat: decode_gguf,
 }
 _PIECE_WEIGHTS = 1 << 21  # a decoded weight takes a byte or more, so a matrix is decoded in pieces of about this size
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from kvbaton.engine.checkpoint.block_formats import companion_names
 from kvbaton.engine.checkpoint.checkpoint import (
     Checkpoint,
     CheckpointConfig,
@@ -20,7 +21,7 @@ from kvbaton.engine.checkpoint.checkpoint import (
     find_formats,
     open_container,
 )
-from kvbaton.engine.checkpoint.formats import scale_name
+from kvbaton.engine.checkpoint.formats import scale_spellings
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.tensor_source import ReadTensor, TensorSource
 from kvbaton.engine.checkpoint.weight_files import Headers
@@ -64,14 +65,15 @@ def _check_same_model(served: Checkpoint[CheckpointConfig], container: Container
 
 def draft_tensors(config: CheckpointConfig, headers: Headers) -> Headers:
     """Returns the MTP layer's tensors, with their scales."""
-    weights = draft_weight_names(config)
-    scales = {scale_name(weight, headers) for weight in weights}
+    weights = draft_weight_names(config.stored_as(headers))
+    scales = {scale for weight in weights for scale in (*scale_spellings(weight), *companion_names(weight))}
     return {name: headers[name] for name in headers.keys() & (weights | scales)}
 
 
 def _with_old_draft(new: TensorSource, path: str, config: CheckpointConfig) -> TensorSource:
-    old, _ = open_container(path).fetch_tensors(config)
-    if not old.headers.keys() >= draft_weight_names(config):
+    container = open_container(path)
+    old, _ = container.fetch_tensors(config.stored_as(container.listed_headers or ()))
+    if not old.headers.keys() >= draft_weight_names(config.stored_as(old.headers)):
         raise InputError(f"the new weights have no MTP layer, and {path} has lost the old (see --weight-copy-dir)")
     return _WithOldDraft(new, old, draft_tensors(config, old.headers))
 
@@ -81,21 +83,26 @@ def open_update(served: Checkpoint[Config], source: WeightSource) -> tuple[Check
 
     It also returns the source with a hub id pinned, and with the `draft_path` that later updates should fall back on.
     """
-    config = served.config
     container = open_container(source.path)
     source = source._replace(path=container.path)
     _check_same_model(served, container)
-    tensors, notices = container.fetch_tensors(config)
-    if draft_tensors(config, tensors.headers):
+    # An update need not be stored as the served checkpoint is: either one may be a GGUF file.
+    expected = served.config.stored_as(container.listed_headers or ())
+    tensors, notices = container.fetch_tensors(expected)
+    keeps_dummy_draft = False
+    if draft_tensors(expected, tensors.headers):
         source = source._replace(draft_path=source.path)
-    elif not served.headers and source.draft_path is None:  # the MTP layer had dummy weights, and keeps dummy ones
-        config = config.without_mtp()
-    elif draft_weight_names(config):
-        tensors = _with_old_draft(tensors, source.draft_path or served.path, config)
+    elif not served.headers and source.draft_path is None:
+        keeps_dummy_draft = True
+    elif draft_weight_names(expected):
+        tensors = _with_old_draft(tensors, source.draft_path or served.path, expected)
+    config = expected.stored_as(tensors.headers)
+    found = find_formats(source.path, config.without_mtp() if keeps_dummy_draft else config, tensors.headers)
     checkpoint = replace(
         served,
+        config=config,
         source=tensors,
-        formats=dummy_formats(served.config) | find_formats(source.path, config, tensors.headers),
+        formats=dummy_formats(config) | found,
         file_notices=notices,
         must_be_finite=True,
     )

@@ -1,0 +1,170 @@
+"""Opens a GGUF model, with all its parts, as a checkpoint's `Container`."""
+
+import glob
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.eos import read_eos_token_ids
+from kvbaton.engine.checkpoint.gguf import model_config, tensor_names
+from kvbaton.engine.checkpoint.gguf.files import CONFIG_FILE, GgufListing, part_name
+from kvbaton.engine.checkpoint.gguf.header import Header, check_tensors
+from kvbaton.engine.checkpoint.gguf.metadata import Metadata
+from kvbaton.engine.checkpoint.gguf.tensors import GgufTensors, Renamer, Stored
+from kvbaton.engine.checkpoint.gguf.vocabulary import Vocabulary, has_vocabulary
+from kvbaton.engine.checkpoint.scheme import Scheme
+from kvbaton.engine.checkpoint.tensor_source import TensorSource
+from kvbaton.engine.checkpoint.weight_files import Headers, read_json
+from kvbaton.refusals import InputError
+
+# An MTP file belongs to a model only if it agrees with it on these keys.
+_SHARED_WITH_MTP_FILE = ("embedding_length", "attention.head_count", "expert_count", "expert_feed_forward_length")
+
+
+class _Parts(NamedTuple):
+    """The files that together hold one model, or one MTP layer."""
+
+    names: list[str]
+    metadata: Metadata
+    tensors: dict[str, Stored]  # by llama.cpp's names
+
+
+class GgufModel:
+    """Making one reads and checks every header, so whatever cannot be served is refused before any download."""
+
+    scheme = Scheme()  # each tensor's header has its type
+
+    def __init__(self, path: str, listing: GgufListing) -> None:
+        self.path = path
+        self._listing = listing
+        self._notices = list(listing.notices)
+        model = _open_parts(listing, listing.chosen)
+        self._files = _names_in_a_copy("model", model.names)  # each file's own name, by its name in a copy
+        with listing.blaming(listing.chosen):
+            renamer = model_config.make_renamer(model.metadata)
+            stored = renamer.rename(model.tensors)
+            has_mtp = _has_mtp_layer(model, renamer)
+        if not has_mtp:
+            mtp_tensors = self._take_mtp_file(model, renamer)
+            stored |= mtp_tensors
+            has_mtp = bool(mtp_tensors)
+        self._tensors = GgufTensors(stored)
+
+        with listing.blaming(listing.chosen):
+            config, assumed = model_config.write_config(model.metadata, model.tensors, has_mtp)
+            self._vocabulary = None
+            if has_vocabulary(model.metadata):
+                self._vocabulary = Vocabulary(model.metadata, config["vocab_size"])
+        overrides = self._take_config_beside(config)
+        self.raw_config = config | overrides
+        if still_assumed := {key: value for key, value in assumed.items() if key not in overrides}:
+            self._notices.append(
+                f"{listing.chosen} lacks some settings, so the published model's are assumed: {still_assumed}; "
+                f"a {CONFIG_FILE} beside it can give others"
+            )
+
+    def _take_mtp_file(self, model: _Parts, renamer: Renamer) -> dict[str, Stored]:
+        """Returns the MTP layer from the likeliest file that suits the model. Drafts change no answer."""
+        for name in self._listing.mtp_candidates():
+            try:
+                mtp = _open_parts(self._listing, name)
+                with self._listing.blaming(name):
+                    tensors = _rename_mtp_layer(mtp, model, renamer)
+            except InputError as error:
+                self._notices.append(f"skipped an MTP file: {error}")
+                continue
+            self._notices.append(f"the MTP layer comes from {name}")
+            self._files |= _names_in_a_copy("mtp-model", mtp.names)
+            return tensors
+        return {}
+
+    def _take_config_beside(self, config: dict[str, Any]) -> dict[str, Any]:
+        name = self._listing.config_beside()
+        if name is None:
+            return {}
+        file = hub.fetch(self._listing.place, glob.escape(name)) / name
+        beside = read_json(file)
+        try:
+            overrides = model_config.read_overrides(beside, config)
+        except InputError as error:
+            self._notices.append(f"{file} is ignored, because {error}")
+            return {}
+        self._files[CONFIG_FILE] = name
+        changed = sorted(key for key in overrides.keys() & config if overrides[key] != config[key])
+        if changed:
+            self._notices.append(f"{file} overrides the GGUF file's {', '.join(changed)}")
+        return overrides
+
+    @property
+    def listed_headers(self) -> Headers:
+        return self._tensors.headers
+
+    def eos_token_ids(self, vocab_size: int) -> tuple[int, ...]:
+        files = {CONFIG_FILE: self.raw_config}
+        if self._vocabulary:
+            files["generation_config.json"] = self._vocabulary.generation_config()
+        return read_eos_token_ids(lambda name: files.get(name, {}), vocab_size)
+
+    def text_files(self) -> dict[str, bytes]:
+        with self._listing.blaming(self._listing.chosen):
+            return self._vocabulary.text_files() if self._vocabulary else {}
+
+    def fetch_tensors(self, config: object) -> tuple[TensorSource, tuple[str, ...]]:
+        self.fetch_files()
+        return self._tensors, tuple(self._notices)
+
+    def fetch_files(self) -> dict[str, Path]:
+        folder = hub.fetch(self._listing.place, *map(glob.escape, self._files.values()))
+        return {in_a_copy: folder / name for in_a_copy, name in self._files.items()}
+
+
+def _open_parts(listing: GgufListing, any_part: str) -> _Parts:
+    names = listing.parts_of(any_part)
+    folder = hub.folder_of(listing.place)
+    first = listing.read_header(names[0])
+    metadata = Metadata(first.metadata)
+    with listing.blaming(names[0]):
+        model_config.model_keys(metadata)  # another architecture is refused before any of its types
+    tensors: dict[str, Stored] = {}
+    for number, name in enumerate(names):
+        header = listing.read_header(name) if number else first
+        with listing.blaming(name):
+            _check_part_number(header, number, len(names))
+            check_tensors(header.tensors, listing.sizes[name])
+            if twice := tensors.keys() & header.tensors:
+                raise InputError(f"it has {min(twice)}, and so has an earlier part")
+        tensors |= {tensor: Stored.of(folder / name, info) for tensor, info in header.tensors.items()}
+    with listing.blaming(names[0]):
+        promised = metadata.get("split.tensors.count", int, len(tensors))
+        if promised != len(tensors):
+            raise InputError(f"it promises {promised} tensors, and its parts have {len(tensors)}")
+    return _Parts(names, metadata, tensors)
+
+
+def _check_part_number(header: Header, number: int, count: int) -> None:
+    split = Metadata(header.metadata).under("split")
+    own_number = split.get("no", int, 0)
+    own_count = split.get("count", int, 0) or 1  # a file that was merged from parts has 0
+    if (own_number, own_count) != (number, count):
+        raise InputError(
+            f"it is part {own_number + 1} of {own_count}, but its name makes it part {number + 1} of {count}; "
+            f"parts must keep names such as {part_name('NAME', 1, own_count)}"
+        )
+
+
+def _names_in_a_copy(stem: str, names: list[str]) -> dict[str, str]:
+    """Gives files plain names, so that a folder with only those files opens as the same model."""
+    return {part_name(stem, number, len(names)): name for number, name in enumerate(names, 1)}
+
+
+def _has_mtp_layer(parts: _Parts, renamer: Renamer) -> bool:
+    return f"blk.{renamer.num_layers}.{tensor_names.MTP_PROJECTION}" in parts.tensors
+
+
+def _rename_mtp_layer(mtp: _Parts, model: _Parts, renamer: Renamer) -> dict[str, Stored]:
+    theirs = model_config.model_keys(mtp.metadata)
+    ours = model_config.model_keys(model.metadata)
+    has_same_sizes = all(theirs.get(key, int, 0) == ours.get(key, int, 0) for key in _SHARED_WITH_MTP_FILE)
+    if theirs.prefix != ours.prefix or not has_same_sizes or not _has_mtp_layer(mtp, renamer):
+        raise InputError("it is for another model")
+    return model_config.make_renamer(mtp.metadata).rename_mtp_file(mtp.tensors)
