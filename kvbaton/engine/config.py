@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8, WeightFormat
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8, WeightFormat, has_block_formats, refuse_block_formats
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
@@ -43,6 +43,10 @@ class EngineConfig:
         self.speculative_algorithm = self._choose_speculative_algorithm()
         if options.speculative_draft_model_path:
             self.checkpoints["draft"] = self._open_draft_model(options.speculative_draft_model_path)
+        formats = {each for checkpoint in self.checkpoints.values() for each in checkpoint.formats.values()}
+        self.has_block_weights = has_block_formats(formats)
+        if self.backend == "triton" and check_gpus:
+            refuse_block_formats(formats)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
         self.matmul_dtype = self._choose_product_dtype()
@@ -117,7 +121,8 @@ class EngineConfig:
         """Returns the dtype that matmuls multiply in. Tensor cores multiply in the weights' dtype."""
         products = self.options.cpu_products
         if products == "auto":
-            products = "float32"
+            # A draft model must not change the answer, so only the served model counts.
+            products = "int8" if has_block_formats(self.checkpoints["target"].formats.values()) else "float32"
         if self.backend == "cpu" or (self.backend == "reference" and products == "int8"):
             return products
         if self.options.cpu_products in ("bfloat16", "int8"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
@@ -36,7 +37,7 @@ from kvbaton.kernels.unfused import UnfusedOps
 _NUMERICS = {
     "float32": "cpu-1",
     "bfloat16": "cpu-bfloat16-1" if HAS_BFLOAT16_PAIRS else "cpu-emulated-bfloat16-1",
-    "int8": "cpu-int8-1",
+    "int8": f"cpu-{INTEGER_PRODUCTS}",
 }
 # These stand for absent arguments, and are never read.
 _NO_INT_VECTOR = NO_INTS.flatten()
