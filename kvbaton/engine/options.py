@@ -76,12 +76,15 @@ class EngineOptions:
     disable_radix_cache: bool = flag(False, "memory", "reuse no pages between requests")
     enable_return_routed_experts: bool = flag(False, "memory", "keep each token's experts in its page, for trainers")
     weight_cache_dir: str | None = flag(
-        None, "memory", "where CPU workers keep and share packed weights (default: in the cache folder)"
+        None,
+        "memory",
+        "where CPU workers keep and share packed weights (default: KVBATON_WEIGHT_CACHE_DIR, or in the cache folder)",
     )
     weight_cache_size: float | None = flag(
         None,
         "memory",
-        "gigabytes of packed weights to keep; 0 gives each worker a private copy (default: 50, or what is in use)",
+        "gigabytes of packed weights to keep; 0 gives each worker a private copy "
+        "(default: 100, or less on a small disk)",
         low=0,
     )
 

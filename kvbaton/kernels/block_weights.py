@@ -68,7 +68,8 @@ class BlockWeight:
 
     def dequantize(self) -> Tensor:
         """Returns the weight in float32, rounded at the same steps as the formats' own libraries round it."""
-        levels = torch.tensor(self.table)[self.codes.int()] if self.table else self.codes.float() - self.zero
+        table = torch.tensor(self.table, dtype=torch.float32)
+        levels = table[self.codes.int()] if self.table else self.codes.float() - self.zero
         if self.zero_points:
             levels -= self._for_each_input(self._product((self.zero_points,)))
         scales = self._product(self.scales)
