@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
@@ -207,15 +208,22 @@ class EngineConfig:
 
     def stage_weight_bytes(self, stage: Stage) -> int:
         """Returns the bytes of weights on each rank of a stage."""
-        total = self.bytes_of(self.checkpoints["target"], stage)
-        draft = self.checkpoints.get("draft")
+        total = self._bytes_on_rank(self._tensor_bytes["target"], stage)
+        draft = self._tensor_bytes.get("draft")
         if draft and stage.is_last:  # a draft model is small, so every rank of the last stage has all of it
-            total += self._count_bytes(draft, lambda tensor: tensor.copies)
+            total += int(sum(tensor.copies * num_bytes for tensor, num_bytes in draft.items()))
         return total
 
     def bytes_of(self, checkpoint: Checkpoint[ModelConfig], stage: Stage) -> int:
         """Returns the bytes that the served model, or an update of it, takes on each rank of a stage."""
-        return self._count_bytes(checkpoint, lambda tensor: self._copies_on_rank(tensor, stage))
+        return self._bytes_on_rank(self._count_bytes(checkpoint), stage)
+
+    @cached_property
+    def _tensor_bytes(self) -> dict[str, dict[TensorSpec, float]]:
+        return {owner: self._count_bytes(checkpoint) for owner, checkpoint in self.checkpoints.items()}
+
+    def _bytes_on_rank(self, tensor_bytes: dict[TensorSpec, float], stage: Stage) -> int:
+        return int(sum(self._copies_on_rank(tensor, stage) * num_bytes for tensor, num_bytes in tensor_bytes.items()))
 
     def _copies_on_rank(self, tensor: TensorSpec, stage: Stage) -> float:
         """Returns how many copies of a tensor each rank of a stage has, which is a fraction if ranks divide it."""
@@ -231,13 +239,17 @@ class EngineConfig:
             copies /= self.parallel_sizes.dp
         return copies
 
-    def _count_bytes(self, checkpoint: Checkpoint[ModelConfig], copies_of: Callable[[TensorSpec], float]) -> int:
-        total = 0.0
+    def _count_bytes(self, checkpoint: Checkpoint[ModelConfig]) -> dict[TensorSpec, float]:
+        """Returns the bytes of one copy of all the tensors that have each spec.
+
+        A layer's experts are counted together, since a large model has 60,000 of their matrices.
+        """
+        totals: dict[TensorSpec, float] = defaultdict(float)
         for name, tensor in checkpoint.config.tensors.items():
             weight_format = FLOAT if tensor.widened else checkpoint.formats[name]
-            num_bytes = math.prod(tensor.shape) * self._bytes_per_weight(weight_format)
-            total += copies_of(tensor) * num_bytes
-        return int(total)
+            spec = tensor._replace(expert=0) if tensor.is_expert else tensor
+            totals[spec] += math.prod(tensor.shape) * self._bytes_per_weight(weight_format)
+        return totals
 
     def _bytes_per_weight(self, weight_format: WeightFormat) -> float:
         if self.options.quantization == "int8" and not weight_format.stays_with_int8:
