@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib.metadata import requires
 
@@ -31,6 +32,16 @@ def resolved_versions(tmp_path, python, torch):
     return {package["metadata"]["name"]: package["metadata"]["version"] for package in chosen}
 
 
+def versions_by_uv(tmp_path, python, torch):
+    """The same resolution by uv, which takes a second where pip takes half a minute."""
+    options = [f"--python-version={python}", "--only-binary=:all:", f"--constraint={ROOT}/constraints.txt"]
+    options += [f"--output-file={tmp_path}/pylock.toml", "--extra=test", "--no-python-downloads"]
+    command = [sys.executable, "-m", "uv", "pip", "compile", *options, ROOT / "pyproject.toml", "-"]
+    done = subprocess.run(command, input=torch, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return {package["name"]: package["version"] for package in tomllib.loads(done.stdout)["packages"]}
+
+
 def cpu_build(folder):
     """A wheel with the requirements of torch's CPU build and no code, because PyPI has no such build."""
     version = f"{PINS['torch']}+cpu"
@@ -53,10 +64,10 @@ def test_the_pins_resolve_beside_pypis_torch(tmp_path, python):
     assert any(name.startswith(CUDA_LIBRARIES) for name in versions)
 
 
-# Of all these runs of pip, `make test` has one: the newest Python, beside the build that needs the fewest downloads.
-@pytest.mark.parametrize("python", [*(pytest.param(old, marks=pytest.mark.slow) for old in PYTHONS[:-1]), PYTHONS[-1]])
-def test_the_pins_resolve_beside_a_cpu_build_and_bring_no_cuda(tmp_path, python):
-    versions = resolved_versions(tmp_path, python, cpu_build(tmp_path))
+@pytest.mark.parametrize("python", PYTHONS)
+@pytest.mark.parametrize("resolver", [versions_by_uv, pytest.param(resolved_versions, marks=pytest.mark.slow)])
+def test_the_pins_resolve_beside_a_cpu_build_and_bring_no_cuda(tmp_path, resolver, python):
+    versions = resolver(tmp_path, python, cpu_build(tmp_path))
     assert (versions["torch"], versions["triton"]) == (f"{PINS['torch']}+cpu", PINS["triton"])
     assert not [name for name in versions if name.startswith(CUDA_LIBRARIES)]
 
