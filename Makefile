@@ -69,9 +69,9 @@ test-lowest: programs $(VENV)-lowest/.installed
 programs:
 	tests/support/install-programs.sh
 
-# Most tests wait on other processes for much of their time, so three run at once.
+# Most tests wait on other processes for much of their time, so four run at once. An idle thread must then not spin.
 pytest: programs $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10 -m 'not slow' $(ARGS)
 
 soak: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet -m slow

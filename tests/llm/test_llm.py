@@ -1,11 +1,9 @@
 """`from kvbaton import LLM`, against the HTTP server."""
 
 import json
-import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,10 +152,3 @@ def test_importing_the_package_imports_nothing_heavy():
     code = "import kvbaton, json, sys; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert not {"torch", "numpy", "pydantic"} & set(modules)
-
-
-def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/guides/rollouts.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Paris" in done.stdout, done.stderr

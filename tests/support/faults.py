@@ -5,13 +5,13 @@ A test steers the process through `rules.json` in its folder, and reads `trace.j
 
 import ctypes
 import errno
-import hashlib
 import json
 import os
 import signal
 import sys
 import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,7 +20,6 @@ import torch
 
 from kvbaton.cli import main as cli
 from kvbaton.engine.runner.sequences import SequenceStep
-from kvbaton.rounding import cdiv
 from kvbaton.server.router import dispatcher
 from kvbaton.server.worker import core, executor, process
 from kvbaton.server.worker.ranks import group, local, startup
@@ -51,21 +50,29 @@ class Rules:
             time.sleep(0.01)
 
 
-def page_digests(pool, pages, tokens, size):
+class PageDigests:
     """Of whole pages' raw bytes, and of the committed slots of a partial one. Its rings may hold rejected drafts."""
-    digests = []
-    by_token = [field for name, field in pool.fields.items() if field.shape[1] == size or name.endswith("carry")]
-    for index, page in enumerate(pages[: cdiv(tokens, size)]):
-        used = tokens - index * size
-        parts = [pool.data[page]] if used >= size else [field[page, :used] for field in by_token]
-        content = b"".join(part.contiguous().view(torch.uint8).numpy().tobytes() for part in parts)
-        digests.append(hashlib.md5(content).hexdigest()[:12])
-    return digests
+
+    def __init__(self, pool, page_size):
+        self.data, self.page_size = pool.data.numpy(), page_size
+        self.by_token = [
+            field.view(torch.uint8).numpy()
+            for name, field in pool.fields.items()
+            if field.shape[1] == page_size or name.endswith("carry")
+        ]
+
+    def of(self, pages, tokens):
+        num_whole, used = divmod(tokens, self.page_size)
+        digests = [zlib.crc32(self.data[page]) for page in pages[:num_whole]]
+        if used:
+            digests.append(zlib.crc32(b"".join(field[pages[num_whole], :used].tobytes() for field in self.by_token)))
+        return digests
 
 
 def watch(runner, rules):
     step, prepare, append_result = runner.step, runner._prepare, SequenceStep.append_result
     trace = (rules.folder / "trace.jsonl").open("a", buffering=1)
+    digests = PageDigests(runner.pool, runner.page_size)
     rules.runner = runner
     tiny.poison(runner.pool)
     runner.sampler.sample = forced.ForcedSampler(runner, forced.Script(rules.folder.parent))
@@ -89,7 +96,7 @@ def watch(runner, rules):
         if name := rules["damage"]:
             runner.pool.fields[name].view(torch.uint8)[seq.pages] = 0
         if part.samples and not rules["untraced"]:
-            pages = page_digests(runner.pool, seq.pages, part.start + len(result.tokens), runner.page_size)
+            pages = digests.of(seq.pages, part.start + len(result.tokens))
             trace.write(json.dumps([seq.params.seed, part.start, result.drafts, pages]) + "\n")
 
     runner.step, runner._prepare = watched_step, watched_prepare

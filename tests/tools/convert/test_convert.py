@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import stat
@@ -22,7 +23,7 @@ from kvbaton.tools.convert import corpus, default_model
 from kvbaton.tools.convert.conversion import convert
 from kvbaton.tools.convert.fit import fit
 from kvbaton.tools.convert.fitted import Fitted
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from tests.support.deploy import KVBATON, Served, run_kvbaton, until
 from tests.support.hub import mock_hub
 from tests.support.resources import leave_disk_space
@@ -224,6 +225,7 @@ def first_start(tmp_path_factory):
     ):
         assert (rival.stdout.read() == "True\n") != ("Converting" in served.log())
         (served.model,) = models.glob("[!.]*")
+        served.env = env
         yield served
 
 
@@ -236,6 +238,13 @@ def test_the_default_model_answers_over_ucx(first_start):
     assert first_start.log().count("transport ucx") == 2
     assert first_start.log().count("borrows the others") == 2 * (num_cores() > 1)
     assert default_model.FITTED.stat().st_size < 15e6
+
+
+def test_the_manuals_example_of_llm_runs_on_it(first_start, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/rollouts.md").read_text(), re.DOTALL)
+    env = os.environ | first_start.env
+    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Paris" in done.stdout, done.stderr
 
 
 def test_its_indexer_finds_a_fact_far_past_top_k(first_start):
