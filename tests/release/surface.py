@@ -23,7 +23,7 @@ def command_line(kvbaton):
         return subprocess.check_output([*kvbaton, *command, "--help"], text=True)
 
     lines = {f"flag {flag}" for flag in re.findall(r"\[(--[\w-]+)", show_help())}
-    for command in re.findall(r"^    (\w+)", show_help(), re.M):
+    for command in re.findall(r"^    ([\w-]+)", show_help(), re.M):
         lines.add(f"command {command}")
         for flag, value in re.findall(r"^  (--[\w-]+)(?: (\S+))?", show_help(command), re.M):
             lines.add(f"flag {command} {flag}")
