@@ -34,7 +34,7 @@ def _body(length: int, seed: int, max_tokens: int = 1) -> Json:
 
 
 def metric(client: Client, name: str) -> float:
-    families = text_string_to_metric_families(httpx.get(f"{client.url}/metrics").text)
+    families = text_string_to_metric_families(httpx.get(f"{client.url}/metrics?refresh=true").text)
     return sum(sample.value for family in families for sample in family.samples if sample.name == f"kvbaton:{name}")
 
 

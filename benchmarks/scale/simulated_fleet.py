@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import StepResult
@@ -55,10 +57,8 @@ class Fleet:
         self._registry = WorkerRegistry(partial(self._post, "bootstrap"), PEER_TIMEOUT_S)
         self._dispatcher = Dispatcher("router", partial(self._post, "router"), lambda: self._now)
         self._policy = RolePolicy(self._dispatcher) if auto_roles else None
-        self._infos = [
-            messages.WorkerInfo(str(n), role, "here:1", 0, _WEIGHTS, _POOL_TOKENS, _POOL_TOKENS, MAX_RUNNING, "")
-            for n, role in enumerate(roles)
-        ]
+        info = messages.WorkerInfo("", "decode", "here:1", 0, _WEIGHTS, _POOL_TOKENS, _POOL_TOKENS, MAX_RUNNING, "")
+        self._infos = [replace(info, id=str(n), role=role, page_size=_POOL.page_size) for n, role in enumerate(roles)]
         self._cores = {
             info.id: WorkerCore(WorkerState(Scheduler(_POOL), 1, _POOL_TOKENS, b"", _WEIGHTS, role=info.role))
             for info in self._infos

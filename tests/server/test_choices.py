@@ -37,7 +37,8 @@ class Pair:
         for role in "prefill", "decode":
             scheduler = Scheduler(SchedulerConfig(POOL // PAGE, PAGE, 4096, MAX_RUNNING))
             self.cores[role] = WorkerCore(WorkerState(scheduler, 1, POOL, b"", role=role))
-            infos.append(messages.WorkerInfo(role, role, "here:1", 0, weights, POOL, POOL, MAX_RUNNING, ""))
+            info = messages.WorkerInfo(role, role, "here:1", 0, weights, POOL, POOL, MAX_RUNNING, "", page_size=PAGE)
+            infos.append(info)
         self.dispatcher.receive("bootstrap", messages.Members(infos, Ledger("", 0, weights)))
         self.settle()
 

@@ -9,7 +9,6 @@ import time
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
-from prometheus_client import disable_created_metrics
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -124,7 +123,6 @@ def make_app(router: Router) -> FastAPI:
 
 async def run_router(options: ServerOptions, listener: socket.socket) -> int:
     """Serves until a signal stops the server, and returns the exit status."""
-    disable_created_metrics()
     router = Router(options)
     app = make_app(router)
     limit = ConnectionLimit(on_refusal=router.metrics.requests["unavailable"].inc)

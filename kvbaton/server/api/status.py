@@ -20,6 +20,8 @@ _WORKER_METRICS = (
     "kv_pages_held",
     "kv_transfer_bytes_total",
     "kv_sent_bytes_total",
+    "kv_fetched_tokens_total",
+    "kv_fetch_failures_total",
     "prefill_tokens_total",
     "generation_tokens_total",
 )
@@ -93,8 +95,10 @@ async def workers(router: RouterDependency, reply: str = "", refresh: bool = Fal
 
 @routes.get("/metrics")
 @routes.head("/metrics", include_in_schema=False)
-async def metrics(router: RouterDependency) -> Response:
-    await router.refresh_reports()
+async def metrics(router: RouterDependency, refresh: bool = False) -> Response:
+    """Gives the workers' latest figures. Only with `refresh` are the workers asked for them."""
+    if refresh:
+        await router.refresh_reports()
     return Response(router.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from collections.abc import Mapping
 
 BUCKETS_S = (
     0.001,
@@ -33,15 +32,8 @@ def observe(counters: Counter[str], seconds: float) -> None:
     counters["step_microseconds"] += round(seconds * 1e6)
 
 
-def cumulative(counts: Iterable[float]) -> list[tuple[str, float]]:
-    """Turns each bucket's own count into Prometheus's pairs of upper bound and running total."""
-    bounds = [*(str(float(bound)) for bound in BUCKETS_S), "+Inf"]
-    return list(zip(bounds, accumulate(counts), strict=True))
-
-
-def cumulative_buckets(counters: Mapping[str, float]) -> list[tuple[str, float]]:
-    num_buckets = len(BUCKETS_S) + 1
-    return cumulative(counters.get(f"steps_in_bucket_{index}", 0) for index in range(num_buckets))
+def bucket_counts(counters: Mapping[str, float]) -> list[float]:
+    return [counters.get(f"steps_in_bucket_{index}", 0) for index in range(len(BUCKETS_S) + 1)]
 
 
 def total_seconds(counters: Mapping[str, float]) -> float:

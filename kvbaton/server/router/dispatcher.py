@@ -10,14 +10,14 @@ from kvbaton.server.protocol.admin_state import Pause
 from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.messages import Message, Output, Peer
 from kvbaton.server.protocol.timeouts import NO_WORKER_TIMEOUT_S, PEER_TIMEOUT_S
+from kvbaton.server.router.answer_log import AnswerLog
 from kvbaton.server.router.fleet import Fleet
-from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, best_first
+from kvbaton.server.router.placement import Placer, RemoteWorker
 from kvbaton.server.router.sequence import RoutedSequence
 from kvbaton.server.router.submission import Submissions
 
 log = logging.getLogger(__name__)
 
-_MAX_PREFILL_CHOICES = 2  # each may cost a peer timeout before decode computes the prompt itself
 WORKER_DEATHS_ERROR = SequenceError(
     ErrorKind.WORKER_DEATHS,
     "workers keep dying while they have this request, so it is not given to another",
@@ -77,6 +77,7 @@ class Dispatcher:
         self._to_place: list[RoutedSequence] = []
         self._placed_suspects: set[RoutedSequence] = set()  # some may have been cleared since
         self._num_attempts = 0
+        self._answers = AnswerLog()
 
     @property
     def sequences(self) -> list[RoutedSequence]:
@@ -177,6 +178,7 @@ class Dispatcher:
                 flush_id=self.flush_id,
                 pause=self.pause,
                 refused_update_id=self.refused_update_id,
+                wants_snapshot=worker.cache.wants_snapshot,
             )
             self._send(worker.info.peer, poll)
 
@@ -198,7 +200,8 @@ class Dispatcher:
     def _place_all(self) -> None:
         if not self._to_place:
             return
-        sequences = dict.fromkeys(self._to_place)
+        # A worker admits after each `Submit`, so the most urgent must arrive first.
+        sequences = sorted(dict.fromkeys(self._to_place), key=lambda seq: seq.params.priority)
         self._to_place = []
         submissions = Submissions()
         for seq in sequences:
@@ -236,19 +239,18 @@ class Dispatcher:
             # Scoring a prompt on a decode worker would delay that worker's streams.
             candidates = scorers
             prefills = []
-        keys = seq.prefix_keys()
-        worker = best_first(candidates, keys)[0]
-        prefills = best_first(prefills, keys)[:_MAX_PREFILL_CHOICES]
+        keys = seq.prefix_keys(generation.weights_id, candidates[0].info.page_size, self._answers)
+        placer = Placer(self.workers.values(), keys, seq.params.priority)
+        placement = placer.choose(candidates, prefills)
         self._num_attempts += 1
-        attempt_id = f"{self._router_id}/{self._num_attempts}"
-        seq.begin_attempt(attempt_id, generation.weights_id, worker, prefills)
-        self._attach(seq, keys)
-        submissions.add(seq, worker, prefills)
+        seq.begin_attempt(f"{self._router_id}/{self._num_attempts}", generation.weights_id, placement)
+        self._attach(seq, placer)
+        submissions.add(seq, placement)
 
-    def _attach(self, seq: RoutedSequence, keys: PrefixKeys) -> None:
+    def _attach(self, seq: RoutedSequence, placer: Placer) -> None:
         for worker in seq.workers:
-            worker.assign(seq.id, keys, turn=self._num_attempts)
-            seq.note_cached_on(worker)
+            worker.loads[seq.id] = placer.load_on(worker)
+            worker.last_chosen = self._num_attempts
         del self.unassigned[seq]
         self.assigned[seq.id] = seq
         if seq.is_suspect:
@@ -286,6 +288,11 @@ class Dispatcher:
             self._place_later(*self.unassigned)
 
     def _on_worker_message(self, worker: RemoteWorker, message: Message) -> None:
+        # A worker whose ranks have stalled may still send these two, so they are no sign of life.
+        if isinstance(message, messages.CacheReport):
+            return self._on_cache_report(worker, message)
+        if isinstance(message, messages.MetricsReport):
+            return worker.take_metrics(message)
         worker.last_heard = self._clock()
         match message:
             case messages.Outputs(outputs):
@@ -300,6 +307,11 @@ class Dispatcher:
             case messages.Gone():
                 self._on_gone(worker)
 
+    def _on_cache_report(self, worker: RemoteWorker, report: messages.CacheReport) -> None:
+        worker.cache.take(report)
+        for answer in report.answers:
+            self._answers.add(answer)
+
     def _on_output(self, seq: RoutedSequence, output: Output) -> None:
         if output.serial != seq.next_serial:  # an output was lost
             return self._migrate(seq)
@@ -311,7 +323,6 @@ class Dispatcher:
         seq.record(output)
         if seq.only_scores and output.finish_reason == "length" and seq.params.max_tokens:
             output.finish_reason = None  # only the scoring is over
-            seq.was_scored_on_prefill = True
             self._place_again(seq)
         if output.prompt_logprobs:
             self._share_scores(seq, output)
@@ -319,7 +330,6 @@ class Dispatcher:
             del seq.prefill.loads[seq.id]
             seq.prefill = None
         if output.finish_reason and seq.worker:
-            seq.note_cached_on(seq.worker)  # the next turn of a chat starts with all this
             self._detach(seq)
         seq.deliver(output)
         if output.returned and seq.worker:
@@ -388,7 +398,6 @@ class Dispatcher:
                 continue
             generation = seq.pin.generation or WeightGeneration()
             if self._fleet.fitting("decode", generation, seq.room_needed):
-                seq.note_cached_on(worker)
                 self.abort(seq)
                 self._migrate(seq)
 

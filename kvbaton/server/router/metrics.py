@@ -1,13 +1,14 @@
 """Exports Prometheus metrics from each worker's last report, and from the router's own timings."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-
-from prometheus_client import CollectorRegistry, Counter, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from kvbaton.server.protocol import step_times
+from kvbaton.server.protocol.messages import Report
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.exposition import Count, Histogram, format_labels, header, histogram_samples, sample
+from kvbaton.server.router.gateway_metrics import gateway_gauges
 from kvbaton.server.router.placement import RemoteWorker
 
 WORKER_GAUGES = {
@@ -31,8 +32,14 @@ WORKER_COUNTERS = {
     "kv_sent_bytes_total": "Bytes written to decode workers.",
     "kv_transfer_failures_total": "Grants that failed (decode) and writes that failed (prefill).",
     "kv_checksum_failures_total": "Pages rejected on arrival.",
+    "kv_fetches_total": "Times that another worker was asked for pages from its cache.",
+    "kv_fetched_tokens_total": "Tokens whose pages came from another worker's cache.",
+    "kv_fetch_misses_total": "Fetches whose holder had fewer pages than was believed.",
+    "kv_fetch_failures_total": "Fetches whose holder died or went silent, or whose write or checksum failed.",
+    "kv_fetches_skipped_total": "Fetches not made, because computing the pages was expected to be faster.",
+    "kv_pages_unreported_total": "Cached pages that routers were not told of, because their index was full.",
     "recomputed_tokens_total": "Tokens that decode computed because a copy failed or was lost.",
-    "num_retractions_total": "Sequences retracted, to make room for an earlier one.",
+    "num_retractions_total": "Sequences retracted, to make room for an earlier or more urgent one.",
     "nan_logits_total": "Sequences that failed because their logits were NaN or infinite.",
     "weight_loads_total": "Updates loaded.",
     "weight_load_failures_total": "Times that the current weights could not be loaded.",
@@ -54,35 +61,24 @@ ROUTER_COUNTERS = {
     "num_aborted_total": "Sequences that an administrator aborted, or that outlived their weights.",
     "num_held_for_reader_total": "Times that a sequence was stopped until its client had read what it had.",
     "prefill_unavailable_total": "Requests that decode had to prefill, since no prefill worker could take them.",
+    "num_displaced_total": "Waiting requests that got a 429, so that a more urgent one could take their place.",
+    "dropped_reasoning_tokens_total": "Tokens of answers that a next turn missed, since it left out the reasoning.",
+    "retokenized_tokens_total": "Tokens of answers that a next turn missed, since it split the text otherwise.",
+    "edited_tokens_total": "Tokens of answers that a next turn missed, since it changed the text.",
 }
-_LABELS = ["worker", "role"]
-_ROUTER = ["router", "router"]  # the labels' values in the router's own series
 OUTCOMES = ("ok", "aborted", "disconnected", "rejected", "unavailable", "error")
+_ROUTER = format_labels(worker="router", role="router")  # the labels of the router's own series
+# These are vLLM's bounds: 1, 2, 5, 10, 20, 50 and so on.
+_TOKEN_BUCKETS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
+_STEP_TIME = "kvbaton:step_time_seconds"
+_WORKER_HEADERS = [
+    *(header(f"kvbaton:{name}", "gauge", text) for name, text in WORKER_GAUGES.items()),
+    *(header(f"kvbaton:{name}", "counter", text) for name, text in WORKER_COUNTERS.items()),
+    header(_STEP_TIME, "histogram", "A worker's steps."),
+]
 
 
-class Histogram:
-    """Replaces prometheus_client's histogram, which takes two locks for each observation.
-
-    We make an observation for each token.
-    """
-
-    def __init__(self, name: str, text: str) -> None:
-        self._name = name
-        self._text = text
-        self._counts = [0] * (len(step_times.BUCKETS_S) + 1)
-        self._sum = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(step_times.BUCKETS_S, seconds)] += 1
-        self._sum += seconds
-
-    def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(f"kvbaton:{self._name}", self._text, labels=_LABELS)
-        family.add_metric(_ROUTER, step_times.cumulative(self._counts), self._sum)
-        yield family
-
-
-def _counters_by_role(worker: RemoteWorker) -> Iterator[tuple[list[str], Mapping[str, float]]]:
+def _counters_by_role(worker: RemoteWorker) -> Iterator[tuple[str, Mapping[str, float]]]:
     """Yields the labels and the counters for each role that the worker has had.
 
     Work stays under the role in which it was done. If a switch moved a total to other labels,
@@ -91,16 +87,39 @@ def _counters_by_role(worker: RemoteWorker) -> Iterator[tuple[list[str], Mapping
     totals = worker.report.metrics
     in_other_role = worker.report.other_role_counters
     in_this_role = {name: totals[name] - in_other_role.get(name, 0) for name in totals}
-    yield [worker.info.id, worker.info.role], in_this_role
+    yield format_labels(worker=worker.info.id, role=worker.info.role), in_this_role
     if in_other_role:
-        yield [worker.info.id, worker.info.switched().role], in_other_role
+        yield format_labels(worker=worker.info.id, role=worker.info.switched().role), in_other_role
+
+
+def _worker_samples(worker: RemoteWorker) -> list[str]:
+    """Returns the worker's lines under each of `_WORKER_HEADERS`."""
+    labels = format_labels(worker=worker.info.id, role=worker.info.role)
+    metrics = worker.report.metrics
+    gauges = [sample(f"kvbaton:{name}", labels, metrics.get(name, 0)) for name in WORKER_GAUGES]
+    by_role = [_counter_samples(*role) for role in _counters_by_role(worker)]
+    return gauges + list(map("".join, zip(*by_role, strict=True)))
+
+
+def _counter_samples(labels: str, counters: Mapping[str, float]) -> list[str]:
+    lines = [sample(f"kvbaton:{name}", labels, counters.get(name, 0)) for name in WORKER_COUNTERS]
+    counts = step_times.bucket_counts(counters)
+    total_s = step_times.total_seconds(counters)
+    return [*lines, histogram_samples(_STEP_TIME, labels, step_times.BUCKETS_S, counts, total_s)]
+
+
+class _Rendered(NamedTuple):
+    report: Report
+    samples: list[str]  # made from that report
 
 
 class Metrics:
+    """A scrape sends no message, and writes again only the lines of workers that have reported."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self._rendered: dict[RemoteWorker, _Rendered] = {}
+        self._histograms: list[Histogram] = []
         self.time_to_first_token = self._histogram(
             "time_to_first_token_seconds",
             "From arrival to the first token.",
@@ -129,49 +148,53 @@ class Metrics:
             "request_decode_time_seconds",
             "From the first token to the last.",
         )
-        requests = Counter(
-            "kvbaton:requests_total",
-            "Completion requests.",
-            [*_LABELS, "outcome"],
-            registry=self._registry,
+        self.prompt_tokens = self._histogram("request_prompt_tokens", "Each prompt's length.", _TOKEN_BUCKETS)
+        self.generation_tokens = self._histogram(
+            "request_generation_tokens",
+            "Each answer's length.",
+            _TOKEN_BUCKETS,
         )
-        self.requests = {outcome: requests.labels(*_ROUTER, outcome) for outcome in OUTCOMES}
-
-    def _histogram(self, name: str, text: str) -> Histogram:
-        histogram = Histogram(name, text)
-        self._registry.register(histogram)
-        return histogram
-
-    def collect(self) -> Iterator[Metric]:
-        workers = [worker for worker in self._dispatcher.workers.values() if worker.state != "lost"]
-        for name, text in WORKER_GAUGES.items():
-            gauge = GaugeMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
-            for worker in workers:
-                gauge.add_metric([worker.info.id, worker.info.role], worker.report.metrics.get(name, 0))
-            yield gauge
-        series = [each for worker in workers for each in _counters_by_role(worker)]
-        for name, text in WORKER_COUNTERS.items():
-            family = CounterMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
-            for labels, counters in series:
-                family.add_metric(labels, counters.get(name, 0))
-            yield family
-        steps = HistogramMetricFamily("kvbaton:step_time_seconds", "A worker's steps.", labels=_LABELS)
-        for labels, counters in series:
-            buckets = step_times.cumulative_buckets(counters)
-            steps.add_metric(labels, buckets, step_times.total_seconds(counters))
-        yield steps
-        ready = GaugeMetricFamily(
-            "kvbaton:num_workers_ready",
-            "Workers that take new requests.",
-            labels=_LABELS,
-        )
-        for role in ("prefill", "decode"):
-            ready.add_metric(["router", role], len(self._dispatcher.ready_workers(role)))
-        yield ready
-        for name, text in ROUTER_COUNTERS.items():
-            family = CounterMetricFamily(f"kvbaton:{name}", text, labels=_LABELS)
-            family.add_metric(_ROUTER, self._dispatcher.counters[name])
-            yield family
+        self.requests = {outcome: Count() for outcome in OUTCOMES}
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        lines = chain(
+            [gateway_gauges(self._dispatcher)],
+            self._worker_lines(),
+            self._router_lines(),
+            (histogram.render() for histogram in self._histograms),
+        )
+        return "".join(lines).encode()
+
+    def _histogram(self, name: str, text: str, bounds: Sequence[float] = step_times.BUCKETS_S) -> Histogram:
+        self._histograms.append(Histogram(f"kvbaton:{name}", text, _ROUTER, bounds))
+        return self._histograms[-1]
+
+    def _worker_lines(self) -> Iterator[str]:
+        earlier = self._rendered
+        self._rendered = {}
+        for worker in self._dispatcher.workers.values():
+            if worker.state == "lost":
+                continue
+            rendered = earlier.get(worker)
+            if rendered is None or rendered.report is not worker.report:
+                rendered = _Rendered(worker.report, _worker_samples(worker))
+            self._rendered[worker] = rendered
+        columns = (rendered.samples for rendered in self._rendered.values())
+        return chain.from_iterable(zip(_WORKER_HEADERS, *columns, strict=True))
+
+    def _router_lines(self) -> Iterator[str]:
+        dispatcher = self._dispatcher
+        name = "kvbaton:num_workers_ready"
+        yield header(name, "gauge", "Workers that take new requests.")
+        for role in ("prefill", "decode"):
+            yield sample(name, format_labels(worker="router", role=role), len(dispatcher.ready_workers(role)))
+        name = "kvbaton:kv_pages_indexed"
+        yield header(name, "gauge", "Cached pages of all the workers that this router knows of.")
+        yield sample(name, _ROUTER, sum(len(worker.cache.keys) for worker in dispatcher.workers.values()))
+        for counter, text in ROUTER_COUNTERS.items():
+            yield header(f"kvbaton:{counter}", "counter", text)
+            yield sample(f"kvbaton:{counter}", _ROUTER, dispatcher.counters[counter])
+        name = "kvbaton:requests_total"
+        yield header(name, "counter", "Completion requests.")
+        for outcome, count in self.requests.items():
+            yield sample(name, f'outcome="{outcome}",{_ROUTER}', count.value)

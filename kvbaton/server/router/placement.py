@@ -1,47 +1,32 @@
 """Keeps the router's picture of each worker, and chooses among the workers."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from kvbaton.engine.cache.keys import page_keys
-from kvbaton.lru import LRU
 from kvbaton.server.protocol.generations import WeightGeneration
-from kvbaton.server.protocol.messages import Report, Trial, WorkerInfo
+from kvbaton.server.protocol.messages import Holder, MetricsReport, Report, Trial, WorkerInfo
+from kvbaton.server.router.cache_index import CacheIndex, PrefixKeys
 
-# Prefixes are remembered in blocks of this size, whatever the workers' page size.
-_BLOCK_TOKENS = 16
 _DECODE_LOAD = 256  # one running sequence counts as much as this many uncached prompt tokens
+_MIN_PREFILL_LOAD = 16  # even a cached prompt has a last page to compute and send
 # A decode worker is crowded if it has more than RATIO times the fewest sequences, plus SLACK.
 _CROWDED_RATIO = 1.25
 _CROWDED_SLACK = 2
+# Each of these may cost a peer timeout before the next is tried.
+_MAX_PREFILL_CHOICES = 2
+_MAX_HOLDERS = 2
 
 
-class PrefixKeys(NamedTuple):
-    """Lists the keys of a sequence's whole blocks. The choices of a prompt share the first list."""
+class Load(NamedTuple):
+    """Describes one of this router's sequences on a worker."""
 
-    prompt: list[bytes]
-    answer: list[bytes]
-
-
-def block_keys(parent: bytes, tokens: list[int]) -> list[bytes]:
-    """Returns the keys of the whole blocks before the last token, which no page holds."""
-    num_cacheable = len(tokens) - 1
-    whole_blocks = tokens[: num_cacheable - num_cacheable % _BLOCK_TOKENS]
-    return list(page_keys(parent, whole_blocks, _BLOCK_TOKENS))
-
-
-def answer_keys(
-    start: bytes,
-    prompt: list[int],
-    prompt_keys: list[bytes],
-    answer: list[int],
-) -> list[bytes]:
-    """Returns the keys that follow the prompt's, whose chain begins with `start`."""
-    parent = prompt_keys[-1] if prompt_keys else start
-    return block_keys(parent, prompt[len(prompt_keys) * _BLOCK_TOKENS :] + answer)
+    num_tokens: int  # that it counts as
+    priority: int
+    prompt_keys: list[bytes]  # the worker will have these pages, though it may not have said so yet
 
 
 @dataclass(eq=False)
@@ -55,13 +40,11 @@ class RemoteWorker:
     listed: bool = True  # in the bootstrap service's last answer
     # This is the worker's latest report.
     report: Report = field(default_factory=lambda: Report(draining=False, missing=[], metrics={}))
-    # Each of this router's sequences on the worker counts as this many tokens of load.
-    loads: dict[str, int] = field(default_factory=dict)
+    loads: dict[str, Load] = field(default_factory=dict)  # by sequence
     other_load: int = 0  # from other routers, according to the last report
     last_chosen: int = 0  # the number of the latest attempt that was placed here
     trial: Trial = field(default_factory=Trial)  # the worker's latest notice to this router
-    # The router guesses what the worker has cached from what the worker was sent lately.
-    _prefixes: LRU[bytes, None] = field(default_factory=LRU)
+    cache: CacheIndex = field(default_factory=CacheIndex)
 
     @property
     def num_sequences(self) -> int:
@@ -69,7 +52,11 @@ class RemoteWorker:
 
     @property
     def load(self) -> int:
-        return sum(self.loads.values()) + self.other_load
+        return self._own_load + self.other_load
+
+    @property
+    def _own_load(self) -> int:
+        return sum(load.num_tokens for load in self.loads.values())
 
     def runs(self, generation: WeightGeneration) -> bool:
         has_weights = generation.weights_id in self.report.weights_ids
@@ -80,9 +67,7 @@ class RemoteWorker:
         if not self.has_reported or report.num_switches > self.info.num_switches:
             self.info = replace(self.info, role=report.role, num_switches=report.num_switches)
         self.state = "draining" if report.draining else "ready"
-        has_newer_weights = report.weights_ids[-1:] != self.report.weights_ids[-1:]
-        if report.flush_id or has_newer_weights:
-            self._prefixes.clear()
+        self.cache.expect(report.cache_serial)
         self.report = report
         self.has_reported = True
         self.last_report = self.last_heard
@@ -90,55 +75,104 @@ class RemoteWorker:
         if self.info.role == "decode":
             self.other_load = report.num_other_sequences * _DECODE_LOAD
         else:  # a prefill worker does not know which router's requests its grants are for
-            self.other_load = max(0, report.num_prefill_tokens - sum(self.loads.values()))
+            self.other_load = max(0, report.num_prefill_tokens - self._own_load)
 
-    def num_uncached_tokens(self, keys: PrefixKeys) -> int:
-        """A prefix is forgotten after its continuations, so bisection finds the first gap."""
-        num_cached = bisect_left(keys.prompt, True, key=self._lacks)
-        if num_cached == len(keys.prompt):
-            num_cached += bisect_left(keys.answer, True, key=self._lacks)
-        return (len(keys.prompt) + len(keys.answer) - num_cached) * _BLOCK_TOKENS
+    def take_metrics(self, message: MetricsReport) -> None:
+        if message.num_switches == self.report.num_switches:
+            self.report = replace(self.report, metrics=message.metrics)
 
-    def _lacks(self, key: bytes) -> bool:
-        return key not in self._prefixes
 
-    def remember(self, keys: list[bytes]) -> None:
-        for key in reversed(keys):
-            self._prefixes.use(key, None)
-        while len(self._prefixes) > self.info.pool_tokens // _BLOCK_TOKENS:
-            self._prefixes.evict()
-
-    def assign(self, sequence_id: str, keys: PrefixKeys, turn: int) -> None:
-        prefill_load = _BLOCK_TOKENS + self.num_uncached_tokens(keys)
-        self.loads[sequence_id] = prefill_load if self.info.role == "prefill" else _DECODE_LOAD
-        self.last_chosen = turn
+class Placement(NamedTuple):
+    worker: RemoteWorker  # a decode worker, or a prefill worker that only scores the prompt
+    prefills: list[RemoteWorker]  # in order of preference
+    holders: list[Holder]  # the longest first
+    num_cached_tokens: int  # that the best of all the workers is expected to have
 
 
 class _Cost(NamedTuple):
     """Costs compare field by field, in this order."""
 
+    must_wait: bool  # it is full, even without the sequences that this one could retract
     is_full: bool
     is_crowded: bool
     num_tokens: int
     last_chosen: int
 
 
-def best_first(workers: list[RemoteWorker], keys: PrefixKeys) -> list[RemoteWorker]:
-    """Sorts workers by the work that each has already, plus what it lacks of this prompt.
+class Placer:
+    """Chooses the workers for one sequence, by their loads and by what they have of its pages."""
 
-    Workers with equal costs take turns.
+    def __init__(self, workers: Iterable[RemoteWorker], keys: PrefixKeys, priority: int) -> None:
+        self._keys = keys
+        self._priority = priority
+        live = [worker for worker in workers if worker.state in ("ready", "draining")]
+        self._num_cached = {worker: worker.cache.num_pages_of(keys) for worker in live}  # pages
+        self._num_expected = {worker: self._count_expected(worker) for worker in live}  # pages
 
-    A long cached prefix would outweigh any number of running sequences, though each of those slows
-    every step. So a decode worker that has well over the least loaded one's share comes last,
-    whatever it has cached.
-    """
-    fewest = min((worker.num_sequences for worker in workers), default=0)
-    crowded_above = _CROWDED_RATIO * fewest + _CROWDED_SLACK
+    def choose(self, candidates: list[RemoteWorker], prefills: list[RemoteWorker]) -> Placement:
+        worker = self._best_first(candidates)[0]
+        prefills = self._best_first(prefills)[:_MAX_PREFILL_CHOICES]
+        num_cached_tokens = max(self._num_expected.values()) * worker.info.page_size
+        return Placement(worker, prefills, self._holders_for(worker), num_cached_tokens)
 
-    def cost(worker: RemoteWorker) -> _Cost:
-        is_full = worker.num_sequences >= worker.info.max_running
-        is_crowded = worker.info.role == "decode" and worker.num_sequences > crowded_above
-        num_tokens = worker.load + worker.num_uncached_tokens(keys)
-        return _Cost(is_full, is_crowded, num_tokens, worker.last_chosen)
+    def load_on(self, worker: RemoteWorker) -> Load:
+        num_tokens = _DECODE_LOAD
+        if worker.info.role == "prefill":
+            num_tokens = _MIN_PREFILL_LOAD + self._num_uncached_tokens(worker)
+        return Load(num_tokens, self._priority, self._keys.prompt)
 
-    return sorted(workers, key=cost)
+    def _count_expected(self, worker: RemoteWorker) -> int:
+        """Adds the pages of prompts that are on their way, so that a burst shares its prefix."""
+        keys = self._keys.prompt
+        num_pages = self._num_cached[worker]
+        for load in worker.loads.values():
+            others = load.prompt_keys
+            stop = min(len(keys), len(others))
+            if num_pages < stop and keys[num_pages] == others[num_pages]:
+                num_pages = _num_common_pages(keys, others)
+        return num_pages
+
+    def _num_uncached_tokens(self, worker: RemoteWorker) -> int:
+        return (self._keys.num_pages - self._num_expected[worker]) * worker.info.page_size
+
+    def _best_first(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+        """Sorts workers by the work that each has already, plus what it lacks of this sequence.
+
+        Workers with equal costs take turns.
+
+        A long cached prefix would outweigh any number of running sequences, though each of those
+        slows every step. So a decode worker that has well over the least loaded one's share comes
+        last, whatever it has cached.
+        """
+        fewest = min((worker.num_sequences for worker in workers), default=0)
+        crowded_above = _CROWDED_RATIO * fewest + _CROWDED_SLACK
+        return sorted(workers, key=lambda worker: self._cost(worker, crowded_above))
+
+    def _cost(self, worker: RemoteWorker, crowded_above: float) -> _Cost:
+        info = worker.info
+        less_urgent = [load for load in worker.loads.values() if load.priority > self._priority]
+        load = worker.load
+        if info.role == "prefill":  # those prompts will wait for this one
+            load -= sum(each.num_tokens for each in less_urgent)
+        return _Cost(
+            must_wait=worker.num_sequences - len(less_urgent) >= info.max_running,
+            is_full=worker.num_sequences >= info.max_running,
+            is_crowded=info.role == "decode" and worker.num_sequences > crowded_above,
+            num_tokens=load + self._num_uncached_tokens(worker),
+            last_chosen=worker.last_chosen,
+        )
+
+    def _holders_for(self, worker: RemoteWorker) -> list[Holder]:
+        """Names the workers that have reported more of the sequence than this one has."""
+        num_cached = self._num_cached
+        holders = [other for other in num_cached if num_cached[other] > num_cached[worker]]
+        holders.sort(key=lambda other: (-num_cached[other], other.num_sequences))
+        return [
+            Holder(holder.info.peer, num_cached[holder] * holder.info.page_size) for holder in holders[:_MAX_HOLDERS]
+        ]
+
+
+def _num_common_pages(keys: list[bytes], others: list[bytes]) -> int:
+    """Keys are chained, so two lists that differ at one page differ at all the later ones."""
+    indices = range(min(len(keys), len(others)))
+    return bisect_left(indices, True, key=lambda index: keys[index] != others[index])

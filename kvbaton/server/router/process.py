@@ -60,7 +60,6 @@ class Router:
         self._last_heartbeat = messages.Heartbeat()
         self._role_policy = RolePolicy(self.dispatcher) if options.auto_roles else None
         self.metrics = Metrics(self.dispatcher)
-        self.num_sequences = 0  # accepted, and not yet sent in full
         self.queue = RequestQueue(options.max_queued_requests)
         self.model: ServedModel | None = None
         self._to_load: asyncio.Queue[tuple[WeightGeneration, messages.Description]] = asyncio.Queue()
@@ -112,12 +111,6 @@ class Router:
     @property
     def max_running(self) -> int:
         return sum(worker.info.max_running for worker in self._decode_workers())
-
-    def has_room(self, num_sequences: int) -> bool:
-        """An idle router takes any request, even one with more choices than the queue holds."""
-        max_running = sum(worker.info.max_running for worker in self._decode_workers())
-        capacity = max_running + self.options.max_queued_requests
-        return self.num_sequences == 0 or self.num_sequences + num_sequences <= capacity
 
     async def refresh_reports(self) -> None:
         """Asks the workers for their figures now.

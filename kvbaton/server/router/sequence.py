@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import InitVar, dataclass, field
-from functools import cached_property
 
-from kvbaton.engine.cache.keys import chain_start
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import TRIAL_STEPS, Output
-from kvbaton.server.router.placement import PrefixKeys, RemoteWorker, answer_keys, block_keys
+from kvbaton.server.router.answer_log import AnswerLog, Departure
+from kvbaton.server.router.cache_index import PrefixKeys, PromptChain
+from kvbaton.server.router.placement import Placement, RemoteWorker
 
 _MAX_WORKER_DEATHS = 5  # a sequence fails after this many, even if a trial has cleared it of each
 _MAX_EXCUSES = 5  # see `survives_death`
@@ -36,14 +36,10 @@ class WeightsPin:
 class SharedPrompt:
     """The choices of one prompt share this, so that the prompt is hashed and scored only once."""
 
-    tokens: list[int]
-    chain_start: bytes
     num_scored: int  # prompt tokens whose logprobs any of the choices has received
     choices: list["RoutedSequence"] = field(default_factory=list)
-
-    @cached_property
-    def keys(self) -> list[bytes]:
-        return block_keys(self.chain_start, self.tokens)
+    chain: PromptChain | None = None  # None until a choice is placed
+    departure: Departure | None = None  # from the answer of the conversation's previous turn
 
 
 @dataclass(eq=False)
@@ -65,7 +61,6 @@ class RoutedSequence:
     pair: tuple[str, ...] = ()
     shared: SharedPrompt = field(init=False)
     answer: list[int] = field(default_factory=list)
-    was_scored_on_prefill: bool = False
     abort_reason: str | None = None
     recompute_below: int = 0
     num_migrations: int = 0
@@ -85,13 +80,16 @@ class RoutedSequence:
     only_scores: bool = False
     # This worker is expected to hand off the pages. It is None after the first token.
     prefill: RemoteWorker | None = None
+    # The attempt is expected to compute the prompt from here. None once its counts have come.
+    _computes_from: int | None = None
+    # Earlier attempts may have computed these positions, and ended before they could say so.
+    _unreported_spans: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self, sibling: "RoutedSequence | None") -> None:
         if sibling:
             self.shared = sibling.shared
         else:
-            start = chain_start(b"", self.salt)
-            self.shared = SharedPrompt(self.prompt, start, num_scored=self.params.first_scored - 1)
+            self.shared = SharedPrompt(num_scored=self.params.first_scored - 1)
         self.shared.choices.append(self)
 
     @property
@@ -128,34 +126,25 @@ class RoutedSequence:
         """Generated ids must match whole, or a short name would end other requests by chance."""
         return name in self.ids or self.rid.startswith(name)
 
-    def prefix_keys(self) -> PrefixKeys:
+    def prefix_keys(self, weights_id: bytes, page_size: int, answers: AnswerLog) -> PrefixKeys:
+        """Returns the keys of its pages. A prompt that is hashed is also compared with `answers`."""
         shared = self.shared
-        later_keys = answer_keys(shared.chain_start, self.prompt, shared.keys, self.answer)
-        return PrefixKeys(shared.keys, later_keys)
+        if shared.chain is None or shared.chain.weights_id != weights_id:
+            shared.chain = PromptChain(self.prompt, self.salt, weights_id, page_size)
+            shared.departure = answers.find_departure(self.prompt, shared.chain.parents, page_size)
+        return shared.chain.followed_by(self.answer)
 
-    def note_cached_on(self, worker: RemoteWorker) -> None:
-        """Notes that the worker has cached this sequence.
-
-        The prompt is noted only for the first choice that comes to a worker, and the last that
-        leaves it.
-        """
-        keys = self.prefix_keys()
-        worker.remember(keys.answer)
-        if not any(worker is other.worker or worker is other.prefill for other in self.siblings):
-            worker.remember(keys.prompt)
-
-    def begin_attempt(
-        self,
-        id: str,
-        weights_id: bytes,
-        worker: RemoteWorker,
-        prefills: list[RemoteWorker],
-    ) -> None:
+    def begin_attempt(self, id: str, weights_id: bytes, placement: Placement) -> None:
+        # The next attempt may find the pages that the last one computed, which is no cache hit.
+        if self._computes_from is not None and self._computes_from < len(self.prompt) - 1:
+            self._unreported_spans += ((self._computes_from, len(self.prompt) - 1),)
+        self._computes_from = placement.num_cached_tokens
+        worker = placement.worker
         self.id = id
         self.weights_id = weights_id
         self.next_serial = 0
         self.worker = worker
-        self.prefill = prefills[0] if prefills else None
+        self.prefill = placement.prefills[0] if placement.prefills else None
         self.only_scores = worker.info.role == "prefill"
         if self.only_scores:
             self.last_prefill_id = worker.info.id
@@ -179,9 +168,14 @@ class RoutedSequence:
     def record(self, output: Output) -> None:
         self.next_serial += 1
         self.answer += output.tokens
-        self.pin.is_fixed |= bool(output.tokens or output.prompt_logprobs or output.finish_reason)
-        if self.was_scored_on_prefill:
-            output.counts.cached_tokens = 0  # finding the pages that scoring made is no cache hit
+        if output.tokens or output.finish_reason:
+            self.pin.is_fixed = True
+            self._computes_from = None
+        elif output.prompt_logprobs:
+            self.pin.is_fixed = True
+        if self._unreported_spans:
+            output.counts.computed_spans += self._unreported_spans
+            self._unreported_spans = ()
         self.last_prefill_id = output.prefill_id or self.last_prefill_id
         if output.tokens:
             self.trial_steps_left = max(0, self.trial_steps_left - 1)

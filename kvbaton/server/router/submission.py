@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvbaton.server.protocol.messages import Peer, Submit, SubmittedChoice
-from kvbaton.server.router.placement import RemoteWorker
+from kvbaton.server.router.placement import Placement, RemoteWorker
 from kvbaton.server.router.sequence import RoutedSequence, SharedPrompt
 
 
@@ -14,8 +14,8 @@ class Submissions:
     def __init__(self) -> None:
         self._submits: dict[tuple[RemoteWorker, SharedPrompt], Submit] = {}
 
-    def add(self, seq: RoutedSequence, worker: RemoteWorker, prefills: list[RemoteWorker]) -> None:
-        key = worker, seq.shared
+    def add(self, seq: RoutedSequence, placement: Placement) -> None:
+        key = placement.worker, seq.shared
         if key not in self._submits:
             params = seq.params
             if seq.only_scores:
@@ -35,9 +35,10 @@ class Submissions:
             id=seq.id,
             seed=seq.params.seed,
             answer=list(seq.answer),
-            prefills=[prefill.info.peer for prefill in prefills],
+            prefills=[prefill.info.peer for prefill in placement.prefills],
             recompute_below=seq.recompute_below,
             is_suspect=seq.is_suspect,
+            holders=placement.holders,
         )
         self._submits[key].choices.append(choice)
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.server.protocol.key_set import KeySet, short_key
-from kvbaton.server.protocol.messages import CacheReport, Peer, Poll, WrittenAnswer
+from kvbaton.server.protocol.messages import GENERATION_PROMPT_TOKENS, CacheReport, Peer, Poll, WrittenAnswer
 from kvbaton.server.protocol.timeouts import ORPHAN_PEER_TIMEOUTS
 from kvbaton.server.worker.state import WorkerState
 
@@ -17,9 +17,8 @@ MAX_REPORTED_PAGES = 1 << 22
 # A router takes in changes one by one, but a snapshot by the bucket. So beyond this many changes,
 # as after a flush of the cache, a snapshot holds up its streams less.
 _MAX_CHANGES = 4096
-_SNAPSHOT_PART_BYTES = 256 << 10
-# A chat template may end a prompt with this many tokens that it leaves out of the next turn's.
-_GENERATION_PROMPT_TOKENS = 8
+# A report has this much of a snapshot or of answers, and at most one bucket or answer more.
+_REPORT_BYTES = 256 << 10
 
 
 @dataclass
@@ -49,6 +48,7 @@ class CacheReporter:
         self._stored: dict[bytes, None] = {}
         self._removed: dict[bytes, None] = {}
         self._answers: list[WrittenAnswer] = []
+        self._num_answer_bytes = 0
         self._subscribers: dict[str, _Subscriber] = {}  # by router
         self._serials = itertools.count(1)
 
@@ -76,11 +76,14 @@ class CacheReporter:
         has_cached_answer = seq.shares_pages and seq.num_cacheable > seq.prompt_length
         if not has_cached_answer:
             return
-        num_pages_before = max(0, seq.prompt_length - _GENERATION_PROMPT_TOKENS) // seq.page_size
+        num_pages_before = max(0, seq.prompt_length - GENERATION_PROMPT_TOKENS) // seq.page_size
         parent = seq.page_key(num_pages_before - 1) if num_pages_before else seq.chain_start
         start = num_pages_before * seq.page_size
         tokens = array("I", seq.tokens[start:]).tobytes()
         self._answers.append(WrittenAnswer(short_key(parent), tokens, seq.prompt_length - start))
+        self._num_answer_bytes += len(tokens)
+        if self._num_answer_bytes >= _REPORT_BYTES:
+            self.flush()
 
     def on_poll(self, router_id: str, poll: Poll) -> int:
         """Brings that router up to date, and returns the serial of the last report to it."""
@@ -112,9 +115,10 @@ class CacheReporter:
         self._stored = {}
         self._removed = {}
         self._answers = []
+        self._num_answer_bytes = 0
 
     def _send_snapshot(self, router_ids: list[str]) -> None:
-        parts = self._keys.snapshot(_SNAPSHOT_PART_BYTES)
+        parts = self._keys.snapshot(_REPORT_BYTES)
         for router_id in router_ids:
             self._subscribers[router_id].serial = 0
             for part in parts:

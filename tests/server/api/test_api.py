@@ -337,7 +337,7 @@ def test_metrics_start_at_zero_follow_requests_and_are_documented(deploy):
     assert all({"worker", "role"} <= set(sample.labels) for sample in samples)
     assert {sample.name for sample in samples if sample.value} == {
         f"kvbaton:{name}" for name in ("kv_pages", "num_workers_ready", "num_weight_sets")
-    }
+    } | {"vllm:cache_config_info"}
     manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert not [family.name for family in families if f"`{family.name.removeprefix('kvbaton:')}" not in manual]
     stats = cluster.complete(body(30, 20))["stats"]

@@ -1,0 +1,91 @@
+"""Mirrors which pages one worker has cached, from that worker's reports. It does no I/O."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from kvbaton.engine.cache.keys import chain_start, page_keys
+from kvbaton.server.protocol.key_set import KeySet, short_key
+from kvbaton.server.protocol.messages import CacheReport
+
+
+class PrefixKeys(NamedTuple):
+    """Lists the short keys of a sequence's whole pages. The choices of a prompt share the first list."""
+
+    prompt: list[bytes]
+    answer: list[bytes]
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.prompt) + len(self.answer)
+
+
+class PromptChain:
+    """Hashes a prompt's pages as the workers with those weights do, once for all its choices."""
+
+    def __init__(self, prompt: list[int], salt: str, weights_id: bytes, page_size: int) -> None:
+        self.weights_id = weights_id
+        self._page_size = page_size
+        self._start = chain_start(weights_id, salt)
+        keys = self._whole_page_keys(self._start, prompt)
+        self._keys = list(map(short_key, keys))
+        self._last_key = keys[-1] if keys else self._start
+        self._rest = prompt[len(keys) * page_size :]
+
+    @property
+    def parents(self) -> list[bytes]:
+        """Lists the short key before each of the prompt's pages."""
+        return [short_key(self._start), *self._keys]
+
+    def followed_by(self, answer: list[int]) -> PrefixKeys:
+        later_keys = self._whole_page_keys(self._last_key, self._rest + answer)
+        return PrefixKeys(self._keys, list(map(short_key, later_keys)))
+
+    def _whole_page_keys(self, parent: bytes, tokens: list[int]) -> list[bytes]:
+        num_pages = (len(tokens) - 1) // self._page_size  # no page holds the last token
+        return list(page_keys(parent, tokens[: num_pages * self._page_size], self._page_size))
+
+
+class CacheIndex:
+    """Is only a hint: if it is late or wrong, some pages are computed that need not have been.
+
+    The index never has more keys than the worker has reported. After a gap in the reports it stays
+    as it is, until the snapshot comes that the next poll asks for.
+    """
+
+    def __init__(self) -> None:
+        self.keys = KeySet()
+        self.wants_snapshot = True
+        self._serial = 0  # of the last report that was taken
+
+    def take(self, report: CacheReport) -> None:
+        if report.follows == 0:
+            self.keys = KeySet()
+            self.wants_snapshot = False
+        else:
+            self.expect(report.follows)
+        if self.wants_snapshot:
+            return
+        self._serial = report.serial
+        self.keys.add_snapshot_part(report.buckets)
+        for key in report.removed:
+            self.keys.remove(key)
+        for key in report.stored:
+            self.keys.add(key)
+
+    def expect(self, serial: int) -> None:
+        """Notes a gap, unless that is the last report that was taken."""
+        if serial != self._serial:
+            self.wants_snapshot = True
+
+    def num_pages_of(self, keys: PrefixKeys) -> int:
+        """Counts the sequence's first pages that the worker has.
+
+        A prefix is evicted after its continuations, so bisection finds the first gap.
+        """
+        num_pages = bisect_left(keys.prompt, True, key=self._lacks)
+        if num_pages == len(keys.prompt):
+            num_pages += bisect_left(keys.answer, True, key=self._lacks)
+        return num_pages
+
+    def _lacks(self, key: bytes) -> bool:
+        return key not in self.keys
