@@ -4,14 +4,17 @@ from typing import Any
 
 import zmq
 from msgspec import msgpack
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID
 from kvbaton.server.protocol.generations import WeightGeneration
 
-_WEIGHTS = WeightGeneration(fingerprint={"weights": "simulated"})
-_TOKENS = [65]
+WEIGHTS = WeightGeneration(fingerprint={"weights": "simulated"})
+TOKENS = [65]
+TOKEN_EVENT = b'"text":"b"'  # how that token looks in a stream
+PAGE_SIZE = 16
 _ROOM, _MAX_RUNNING = 10**6, 64
 
 
@@ -47,25 +50,35 @@ class SimulatedWorker:
             match msgpack.decode(payload):
                 case {"type": "Describe"}:
                     self._send(_description())
-                case {"type": "Poll"}:
-                    self._send(messages.Report(False, [], {}, weights_ids=[_WEIGHTS.weights_id], role=self._role))
-                case {"type": "Submit", "choices": choices}:
-                    self.next_serials |= {choice["id"]: 0 for choice in choices}
+                case {"type": "Poll"} as fields:
+                    self._on_poll(fields)
+                case {"type": "Submit"} as fields:
+                    self._on_submit(fields)
 
-    def step(self) -> None:
-        for message in self._outputs() if self.next_serials else []:
-            self._send(message)
+    def step(self) -> int:
+        """Returns the number of tokens that it has sent."""
+        outputs = [messages.Output(id, serial, TOKENS) for id, serial in self.next_serials.items()]
+        if outputs:
+            self._send(messages.Outputs(outputs))
         self.next_serials = {id: serial + 1 for id, serial in self.next_serials.items()}
+        return len(outputs)
 
     def close(self) -> None:
         self._listener.close(linger=0)
         self._bootstrap.close(linger=0)
 
+    def _on_poll(self, fields: dict[str, Any]) -> None:
+        self._send(self._new_report())
+
+    def _on_submit(self, fields: dict[str, Any]) -> None:
+        self.next_serials |= {choice["id"]: 0 for choice in fields["choices"]}
+
+    def _new_report(self) -> messages.Report:
+        return messages.Report(False, [], {}, weights_ids=[WEIGHTS.weights_id], role=self._role)
+
     def _send(self, message: Any) -> None:
         self._listener.send_multipart([self._router, msgpack.encode(message)])
 
-    def _info(self) -> Any:
-        return messages.WorkerInfo(self._id, self._role, self._address, 0, _WEIGHTS, _ROOM, _ROOM, _MAX_RUNNING, "")
-
-    def _outputs(self) -> list[Any]:
-        return [messages.Outputs([messages.Output(id, serial, _TOKENS) for id, serial in self.next_serials.items()])]
+    def _info(self) -> messages.WorkerInfo:
+        info = messages.WorkerInfo(self._id, self._role, self._address, 0, WEIGHTS, _ROOM, _ROOM, _MAX_RUNNING, "")
+        return replace(info, page_size=PAGE_SIZE)

@@ -1,5 +1,6 @@
 """`make bench-scale` has workers of its own, which must keep up with the protocol."""
 
+from benchmarks.scale.caches import caching_fleet, num_indexed_tokens
 from benchmarks.scale.router import running_fleet
 from benchmarks.scale.simulated_fleet import Fleet, Request, Times
 
@@ -7,6 +8,13 @@ from benchmarks.scale.simulated_fleet import Fleet, Request, Times
 def test_a_real_router_carries_the_simulated_workers_tokens():
     with running_fleet(num_workers=2, num_streams=5) as fleet:
         assert fleet.carry(rate=None, seconds=0.2).tokens_per_s > 0
+
+
+def test_a_real_router_indexes_the_simulated_workers_caches_as_requests_come_and_go():
+    with caching_fleet(num_workers=2, num_streams=5, num_cached_tokens=32_000) as fleet:
+        while 'outcome="ok",role="router",worker="router"} 0.0' in fleet.metrics():
+            fleet.carry(rate=None, seconds=0.2)
+        assert num_indexed_tokens(fleet) == 32_000
 
 
 def test_the_simulated_fleet_answers_in_full_whether_split_or_colocated():
