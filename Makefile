@@ -100,10 +100,11 @@ helm-check: $(VENV)/.installed-test $(VENV)-kubernetes/.installed
 	PATH=$(abspath $(VENV))-kubernetes/bin:$$PATH $(BIN)/pytest --quiet tests/install/helm/api_server.py
 
 # These have requirements of their own.
-$(VENV)-clients/.installed:
+$(VENV)-clients/.installed: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --constraint constraints.txt $(TORCH_INDEX) torch
-	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers 'trl==1.20.*' ipython pybase64 $(shell grep ^torch== constraints.txt)
+	$(@D)/bin/pip install guidellm aiperf 'lm-eval[api]' transformers 'trl==1.20.*' ipython pybase64 \
+		vllm-router==0.1.17 smg==1.13.0 $(shell grep ^torch== constraints.txt)
 	$(@D)/bin/pip install --no-deps sglang==1.0.1  # for one script, which needs none of its GPU libraries
 	touch $@
 
@@ -116,8 +117,9 @@ agents: $(VENV)/.installed-test $(VENV)-agents/.installed
 	AGENTS=$(VENV)-agents unshare --net --map-root-user \
 		sh -c 'ip link set lo up && $(BIN)/pytest --quiet -rP --show-capture=stdout tests/agents/run.py $(ARGS)'
 
-clients: agents $(VENV)/.installed $(VENV)-clients/.installed
-	$(BIN)/python -m benchmarks.clients $(VENV)-clients
-	$(BIN)/python -m benchmarks.trainers $(VENV)-clients
+# `make clients ONLY="aiperf smg"` runs just those of benchmarks/clients.py, without the agents and the trainers.
+clients: $(if $(ONLY),,agents) $(VENV)/.installed $(VENV)-clients/.installed
+	$(BIN)/python -m benchmarks.clients $(VENV)-clients $(if $(ONLY),--only $(ONLY))
+	$(if $(ONLY),,$(BIN)/python -m benchmarks.trainers $(VENV)-clients)
 
 include gpu.mk

@@ -1,20 +1,23 @@
-"""Runs guidellm, aiperf and lm-eval, unmodified, against `kvbaton serve`. They are in the venv that is its argument."""
+"""Runs other projects' clients and gateways, unmodified, against `kvbaton serve`."""
 
+import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
+from benchmarks.gateways import check_chats, running_gateway
+from benchmarks.neighbours import metric
 from benchmarks.servers import serve, show
 from kvbaton.tools.clients.bench import Workload, run_load
+from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert import default_model
 
-MODEL, TOOLS = default_model.SOURCE, Path(sys.argv[1]).resolve() / "bin"
+MODEL = default_model.SOURCE
+# With a float32 cache, the comparison with transformers is of the arithmetic and not of the rounding.
+_FLAGS = ("--kv-cache-dtype=float32", "--max-total-tokens=8192")
 # A model-written task. The first choice is the right one.
 QUESTIONS = {
     "The capital of France is": ["Paris", "a large dog", "Madrid"],
@@ -35,13 +38,15 @@ metric_list: [{metric: acc}]
 
 
 def run(folder: Path, tool: str, arguments: str) -> None:
-    env = os.environ | {"PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run([tool, *arguments.split()], cwd=folder, env=env, capture_output=True, text=True)
+    done = subprocess.run([tool, *arguments.split()], cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{tool} failed:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
 
 
 def lm_eval(folder: Path, url: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     lines = [json.dumps({"question": question, "choices": choices}) for question, choices in QUESTIONS.items()]
     (folder / "questions.jsonl").write_text("\n".join(lines))
     (folder / "local.yaml").write_text(TASK)
@@ -78,25 +83,54 @@ def guidellm(folder: Path, url: str) -> None:
         metrics[name]["successful"]["median"] for name in ("time_to_first_token_ms", "inter_token_latency_ms")
     )
     show("guidellm: first token, then each", f"{first:.0f} ms, {later:.1f} ms")
+    ours = run_load(Client(url), Workload(6, 550, 48, 1, 1), 1, poisson=False)
+    show("kvbaton bench: first token, then each", f"{ours['ttft_p50_ms']:.0f} ms, {ours['tpot_p50_ms']:.1f} ms")
 
 
 def aiperf(folder: Path, url: str) -> None:
-    load = "--endpoint-type chat --streaming --request-count 6 --concurrency 2 --isl 60 --osl 24"
-    run(folder, "aiperf", f"profile --model {MODEL} --url {url} {load} --no-gpu-telemetry --ui-type none")
+    """Replays two conversations of three turns, whose history must not be computed again."""
+    client = Client(url)
+    names = ("request_prompt_tokens_sum", "prefill_tokens_total")
+    before = [metric(client, name) for name in names]
+    load = "--endpoint-type chat --streaming --concurrency 2 --isl 60 --osl 24"
+    turns = "--conversation-num 2 --conversation-turn-mean 3 --conversation-turn-stddev 0"
+    run(folder, "aiperf", f"profile --model {MODEL} --url {url} {load} {turns} --no-gpu-telemetry --ui-type none")
     (report,) = folder.glob("artifacts/**/profile_export_aiperf.json")
     figures = json.loads(report.read_text())
     if figures["request_count"]["avg"] != 6:
         raise SystemExit(f"aiperf: {figures['request_count']}")
-    show("aiperf: two streams", f"{figures['output_token_throughput']['avg']:.1f} tokens/s")
+    sent, computed = (metric(client, name) - earlier for name, earlier in zip(names, before, strict=True))
+    show("aiperf: two conversations", f"{figures['output_token_throughput']['avg']:.1f} tokens/s")
+    show("aiperf: prompt tokens sent, and computed", f"{sent:.0f}, {computed:.0f}")
+    # Three turns send a question six times, and an answer three times. Three of the questions are new.
+    if computed > 0.6 * sent:
+        raise SystemExit("the later turns should find their history cached")
+
+
+def behind_gateway(command: str, folder: Path, url: str) -> None:
+    words = command.split()
+    with serve(*_FLAGS) as second:
+        backends = [url, second.client.url]
+        with running_gateway(words, backends, folder) as gateway:
+            check_chats(words[0], gateway, backends)
 
 
 def main() -> None:
-    # A float32 cache, so that the comparison with transformers is of the arithmetic and not of the rounding.
-    with serve("--kv-cache-dtype=float32") as server, tempfile.TemporaryDirectory() as folder:
-        for client in (lm_eval, aiperf, guidellm):
-            client(Path(folder), server.client.url)
-        ours = run_load(server.client, Workload(6, 550, 48, 1, 1), 1, poisson=False)
-        show("kvbaton bench: first token, then each", f"{ours['ttft_p50_ms']:.0f} ms, {ours['tpot_p50_ms']:.1f} ms")
+    clients = {
+        "lm-eval": lm_eval,
+        "aiperf": aiperf,
+        "guidellm": guidellm,
+        "vllm-router": partial(behind_gateway, "vllm-router --policy round_robin"),
+        "smg": partial(behind_gateway, "smg launch --policy round_robin --disable-tokenizer-autoload"),
+    }
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.clients")
+    parser.add_argument("venv", type=Path, help="where the clients are installed")
+    parser.add_argument("--only", nargs="+", choices=clients, default=list(clients))
+    args = parser.parse_args()
+    os.environ["PATH"] = f"{args.venv.resolve() / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    with serve(*_FLAGS) as server, tempfile.TemporaryDirectory() as folder:
+        for name in args.only:
+            clients[name](Path(folder), server.client.url)
 
 
 if __name__ == "__main__":
