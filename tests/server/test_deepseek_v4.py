@@ -8,9 +8,9 @@ import pytest
 
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.clients.verify import verify
-from tests.support import tiny
 from tests.support.deploy import Cluster, Served, body, join, until
 from tests.support.oracle import oracle, token_logprobs
+from tests.support.turns import check_second_turn
 
 PAGES = {"page_size": 256, "max_total_tokens": 16384, "speculative_num_steps": 6}
 
@@ -57,10 +57,9 @@ def test_state_that_stayed_behind_would_be_noticed(cluster, colocated, field):
 
 
 def test_a_second_turn_hits_the_pages_that_decode_wrote(cluster, colocated):
-    first = body(240, 30, cache_salt="turns")
-    conversation = first["prompt"] + cluster.complete(first)["choices"][0]["token_ids"] + tiny.prompt(20)
-    (reply,) = colocated.check(cluster, [body(conversation, cache_salt="turns")])
-    assert reply["stats"]["transferred_tokens"] == 289 - 256
+    """The prefill worker goes on from rings that drafts have passed through."""
+    reply = check_second_turn(cluster, colocated, length=240, answer_length=30)
+    assert (reply["stats"]["fetched_tokens"], reply["stats"]["transferred_tokens"]) == (256, 274 - 256)
 
 
 def test_verify(cluster):
@@ -103,6 +102,7 @@ def test_two_ranks_give_the_bits_of_two_slices_and_each_copies_a_shared_page(dep
     reply = cluster.complete(request)
     assert reply["choices"] == reference.complete(request)["choices"]
     assert reply["stats"]["transferred_tokens"] == 139
+    check_second_turn(cluster, reference, length=250, answer_length=10)
 
 
 def test_with_no_flags_a_page_is_2048_tokens_and_eight_choices_share_one_prompt(checkpoints, colocated, tmp_path):

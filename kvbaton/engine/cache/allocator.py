@@ -1,7 +1,7 @@
 """Tracks which pages are in use, and which can be found by their keys. It touches no tensor."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvbaton.lru import LRU
 
@@ -13,6 +13,12 @@ class Allocation(NamedTuple):
     # These pages were cached, and come with their old keys. Their contents last until they are
     # written.
     evicted: KeyedPages
+
+
+class KeyListener(Protocol):
+    def on_stored(self, key: bytes) -> None: ...
+
+    def on_removed(self, key: bytes) -> None: ...
 
 
 class PageAllocator:
@@ -33,6 +39,10 @@ class PageAllocator:
         self._cached: LRU[int, bytes] = LRU()
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self.listener: KeyListener | None = None
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_by_key
 
     @property
     def num_available(self) -> int:
@@ -132,9 +142,15 @@ class PageAllocator:
             return False
         self._page_by_key[key] = page
         self._key_by_page[page] = key
+        if self.listener:
+            self.listener.on_stored(key)
         return True
 
     def unpublish(self, page: int) -> None:
         """Takes away a held page's key, if it has one."""
-        if page in self._key_by_page:
-            del self._page_by_key[self._key_by_page.pop(page)]
+        key = self._key_by_page.pop(page, None)
+        if key is None:
+            return
+        del self._page_by_key[key]
+        if self.listener:
+            self.listener.on_removed(key)

@@ -7,12 +7,15 @@ POLL_INTERVAL_S = 0.5
 
 # A transport fails a write whose link has been dead for this long.
 TRANSPORT_TIMEOUT_S = 3.0
-# A prefill worker cancels a grant when no write to that decode worker has finished for this long.
+# A worker closes a grant when no write to that peer has finished for this long.
 WRITE_STALL_TIMEOUT_S = 3.5
 # A peer is given up on after this much silence. Its work moves on, but silence never frees a page
 # that the peer may write.
 # This is the default of --peer-timeout.
 PEER_TIMEOUT_S = 4.0
+# A holder of cached pages is given up on after this many peer timeouts, since it has nothing to
+# compute and the fetch can be done without.
+FETCH_PEER_TIMEOUTS = 0.5
 # After a write has failed or its writer has died, bytes on the wire can still land. Their pages are
 # held this long.
 LATE_WRITE_WINDOW_S = 4.0

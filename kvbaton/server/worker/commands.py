@@ -20,7 +20,7 @@ class Send(NamedTuple):
 
 
 class WritePages(NamedTuple):
-    """Writes pages into a decode worker's pool, and takes their checksums. It ends with `WriteDone`."""
+    """Writes pages into a peer's pool, and takes their checksums. It ends with `WriteDone`."""
 
     peer_id: str
     grant_id: int
@@ -31,7 +31,7 @@ class WritePages(NamedTuple):
 
 
 class TakeChecksums(NamedTuple):
-    """Checks, on every rank, pages that a prefill worker has written. It ends with `ChecksumsDone`."""
+    """Checks, on every rank, pages that a peer has written. It ends with `ChecksumsDone`."""
 
     grant_id: int
     pages: list[int]
@@ -45,6 +45,7 @@ class LoadPages(NamedTuple):
     load_id: int
     tier: str
     pages: KeyedPages
+    priority: int
 
 
 class EndLoad(NamedTuple):

@@ -2,25 +2,25 @@
 
 import itertools
 from collections import Counter, deque
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from kvbaton.engine.scheduler.scheduler import NextStep
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
-from kvbaton.engine.scheduler.step import NAN_LOGITS_ERROR, StepPlan, StepResult
+from kvbaton.engine.scheduler.step import StepPlan
 from kvbaton.server.protocol import messages, step_times
 from kvbaton.server.protocol.messages import Peer
-from kvbaton.server.protocol.timeouts import (
-    LASTING_QUARANTINE_S,
-    ORPHAN_PEER_TIMEOUTS,
-    QUARANTINE_RESTART_S,
-)
+from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, QUARANTINE_RESTART_S
 from kvbaton.server.worker import events
-from kvbaton.server.worker.commands import Command, CompileGrammar, FlushHostTier, RunStep
+from kvbaton.server.worker.cache_contents import CacheContents
+from kvbaton.server.worker.cache_reports import CacheReporter
+from kvbaton.server.worker.commands import Command, RunStep
 from kvbaton.server.worker.groups import OtherGroups
-from kvbaton.server.worker.handoff.receiver import PageReceiver, PrefillChoices
+from kvbaton.server.worker.handoff.receiver import PageReceiver
 from kvbaton.server.worker.handoff.sender import PageSender
+from kvbaton.server.worker.handoff.sources import PageSources
 from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.streams import StreamManager
 from kvbaton.server.worker.tier_loader import TierLoader
 from kvbaton.server.worker.tier_saver import TierSaver
 from kvbaton.server.worker.trials import Trials
@@ -31,25 +31,17 @@ _MAX_QUARANTINED_SHARE = 0.25  # of the pool
 _MAX_FLUSHES_AT_ONCE = 64  # one for each router
 
 
-@dataclass
-class OutputStream:
-    """Ties a sequence to the router that submitted it, and that gets its outputs."""
-
-    seq: Sequence
-    router_id: str
-    trace_context: str
-    began: float
-    last_polled: float
-    next_serial: int = 0
-    compiled_grammar: object = None  # this reference keeps the grammar compiled
+class _Load(NamedTuple):
+    num_running: int
+    num_waiting: int
 
 
 class WorkerCore:
     """Serves both roles, which differ only in the messages that arrive. Sequences take one path:
 
-        decode:   Submit --+                                                              +--> Output
-                           +--> admit --> TierLoader --> PageReceiver --> steps ----------+
-        prefill:  Grant ---+    (pool)    (host, store)  (decode only)    (what is left)  +--> PageSender
+        decode:   Submit --+                                                                +--> Output
+                           +--> admit --> TierLoader --> PageReceiver ----> steps ----------+
+        prefill:  Grant ---+    (pool)    (host, store)  (other workers)    (what is left)  +--> PageSender
 
     After every event the core admits what fits, and starts a step if none is running. Time comes in
     with the events, so the simulator can run a whole cluster of cores.
@@ -58,16 +50,22 @@ class WorkerCore:
     def __init__(self, state: WorkerState) -> None:
         self.state = state
         self.scheduler = state.scheduler
+        self.cache_reporter = CacheReporter(state)
+        shares_pages = self.scheduler.config.prefix_caching
+        contents = CacheContents(self.scheduler.allocator, self.cache_reporter if shares_pages else None)
         self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
-        self.tier_loader = TierLoader(state, on_done=self.receiver.begin)
-        self.sender = PageSender(state, remove_sequence=self._remove)
+        self.tier_saver = TierSaver(state, contents)
+        self.tier_loader = TierLoader(state, self.tier_saver, on_done=self.receiver.begin)
+        self.sender = PageSender(state, contents, self.tier_loader, remove_sequence=self._remove)
         self.groups = OtherGroups(state, self._weights_ids_in_use)
         self.trials = Trials(state, self.groups)
         self._weight_manager = WeightManager(state, self.groups) if state.group == 0 else None
         self.weights = self._weight_manager or WeightManagerProxy(self.groups)
-        self.streams: dict[str, OutputStream] = {}
+        self.stream_manager = StreamManager(state, self.receiver, self.trials, self._remove)
+        self.streams = self.stream_manager.streams
         self.is_stepping = False
-        self.tier_saver = TierSaver(state)
+        self._has_news = False  # in this event, a sequence has had its first token or has ended
+        self._reported_load = self._load()
         self._flush_ids: deque[str] = deque(maxlen=_MAX_FLUSHES_AT_ONCE)  # the latest that were done
 
     @property
@@ -83,7 +81,7 @@ class WorkerCore:
 
     @property
     def expects_writes(self) -> bool:
-        """Says whether a prefill worker, or another rank that has loaded a page, may write here."""
+        """Says whether a peer, or another rank that has loaded a page, may write here."""
         return bool(self.receiver.transfers or self.tier_loader.loads)
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
@@ -103,11 +101,10 @@ class WorkerCore:
                 self.tier_loader.on_page_loaded(event)
             case events.LoadEnded(load_id):
                 self.tier_loader.on_load_ended(load_id)
-            case events.PagesSaved(save_id):
-                self.tier_saver.on_pages_saved(save_id)
-            case events.GrammarCompiled(id, compiled) if id in self.streams:
-                self.streams[id].compiled_grammar = compiled
-                self.scheduler.add(self.streams[id].seq)
+            case events.PagesSaved():
+                self.tier_saver.on_pages_saved(event)
+            case events.GrammarCompiled():
+                self.stream_manager.on_grammar_compiled(event)
             case events.WeightsChecked() | events.WeightsLoaded() | events.WeightsFailed():
                 if self._weight_manager:
                     self._weight_manager.on_event(event)
@@ -115,8 +112,11 @@ class WorkerCore:
         self._admit()
         self.trials.advance()
         self._start_step()
+        for seq in self.scheduler.take_interrupted():
+            self.tier_loader.interrupt(seq)
+            self.receiver.interrupt(seq)
         self.sender.write_ready_pages()
-        return self.state.take_commands()
+        return self._take_commands()
 
     def heartbeat(self, info: messages.WorkerInfo) -> messages.Heartbeat:
         """Returns what the worker has to tell the bootstrap service now."""
@@ -130,11 +130,12 @@ class WorkerCore:
     def metrics(self) -> dict[str, float]:
         scheduler = self.scheduler
         allocator = scheduler.allocator
+        load = self._load()
         return {
             **self.state.counters,
             "num_retractions_total": scheduler.num_retractions,
-            "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting) + len(scheduler.filling),
+            "num_requests_running": load.num_running,
+            "num_requests_waiting": load.num_waiting,
             "kv_cache_usage_perc": allocator.num_held / allocator.num_pages,
             "kv_pages": allocator.num_pages,
             "kv_pages_held": allocator.num_held,
@@ -152,23 +153,22 @@ class WorkerCore:
                     self._take_role(info)
             # From a router.
             case messages.Submit():
-                self._on_submit(sender, message)
+                self.stream_manager.on_submit(sender, message)
             case messages.Abort(ids):
-                for id in ids:
-                    if id in self.streams:
-                        self._remove(self.streams[id].seq)
+                self.stream_manager.on_abort(ids)
             case messages.TrialSeen():
                 self.trials.on_seen(message)
             case messages.Poll():
                 self._on_poll(sender, message)
-            # From a decode worker.
+            # From a worker that wants pages.
             case messages.Grant():
-                seq = self.sender.on_grant(sender, message, self.receiver.awaits_pages)
+                seq = self.sender.on_grant(sender, message, self.receiver.awaits_hand_off)
                 if seq:
+                    self.receiver.sources[seq] = PageSources(message.holders, message.trace_context)
                     self.trials.add(seq, message.suspect)
             case messages.GrantPoll():
                 self.sender.on_poll(sender, message)
-            # From a prefill worker.
+            # From a worker that sends pages.
             case messages.GrantsInProgress():
                 self.receiver.on_progress(sender, message)
             case messages.PagesWritten() | messages.GrantClosed():
@@ -190,7 +190,11 @@ class WorkerCore:
         state.role = info.role
         state.num_switches = info.num_switches
         if info.role == "prefill":
-            self.receiver.abandon_all()
+            self.receiver.abandon_hand_offs()
+
+    def _load(self) -> _Load:
+        scheduler = self.scheduler
+        return _Load(len(scheduler.running), len(scheduler.waiting) + len(scheduler.filling))
 
     def _occupancy(self) -> float:
         """Returns the running sequences' share of the slots or of the pool, if that is more."""
@@ -226,84 +230,19 @@ class WorkerCore:
         self.receiver.tick()
         capacity = self._lasting_capacity()
         self.sender.tick(capacity)
-        orphan_timeout_s = ORPHAN_PEER_TIMEOUTS * self.state.peer_timeout_s
-        for stream in list(self.streams.values()):
-            seq = stream.seq
-            if self.state.now - stream.last_polled > orphan_timeout_s:
-                self._remove(seq)
-            elif seq.weights_id not in self.state.weights_ids:
-                self._output(stream, StepResult(), messages.Returned(lacks_weights=True))
-            elif seq.status is SequenceStatus.WAITING and seq.room_needed > capacity:
-                self._output(stream, StepResult(), messages.Returned())
-
-    def _on_submit(self, router_id: str, submit: messages.Submit) -> None:
-        """Makes the choices share the prompt's tokens, its keys, and all the parameters but the seed."""
-        prompt = submit.prompt
-        sibling = None
-        for choice in submit.choices:
-            if choice.id in self.streams:
-                continue
-            seq = self.state.new_sequence(
-                id=choice.id,
-                tokens=prompt + choice.answer if choice.answer else prompt,
-                prompt_length=len(prompt),
-                params=replace(submit.params, seed=choice.seed),
-                weights_id=submit.weights_id,
-                salt=submit.salt,
-                sibling=sibling,
-            )
-            self._begin_stream(seq, router_id, submit, choice)
-            sibling = seq
-
-    def _begin_stream(
-        self,
-        seq: Sequence,
-        router_id: str,
-        submit: messages.Submit,
-        choice: messages.SubmittedChoice,
-    ) -> None:
-        state = self.state
-        suspect = messages.Suspect(router_id, seq.id) if choice.is_suspect else None
-        seq.num_scored = submit.num_scored
-        seq.recompute_below = choice.recompute_below
-        seq.group = "" if suspect else submit.group  # or it might come last, as a surplus choice
-        stream = OutputStream(
-            seq,
-            router_id,
-            submit.trace_context,
-            began=state.now,
-            last_polled=state.now,
-        )
-        self.streams[seq.id] = stream
-        has_weights = seq.weights_id in state.weights_ids
-        returned = None if has_weights else messages.Returned(lacks_weights=True)
-        self._output(stream, StepResult(), returned)
-        if seq.status is SequenceStatus.REMOVED:
-            return  # it was given back, or asked for nothing that needs computing
-        state.counters["prompt_tokens_total"] += seq.prompt_length
-        self.trials.add(seq, suspect)
-        self.receiver.choices[seq] = PrefillChoices(
-            submit.salt, choice.prefills, submit.trace_context, submit.always_hand_off, suspect
-        )
-        if submit.params.grammar:
-            state.commands.append(CompileGrammar(seq.id, submit.params.grammar))
-        else:
-            self.scheduler.add(seq)
+        self.stream_manager.tick(capacity)
 
     def _on_poll(self, router_id: str, poll: messages.Poll) -> None:
         self.state.pause = max(self.state.pause, poll.pause)
-        wanted_ids = set(poll.wanted)
-        for id, stream in list(self.streams.items()):
-            if id in wanted_ids:
-                stream.last_polled = self.state.now
-            elif stream.router_id == router_id:  # its abort was lost
-                self._remove(stream.seq)
+        self.stream_manager.on_poll(router_id, poll)
         if poll.flush_id and poll.flush_id not in self._flush_ids:
             self._flush_ids.append(poll.flush_id)
             self.scheduler.allocator.flush()
-            self.state.commands.append(FlushHostTier())
+            self.tier_saver.flush_host_tier()
             self.state.counters["cache_flushes_total"] += 1
         prepared = self.weights.on_poll(router_id, poll)
+        cache_serial = self.cache_reporter.on_poll(router_id, poll)
+        self._has_news = False  # a later cache report must not overtake those just sent
         other_streams = [stream for stream in self.streams.values() if stream.router_id != router_id]
         report = messages.Report(
             draining=self.state.draining,
@@ -319,18 +258,18 @@ class WorkerCore:
             flush_id=poll.flush_id,
             role=self.state.role,
             num_switches=self.state.num_switches,
-            num_grants=len(self.sender.transfers),
+            num_grants=self.sender.num_hand_offs,
             occupancy=self._occupancy(),
             dead_links=sorted(self.receiver.dead_links),
             other_role_counters=dict(self.state.other_role_counters),
             pause=self.state.pause,
+            cache_serial=cache_serial,
         )
         self.state.send(Peer(router_id), report)
 
     def _on_prefill_death(self, seq: Sequence, prefill_id: str) -> None:
         """Gives the sequence back. It may have killed that worker, so the router puts it on trial."""
-        returned = messages.Returned(dead_prefill_id=prefill_id)
-        self._output(self.streams[seq.id], StepResult(), returned)
+        self.stream_manager.give_back(seq, messages.Returned(dead_prefill_id=prefill_id))
 
     def _on_step_done(self, event: events.StepDone) -> None:
         state = self.state
@@ -338,6 +277,8 @@ class WorkerCore:
         self.groups.on_step_done(event.groups_are_busy)
         outcome = self.scheduler.update(event.results, event.seconds)
         state.counters["prefill_tokens_total"] += outcome.num_prefill_tokens
+        if outcome.num_prefill_tokens:
+            self.receiver.rates.on_computed(outcome.num_prefill_tokens, event.seconds)
         if event.results:
             step_times.observe(state.counters, event.seconds)
         if outcome.published and "store" in state.tiers and self.scheduler.config.prefix_caching:
@@ -345,56 +286,15 @@ class WorkerCore:
         for seq, result in outcome.advanced:
             if result.tokens:
                 self.trials.on_sampled(seq)
-            if seq.id in self.streams and (result.tokens or result.prompt_logprobs or result.error):
-                self._output(self.streams[seq.id], result)
-
-    def _output(
-        self,
-        stream: OutputStream,
-        result: StepResult,
-        returned: messages.Returned | None = None,
-    ) -> None:
-        """Sends the router a result, or gives the sequence back. It removes a sequence that is done."""
-        seq = stream.seq
-        counters = self.state.counters
-        counts = seq.take_counts()
-        counters["generation_tokens_total"] += len(result.tokens)
-        counters["spec_decode_num_draft_tokens_total"] += counts.drafted_tokens
-        counters["spec_decode_num_accepted_tokens_total"] += counts.accepted_tokens
-        counters["recomputed_tokens_total"] += counts.recomputed_tokens
-        counters["prefix_cache_hits_total"] += counts.cached_tokens
-        if result.error == NAN_LOGITS_ERROR:
-            counters["nan_logits_total"] += 1
-        finish_reason = None if returned else seq.finish_reason
-        output = messages.Output(
-            id=seq.id,
-            serial=stream.next_serial,
-            tokens=result.tokens,
-            logprobs=result.logprobs,
-            prompt_logprobs=result.prompt_logprobs,
-            counts=counts,
-            finish_reason="error" if result.error else finish_reason,
-            error=result.error,
-            prefill_id=self.receiver.sources.pop(seq, None),
-            returned=returned,
-            routed_experts=result.routed_experts,
-        )
-        stream.next_serial += 1
-        self.state.send_output(stream.router_id, output)
-        if output.finish_reason or returned:
-            self._remove(seq)
+                is_first_token = len(seq.tokens) - len(result.tokens) == seq.prompt_length
+                self._has_news |= is_first_token
+            if seq.params and (result.tokens or result.prompt_logprobs or result.error):
+                self.stream_manager.output(seq, result)
 
     def _remove(self, seq: Sequence) -> None:
-        stream = self.streams.pop(seq.id, None)
-        if stream:
-            ended = seq.finish_reason or "unfinished"
-            self.state.record_span(
-                "decode",
-                stream.trace_context,
-                stream.began,
-                tokens=len(seq.tokens),
-                ended=ended,
-            )
+        self.cache_reporter.on_answer_ended(seq)
+        self._has_news = True
+        self.stream_manager.drop(seq)
         self.state.queued_since.pop(seq, None)
         self.trials.drop(seq)
         self.tier_loader.drop(seq)
@@ -429,3 +329,21 @@ class WorkerCore:
 
     def _run_step(self, plan: StepPlan) -> None:
         self.state.commands.append(RunStep(plan))
+
+    def _take_commands(self) -> list[Command]:
+        """Puts any news for the routers ahead of the event's outputs.
+
+        A request's last output lets its client send the next turn, or read the metrics, at any router.
+        """
+        state = self.state
+        commands = state.take_commands()
+        if not self._has_news and self._load() == self._reported_load:
+            return commands
+        if self._has_news:
+            self.cache_reporter.flush()
+        self._has_news = False
+        self._reported_load = self._load()
+        report = messages.MetricsReport(self.metrics(), state.num_switches)
+        for router_id in self.cache_reporter.router_ids:
+            state.send(Peer(router_id), report)
+        return state.take_commands() + commands

@@ -1,5 +1,6 @@
 """Defines the events that `WorkerCore.handle` takes. Most are the end of one of its commands."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvbaton.engine.checkpoint.source import WeightSource
@@ -47,6 +48,7 @@ class LoadEnded(NamedTuple):
 
 class PagesSaved(NamedTuple):
     save_id: int
+    lost_keys: Sequence[bytes] = ()  # the tier has evicted these, or had no room for them
 
 
 class GrammarCompiled(NamedTuple):

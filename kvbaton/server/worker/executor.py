@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.channel import Channel
-from kvbaton.server.protocol.messages import GrantsInProgress, Report
+from kvbaton.server.protocol.messages import GrantsInProgress, MetricsReport, Report
 from kvbaton.server.protocol.rank_messages import ChecksumShare
 from kvbaton.server.protocol.timeouts import LOAD_TIMEOUT_S, PEER_TIMEOUT_S
 from kvbaton.server.tracing import Tracer
@@ -73,8 +73,9 @@ class CommandExecutor:
             case commands.Send(_, Report() | GrantsInProgress()) if self._ranks.links.is_stalled:
                 pass  # no step can run, so peers should find this worker silent, and move their requests
             case commands.Send(to, message):
-                if isinstance(message, Report):
+                if isinstance(message, Report | MetricsReport):
                     message.metrics |= self._tier_metrics()
+                if isinstance(message, Report):
                     message.outbound_links = self._links.report()
                 self._channel.send(to, message)
             case commands.RunStep():
@@ -87,15 +88,15 @@ class CommandExecutor:
                 checksums = self._ranks.agreed_checksums(ChecksumShare(pages, labels, boundaries))
                 self._watchdog.watch("a checksum", checksums)
                 self._when_done(checksums, partial(events.ChecksumsDone, grant_id))
-            case commands.LoadPages(load_id, tier, pages):
+            case commands.LoadPages(load_id, tier, pages, priority):
                 report = partial(self._report_page, load_id)
-                self._loads[load_id] = self.tiers[tier].load(pages, report=report)
+                self._loads[load_id] = self.tiers[tier].load(pages, report, priority)
             case commands.EndLoad(load_id):
                 self._when_done(self._loads.pop(load_id).cancel(), lambda _: events.LoadEnded(load_id))
             case commands.SavePages(save_id, tier, pages):
                 saved = self.tiers[tier].save(pages)
                 self._watchdog.watch(f"a copy to the {tier} tier", saved)
-                self._when_done(saved, lambda _: events.PagesSaved(save_id))
+                self._when_done(saved, partial(events.PagesSaved, save_id))
             case commands.CompileGrammar(sequence_id, grammar):
                 compiled = self._runner.grammars.submit(grammar)
                 self._when_done(compiled, partial(events.GrammarCompiled, sequence_id))

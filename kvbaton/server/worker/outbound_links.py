@@ -1,4 +1,4 @@
-"""Records how writes to each decode worker have gone, for `/workers` and `kvbaton verify`."""
+"""Records how writes to each peer have gone, for `/workers` and `kvbaton verify`."""
 
 from collections import deque
 from dataclasses import dataclass, field

@@ -88,7 +88,7 @@ class WorkerProcess:
             on_crash=self._on_crash,
         )
         sizes = config.parallel_sizes
-        leaders = [links.ranks[sizes.leader_of(group)].peer for group in range(sizes.dp)]
+        leaders = [self._ranks.peer_of(group) for group in range(sizes.dp)]
         self._description = describe_model(config, options.served_model_name)
         first_group_id = leaders[0].id if sizes.dp > 1 else ""
         self._info = self._describe_worker(config, address, first_group_id)
@@ -122,6 +122,8 @@ class WorkerProcess:
             context_length=self._runner.context_length,
             descriptor=self._ranks.descriptor,
             started_with=self._info.started_with,
+            peer=self._info.peer,
+            fetches_pages=not options.disable_page_fetch,
             tiers=tuple(self._executor.tiers),
             local_prefill_threshold=options.local_prefill_threshold,
             peer_timeout_s=options.peer_timeout,
@@ -162,7 +164,7 @@ class WorkerProcess:
             pool_tokens=runner.num_pages * runner.page_size,
             max_running=options.max_running_requests,
             speculation=f"{config.speculative_algorithm} {depth}",
-            rank_addresses=self._ranks.addresses,
+            rank_addresses=self._ranks.peer_of(self._ranks.number).rank_addresses,
             first_group_id=first_group_id,
             page_size=runner.page_size,
         )

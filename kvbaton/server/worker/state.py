@@ -21,6 +21,8 @@ class WorkerState:
     context_length: int
     descriptor: bytes  # how peers write to this pool
     started_with: WeightGeneration = field(default_factory=WeightGeneration)
+    peer: Peer = field(default_factory=lambda: Peer(""))  # how peers call this worker
+    fetches_pages: bool = True
     tiers: tuple[str, ...] = ()  # "host", "store" or both, in the order that they are tried
     local_prefill_threshold: int = 0
     peer_timeout_s: float = PEER_TIMEOUT_S

@@ -8,18 +8,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
-from kvbaton.server.worker.commands import SavePages
+from kvbaton.server.worker.cache_contents import CacheContents
+from kvbaton.server.worker.commands import FlushHostTier, SavePages
+from kvbaton.server.worker.events import PagesSaved
 from kvbaton.server.worker.state import WorkerState
 
 
 class _PendingSave(NamedTuple):
     pages: list[int]
+    host_keys: list[bytes]  # empty if the pages go to the store
     then: Callable[[], None] | None
 
 
 class TierSaver:
-    def __init__(self, state: WorkerState) -> None:
+    def __init__(self, state: WorkerState, contents: CacheContents) -> None:
         self._state = state
+        self._contents = contents
         self._allocator = state.scheduler.allocator
         self._saves: dict[int, _PendingSave] = {}
         self._ids = itertools.count(1)
@@ -47,13 +51,22 @@ class TierSaver:
 
     def save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
         save_id = next(self._ids)
-        save = _PendingSave([page for page, _ in pages], then)
+        host_keys = [key for _, key in pages] if tier == "host" else []
+        save = _PendingSave([page for page, _ in pages], host_keys, then)
+        self._contents.add_to_host(host_keys)
         self._saves[save_id] = save
         self._allocator.hold_all(save.pages)
         self._state.commands.append(SavePages(save_id, tier, pages))
 
-    def on_pages_saved(self, save_id: int) -> None:
-        save = self._saves.pop(save_id)
+    def flush_host_tier(self) -> None:
+        self._contents.remove_from_host(self._contents.host_keys)
+        self._state.commands.append(FlushHostTier())
+
+    def on_pages_saved(self, event: PagesSaved) -> None:
+        save = self._saves.pop(event.save_id)
+        if event.lost_keys:
+            saved_again = {key for later in self._saves.values() for key in later.host_keys}
+            self._contents.remove_from_host(key for key in event.lost_keys if key not in saved_again)
         self._allocator.release_all(save.pages)
         if save.then:
             save.then()

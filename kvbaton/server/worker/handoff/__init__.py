@@ -1,1 +1,1 @@
-"""Hands a prompt's pages from the `sender` on a prefill worker to the `receiver` on decode."""
+"""Moves pages from one worker's `sender` to another's `receiver`, in a hand-off or in a fetch."""

@@ -1,9 +1,12 @@
-"""Turns a grant into a sequence, and writes its pages as they become ready. It does no I/O."""
+"""Writes the pages of a peer's grants, as they are computed or found. It does no I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 
-from kvbaton.engine.scheduler.sequence import Sequence, SequenceStatus
+from kvbaton.engine.scheduler.sequence import Counts, Sequence, SequenceStatus
+from kvbaton.rounding import cdiv
 from kvbaton.server.protocol.messages import (
     Grant,
     GrantClosed,
@@ -14,9 +17,11 @@ from kvbaton.server.protocol.messages import (
     checksum_labels,
 )
 from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, WRITE_STALL_TIMEOUT_S
+from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.commands import WritePages
 from kvbaton.server.worker.events import WriteDone
 from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.tier_loader import TierLoader
 
 MIN_WRITE_BYTES = 16 << 20  # whatever its size, a write costs about 0.7 ms of posting and waking
 _MAX_WRITE_BYTES = 128 << 20
@@ -33,7 +38,7 @@ def next_write_bytes(last_bytes: int, last_seconds: float) -> int:
 class OutboundTransfer:
     peer_id: str
     grant: Grant
-    seq: Sequence | None  # None once ended, while a write is still in flight
+    seq: Sequence | None  # it computes a hand-off's pages, until the transfer has ended
     next_page_index: int  # the first page that is not yet written
     began: float
     last_polled: float
@@ -43,30 +48,55 @@ class OutboundTransfer:
     write_began: float = 0.0
     # At this time the write in flight began, or any write to this peer last finished.
     last_progress: float = 0.0
-    ended_at: float = 0.0
+    is_restoring: bool = False  # a fetch's next pages are on their way from the host tier
+    ended_at: float | None = None  # an ended transfer lasts for as long as its write in flight
+    last_counts: Counts | None = None  # what its sequence had not reported by then
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
+    def num_written(self) -> int:
+        return self.next_page_index - self.grant.first_page_index
 
 
 class PageSender:
-    """Each grant becomes an ordinary sequence that never samples.
+    """Serves the grants of hand-offs and of fetches, which differ only in where the pages come from.
 
-    Its pages go out while later ones are computed.
+    A hand-off becomes an ordinary sequence that never samples. Its pages go out while later ones are
+    computed.
 
-    `GrantClosed` promises that a grant's pages will never be written again, and decode frees them
-    on that promise. So the message is sent only with no write in flight, and a grant that arrives
-    after its own `GrantClosed` is refused.
+    A fetch has no sequence. It never waits for a sequence slot, for room or for another worker, so
+    fetches cannot be part of a deadlock. It looks its pages up by key, one write's worth at a time.
 
-    A write to a frozen decode worker may never end. The pages that it reads then stay held, in
-    quarantine.
+    `GrantClosed` promises that a grant's pages will never be written again, and the receiver frees
+    them on that promise. So the message is sent only with no write in flight, and a grant that
+    arrives after its own `GrantClosed` is refused.
+
+    A write to a frozen receiver may never end. The pages that it reads then stay held, in quarantine.
     """
 
-    def __init__(self, state: WorkerState, remove_sequence: Callable[[Sequence], None]) -> None:
+    def __init__(
+        self,
+        state: WorkerState,
+        contents: CacheContents,
+        tier_loader: TierLoader,
+        remove_sequence: Callable[[Sequence], None],
+    ) -> None:
         self._state = state
         self._scheduler = state.scheduler
+        self._contents = contents
+        self._tier_loader = tier_loader
         self._remove_sequence = remove_sequence
         self.transfers: dict[tuple[str, int], OutboundTransfer] = {}  # by peer and grant
         # A grant at or below this may already have been declared closed.
         self._highest_grant_id: dict[str, int] = {}
         self._late_writes_until: dict[str, float] = {}  # for each peer to which a write has failed
+
+    @property
+    def num_hand_offs(self) -> int:
+        return sum(not transfer.grant.is_fetch for transfer in self.transfers.values())
 
     @property
     def num_tokens_to_compute(self) -> int:
@@ -76,34 +106,27 @@ class PageSender:
         cutoff = self._state.now - for_at_least_s
         pages: set[int] = set()  # grants may share a prefix
         for transfer in self.transfers.values():
-            if not transfer.seq and transfer.ended_at <= cutoff:
+            if transfer.ended_at is not None and transfer.ended_at <= cutoff:
                 pages.update(transfer.pages_in_flight)
         return len(pages)
 
-    def on_grant(self, peer_id: str, grant: Grant, awaits_pages: bool = False) -> Sequence | None:
-        """Returns the grant's new sequence, unless the grant is refused or known already.
+    def on_grant(self, peer_id: str, grant: Grant, awaits_hand_off: bool = False) -> Sequence | None:
+        """Returns the new sequence of a hand-off, unless the grant is refused or known already.
 
-        A worker that awaits pages itself refuses, or two workers that have just changed roles might
-        wait for each other.
+        A worker that awaits a hand-off itself refuses to make one, or two workers that have just
+        changed roles might wait for each other.
         """
         state = self._state
         if (peer_id, grant.grant_id) in self.transfers:
             return None
         is_stale = grant.grant_id <= self._highest_grant_id.get(peer_id, 0)
-        is_too_long = len(grant.tokens) - 1 > state.context_length
-        if is_stale or is_too_long or awaits_pages or grant.weights_id not in state.weights_ids:
+        fits = len(grant.tokens) - 1 <= state.context_length
+        can_compute = fits and grant.weights_id in state.weights_ids and not awaits_hand_off
+        if is_stale or not (grant.is_fetch or can_compute):
             self._send_closed(peer_id, grant.grant_id)
             return None
         self._highest_grant_id[peer_id] = grant.grant_id
-        id = f"{peer_id}/{grant.grant_id}"
-        seq = state.new_sequence(
-            id,
-            grant.tokens,
-            prompt_length=len(grant.tokens),
-            params=None,
-            weights_id=grant.weights_id,
-            salt=grant.salt,
-        )
+        seq = None if grant.is_fetch else self._add_sequence(peer_id, grant)
         self.transfers[peer_id, grant.grant_id] = OutboundTransfer(
             peer_id,
             grant,
@@ -112,7 +135,6 @@ class PageSender:
             began=state.now,
             last_polled=state.now,
         )
-        self._scheduler.add(seq)
         state.send(Peer(peer_id), GrantsInProgress([grant.grant_id]))
         return seq
 
@@ -124,7 +146,7 @@ class PageSender:
                 self._send_closed(peer_id, grant_id)
             elif grant_id in poll.cancelled:
                 self._end(transfer)
-            elif transfer.seq:
+            elif not transfer.has_ended:
                 transfer.last_polled = self._state.now
                 in_progress.append(grant_id)
         if in_progress:
@@ -132,47 +154,44 @@ class PageSender:
 
     def write_ready_pages(self) -> None:
         """Each grant has at most one write in flight, so its pages land in order."""
-        for transfer in self.transfers.values():
-            seq = transfer.seq
-            if seq is None or transfer.pages_in_flight:
+        for transfer in sorted(self.transfers.values(), key=lambda transfer: transfer.grant.priority):
+            if transfer.pages_in_flight or transfer.is_restoring:
                 continue
-            # Once the prompt is complete, its partial last page is written too.
-            is_complete = seq.num_computed == seq.num_cacheable
-            num_ready = len(seq.pages) if is_complete else seq.next_page_index
-            max_pages = max(1, transfer.write_bytes // self._state.page_bytes)
-            start = transfer.next_page_index
-            stop = min(num_ready, start + max_pages)
-            if start < stop:
-                self._write(transfer, seq, range(start, stop))
+            if transfer.seq:
+                self._write_computed(transfer, transfer.seq)
+            elif not (self._write_cached(transfer) or self._restore(transfer)):
+                self._end(transfer)
 
     def on_write_done(self, event: WriteDone) -> None:
         state = self._state
         transfer = self.transfers[event.peer_id, event.grant_id]
         pages = transfer.pages_in_flight
         transfer.pages_in_flight = []
-        for page in pages:
-            self._scheduler.allocator.release(page)
+        self._scheduler.allocator.release_all(pages)
+        is_hand_off = not transfer.grant.is_fetch  # a fetch is counted by its receiver alone
         if event.checksums is None:
-            state.counters["kv_transfer_failures_total"] += 1
+            if is_hand_off:
+                state.counters["kv_transfer_failures_total"] += 1
             self._late_writes_until[transfer.peer_id] = state.now + LATE_WRITE_WINDOW_S
             return self._end(transfer)
         num_bytes = len(pages) * state.page_bytes
-        state.counters["kv_sent_bytes_total"] += num_bytes
+        if is_hand_off:
+            state.counters["kv_sent_bytes_total"] += num_bytes
         for other in self.transfers.values():
             if other.peer_id == transfer.peer_id:
                 other.last_progress = state.now
-        if transfer.seq is None:
+        if transfer.has_ended:
             return self._end(transfer)
-        self._announce(transfer, transfer.seq, event.checksums, list(event.boundaries))
+        self._announce(transfer, event.checksums, list(event.boundaries))
         transfer.next_page_index += len(pages)
         transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
-        if transfer.next_page_index == transfer.grant.first_page_index + len(transfer.grant.pages):
+        if transfer.num_written == len(transfer.grant.pages):
             self._end(transfer)
 
     def tick(self, capacity: int) -> None:
         """Closes grants that are stuck, exceed `capacity` tokens, or need weights that are gone.
 
-        Decode moves on.
+        The receiver moves on.
         """
         now = self._state.now
         for transfer in list(self.transfers.values()):
@@ -181,88 +200,139 @@ class PageSender:
             write_is_stuck = transfer.pages_in_flight and has_stalled
             seq = transfer.seq
             cannot_fit = seq and seq.status is SequenceStatus.WAITING and seq.room_needed > capacity
-            lacks_weights = transfer.grant.weights_id not in self._state.weights_ids
+            lacks_weights = seq and seq.weights_id not in self._state.weights_ids
             if peer_is_silent or write_is_stuck or cannot_fit or lacks_weights:
                 self._end(transfer)
 
-    def _write(self, transfer: OutboundTransfer, seq: Sequence, indices: range) -> None:
+    def _add_sequence(self, peer_id: str, grant: Grant) -> Sequence:
+        seq = self._state.new_sequence(
+            f"{peer_id}/{grant.grant_id}",
+            grant.tokens,
+            prompt_length=len(grant.tokens),
+            params=None,
+            weights_id=grant.weights_id,
+            salt=grant.salt,
+        )
+        seq.priority = grant.priority
+        self._scheduler.add(seq)
+        return seq
+
+    def _max_pages(self, transfer: OutboundTransfer) -> int:
+        return max(1, transfer.write_bytes // self._state.page_bytes)
+
+    def _write_computed(self, transfer: OutboundTransfer, seq: Sequence) -> None:
+        # Once the prompt is complete, its partial last page is written too.
+        is_complete = seq.num_computed == seq.num_cacheable
+        num_ready = len(seq.pages) if is_complete else seq.next_page_index
+        start = transfer.next_page_index
+        stop = min(num_ready, start + self._max_pages(transfer))
+        if start < stop:
+            self._state.end_queue_time(seq)
+            self._write(transfer, seq.pages[start:stop])
+
+    def _next_keys(self, transfer: OutboundTransfer) -> list[bytes]:
+        start = transfer.num_written
+        return transfer.grant.keys[start : start + self._max_pages(transfer)]
+
+    def _write_cached(self, transfer: OutboundTransfer) -> bool:
+        """Writes a fetch's next pages, and returns whether the pool had any."""
+        pages = self._scheduler.allocator.find_run(self._next_keys(transfer))
+        if pages:
+            self._write(transfer, pages)
+        return bool(pages)
+
+    def _restore(self, transfer: OutboundTransfer) -> bool:
+        """Begins to load a fetch's next pages from the host tier, and returns whether it could.
+
+        A transport reads only the pool. Half of the pool's room is left for the worker's own sequences.
+        """
+        allocator = self._scheduler.allocator
+        host_keys = self._contents.host_keys
+        with_room = self._next_keys(transfer)[: cdiv(allocator.num_available, 2)]
+        keys = list(takewhile(lambda key: key in host_keys and key not in allocator, with_room))
+        if keys:
+            transfer.is_restoring = True
+            self._tier_loader.restore(keys, transfer.grant.priority, partial(self._on_restored, transfer))
+        return bool(keys)
+
+    def _on_restored(self, transfer: OutboundTransfer) -> None:
+        transfer.is_restoring = False
+        if not (transfer.has_ended or self._write_cached(transfer)):
+            self._end(transfer)
+
+    def _write(self, transfer: OutboundTransfer, pages: list[int]) -> None:
         state = self._state
         grant = transfer.grant
-        state.end_queue_time(seq)
-        transfer.pages_in_flight = [seq.pages[index] for index in indices]
+        transfer.pages_in_flight = pages
         transfer.write_began = state.now
         transfer.last_progress = state.now
         transfer.first_write_began = transfer.first_write_began or state.now
-        for page in transfer.pages_in_flight:
-            self._scheduler.allocator.hold(page)
+        self._scheduler.allocator.hold_all(pages)
+        indices = range(transfer.next_page_index, transfer.next_page_index + len(pages))
         write = WritePages(
             peer_id=transfer.peer_id,
             grant_id=grant.grant_id,
             descriptor=grant.descriptor,
-            sources=transfer.pages_in_flight,
+            sources=pages,
             targets=[grant.pages[index - grant.first_page_index] for index in indices],
-            labels=checksum_labels(seq.weights_id, grant.grant_id, indices),
+            labels=checksum_labels(grant.weights_id, grant.grant_id, indices),
         )
         state.commands.append(write)
 
-    def _announce(
-        self,
-        transfer: OutboundTransfer,
-        seq: Sequence,
-        checksums: list[int],
-        boundaries: list[int],
-    ) -> None:
-        state = self._state
-        grant = transfer.grant
+    def _announce(self, transfer: OutboundTransfer, checksums: list[int], boundaries: list[int]) -> None:
+        counts = self._take_counts(transfer, transfer.seq) if transfer.seq else Counts()
+        counts.transfer_ms = 1000 * (self._state.now - transfer.write_began)
+        grant_id = transfer.grant.grant_id
+        written = PagesWritten(grant_id, transfer.next_page_index, checksums, counts, boundaries)
+        self._state.send(Peer(transfer.peer_id), written)
+
+    def _take_counts(self, transfer: OutboundTransfer, seq: Sequence) -> Counts:
         counts = seq.take_counts()
-        state.counters["prefix_cache_hits_total"] += counts.cached_tokens
-        # Decode has already counted the pages that it had.
-        if transfer.next_page_index == grant.first_page_index:
-            num_on_decode = grant.first_page_index * seq.page_size
-            counts.cached_tokens = max(0, counts.cached_tokens - num_on_decode)
-        counts.transfer_ms = 1000 * (state.now - transfer.write_began)
-        written = PagesWritten(grant.grant_id, transfer.next_page_index, checksums, counts, boundaries)
-        state.send(Peer(transfer.peer_id), written)
+        self._state.counters["prefix_cache_hits_total"] += counts.cached_tokens
+        if not transfer.num_written:  # the receiver has already counted the pages that it had
+            num_on_receiver = transfer.grant.first_page_index * seq.page_size
+            counts.cached_tokens = max(0, counts.cached_tokens - num_on_receiver)
+        return counts
 
     def _end(self, transfer: OutboundTransfer) -> None:
         """Ends a transfer that is finished or given up.
 
         With a write in flight, `on_write_done` comes back here to close the grant.
         """
-        if transfer.seq:
-            self._record_spans(transfer)
-            self._remove_sequence(transfer.seq)
-            transfer.seq = None
+        if not transfer.has_ended:
             transfer.ended_at = self._state.now
+            self._record_spans(transfer)
+        if seq := transfer.seq:
+            transfer.seq = None
+            transfer.last_counts = Counts(computed_spans=seq.counts.computed_spans)
+            self._remove_sequence(seq)
         if not transfer.pages_in_flight:
             del self.transfers[transfer.peer_id, transfer.grant.grant_id]
-            self._send_closed(transfer.peer_id, transfer.grant.grant_id)
+            self._send_closed(transfer.peer_id, transfer.grant.grant_id, transfer.last_counts)
 
     def _record_spans(self, transfer: OutboundTransfer) -> None:
         state = self._state
         grant = transfer.grant
-        num_written = transfer.next_page_index - grant.first_page_index
-        ended = "done" if num_written == len(grant.pages) else "unfinished"
-        state.record_span(
-            "prefill",
-            grant.trace_context,
-            transfer.began,
-            tokens=len(grant.tokens),
-            ended=ended,
-        )
-        began = transfer.first_write_began
-        if began is not None:
-            size = num_written * state.page_bytes
+        ended = "done" if transfer.num_written == len(grant.pages) else "unfinished"
+        if not grant.is_fetch:
             state.record_span(
-                "transfer",
+                "prefill",
                 grant.trace_context,
-                began,
-                bytes=size,
+                transfer.began,
+                tokens=len(grant.tokens),
+                ended=ended,
+            )
+        if transfer.first_write_began is not None:
+            state.record_span(
+                "fetch" if grant.is_fetch else "transfer",
+                grant.trace_context,
+                transfer.first_write_began,
+                bytes=transfer.num_written * state.page_bytes,
                 to=transfer.peer_id,
                 ended=ended,
             )
 
-    def _send_closed(self, peer_id: str, grant_id: int) -> None:
+    def _send_closed(self, peer_id: str, grant_id: int, counts: Counts | None = None) -> None:
         self._highest_grant_id[peer_id] = max(grant_id, self._highest_grant_id.get(peer_id, 0))
         clean = self._state.now >= self._late_writes_until.get(peer_id, 0.0)
-        self._state.send(Peer(peer_id), GrantClosed(grant_id, clean))
+        self._state.send(Peer(peer_id), GrantClosed(grant_id, clean, counts))

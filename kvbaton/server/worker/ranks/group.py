@@ -12,6 +12,7 @@ import msgspec
 from kvbaton.engine.checkpoint.digests import weights_digest
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.server.protocol import rank_messages as tasks
+from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.worker.events import StepDone
 from kvbaton.server.worker.ranks.links import RankLinks
 from kvbaton.server.worker.ranks.local import LocalRank
@@ -94,10 +95,15 @@ class RankGroup:
             self.stages.append(StageRanks(held, ranks))
             pools += [_RankPool(links.ranks[rank].descriptor, held.start, held.stop) for rank in ranks]
         self.descriptor = msgspec.msgpack.encode(pools)
-        self.addresses = tuple(links.ranks[rank].peer.address for rank in self.followers)
         self._ranks_of_all_groups = range(sizes.num_ranks)
         self._write_turns = itertools.count()
         self._expecting_writes = False
+
+    def peer_of(self, group: int) -> Peer:
+        """Names a data-parallel group as routers do, so that all calls to it share one connection."""
+        ranks = self.local.runner.config.parallel_sizes.ranks_of(group)
+        leader, *followers = (self.links.ranks[rank].peer for rank in ranks)
+        return leader._replace(rank_addresses=tuple(follower.address for follower in followers))
 
     def run_step(self, task: tasks.RunStep) -> "Future[StepDone]":
         return self._start_on_all(task)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.deploy import body, join, until
+from tests.support.turns import check_second_turn
 
 MTP_INDEX = "target.3.index"
 
@@ -37,6 +38,7 @@ def test_glm_over_tcp_with_other_chunks_threads_and_free_lists(deploy, reference
     prefill = {"chunked_prefill_size": 5, "max_total_tokens": 120, "threads": 2, "speculative_algorithm": "none"}
     cluster = deploy("glm", prefill=[prefill], disaggregation_transfer_backend="tcp")
     references("glm").check(cluster, [*every_length(), body([5, 6, 7] * 16), body(110)])
+    check_second_turn(cluster, references("glm"))
     assert "transport tcp" in cluster.decode.log()
 
 

@@ -5,8 +5,8 @@ import pytest
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.server.protocol.messages import Grant
 from kvbaton.server.worker.commands import WritePages
+from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.events import WriteDone
-from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.state import WorkerState
 
 PAGES = 300  # of a mebibyte
@@ -18,7 +18,7 @@ PAGES = 300  # of a mebibyte
 def test_writes_grow_with_the_links_speed(pages_per_second, sizes):
     scheduler = Scheduler(SchedulerConfig(PAGES, page_size=1, chunk_size=8, max_running=1))
     state = WorkerState(scheduler, page_bytes=1 << 20, context_length=PAGES, descriptor=b"")
-    sender, writes = PageSender(state, scheduler.remove), []
+    sender, writes = WorkerCore(state).sender, []
     sender.on_grant("decode", Grant(1, [0] * (PAGES + 1), "", 0, list(range(PAGES)), b""))
     ((seq, _),) = scheduler.admit()
     seq.num_computed = seq.num_cacheable

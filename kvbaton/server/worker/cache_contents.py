@@ -1,0 +1,39 @@
+"""Knows which keys the pool and the host tier have, taken together. It does no I/O."""
+
+from collections.abc import Iterable
+
+from kvbaton.engine.cache.allocator import KeyListener, PageAllocator
+
+
+class CacheContents:
+    """Tells a listener when a key enters or leaves the worker, but not when its page only moves.
+
+    A page counts as being in the host tier from when its save begins, since any later load waits for
+    that save.
+    """
+
+    def __init__(self, allocator: PageAllocator, listener: KeyListener | None) -> None:
+        self.host_keys: set[bytes] = set()
+        self._allocator = allocator
+        self._listener = listener
+        allocator.listener = self
+
+    def on_stored(self, key: bytes) -> None:
+        if self._listener and key not in self.host_keys:
+            self._listener.on_stored(key)
+
+    def on_removed(self, key: bytes) -> None:
+        if self._listener and key not in self.host_keys:
+            self._listener.on_removed(key)
+
+    def add_to_host(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if key not in self._allocator:
+                self.on_stored(key)
+            self.host_keys.add(key)
+
+    def remove_from_host(self, keys: Iterable[bytes]) -> None:
+        for key in [key for key in dict.fromkeys(keys) if key in self.host_keys]:
+            self.host_keys.remove(key)
+            if key not in self._allocator:
+                self.on_removed(key)
