@@ -4,11 +4,14 @@ import re
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
+from kvbaton.engine.scheduler.sequence import Counts
 from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.server.bootstrap.registry import WorkerRegistry
-from kvbaton.server.protocol.messages import Floor, FloorStatus, Outputs, Trial
+from kvbaton.server.protocol.messages import Floor, FloorStatus, Grant, Outputs, PagesWritten, Trial
 from kvbaton.server.router.admin_sync import AdminSync
+from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
@@ -25,6 +28,8 @@ def test_every_seed_ends_exact_and_clean():
         seen.update(culprits=world.culprits, restarts=world.restarts, page_copies=world.page_copies)
         seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls, full_pipelines=world.deepest == 3)
         seen.update(pages_replaced=world.pages_replaced, empty_plans=world.empty_plans)
+        seen.update(turns=world.turns_checked, refused=world.refused, displaced=world.displaced)
+        seen.update(interruptions=world.interruptions)
         admin = world.administrator
         seen.update(pauses=admin.num_pauses, aborted_elsewhere=admin.num_aborted_elsewhere)
         for router in world.routers:
@@ -33,9 +38,11 @@ def test_every_seed_ends_exact_and_clean():
             seen.update(worker.core.metrics())
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
     paths += " recomputed_tokens host_hits store_hits role_switches"
+    paths += " kv_fetches kv_fetch_misses kv_fetch_failures cache_snapshots"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
     assert seen["pages_replaced"] > 10 and seen["empty_plans"] > 100
+    assert all(seen[name] > 10 for name in ("turns", "refused", "displaced", "interruptions")), seen
     assert seen["pauses"] > 50 and seen["aborted_elsewhere"] > 10
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
 
@@ -74,6 +81,30 @@ class StoreOmitsMtpLayer(World):
         return without(page, "mtp_index")
 
 
+class GrantOmitsHolders(World):
+    def post(self, sender, to, message):
+        super().post(sender, to, replace(message, holders=[]) if isinstance(message, Grant) else message)
+
+
+class GrantOmitsPriority(World):
+    def post(self, sender, to, message):
+        super().post(sender, to, replace(message, priority=0) if isinstance(message, Grant) else message)
+
+
+class FetchAsksForTheNextPages(World):
+    """The checksums agree, since each covers the page that was really sent."""
+
+    def post(self, sender, to, message):
+        if isinstance(message, Grant):
+            message = replace(message, keys=message.keys[1:] + message.keys[:1])
+        super().post(sender, to, message)
+
+
+class HandOffOmitsItsCounts(World):
+    def post(self, sender, to, message):
+        super().post(sender, to, replace(message, counts=Counts()) if isinstance(message, PagesWritten) else message)
+
+
 class CulpritComesLate(World):
     """A worker crashes with a request, and the culprit arrives in the first trial. Chance alone seldom does that."""
 
@@ -106,6 +137,10 @@ def first_failure(world=World):
         (DestinationsShift, "recomputed|a healthy transfer failed"),
         (PrefillSkipsDraftModel, "read a wrong draft"),
         (StoreOmitsMtpLayer, "read a wrong mtp_index"),
+        (GrantOmitsHolders, "computed its history again"),
+        (GrantOmitsPriority, "a priority was lost"),
+        (FetchAsksForTheNextPages, "read a wrong latent"),
+        (HandOffOmitsItsCounts, "the counts are untrue"),
     ],
 )
 def test_a_planted_bug_is_caught(world, symptom):
@@ -137,6 +172,29 @@ def test_freeing_an_abandoned_grant_at_once_is_caught(monkeypatch):
 
     monkeypatch.setattr(receiver.PageReceiver, "_abandon", abandon)
     assert "writer" in first_failure()
+
+
+def test_freeing_an_abandoned_fetch_at_once_is_caught(monkeypatch):
+    """A holder has nothing to compute, but its write may be on the way all the same."""
+    abandon = receiver.PageReceiver._abandon
+
+    def hasty(self, transfer):
+        abandon(self, transfer)
+        if transfer.grant.is_fetch and not transfer.verifying:
+            self._close(transfer)
+
+    monkeypatch.setattr(receiver.PageReceiver, "_abandon", hasty)
+    assert "writer" in first_failure()
+
+
+def test_a_holder_that_overlooks_its_host_tier_is_caught(monkeypatch):
+    monkeypatch.setattr(sender.PageSender, "_restore", lambda self, transfer: False)
+    assert re.search("kept its pages back|computed its history again", first_failure())
+
+
+def test_not_reporting_what_the_host_tier_has_lost_is_caught(monkeypatch):
+    monkeypatch.setattr(CacheContents, "remove_from_host", lambda self, keys: None)
+    assert "stuck: 0 requests" in first_failure()
 
 
 def test_not_waiting_for_a_broken_write_is_caught(monkeypatch):

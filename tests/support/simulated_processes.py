@@ -1,6 +1,7 @@
 """The simulator's processes: the real decisions, around a model whose states are hashes."""
 
 import itertools
+import math
 from collections import deque
 from functools import lru_cache, partial
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from kvbaton.engine.runner.sequences import RunnerSequences
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import LogprobEntry
+from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceStatus
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.bootstrap.registry import WorkerRegistry
@@ -17,6 +18,7 @@ from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, POLL_INTERVAL_S, TRANSPORT_TIMEOUT_S
 from kvbaton.server.router.admin_sync import AdminSync
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.queue import RequestQueue
 from kvbaton.server.router.roles import propose_switch
 from kvbaton.server.router.update import Refusal, WeightUpdate
 from kvbaton.server.worker import commands, events
@@ -123,7 +125,8 @@ class Worker(Process):
             chunk_size=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([1, 3, 16]),
             fixed_draft_depth=world.depth,
-            prefix_caching=rng.random() < 0.8,
+            prefix_caching=rng.random() < 0.85,
+            preemption_threshold=rng.choice([0, 0, 0, 2, math.inf]),
             num_stages=num_stages,
             overlaps_steps=num_stages == 1 and may_overlap and rng.random() < 0.5,
         )
@@ -133,6 +136,8 @@ class Worker(Process):
             context_length=count * size,
             descriptor=self.id.encode(),
             started_with=world.started_with,
+            peer=messages.Peer(self.id, "here:1"),
+            fetches_pages=rng.random() < 0.95,
             tiers=tiers,
             drain_timeout_s=world.drain_timeout,
             local_prefill_threshold=rng.choice([0, 0, 0, 3]),
@@ -143,8 +148,18 @@ class Worker(Process):
         self.slots, self.sequences, self.early_stage = state.scheduler._slots, RunnerSequences(), RunnerSequences()
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
         self.info = messages.WorkerInfo(
-            self.id, role, "here:1", 0, world.started_with, count * size, count * size, 16, ""
+            self.id,
+            role,
+            "here:1",
+            0,
+            world.started_with,
+            count * size,
+            count * size,
+            config.max_running,
+            "",
+            page_size=size,
         )
+        self.fetches = set()  # that it has been asked for, by peer and grant
         self.siblings = [self]  # the data-parallel groups of its worker
         self.ran_the_culprit, self.last_tried_id = False, None
         self.exit_by, self.joined, self.is_replaced = None, False, False
@@ -199,10 +214,15 @@ class Worker(Process):
     def receive(self, sender, message):
         if isinstance(message, messages.Refused):
             return self.joined or self.die()
-        if isinstance(message, messages.Grant) and self.core.state.num_switches:
-            self.world.late_grants += self.core.receiver.awaits_pages
-        self.joined |= isinstance(message, messages.Members)
+        if isinstance(message, messages.Grant) and message.is_fetch:
+            self.fetches.add((sender, message.grant_id))
+        elif isinstance(message, messages.Grant) and self.core.state.num_switches:
+            self.world.late_grants += self.core.receiver.awaits_hand_off
         self.handle(events.MessageReceived(sender, message))
+        if isinstance(message, messages.Members):
+            self.joined = True
+            if self.core.state.role != "decode" and self.world.calm:
+                assert any(each.core.state.role == "decode" for each in self.world.workers()), "no decode worker"
 
     def tick(self):
         self.world.heartbeat(self, replace(self.core.heartbeat(self.info), joined=self.joined))
@@ -229,7 +249,7 @@ class Worker(Process):
         transfers = self.core.receiver.transfers.values()
         lost = [each for each in transfers if self.world.processes[each.peer.id].thaws == NEVER and not each.seq]
         writes = self.core.sender.transfers.values()
-        stuck = [each for each in writes if self.world.processes[each.peer_id].thaws == NEVER and not each.seq]
+        stuck = [each for each in writes if self.world.processes[each.peer_id].thaws == NEVER and each.has_ended]
         pages = {page for transfer in lost for page in transfer.pages}
         pages |= {page for transfer in stuck for page in transfer.pages_in_flight}
         return (
@@ -241,15 +261,29 @@ class Worker(Process):
             and (self.is_replaced or self.weights == {self.world.current.weights_id})
         )
 
+    def cached_keys(self):
+        """Those that it should have reported."""
+        if not self.core.scheduler.config.prefix_caching:
+            return set()
+        return self.allocator._page_by_key.keys() | self.host.keys()
+
     def handle(self, event):
         for command in self.core.handle(event, self.clock()):
             self.executors[type(command)](command)
         self.check_holds()
 
     def send(self, command):
-        if isinstance(command.message, messages.Trial):
-            self.last_tried_id = command.message.id or self.last_tried_id
-        self.world.post(self, *command)
+        world, (to, message) = self.world, command
+        if isinstance(message, messages.Trial):
+            self.last_tried_id = message.id or self.last_tried_id
+        elif isinstance(message, messages.Grant) and (seq := self.core.receiver.transfers[message.grant_id].seq):
+            world.owners[f"{self.id}/{message.grant_id}"] = routed = world.owners[seq.id]
+            assert message.priority == routed.params.priority, "a priority was lost"
+        elif isinstance(message, messages.GrantPoll) and message.cancelled:
+            world.interruptions += any(seq.must_yield for seq in self.core.scheduler.filling)
+        elif isinstance(message, messages.GrantClosed) and (to.id, message.grant_id) in self.fetches:
+            world.full_holders += not self.allocator.num_available
+        world.post(self, to, message)
 
     def step(self, command):
         """With overlap, the runner launches a plan only once it has collected the step before."""
@@ -297,11 +331,20 @@ class Worker(Process):
         for part in running:
             part.result = self.compute(part)
             part.append_result()
+        self.note_chunks()
         self.unclaim(self.pipeline)
         self.claim_for_steps()
         if self.overlaps:
             self.launch(self.next_plan)
         self.handle(events.StepDone([part.result for part in parts], 0.01, groups_are_busy))
+
+    def note_chunks(self):
+        """Tells each request what the step that is ending has computed for it."""
+        for seq, scheduled in self.core.scheduler._steps[0].sequences.items():
+            routed = self.world.owners.get(seq.id)
+            if routed and scheduled.chunk and seq.status is not SequenceStatus.REMOVED:
+                assert seq.priority == routed.params.priority, "a priority was lost"
+                routed.computed.update(range(scheduled.chunk.start, scheduled.chunk.stop))
 
     def compute(self, part):
         seq, size = part.seq, self.world.page_size
@@ -382,13 +425,16 @@ class Worker(Process):
 
         def finish():
             assert before == [self.memory[page] for page, _ in command.pages], "a page changed before it was saved"
+            lost = []
             if command.tier == "host":
                 self.host |= {key: self.world.offloaded(self.memory[page]) for page, key in command.pages}
-                self.host = dict(list(self.host.items())[-self.host_limit :])
+                lost = list(self.host)[: -self.host_limit]
+                for key in lost:
+                    del self.host[key]
             else:
                 self.world.store |= {key: self.world.stored(self.memory[page]) for page, key in command.pages}
             self.saving -= 1
-            self.handle(events.PagesSaved(command.save_id))
+            self.handle(events.PagesSaved(command.save_id, lost))
 
         self.later(self.world.delay(0.01), finish)
 
@@ -432,10 +478,12 @@ class Router(Process):
         self.is_successor, self.unfinished = is_successor, 0  # its requests and updates, which die with it
         self.dispatcher = Dispatcher(self.id, self.send, self.clock)
         self.admin_sync = AdminSync(self.id, self.dispatcher, self.clock)
+        self.queue, self.arriving_priority = RequestQueue(world.max_queued), None
 
     def send(self, to, message):
         if isinstance(message, messages.Submit):
             self.world.administrator.check_submit(self)
+            self.world.owners |= {choice.id: self.dispatcher.assigned[choice.id] for choice in message.choices}
         self.world.post(self, to, message)
 
     def send_heartbeat(self, proposal=None):
@@ -446,14 +494,6 @@ class Router(Process):
         self.dispatcher.receive(sender, message)
         if isinstance(message, messages.Members):
             self.admin_sync.on_members(message)
-
-    def submit(self, sequences):
-        """As the HTTP routes do, a router takes no request before the bootstrap service has answered it."""
-        if self.dispatcher.ledger is None and self.is_successor:
-            return self.later(0.01, partial(self.submit, sequences))
-        for routed in sequences:
-            routed.submitted_at = self.world.now
-        self.dispatcher.submit(*sequences)
 
     def tick(self):
         self.send_heartbeat()

@@ -2,7 +2,8 @@
 
 The weights change too, by updates and by rolling replacements, and a state is right only for its request's. Workers
 switch roles, and some have pipeline stages or overlap their steps, with several steps in flight. An administrator
-pauses the deployment and aborts requests, and routers restart.
+pauses the deployment and aborts requests, and routers restart. Conversations take several turns, whose pages are
+fetched from wherever the cache reports place them. Requests have priorities, and a router's queue may be full.
 
 Some faults pass: delays, lost messages, broken writes, freezes and crashes. Others never do: a host that loses power
 or stays frozen, a store that is slow or dead, and a request that kills each worker that runs it. Every request must end
@@ -19,12 +20,10 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.server.protocol import messages
+from kvbaton.server.protocol.key_set import KeySet, short_key
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
-from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
-from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
-from tests.support.simulated_admin import ADMIN_REASON, Administrator
+from tests.support.simulated_admin import Administrator
 from tests.support.simulated_processes import (
     BAD_WEIGHTS,
     DRAIN_TIMEOUT,
@@ -32,16 +31,15 @@ from tests.support.simulated_processes import (
     FIELDS,
     NEVER,
     POISON,
-    STOP,
     Bootstrap,
     Router,
     Worker,
-    expected_answer,
     generation,
-    prompt_logprobs,
 )
+from tests.support.simulated_requests import Request
 
 DEADLINE = 200.0  # for everything to end
+LOOK_INTERVAL = 0.1  # between two looks at whether it has
 
 
 class World:
@@ -58,6 +56,10 @@ class World:
         self.administrator, self.lost_bootstrap = Administrator(self), False
         self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
         self.pages_replaced, self.empty_plans = 0, 0  # the latter only while freed slots wait
+        self.has_priorities, self.max_queued = rng.random() < 0.5, rng.choice([0, 1, 999, 999, 999])
+        self.refused, self.displaced, self.interruptions, self.turns_checked = 0, 0, 0, 0
+        self.full_holders = 0  # fetches that ended while their holder had no page available
+        self.owners = {}  # the routed sequence that each sequence on a worker is for, by its id there
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
         self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
         self.loss, self.stalls, self.write_failures = (rng.choice([0, 0.02, 0.2]) for _ in range(3))
@@ -82,7 +84,7 @@ class World:
         for _ in range(rng.randint(1, 12) * self.switches_roles):
             router = rng.choice(self.routers)
             router.later(rng.uniform(0.6, 1.5 + spread), router.switch_a_role)
-        for _ in range(rng.randint(1, 7)):
+        for _ in range(rng.randint(1, 6)):
             prompt = stem[: rng.randint(0, 12)] + [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
             self.request(prompt, spread, n=rng.choice([1, 1, 1, 3]))
         if self.poisoned:
@@ -190,60 +192,8 @@ class World:
         self.request([1, 2, 3], spread=0, n=1, router=successor, earliest=0)
 
     def request(self, prompt, spread, n, router=None, earliest=0.6):
-        rng = self.rng
-        router, group = router or rng.choice(self.routers), str(next(self.order))
-        start = earliest + rng.uniform(0, spread)
-        salt, max_tokens = rng.choice(["", "", "other"]), rng.randint(1, self.longest - len(prompt))
-        rid, scores = rng.choice(["a1", "a2", "b1", "b2"]), rng.choice([None, None, None, 0])
-        pin, choices, routed = WeightsPin(), [], None
-        for _ in range(n):
-            params = SequenceParams(max_tokens, seed=rng.randint(0, 9), stop_token_ids=(STOP,), prompt_logprobs=scores)
-            routed = RoutedSequence(prompt, params, salt, None, group, pin, sibling=routed, rid=rid)
-            routed.deliver = partial(self.check_output, routed, router, [])
-            choices.append(routed)
-            if rng.random() < 0.2:
-                router.later(start + rng.expovariate(8), partial(self.disconnect, routed, router))
-            elif rng.random() < 0.2:
-                router.later(start + rng.expovariate(8), partial(self.fall_behind, routed, router))
-        router.unfinished += n
-        router.later(start, partial(router.submit, choices))
-
-    def disconnect(self, routed, router):
-        if routed in router.dispatcher.sequences:
-            router.dispatcher.abort(routed)
-            router.unfinished -= 1
-
-    def fall_behind(self, routed, router):
-        """Its reader stops reading for a while."""
-        if routed.worker and routed.answer:
-            router.dispatcher.suspend(routed)
-            router.later(self.rng.uniform(0, 3), partial(router.dispatcher.resume, routed))
-
-    def check_output(self, routed, router, outputs, output):
-        outputs.append(output)
-        prompt, weights = routed.prompt, routed.pin.generation or self.started_with
-        tokens, accepted = expected_answer(tuple(prompt), routed.params, self.depth, weights.weights_id)
-        received = prompt + [token for output in outputs for token in output.tokens]
-        assert received == tokens[: len(received)], "a token was lost, repeated or changed"
-        if output.tokens and routed.params.prompt_logprobs is not None:
-            scores = [logprob for output in outputs for logprob in output.prompt_logprobs]
-            assert scores == prompt_logprobs(prompt, weights.weights_id), "a prompt's logprob was lost or repeated"
-        if output.error == WORKER_DEATHS_ERROR:
-            self.culprits += prompt[0] == POISON
-            assert prompt[0] == POISON or routed.id in self.unlucky_trials, "an innocent request was blamed"
-        elif output.error:
-            capacities = [w.core.scheduler.capacity for w in self.workers() if w.core.state.role == "decode"]
-            assert max(capacities) < routed.room_needed, f"a worker had room, and yet: {output.error}"
-        elif routed.abort_reason == ADMIN_REASON:
-            self.administrator.check_aborted(routed, router)
-        elif output.finish_reason == "abort":
-            self.aborted += 1
-            assert self.changes_weights and (self.drain_timeout < 1 or not self.calm), "aborted with time to finish"
-        elif output.finish_reason:
-            assert (received, sum(output.counts.accepted_tokens for output in outputs)) == (tokens, accepted)
-            may_recompute = self.switches_roles or not self.healthy
-            assert may_recompute or not any(output.counts.recomputed_tokens for output in outputs), "recomputed"
-        router.unfinished -= bool(output.finish_reason)
+        router = router or self.rng.choice(self.routers)
+        Request(self, router, prompt, n, start=earliest + self.rng.uniform(0, spread))
 
     @property
     def num_unfinished(self):
@@ -257,23 +207,50 @@ class World:
     def healthy(self):
         return self.calm and not (self.changes_weights and self.drain_timeout < 1)
 
+    @property
+    def every_page_can_be_fetched(self):
+        """In a calm world no cache loses a page. But a holder needs room to read its host tier."""
+        states = [worker.core.state for worker in self.workers()]
+        are_willing = all(state.fetches_pages and state.scheduler.config.prefix_caching for state in states)
+        return are_willing and not self.full_holders and not self.total("kv_fetches_skipped_total")
+
+    def total(self, counter):
+        return sum(worker.core.state.counters[counter] for worker in self.workers())
+
     def pages_held(self):
         return [worker.allocator.num_held for worker in self.workers()]
 
+    def routers_know_the_caches(self):
+        for worker in self.workers():
+            keys = KeySet(map(short_key, worker.cached_keys()))
+            remotes = (router.dispatcher.workers.get(worker.id) for router in self.routers)
+            if any(remote and remote.cache.keys != keys for remote in remotes):
+                return False
+        return True
+
+    def is_over(self):
+        if self.now < 0.6 or self.num_unfinished:
+            return False
+        return all(worker.clean() for worker in self.workers()) and self.routers_know_the_caches()
+
     def run(self):
-        while self.now < 0.6 or self.num_unfinished or not all(worker.clean() for worker in self.workers()):
+        while not self.is_over():
             assert self.now < DEADLINE, f"stuck: {self.num_unfinished} requests, {self.pages_held()} pages held"
-            self.now, _, action = heapq.heappop(self.queue)
-            action()
-            assert not self.calm or any(each.core.state.role == "decode" for each in self.workers()), "no decode worker"
+            next_look = self.now + LOOK_INTERVAL
+            while self.now < next_look:
+                self.now, _, action = heapq.heappop(self.queue)
+                action()
         for worker in self.workers():
             core = worker.core
-            assert not (core.receiver.choices or core.receiver.sources or core.tier_loader.loads)
+            assert not (core.receiver.sources or core.receiver.prefill_ids or core.tier_loader.loads)
             assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.choice_groups.members)
             assert not (core.trials._newcomers or core.trials._suspects)
-        num_failed = sum(worker.core.state.counters["kv_transfer_failures_total"] for worker in self.workers())
-        assert not self.healthy or num_failed <= self.late_grants, "a healthy transfer failed"
+        if self.healthy:
+            num_failed = self.total("kv_transfer_failures_total") + self.total("kv_fetch_failures_total")
+            assert num_failed <= self.late_grants, "a healthy transfer failed"
+            assert self.total("kv_fetch_misses_total") <= self.full_holders, "a holder kept its pages back"
         assert not any(remote.loads for router in self.routers for remote in router.dispatcher.workers.values())
+        assert not any(router.queue.num_sequences for router in self.routers), "a place in the queue was lost"
         return self
 
 
