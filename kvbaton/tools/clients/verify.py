@@ -18,6 +18,7 @@ _TEXT = (
     "starts before it arrives, and for a few strides both hold it. If it falls, nobody remembers who ran well. "
 )
 _PROBES_PER_LINK = 2  # the first also has to connect, so it takes another to show the rate
+_FIRST_TURN_TOKENS = 2  # after a prompt of one page, so that the decode worker completes that page
 _START_WAIT_S = 10.0  # for a worker that has only just joined to answer the router
 
 
@@ -81,6 +82,7 @@ class _Verification:
         self.num_differences = 0
         self.num_links = 0
         self.num_dead_links = 0
+        self.num_dead_fetches = 0
 
     def check_paths(self) -> list[_Probe]:
         """Sends the probes alone, batched and warm. Returns them, shortest first."""
@@ -139,6 +141,34 @@ class _Verification:
             print(f"{heading}, {num_tokens} tokens at {_format_rate(link.get('bytes_per_second'))}")
         for reply in replies:
             self._compare(probe, reply)
+        if not problem:
+            self._check_fetch(prefill["id"], decode["id"], probe)
+
+    def _check_fetch(self, prefill_id: str, decode_id: str, probe: _Probe) -> None:
+        """Tries a link backwards, with a second turn whose first page only the decode worker has."""
+        page = int(self._deployment["fingerprint"]["page_size"])
+        if len(probe.body["prompt"]) < page + _FIRST_TURN_TOKENS:
+            return  # no whole page fits
+        headers = {"x-kvbaton-workers": f"{prefill_id},{decode_id}"}
+        salt = {"cache_salt": uuid.uuid4().hex}
+        prompt = probe.body["prompt"][:page]
+        first_turn = probe.body | salt | {"prompt": prompt, "max_tokens": _FIRST_TURN_TOKENS}
+        answer = self._client.call("/v1/completions", first_turn, headers)["choices"][0]["token_ids"]
+        second_turn = probe.body | {"prompt": prompt + answer}
+        num_failures_before = self._num_fetch_failures(prefill_id)
+        reply = self._client.call("/v1/completions", second_turn | salt, headers)
+        heading = f"fetch    {decode_id} -> {prefill_id}"
+        if self._num_fetch_failures(prefill_id) > num_failures_before:
+            self.num_dead_fetches += 1
+            print(f"{heading}: DEAD: {prefill_id} got no answer, or no sound pages, from {decode_id}")
+        else:
+            print(f"{heading}: {reply['stats']['fetched_tokens']} tokens")
+        cold = self._client.call("/v1/completions", second_turn | {"cache_salt": uuid.uuid4().hex}, headers)
+        self._compare(_Probe(second_turn, cold), reply)
+
+    def _num_fetch_failures(self, worker_id: str) -> int:
+        workers = self._client.call("/workers?refresh=true")["workers"]
+        return sum(worker["kv_fetch_failures_total"] for worker in workers if worker["id"] == worker_id)
 
     def _send_through(self, prefill: Json, decode: Json, probe: _Probe) -> tuple[list[Json], str | None]:
         """Returns the replies, and the reason if a probe's pages did not pass from the one worker to the other."""
@@ -181,9 +211,11 @@ def verify(client: Client) -> bool:
     verification.check_links(probes)
     if verification.num_dead_links:
         print(f"FAILED: {verification.num_dead_links} of {verification.num_links} links moved nothing")
+    if verification.num_dead_fetches:
+        print(f"FAILED: {verification.num_dead_fetches} of {verification.num_links} links moved nothing backwards")
     if verification.num_differences:
         print("FAILED: the path changed an answer")
-    if verification.num_dead_links or verification.num_differences:
+    if verification.num_dead_links or verification.num_dead_fetches or verification.num_differences:
         return False
     note = "" if verification.compares_drafts else " (accept counts were not compared: the draft depth is not fixed)"
     print(f"OK: every path gave the same bits{note}")

@@ -68,8 +68,15 @@ def test_a_link_that_brings_damaged_pages_is_dead_until_a_hand_off_succeeds(depl
     cluster.prefill.set()
     cluster.wait_clean()
     assert verify(Client(cluster.url))
-    assert printed_links(capsys.readouterr().out)[ids].startswith("tcp, ")
+    output = capsys.readouterr().out
+    assert printed_links(output)[ids].startswith("tcp, ")
     assert listed_links(cluster)[ids]["state"] == "ok"
+
+    backwards = f"fetch    {ids[1]} -> {ids[0]}: "
+    assert f"{backwards}8 tokens" in output
+    cluster.decode.set(flip_write=1)
+    assert not verify(Client(cluster.url))
+    assert f"{backwards}DEAD" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("names", ["", "{prefill}", "{decode},{prefill}", "{prefill},decode-0", "{prefill},{decode},"])
