@@ -1,14 +1,17 @@
 """`LLM` returns these classes, which have the shapes of vLLM's."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvbaton.engine.models.routed_experts import ID_TYPE
-from kvbaton.server.api.generation.choice import Delta
-from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id
+from kvbaton.server.api.generation.choice import Choice, Delta
+from kvbaton.server.api.generation.logprobs import TokenLogprob, by_token_id, whole_prompt
 from kvbaton.server.api.generation.request import GenerationRequest
+from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.protocol.messages import Output
 from kvbaton.text.tokenizer import ModelTokenizer
 
 
@@ -47,6 +50,8 @@ class RequestOutput:
     seed: int
     weight_version: str
     system_fingerprint: str
+    index: int = 0  # of the prompt, among those of its call
+    error: str | None = None  # why the prompt has no answer
 
 
 @dataclass
@@ -54,10 +59,23 @@ class ScoreOutput:
     token_ids: list[int]  # the continuation's
     logprobs: list[float]
     num_cached_tokens: int
+    index: int = 0  # of the continuation, among those of its call
+    error: str | None = None  # why it has no logprobs
 
     @property
     def total_logprob(self) -> float:
-        return sum(self.logprobs)
+        return math.nan if self.error else sum(self.logprobs)
+
+
+class Answer(NamedTuple):
+    """Adds up the deltas of one choice."""
+
+    choice: Choice
+    total: Delta
+
+    def take(self, output: Output) -> None:
+        for delta in self.choice.take(output):
+            self.total.extend(delta)
 
 
 def to_logprobs(entries: list[TokenLogprob], count: int, tokenizer: ModelTokenizer) -> Logprobs:
@@ -105,3 +123,66 @@ def to_completion(request: GenerationRequest, index: int, total: Delta) -> Compl
         tool_calls=_tool_calls(total),
         routed_experts=experts,
     )
+
+
+def to_reply(
+    index: int,
+    text: str | None,
+    request: GenerationRequest,
+    answers: list[Answer],
+    weights: WeightGeneration,
+) -> RequestOutput:
+    first = request.choices[0]
+    prompt_logprobs = None
+    if first.params.prompt_logprobs is not None:
+        entries = list(whole_prompt(first, answers[0].total.prompt_logprobs))
+        prompt_logprobs = to_logprobs(entries, first.params.prompt_logprobs, request.tokenizer)
+    return RequestOutput(
+        prompt=text,
+        prompt_token_ids=first.prompt,
+        prompt_logprobs=prompt_logprobs,
+        outputs=[to_completion(request, answer.choice.index, answer.total) for answer in answers],
+        num_cached_tokens=min(answer.choice.num_cached for answer in answers),
+        seed=request.seed,
+        weight_version=weights.name,
+        system_fingerprint=weights.system_fingerprint,
+        index=index,
+    )
+
+
+def failed_reply(index: int, text: str | None, error: str, weights: WeightGeneration) -> RequestOutput:
+    """Returns a reply with one empty output, so that a loop over `outputs[0]` gets past it."""
+    empty = CompletionOutput(
+        index=0,
+        seed=0,
+        text="",
+        token_ids=[],
+        cumulative_logprob=None,
+        logprobs=None,
+        finish_reason="error",
+        stop_reason=None,
+        reasoning="",
+        tool_calls=[],
+        routed_experts=None,
+    )
+    return RequestOutput(
+        prompt=text,
+        prompt_token_ids=[],
+        prompt_logprobs=None,
+        outputs=[empty],
+        num_cached_tokens=0,
+        seed=0,
+        weight_version=weights.name,
+        system_fingerprint=weights.system_fingerprint,
+        index=index,
+        error=error,
+    )
+
+
+def to_score(reply: RequestOutput, continuation: list[int]) -> ScoreOutput:
+    """`reply` has logprobs for the end of its prompt, which is the continuation."""
+    logprobs = []
+    if not reply.error:
+        rows = filter(None, reply.prompt_logprobs or ())
+        logprobs = [row[token].logprob for row, token in zip(rows, continuation, strict=True)]
+    return ScoreOutput(continuation, logprobs, reply.num_cached_tokens, reply.index, reply.error)

@@ -39,6 +39,7 @@ class SamplingParams:
     logprob_start_len: int | None = None
     return_routed_experts: bool | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     other_fields: dict[str, Any] | None = None  # the keywords that are not named above
 
     def __init__(self, **given: Any) -> None:
