@@ -26,6 +26,12 @@ _count = _above_zero(int)
 _amount = _above_zero(float)
 
 
+def _count_or_zero(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("takes a whole number of at least 0")
+    return int(text)
+
+
 def _widths(text: str) -> tuple[int, int]:
     rope, _, latent = text.partition("+")
     if not (rope.isdecimal() and latent.isdecimal()):
@@ -57,16 +63,25 @@ def _fit(args: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    from kvbaton.tools.clients.bench import Workload, bench
+    from kvbaton.tools.clients.bench import Workload
     from kvbaton.tools.clients.client import Client
+    from kvbaton.tools.clients.sweep import sweep
 
     if args.plot and not find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
-    workload = Workload(args.num_prompts, args.prompt_chars, args.max_tokens, args.ttft_target, args.tpot_target)
+    workload = Workload(
+        requests=args.num_prompts,
+        prompt_chars=args.prompt_chars,
+        new_tokens=args.max_tokens,
+        ttft_target=args.ttft_target,
+        tpot_target=args.tpot_target,
+        turns=args.turns,
+        shared_prefix_chars=args.shared_prefix_chars,
+    )
     loads = args.request_rate or args.max_concurrency
     client = Client(args.url, args.api_key)
-    bench(client, workload, loads, poisson=bool(args.request_rate), output=args.output_file, picture=args.plot)
-    return 0
+    poisson = bool(args.request_rate)
+    return 0 if sweep(client, workload, loads, poisson, output=args.output_file, picture=args.plot) else 1
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -137,8 +152,10 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--max-concurrency", type=_count, nargs="+", default=[1], metavar="N", help="one run for each (default: 1)")
     add("--request-rate", type=_amount, nargs="+", metavar="X", help="instead, Poisson arrivals per second")
-    add("--num-prompts", type=_count, default=16, metavar="N", help="requests per run (default: 16)")
-    add("--prompt-chars", type=_count, default=500, metavar="N", help="default: 500")
+    add("--num-prompts", type=_count, default=16, metavar="N", help="requests or conversations (default: 16)")
+    add("--prompt-chars", type=_count, default=500, metavar="N", help="of a prompt or a question (default: 500)")
+    add("--turns", type=_count, metavar="N", help="send conversations of this many turns, through the chat route")
+    add("--shared-prefix-chars", type=_count_or_zero, default=0, metavar="N", help="that all begin with (default: 0)")
     add("--max-tokens", type=_count, default=128, metavar="N", help="tokens per answer (default: 128)")
     add("--ttft-target", type=_amount, default=2.0, metavar="S", help="for goodput: the first token (default: 2)")
     add("--tpot-target", type=_amount, default=0.1, metavar="S", help="and each one after, on average (default: 0.1)")

@@ -5,13 +5,27 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 Json = dict[str, Any]
+
+
+class StatusError(OSError):
+    """Says that the server has turned a request down, with that HTTP status."""
+
+    def __init__(self, message: str, status: int | None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RawReply(NamedTuple):
+    status: int
+    request_id: str
+    content: bytes
 
 
 def _is_this_machine(host: str) -> bool:
@@ -44,6 +58,15 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
         yield from lines
 
 
+def _status_of(error: Any) -> int | None:
+    """Returns the status that an error in a stream stands for. vLLM and llama.cpp give it as the error's code."""
+    if not isinstance(error, dict):
+        return None
+    if error.get("type") == "rate_limit_error":
+        return 429
+    return error["code"] if isinstance(error.get("code"), int) else None
+
+
 class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = _with_scheme(url).rstrip("/").removesuffix("/v1")
@@ -63,7 +86,7 @@ class Client:
             with self._http.stream(method, self.url + path, json=body, headers=headers) as response:
                 if response.status_code != 200:
                     said = response.read()[:300].decode(errors="replace")
-                    raise OSError(f"{target} answered {response.status_code}: {said}")
+                    raise StatusError(f"{target} answered {response.status_code}: {said}", response.status_code)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
             raise OSError(f"no usable answer from {target}: {error}") from None
@@ -71,6 +94,19 @@ class Client:
     def call(self, path: str, body: Json | None = None, headers: dict[str, str] | None = None) -> Json:
         with self._open(path, body, headers) as response:
             return dict(json.loads(response.read()))
+
+    def post(self, path: str, content: bytes) -> RawReply:
+        """Returns the reply whatever its status, and waits for as long as it takes."""
+        try:
+            response = self._http.post(
+                self.url + path,
+                content=content,
+                headers={"Content-Type": "application/json"},
+                timeout=httpx.Timeout(None, connect=5),
+            )
+        except httpx.HTTPError as error:
+            raise OSError(f"no usable answer from {self.url}{path}: {error}") from None
+        return RawReply(response.status_code, response.headers.get("x-request-id", ""), response.content)
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
         """Sends a streamed request, and yields its server-sent events."""
@@ -81,7 +117,7 @@ class Client:
                     continue
                 event = json.loads(data)
                 if "error" in event:
-                    raise OSError(f"{self.url}{path} failed: {event['error']}")
+                    raise StatusError(f"{self.url}{path} failed: {event['error']}", _status_of(event["error"]))
                 yield event
 
     @cached_property
