@@ -17,6 +17,7 @@ DESCRIPTIONS = {
     "bootstrap": "run the bootstrap service, through which the other processes find each other",
     "worker": "run one prefill or decode worker",
     "router": "run the OpenAI-compatible HTTP server",
+    "run-batch": "answer a file of requests in OpenAI's batch format; run again, it resumes",
 }
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}

@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import Field, fields
 from typing import Any, get_args, get_origin
 
+from kvbaton.cli.batch_options import BatchOptions
 from kvbaton.cli.settings import parse_json_object, split_list
 from kvbaton.refusals import InputError
 from kvbaton.server.options import ServerOptions
 
-FIELDS = {field.name: field for field in fields(ServerOptions)}
+FIELDS = {field.name: field for field in fields(BatchOptions)}  # which has every command's flags
 JSON_FLAGS = {name for name, field in FIELDS.items() if field.metadata.get("metavar") == "JSON"}
 
 _SECRETS = ("api_key", "admin_api_key", "cluster_secret", "hicache_storage")
@@ -21,20 +22,25 @@ SECRET_VARIABLES = {name: f"KVBATON_{name.upper()}" for name in _SECRETS}
 _ENGINE = ("model", "weights", "compute", "parallel", "memory", "scheduling", "speculation", "transfer")
 # The groups of flags that each command takes. Each is a section of the command's `--help`.
 GROUPS = {
-    "serve": ("network", "workers", *_ENGINE, "api", "tracing"),
+    "serve": ("network", "workers", *_ENGINE, "api", "sizing", "tracing"),
     "worker": ("role", "cluster", "network", *_ENGINE, "hosts", "sizing", "probes", "tracing"),
     "router": ("cluster", "network", "api", "start", "tracing"),
     "bootstrap": ("network", "state", "probes"),
+    "run-batch": ("batch", "network", "workers", *_ENGINE, "api", "tracing"),
 }
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MAX_NUMBER = 2**40  # for a flag that states no upper limit
 
 
+def options_class(command: str) -> type[ServerOptions]:
+    return BatchOptions if command == "run-batch" else ServerOptions
+
+
 def fields_of(command: str) -> list[Field[Any]]:
     found = []
     for group in GROUPS[command]:
-        found += [field for field in FIELDS.values() if field.metadata["group"] == group]
+        found += [field for field in fields(options_class(command)) if field.metadata["group"] == group]
     return found
 
 

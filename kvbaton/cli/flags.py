@@ -11,7 +11,7 @@ from typing import Any
 from kvbaton.cli import foreign_flags
 from kvbaton.cli.command_line import parse_command_line
 from kvbaton.cli.config_file import CONFIG_VERSION, read_config_file
-from kvbaton.cli.flag_table import FIELDS, GROUPS, SECRET_VARIABLES, checked_value, fields_of, takes_list
+from kvbaton.cli.flag_table import FIELDS, GROUPS, SECRET_VARIABLES, checked_value, fields_of, options_class, takes_list
 from kvbaton.cli.hints import hint
 from kvbaton.cli.settings import Setting, field_name, flag_name
 from kvbaton.refusals import InputError
@@ -145,14 +145,15 @@ class OptionReader:
             prefix = "" if source.is_shared else "--"
             raise InputError(f"is not a flag{hint(name, known, prefix)}")
         if name not in self._own_names and not source.is_shared:
-            commands = [f"`kvbaton {command}`" for command in GROUPS if FIELDS[name] in fields_of(command)]
+            group = FIELDS[name].metadata["group"]
+            commands = [f"`kvbaton {command}`" for command, groups in GROUPS.items() if group in groups]
             raise InputError(f"is for {' and '.join(commands)}, not `kvbaton {self._command}`")
 
     def _finish(self) -> ServerOptions:
         problems = [*self._problems, *self._missing_flags(), *_other_problems(self._values), *self._timeout_problems()]
         if not problems:
             own_values = {name: value for name, value in self._values.items() if name in self._own_names}
-            return ServerOptions(**own_values)
+            return options_class(self._command)(**own_values)
         if len(problems) == 1:
             raise InputError(problems[0])
         error = InputError(f"the flags have {len(problems)} problems:")
@@ -161,9 +162,9 @@ class OptionReader:
         raise error
 
     def _missing_flags(self) -> Iterator[str]:
-        if self._values.get("dry_run"):
+        if "dry_run" in self._own_names and self._values.get("dry_run"):
             return
-        for name in ("bootstrap", "disaggregation_mode"):
+        for name in ("bootstrap", "disaggregation_mode", "input_file", "output_file"):
             if name in self._own_names and name not in self._given_names:
                 yield f"{flag_name(name)} is required"
 

@@ -21,6 +21,8 @@ _RENAMED = {
     "page_size": "block_size",
     "mem_fraction_static": "gpu_memory_utilization mem_fraction mem_frac",
     "quantization": "q",
+    "input_file": "i",
+    "output_file": "o",
     "dist_init_addr": "nccl_init_addr",
     "disable_radix_cache": "no_enable_prefix_caching",
     "speculative_algorithm": "speculative_algo speculative_config.method",
@@ -84,6 +86,9 @@ _ALTERNATIVES = {
     "disaggregation_ib_device": "set UCX_NET_DEVICES",
     "master_addr master_port": "use --dist-init-addr HOST:PORT",
     "base_gpu_id gpu_id_step": "set CUDA_VISIBLE_DEVICES",
+    "url": "--host is where metrics are served, and --base-url names a running server",
+    "output_tmp_dir": "the output is a file on disk, which is written in place",
+    "response_role": "an answer's role is always assistant",
     "ssl_keyfile ssl_certfile root_path": "put a reverse proxy in front",
 }
 REFUSED = {name: advice for names, advice in _ALTERNATIVES.items() for name in names.split()}

@@ -1,9 +1,11 @@
-"""`kvbaton serve`: starts each role as a process of its own, restarts those that die, and leaves none behind."""
+"""Runs a deployment on one host: starts a process for each role, restarts those that die, and leaves none behind."""
 
 import logging
 import secrets
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -67,20 +69,6 @@ def _is_healthy(host: str, port: int) -> bool:
         connection.close()
 
 
-def serve(options: ServerOptions, reserved: socket.socket) -> int:
-    """Runs a deployment until it is stopped, and returns the exit status.
-
-    `reserved` keeps the HTTP port until the router can take it.
-    """
-    began = time.monotonic()
-    # Without a secret, any local process could join as a router, and so get round the API keys.
-    options = replace(options, cluster_secret=options.cluster_secret or secrets.token_hex(16))
-    with run_folder(options.weight_copy_dir) as folder:
-        # The bootstrap service finds the current weights there, even if all the children die at once.
-        options = replace(options, state_file=str(folder / "state.json"))
-        return _supervise(_with_weight_copies(options, folder), reserved, began)
-
-
 def _with_weight_copies(options: ServerOptions, folder: Path) -> ServerOptions:
     """Serves from a copy of the checkpoint, if weights can be updated.
 
@@ -92,7 +80,7 @@ def _with_weight_copies(options: ServerOptions, folder: Path) -> ServerOptions:
     if config.weight_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
         log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
         return options
-    copy_checkpoint(str(config.checkpoints["target"].folder), folder / "first")
+    copy_checkpoint(config.checkpoints["target"].path, folder / "first")
     return replace(options, model_path=str(folder / "first"), weight_copy_dir=str(folder))
 
 
@@ -110,48 +98,88 @@ def _has_other_weights(worker: ChildProcess) -> bool:
     return True
 
 
-def _any_failed_to_start(children: list[ChildProcess]) -> bool:
-    for child in children:
-        status = child.exit_status()
-        if status is None:
-            continue
-        if status != EXIT_REFUSED:  # a child that refuses to run has said why
-            log.error("the %s exited with status %d while starting", child.name, status)
-        return True
-    return False
+class Deployment:
+    """Looks after the processes. `reserved` keeps the HTTP port until the router can take it."""
 
+    def __init__(self, options: ServerOptions, reserved: socket.socket) -> None:
+        self._options = options
+        self._reserved = reserved
+        self._host = _reachable_host(options.host)
+        self._port = reserved.getsockname()[1]
+        self._processes = _plan_processes(options, self._port)
+        self.url = f"http://{join_address(self._host, self._port)}"
 
-def _supervise(options: ServerOptions, reserved: socket.socket, began: float) -> int:
-    host = _reachable_host(options.host)
-    port = reserved.getsockname()[1]
-    processes = _plan_processes(options, port)
-    router = processes.router
-    children = processes.children
-    stop = StopSignals()
-    reserved.close()
-    try:
-        for child in children:
+    def start(self) -> None:
+        self._reserved.close()
+        for child in self._processes.children:
             child.start()
-        while not _is_healthy(host, port):
+
+    def is_healthy(self) -> bool:
+        return _is_healthy(self._host, self._port)
+
+    def has_failed_to_start(self) -> bool:
+        for child in self._processes.children:
+            status = child.exit_status()
+            if status is None:
+                continue
+            if status != EXIT_REFUSED:  # a child that refuses to run has said why
+                log.error("the %s exited with status %d while starting", child.name, status)
+            return True
+        return False
+
+    def note_ready(self) -> None:
+        """From now on, a router that restarts serves with whichever workers are ready."""
+        router = self._processes.router
+        router.options = replace(router.options, min_workers=1)
+
+    def keep_alive(self) -> None:
+        """Restarts the processes that have died. Call this often."""
+        for child in self._processes.children:
+            if _has_other_weights(child) and not self.is_healthy():
+                model_path = self._options.model_path
+                log.warning("nothing is served, and %s may have changed; restarting every worker", model_path)
+                for worker in self._processes.workers:
+                    worker.drain()
+            child.keep_alive()
+
+    def drain(self) -> None:
+        self._processes.router.drain()  # the workers finish the router's requests meanwhile
+
+    def stop(self) -> None:
+        for child in self._processes.children:
+            child.stop()
+
+
+@contextmanager
+def plan_deployment(options: ServerOptions, reserved: socket.socket) -> Iterator[Deployment]:
+    """Gives a deployment that has not started yet, and stops its processes at the end of the block."""
+    # Without a secret, any local process could join as a router, and so get round the API keys.
+    options = replace(options, cluster_secret=options.cluster_secret or secrets.token_hex(16))
+    with run_folder(options.weight_copy_dir) as folder:
+        # The bootstrap service finds the current weights there, even if all the children die at once.
+        options = replace(options, state_file=str(folder / "state.json"))
+        deployment = Deployment(_with_weight_copies(options, folder), reserved)
+        try:
+            yield deployment
+        finally:
+            deployment.stop()
+
+
+def serve(options: ServerOptions, reserved: socket.socket) -> int:
+    """Runs a deployment until a signal stops it, and returns the exit status."""
+    began = time.monotonic()
+    with plan_deployment(options, reserved) as deployment:
+        stop = StopSignals()
+        deployment.start()
+        while not deployment.is_healthy():
             if stop.wait(0.1):
                 return 0
-            if _any_failed_to_start(children):
+            if deployment.has_failed_to_start():
                 return EXIT_REFUSED
         log.setLevel(logging.INFO)  # whatever --log-level says, since this line has the address
-        log.info("ready in %.1f s: http://%s", time.monotonic() - began, join_address(host, port))
-        # A router that restarts serves with whichever workers are ready.
-        router.options = replace(router.options, min_workers=1)
+        log.info("ready in %.1f s: %s", time.monotonic() - began, deployment.url)
+        deployment.note_ready()
         while not stop.wait(0.25):
-            for child in children:
-                if _has_other_weights(child) and not _is_healthy(host, port):
-                    log.warning(
-                        "nothing is served, and %s may have changed; restarting every worker", options.model_path
-                    )
-                    for worker in processes.workers:
-                        worker.drain()
-                child.keep_alive()
-        router.drain()  # the workers finish the router's requests meanwhile
+            deployment.keep_alive()
+        deployment.drain()
         return 0
-    finally:
-        for child in children:
-            child.stop()

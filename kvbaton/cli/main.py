@@ -8,15 +8,16 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.metadata import version
 from typing import NoReturn
 
 from kvbaton.cli import tool_commands
+from kvbaton.cli.batch_options import BatchOptions
 from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
 from kvbaton.cli.command_line import DESCRIPTIONS, Parser
 from kvbaton.cli.flags import OptionReader
 from kvbaton.cli.hints import hint
+from kvbaton.cli.served_model import with_model
 from kvbaton.cli.settings import field_name
 from kvbaton.refusals import USER_ERRORS
 from kvbaton.server.options import ServerOptions
@@ -32,31 +33,25 @@ def _port(options: ServerOptions, default: int) -> int:
     return default if options.port is None else options.port
 
 
-def _with_model(options: ServerOptions) -> ServerOptions:
-    """Settles which files every process will load, and the name that the model has in replies."""
-    from kvbaton.engine.preflight import pin_revisions
-
-    path = options.model_path
-    name = options.model_path
-    if not path:
-        from kvbaton.tools.convert import default_model
-
-        if default_model.prepare():  # start afresh, without the converter's memory
-            os.execv(sys.executable, sys.orig_argv)
-        path = str(default_model.folder())
-        name = default_model.SOURCE
-    options = replace(options, model_path=path, served_model_name=options.served_model_name or name)
-    return pin_revisions(options)
-
-
 def _serve(options: ServerOptions) -> int:
     from kvbaton.cli.launcher import serve
+    from kvbaton.cli.serve_dry_run import serve_dry_run
     from kvbaton.engine.preflight import check_before_download
 
+    if options.dry_run:
+        print(serve_dry_run(with_model(options)))
+        return 0
     with listen(options.host, _port(options, HTTP_PORT)) as reserved:
-        options = _with_model(options)
+        options = with_model(options)
         check_before_download([options.for_role(role) for role in options.worker_roles])
         return serve(options, reserved)
+
+
+def _run_batch(options: ServerOptions) -> int:
+    from kvbaton.cli.run_batch import run_batch_command
+
+    assert isinstance(options, BatchOptions)
+    return run_batch_command(options)
 
 
 def _bootstrap(options: ServerOptions) -> int:
@@ -81,7 +76,7 @@ def _worker(options: ServerOptions) -> int:
     from kvbaton.cli.ranks import adopt_torchrun, start_ranks
     from kvbaton.engine.preflight import check_before_download
 
-    options = adopt_torchrun(_with_model(options))
+    options = adopt_torchrun(with_model(options))
     if options.dry_run:
         print(dry_run(options))
         return 0
@@ -116,6 +111,7 @@ _SERVERS: dict[str, Callable[[ServerOptions], int]] = {
     "bootstrap": _bootstrap,
     "worker": _worker,
     "router": _router,
+    "run-batch": _run_batch,
 }
 
 

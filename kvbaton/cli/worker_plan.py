@@ -32,17 +32,31 @@ def share_devices(device: str, num_ranks: int) -> list[RankShare]:
     return [RankShare(gpu, gpus[gpu].memory // assigned.count(gpu)) for gpu in assigned]
 
 
+def count_ranks(options: ServerOptions) -> int:
+    """Counts the ranks of all the workers."""
+    return sum(options.for_role(role).parallel_sizes.num_ranks for role in options.worker_roles)
+
+
+def memory_per_rank(options: ServerOptions) -> int:
+    """Returns the bytes that every rank can count on."""
+    return min(share.memory for share in share_devices(options.device, count_ranks(options)))
+
+
+def with_common_tp_slices(options: ServerOptions) -> ServerOptions:
+    """Cuts the model alike for both roles, so that their pages have the same bits."""
+    tp_sizes = (options.for_role(role).parallel_sizes.tp for role in options.worker_roles)
+    return replace(options, tp_slices=options.tp_slices or math.lcm(*tp_sizes))
+
+
 def plan_workers(options: ServerOptions) -> list[ChildProcess]:
     """Returns the workers, which are not started yet. Decode workers come first, and get any cores left over."""
-    options = with_one_host_transport(options)
+    options = with_common_tp_slices(with_one_host_transport(options))
     roles = options.worker_roles
     sizes = {role: options.for_role(role).parallel_sizes for role in roles}
-    tp_slices = options.tp_slices or math.lcm(*(size.tp for size in sizes.values()))
-    options = replace(options, tp_slices=tp_slices)
 
-    total_ranks = sum(sizes[role].num_ranks for role in roles)
+    total_ranks = count_ranks(options)
     shares = share_devices(options.device, total_ranks)
-    memory = min(share.memory for share in shares)
+    memory = memory_per_rank(options)
     configs = {role: EngineConfig(options.for_role(role)) for role in sizes}
     num_pages = {role: config.num_pool_pages(memory) for role, config in configs.items()}
     # Workers load an update at the same moment, so none can tell alone whether the memory that it sees is its own.

@@ -24,7 +24,9 @@ class DraftCopy:
         headers = draft_tensors(checkpoint.config, checkpoint.headers)
         num_weights = sum(math.prod(header.shape) for header in headers.values())
         is_copied = path == self._folder.name
-        if not is_copied and 0 < num_weights <= _MAX_WEIGHTS:
+        # No trainer overwrites a GGUF file.
+        is_safetensors = all(header.file.suffix == ".safetensors" for header in headers.values())
+        if is_safetensors and not is_copied and 0 < num_weights <= _MAX_WEIGHTS:
             tensors = {}
             for name, header in headers.items():
                 with safe_open(header.file, "pt") as file:
