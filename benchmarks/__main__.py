@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from benchmarks import (
+    conversations,
     default_model,
     degrees,
     goodput,
@@ -20,6 +21,7 @@ from benchmarks import (
     rollouts,
     slice_model,
     transport,
+    urgent,
 )
 from benchmarks.servers import Peers, show_machine
 from benchmarks.slices import SLICES
@@ -43,6 +45,8 @@ PARTS = {
     "ranks": ranks.ranks,
     "penalties": penalties.penalties,
     "goodput": goodput.goodput,
+    "conversations": conversations.conversations,
+    "urgent": urgent.urgent,
     "short": neighbours.short_behind_long,
     "spread": neighbours.spread,
     "large-pages": neighbours.large_pages,
@@ -63,6 +67,9 @@ def main() -> None:
     parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
     parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
+    parser.add_argument(
+        "--peer-conversations", **several, help="have the plain-MLA slice, and take four streams of 8,192 tokens"
+    )
     for name in SLICES:
         parser.add_argument(
             f"--peer-{name}", **several, dest=name, help=f"have the checkpoint that --write-{name} makes"
@@ -75,9 +82,10 @@ def main() -> None:
         if folder := getattr(args, f"write {name}"):
             return model.write(folder)
     slices = {name: getattr(args, name) for name in SLICES}
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices)
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations)
     try:
-        for client in filter(None, (*peers.default_model, peers.q8, peers.ub32, *chain(*slices.values()))):
+        clients = chain(peers.default_model, (peers.q8, peers.ub32), *slices.values(), peers.conversations)
+        for client in filter(None, clients):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:
         parser.error(str(error))

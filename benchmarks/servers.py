@@ -31,6 +31,7 @@ class Peers(NamedTuple):
     q8: Client | None
     ub32: Client | None
     slices: dict[str, list[Client]]
+    conversations: list[Client]
 
 
 class Server(NamedTuple):
