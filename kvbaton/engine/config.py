@@ -49,8 +49,8 @@ class EngineConfig:
         if self.backend == "triton" and check_gpus:
             refuse_block_formats(formats)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
-        self.cache_dtype = self.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
         self.matmul_dtype = self._choose_product_dtype()
+        self.cache_dtype = self._choose_cache_dtype()
         self.context_length = self._choose_context_length()
         self.parallel_sizes = options.parallel_sizes
         self.num_shards = self._choose_num_shards()
@@ -129,6 +129,15 @@ class EngineConfig:
         if self.options.cpu_products in ("bfloat16", "int8"):
             raise InputError(f"--cpu-products {products} needs the cpu backend, and this is {self.backend}")
         return self.dtype
+
+    def _choose_cache_dtype(self) -> str:
+        """Attention multiplies in integers if the cache has them."""
+        asked = self.options.kv_cache_dtype
+        if asked == "auto":
+            return self.dtype
+        if asked == "int8" and self.backend == "triton":
+            raise InputError("--kv-cache-dtype int8 needs the cpu backend; on a GPU, fp8_e4m3 is as small")
+        return asked
 
     def _choose_speculative_algorithm(self) -> str:
         algorithm = self.options.speculative_algorithm

@@ -62,8 +62,8 @@ class EngineOptions:
     kv_cache_dtype: str = flag(
         "auto",
         "memory",
-        "how pages are stored; auto follows --dtype",
-        choices=(*_DTYPES, "fp8_e4m3"),
+        "how pages are stored; auto is int8 with integer products, or else --dtype",
+        choices=(*_DTYPES, "fp8_e4m3", "int8"),
         aliases=_DTYPE_ALIASES | {"fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3"},
     )
     page_size: int | None = flag(

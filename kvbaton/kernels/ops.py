@@ -27,6 +27,7 @@ Matrix = Any  # whatever the backend's `pack` returns
 # So many adjacent values share a scale, in pages and in checkpoints.
 FP8_BLOCK = 128  # a row's last block may be shorter
 FP4_BLOCK = 32  # the rows of an MXFP4 weight are whole blocks
+INTEGER_STRIP = 64  # channels of an integer cache that are mixed together. A slot is padded to so many bytes
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
@@ -61,7 +62,10 @@ def parts_of(matrix: Matrix) -> tuple[Matrix, ...]:
 
 
 class Scaled(NamedTuple):
-    """An FP8 field stands for each of its values times the scale of the value's block."""
+    """An FP8 field stands for each of its values times the scale of the value's block.
+
+    `integer_cache.py` says what an int8 or int16 field stands for, and what the ops that read one round.
+    """
 
     values: Tensor
     scales: Tensor  # float32 [pages, slots, blocks]
@@ -319,7 +323,7 @@ class Ops(Protocol):
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Cache, Tensor],
+        cache: tuple[Cache, Cache],
         rows: Rows,
         first: int,
         selected: Tensor | None,

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.kernels import integer_cache
 from kvbaton.kernels.block_weights import BlockWeight
+from kvbaton.kernels.integer_cache import is_integer, rounded_query, rounded_weights
 from kvbaton.kernels.integer_products import cut_into_pieces, rounded_rows
 from kvbaton.kernels.ops import (
     Cache,
@@ -117,7 +119,8 @@ def checksums(pool: Tensor, pages: Tensor) -> Tensor:
 
 def _widened(field: Cache, pages: Tensor, slots: Tensor) -> Tensor:
     if isinstance(field, Scaled):
-        return dequantize_fp8(*(_widened(part, pages, slots) for part in field)).double()
+        dequantize = integer_cache.dequantize if is_integer(field) else dequantize_fp8
+        return dequantize(*(_widened(part, pages, slots) for part in field)).double()
     return field[pages, slots].double()
 
 
@@ -138,6 +141,23 @@ def _window_keys(window: Window, rows: Rows, row: int) -> Tensor:
     from_ring = torch.cat([_widened(field, pages, slots) for field in window.ring], 1)
     from_step = torch.cat([_widened(field, row - position + new, 0 * new) for field in window.fresh], 1)
     return torch.cat([from_ring, from_step])
+
+
+def _keys_of_row(window: Window, entries: Entries | None, rows: Rows, row: int) -> Tensor:
+    keys = _window_keys(window, rows, row)
+    if entries is None:
+        return keys
+    visible = torch.arange(int(entries.last[row]) + 1)
+    if entries.selected is not None:
+        visible = entries.selected[row, : len(visible)]
+    return torch.cat([keys, torch.cat([_gather(field, rows, row, visible) for field in entries.cache], 1)])
+
+
+def _scales_of(cache: tuple[Cache, Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns a cache whose latents are the scales of this one's."""
+    latents, ropes = cache
+    assert isinstance(latents, Scaled)
+    return latents.scales, ropes
 
 
 def _fold(state: np.ndarray, values: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -295,7 +315,7 @@ class ReferenceOps(UnfusedOps):
             x = self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias)
         self.rotate_query(x[:, None], rotation)
         if isinstance(cache, Scaled):
-            values, scales = quantize_fp8(x)
+            values, scales = integer_cache.quantize(x, cache.values.dtype) if is_integer(cache) else quantize_fp8(x)
             self.write(cache.values, slots, values.float())
             self.write(cache.scales, slots, scales)
         else:
@@ -315,14 +335,14 @@ class ReferenceOps(UnfusedOps):
         out = torch.zeros(len(query), k, dtype=torch.int32)
         for row, position in enumerate(rows.positions.tolist()):
             visible = _gather(keys, rows, row, torch.arange(first, position + 1))
-            scores = (weights[row].double() @ (query[row].double() @ visible.T).relu()).float()
+            scores = (weights[row].double() @ (rounded_query(query[row], keys) @ visible.T).relu()).float()
             out[row, : min(k, len(scores))] = first + _best(scores, k)
         return Selection(out)
 
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Cache, Tensor],
+        cache: tuple[Cache, Cache],
         rows: Rows,
         first: int,
         selected: Tensor | None,
@@ -330,6 +350,7 @@ class ReferenceOps(UnfusedOps):
         rotation: Rotation | None = None,
     ) -> Tensor:
         q_latent, q_rope = query
+        latents, ropes = cache
         self.rotate_query(q_rope, rotation)
         out = []
         for row, position in enumerate(rows.positions.tolist()):
@@ -337,9 +358,12 @@ class ReferenceOps(UnfusedOps):
             if selected is not None:
                 visible = selected[row, : len(visible)]
             latent, rope = (_gather(field, rows, row, visible) for field in cache)
-            latent_scores = q_latent[row].double() @ latent.T[: q_latent.shape[2]]
-            scores = latent_scores + q_rope[row].double() @ rope.T
-            out.append((scores * scale).softmax(-1) @ latent)
+            latent_scores = rounded_query(q_latent[row], latents) @ latent.T[: q_latent.shape[2]]
+            scores = latent_scores + rounded_query(q_rope[row], ropes) @ rope.T
+            weights = (scores * scale).softmax(-1)
+            if isinstance(latents, Scaled) and is_integer(latents):
+                weights = rounded_weights(weights, _gather(latents.scales, rows, row, visible)[:, 0])
+            out.append(weights @ latent)
         return torch.stack(out).float()
 
     def attend_window(
@@ -347,15 +371,14 @@ class ReferenceOps(UnfusedOps):
     ) -> Tensor:
         out = []
         for row in range(len(query)):
-            keys = _window_keys(window, rows, row)
-            if entries:
-                visible = torch.arange(int(entries.last[row]) + 1)
-                if entries.selected is not None:
-                    visible = entries.selected[row, : len(visible)]
-                parts = [_gather(field, rows, row, visible) for field in entries.cache]
-                keys = torch.cat([keys, torch.cat(parts, 1)])
-            scores = torch.cat([query[row].double() @ keys.T * scale, sinks[:, None]], 1)
-            out.append(scores.softmax(-1)[:, :-1] @ keys)
+            keys = _keys_of_row(window, entries, rows, row)
+            scores = torch.cat([rounded_query(query[row], window.ring[0]) @ keys.T * scale, sinks[:, None]], 1)
+            weights = scores.softmax(-1)[:, :-1]
+            if is_integer(window.ring[0]):
+                window_scales = window._replace(ring=_scales_of(window.ring), fresh=_scales_of(window.fresh))
+                entry_scales = entries._replace(cache=_scales_of(entries.cache)) if entries else None
+                weights = rounded_weights(weights, _keys_of_row(window_scales, entry_scales, rows, row)[:, 0])
+            out.append(weights @ keys)
         return torch.stack(out).float()
 
     def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:

@@ -168,7 +168,7 @@ def prompt(length, seed=0):
 
 def poison(pool):
     for field in pool.fields.values():
-        field.fill_(torch.nan)
+        field.fill_(torch.nan if field.is_floating_point() else 99)
 
 
 def engine(path, **options):

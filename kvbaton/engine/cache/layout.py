@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kvbaton.engine.distributed.parallel_sizes import Stage
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.ops import FP8_BLOCK, INTEGER_STRIP
 from kvbaton.rounding import cdiv, round_up
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1, "int16": 2, "int8": 1}
 ALIGNMENT = 64  # a cache line
 # Triton loads a key in whole vectors only if a slot has a multiple of this many values.
 _SLOT_MULTIPLE = 16
@@ -36,13 +36,22 @@ class PageField(NamedTuple):
 def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Iterator[PageField]:
     """Yields a field with a vector for each token, in `--kv-cache-dtype`.
 
-    FP8 takes a second field, for its scales.
+    FP8 and integers take a second field, for their scales.
     """
     if cache_dtype == "fp8_e4m3":
         yield PageField(name, "float8_e4m3fn", page_size, width)
         yield PageField(f"{name}_scale", "float32", page_size, cdiv(width, FP8_BLOCK))
+    elif cache_dtype in ("int8", "int16"):
+        padding = -width % (INTEGER_STRIP // ITEM_BYTES[cache_dtype])
+        yield PageField(name, cache_dtype, page_size, width, padding=padding)
+        yield PageField(f"{name}_scale", "float32", page_size, 2)
     else:
         yield PageField(name, cache_dtype, page_size, width)
+
+
+def precise_dtype(cache_dtype: str) -> str:
+    """Returns the type of the keys for which 8 bits are too few, such as MLA's RoPE keys with their outliers."""
+    return {"fp8_e4m3": "bfloat16", "int8": "int16"}.get(cache_dtype, cache_dtype)
 
 
 class PageLayout:

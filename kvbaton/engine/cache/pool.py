@@ -133,6 +133,6 @@ class ModelFields:
         return self._fields[f"{self._owner}.{name}"]
 
     def with_scales(self, name: str) -> Cache:
-        """Returns what `token_fields` made: one field, or FP8 values and their scales."""
+        """Returns what `token_fields` made: one field, or FP8 or integer values and their scales."""
         scales = self._fields.get(f"{self._owner}.{name}_scale")
         return self[name] if scales is None else Scaled(self[name], scales)

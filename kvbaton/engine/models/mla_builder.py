@@ -144,7 +144,7 @@ class MlaBuilder:
             interleaved=config.rope_interleave,
             softmax_scale=config.softmax_scale,
             latent_cache=self.fields.with_scales(f"{layer}.latent"),
-            rope_cache=self.fields[f"{layer}.rope"],
+            rope_cache=self.fields.with_scales(f"{layer}.rope"),
             first_position=1 if is_mtp_layer else 0,  # the MTP layer has no row for token 0
         )
 

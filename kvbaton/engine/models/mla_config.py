@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from kvbaton.engine.cache.layout import PageField, token_fields
+from kvbaton.engine.cache.layout import PageField, precise_dtype, token_fields
 from kvbaton.engine.checkpoint.formats import FP8
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.causal_lm import CausalLM
@@ -37,9 +37,8 @@ class MlaConfig(MlaSettings):
             yield PageField("carry", "float32", slots=1, width=self.hidden_size)
 
     def layer_fields(self, layer: int, cache_dtype: str, page_size: int) -> Iterator[PageField]:
-        rope_dtype = "bfloat16" if cache_dtype == "fp8_e4m3" else cache_dtype
         yield from token_fields(f"{layer}.latent", cache_dtype, page_size, self.kv_lora_rank)
-        yield from token_fields(f"{layer}.rope", rope_dtype, page_size, self.qk_rope_head_dim)
+        yield from token_fields(f"{layer}.rope", precise_dtype(cache_dtype), page_size, self.qk_rope_head_dim)
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         vocabulary = TensorSpec((self.vocab_size, self.hidden_size), Split.ROWS)

@@ -10,6 +10,7 @@ from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
+from kvbaton.kernels.cpu.integer_attention.paged import IntegerPagedOps
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.kernels.cpu.linear import CpuMatrix, LinearOps
 from kvbaton.kernels.cpu.paged import PagedOps, values_and_scales
@@ -17,6 +18,7 @@ from kvbaton.kernels.cpu.panels import PANEL, PLANES, SQUEEZES
 from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, RouteArgs, route
 from kvbaton.kernels.cpu.streams import CollapseArgs, MixArgs, collapse_streams, mix_streams
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
+from kvbaton.kernels.integer_cache import is_integer
 from kvbaton.kernels.ops import (
     SCORINGS,
     Cache,
@@ -55,6 +57,7 @@ class CpuOps(UnfusedOps):
         self._launch = self._launcher.launch
         self._linear = LinearOps(self._launcher, dtype)
         self._paged = PagedOps(self._launcher, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
+        self._integer_paged = IntegerPagedOps(self._launcher)
         self.working_bytes = self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
 
@@ -176,6 +179,12 @@ class CpuOps(UnfusedOps):
     def store(
         self, cache: Cache, slots: Tensor, x: Tensor, norm_params: NormParams | None, rotation: Rotation | None
     ) -> None:
+        if is_integer(cache):
+            if norm_params:
+                self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias, out=x)
+            self.rotate_query(x[:, None], rotation)
+            self._integer_paged.write(cache, slots, x)
+            return
         field, scales = values_and_scales(cache)
         norm = norm_params or _NO_NORM
         rotation = rotation or Rotation(positions=slots, table=NO_FLOATS, interleaved=False)
@@ -195,6 +204,9 @@ class CpuOps(UnfusedOps):
         )
         self._launch(rowwise.write, x.shape[0], args)
 
+    def _paged_for(self, cache: Cache) -> PagedOps | IntegerPagedOps:
+        return self._integer_paged if is_integer(cache) else self._paged
+
     def select(
         self,
         query: Tensor,
@@ -206,12 +218,12 @@ class CpuOps(UnfusedOps):
         rotation: Rotation | None = None,
     ) -> Selection:
         self.rotate_query(query, rotation)
-        return self._paged.select(query, weights, keys, rows, first, k)
+        return self._paged_for(keys).select(query, weights, keys, rows, first, k)
 
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Cache, Tensor],
+        cache: tuple[Cache, Cache],
         rows: Rows,
         first: int,
         selected: Tensor | None,
@@ -220,12 +232,12 @@ class CpuOps(UnfusedOps):
     ) -> Tensor:
         _, q_rope = query
         self.rotate_query(q_rope, rotation)
-        return self._paged.attend(query, cache, rows, first, selected, scale)
+        return self._paged_for(cache[0]).attend(query, cache, rows, first, selected, scale)
 
     def attend_window(
         self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
-        return self._paged.attend_window(query, window, entries, rows, sinks, scale)
+        return self._paged_for(window.ring[0]).attend_window(query, window, entries, rows, sinks, scale)
 
     def compress(self, x: Tensor, bias: Tensor, snapshots: Snapshots, positions: Tensor, starts: Tensor) -> Tensor:
         rows = x.shape[0]

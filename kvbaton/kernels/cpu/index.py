@@ -275,7 +275,14 @@ def _list_doubtful(doubtful: Pointer, values: Pointer, count: int, low: float, h
 
 
 @helper
-def _take_from(out: Pointer, k: int, values: Pointer, count: int, cutoff: float, ties: int, first: int) -> None:
+def count_ties(values: Pointer, count: int, k: int, cutoff: float) -> int:
+    """Returns how many of the best `k` values equal the cut-off."""
+    just_above = np.nextafter(cutoff, np.float32(np.inf))
+    return k - int(mass(values, values, False, count, just_above))
+
+
+@helper
+def take_from(out: Pointer, k: int, values: Pointer, count: int, cutoff: float, ties: int, first: int) -> None:
     """Writes the positions of the values above the cut-off, and of the earliest `ties` that equal
     it.
     """
@@ -348,6 +355,5 @@ def top_k(arguments: Pointer, row: int, scratch: Pointer) -> None:
         for i in range(found):
             values[doubtful[i]] = exact[i]
     cutoff = max(low, cutoff_for(exact, exact, False, found, float(k - sure)))
-    just_above = np.nextafter(cutoff, np.float32(np.inf))
-    ties = k - sure - int(mass(exact, exact, False, found, just_above))
-    _take_from(out, k, values, count, cutoff, ties, first)
+    ties = count_ties(exact, found, k - sure, cutoff)
+    take_from(out, k, values, count, cutoff, ties, first)

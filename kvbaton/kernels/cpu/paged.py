@@ -98,7 +98,7 @@ class PagedOps:
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Cache, Tensor],
+        cache: tuple[Cache, Cache],
         rows: Rows,
         first: int,
         selected: Tensor | None,
@@ -107,6 +107,7 @@ class PagedOps:
         launcher = self._launcher
         q_latent, q_rope = query
         latent_cache, ropes = cache
+        assert isinstance(ropes, Tensor), "only an integer cache scales its RoPE keys"
         latents, scales = values_and_scales(latent_cache)
         count, heads, rope_width = q_rope.shape
         latent_width = latents.shape[2]

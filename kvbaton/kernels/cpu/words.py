@@ -41,8 +41,12 @@ def _add_bfloat16_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: 
 
 
 def _add_int16_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
-    if HAS_AVX512:
+    if HAS_VNNI:
         return simd.call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, total, b, a)
+    if not HAS_AVX2:
+        lows = (builder.ashr(builder.shl(x, words(16)), words(16)) for x in (a, b))
+        highs = (builder.ashr(x, words(16)) for x in (a, b))
+        return builder.add(total, builder.add(builder.mul(*lows), builder.mul(*highs)))
     half = ir.VectorType(I32, LANES // 2)
     halves = []
     for start in 0, half.count:

@@ -164,7 +164,7 @@ class PagedOps:
     def attend(
         self,
         query: tuple[Tensor, Tensor],
-        cache: tuple[Cache, Tensor],
+        cache: tuple[Cache, Cache],
         rows: Rows,
         first: int,
         selected: Tensor | None,
@@ -172,7 +172,9 @@ class PagedOps:
         rotation: Rotation | None = None,
     ) -> Tensor:
         q_latent, q_rope = query
-        latents, _ = cache
+        latents, ropes = cache
+        assert isinstance(ropes, Tensor), "only an integer cache scales its RoPE keys"
+        fields = latents, ropes
         count, heads, _ = q_rope.shape
         _, page_size, latent_width = values_of(latents).shape
         out = self._launch.empty(count, heads, latent_width)
@@ -180,12 +182,12 @@ class PagedOps:
         self._run_attention(
             attention.attend,
             out,
-            cache,
+            fields,
             most_keys=k or rows.context,
             q_latent=q_latent if q_latent.shape[2] else None,
             q_rope=q_rope,
             rope=rope_of(rotation),
-            cache=_key_cache(cache),
+            cache=_key_cache(fields),
             positions=rows.positions,
             sequences=rows.sequences,
             tables=rows.tables,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kvbaton.engine.cache.layout import PageField, token_fields
+from kvbaton.engine.cache.layout import PageField, precise_dtype, token_fields
 from kvbaton.engine.models.causal_lm import CausalLM
 from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Builder
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
@@ -91,11 +91,15 @@ class DeepseekV4Config(DeepseekV4Settings):
     ) -> Iterator[PageField]:
         prefix = layer.prefix
         latent_dim = self.head_dim - self.qk_rope_head_dim
-        rope_dtype = "bfloat16" if cache_dtype == "fp8_e4m3" else cache_dtype
 
         def keys(name: str, slots: int) -> Iterator[PageField]:
+            if cache_dtype == "int8":
+                # A key is also a value, whose weight takes in one scale. So all of it counts as the latent.
+                yield PageField(f"{prefix}.{name}.rope", cache_dtype, slots, width=0)
+                yield from token_fields(f"{prefix}.{name}.latent", cache_dtype, slots, self.head_dim)
+                return
             yield from token_fields(f"{prefix}.{name}.latent", cache_dtype, slots, latent_dim)
-            yield PageField(f"{prefix}.{name}.rope", rope_dtype, slots, self.qk_rope_head_dim)
+            yield PageField(f"{prefix}.{name}.rope", precise_dtype(cache_dtype), slots, self.qk_rope_head_dim)
 
         def snapshots(name: str, entry_width: int) -> PageField:
             # Each unfinished entry has a top score, a total and a weighted sum for each channel.

@@ -20,14 +20,16 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.runner.batch import Batch
 
-KeyCache = tuple[Cache, "Tensor"]  # the keys' latent part, and their RoPE part, which is never FP8
+KeyCache = tuple[Cache, "Tensor"]  # the keys' latent part, and their RoPE part, which has no scales
 
 
 def store_keys(ops: Ops, cache: KeyCache, slots: Tensor, keys: Tensor) -> None:
     latent_cache, rope_cache = cache
-    rope_dim = rope_cache.shape[2]
-    ops.store(latent_cache, slots, keys[:, :-rope_dim], None, None)
-    ops.write(rope_cache, slots, keys[:, -rope_dim:])
+    rope_dim = rope_cache.shape[2]  # 0 in an integer cache
+    latent_dim = keys.shape[1] - rope_dim
+    ops.store(latent_cache, slots, keys[:, :latent_dim], None, None)
+    if rope_dim:
+        ops.write(rope_cache, slots, keys[:, latent_dim:])
 
 
 @dataclass

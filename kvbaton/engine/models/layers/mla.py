@@ -73,7 +73,7 @@ class MlaAttention:
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     softmax_scale: float
     latent_cache: Cache
-    rope_cache: Tensor
+    rope_cache: Cache
     first_position: int  # the first position that has a key
 
     @property

@@ -119,7 +119,9 @@ class WindowedAttention:
         """Rounds keys as the ring will, so that a key is the same in every step that reads it."""
 
         def empty_like(field: Tensor) -> Tensor:
-            return self.ops.empty(len(keys), 1, field.shape[2], dtype=field.dtype)
+            width = field.shape[2]
+            padded_width = width if field.is_floating_point() else field.stride(1)
+            return self.ops.empty(len(keys), 1, padded_width, dtype=field.dtype)[..., :width]
 
         latent_ring, rope_ring = self.ring
         latents: Cache
