@@ -14,7 +14,7 @@ from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, QUARANTINE_RE
 from kvbaton.server.worker import events
 from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.cache_reports import CacheReporter
-from kvbaton.server.worker.commands import Command, RunStep
+from kvbaton.server.worker.commands import Command, RunStep, Send
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff.receiver import PageReceiver
 from kvbaton.server.worker.handoff.sender import PageSender
@@ -29,6 +29,7 @@ from kvbaton.server.worker.weights.proxy import WeightManagerProxy
 
 _MAX_QUARANTINED_SHARE = 0.25  # of the pool
 _MAX_FLUSHES_AT_ONCE = 64  # one for each router
+_REPORTS = (messages.Report, messages.CacheReport, messages.MetricsReport)
 
 
 class _Load(NamedTuple):
@@ -242,7 +243,6 @@ class WorkerCore:
             self.state.counters["cache_flushes_total"] += 1
         prepared = self.weights.on_poll(router_id, poll)
         cache_serial = self.cache_reporter.on_poll(router_id, poll)
-        self._has_news = False  # a later cache report must not overtake those just sent
         other_streams = [stream for stream in self.streams.values() if stream.router_id != router_id]
         report = messages.Report(
             draining=self.state.draining,
@@ -331,19 +331,24 @@ class WorkerCore:
         self.state.commands.append(RunStep(plan))
 
     def _take_commands(self) -> list[Command]:
-        """Puts any news for the routers ahead of the event's outputs.
+        """Puts any news for the routers ahead of the event's other commands.
 
         A request's last output lets its client send the next turn, or read the metrics, at any router.
         """
         state = self.state
-        commands = state.take_commands()
-        if not self._has_news and self._load() == self._reported_load:
-            return commands
+        load = self._load()
+        if not self._has_news and load == self._reported_load:
+            return state.take_commands()
         if self._has_news:
             self.cache_reporter.flush()
         self._has_news = False
-        self._reported_load = self._load()
+        self._reported_load = load
         report = messages.MetricsReport(self.metrics(), state.num_switches)
         for router_id in self.cache_reporter.router_ids:
             state.send(Peer(router_id), report)
-        return state.take_commands() + commands
+        # The sort is stable, so no report overtakes an earlier one.
+        return sorted(state.take_commands(), key=_is_report, reverse=True)
+
+
+def _is_report(command: Command) -> bool:
+    return isinstance(command, Send) and isinstance(command.message, _REPORTS)

@@ -23,9 +23,9 @@ from kvbaton.server.worker.events import ChecksumsDone
 from kvbaton.server.worker.handoff.sources import FetchRates, PageSources
 from kvbaton.server.worker.state import WorkerState
 
-# A fetch asks for at most this share of the pool at a time, so that a holder that freezes leaves its
-# sequence room to go on, and is no reason for a restart.
-_MAX_FETCH_SHARE = 0.25
+# One holder's fetches together have about this share of the pool at most. So a holder that freezes
+# leaves the sequences room to go on, and is no reason for a restart.
+_MAX_HOLDER_SHARE = 0.25
 
 
 @dataclass
@@ -225,15 +225,21 @@ class PageReceiver:
             if self.rates.computing_is_faster(holder.peer.id):
                 state.counters["kv_fetches_skipped_total"] += 1
                 continue
-            max_pages = max(1, int(_MAX_FETCH_SHARE * self._scheduler.config.num_pages))
             num_held = min(holder.num_tokens, seq.num_reusable) // seq.page_size
-            stop = min(num_held, seq.next_page_index + max_pages)
+            stop = min(num_held, seq.next_page_index + self._max_pages_from(holder.peer))
             grant = self._new_grant(seq, stop)
             grant.keys = [seq.page_key(index) for index in range(seq.next_page_index, stop)]
             self._send_grant(seq, holder.peer, grant)
             state.counters["kv_fetches_total"] += 1
             return True
         return False
+
+    def _max_pages_from(self, holder: Peer) -> int:
+        """Returns half of what is left of the holder's share, so that the next fetch gets some too."""
+        transfers = self.transfers.values()
+        num_granted = sum(len(each.pages) for each in transfers if each.grant.is_fetch and each.peer == holder)
+        num_left = int(_MAX_HOLDER_SHARE * self._scheduler.config.num_pages) - num_granted
+        return max(1, num_left // 2)
 
     def _new_grant(self, seq: Sequence, stop: int) -> Grant:
         """Returns what all grants have, for the sequence's missing pages before the index `stop`."""

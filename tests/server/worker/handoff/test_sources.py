@@ -56,8 +56,20 @@ def test_the_holder_with_most_is_asked_first_and_the_next_if_that_one_has_evicte
     assert counters["prefill_tokens_total"] == 4 + 12
 
 
-def test_a_fetch_puts_no_more_than_a_quarter_of_the_pool_at_risk():
-    assert Colocated(num_pages=12).run([Holder(FAR, 20)]) == [(FAR, 3), (FAR, 3), (FAR, 3), (FAR, 1)]
+def test_a_long_history_is_fetched_in_parts():
+    assert Colocated(num_pages=32).run([Holder(FAR, 20)]) == [(FAR, 4), (FAR, 4), (FAR, 2)]
+
+
+def test_a_frozen_holder_keeps_at_most_a_quarter_of_the_pool_and_so_causes_no_restart():
+    core = Colocated(num_pages=64).core
+    for n in range(4):
+        submit = Submit([n] * 21, SequenceParams(1), [SubmittedChoice(str(n), holders=[Holder(FAR, 20)])])
+        core.handle(events.MessageReceived("router", submit), now=0.0)
+    core.handle(events.Tick(), now=3.0)
+    metrics = core.metrics()
+    assert (metrics["kv_pages_quarantined"], metrics["num_requests_running"]) == (8 + 4 + 2 + 1, 4)
+    core.handle(events.Tick(), now=100.0)
+    assert not core.needs_restart
 
 
 @pytest.mark.parametrize(
