@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from kvbaton.engine.scheduler.sequence import Counts
+from kvbaton.engine.scheduler import queues
+from kvbaton.engine.scheduler.sequence import Counts, Order
 from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.server.bootstrap.registry import WorkerRegistry
 from kvbaton.server.protocol.messages import Floor, FloorStatus, Grant, Outputs, PagesWritten, Trial
@@ -185,6 +186,21 @@ def test_freeing_an_abandoned_fetch_at_once_is_caught(monkeypatch):
 
     monkeypatch.setattr(receiver.PageReceiver, "_abandon", hasty)
     assert "writer" in first_failure()
+
+
+def test_taking_the_pages_of_a_transfer_for_an_urgent_request_at_once_is_caught(monkeypatch):
+    def hasty(self, seq):
+        for transfer in list(self.transfers.values()):
+            if transfer.seq is seq and not transfer.verifying:
+                self._close(transfer)
+
+    monkeypatch.setattr(receiver.PageReceiver, "interrupt", hasty)
+    assert "writer" in first_failure()
+
+
+def test_retracting_by_arrival_alone_is_caught(monkeypatch):
+    monkeypatch.setattr(queues, "Order", lambda suspicion, priority, *rest: Order(suspicion, 0, *rest))
+    assert "a less urgent sequence was spared" in first_failure()
 
 
 def test_a_holder_that_overlooks_its_host_tier_is_caught(monkeypatch):

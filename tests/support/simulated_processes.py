@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvbaton.engine.runner.sequences import RunnerSequences
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceStatus
+from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceStatus, Standing
 from kvbaton.engine.scheduler.step import StepResult
 from kvbaton.rounding import cdiv
 from kvbaton.server.bootstrap.registry import WorkerRegistry
@@ -147,6 +147,8 @@ class Worker(Process):
         self.overlaps, self.next_plan = config.overlaps_steps, None
         self.slots, self.sequences, self.early_stage = state.scheduler._slots, RunnerSequences(), RunnerSequences()
         self.core, self.allocator = WorkerCore(state), state.scheduler.allocator
+        queues = state.scheduler._queues
+        queues.retract = partial(self.check_retraction, queues.retract)
         self.info = messages.WorkerInfo(
             self.id,
             role,
@@ -205,6 +207,15 @@ class Worker(Process):
 
     def unclaim(self, writer):
         self.writers = {page: other for page, other in self.writers.items() if other is not writer}
+
+    def check_retraction(self, retract, seq):
+        """A running sequence goes only after all the less urgent ones, unless it has outgrown the worker."""
+        scheduler = self.core.scheduler
+        is_for_room = seq.status is SequenceStatus.RUNNING and seq.min_length <= scheduler.capacity
+        if is_for_room and not scheduler.config.preemption_threshold:
+            others = (other for other in scheduler.running if other.standing >= Standing.NORMAL)
+            assert all(other.priority <= seq.priority for other in others), "a less urgent sequence was spared"
+        retract(seq)
 
     def check_holds(self):
         assert all(self.allocator.ref_counts[page] for page in self.writers), (

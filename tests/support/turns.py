@@ -19,10 +19,10 @@ def in_whole_pages(reply, page_size):
     return (reply["usage"]["total_tokens"] - 1) // page_size * page_size
 
 
-def check_second_turn(cluster, reference, length=20, answer_length=22, **check):
+def check_second_turn(cluster, reference, length=20, answer_length=22, salt="two turns", **check):
     """The prefill worker fetches the first turn's answer from the decode worker, and so does not compute it."""
     page_size = cluster.options["page_size"]
-    first = body(length, answer_length, cache_salt="two turns")
+    first = body(length, answer_length, cache_salt=salt)
     first_reply = cluster.complete(first)
     before = cluster.metric("prefill_tokens_total")
     second = next_turn(first, first_reply, max_tokens=6)

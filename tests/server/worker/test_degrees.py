@@ -14,6 +14,7 @@ from kvbaton.server.options import ServerOptions
 from tests.support import tiny
 from tests.support.deploy import KVBATON, WORKER, Api, Served, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
+from tests.support.turns import check_second_turn
 
 SMALL = {"max_total_tokens": 192, "chunked_prefill_size": 16}
 V4 = {"page_size": 16}
@@ -64,6 +65,7 @@ def test_any_degrees_give_one_ranks_bits(deploy, references, checkpoints, varian
     assert sum(reply["stats"]["accepted_tokens"] for reply in replies) > 0
     layout = EngineConfig(EngineOptions(checkpoints[variant], page_size=cluster.options["page_size"])).layout
     assert bytes_written(sender) == layout.page_bytes * sum(-((1 - n) // layout.page_size) for n in lengths)
+    check_second_turn(cluster, reference, pages="pp_size" not in decode)
 
     crowd = [body(tiny.prompt(25 + n), 60) for n in range(5 * decode.get("dp_size", 1))]
     assert sum(reply["stats"]["retractions"] for reply in check(crowd)) > 0

@@ -18,6 +18,7 @@ from tests.support import tiny
 from tests.support.deploy import KVBATON, WORKER, Api, body, ended, flags, free_port, join, until
 from tests.support.hosts import two_hosts
 from tests.support.oracle import oracle
+from tests.support.turns import check_second_turn
 
 TWO, ONE = {"tp_size": 2}, {"tp_slices": 2}
 
@@ -38,6 +39,7 @@ def test_every_pair_of_degrees_gives_one_answer_and_it_is_transformers(deploy, r
         replies = reference.check(cluster, requests)
         assert [reply["stats"]["transferred_tokens"] for reply in replies] == [0, 7, 8, 9, 16, 44]
         assert sum(reply["stats"]["accepted_tokens"] for reply in replies) > 0
+        check_second_turn(cluster, reference, salt=f"turns from {salt}")
         return requests[-1], replies[-1]["choices"][0]
 
     def only(prefill, decode):

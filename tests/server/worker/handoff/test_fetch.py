@@ -116,6 +116,16 @@ def test_several_choices_fetch_once_and_a_scored_prompt_not_at_all(cluster, refe
     assert reply["choices"] == reference.complete(second)["choices"]
 
 
+def test_a_prefill_worker_is_a_holder_too(cluster, reference):
+    """No decode worker sees a prompt that is only scored."""
+    scored = body(51, 0, echo=True, cache_salt="scored")
+    cluster.send(scored)
+    request = body(scored["prompt"] + tiny.prompt(5), cache_salt="scored")
+    reply, num_computed = cluster.computing(request, router=1, prefill=1)
+    assert (cached(reply), reply["stats"]["fetched_tokens"], num_computed) == (48, 48, 7)
+    reference.check(cluster, [request], [reply])
+
+
 def test_a_holder_reads_its_host_tier(cluster, reference):
     second = next_turn(*first_turn(cluster, "offloaded", decode=1))
     cluster.send(body(SMALL_POOL - 1, 1, cache_salt="flood"), decode=1)
@@ -166,3 +176,18 @@ def test_so_does_a_holder_that_dies(cluster, reference):
     assert (cached(reply), reply["stats"]["migrations"], reply["stats"]["transferred_tokens"]) == (16, 0, 55)
     assert cluster.metric("kv_fetch_failures_total", "prefill") == before + 1
     reference.check(cluster, [second], [reply])
+
+
+@pytest.mark.parametrize(
+    "variant", ["v3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v2", "kimi", "glm flash"))]
+)
+def test_colocated_workers_fetch_from_each_other(deploy, variant):
+    """The second turn does not fit on the worker that ran the first."""
+    cluster = deploy(variant, prefill=(), decode=[{"max_total_tokens": 56}])
+    first = body(21, 30, cache_salt="outgrown")
+    second = next_turn(first, cluster.complete(first))
+    cluster.wait_for(cluster.add("decode"))
+    warm, cold = cluster.complete(second), cluster.complete(second | {"cache_salt": "cold"})
+    assert (cached(warm), warm["stats"]["fetched_tokens"], cached(cold)) == (48, 48, 0)
+    assert warm["choices"] == cold["choices"]
+    assert warm["stats"]["accepted_tokens"] == cold["stats"]["accepted_tokens"]
