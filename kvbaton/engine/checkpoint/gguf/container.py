@@ -41,7 +41,7 @@ class GgufModel:
         model = _open_parts(listing, listing.chosen)
         self._files = _names_in_a_copy("model", model.names)  # each file's own name, by its name in a copy
         with listing.blaming(listing.chosen):
-            renamer = model_config.make_renamer(model.metadata)
+            renamer = model_config.make_renamer(model.metadata, model.tensors)
             stored = renamer.rename(model.tensors)
             has_mtp = _has_mtp_layer(model, renamer)
         if not has_mtp:
@@ -167,4 +167,4 @@ def _rename_mtp_layer(mtp: _Parts, model: _Parts, renamer: Renamer) -> dict[str,
     has_same_sizes = all(theirs.get(key, int, 0) == ours.get(key, int, 0) for key in _SHARED_WITH_MTP_FILE)
     if theirs.prefix != ours.prefix or not has_same_sizes or not _has_mtp_layer(mtp, renamer):
         raise InputError("it is for another model")
-    return model_config.make_renamer(mtp.metadata).rename_mtp_file(mtp.tensors)
+    return model_config.make_renamer(mtp.metadata, mtp.tensors).rename_mtp_file(mtp.tensors)

@@ -62,7 +62,7 @@ _OTHER_NAMES = {
     337: "IQ2_K_R4 IQ3_K_R4 IQ4_K_R4 IQ5_K_R4",
     344: "IQ4_KS_R4",
     352: "IQ5_KS_R4 MXFP4_R8",
-    398: "Q8_KV_R8 Q8_K_R8",
+    397: "Q8_K_R16 Q8_KV_R8 Q8_K_R8",
 }
 
 

@@ -9,7 +9,6 @@ from kvbaton.refusals import InputError
 
 Value = TypeVar("Value", int, float, bool, str, Strings, np.ndarray)
 
-MAX_LAYERS = 512
 _KIND_NAMES = {
     int: "a whole number",
     float: "a finite number",

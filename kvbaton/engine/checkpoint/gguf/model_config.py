@@ -1,10 +1,10 @@
 """Writes the `config.json` that a GGUF file's metadata stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvbaton.engine.checkpoint.gguf import tensor_names
-from kvbaton.engine.checkpoint.gguf.metadata import MAX_LAYERS, Metadata
+from kvbaton.engine.checkpoint.gguf.metadata import Metadata
 from kvbaton.engine.checkpoint.gguf.tensors import Renamer, Stored
 from kvbaton.refusals import InputError
 
@@ -19,6 +19,7 @@ _MODEL_TYPES = {
 }
 _MODEL_TYPES_BY_TOKENIZER = {"glm4": "glm4_moe_lite", "glm5": "glm4_moe_lite", "kimi-k2": "kimi_k2"}
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
+_MAX_BLOCKS = 512
 _MAX_EXPERTS = 1 << 17  # in all the layers together. Kimi K2 has 23,040
 # Related models change the arithmetic with these keys.
 _UNSUPPORTED_KEYS = ("attention.temperature_scale", "attention.rope_pattern", "attention.indexer.kpool")
@@ -71,12 +72,21 @@ def model_keys(metadata: Metadata) -> Metadata:
     return metadata.under(architecture)
 
 
-def make_renamer(metadata: Metadata) -> Renamer:
+def _count_layers(keys: Metadata, num_blocks: int, tensors: Collection[str]) -> int:
+    """Returns how many blocks come before the MTP layers."""
+    num_layers = num_blocks - keys.get("nextn_predict_layers", int, 0)
+    if not 0 < num_layers <= num_blocks <= _MAX_BLOCKS:
+        raise InputError(f"it claims {num_layers} layers in {num_blocks} blocks, and 1 to {_MAX_BLOCKS} are supported")
+    next_block = [name for name in tensors if name.startswith(f"blk.{num_layers}.")]
+    if next_block and not any(tensor_names.MTP_MARK in name for name in next_block):
+        return num_blocks  # some files of V4 promise an MTP layer, but neither have it nor count it as a block
+    return num_layers
+
+
+def make_renamer(metadata: Metadata, tensors: Collection[str]) -> Renamer:
     keys = model_keys(metadata)
     num_blocks = keys.get("block_count", int)
-    num_layers = num_blocks - keys.get("nextn_predict_layers", int, 0)
-    if not 0 < num_layers <= num_blocks <= MAX_LAYERS:
-        raise InputError(f"it claims {num_layers} layers in {num_blocks} blocks, and 1 to {MAX_LAYERS} are supported")
+    num_layers = _count_layers(keys, num_blocks, tensors)
     num_experts = keys.get("expert_count", int, 0) or 1  # a config has at least one, even if no layer uses it
     if not 0 < num_blocks * num_experts <= _MAX_EXPERTS:
         raise InputError(f"it claims {num_blocks * num_experts:,} experts in all, and the limit is {_MAX_EXPERTS:,}")
@@ -97,7 +107,7 @@ def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: boo
     embedding = tensors.get(tensor_names.EMBEDDING)
     if embedding is None:
         raise InputError(f"it lacks the tensor {tensor_names.EMBEDDING}")
-    renamer = make_renamer(metadata)
+    renamer = make_renamer(metadata, tensors)
     config = _read_sizes(keys, _COMMON_SIZES) | {
         "model_type": _find_model_type(metadata, tensors),
         "torch_dtype": "float32" if embedding.type.name == "F32" else "bfloat16",
@@ -140,7 +150,7 @@ def _find_model_type(metadata: Metadata, tensors: Mapping[str, Stored]) -> str:
     if architecture != "deepseek2":
         return _MODEL_TYPES[architecture]
     has_router_bias = any(name.endswith(tensor_names.ROUTER_BIAS) for name in tensors)
-    has_router = any(name.endswith("ffn_gate_inp.weight") for name in tensors)
+    has_router = any(name.endswith(tensor_names.ROUTER) for name in tensors)
     if has_router and not has_router_bias:
         return "deepseek_v2"
     return _MODEL_TYPES_BY_TOKENIZER.get(metadata.get("tokenizer.ggml.pre", str, ""), _MODEL_TYPES[architecture])

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 EMBEDDING = "token_embd.weight"
 OUTPUT_HEAD = "output.weight"
+ROUTER = "ffn_gate_inp.weight"
 ROUTER_BIAS = "exp_probs_b.bias"
+MTP_MARK = ".nextn."  # is in the name of each tensor that only an MTP layer has
 MTP_PROJECTION = "nextn.eh_proj.weight"
 FUSED_EXPERTS = "ffn_gate_up_exps.weight"  # each expert has its gate's outputs, and then its up projection's
 STACKED_BY_HEAD = ("attn_k_b.weight", "attn_v_b.weight")

@@ -146,6 +146,8 @@ class Renamer:
         layer = int(match["layer"])
         if layer >= self.num_blocks:
             raise InputError(f"it has the tensor {name}, but only {self.num_blocks} blocks")
+        if layer < self.num_layers and tensor_names.MTP_MARK in name:
+            raise InputError(f"it has the tensor {name}, but its first {self.num_layers} blocks are no MTP layers")
         if layer > self.num_layers or match["name"] in tensor_names.UNUSED_IN_A_LAYER:
             return  # only the first MTP layer is used
         prefix = self.names.mtp_prefix if layer == self.num_layers else self.names.layer_prefix
