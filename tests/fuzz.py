@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from tests.engine.checkpoint.gguf import test_damage
 from tests.server.protocol import test_messages
 from tests.text import test_call_grammars, test_chat_parser, test_schema_limits
 from tests.transport.storage import test_store
@@ -17,6 +18,8 @@ SECONDS, SEED = float(os.environ.get("FUZZ_SECONDS", 600)), os.environ.get("FUZZ
 PROPERTIES = {
     "messages": test_messages.test_a_damaged_message_is_read_or_refused,
     "stored pages": test_store.test_a_damaged_object_is_its_page_or_a_miss,
+    "GGUF headers": test_damage.test_a_damaged_header_is_opened_or_refused,
+    "GGUF metadata": test_damage.test_any_value_of_any_key_is_opened_or_refused,
     "schemas": test_schema_limits.test_any_small_json_passes_the_limits_unchanged,
     "tools' schemas": test_call_grammars.test_any_json_as_a_tools_schema_gives_a_grammar_or_a_clear_error,
     "chat answers": test_chat_parser.test_however_a_damaged_answer_is_cut_the_pieces_add_up_to_the_whole,

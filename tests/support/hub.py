@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,6 +14,7 @@ class Hub:
     def __init__(self):
         self.url = ""
         self.downloads = []  # the names of the files that it has sent
+        self.peeks = []  # the names of those whose start was asked for
         self.after_download = lambda name: None
         self._commits = {}  # the files of each, by repository and revision
 
@@ -27,9 +28,9 @@ class Hub:
 
     @property
     def weight_downloads(self):
-        return [name for name in self.downloads if name.endswith(".safetensors")]
+        return [name for name in self.downloads if name.endswith((".safetensors", ".gguf"))]
 
-    def answer(self, method, path):
+    def answer(self, method, path, byte_range=None):
         """Returns a status, headers and a body."""
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not route or (route[1], route[3]) not in self._commits:
@@ -44,6 +45,10 @@ class Hub:
                 {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
             ]
             return 200, {}, json.dumps(tree).encode()
+        if byte_range:
+            self.peeks.append(name)
+            first, last = map(int, re.findall(r"\d+", byte_range))
+            return 206, {}, files[name][first : last + 1]
         if method == "GET":
             self.downloads.append(name)
             self.after_download(name)
@@ -63,12 +68,13 @@ def mock_hub(cache, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = hub.answer(self.command, unquote(urlsplit(self.path).path))
+            status, headers, body = hub.answer(self.command, unquote(urlsplit(self.path).path), self.headers["Range"])
             self.send_response(status)
             for name, value in (headers | {"Content-Length": str(len(body))}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            with suppress(ConnectionError):  # a client hangs up once it has a GGUF file's header
+                self.wfile.write(body if self.command == "GET" else b"")
 
         def do_HEAD(self):
             self.do_GET()
