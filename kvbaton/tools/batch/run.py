@@ -75,6 +75,9 @@ def run_batch(
                 output.read()
             output.sort()
             after = index.tally()
+    except KeyboardInterrupt:
+        log.warning("%s keeps the finished rows; run the same command again for the others", output_path)
+        raise
     except sqlite3.OperationalError as error:
         raise OSError(f"cannot keep the rows' index among the temporary files (see TMPDIR): {error}") from None
     if after.num_finished < after.num_rows:
