@@ -15,13 +15,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from benchmarks.servers import Peers, by_url, in_turn, report, serve, show, show_machine
+from benchmarks.servers import Peers, in_turn, report, serve, show, show_machine
 from benchmarks.slices import SLICES
 from kvbaton.tools.clients.bench import Timing, measure
 from kvbaton.tools.clients.client import Client
@@ -107,8 +106,11 @@ def _setup(size: Size, more_flags: list[str]) -> Iterator[Setup]:
 
 
 def _warm_up(client: Client, setup: Setup) -> None:
+    """Also empties each of a peer's slots. In ik_llama.cpp, tokens that are left in one slow down the others."""
     conversation = Conversation(client, setup, _new_seed())
-    conversation.complete(conversation.random_words(64), 8)
+    prompts = [conversation.random_words(32) for _ in range(_AT_ONCE)]
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        list(threads.map(lambda prompt: conversation.complete(prompt, 8), prompts))
 
 
 def _show_cached(title: str, turns: list[Timing]) -> None:
@@ -146,6 +148,7 @@ def later_turns(setup: Setup) -> None:
 
 def _idle_turns(client: Client, setup: Setup) -> list[Timing]:
     """Times the start of each turn alone, on a cached history. To save time, the answers are given and not decoded."""
+    _warm_up(client, setup)
     conversation = Conversation(client, setup, _new_seed())
     num_tokens = setup.size.tokens
     history: list[int] = []
@@ -162,6 +165,7 @@ def _idle_turns(client: Client, setup: Setup) -> list[Timing]:
 
 def _run_at_once(client: Client, setup: Setup, seed: int, stagger_s: float) -> list[Conversation]:
     """Each conversation asks again as soon as it has its answer. They start apart, so that they are not in step."""
+    _warm_up(client, setup)
     conversations = [Conversation(client, setup, seed + index) for index in range(_AT_ONCE)]
 
     def converse(index: int) -> None:
@@ -176,55 +180,57 @@ def _run_at_once(client: Client, setup: Setup, seed: int, stagger_s: float) -> l
 
 def _show_load(title: str, conversations: list[Conversation], idle: list[Timing]) -> float:
     """Shows one server's figures, and returns its good turns a minute."""
-    turns = []
-    in_time = []
-    in_pace = []
-    for conversation in conversations:
-        for turn, idle_turn in zip(conversation.turns, idle, strict=True):
-            turns.append(turn)
-            in_time.append(turn.ttft <= _FIRST_TOKEN_SLACK * idle_turn.ttft)
-            in_pace.append(turn.tpot <= _TOKEN_SLACK * idle_turn.tpot)
+    turns = [turn for conversation in conversations for turn in conversation.turns]
+    by_turn = (len(conversations), len(idle))
+    first_tokens = np.reshape([turn.ttft for turn in turns], by_turn)
+    token_times = np.reshape([turn.tpot for turn in turns], by_turn)
+    first_token_multiples = first_tokens / [turn.ttft for turn in idle]
+    token_multiples = token_times / [turn.tpot for turn in idle]
+    in_time = first_token_multiples <= _FIRST_TOKEN_SLACK
+    in_pace = token_multiples <= _TOKEN_SLACK
+    num_good = int((in_time & in_pace).sum())
     seconds = max(turn.arrivals[-1] for turn in turns) - min(turn.sent for turn in turns)
-    first_tokens = [turn.ttft for turn in turns]
-    gaps = [1000 * gap for turn in turns for gap in turn.gaps]
-    num_good = int(np.logical_and(in_time, in_pace).sum())
     goodput = 60 * num_good / seconds
-    show(f"{title}: first token, median and longest", f"{median(first_tokens):.2f} s, {max(first_tokens):.2f} s")
-    show(f"{title}: time for a token, median", f"{1000 * median(turn.tpot for turn in turns):.1f} ms")
-    show(f"{title}: pauses, p99 and longest", f"{np.percentile(gaps, 99):.0f} ms, {max(gaps):.0f} ms")
+    pauses = [1000 * gap for turn in turns for gap in turn.gaps]
+    show(f"{title}: first token, median and longest", f"{np.median(first_tokens):.2f} s, {first_tokens.max():.2f} s")
+    show(f"{title}: time for a token, median", f"{1000 * np.median(token_times):.1f} ms")
+    show(f"{title}: pauses, p99 and longest", f"{np.percentile(pauses, 99):.0f} ms, {max(pauses):.0f} ms")
+    for name, multiples in ("first token", first_token_multiples), ("time for a token", token_multiples):
+        medians = " ".join(f"{multiple:.2f}" for multiple in np.median(multiples, axis=0))
+        show(f"{title}: each turn's {name}, in idle ones", medians)
     _show_cached(title, turns)
-    show(f"{title}: turns within each target", f"{sum(in_time)} for the first token, {sum(in_pace)} for the others")
+    show(f"{title}: turns within each target", f"{in_time.sum()} for the first token, {in_pace.sum()} for the others")
     show(f"{title}: goodput", f"{goodput:.2f} turns a minute; {num_good} of {len(turns)} in {seconds:.0f} s")
     return goodput
 
 
 def at_once(setup: Setup, peers: list[Client]) -> None:
-    """Judges every server by one standard: the idle times of the peer that is fastest on a conversation alone."""
-    if not peers:
-        show("Four conversations at once", "needs --peer-conversations, whose idle times are the standard")
-        return
+    """Judges every server by one standard: the idle times of the peer that is fastest on a conversation alone.
+
+    Without a peer, our own idle times are the standard.
+    """
 
     def alone_s(turns: list[Timing]) -> float:
         return sum(turn.ttft + setup.size.tokens * turn.tpot for turn in turns)
 
     with serve(*setup.flags) as server:
-        for client in server.client, *peers:
-            _warm_up(client, setup)
-        idle_runs = in_turn(lambda client: _idle_turns(client, setup), by_url(peers), rounds=1)
-        fastest = min(idle_runs, key=lambda name: alone_s(idle_runs[name][0]))
-        (idle,) = idle_runs[fastest]
+        peer_clients = {f"peer {client.url}": client for client in peers}
+        clients = {"kvbaton": server.client} | peer_clients
+        idle_runs = {name: _idle_turns(clients[name], setup) for name in peer_clients or clients}
+        fastest = min(idle_runs, key=lambda name: alone_s(idle_runs[name]))
+        idle = idle_runs[fastest]
         show(f"Idle, {fastest}: each turn's first token, s", " ".join(f"{turn.ttft:.2f}" for turn in idle))
         show(f"Idle, {fastest}: its time for a token, ms", " ".join(f"{1000 * turn.tpot:.1f}" for turn in idle))
         _show_cached(f"Idle, {fastest}", idle)
         seed = _new_seed()
         stagger_s = alone_s(idle[:1]) / _AT_ONCE
         goodput = {}
-        for name, client in ({"kvbaton": server.client} | by_url(peers)).items():
+        for name, client in clients.items():
             goodput[name] = _show_load(f"Four at once, {name}", _run_at_once(client, setup, seed, stagger_s), idle)
-    ours = goodput.pop("kvbaton")
-    best = max(goodput, key=goodput.__getitem__)
-    ratio = f"{ours / goodput[best]:.3g}x" if goodput[best] else "no ratio, since no peer had a good turn"
-    show(f"Four at once, goodput: kvbaton / {best}", ratio)
+    if peer_clients:
+        best = max(peer_clients, key=goodput.__getitem__)
+        ratio = f"{goodput['kvbaton'] / goodput[best]:.3g}x" if goodput[best] else "none, since no peer had a good turn"
+        show(f"Four at once, goodput: kvbaton / {best}", ratio)
 
 
 def conversations(peers: Peers) -> None:
