@@ -63,18 +63,21 @@ class RequestQueue:
         if num_too_many <= 0 or self.num_sequences == 0:
             return []
         less_urgent = list(self._less_urgent_than(request.priority))
-        if sum(other.num_sequences for other in less_urgent) < num_too_many:
-            return None  # its equals and its betters leave it no room
-        victims = []
+        # After a worker's death the queue may be far over its limit, which is not this request's doing.
+        num_wanted = min(num_too_many, request.num_sequences)
         num_waiting = self.num_sequences - max_running  # the others are in a batch, results or not
+        victims = []
+        num_freed = 0
         for other in less_urgent:
-            if num_too_many <= 0 or num_waiting <= 0:
+            if num_freed >= min(num_wanted, num_waiting):
                 break
             if not other.has_results:
                 victims.append(other)
-                num_too_many -= other.num_sequences
-                num_waiting -= other.num_sequences
-        return victims if num_too_many <= max_running else None
+                num_freed += other.num_sequences
+        if num_freed >= num_wanted:
+            return victims
+        can_retract_enough = sum(other.num_sequences for other in less_urgent) >= num_too_many
+        return victims if can_retract_enough and num_too_many - num_freed <= max_running else None
 
     def _less_urgent_than(self, priority: int) -> Iterator[QueuedRequest]:
         """Yields the least urgent first, and among equals the newest."""
