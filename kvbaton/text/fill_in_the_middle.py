@@ -22,15 +22,13 @@ def _deepseek(name: str) -> str:
 _SPELLINGS = (
     _Markers(_deepseek("begin"), _deepseek("hole"), _deepseek("end")),
     _Markers("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
-    _Markers(  # Qwen and CodeGemma
+    _Markers(  # Qwen
         "<|fim_prefix|>",
         "<|fim_suffix|>",
         "<|fim_middle|>",
-        ends=("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>"),
+        ends=("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>"),
     ),
-    _Markers("<fim_prefix>", "<fim_suffix>", "<fim_middle>", ends=("<fim_pad>", "<file_sep>")),  # StarCoder
-    _Markers("<fim-prefix>", "<fim-suffix>", "<fim-middle>", ends=("<fim-pad>",)),  # SantaCoder
-    _Markers("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>", ends=("\u2581<EOT>",)),  # Code Llama
+    _Markers("<fim_prefix>", "<fim_suffix>", "<fim_middle>", ends=("<fim_pad>", "<file_sep>")),  # Granite
 )
 
 
