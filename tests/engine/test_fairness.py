@@ -13,16 +13,17 @@ CHUNK, PAGE = 256, 16
 
 
 class Loop:
-    def __init__(self, num_pages=4096, max_running=64, num_stages=1, depth=0):
-        self.scheduler = Scheduler(SchedulerConfig(num_pages, PAGE, CHUNK, max_running, depth, num_stages=num_stages))
-        self.pipeline = [[] for _ in range(num_stages - 1)]
+    def __init__(self, num_pages=4096, max_running=64, num_stages=1, depth=0, **config):
+        config = SchedulerConfig(num_pages, PAGE, CHUNK, max_running, depth, num_stages=num_stages, **config)
+        self.scheduler = Scheduler(config)
+        self.pipeline = [[] for _ in range(config.num_steps_in_flight - 1)]
         self.ids, self.num_computed = itertools.count(), 0
 
-    def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False):
+    def add(self, length, max_tokens=1, prefix=(), group="", prefill_only=False, priority=0):
         id = next(self.ids)
         tokens, params = [*prefix, *[id] * length], None if prefill_only else SequenceParams(max_tokens)
         seq = self.scheduler.new_sequence(str(id), tokens, len(tokens), params)
-        seq.group = group
+        seq.group, seq.priority = group, priority
         self.scheduler.add(seq)
         return seq
 
