@@ -8,6 +8,7 @@ host fills that tuple by name, and the kernel reads it by name:
     a tensor of two or three            an `Array`. One with no rows stands for an absent tensor
     an int, a bool or a float           an int64 or a float64
     an enum's member, or a `Constant`   a `ConstantType`, which selects code at compile time
+    a named tuple of those              a tuple of the same class
 
 A kernel is compiled once for each combination of those types. Nothing checks an index's bounds.
 """
@@ -74,13 +75,20 @@ class _ConstantModel(models.PrimitiveModel):
 
 
 def numba_type(kind: Any) -> types.Type:
-    """`kind` is a number's Python type, an enum's member, a `Constant`, or a tensor's (dtype, has rows)."""
+    """Returns the type of an argument of this kind.
+
+    A kind is a number's Python type, an enum's member, a `Constant`, a tensor's (dtype, has rows), or a named
+    tuple's (class, kinds).
+    """
     if kind is float:
         return types.float64
     if kind in (int, bool):
         return types.int64
     if isinstance(kind, Enum | Constant):
         return ConstantType(kind)
+    if isinstance(kind[0], type):
+        tuple_class, kinds = kind
+        return types.NamedTuple(list(map(numba_type, kinds)), tuple_class)
     dtype, has_rows = kind
     pointer = types.CPointer(_ELEMENTS[dtype])
     if not has_rows:

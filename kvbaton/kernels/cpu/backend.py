@@ -98,6 +98,9 @@ class CpuOps(UnfusedOps):
     ) -> Tensor:
         return self._linear.mlp(x, gate_up, down, residual, limit)
 
+    def join_heads(self, x: Tensor, by_head: CpuMatrix, joint: CpuMatrix, residual: Tensor | None) -> Tensor:
+        return self._linear.join_heads(x, by_head, joint, residual)
+
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, table: ExpertTable | None = None
     ) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""These kernels round rows to int8, and multiply them by block-quantized weights.
+"""These kernels multiply rounded rows by block-quantized weights.
 
 Each is compiled once. It is given the address of the `multiply_panel` for its weight's type.
 """
@@ -12,88 +12,29 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
-from kvbaton.kernels.cpu import simd
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
-from kvbaton.kernels.cpu.block_layout import (
-    BLOCK_PANEL,
-    EXTENT_END,
-    EXTENT_FIRST,
-    EXTENT_LINE,
-    RECORD_HALF_SUMS,
-    RECORD_SCALE,
-    RECORD_SUM,
-    RECORD_WORDS,
-)
+from kvbaton.kernels.cpu.block_layout import BLOCK_PANEL, EXTENT_END, EXTENT_FIRST, EXTENT_LINE, RECORD_WORDS
 from kvbaton.kernels.cpu.block_panel import PREFETCH_BYTES, PanelArgs
-from kvbaton.kernels.cpu.dot import I8
+from kvbaton.kernels.cpu.block_rounding import store_record
 from kvbaton.kernels.cpu.rowwise import gated
-from kvbaton.kernels.cpu.simd import I32, LANES, WORDS, Pointer, fma, helper, load, prefetch, splat, store, vector
-from kvbaton.kernels.cpu.words import ROUNDER
+from kvbaton.kernels.cpu.simd import LANES, Pointer, Vector, fma, helper, load, prefetch, splat, store
 from kvbaton.rounding import cdiv
 
 ROW_BLOCK = 128  # rows whose sums stay in the L1 cache
-SCRATCH = ROW_BLOCK * BLOCK_PANEL
-_FLOAT = ir.FloatType()
-_TINY = float(np.finfo(np.float32).tiny)
+_SUMS = ROW_BLOCK * BLOCK_PANEL
+SCRATCH = 2 * _SUMS  # of a gate and an up matrix
 
 
-@intrinsic
-def _store_record(typing: Any, record: Any, low: Any, high: Any) -> Any:
-    """Rounds the two halves of a block as `round_to_int8` does."""
+class StackArg(NamedTuple):
+    """Describes a `PackedBlocks` to a kernel."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        def put(word: int, value: ir.Value) -> None:
-            builder.store(value, builder.bitcast(builder.gep(args[0], [I32(word)]), value.type.as_pointer()), align=4)
-
-        # Compared as integers, a NaN is the largest magnitude of all, and so it reaches the scale.
-        magnitudes = [builder.and_(builder.bitcast(half, WORDS), simd.words(0x7FFFFFFF)) for half in args[1:]]
-        larger = simd.call(builder, "llvm.smax.v16i32", WORDS, *magnitudes)
-        largest = simd.call(builder, "llvm.vector.reduce.smax.v16i32", I32, larger)
-        scale = builder.fdiv(builder.bitcast(largest, _FLOAT), _FLOAT(127))
-        divisor = builder.select(builder.fcmp_ordered(">", scale, _FLOAT(_TINY)), scale, _FLOAT(_TINY))
-        inverse = simd.broadcast(builder, builder.fdiv(_FLOAT(1), divisor))
-        put(RECORD_SCALE, scale)
-
-        rounder = simd.floats(ROUNDER)
-        negated_sums = []
-        for number, half in enumerate(args[1:]):
-            whole = builder.bitcast(builder.fadd(builder.fmul(half, inverse), rounder), WORDS)
-            put(number * LANES // 4, builder.trunc(whole, ir.VectorType(I8, LANES)))
-            negated = builder.sub(builder.bitcast(rounder, WORDS), whole)
-            negated_sums.append(simd.call(builder, "llvm.vector.reduce.add.v16i32", I32, negated))
-            put(RECORD_HALF_SUMS + number, negated_sums[-1])
-        put(RECORD_SUM, builder.add(*negated_sums))
-
-    return types.void(record, vector, vector), emit
-
-
-class RoundArgs(NamedTuple):
-    records: ArrayArg  # [heads * blocks, rows * RECORD_WORDS]
-    x: ArrayArg
-    width: int
-    sources: ArrayArg  # one row, which says which row of `x` each one comes from, or -1. It may be absent
-    is_gated: bool  # a row of `x` is `[gate, up]`, and what is rounded is its `swiglu`
-    limit: float
-
-
-def round_blocks(arguments: Pointer, row: int, scratch: Pointer) -> None:
-    """A task is a row."""
-    args: RoundArgs = arguments[0]
-    source = np.int64(args.sources.data[row]) if args.sources.rows else row
-    if source < 0:
-        return
-    record = args.records.data + row * RECORD_WORDS
-    for head in range(args.x.groups):
-        for first in range(0, args.width, ROUNDING_BLOCK):
-            x = at(args.x, source, head) + first
-            count = args.width - first
-            low = load(x, count, 0.0)
-            high = load(x + LANES, count - LANES, 0.0)
-            if args.is_gated:
-                low = gated(low, load(x + args.width, count, 0.0), args.limit)
-                high = gated(high, load(x + args.width + LANES, count - LANES, 0.0), args.limit)
-            _store_record(record, low, high)
-            record = record + args.records.stride
+    multiply_panel: int  # an address, or 0 for an absent stack
+    bits: int
+    blocks: int
+    codes: Pointer
+    factors: ArrayArg
+    extents: ArrayArg
+    affine: ArrayArg
 
 
 @intrinsic
@@ -106,24 +47,47 @@ def _call_kernel(typing: Any, address: Any, arguments: Any, scratch: Any) -> Any
     return types.void(types.int64, arguments, scratch), emit
 
 
-class ProductArgs(NamedTuple):
-    out: ArrayArg
-    records: ArrayArg
-    residual: ArrayArg
-    multiply_panel: int  # an address
-    codes: Pointer  # this and the next three are those of a `PackedBlocks`
-    factors: ArrayArg
-    extents: ArrayArg
-    affine: ArrayArg
-    blocks: int
-    panels_per_task: int
-    expert_starts: ArrayArg  # one row, with each expert's first row and then the last one's end. It may be absent
+@helper
+def _sum_panel(
+    sums: Pointer, stack: StackArg, member: int, panel: int, blocks: range, records: Pointer, stride: int, rows: int
+) -> None:
+    """Computes `sums[rows, BLOCK_PANEL]` over those blocks of one panel. `stride` is that of the records' blocks."""
+    for i in range(0, rows * BLOCK_PANEL, LANES):
+        store(sums + i, LANES, splat(0.0))
+    extent = at(stack.extents, member, panel)
+    prefetch(at(stack.extents, member, panel + 2), 1)
+    prefetch(at(stack.affine, member, panel), 2 * BLOCK_PANEL)
+    first = max(blocks.start, extent[EXTENT_FIRST])
+    line = extent[EXTENT_LINE] + (first - extent[EXTENT_FIRST]) * stack.bits
+    panel_args = PanelArgs(
+        layout=0,
+        instruction_set=0,
+        codes=stack.codes + line * BLOCK_PANEL,
+        factors=at(stack.factors, member, panel),
+        blocks=stack.blocks,
+        first=first,
+        end=min(blocks.stop, extent[EXTENT_END]),
+        records=records,
+        records_stride=stride,
+        rows=rows,
+    )
+    _call_kernel(stack.multiply_panel, panel_args, sums)
 
 
 @helper
-def _clear(sums: Pointer, rows: int) -> None:
-    for i in range(0, rows * BLOCK_PANEL, LANES):
-        store(sums + i, LANES, splat(0.0))
+def _scaled(sums: Pointer, affine: Pointer, lane: int) -> Vector:
+    """Applies the outputs' own scales and biases to a vector of one row's sums."""
+    scales = load(affine + lane, LANES, 0.0)
+    biases = load(affine + BLOCK_PANEL + lane, LANES, 0.0)
+    return fma(load(sums + lane, LANES, 0.0), scales, biases)
+
+
+@helper
+def _prefetch_start(stack: StackArg, member: int, panel: int) -> None:
+    """Each panel fetches the start of the next, and nothing may have done so for a task's first."""
+    if stack.multiply_panel:
+        prefetch(stack.codes + at(stack.extents, member, panel)[EXTENT_LINE] * BLOCK_PANEL, PREFETCH_BYTES // 4)
+        prefetch(at(stack.factors, member, panel), stack.factors.width)
 
 
 @helper
@@ -136,70 +100,79 @@ def _busy_expert(starts: Pointer, experts: int, number: int) -> int:
     return -1
 
 
+class ProductArgs(NamedTuple):
+    out: ArrayArg  # absent if there is `rounded_out`
+    residual: ArrayArg
+    rounded_out: ArrayArg  # records, for the next product. A panel of outputs is a block of its inputs
+    records: ArrayArg
+    rows: int
+    stack: StackArg
+    up: StackArg  # if present, `stack` is a gate, and `rounded_out` gets the `swiglu` of the two
+    limit: float
+    panels_per_task: int
+    expert_starts: ArrayArg  # one row, with each expert's first row and then the last one's end. It may be absent
+
+
 def product(arguments: Pointer, task: int, sums: Pointer) -> None:
     """A task is a range of panels, with either a block of rows of one head, or all the rows of one expert."""
     args: ProductArgs = arguments[0]
-    out = args.out
-    rest, panel_range = divmod(task, cdiv(args.extents.groups, args.panels_per_task))
+    stack = args.stack
+    members = stack.extents.rows
+    panels = stack.extents.groups
+    rest, panel_range = divmod(task, cdiv(panels, args.panels_per_task))
     if args.expert_starts.rows:
-        head = 0
-        member = _busy_expert(args.expert_starts.data, args.extents.rows, rest)
+        head = np.int64(0)
+        member = _busy_expert(args.expert_starts.data, members, rest)
         if member < 0:
             return
         first_row = np.int64(args.expert_starts.data[member])
         end_row = np.int64(args.expert_starts.data[member + 1])
     else:
-        row_block, head = divmod(rest, out.groups)
+        row_block, head = divmod(rest, members)
         member = head
         first_row = row_block * ROW_BLOCK
-        end_row = min(first_row + ROW_BLOCK, out.rows)
+        end_row = min(first_row + ROW_BLOCK, args.rows)
     first_panel = panel_range * args.panels_per_task
-    end_panel = min(first_panel + args.panels_per_task, args.extents.groups)
 
-    # Each panel fetches the start of the next, and nothing may have done so for the first.
-    prefetch(args.codes + at(args.extents, member, first_panel)[EXTENT_LINE] * BLOCK_PANEL, PREFETCH_BYTES // 4)
-    prefetch(at(args.factors, member, first_panel), args.factors.width)
-    for start in range(first_row, end_row, ROW_BLOCK):
-        rows = min(ROW_BLOCK, end_row - start)
-        for panel in range(first_panel, end_panel):
-            extent = at(args.extents, member, panel)
-            affine = at(args.affine, member, panel)
-            prefetch(affine, 4 * BLOCK_PANEL)
-            panel_args = PanelArgs(
-                layout=0,
-                instruction_set=0,
-                codes=args.codes + extent[EXTENT_LINE] * BLOCK_PANEL,
-                factors=at(args.factors, member, panel),
-                blocks=args.blocks,
-                first=extent[EXTENT_FIRST],
-                end=extent[EXTENT_END],
-                records=at(args.records, head * args.blocks) + start * RECORD_WORDS,
-                records_stride=args.records.stride,
-                rows=rows,
-            )
-            _clear(sums, rows)
-            _call_kernel(args.multiply_panel, panel_args, sums)
-            for row in range(rows):
-                for lane in range(0, BLOCK_PANEL, LANES):
-                    column = panel * BLOCK_PANEL + lane
-                    count = out.width - column
-                    total = load(sums + row * BLOCK_PANEL + lane, LANES, 0.0)
-                    value = fma(total, load(affine + lane, LANES, 0.0), load(affine + BLOCK_PANEL + lane, LANES, 0.0))
-                    if args.residual.rows:
-                        value = value + load(at(args.residual, start + row, head) + column, count, 0.0)
-                    store(at(out, start + row, head) + column, count, value)
+    _prefetch_start(stack, member, first_panel)
+    _prefetch_start(args.up, member, first_panel)
+    blocks = range(stack.blocks)
+    stride = args.records.stride
+    for panel in range(first_panel, min(first_panel + args.panels_per_task, panels)):
+        affine = at(stack.affine, member, panel)
+        up_affine = at(args.up.affine, member, panel)
+        for start in range(first_row, end_row, ROW_BLOCK):
+            rows = min(ROW_BLOCK, end_row - start)
+            records = at(args.records, head * stack.blocks) + start * RECORD_WORDS
+            _sum_panel(sums, stack, member, panel, blocks, records, stride, rows)
+            if args.up.multiply_panel:
+                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, records, stride, rows)
+            for row in range(start, start + rows):
+                own_sums = sums + (row - start) * BLOCK_PANEL
+                low = _scaled(own_sums, affine, 0)
+                high = _scaled(own_sums, affine, LANES)
+                if args.up.multiply_panel:
+                    low = gated(low, _scaled(own_sums + _SUMS, up_affine, 0), args.limit)
+                    high = gated(high, _scaled(own_sums + _SUMS, up_affine, LANES), args.limit)
+                if args.rounded_out.rows:
+                    store_record(at(args.rounded_out, head * panels + panel) + row * RECORD_WORDS, low, high)
+                    continue
+                column = panel * BLOCK_PANEL
+                count = args.out.width - column
+                if args.residual.rows:
+                    residual = at(args.residual, row, head) + column
+                    low = low + load(residual, count, 0.0)
+                    high = high + load(residual + LANES, count - LANES, 0.0)
+                out = at(args.out, row, head) + column
+                store(out, count, low)
+                store(out + LANES, count - LANES, high)
 
 
 class LookUpArgs(NamedTuple):
     out: ArrayArg
     ids: Pointer
     unit_rows: Pointer  # the records of a block of the identity matrix
-    multiply_panel: int
-    bits: int
-    codes: Pointer
-    factors: ArrayArg
-    extents: ArrayArg
-    affine: ArrayArg
+    stack: StackArg
 
 
 def look_up(arguments: Pointer, row: int, sums: Pointer) -> None:
@@ -208,25 +181,10 @@ def look_up(arguments: Pointer, row: int, sums: Pointer) -> None:
     if args.ids[row] < 0:
         return
     panel, lane = divmod(np.int64(args.ids[row]), BLOCK_PANEL)
-    extent = at(args.extents, 0, panel)
-    scale = at(args.affine, 0, panel)[lane]
-    blocks = cdiv(args.out.width, ROUNDING_BLOCK)
-    for block in range(blocks):
-        _clear(sums, ROUNDING_BLOCK)
-        if extent[EXTENT_FIRST] <= block < extent[EXTENT_END]:
-            panel_args = PanelArgs(
-                layout=0,
-                instruction_set=0,
-                codes=args.codes + (extent[EXTENT_LINE] + (block - extent[EXTENT_FIRST]) * args.bits) * BLOCK_PANEL,
-                factors=at(args.factors, 0, panel),
-                blocks=blocks,
-                first=block,
-                end=block + 1,
-                records=args.unit_rows,
-                records_stride=0,
-                rows=ROUNDING_BLOCK,
-            )
-            _call_kernel(args.multiply_panel, panel_args, sums)
+    scale = at(args.stack.affine, 0, panel)[lane]
+    _prefetch_start(args.stack, 0, panel)
+    for block in range(args.stack.blocks):
+        _sum_panel(sums, args.stack, 0, panel, range(block, block + 1), args.unit_rows, 0, ROUNDING_BLOCK)
         first = block * ROUNDING_BLOCK
         for i in range(min(ROUNDING_BLOCK, args.out.width - first)):
             at(args.out, row)[first + i] = sums[i * BLOCK_PANEL + lane] * scale

@@ -27,6 +27,16 @@ class PackedBlocks(NamedTuple):
     outputs: int
     inputs: int
 
+    def cut_outputs(self, start: int, stop: int) -> "PackedBlocks":
+        """Returns a view of those outputs, which must be whole panels."""
+        panels = slice(start // BLOCK_PANEL, stop // BLOCK_PANEL)
+        return self._replace(
+            factors=self.factors[:, panels],
+            extents=self.extents[:, panels],
+            affine=self.affine[:, panels],
+            outputs=stop - start,
+        )
+
 
 def _level_unit(weight: BlockWeight) -> float:
     """Returns the number of which every level is a whole multiple. FP4's levels include halves."""
@@ -151,6 +161,8 @@ class _Builder:
         affine = self._affine.view(*by_member, 2 * BLOCK_PANEL)
         if bias is not None:
             affine[..., BLOCK_PANEL:] = torch.from_numpy(_by_panel(bias.float()[:, None], 1)[..., 0].view(np.float32))
+        if (affine == affine[0, 0]).all():  # most types have no scale or bias for each output, and need not read one
+            affine = affine[0, 0].clone().expand_as(affine)
         return PackedBlocks(
             layout=self._layout,
             codes=torch.from_numpy(self._codes[: self._num_blocks].view(np.int32).ravel()),

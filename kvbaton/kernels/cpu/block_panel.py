@@ -10,7 +10,9 @@ then passes over all the rows, so one loop serves any batch. For each row and ou
 Where factors span half a block, `term` adds up both halves. No step depends on the batch or the instruction set.
 """
 
+from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -71,6 +73,7 @@ class _PanelEmitter:
         self._args = args
         self._sums = sums
         self._floats = ir.VectorType(_FLOAT, dot.lanes)
+        self._sum_words = [RECORD_SUM] if layout.parts == 1 else [RECORD_HALF_SUMS, RECORD_HALF_SUMS + 1]
         self._factor_starts = [args.factors]  # the last one is the start of the next panel's row
         for factor in layout.factors:
             inputs = self._times(args.blocks, ROUNDING_BLOCK)
@@ -150,53 +153,65 @@ class _PanelEmitter:
     def _multiply_rows(self, weights: list[_Weights], records: ir.Value) -> None:
         builder = self._builder
         rows = self._args.rows
-        at_once = self._dot.rows
-        with unrolled_loop(builder, builder.udiv(rows, _INDEX(at_once)), 1) as turn:
-            first = self._times(turn, at_once)
-            # The next block's records are too far on for the processor to foresee.
-            later = builder.gep(records, [builder.add(self._args.records_stride, self._times(first, RECORD_WORDS))])
-            for offset in range(0, at_once * 4 * RECORD_WORDS, CACHE_LINE):
-                simd.emit_prefetch(builder, later, offset, 3)
-            for row in range(at_once):
-                self._multiply_row(weights, records, builder.add(first, _INDEX(row)))
-        if at_once > 1:
-            with unrolled_loop(builder, builder.urem(rows, _INDEX(at_once)), 1) as turn:
-                self._multiply_row(weights, records, builder.sub(builder.sub(rows, turn), _INDEX(1)))
+        height = cdiv(self._dot.chains, len(weights) * self._layout.parts)
+        with unrolled_loop(builder, builder.udiv(rows, _INDEX(height)), 1) as turn:
+            self._multiply_tile(weights, records, self._times(turn, height), height)
+        if height > 1:
+            left = builder.urem(rows, _INDEX(height))
+            with unrolled_loop(builder, left, 1) as turn:
+                self._multiply_tile(weights, records, builder.add(builder.sub(rows, left), turn), 1)
 
-    def _multiply_row(self, weights: list[_Weights], records: ir.Value, row: ir.Value) -> None:
+    def _multiply_tile(self, weights: list[_Weights], records: ir.Value, first_row: ir.Value, height: int) -> None:
         builder = self._builder
-        record = builder.gep(records, [self._times(row, RECORD_WORDS)])
+        first_record = builder.gep(records, [self._times(first_row, RECORD_WORDS)])
+        # The next block's records are too far on for the processor to foresee.
+        later = builder.gep(first_record, [self._args.records_stride])
+        for offset in range(0, height * 4 * RECORD_WORDS, CACHE_LINE):
+            simd.emit_prefetch(builder, later, offset, 3)
 
-        def word(number: int, kind: ir.Type = I32) -> ir.Value:
-            return self._dot.broadcast(self._load(record, _INDEX(number), kind))
+        def word(row: int, number: int, kind: ir.Type = I32) -> ir.Value:
+            return self._dot.broadcast(self._load(first_record, _INDEX(row * RECORD_WORDS + number), kind))
 
-        values = [word(number) for number in range(QUADS)]
-        row_scale = word(RECORD_SCALE, _FLOAT)
-        negated_sums = [word(RECORD_SUM)]
-        if self._layout.parts == 2:
-            negated_sums = [word(RECORD_HALF_SUMS), word(RECORD_HALF_SUMS + 1)]
-        for own in weights:
-            place = builder.gep(self._sums, [builder.add(self._times(row, BLOCK_PANEL), own.output)])
-            total = builder.bitcast(place, self._floats.as_pointer())
-            term = self._term(own, values, negated_sums)
-            builder.store(self._fma(term, row_scale, builder.load(total, align=4)), total, align=4)
+        dots = self._dots(weights, word, height)
+        for row in range(height):
+            row_scale = word(row, RECORD_SCALE, _FLOAT)
+            negated_sums = [builder.sitofp(word(row, number), self._floats) for number in self._sum_words]
+            first_sum = self._times(builder.add(first_row, _INDEX(row)), BLOCK_PANEL)
+            for own, own_dots in zip(weights, dots[row], strict=True):
+                place = builder.gep(self._sums, [builder.add(first_sum, own.output)])
+                total = builder.bitcast(place, self._floats.as_pointer())
+                term = self._term(own, own_dots, negated_sums)
+                builder.store(self._fma(term, row_scale, builder.load(total, align=4)), total, align=4)
 
-    def _term(self, weights: _Weights, values: list[ir.Value], negated_sums: list[ir.Value]) -> ir.Value:
+    def _dots(
+        self, weights: list[_Weights], word: Callable[[int, int], ir.Value], height: int
+    ) -> list[list[list[ir.Value]]]:
+        """Returns the integer sums as `[row][vector][part]`. They advance in turn, so that none waits for itself."""
+        dot = self._dot
+        zero = filled(dot.words, self._layout.zero - dot.centre)
+        dots = [
+            [[self._builder.mul(word(row, number), zero) for number in self._sum_words] for _ in weights]
+            for row in range(height)
+        ]
+        size = QUADS // self._layout.parts
+        step = min(size, dot.quads_at_once)
+        for start, row, part in product(range(0, size, step), range(height), range(self._layout.parts)):
+            quads = range(part * size + start, part * size + start + step)
+            values = [word(row, quad) for quad in quads]
+            for own, own_dots in zip(weights, dots[row], strict=True):
+                own_dots[part] = dot.add_products(own_dots[part], [own.quads[quad] for quad in quads], values)
+        return dots
+
+    def _term(self, weights: _Weights, integer_dots: list[ir.Value], negated_sums: list[ir.Value]) -> ir.Value:
         builder = self._builder
-        zero = filled(self._dot.words, self._layout.zero - self._dot.centre)
-        size = QUADS // len(negated_sums)
-        dots = []
-        for part, negated_sum in enumerate(negated_sums):
-            own = slice(part * size, (part + 1) * size)
-            dot = self._dot.add_products(builder.mul(negated_sum, zero), weights.quads[own], values[own])
-            dots.append(builder.sitofp(dot, self._floats))
+        dots = [builder.sitofp(dot, self._floats) for dot in integer_dots]
         if not weights.scales:
             return dots[0]
         term = builder.fmul(weights.scales[0], dots[0])
         if len(dots) == 2:
             term = self._fma(weights.scales[1], dots[1], term)
         for offset, negated_sum in zip(weights.offsets, negated_sums, strict=False):
-            term = self._fma(offset, builder.sitofp(negated_sum, self._floats), term)
+            term = self._fma(offset, negated_sum, term)
         return term
 
     def _fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

@@ -1,5 +1,6 @@
 """Launches the integer products: rounds rows, and multiplies them by block-quantized weights."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -16,13 +17,16 @@ from kvbaton.kernels.cpu.block_layout import (
     RECORD_WORDS,
     BlockLayout,
 )
+from kvbaton.kernels.cpu.block_matmul import StackArg
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
 from kvbaton.kernels.cpu.block_panel import PanelArgs, multiply_panel
+from kvbaton.kernels.cpu.block_rounding import RoundArgs, round_blocks
 from kvbaton.kernels.cpu.dot import InstructionSet
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 32  # of a product, so that the threads end together
+_BUSIEST_EXPERTS = 8  # the threads must end together even if so few experts get most of the rows
 
 
 class Rounded(NamedTuple):
@@ -30,6 +34,11 @@ class Rounded(NamedTuple):
 
     records: Tensor  # int32 [heads * blocks, rows * RECORD_WORDS]
     shape: tuple[int, ...]  # of the rows as floats
+
+    def flatten_heads(self) -> "Rounded":
+        """Each head must be whole blocks."""
+        rows, heads, width = self.shape
+        return Rounded(self.records, (rows, heads * width))
 
 
 def _unit_rows() -> Tensor:
@@ -65,45 +74,78 @@ class BlockProducts:
         )
         return self._launcher.address_of(multiply_panel, example)
 
-    def round(self, x: Tensor, sources: Tensor | None = None, swiglu_limit: float | None = None) -> Rounded:
-        """Rounds `[rows, width]` or `[rows, heads, width]`.
-
-        `sources` picks the rows, as in `Ops.read`. With `swiglu_limit`, it rounds the `swiglu` of the rows.
-        """
-        rows = len(x if sources is None else sources)
-        heads = x.shape[1] if x.ndim == 3 else 1
-        width = x.shape[-1] if swiglu_limit is None else x.shape[-1] // 2
-        records = self._launcher.empty(heads * cdiv(width, ROUNDING_BLOCK), rows * RECORD_WORDS, dtype=torch.int32)
-        args = block_matmul.RoundArgs(
-            records=records,
-            x=x,
-            width=width,
-            sources=NO_INTS if sources is None else sources[None],
-            is_gated=swiglu_limit is not None,
-            limit=float(swiglu_limit or 0),
+    def _stack_arg(self, matrix: PackedBlocks) -> StackArg:
+        return StackArg(
+            multiply_panel=self._panel_kernel(matrix.layout),
+            bits=matrix.layout.bits,
+            blocks=cdiv(matrix.inputs, ROUNDING_BLOCK),
+            codes=matrix.codes,
+            factors=matrix.factors,
+            extents=matrix.extents,
+            affine=matrix.affine,
         )
-        self._launcher.launch(block_matmul.round_blocks, rows, args)
-        return Rounded(records, (rows, *x.shape[1:-1], width))
+
+    def _empty(self, shape: tuple[int, ...]) -> Rounded:
+        rows, *heads, width = shape
+        blocks = math.prod(heads) * cdiv(width, ROUNDING_BLOCK)
+        return Rounded(self._launcher.empty(blocks, rows * RECORD_WORDS, dtype=torch.int32), shape)
+
+    def round(self, x: Tensor, sources: Tensor | None = None) -> Rounded:
+        """Rounds `[rows, width]` or `[rows, heads, width]`. `sources` picks the rows, as in `Ops.read`."""
+        rows = (x if sources is None else sources).shape[0]
+        out = self._empty((rows, *x.shape[1:]))
+        args = RoundArgs(records=out.records, x=x, sources=NO_INTS if sources is None else sources[None])
+        self._launcher.launch(round_blocks, rows, args)
+        return out
 
     def multiply(
         self, out: Tensor, x: Rounded, matrix: PackedBlocks, residual: Tensor | None, expert_starts: Tensor | None
     ) -> None:
         """With `expert_starts`, the rows are sorted by expert, and `matrix` is a stack of experts."""
-        members, panels = matrix.extents.shape[:2]
+        self._launch_product(out, x, matrix, expert_starts, residual=residual)
+
+    def multiply_and_round(
+        self,
+        x: Rounded,
+        matrix: PackedBlocks,
+        up: PackedBlocks | None = None,
+        limit: float = math.inf,
+        expert_starts: Tensor | None = None,
+    ) -> Rounded:
+        """Gives the bits of `multiply` and then `round`. With `up`, the `swiglu` of the two matrices is rounded."""
+        out = self._empty((*x.shape[:-1], matrix.outputs))
+        self._launch_product(out, x, matrix, expert_starts, up=up, limit=limit)
+        return out
+
+    def _launch_product(
+        self,
+        out: Tensor | Rounded,
+        x: Rounded,
+        matrix: PackedBlocks,
+        expert_starts: Tensor | None,
+        residual: Tensor | None = None,
+        up: PackedBlocks | None = None,
+        limit: float = math.inf,
+    ) -> None:
+        members, panels, _ = matrix.extents.shape
         rows = x.shape[0]
-        row_blocks = members * cdiv(rows, block_matmul.ROW_BLOCK) if expert_starts is None else min(members, rows)
-        tasks_per_block = cdiv(_TASKS_PER_THREAD * self._launcher.threads, row_blocks)
-        panels_per_task = cdiv(panels, tasks_per_block)
+        tasks_wanted = _TASKS_PER_THREAD * self._launcher.threads
+        if expert_starts is None:
+            row_blocks = members * cdiv(rows, block_matmul.ROW_BLOCK)
+            panels_per_task = cdiv(panels, cdiv(tasks_wanted, row_blocks))
+        else:
+            row_blocks = min(members, rows)
+            panels_per_task = cdiv(panels, cdiv(tasks_wanted, min(row_blocks, _BUSIEST_EXPERTS)))
+        stack = self._stack_arg(matrix)
         args = block_matmul.ProductArgs(
-            out=out,
-            records=x.records,
+            out=NO_FLOATS if isinstance(out, Rounded) else out,
             residual=NO_FLOATS if residual is None else residual,
-            multiply_panel=self._panel_kernel(matrix.layout),
-            codes=matrix.codes,
-            factors=matrix.factors,
-            extents=matrix.extents,
-            affine=matrix.affine,
-            blocks=cdiv(matrix.inputs, ROUNDING_BLOCK),
+            rounded_out=out.records if isinstance(out, Rounded) else NO_INTS,
+            records=x.records,
+            rows=rows,
+            stack=stack,
+            up=stack._replace(multiply_panel=0) if up is None else self._stack_arg(up),
+            limit=float(limit),
             panels_per_task=panels_per_task,
             expert_starts=NO_INTS if expert_starts is None else expert_starts[None],
         )
@@ -112,16 +154,6 @@ class BlockProducts:
 
     def look_up(self, matrix: PackedBlocks, ids: Tensor, out: Tensor | None = None) -> Tensor:
         out = self._launcher.empty(len(ids), matrix.inputs) if out is None else out
-        args = block_matmul.LookUpArgs(
-            out=out,
-            ids=ids,
-            unit_rows=self._unit_rows,
-            multiply_panel=self._panel_kernel(matrix.layout),
-            bits=matrix.layout.bits,
-            codes=matrix.codes,
-            factors=matrix.factors,
-            extents=matrix.extents,
-            affine=matrix.affine,
-        )
+        args = block_matmul.LookUpArgs(out=out, ids=ids, unit_rows=self._unit_rows, stack=self._stack_arg(matrix))
         self._launcher.launch(block_matmul.look_up, len(ids), args, block_matmul.SCRATCH)
         return out

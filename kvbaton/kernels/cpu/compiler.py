@@ -96,7 +96,7 @@ class _Job(NamedTuple):
 
 def _kernel_job(variant: Variant) -> _Job:
     kernel, args_class, kinds = variant
-    args = types.NamedTuple([arguments.numba_type(kind) for kind in kinds], args_class)
+    args = arguments.numba_type((args_class, kinds))
     signature = types.void(types.CPointer(args), types.int64, types.CPointer(types.float32))
     constants = [type(kind) for kind in kinds if not isinstance(kind, type | tuple)]
     return _Job(kernel, signature, is_kernel=True, argument_classes=(args_class, *constants))

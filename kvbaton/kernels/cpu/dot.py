@@ -40,7 +40,8 @@ class PlainDot:
 
     lanes = 8
     vectors = 1  # of outputs, whose codes for a whole block stay in registers while the rows pass
-    rows = 1  # that are multiplied side by side
+    chains = 1  # of sums, which must advance together to keep the multipliers busy
+    quads_at_once = 8  # that `add_products` is best given
 
     def __init__(self, builder: ir.IRBuilder, largest_code: int) -> None:
         self.builder = builder
@@ -119,7 +120,8 @@ class Avx2Dot(PlainDot):
 class VnniDot(PlainDot):
     lanes = 16
     vectors = 2
-    rows = 2  # `vpdpbusd` takes four cycles, so four sums must advance together
+    chains = 8  # `vpdpbusd` takes four cycles, and two start in each
+    quads_at_once = 1
 
     def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", table, codes)

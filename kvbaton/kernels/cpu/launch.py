@@ -150,6 +150,8 @@ def _encode(args: tuple[Any, ...], command: list[int]) -> tuple[Any, ...]:
         elif kind is not Tensor and isinstance(arg, Enum | Constant):
             kinds.append(arg)
             command.append(0)
+        elif kind is not Tensor and isinstance(arg, tuple):
+            kinds.append((kind, _encode(arg, command)))
         elif arg.ndim > 1:
             shape = arg.shape
             strides = arg.stride()

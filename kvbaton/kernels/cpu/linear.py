@@ -9,6 +9,7 @@ from torch import Tensor
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import matmul, rowwise
 from kvbaton.kernels.cpu.arena import Arena
+from kvbaton.kernels.cpu.block_layout import BLOCK_PANEL
 from kvbaton.kernels.cpu.block_packing import PackedBlocks, pack_pieces
 from kvbaton.kernels.cpu.block_products import BlockProducts, Rounded
 from kvbaton.kernels.cpu.dot import runnable_instruction_sets
@@ -27,6 +28,17 @@ CpuMatrix = Packed | PackedBlocks | Joined
 
 def _takes_rounded_rows(matrix: CpuMatrix) -> bool:
     return all(isinstance(part, PackedBlocks) for part in parts_of(matrix))
+
+
+def _gate_and_up(matrix: CpuMatrix) -> tuple[PackedBlocks, ...] | None:
+    """Returns the two halves of a matrix, if they have integer products and share no panel."""
+    if not _takes_rounded_rows(matrix):
+        return None
+    parts = parts_of(matrix)
+    if len(parts) == 1 and parts[0].outputs % (2 * BLOCK_PANEL) == 0:
+        half = parts[0].outputs // 2
+        return parts[0].cut_outputs(0, half), parts[0].cut_outputs(half, 2 * half)
+    return parts if len(parts) == 2 and parts[0].outputs == parts[1].outputs else None
 
 
 def _stack_size(matrix: CpuMatrix) -> int:
@@ -58,14 +70,14 @@ class LinearOps:
         """With `starts`, the rows are sorted by expert, and it has each expert's first row and the last one's end."""
         parts = parts_of(matrix)
         out = self._launcher.empty(*x.shape[:-1], sum(part.outputs for part in parts))
-        rounded = x if isinstance(x, Rounded) else None
+        rounded = None
         first = 0
         for part in parts:
             columns = slice(first, first + part.outputs)
             own_out = out if len(parts) == 1 else out[..., columns]
             own_residual = residual if residual is None or len(parts) == 1 else residual[..., columns]
             if isinstance(part, PackedBlocks):
-                rounded = rounded or self._blocks.round(cast(Tensor, x))
+                rounded = rounded or self._rounded(x)
                 self._blocks.multiply(own_out, rounded, part, own_residual, starts)
             else:
                 self._multiply_floats(own_out, cast(Tensor, x), part, own_residual, starts)
@@ -119,10 +131,23 @@ class LinearOps:
         limit: float,
         starts: Tensor | None = None,
     ) -> Tensor:
-        hidden = self.multiply(x, gate_up, None, starts)
-        if _takes_rounded_rows(down):
-            return self.multiply(self._blocks.round(hidden, swiglu_limit=limit), down, residual, starts)
-        return self.multiply(self.swiglu(hidden, limit), down, residual, starts)
+        halves = _gate_and_up(gate_up)
+        hidden: Tensor | Rounded
+        if halves and _takes_rounded_rows(down):
+            gate, up = halves
+            hidden = self._blocks.multiply_and_round(self._rounded(x), gate, up, limit, starts)
+        else:
+            hidden = self.swiglu(self.multiply(x, gate_up, None, starts), limit)
+        return self.multiply(hidden, down, residual, starts)
+
+    def join_heads(self, x: Tensor, by_head: CpuMatrix, joint: CpuMatrix, residual: Tensor | None) -> Tensor:
+        if isinstance(by_head, PackedBlocks) and by_head.outputs % BLOCK_PANEL == 0 and _takes_rounded_rows(joint):
+            heads = self._blocks.multiply_and_round(self._blocks.round(x), by_head)
+            return self.multiply(heads.flatten_heads(), joint, residual)
+        return self.multiply(self.multiply(x, by_head).flatten(1), joint, residual)
+
+    def _rounded(self, x: Tensor | Rounded) -> Rounded:
+        return x if isinstance(x, Rounded) else self._blocks.round(x)
 
     def expert_outputs(
         self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, chosen: Tensor, limit: float
