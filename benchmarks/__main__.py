@@ -16,6 +16,7 @@ from benchmarks import (
     neighbours,
     penalties,
     perplexity,
+    quantized,
     ranks,
     refusals,
     rollouts,
@@ -24,15 +25,17 @@ from benchmarks import (
     urgent,
 )
 from benchmarks.servers import Peers, show_machine
-from benchmarks.slices import SLICES
+from benchmarks.slices import GGUF_SLICES, SLICES
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert.default_model import prepare
 
 PARTS = {
     "limits": limits.limits,
     **{name: partial(slice_model.depths, name) for name in SLICES},
+    **quantized.PARTS,
     "throughput": default_model.throughput,
     "perplexity": perplexity.perplexities,
+    "int8-perplexity": perplexity.integer_products,
     "host": host.host,
     "int8": default_model.int8,
     "pauses": default_model.pauses,
@@ -65,26 +68,34 @@ def main() -> None:
     peer = {"type": Client, "metavar": "URL"}
     several = peer | {"nargs": "+", "default": []}  # which is fastest differs from row to row
     parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
-    parser.add_argument("--peer-q8", **peer, help="has it in 8 bits")
+    parser.add_argument("--peer-q8", **several, help="have it in 8 bits, and take eight streams")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
     parser.add_argument(
         "--peer-conversations", **several, help="have the plain-MLA slice, and take four streams of 8,192 tokens"
     )
-    for name in SLICES:
+    models = SLICES | GGUF_SLICES
+    for name in models:
         parser.add_argument(
             f"--peer-{name}", **several, dest=name, help=f"have the checkpoint that --write-{name} makes"
         )
         parser.add_argument(
             f"--write-{name}", type=Path, dest=f"write {name}", metavar="FOLDER", help="write that checkpoint, and stop"
         )
+    for name in GGUF_SLICES:
+        parser.add_argument(
+            f"--gguf-{name}", type=Path, dest=f"gguf {name}", metavar="FILE", help="is that checkpoint in Q4_K_M"
+        )
+    streams = quantized.MOE_STREAMS
+    parser.add_argument(f"--peer-{streams}", **several, dest=streams, help="have q4-moe, and take eight streams")
     args = parser.parse_args()
-    for name, model in SLICES.items():
+    for name, model in models.items():
         if folder := getattr(args, f"write {name}"):
             return model.write(folder)
-    slices = {name: getattr(args, name) for name in SLICES}
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations)
+    slices = {name: getattr(args, name) for name in (*models, streams)}
+    files = {name: file for name in GGUF_SLICES if (file := getattr(args, f"gguf {name}"))}
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations, files)
     try:
-        clients = chain(peers.default_model, (peers.q8, peers.ub32), *slices.values(), peers.conversations)
+        clients = chain(peers.default_model, peers.q8, [peers.ub32], *slices.values(), peers.conversations)
         for client in filter(None, clients):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:

@@ -38,7 +38,8 @@ from kvbaton.tools.sample_text import sample_text
 
 COLOCATED, PLAIN = "--prefill-workers=0", "--speculative-algorithm=none"
 BFLOAT16, INT8 = "--cpu-products=bfloat16", "--quantization=int8"
-NEW_TOKENS, _EIGHT_TOKENS = 128, 96
+NEW_TOKENS, EIGHT_TOKENS = 128, 96
+SHORT_PROMPT_CHARS, LONG_PROMPT_CHARS = 500, 7000
 
 
 class Prompts:
@@ -52,12 +53,13 @@ class Prompts:
 
 
 def one_stream(clients: dict[str, Client | None], rounds: int = 9) -> dict[str, list[float]]:
-    prompts = Prompts(500)
+    prompts = Prompts(SHORT_PROMPT_CHARS)
     return in_turn(lambda client: 1 / measure(client, prompts.next(client), NEW_TOKENS).tpot, clients, rounds)
 
 
 def eight_streams(client: Client) -> float:
-    return run_load(client, Workload(8, 500, _EIGHT_TOKENS, 1, 1), 8, poisson=False)["output_tokens_per_s"]
+    workload = Workload(8, SHORT_PROMPT_CHARS, EIGHT_TOKENS, 1, 1)
+    return run_load(client, workload, 8, poisson=False)["output_tokens_per_s"]
 
 
 def prefill_rate(client: Client, prompt: str) -> float:
@@ -106,34 +108,38 @@ def throughput(peers: Peers) -> None:
     with serve() as default, serve(PLAIN) as plain, serve(COLOCATED) as colocated, serve(BFLOAT16) as rounded:
         clients = {"default": default.client, "no drafts": plain.client, "colocated": colocated.client}
         clients |= ({"bfloat16": rounded.client} if HAS_BFLOAT16_PAIRS else {}) | by_url(peers.default_model)
-        one, eight, prompts = one_stream(clients), in_turn(eight_streams, clients, 7), Prompts(7000)
+        one, eight, prompts = one_stream(clients), in_turn(eight_streams, clients, 7), Prompts(LONG_PROMPT_CHARS)
         del clients["no drafts"]
         prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, 5)
-    limits, short = measure_limits(), Prompts(500).next(None)
+    limits, short = measure_limits(), Prompts(SHORT_PROMPT_CHARS).next(None)
     show_limits(limits)
     against_peers("One stream", one)
     limits.show_share("One stream, no drafts", _work(short, NEW_TOKENS), median(one["no drafts"]), "float32", True)
     against_peers("Eight streams", eight)
     length = len(AutoTokenizer.from_pretrained(default_model.folder())(short).input_ids)
-    rows = median(eight["no drafts"]) * (length + _EIGHT_TOKENS) / _EIGHT_TOKENS  # the prompts are in that time too
-    limits.show_share("Eight streams, no drafts", _work(short, _EIGHT_TOKENS), rows, "float32", False)
+    rows = median(eight["no drafts"]) * (length + EIGHT_TOKENS) / EIGHT_TOKENS  # the prompts are in that time too
+    limits.show_share("Eight streams, no drafts", _work(short, EIGHT_TOKENS), rows, "float32", False)
     against_peers("Prefill", prefill)
     limits.show_share("Prefill, default", _work(prompts.next(None), 0), median(prefill["default"]), "float32", False)
 
 
-def start(peers: Peers) -> None:
+def time_warm_starts(title: str, *flags: str, rounds: int) -> None:
     seconds = []
-    for _ in range(8):
-        with serve() as server:
+    for _ in range(1 + rounds):
+        with serve(*flags) as server:
             seconds.append(server.start_seconds + measure(server.client, "Hello", 1).ttft)
     del seconds[0]  # which fills the caches
-    show("Warm start to a token", f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+    show(title, f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+
+
+def start(peers: Peers) -> None:
+    time_warm_starts("Warm start to a token", rounds=7)
 
 
 def pauses(peers: Peers) -> None:
     with serve(COLOCATED) as colocated, serve() as split:
         clients = {"disaggregated": split.client, "peer -ub 32": peers.ub32} | by_url(peers.default_model)
-        prompts = Prompts(7000)
+        prompts = Prompts(LONG_PROMPT_CHARS)
         clients["colocated"] = colocated.client
         figures = in_turn(lambda client: longest_pause(client, prompts.next(client)), clients, 5)
         report("Longest pause", "ms", figures, *((name, "disaggregated") for name in figures if "peer" in name))
@@ -161,7 +167,7 @@ def handoff(peers: Peers) -> None:
 
 def int8(peers: Peers) -> None:
     with serve(INT8) as server:
-        against_peers("One stream", one_stream({"int8": server.client, "peer q8_0": peers.q8}))
+        against_peers("One stream", one_stream({"int8": server.client} | by_url(peers.q8)))
 
 
 def drafts(peers: Peers) -> None:
@@ -199,7 +205,8 @@ def loads(peers: Peers) -> None:
 
 def against_transformers(peers: Peers) -> None:
     """`generate` on the same checkpoint, timed after the first token as the servers are."""
-    ids = AutoTokenizer.from_pretrained(default_model.folder())(Prompts(500).next(None), return_tensors="pt")
+    prompt = Prompts(SHORT_PROMPT_CHARS).next(None)
+    ids = AutoTokenizer.from_pretrained(default_model.folder())(prompt, return_tensors="pt")
     with serve(COLOCATED) as server:
         figures = one_stream({"colocated": server.client}, 1)
     for dtype in (torch.float32, torch.bfloat16):

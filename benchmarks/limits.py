@@ -18,6 +18,7 @@ from kvbaton.engine.hardware import num_cores
 from kvbaton.kernels.cpu import squeeze
 from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
+from kvbaton.kernels.cpu.dot import DOTS, runnable_instruction_sets
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.panels import PLANES, PREFETCH_BYTES, SQUEEZES
 from kvbaton.kernels.cpu.simd import LANES, Pointer, lane_sum, lanes_at, load, prefetch, splat
@@ -25,9 +26,11 @@ from kvbaton.kernels.cpu.words import HAS_AVX512, HAS_INT16_PAIRS, multiply_add,
 
 PRODUCTS = ("float32", "bfloat16")
 BFLOAT16_WEIGHT_BYTES = squeeze.BITS / 8 if SQUEEZES else 2
+CACHE_ITEM_BYTES = 2
 _SCREENING = "int16" if HAS_INT16_PAIRS else "float32"
 _STEPS = 10_000_000
 _CHAINS = 16 if HAS_AVX512 else 6  # enough to hide their latency
+_BYTE_DOT = DOTS[runnable_instruction_sets()[0]]
 
 
 class Work(NamedTuple):
@@ -35,7 +38,13 @@ class Work(NamedTuple):
 
     flops: float
     screening_flops: float  # of index scores, which are counted apart because they are in int16
-    bytes: float  # read from memory
+    # These two are read from memory.
+    weight_bytes: float
+    cache_bytes: float
+
+    def with_int8_cache(self, weight_bytes: float) -> "Work":
+        """The cache's scales and its wider RoPE keys are left out, which can only lower a share of the limit."""
+        return self._replace(weight_bytes=weight_bytes, cache_bytes=self.cache_bytes / CACHE_ITEM_BYTES)
 
 
 class _ReadArgs(NamedTuple):
@@ -58,13 +67,19 @@ def _read(arguments: Pointer, task: int, scratch: Pointer) -> None:
 @intrinsic
 def _run_chains(typing: Any, memory: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vectors = lanes_at(builder, args[0], sums_of(memory.dtype).element)
+        dot = _BYTE_DOT(builder, largest_code=15)
+        of_bytes = memory.dtype == types.int8
+        kind = dot.words if of_bytes else sums_of(memory.dtype)
+        vectors = lanes_at(builder, args[0], kind.element, kind.count)
         places = [builder.gep(vectors, [cgutils.intp_t(i)]) for i in range(_CHAINS)]
         sums = [cgutils.alloca_once_value(builder, builder.load(place, align=4)) for place in places]
         with cgutils.for_range(builder, cgutils.intp_t(_STEPS)):
             for total in sums:
                 value = builder.load(total)  # is a factor too, so that no product can be taken out of the loop
-                builder.store(multiply_add(builder, memory.dtype, value, value, value), total)
+                if of_bytes:
+                    builder.store(dot.add_products(value, [value], [value]), total)
+                else:
+                    builder.store(multiply_add(builder, memory.dtype, value, value, value), total)
         for total, place in zip(sums, places, strict=True):
             builder.store(builder.load(total), place, align=4)
 
@@ -85,9 +100,16 @@ class Limits(NamedTuple):
     bytes: list[float]
     flops: dict[str, list[float]]
 
+    def seconds_to_multiply(self, work: Work, products: str) -> float:
+        screening = "int8" if products == "int8" else _SCREENING
+        return work.flops / median(self.flops[products]) + work.screening_flops / median(self.flops[screening])
+
+    def seconds_to_read(self, work: Work) -> float:
+        return (work.weight_bytes + work.cache_bytes) / median(self.bytes)
+
     def show_share(self, title: str, work: Work, tokens_per_s: float, products: str, of_memory: bool) -> None:
-        seconds = work.flops / median(self.flops[products]) + work.screening_flops / median(self.flops[_SCREENING])
-        limit, seconds = ("memory", work.bytes / median(self.bytes)) if of_memory else ("arithmetic", seconds)
+        limit = "memory" if of_memory else "arithmetic"
+        seconds = self.seconds_to_read(work) if of_memory else self.seconds_to_multiply(work, products)
         show(f"{title}: share of the {limit} limit", f"{seconds * tokens_per_s:.0%}")
 
 
@@ -105,8 +127,9 @@ def measure_limits() -> Limits:
     shape = (threads, PLANES, 2**27 // (threads * PLANES) + 256)
     launcher, memory = Launcher(threads), torch.from_numpy(Arena().zeros(shape, np.dtype(np.float32))).fill_(1)
     flops = {}
-    for name in dict.fromkeys((*PRODUCTS, _SCREENING)):
-        sums = torch.zeros(threads, _CHAINS * LANES).view(getattr(torch, name))
+    for name in dict.fromkeys((*PRODUCTS, _SCREENING, "int8")):
+        lanes = _BYTE_DOT.lanes if name == "int8" else LANES
+        sums = torch.zeros(threads, _CHAINS * lanes).view(getattr(torch, name))
         operations = 2 * sums.numel() * _STEPS
         flops[name] = _rates(operations, partial(launcher.launch, _multiply, threads, _MultiplyArgs(sums)))
     read = partial(launcher.launch, _read, threads, _ReadArgs(out=torch.zeros(threads), x=memory))

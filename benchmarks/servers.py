@@ -28,10 +28,11 @@ _TURN = 0.4  # seconds
 
 class Peers(NamedTuple):
     default_model: list[Client]
-    q8: Client | None
+    q8: list[Client]
     ub32: Client | None
     slices: dict[str, list[Client]]
     conversations: list[Client]
+    gguf_files: dict[str, Path]  # that both sides serve, by the name of the slice
 
 
 class Server(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.limits import PRODUCTS, measure_limits, show_limits
+from benchmarks.limits import PRODUCTS, Work, measure_limits, show_limits
 from benchmarks.servers import Peers, against_peers, by_url, in_turn, report, serve, show, show_memory
 from benchmarks.slices import SLICES
 from kvbaton.engine.config import EngineConfig
@@ -35,9 +35,11 @@ def random_tokens(count: int) -> list[int]:
     return random.choices(_VOCABULARY, k=count)
 
 
-def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: int) -> None:
+def at_depth(
+    name: str, work_at: Callable[[int], Work], clients: dict[str, Client | None], depth: int, rounds: int
+) -> None:
     """Each round adds new tokens to a cached prefix, and then decodes."""
-    prefix, model = random.Random(0).choices(_VOCABULARY, k=depth), SLICES[name]
+    prefix = random.Random(0).choices(_VOCABULARY, k=depth)
     in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), 2), clients, 1)
     timings = in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), _DECODED), clients, rounds)
     prefill = {server: [_PREFILLED / t.ttft for t in timings[server]] for server in timings}
@@ -45,9 +47,9 @@ def _at_depth(name: str, clients: dict[str, Client | None], depth: int, rounds: 
     limits = measure_limits()
     show_limits(limits)
     for phase, rates, context in ("prefill", prefill, _PREFILLED // 2), ("decode", decode, _PREFILLED + _DECODED // 2):
-        title, work = f"{name} at {depth}, {phase}", model.work(model.config, depth + context)
+        title, work = f"{name} at {depth}, {phase}", work_at(depth + context)
         against_peers(title, rates)
-        for products in filter(rates.__contains__, PRODUCTS):
+        for products in filter(rates.__contains__, limits.flops):
             limits.show_share(f"{title}, {products}", work, median(rates[products]), products, phase == "decode")
 
 
@@ -61,7 +63,8 @@ def depths(name: str, peers: Peers) -> None:
         for depth in SLICES[name].depths:
             modes = PRODUCTS if HAS_BFLOAT16_PAIRS or not depth else PRODUCTS[:1]  # emulation is only slower
             clients = {products: servers[products].client for products in modes}
-            _at_depth(name, clients | by_url(peers.slices[name]), depth, rounds=7 if depth else 15)
+            work_at = partial(SLICES[name].work, SLICES[name].config)
+            at_depth(name, work_at, clients | by_url(peers.slices[name]), depth, rounds=7 if depth else 15)
         for products in modes:
             show_memory(f"{name}, {products}", servers[products], Path(folder), pool_tokens)
 

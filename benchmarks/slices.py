@@ -4,21 +4,22 @@ import json
 import math
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 
 from benchmarks import v4_slice
-from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
+from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, CACHE_ITEM_BYTES, Work
 from kvbaton.engine.checkpoint.checkpoint import TEXT_FILES, read_text_files, write_text_files
 from kvbaton.engine.checkpoint.format_readers import dummy_tensor
+from kvbaton.engine.checkpoint.gguf.ggml_types import GGML_TYPES
+from kvbaton.engine.checkpoint.gguf.header import read_header
 from kvbaton.engine.checkpoint.hub import fetch
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.index import screens
 from kvbaton.tools.convert.default_source import REVISION, SOURCE
-
-_CACHE_ITEM_BYTES = 2
 
 
 def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> Work:
@@ -36,8 +37,34 @@ def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> 
         cached += context * config.index_head_dim
     layers, weights = config.num_hidden_layers, _mla_layer_weights(config, sizes, selects=keys < context)
     head = config.vocab_size * config.hidden_size  # only decoding needs it, and that is bound by memory
-    num_bytes = _CACHE_ITEM_BYTES * cached * layers + BFLOAT16_WEIGHT_BYTES * (weights + head)
-    return Work(2 * (products * layers + weights), 2 * index_products * layers, num_bytes)
+    return Work(
+        flops=2 * (products * layers + weights),
+        screening_flops=2 * index_products * layers,
+        weight_bytes=BFLOAT16_WEIGHT_BYTES * (weights + head),
+        cache_bytes=CACHE_ITEM_BYTES * cached * layers,
+    )
+
+
+def int8_work(config: Any, context: int, streams: int = 1) -> Work:
+    """The model has no experts, so the streams of a step share all of its weights."""
+    work = mla_work(config, context)
+    return work.with_int8_cache(work.weight_bytes / BFLOAT16_WEIGHT_BYTES / streams)
+
+
+def gguf_work(config: Any, file: Path, context: int, streams: int = 1) -> Work:
+    """A step reads the weights as the file has them, but for the embedding, the MTP layer and idle experts.
+
+    Each of its streams is taken to choose its experts at random.
+    """
+    idle_share = (1 - config.num_experts_per_tok / config.n_routed_experts) ** streams
+    with file.open("rb") as stream:
+        tensors = read_header(iter(partial(stream.read, 1 << 20), b"")).tensors
+    weight_bytes = 0.0
+    for name, tensor in tensors.items():
+        if not name.startswith(("token_embd.", f"blk.{config.num_hidden_layers}.")):
+            share = 1 - idle_share if "_exps." in name else 1
+            weight_bytes += share * GGML_TYPES[tensor.type_id].bytes_of(math.prod(tensor.shape))
+    return mla_work(config, context).with_int8_cache(weight_bytes / streams)
 
 
 def _mla_layer_weights(config: Any, sizes: dict[str, int], selects: bool) -> float:
@@ -81,4 +108,10 @@ SLICES = {
     "slice": Slice(Path(__file__).with_name("v32-slice"), mla_work, depths=(0, 8192, 24576)),
     "mla-slice": Slice(Path(__file__).with_name("mla-slice"), mla_work),
     "v4-slice": Slice(v4_slice.FOLDER, v4_slice.work, v4_slice.write_weights),
+}
+# These are served from a Q4_K_M file, which the peer reads too. Each has a `--gguf-NAME` besides.
+GGUF_SLICES = {
+    "q4-moe": Slice(Path(__file__).with_name("moe-slice"), mla_work),
+    # This is the sparse slice under GLM-5's name, the only one by which ik_llama.cpp runs it sparsely.
+    "q4-sparse": Slice(Path(__file__).with_name("glm-slice"), mla_work),
 }

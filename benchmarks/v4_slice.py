@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, Work
+from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, CACHE_ITEM_BYTES, Work
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.formats import FP8, MXFP4, SCALE_SUFFIX
 from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
 from kvbaton.engine.models.registry import parse_config
 
 FOLDER = Path(__file__).with_name("v4-slice")
-_CACHE_ITEM_BYTES = 2
 
 
 def work(config: Any, context: int) -> Work:
     """Only decoding needs the output head, and that is bound by memory."""
     products, index_products, num_bytes = 0.0, 0, BFLOAT16_WEIGHT_BYTES * config.vocab_size * config.hidden_size
+    cached = 0
     selects = context > config.dense_context
     for name, tensor in config.tensors.items():
         only_selects = name.endswith("indexer.wq_b.weight")
@@ -32,12 +32,18 @@ def work(config: Any, context: int) -> Work:
         entries = context // layer.ratio if layer.ratio else 0
         if layer.has_indexer and selects:
             index_products += entries * config.index_n_heads * config.index_head_dim
-            num_bytes += entries * config.index_head_dim * _CACHE_ITEM_BYTES
+            cached += entries * config.index_head_dim
             entries = config.index_topk
         keys = min(context, config.sliding_window) + entries
         products += 2 * keys * config.num_attention_heads * config.head_dim
-        num_bytes += keys * config.head_dim * _CACHE_ITEM_BYTES
-    return Work(2 * products, 2 * index_products, num_bytes)
+        cached += keys * config.head_dim
+    return Work(2 * products, 2 * index_products, num_bytes, CACHE_ITEM_BYTES * cached)
+
+
+def int8_work(config: Any, context: int) -> Work:
+    """Integer products leave the weights about as large as they were."""
+    plain = work(config, context)
+    return plain.with_int8_cache(plain.weight_bytes)
 
 
 def write_weights(config: Any, folder: Path) -> None:
