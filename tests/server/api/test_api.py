@@ -58,6 +58,8 @@ def test_a_stream_adds_up_to_the_whole_reply_and_its_text_to_the_tokenizers(pair
         assert ["stats" in event for event in events] == [False] * 60 + [True]
     assert set(whole["stats"]) == {
         *("seed", "drafted_tokens", "accepted_tokens", "transferred_tokens", "recomputed_tokens"),
+        *("fetched_tokens", "host_tier_tokens", "store_tokens"),
+        *("dropped_reasoning_tokens", "retokenized_tokens", "edited_tokens"),
         *("retractions", "migrations", "queue_ms", "prefill_ms", "transfer_ms"),
         *("decode_ms", "prefill_worker", "decode_worker", "decode_workers", "weight_version", "ignored_fields"),
     }

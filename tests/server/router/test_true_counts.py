@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.engine.scheduler.sequence import Counts, SequenceParams
+from kvbaton.engine.scheduler.sequence import Counts
 from kvbaton.server.api.generation.cache_misses import MISS_CAUSES
 from kvbaton.server.api.generation.usage import count_cached
 from kvbaton.server.protocol.messages import Gone, Output, Outputs, WrittenAnswer
@@ -15,10 +15,8 @@ from tests.server.router.test_dispatcher import PAGE, add_workers, dispatcher_wi
 from tests.support.deploy import Api, body, free_port, until
 
 
-def choice(length, spans, num_generated=1, finish_reason=None):
-    counts = Counts(computed_spans=tuple(spans))
-    fields = {"params": SequenceParams(), "num_generated": num_generated, "finish_reason": finish_reason}
-    return SimpleNamespace(prompt=[0] * length, counts=counts, **fields)
+def choice(length, spans):
+    return SimpleNamespace(prompt=[0] * length, counts=Counts(computed_spans=tuple(spans)), has_run_prompt=True)
 
 
 def test_a_token_is_cached_if_no_worker_computed_it_for_any_choice():
@@ -28,7 +26,6 @@ def test_a_token_is_cached_if_no_worker_computed_it_for_any_choice():
         spans = [[sorted(rng.sample(range(40), 2)) for _ in range(rng.randint(0, 3))] for _ in range(2)]
         computed = {position for own in spans for span in own for position in range(*span)}
         assert count_cached([choice(length, own) for own in spans]) == len(set(range(length - 1)) - computed)
-    assert count_cached([choice(30, [], num_generated=0, finish_reason="abort")]) == 0
 
 
 def test_what_was_computed_for_a_worker_that_died_before_it_could_say_so_is_no_cache_hit():
@@ -53,6 +50,11 @@ def test_the_counts_of_replies_add_up_to_what_the_workers_computed(pair):
                 assert cached == 0 and computed >= 49
             else:
                 assert (cached, computed) == ((0, 49) if is_first else (48, 1))
+
+
+def test_a_prompt_that_was_never_looked_up_is_no_cache_hit(pair):
+    reply = pair.complete(body(50, 0, cache_salt="nothing to compute", logprobs=None))
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_the_answer_log_is_bounded_and_follows_the_choice_that_the_client_kept():

@@ -57,6 +57,20 @@ class Delta(Struct, gc=False):
         self.parts.append(part)
 
 
+def count_not_computed(prompt_length: int, computed_spans: Iterable[tuple[int, int]]) -> int:
+    """Counts a prompt's tokens that are in none of the spans, which may overlap, as after a retraction.
+
+    The last token is always computed, since its logits give the first new one.
+    """
+    num_cacheable = prompt_length - 1
+    count = 0
+    position = 0  # all before it is accounted for
+    for start, stop in sorted(computed_spans):
+        count += max(0, min(start, num_cacheable) - position)
+        position = max(position, stop)
+    return count + max(0, num_cacheable - position)
+
+
 class Choice:
     """Detokenizes one choice, splits it into reasoning, content and calls, and applies stop strings."""
 
@@ -67,7 +81,9 @@ class Choice:
         self.counts = Counts()
         self.num_generated = 0
         self.num_reasoning = 0  # among the generated tokens
-        self.num_cached = 0  # among the prompt's tokens, when the first new token came
+        # A prompt was not cached just because its request ended before anything was computed.
+        self.has_run_prompt = False
+        self.num_cached = 0  # of the prompt's tokens, which no worker computed for this choice
         self.finish_reason: str | None = None
         self._echo = request.choices[index].echo
         self._detokenizer = Detokenizer(
@@ -92,6 +108,8 @@ class Choice:
         self.counts.add(output.counts)
         for logprob in output.prompt_logprobs:
             self._add_prompt_logprob(logprob)
+        if output.counts.computed_spans or not self.num_generated:
+            self._count_cached(output)
         prompt_is_done = output.tokens or output.finish_reason
         if prompt_is_done and not self.num_generated:
             yield from self._finish_prompt()
@@ -120,9 +138,15 @@ class Choice:
                 return
             yield delta
 
+    def _count_cached(self, output: Output) -> None:
+        was_scored = output.finish_reason == "length" and len(self._prompt_logprobs) > 1
+        if output.tokens or was_scored:
+            self.has_run_prompt = True
+        if self.has_run_prompt:
+            self.num_cached = count_not_computed(len(self.prompt), self.counts.computed_spans)
+
     def _finish_prompt(self) -> Iterator[Delta]:
         """Yields the delta with the prompt's echo and logprobs, if the request asked for either."""
-        self.num_cached = min(self.counts.cached_tokens, len(self.prompt) - 1)
         if self._echo or self._prompt_logprobs:
             logprobs = self._prompt_logprobs
             self._prompt_logprobs = LogprobTable()

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import Counts
+from kvbaton.server.api.generation.cache_misses import MISS_CAUSES, count_misses
 from kvbaton.server.api.generation.choice import Choice, Delta
 from kvbaton.server.api.generation.logprobs import MAX_UNREAD_LOGPROBS
 from kvbaton.server.api.generation.priority import displaced_error, queue_full_error
@@ -34,6 +35,12 @@ _OUTPUTS_PER_TURN = 64  # a backlog must not keep the loop from other streams
 # With more unread outputs than this, a request is suspended until its client catches up.
 _MAX_UNREAD_OUTPUTS = 1024
 _MAX_UNREAD_OUTPUTS_PER_CHOICE = 4  # in addition
+# A request's line in the log has these fields of its `stats`, unless they are zero.
+_LOGGED_STATS = (
+    *("fetched_tokens", "host_tier_tokens", "store_tokens"),
+    *MISS_CAUSES,
+    *("recomputed_tokens", "retractions", "migrations"),
+)
 
 
 @dataclass
@@ -218,7 +225,7 @@ class Generation:
         return count_usage(self._choices, self.request.choices_per_prompt)
 
     def stats(self) -> Json:
-        """Returns the reply's `stats`.
+        """Returns the reply's `stats`, once the request has finished or failed.
 
         Counts are sums over the choices. `decode_worker` is the worker that made the last token.
         """
@@ -235,6 +242,7 @@ class Generation:
         return {
             "seed": self.request.seed,
             **counts,
+            **{cause: self._misses[cause] for cause in MISS_CAUSES},
             "decode_ms": round(1000 * self._timeline.decode_s, 2),
             "migrations": sum(seq.num_migrations for seq in self._sequences),
             "prefill_worker": next(prefill_ids, None),
@@ -243,6 +251,10 @@ class Generation:
             "weight_version": self.weights.name,
             "ignored_fields": list(self.request.ignored_fields),
         }
+
+    @cached_property
+    def _misses(self) -> Counter[str]:
+        return count_misses(self._sequences, self.request.tokenizer)
 
     def _new_sequence(self, choice: Choice, sibling: RoutedSequence | None) -> RoutedSequence:
         return RoutedSequence(
@@ -295,6 +307,8 @@ class Generation:
     def _update_metrics(self, outcome: str, phases: Phases) -> None:
         metrics = self._router.metrics
         metrics.requests[outcome].inc()
+        for cause, num_tokens in self._misses.items():
+            self._router.dispatcher.counters[f"{cause}_total"] += num_tokens
         if outcome == "ok":
             transfer_ms = sum(choice.counts.transfer_ms for choice in self._choices)
             metrics.request_latency.observe(sum(phases))
@@ -302,6 +316,10 @@ class Generation:
             metrics.prefill_time.observe(phases.prefill)
             metrics.decode_time.observe(phases.decode)
             metrics.transfer_time.observe(transfer_ms / 1000)
+            for choice in self._choices[:: self.request.choices_per_prompt]:
+                metrics.prompt_tokens.observe(len(choice.prompt))
+            for choice in self._choices:
+                metrics.generation_tokens.observe(choice.num_generated)
 
     def _summary(self, phases: Phases) -> str:
         """Returns the log's line about the request, which has none of the user's text."""
@@ -318,7 +336,7 @@ class Generation:
             f"ms: {' + '.join(times)} = total {1000 * sum(phases):.0f} (transfer {stats['transfer_ms']:.0f})",
             f"on {', '.join(sorted(worker_ids, reverse=True)) or 'no worker'}",  # prefill first
         ]
-        for name in "recomputed_tokens", "retractions", "migrations":
+        for name in _LOGGED_STATS:
             if stats[name]:
                 parts.append(f"{name} {stats[name]}")
         parts += {f"aborted: {seq.abort_reason}" for seq in self._sequences if seq.abort_reason}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.server.api.generation.choice import Choice
+from kvbaton.server.api.generation.choice import Choice, count_not_computed
 
 
 class Usage(NamedTuple):
@@ -13,26 +13,11 @@ class Usage(NamedTuple):
 
 
 def count_cached(siblings: list[Choice]) -> int:
-    """Counts the tokens of a prompt that no worker computed for any of these choices of it.
-
-    A token that was computed twice, as after a retraction, counts once. The last token is always
-    computed, since its logits give the first new one.
-    """
-    if not any(map(_has_run_prompt, siblings)):
+    """Counts the tokens of a prompt that no worker computed for any of these choices of it."""
+    if not any(choice.has_run_prompt for choice in siblings):
         return 0
-    num_cacheable = len(siblings[0].prompt) - 1
-    num_cached = 0
-    position = 0  # all before it is accounted for
-    for start, stop in sorted(span for choice in siblings for span in choice.counts.computed_spans):
-        num_cached += max(0, min(start, num_cacheable) - position)
-        position = max(position, stop)
-    return num_cached + max(0, num_cacheable - position)
-
-
-def _has_run_prompt(choice: Choice) -> bool:
-    """A prompt was not cached just because its request ended before anything was computed."""
-    was_scored = choice.params.prompt_logprobs is not None and choice.finish_reason == "length"
-    return choice.num_generated > 0 or was_scored
+    spans = (span for choice in siblings for span in choice.counts.computed_spans)
+    return count_not_computed(len(siblings[0].prompt), spans)
 
 
 def count_usage(choices: list[Choice], choices_per_prompt: int) -> Usage:

@@ -22,8 +22,3 @@ async def ready_model(router: Router) -> ServedModel:
     if model is None:
         raise ApiError(503, "no decode worker is ready")
     return model
-
-
-def check_room(router: Router, num_sequences: int) -> None:
-    if not router.has_room(num_sequences):
-        raise ApiError(429, "the queue is full (see --max-queued-requests)", code="queue_full")
