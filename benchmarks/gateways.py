@@ -27,13 +27,9 @@ class Turn(NamedTuple):
     decode_worker: str
 
 
-class Gateway(NamedTuple):
-    url: str
-    metrics_url: str
-
-
 @contextmanager
-def running_gateway(command: list[str], backends: list[str], folder: Path) -> Iterator[Gateway]:
+def running_gateway(command: list[str], backends: list[str], folder: Path) -> Iterator[str]:
+    """Gives the gateway's URL, once it has found all the backends healthy."""
     with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
     addresses = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
@@ -49,7 +45,7 @@ def running_gateway(command: list[str], backends: list[str], folder: Path) -> It
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"{command[0]} did not start:\n{log.read_text()[-3000:]}")
             time.sleep(0.1)
-        yield Gateway(url, f"http://127.0.0.1:{metrics_port}/metrics")
+        yield url
     finally:
         process.kill()
         process.wait()
@@ -81,11 +77,11 @@ def _converse(url: str, model: str, topic: str) -> list[Turn]:
     return turns
 
 
-def check_chats(name: str, gateway: Gateway, backends: list[str]) -> None:
+def check_chats(name: str, gateway: str, backends: list[str]) -> None:
     """Both deployments must answer, in streams, and just as one does when it is asked directly."""
     model = httpx.get(f"{backends[0]}/v1/models").json()["data"][0]["id"]
     with ThreadPoolExecutor(len(_TOPICS)) as threads:
-        turns = [turn for each in threads.map(partial(_converse, gateway.url, model), _TOPICS) for turn in each]
+        turns = [turn for each in threads.map(partial(_converse, gateway, model), _TOPICS) for turn in each]
         direct = list(threads.map(partial(_ask, backends[0]), (turn.request for turn in turns)))
     for turn, wanted in zip(turns, direct, strict=True):
         if not turn.text or (turn.text, turn.num_chunks) != (wanted.text, wanted.num_chunks):

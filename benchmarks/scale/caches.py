@@ -5,19 +5,19 @@ import json
 import random
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
+from statistics import median
 
 from benchmarks.scale.caching_workers import CachingWorker
 from benchmarks.scale.router import Fleet, allow_many_files, http_request, running_fleet
 from benchmarks.scale.simulated_workers import PAGE_SIZE
-from benchmarks.servers import in_turn, report, show
+from benchmarks.servers import show
 from kvbaton.rounding import cdiv
 
 _WORKERS, _STREAMS, _CACHED_TOKENS = 64, 1000, 10_000_000
 _PROMPT_TOKENS, _ANSWER_TOKENS = 2200, (100, 500)
-_WARM_UP_S, _SECONDS, _ROUNDS = 6, 2, 12
+_WARM_UP_S, _SECONDS, _ROUNDS = 6, 2, 5
 
 
 def _requests() -> Iterator[bytes]:
@@ -29,15 +29,10 @@ def _requests() -> Iterator[bytes]:
         yield http_request(f'{{"prompt":{prompt},"max_tokens":{max_tokens},"cache_salt":"{salt}","stream":true}}')
 
 
-def caching_fleet(
-    num_workers: int,
-    num_streams: int,
-    num_cached_tokens: int,
-    checkout: Path | None = None,
-) -> AbstractContextManager[Fleet]:
+def caching_fleet(num_workers: int, num_streams: int, num_cached_tokens: int) -> AbstractContextManager[Fleet]:
     num_pages = cdiv(num_cached_tokens, PAGE_SIZE * num_workers)
     make_worker = partial(CachingWorker, num_pages=num_pages, fleet={})
-    return running_fleet(num_workers, num_streams, make_worker, _requests(), checkout)
+    return running_fleet(num_workers, num_streams, make_worker, _requests())
 
 
 def num_indexed_tokens(fleet: Fleet) -> int:
@@ -45,20 +40,14 @@ def num_indexed_tokens(fleet: Fleet) -> int:
     return PAGE_SIZE * round(float(num_pages))
 
 
-def cost_with_full_caches(baseline: Path | None) -> None:
-    """The router of the checkout `baseline` takes turns with ours, under the same requests."""
+def cost_with_full_caches() -> None:
     allow_many_files()
-    checkouts = {"ours": None} | ({"baseline": baseline} if baseline else {})
-    with ExitStack() as stack:
-        fleets: dict[str, Fleet | None] = {}
-        for name, checkout in checkouts.items():
-            fleets[name] = stack.enter_context(caching_fleet(_WORKERS, _STREAMS, _CACHED_TOKENS, checkout))
-        in_turn(lambda fleet: fleet.carry(None, _WARM_UP_S), fleets, rounds=1)
-        before = fleets["ours"].router_mb
-        costs = in_turn(lambda fleet: fleet.carry(None, _SECONDS).microseconds, fleets, _ROUNDS)
-        title = f"Router, {_STREAMS} streams that end and are replaced"
-        report(f"{title}: CPU time a token", "us", costs, ("ours", "baseline"))
-        show(f"{title}: tokens in its index", f"{num_indexed_tokens(fleets['ours']):,}")
-        show(f"{title}: ours, resident before the rounds", f"{before:.0f} MB")
-        for name, fleet in fleets.items():
-            show(f"{title}: {name}, resident after them", f"{fleet.router_mb:.0f} MB")
+    title = f"Router, {_STREAMS} streams that end and are replaced"
+    with caching_fleet(_WORKERS, _STREAMS, _CACHED_TOKENS) as fleet:
+        fleet.carry(None, _WARM_UP_S)
+        before = fleet.router_mb
+        costs = [fleet.carry(None, _SECONDS).microseconds for _ in range(_ROUNDS)]
+        show(f"{title}: CPU time a token", f"{median(costs):.1f} us")
+        show(f"{title}: tokens in its index", f"{num_indexed_tokens(fleet):,}")
+        show(f"{title}: resident before the rounds, and after", f"{before:.0f} MB, {fleet.router_mb:.0f} MB")
+        show(f"Router, {_WORKERS} workers: CPU time a scrape", f"{fleet.milliseconds_for_a_scrape():.1f} ms")

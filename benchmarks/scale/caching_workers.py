@@ -11,12 +11,9 @@ from benchmarks.scale.simulated_workers import PAGE_SIZE, TOKENS, WEIGHTS, Simul
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.server.protocol import messages
-from kvbaton.server.router.metrics import WORKER_COUNTERS, WORKER_GAUGES
 from kvbaton.server.worker.cache_reports import CacheReporter
 from kvbaton.server.worker.commands import Send
 from kvbaton.server.worker.state import WorkerState
-
-_METRICS = dict.fromkeys([*WORKER_GAUGES, *WORKER_COUNTERS], 1000.0)
 
 
 class CachingWorker(SimulatedWorker):
@@ -66,10 +63,8 @@ class CachingWorker(SimulatedWorker):
     def _on_poll(self, fields: dict[str, Any]) -> None:
         poll = msgspec.convert(fields, messages.Poll)
         report = self._new_report()
-        report.metrics = _METRICS
-        if poll.wants_snapshot or self._reporter.router_ids:  # a router that never asks is told nothing
-            report.cache_serial = self._reporter.on_poll("router", poll)
-            self._send_commands()
+        report.cache_serial = self._reporter.on_poll("router", poll)
+        self._send_commands()
         self._send(report)
 
     def _on_submit(self, fields: dict[str, Any]) -> None:
@@ -94,8 +89,7 @@ class CachingWorker(SimulatedWorker):
     def _report(self) -> None:
         self._reporter.flush()
         self._send_commands()
-        if self._reporter.router_ids:
-            self._send(messages.MetricsReport(_METRICS, num_switches=0))
+        self.send_metrics()
 
     def _send_commands(self) -> None:
         for command in self._state.take_commands():

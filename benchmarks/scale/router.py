@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import resource
 import selectors
@@ -11,7 +10,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -26,6 +24,7 @@ from kvbaton.server.protocol.timeouts import POLL_INTERVAL_S
 
 _WORKERS, _STREAMS, _SECONDS, _ROUNDS = 64, 1000, 5, 3
 _PATIENCE_S = 120
+_SCRAPES = 100
 _STEPS_AHEAD = 4  # of what the clients have read, when the router is given all that it takes
 _ENDLESS = json.dumps({"prompt": list(range(200)), "max_tokens": 10**5, "stream": True})
 _END_OF_REPLY = b"0\r\n\r\n"
@@ -71,6 +70,16 @@ class Fleet:
     @property
     def router_mb(self) -> float:
         return float(self._router.memory_info().rss / 1e6)
+
+    def milliseconds_for_a_scrape(self) -> float:
+        """Gives the router's CPU time for a scrape that comes after every worker has sent new figures."""
+        cpu_before = cpu_seconds([self._router])
+        with httpx.Client() as client:
+            for _ in range(_SCRAPES):
+                for worker in self._workers:
+                    worker.send_metrics()
+                client.get(f"http://127.0.0.1:{self._port}/metrics").raise_for_status()
+        return 1000 * (cpu_seconds([self._router]) - cpu_before) / _SCRAPES
 
     def metrics(self) -> str:
         return httpx.get(f"http://127.0.0.1:{self._port}/metrics").text
@@ -140,18 +149,14 @@ def running_fleet(
     num_streams: int,
     make_worker: Callable[[str, Role, str], SimulatedWorker] = SimulatedWorker,
     requests: Iterator[bytes] | None = None,
-    checkout: Path | None = None,
 ) -> Iterator[Fleet]:
-    """By default the streams never end, and the router is that of this checkout."""
-    env = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})
+    """By default the streams never end."""
     with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
         port, inner = one.getsockname()[1], other.getsockname()[1]
     bootstrap = f"127.0.0.1:{inner}"
 
     def start(*words: str) -> psutil.Process:
-        # A fleet's workers are silent while another fleet has its turn.
-        command = [*KVBATON, *words, f"--peer-timeout={_PATIENCE_S}"]
-        process = psutil.Popen(command, stderr=subprocess.DEVNULL, cwd=checkout, env=env)
+        process = psutil.Popen([*KVBATON, *words], stderr=subprocess.DEVNULL)
         stack.callback(process.kill)
         return process
 

@@ -10,11 +10,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.channel import BOOTSTRAP_ID
 from kvbaton.server.protocol.generations import WeightGeneration
+from kvbaton.server.router.metrics import WORKER_COUNTERS, WORKER_GAUGES
 
 WEIGHTS = WeightGeneration(fingerprint={"weights": "simulated"})
 TOKENS = [65]
 TOKEN_EVENT = b'"text":"b"'  # how that token looks in a stream
 PAGE_SIZE = 16
+METRICS = dict.fromkeys([*WORKER_GAUGES, *WORKER_COUNTERS], 1000.0)
 _ROOM, _MAX_RUNNING = 10**6, 64
 
 
@@ -63,6 +65,9 @@ class SimulatedWorker:
         self.next_serials = {id: serial + 1 for id, serial in self.next_serials.items()}
         return len(outputs)
 
+    def send_metrics(self) -> None:
+        self._send(messages.MetricsReport(METRICS, num_switches=0))
+
     def close(self) -> None:
         self._listener.close(linger=0)
         self._bootstrap.close(linger=0)
@@ -74,7 +79,7 @@ class SimulatedWorker:
         self.next_serials |= {choice["id"]: 0 for choice in fields["choices"]}
 
     def _new_report(self) -> messages.Report:
-        return messages.Report(False, [], {}, weights_ids=[WEIGHTS.weights_id], role=self._role)
+        return messages.Report(False, [], METRICS, weights_ids=[WEIGHTS.weights_id], role=self._role)
 
     def _send(self, message: Any) -> None:
         self._listener.send_multipart([self._router, msgpack.encode(message)])
