@@ -118,7 +118,7 @@ agents: $(VENV)/.installed-test $(VENV)-agents/.installed
 		sh -c 'ip link set lo up && $(BIN)/pytest --quiet -rP --show-capture=stdout tests/agents/run.py $(ARGS)'
 
 # `make clients ONLY="aiperf smg"` runs just those of benchmarks/clients.py, without the agents and the trainers.
-clients: $(if $(ONLY),,agents) $(VENV)/.installed $(VENV)-clients/.installed
+clients: $(if $(ONLY),,agents) $(VENV)/.installed-test $(VENV)-clients/.installed
 	$(BIN)/python -m benchmarks.clients $(VENV)-clients $(if $(ONLY),--only $(ONLY))
 	$(if $(ONLY),,$(BIN)/python -m benchmarks.trainers $(VENV)-clients)
 

@@ -145,7 +145,8 @@ class Api:
             yield events(response)
 
     def metric(self, name, role=None):
-        return _sum_of_metric(self.http.get("/metrics").text, name, role)
+        """Asks the workers, since many tests watch a request in progress."""
+        return _sum_of_metric(self.http.get("/metrics?refresh=true").text, name, role)
 
     def update(self, path, version=""):
         return self.complete({"model_path": str(path), "weight_version": version}, "/update_weights_from_disk")
@@ -155,7 +156,7 @@ class Api:
 
     def wait_clean(self):
         def is_clean():
-            page = self.http.get("/metrics").text
+            page = self.http.get("/metrics?refresh=true").text
             gauges = ("kv_pages_held", "num_requests_running", "num_requests_waiting")
             is_busy = any(_sum_of_metric(page, gauge) for gauge in gauges)
             return not is_busy and not any(worker["running"] for worker in self.workers())

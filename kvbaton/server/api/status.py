@@ -99,6 +99,8 @@ async def metrics(router: RouterDependency, refresh: bool = False) -> Response:
     """Gives the workers' latest figures. Only with `refresh` are the workers asked for them."""
     if refresh:
         await router.refresh_reports()
+    else:
+        await router.settle_reports()
     return Response(router.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

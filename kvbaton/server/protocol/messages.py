@@ -341,7 +341,7 @@ class Report(_Message):
 
 
 class MetricsReport(_Message):
-    """Worker to router: my load has changed, and here are my metrics ahead of your next poll."""
+    """Worker to router: my load has changed, or I am idle, so here are my metrics ahead of your next poll."""
 
     metrics: dict[str, float]
     num_switches: int  # a router that has yet to hear of a switch would count them under the old role

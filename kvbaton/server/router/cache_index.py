@@ -8,17 +8,6 @@ from kvbaton.server.protocol.key_set import KeySet, short_key
 from kvbaton.server.protocol.messages import CacheReport
 
 
-class PrefixKeys(NamedTuple):
-    """Lists the short keys of a sequence's whole pages. The choices of a prompt share the first list."""
-
-    prompt: list[bytes]
-    answer: list[bytes]
-
-    @property
-    def num_pages(self) -> int:
-        return len(self.prompt) + len(self.answer)
-
-
 class PromptChain:
     """Hashes a prompt's pages as the workers with those weights do, once for all its choices."""
 
@@ -27,22 +16,32 @@ class PromptChain:
         self._page_size = page_size
         self._start = chain_start(weights_id, salt)
         keys = self._whole_page_keys(self._start, prompt)
-        self._keys = list(map(short_key, keys))
+        self.keys = list(map(short_key, keys))
         self._last_key = keys[-1] if keys else self._start
         self._rest = prompt[len(keys) * page_size :]
 
     @property
     def parents(self) -> list[bytes]:
         """Lists the short key before each of the prompt's pages."""
-        return [short_key(self._start), *self._keys]
+        return [short_key(self._start), *self.keys]
 
-    def followed_by(self, answer: list[int]) -> PrefixKeys:
-        later_keys = self._whole_page_keys(self._last_key, self._rest + answer)
-        return PrefixKeys(self._keys, list(map(short_key, later_keys)))
+    def answer_keys(self, answer: list[int]) -> list[bytes]:
+        return list(map(short_key, self._whole_page_keys(self._last_key, self._rest + answer)))
 
     def _whole_page_keys(self, parent: bytes, tokens: list[int]) -> list[bytes]:
         num_pages = (len(tokens) - 1) // self._page_size  # no page holds the last token
         return list(page_keys(parent, tokens[: num_pages * self._page_size], self._page_size))
+
+
+class PrefixKeys(NamedTuple):
+    """Has the short keys of a sequence's whole pages."""
+
+    prompt: PromptChain
+    answer: list[bytes]
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.prompt.keys) + len(self.answer)
 
 
 class CacheIndex:
@@ -78,14 +77,17 @@ class CacheIndex:
             self.wants_snapshot = True
 
     def num_pages_of(self, keys: PrefixKeys) -> int:
-        """Counts the sequence's first pages that the worker has.
-
-        A prefix is evicted after its continuations, so bisection finds the first gap.
-        """
-        num_pages = bisect_left(keys.prompt, True, key=self._lacks)
-        if num_pages == len(keys.prompt):
-            num_pages += bisect_left(keys.answer, True, key=self._lacks)
+        """Counts the sequence's first pages that the worker has."""
+        num_pages = self._num_first(keys.prompt.keys)
+        if num_pages == len(keys.prompt.keys):
+            num_pages += self._num_first(keys.answer)
         return num_pages
+
+    def _num_first(self, keys: list[bytes]) -> int:
+        """A prefix is evicted after its continuations, so bisection finds the first gap."""
+        if not keys or self._lacks(keys[0]):  # as on most workers, which then cost one look-up
+            return 0
+        return bisect_left(keys, True, key=self._lacks)
 
     def _lacks(self, key: bytes) -> bool:
         return key not in self.keys

@@ -107,6 +107,7 @@ class Dispatcher:
         for seq in sequences:
             if seq.worker:
                 ids[seq.worker.info.peer].append(seq.id)
+                seq.worker.stale_since = self._clock()
             self._detach(seq)
         for peer, own_ids in ids.items():
             self._send(peer, messages.Abort(own_ids))
@@ -249,7 +250,7 @@ class Dispatcher:
 
     def _attach(self, seq: RoutedSequence, placer: Placer) -> None:
         for worker in seq.workers:
-            worker.loads[seq.id] = placer.load_on(worker)
+            placer.add_load(worker, seq.id)
             worker.last_chosen = self._num_attempts
         del self.unassigned[seq]
         self.assigned[seq.id] = seq
@@ -258,7 +259,7 @@ class Dispatcher:
 
     def _detach(self, seq: RoutedSequence) -> None:
         for worker in seq.workers:
-            worker.loads.pop(seq.id, None)
+            worker.loads.discard(seq.id)
         seq.worker = None
         seq.prefill = None
         self._placed_suspects.discard(seq)
@@ -327,7 +328,7 @@ class Dispatcher:
         if output.prompt_logprobs:
             self._share_scores(seq, output)
         if seq.prefill and (output.tokens or output.prompt_logprobs):
-            del seq.prefill.loads[seq.id]
+            seq.prefill.loads.discard(seq.id)
             seq.prefill = None
         if output.finish_reason and seq.worker:
             self._detach(seq)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.protocol.messages import Holder, MetricsReport, Report, Trial, WorkerInfo
 from kvbaton.server.router.cache_index import CacheIndex, PrefixKeys
+from kvbaton.server.router.loads import Load, Loads
 
 _DECODE_LOAD = 256  # one running sequence counts as much as this many uncached prompt tokens
 _MIN_PREFILL_LOAD = 16  # even a cached prompt has a last page to compute and send
@@ -19,14 +20,6 @@ _CROWDED_SLACK = 2
 # Each of these may cost a peer timeout before the next is tried.
 _MAX_PREFILL_CHOICES = 2
 _MAX_HOLDERS = 2
-
-
-class Load(NamedTuple):
-    """Describes one of this router's sequences on a worker."""
-
-    num_tokens: int  # that it counts as
-    priority: int
-    prompt_keys: list[bytes]  # the worker will have these pages, though it may not have said so yet
 
 
 @dataclass(eq=False)
@@ -40,7 +33,9 @@ class RemoteWorker:
     listed: bool = True  # in the bootstrap service's last answer
     # This is the worker's latest report.
     report: Report = field(default_factory=lambda: Report(draining=False, missing=[], metrics={}))
-    loads: dict[str, Load] = field(default_factory=dict)  # by sequence
+    # This router took a sequence off the worker at this time, and has had no figures from it since.
+    stale_since: float | None = None
+    loads: Loads = field(default_factory=Loads)
     other_load: int = 0  # from other routers, according to the last report
     last_chosen: int = 0  # the number of the latest attempt that was placed here
     trial: Trial = field(default_factory=Trial)  # the worker's latest notice to this router
@@ -52,11 +47,7 @@ class RemoteWorker:
 
     @property
     def load(self) -> int:
-        return self._own_load + self.other_load
-
-    @property
-    def _own_load(self) -> int:
-        return sum(load.num_tokens for load in self.loads.values())
+        return self.loads.num_tokens + self.other_load
 
     def runs(self, generation: WeightGeneration) -> bool:
         has_weights = generation.weights_id in self.report.weights_ids
@@ -69,17 +60,19 @@ class RemoteWorker:
         self.state = "draining" if report.draining else "ready"
         self.cache.expect(report.cache_serial)
         self.report = report
+        self.stale_since = None
         self.has_reported = True
         self.last_report = self.last_heard
         self.capacity = self.info.context_length if report.capacity is None else report.capacity
         if self.info.role == "decode":
             self.other_load = report.num_other_sequences * _DECODE_LOAD
         else:  # a prefill worker does not know which router's requests its grants are for
-            self.other_load = max(0, report.num_prefill_tokens - self._own_load)
+            self.other_load = max(0, report.num_prefill_tokens - self.loads.num_tokens)
 
     def take_metrics(self, message: MetricsReport) -> None:
         if message.num_switches == self.report.num_switches:
             self.report = replace(self.report, metrics=message.metrics)
+            self.stale_since = None
 
 
 class Placement(NamedTuple):
@@ -115,18 +108,18 @@ class Placer:
         num_cached_tokens = max(self._num_expected.values()) * worker.info.page_size
         return Placement(worker, prefills, self._holders_for(worker), num_cached_tokens)
 
-    def load_on(self, worker: RemoteWorker) -> Load:
+    def add_load(self, worker: RemoteWorker, sequence_id: str) -> None:
         num_tokens = _DECODE_LOAD
         if worker.info.role == "prefill":
             num_tokens = _MIN_PREFILL_LOAD + self._num_uncached_tokens(worker)
-        return Load(num_tokens, self._priority, self._keys.prompt)
+        worker.loads.add(sequence_id, Load(num_tokens, self._priority), self._keys.prompt)
 
     def _count_expected(self, worker: RemoteWorker) -> int:
         """Adds the pages of prompts that are on their way, so that a burst shares its prefix."""
-        keys = self._keys.prompt
+        keys = self._keys.prompt.keys
         num_pages = self._num_cached[worker]
-        for load in worker.loads.values():
-            others = load.prompt_keys
+        for prompt in worker.loads.unreported_prompts:
+            others = prompt.keys
             stop = min(len(keys), len(others))
             if num_pages < stop and keys[num_pages] == others[num_pages]:
                 num_pages = _num_common_pages(keys, others)
@@ -150,14 +143,15 @@ class Placer:
 
     def _cost(self, worker: RemoteWorker, crowded_above: float) -> _Cost:
         info = worker.info
-        less_urgent = [load for load in worker.loads.values() if load.priority > self._priority]
+        num_sequences = worker.num_sequences
+        less_urgent = worker.loads.less_urgent_than(self._priority)
         load = worker.load
         if info.role == "prefill":  # those prompts will wait for this one
-            load -= sum(each.num_tokens for each in less_urgent)
+            load -= less_urgent.num_tokens
         return _Cost(
-            must_wait=worker.num_sequences - len(less_urgent) >= info.max_running,
-            is_full=worker.num_sequences >= info.max_running,
-            is_crowded=info.role == "decode" and worker.num_sequences > crowded_above,
+            must_wait=num_sequences - less_urgent.num_sequences >= info.max_running,
+            is_full=num_sequences >= info.max_running,
+            is_crowded=info.role == "decode" and num_sequences > crowded_above,
             num_tokens=load + self._num_uncached_tokens(worker),
             last_chosen=worker.last_chosen,
         )

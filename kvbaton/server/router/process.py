@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -119,10 +120,26 @@ class Router:
         """
         self.dispatcher.poll()
         asked = self._clock()
+        await self._wait_for_workers(lambda worker: worker.last_report < asked)
+
+    async def settle_reports(self) -> None:
+        """Waits for the figures of sequences that this router has just ended, as at a stop string.
+
+        A worker sends those unasked. When it ends a sequence itself, they precede the last output.
+        """
+        began = self._clock()
+
+        def is_awaited(worker: RemoteWorker) -> bool:
+            since = worker.stale_since
+            return since is not None and began - _REFRESH_WAIT_S < since <= began
+
+        await self._wait_for_workers(is_awaited)
+
+    async def _wait_for_workers(self, is_awaited: Callable[[RemoteWorker], bool]) -> None:
         workers = self.dispatcher.workers.values()
         with suppress(TimeoutError):
             async with asyncio.timeout(_REFRESH_WAIT_S):
-                while any(worker.last_report < asked and worker.state != "lost" for worker in workers):
+                while any(is_awaited(worker) and worker.state != "lost" for worker in workers):
                     self._report_arrived.clear()
                     await self._report_arrived.wait()
 
@@ -166,6 +183,8 @@ class Router:
                 self._report_arrived.set()
                 if not self._asked:
                     self._ask_for_description()
+            case messages.MetricsReport():
+                self._report_arrived.set()
             case messages.Description() if sender in self._asked:
                 self._to_load.put_nowait((self._asked[sender], message))
                 self._asked.clear()

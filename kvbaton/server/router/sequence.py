@@ -132,7 +132,7 @@ class RoutedSequence:
         if shared.chain is None or shared.chain.weights_id != weights_id:
             shared.chain = PromptChain(self.prompt, self.salt, weights_id, page_size)
             shared.departure = answers.find_departure(self.prompt, shared.chain.parents, page_size)
-        return shared.chain.followed_by(self.answer)
+        return PrefixKeys(shared.chain, shared.chain.answer_keys(self.answer))
 
     def begin_attempt(self, id: str, weights_id: bytes, placement: Placement) -> None:
         # The next attempt may find the pages that the last one computed, which is no cache hit.
@@ -168,16 +168,21 @@ class RoutedSequence:
     def record(self, output: Output) -> None:
         self.next_serial += 1
         self.answer += output.tokens
-        if output.tokens or output.finish_reason:
-            self.pin.is_fixed = True
-            self._computes_from = None
-        elif output.prompt_logprobs:
-            self.pin.is_fixed = True
-        if self._unreported_spans:
-            output.counts.computed_spans += self._unreported_spans
-            self._unreported_spans = ()
+        if self._computes_from is not None:
+            self._record_prefill(output)
         self.last_prefill_id = output.prefill_id or self.last_prefill_id
         if output.tokens:
             self.trial_steps_left = max(0, self.trial_steps_left - 1)
         else:
             self.shared.num_scored += len(output.prompt_logprobs)
+
+    def _record_prefill(self, output: Output) -> None:
+        """Takes an output of an attempt that has had no token yet."""
+        output.counts.computed_spans += self._unreported_spans
+        self._unreported_spans = ()
+        prompt_is_done = output.tokens or output.finish_reason
+        if prompt_is_done or output.prompt_logprobs:
+            self.pin.is_fixed = True
+        if prompt_is_done and self.worker:
+            self._computes_from = None
+            self.worker.loads.note_reported(self.id)

@@ -67,6 +67,7 @@ class WorkerCore:
         self.is_stepping = False
         self._has_news = False  # in this event, a sequence has had its first token or has ended
         self._reported_load = self._load()
+        self._reported_metrics = self.metrics()
         self._flush_ids: deque[str] = deque(maxlen=_MAX_FLUSHES_AT_ONCE)  # the latest that were done
 
     @property
@@ -330,20 +331,26 @@ class WorkerCore:
     def _run_step(self, plan: StepPlan) -> None:
         self.state.commands.append(RunStep(plan))
 
+    def _metrics_are_due(self) -> bool:
+        """Routers always know the load, and all of an idle worker's figures. The rest awaits a poll."""
+        if self._load() != self._reported_load:
+            return True
+        return self.idle and self.metrics() != self._reported_metrics
+
     def _take_commands(self) -> list[Command]:
         """Puts any news for the routers ahead of the event's other commands.
 
         A request's last output lets its client send the next turn, or read the metrics, at any router.
         """
         state = self.state
-        load = self._load()
-        if not self._has_news and load == self._reported_load:
+        if not (self._has_news or self._metrics_are_due()):
             return state.take_commands()
         if self._has_news:
             self.cache_reporter.flush()
         self._has_news = False
-        self._reported_load = load
-        report = messages.MetricsReport(self.metrics(), state.num_switches)
+        self._reported_load = self._load()
+        self._reported_metrics = self.metrics()
+        report = messages.MetricsReport(self._reported_metrics, state.num_switches)
         for router_id in self.cache_reporter.router_ids:
             state.send(Peer(router_id), report)
         # The sort is stable, so no report overtakes an earlier one.

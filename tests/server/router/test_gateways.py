@@ -1,9 +1,15 @@
 """A gateway reads a deployment as it would one vLLM server."""
 
+import asyncio
+from unittest.mock import Mock
+
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvbaton.server.api import status
+from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.messages import MetricsReport
+from kvbaton.server.router import process
 from kvbaton.server.router.metrics import Metrics
 from tests.server.router.test_dispatcher import PAGE, REPORT, add_workers, dispatcher_with, submit
 from tests.support.deploy import body
@@ -41,10 +47,31 @@ def test_metrics_from_after_a_switch_wait_for_the_report_of_that_switch():
     assert dispatcher.workers["decode0"].report.metrics == {"prefill_tokens_total": 5}
 
 
-def test_a_scrape_asks_no_worker_and_yet_has_every_finished_request(pair):
-    def scrape():
+def test_a_scrape_asks_no_worker_but_awaits_the_figures_of_a_request_that_the_router_has_ended(monkeypatch):
+    channel = Mock(id="router")
+    monkeypatch.setattr(process, "Channel", Mock(return_value=channel))
+    monkeypatch.setattr(process, "_REFRESH_WAIT_S", 60)
+
+    async def scrape_after_a_stop_string():
+        router = process.Router(ServerOptions(bootstrap="127.0.0.1:1"))
+        receive = process.Channel.call_args.args[-1]
+        add_workers(router.dispatcher, [64], "decode")
+        router.dispatcher.abort(submit(router.dispatcher, [1]))
+        channel.send.reset_mock()
+        scrape = asyncio.create_task(status.metrics(router))
+        await asyncio.sleep(0)
+        receive("decode0", MetricsReport({"generation_tokens_total": 7}, num_switches=0))
+        return series((await scrape).body.decode())
+
+    samples = asyncio.run(scrape_after_a_stop_string())
+    assert [sample.value for sample in samples if sample.name == "kvbaton:generation_tokens_total"] == [7]
+    channel.send.assert_not_called()
+
+
+def test_a_plain_scrape_has_every_finished_request(pair):
+    def scrape(query=""):
         totals = {}
-        for sample in series(pair.http.get("/metrics").text):
+        for sample in series(pair.http.get(f"/metrics{query}").text):
             name = sample.name.removeprefix("kvbaton:") + sample.labels.get("le", "")
             totals[name] = totals.get(name, 0) + sample.value
         return totals
@@ -59,6 +86,7 @@ def test_a_scrape_asks_no_worker_and_yet_has_every_finished_request(pair):
         wanted |= {"request_prompt_tokens_bucket20.0": 0, "request_prompt_tokens_bucket50.0": 1}
         wanted |= {"request_generation_tokens_sum": 14, "request_generation_tokens_count": 2}
         assert {name: after[name] - before[name] for name in wanted} == wanted
+        assert after == scrape("?refresh=true")
 
 
 def test_a_gateways_long_request_id_is_kept(pair):
