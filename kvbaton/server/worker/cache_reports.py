@@ -14,9 +14,10 @@ from kvbaton.server.worker.state import WorkerState
 
 # Routers are told of at most this many of a worker's pages, which bounds their indexes.
 MAX_REPORTED_PAGES = 1 << 22
-# A router takes in changes one by one, but a snapshot by the bucket. So beyond this many changes,
-# as after a flush of the cache, a snapshot holds up its streams less.
+# A router takes in changes one by one, but a snapshot by the bucket. So beyond this many changes
+# and this share of the keys, as after a flush of the cache, a snapshot holds up its streams less.
 _MAX_CHANGES = 4096
+_MAX_CHANGED_SHARE = 1 / 64
 # A report has this much of a snapshot or of answers, and at most one bucket or answer more.
 _REPORT_BYTES = 256 << 10
 
@@ -104,7 +105,7 @@ class CacheReporter:
     def flush(self) -> None:
         """Sends all routers what has changed since the last batch."""
         batch = CacheReport(serial=0, follows=0, answers=self._answers)
-        if len(self._stored) + len(self._removed) > _MAX_CHANGES:
+        if len(self._stored) + len(self._removed) > _MAX_CHANGES + _MAX_CHANGED_SHARE * len(self._keys):
             self._send_snapshot(self.router_ids)
         else:
             batch.stored = list(self._stored)
