@@ -12,7 +12,7 @@ from llvmlite import binding, ir
 
 from kvbaton.kernels.cpu import simd
 from kvbaton.kernels.cpu.simd import I32
-from kvbaton.kernels.cpu.words import HAS_AVX2, HAS_VNNI
+from kvbaton.kernels.cpu.words import HAS_AVX2, HAS_AVX_VNNI, HAS_VNNI
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -21,13 +21,19 @@ _INT16_MAX = 2**15 - 1
 
 class InstructionSet(Enum):
     VNNI = auto()  # of AVX-512
+    AVX_VNNI = auto()
     AVX2 = auto()
     PLAIN = auto()  # portable IR
 
 
 def runnable_instruction_sets() -> list[InstructionSet]:
     """Returns those that this processor has, with the fastest first."""
-    has = {InstructionSet.VNNI: HAS_VNNI, InstructionSet.AVX2: HAS_AVX2, InstructionSet.PLAIN: True}
+    has = {
+        InstructionSet.VNNI: HAS_VNNI,
+        InstructionSet.AVX_VNNI: HAS_AVX_VNNI,
+        InstructionSet.AVX2: HAS_AVX2,
+        InstructionSet.PLAIN: True,
+    }
     return [instruction_set for instruction_set in InstructionSet if has[instruction_set]]
 
 
@@ -73,13 +79,19 @@ class PlainDot:
                 total = builder.add(total, builder.mul(code, value))
         return total
 
-    def _shuffle_bytes(self, instruction: str, table: Sequence[int], codes: ir.Value) -> ir.Value:
+
+class _X86Dot(PlainDot):
+    shuffle_bytes = "llvm.x86.avx2.pshuf.b"
+
+    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
         entries = ir.Constant(self.bytes, list(table) * (self.bytes.count // len(table)))
-        found = simd.call(self.builder, instruction, self.bytes, entries, self.builder.bitcast(codes, self.bytes))
-        return self.builder.bitcast(found, self.words)
+        indices = self.builder.bitcast(codes, self.bytes)
+        return self.builder.bitcast(
+            simd.call(self.builder, self.shuffle_bytes, self.bytes, entries, indices), self.words
+        )
 
 
-class Avx2Dot(PlainDot):
+class Avx2Dot(_X86Dot):
     """Multiplies with `vpmaddubsw`, whose sums of two products saturate at 16 bits.
 
     As many of its results are added in 16 bits as cannot overflow. Codes above 128 could overflow even one, so they
@@ -92,9 +104,6 @@ class Avx2Dot(PlainDot):
         if largest_code > 128:
             self.centre = 128
             self.largest_code = 128
-
-    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        return self._shuffle_bytes("llvm.x86.avx2.pshuf.b", table, codes)
 
     def add_products(self, total: ir.Value, codes: Sequence[ir.Value], values: Sequence[ir.Value]) -> ir.Value:
         builder = self.builder
@@ -117,26 +126,31 @@ class Avx2Dot(PlainDot):
         return simd.call(builder, "llvm.x86.avx2.pmadd.ub.sw", self._shorts, codes, values)
 
 
-class VnniDot(PlainDot):
-    lanes = 16
-    vectors = 2
-    chains = 8  # `vpdpbusd` takes four cycles, and two start in each
-    quads_at_once = 1
+class AvxVnniDot(_X86Dot):
+    """Multiplies with `vpdpbusd`, which takes four cycles. Two can start in each."""
 
-    def look_up(self, table: Sequence[int], codes: ir.Value) -> ir.Value:
-        return self._shuffle_bytes("llvm.x86.avx512.pshuf.b.512", table, codes)
+    chains = 4  # are all that the 16 registers leave room for
+    quads_at_once = 1
 
     def add_products(self, total: ir.Value, codes: Sequence[ir.Value], values: Sequence[ir.Value]) -> ir.Value:
         builder = self.builder
         operand = self.bytes if binding.llvm_version_info[0] >= 22 else self.words
         for pair in zip(codes, values, strict=True):
             operands = (builder.bitcast(vector, operand) for vector in pair)
-            total = simd.call(builder, "llvm.x86.avx512.vpdpbusd.512", self.words, total, *operands)
+            total = simd.call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", self.words, total, *operands)
         return total
+
+
+class VnniDot(AvxVnniDot):
+    lanes = 16
+    vectors = 2
+    chains = 8
+    shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
 
 
 DOTS: dict[InstructionSet, type[PlainDot]] = {
     InstructionSet.VNNI: VnniDot,
+    InstructionSet.AVX_VNNI: AvxVnniDot,
     InstructionSet.AVX2: Avx2Dot,
     InstructionSet.PLAIN: PlainDot,
 }

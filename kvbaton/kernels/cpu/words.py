@@ -19,6 +19,7 @@ HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_BFLOAT16_PAIRS = "+avx512bf16" in _FEATURES
 HAS_VNNI = HAS_AVX512 and "+avx512vnni" in _FEATURES
+HAS_AVX_VNNI = "+avxvnni" in _FEATURES  # the same instructions on 256 bits, for processors without AVX-512
 # AVX-512 without VNNI adds in a second instruction on the same two ports, and so gains nothing.
 HAS_INT16_PAIRS = HAS_VNNI if HAS_AVX512 else HAS_AVX2
 
