@@ -22,6 +22,8 @@ class Departure(NamedTuple):
     answer_start: int  # in `written`
     num_shared: int  # of `written`
     position: int  # in the new prompt, of the first token that differs
+    # Only whole pages count. A finer count would let others guess an answer one token at a time.
+    num_missed: int  # tokens of the earlier turn's pages, from the first that the new prompt cannot use
 
 
 class AnswerLog:
@@ -47,11 +49,12 @@ class AnswerLog:
         """Compares the prompt with the turn that it follows furthest, if any is remembered.
 
         `parents` has the key before each of the prompt's pages. None is returned if the prompt has
-        all that the turn left in the cache, or ends before it could differ.
+        all the turn's whole pages, or ends before it could differ.
         """
         for page_index in reversed(range(len(parents))):
             if parents[page_index] in self._by_parent:
-                return _departure(prompt, page_index * page_size, self._by_parent[parents[page_index]])
+                answers = self._by_parent[parents[page_index]]
+                return _departure(prompt, page_index * page_size, answers, page_size)
         return None
 
 
@@ -59,18 +62,19 @@ def _size(answer: WrittenAnswer) -> int:
     return _OVERHEAD_BYTES + len(answer.tokens)
 
 
-def _departure(prompt: list[int], start: int, answers: list[WrittenAnswer]) -> Departure | None:
+def _departure(prompt: list[int], start: int, answers: list[WrittenAnswer], page_size: int) -> Departure | None:
     turns = [memoryview(answer.tokens).cast("I") for answer in answers]
     rest = memoryview(array("I", prompt[start : start + max(map(len, turns))]))
     candidates = []
     for answer, written in zip(answers, turns, strict=True):
         num_shared = _common_length(written, rest)
-        candidates.append(Departure(written, answer.answer_start, num_shared, start + num_shared))
+        num_pages = (len(written) - 1) // page_size  # no page holds the last token
+        num_missed = (num_pages - num_shared // page_size) * page_size
+        candidates.append(Departure(written, answer.answer_start, num_shared, start + num_shared, num_missed))
     best = max(reversed(candidates), key=lambda departure: departure.num_shared)  # the newest of equals
     if best.num_shared < best.answer_start - GENERATION_PROMPT_TOKENS:
         return None  # that turn had another prompt
-    num_cached = len(best.written) - 1  # no page holds the last token
-    return best if best.num_shared < min(num_cached, len(rest)) else None
+    return best if best.num_missed > 0 and best.num_shared < len(rest) else None
 
 
 def _common_length(one: memoryview, other: memoryview) -> int:

@@ -13,6 +13,7 @@ from kvbaton.server.protocol.messages import Gone, Output, Outputs, WrittenAnswe
 from kvbaton.server.router.answer_log import AnswerLog
 from tests.server.router.test_dispatcher import PAGE, add_workers, dispatcher_with, submit, tell_cached
 from tests.support.deploy import Api, body, free_port, until
+from tests.support.turns import cached
 
 
 def choice(length, spans):
@@ -44,17 +45,16 @@ def test_the_counts_of_replies_add_up_to_what_the_workers_computed(pair):
         request = body(50, 4, cache_salt=f"true counts {more}", **more)
         for is_first in True, False:
             before = pair.metric("prefill_tokens_total")
-            cached = pair.complete(request)["usage"]["prompt_tokens_details"]["cached_tokens"]
+            num_cached = cached(pair.complete(request))
             computed = pair.metric("prefill_tokens_total") - before
             if "prompt_logprobs" in more:  # scoring computes it all, and the hand-off the last page again
-                assert cached == 0 and computed >= 49
+                assert num_cached == 0 and computed >= 49
             else:
-                assert (cached, computed) == ((0, 49) if is_first else (48, 1))
+                assert (num_cached, computed) == ((0, 49) if is_first else (48, 1))
 
 
 def test_a_prompt_that_was_never_looked_up_is_no_cache_hit(pair):
-    reply = pair.complete(body(50, 0, cache_salt="nothing to compute", logprobs=None))
-    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert cached(pair.complete(body(50, 0, cache_salt="nothing to compute", logprobs=None))) == 0
 
 
 def test_the_answer_log_is_bounded_and_follows_the_choice_that_the_client_kept():
@@ -65,11 +65,12 @@ def test_the_answer_log_is_bounded_and_follows_the_choice_that_the_client_kept()
 
     for tokens in [1, 2, 3, 4, 5, 6], [1, 2, 7, 8, 9, 9]:
         add(b"a", tokens)
-    assert log.find_departure([1, 2, 3, 4, 5, 0, 0], [b"a"], PAGE) is None
-    assert log.find_departure([1, 2, 3, 4, 0, 0, 0], [b"a"], PAGE).position == 4
+    assert log.find_departure([1, 2, 3, 4, 0, 0, 0], [b"a"], page_size=2) is None  # it has both whole pages
+    departure = log.find_departure([1, 2, 3, 0, 0, 0, 0], [b"a"], page_size=2)
+    assert (departure.position, departure.num_missed) == (3, 2)
     for parent in range(8):
         add(bytes([parent]), [1, 2, 3, 4])
-    assert log.find_departure([1, 2, 3, 4, 0, 0, 0], [b"a"], PAGE) is None
+    assert log.find_departure([1, 2, 3, 0, 0, 0, 0], [b"a"], page_size=2) is None
 
 
 @pytest.fixture(scope="module")
@@ -87,31 +88,40 @@ def misses(reply):
     return {cause: reply["stats"][cause] for cause in MISS_CAUSES if reply["stats"][cause]}
 
 
+def num_lost(first, second):
+    """Counts the tokens in the first turn's whole pages that the second did not find."""
+    return (first["usage"]["total_tokens"] - 1) // 8 * 8 - cached(second)
+
+
 def test_any_router_says_why_a_chat_missed_the_last_answer(forced, other_router):
     reasoning, content = "The user greets me, so I should greet them back.", "Hello to you too, and good morning."
     forced.script.add("Greetings", f"{reasoning}</think>{content}")
-    num_written = len(reasoning) + 1 + len(content)  # a token for each byte, and one for the tag
-    cases = [
-        ({"reasoning_content": reasoning, "content": content}, {}),
-        ({"content": content}, {"dropped_reasoning_tokens": num_written}),
-        ({"reasoning_content": reasoning, "content": "Hello there."}, {"edited_tokens": len(content) - 7}),
-        ({"content": "This is another conversation."}, {}),
-    ]
-    for index, (answer, wanted) in enumerate(cases):
-        request = {"chat_template_kwargs": {"enable_thinking": True}, "cache_salt": f"misses {index}"}
-        first = [{"role": "user", "content": "Greetings"}]
-        forced.complete(request | {"messages": first}, "/v1/chat/completions")
-        second = [*first, {"role": "assistant", **answer}, {"role": "user", "content": "Again"}]
-        reply = other_router.api.complete(request | {"messages": second, "max_tokens": 1}, "/v1/chat/completions")
-        assert misses(reply) == wanted
-    until(lambda: other_router.api.metric("dropped_reasoning_tokens_total") == num_written)
-    assert f"dropped_reasoning_tokens {num_written}" in other_router.log()
+
+    def two_turns(**answer):
+        request = {"chat_template_kwargs": {"enable_thinking": True}, "cache_salt": f"misses {answer}"}
+        asked = [{"role": "user", "content": "Greetings"}]
+        first = forced.complete(request | {"messages": asked}, "/v1/chat/completions")
+        asked += [{"role": "assistant", **answer}, {"role": "user", "content": "Again"}]
+        second = other_router.api.complete(request | {"messages": asked, "max_tokens": 1}, "/v1/chat/completions")
+        return second, num_lost(first, second)
+
+    reply, lost = two_turns(reasoning_content=reasoning, content=content)
+    assert (misses(reply), lost) == ({}, 0)
+    until(lambda: f"fetched_tokens {reply['stats']['fetched_tokens']}" in other_router.log())
+    reply, lost = two_turns(reasoning_content=reasoning, content="Hello there.")
+    assert misses(reply) == {"edited_tokens": lost}
+    reply, lost = two_turns(content="This is another conversation.")
+    assert misses(reply) == {}
+    reply, lost = two_turns(content=content)
+    assert misses(reply) == {"dropped_reasoning_tokens": lost}
+    until(lambda: f"dropped_reasoning_tokens {lost}" in other_router.log())
+    assert other_router.api.metric("dropped_reasoning_tokens_total") == lost
 
 
 def test_a_turn_says_that_its_text_was_split_otherwise_than_the_model_wrote_it(forced):
     start, rest = "The tag is spelled ", "<think>, with angle brackets around it."
     forced.script.add("Spell the tag", start + rest[:3], rest[3:])  # so the tag is not its own token
-    (answer,) = forced.complete({"prompt": "Spell the tag. ", "max_tokens": 99})["choices"]
-    reply = forced.complete({"prompt": f"Spell the tag. {answer['text']} Thanks.", "max_tokens": 1})
-    assert misses(reply) == {"retokenized_tokens": len(rest)}
-    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 32  # the whole pages before the tag
+    first = forced.complete({"prompt": "Spell the tag. ", "max_tokens": 99})
+    reply = forced.complete({"prompt": f"Spell the tag. {first['choices'][0]['text']} Thanks.", "max_tokens": 1})
+    assert misses(reply) == {"retokenized_tokens": num_lost(first, reply)}
+    assert cached(reply) == 32  # the whole pages before the tag

@@ -15,7 +15,7 @@ _SAMPLE_BYTES = 24  # of the old answer must be found there
 
 
 def count_misses(sequences: Iterable[RoutedSequence], tokenizer: ModelTokenizer) -> Counter[str]:
-    """Counts, by cause, the tokens of earlier answers from the first that a prompt lacks to their ends.
+    """Counts, by cause, the tokens in earlier answers' pages that the prompts could not use.
 
     A prompt that shows no trace of the earlier answer is not taken to follow it, and counts nothing.
     """
@@ -24,8 +24,7 @@ def count_misses(sequences: Iterable[RoutedSequence], tokenizer: ModelTokenizer)
     for shared, prompt in prompts.items():
         departure = shared.departure
         if departure and (cause := _cause(departure, prompt, tokenizer)):
-            first_missed = max(departure.num_shared, departure.answer_start)
-            misses[cause] += len(departure.written) - 1 - first_missed
+            misses[cause] += departure.num_missed
     return misses
 
 
