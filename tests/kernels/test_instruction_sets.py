@@ -16,6 +16,7 @@ import torch
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.cpu import index, panels
 from kvbaton.kernels.cpu.words import HAS_AVX2, HAS_AVX512
+from tests.kernels.block_inputs import random_blocks
 from tests.kernels.inputs import paged, random_weight
 from tests.support import ROOT
 
@@ -48,6 +49,7 @@ def kernel_bits():
     for kind in "bfloat16", "fp4":
         matrix = ops.pack(random_weight(kind, 70, 160))
         results += [ops.linear(torch.randn(rows, 160), matrix) for rows in (1, 29)]
+    results.append(ops.linear(torch.randn(7, 160), ops.pack(random_blocks("Q4_K", 70, 160))))
     cache, count, rows = paged([150, 40], 16, [70, 18], torch.bfloat16, 0)
     query = torch.randn(count, 17, 70), torch.randn(count, 17, 18)
     selected = ops.select(query[1], torch.randn(count, 17), cache[1], rows(slice(None)), 0, 20)
