@@ -134,7 +134,7 @@ class EngineConfig:
         """Attention multiplies in integers if the cache has them."""
         asked = self.options.kv_cache_dtype
         if asked == "auto":
-            return self.dtype
+            return "int8" if self.matmul_dtype == "int8" else self.dtype
         if asked == "int8" and self.backend == "triton":
             raise InputError("--kv-cache-dtype int8 needs the cpu backend; on a GPU, fp8_e4m3 is as small")
         return asked

@@ -72,7 +72,7 @@ def report(function, *args):
 
 
 def assert_same_on(target, function, *args):
-    script = f"import {__name__} as tests; tests.report(tests.{function.__name__}, *{args!r})"
+    script = f"import {__name__} as this, {function.__module__} as own; this.report(own.{function.__name__}, *{args!r})"
     env = os.environ | {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=env, text=True)
     assert output.splitlines() == [f"{target.panel} {target.screens}", str(function(*args))]

@@ -136,27 +136,35 @@ def test_dummy_weights_follow_the_quantization_config(tmp_path):
     assert all(-20 < logprob.value < 0 for logprob in scored(engine)[1])
 
 
-def test_the_fp8_cache_stays_close(twins):
+narrow_caches = pytest.mark.parametrize("cache_dtype", ["fp8_e4m3", "int8"])
+
+
+@narrow_caches
+def test_a_narrow_cache_stays_close(twins, cache_dtype):
     request = [(tiny.prompt(60), SequenceParams(max_tokens=0, prompt_logprobs=0))]
-    (narrow,), (wide,) = (tiny.engine(twins[1], kv_cache_dtype=kind).generate(request) for kind in ("fp8_e4m3", "auto"))
+    (narrow,), (wide,) = (
+        tiny.engine(twins[1], kv_cache_dtype=kind).generate(request) for kind in (cache_dtype, "auto")
+    )
     errors = torch.tensor([abs(a.value - b.value) for a, b in zip(narrow.logprobs, wide.logprobs, strict=True)])
     assert 0 < errors.median() < 0.1
 
 
-def test_the_fp8_cache_is_exact_across_chunks_batches_drafts_and_retraction(twins):
+@narrow_caches
+def test_a_narrow_cache_is_exact_across_chunks_batches_drafts_and_retraction(twins, cache_dtype):
     requests = [
         (tiny.prompt(20 + n), SequenceParams(max_tokens=40, temperature=1, seed=n, logprobs=1)) for n in range(4)
     ]
-    plain = tiny.engine(twins[0], kv_cache_dtype="fp8_e4m3", speculative_algorithm="none", max_running_requests=1)
-    pressed = tiny.engine(twins[0], kv_cache_dtype="fp8_e4m3", chunked_prefill_size=7, max_total_tokens=128)
+    plain = tiny.engine(twins[0], kv_cache_dtype=cache_dtype, speculative_algorithm="none", max_running_requests=1)
+    pressed = tiny.engine(twins[0], kv_cache_dtype=cache_dtype, chunked_prefill_size=7, max_total_tokens=128)
     expected, answers = plain.generate(requests), pressed.generate(requests)
     assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in expected]
     assert sum(a.counts.retractions for a in answers) > 0
     assert sum(a.counts.accepted_tokens for a in answers) > 0
 
 
-def test_the_fp8_cache_is_exact_handed_off_retracted_and_from_the_store(deploy, references, tmp_path):
-    options = {"kv_cache_dtype": "fp8_e4m3"}
+@narrow_caches
+def test_a_narrow_cache_is_exact_handed_off_retracted_and_from_the_store(deploy, references, tmp_path, cache_dtype):
+    options = {"kv_cache_dtype": cache_dtype}
     reference, cluster = references(**options), deploy(max_total_tokens=160, hicache_storage=tmp_path, **options)
     cluster.decode.set(step_delay=0.01)
     replies = reference.check(cluster, [body(tiny.prompt(30, n), 80, temperature=0) for n in range(4)])

@@ -125,7 +125,11 @@ def test_drafts_and_their_logits_match_the_assembled_mtp(
 
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": "bfloat16"}, {"kv_cache_dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e4m3"}, {"quantization": "int8"}],
+    [
+        {"dtype": "bfloat16"},
+        {"quantization": "int8"},
+        *({"kv_cache_dtype": kind} for kind in ("bfloat16", "fp8_e4m3", "int8")),
+    ],
     ids=str,
 )
 def test_narrow_storage_stays_close(checkpoints, options):

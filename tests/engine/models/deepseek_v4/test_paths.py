@@ -71,7 +71,7 @@ def test_that_sweep_would_notice_a_ring_that_is_too_short(sweep, monkeypatch, co
     assert visible(sweep.__wrapped__("v4 short", speculative_num_steps="6")[0]) != visible(expected)
 
 
-@pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16", "fp8_e4m3"])
+@pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16", "fp8_e4m3", "int8"])
 @pytest.mark.parametrize(
     "options", [{"chunked_prefill_size": 1}, {"chunked_prefill_size": 50, "threads": 2}], ids=["by one", "threaded"]
 )
@@ -157,7 +157,7 @@ def test_nothing_goes_on_from_the_middle_of_a_fuller_page(short):
     assert visible(warm) == visible(short(disable_radix_cache=True).generate(requests))
 
 
-@pytest.mark.parametrize("cache_dtype", ["float32", "fp8_e4m3"])
+@pytest.mark.parametrize("cache_dtype", ["float32", "fp8_e4m3", "int8"])
 def test_retraction_without_a_host_tier(short, cache_dtype):
     """SGLang #33385, #24042, #36185, #37239."""
     requests = [request(20 + 7 * n, 70) for n in range(6)]
