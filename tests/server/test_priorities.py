@@ -100,7 +100,7 @@ def test_without_a_priority_it_would_wait_for_a_whole_prompt():
 def test_it_displaces_a_waiter_and_a_stream_even_after_a_migration_and_changes_no_bit(deploy, reference):
     cluster = deploy(max_running_requests=1, router={"max_queued_requests": 2, "open_admin_routes": True})
     running, urgent = body(30, max_tokens=60), body(20, priority=5)
-    cluster.decode.set(step_delay=0.05)
+    cluster.decode.set(step_delay=0.2)
     with cluster.stream(running) as events, ThreadPoolExecutor() as threads:
         first_event = next(events)
         cluster.decode.set(hold_steps=True)
@@ -122,4 +122,19 @@ def test_it_displaces_a_waiter_and_a_stream_even_after_a_migration_and_changes_n
     seeds = [json.loads(line)[0] for line in (cluster.decode.folder / "trace.jsonl").read_text().splitlines()]
     assert seeds[0] == seeds[-1] == running["seed"]  # the urgent ones ran in between
     reference.check(cluster, [running, urgent], replies)
-    assert "kvbaton:num_displaced_total 2" in cluster.http.get("/metrics").text
+    assert cluster.metric("num_displaced_total") == 2
+
+
+def test_it_interrupts_hand_offs_on_real_workers_with_no_failure_and_no_changed_bit(deploy, reference):
+    cluster = deploy(max_running_requests=2, chunked_prefill_size=16)
+    requests = [body(150 - 7 * index, priority=-(index // 2)) for index in range(8)]
+    cluster.prefill.set(hold_steps=True)
+    with ThreadPoolExecutor(len(requests)) as threads:
+        replies = [threads.submit(cluster.complete, request) for request in requests[:2]]
+        until(lambda: cluster.metric("kv_pages_held", "decode") == 19 + 18)
+        replies += [threads.submit(cluster.complete, request) for request in requests[2:4]]
+        until(lambda: cluster.metric("num_retractions_total", "decode") == 2)
+        cluster.prefill.set()  # so that the rest may meet pages on their way
+        replies += [threads.submit(cluster.complete, request) for request in requests[4:]]
+        reference.check(cluster, requests, [reply.result() for reply in replies])
+    assert cluster.metric("kv_transfer_failures_total") == cluster.metric("prefill_tokens_total", "decode") == 0

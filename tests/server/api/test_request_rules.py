@@ -69,7 +69,7 @@ def test_tenants_displace_each_other_only_if_the_operator_asks_for_priorities(pa
         assert RequestRules.from_options(OptionReader("serve").read([flag])).honours_priority(has_tenants=True)
     request = body(5, max_tokens=1, priority=-1)
     assert pair.complete(request)["stats"]["ignored_fields"] == []
-    with another_router(pair, api_key="one,two") as api:
+    with another_router(pair, api_key='["one", "two"]') as api:
         api.http.headers["Authorization"] = "Bearer one"
         assert api.complete(request)["stats"]["ignored_fields"] == ["priority"]
 
