@@ -90,7 +90,7 @@ def misses(reply):
 
 def num_lost(first, second):
     """Counts the tokens in the first turn's whole pages that the second did not find."""
-    return (first["usage"]["total_tokens"] - 1) // 8 * 8 - cached(second)
+    return (first["usage"]["total_tokens"] - 1) // PAGE * PAGE - cached(second)
 
 
 def test_any_router_says_why_a_chat_missed_the_last_answer(forced, other_router):
