@@ -91,7 +91,7 @@ class CacheReporter:
         now = self._state.now
         timeout_s = ORPHAN_PEER_TIMEOUTS * self._state.peer_timeout_s
         for id, subscriber in list(self._subscribers.items()):
-            if now - subscriber.last_polled > timeout_s:
+            if id != router_id and now - subscriber.last_polled > timeout_s:
                 del self._subscribers[id]
         self.flush()
         if router_id not in self._subscribers:

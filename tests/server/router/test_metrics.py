@@ -59,7 +59,7 @@ def test_work_stays_under_the_role_in_which_it_was_done():
         core.handle(MessageReceived("bootstrap", Members([replace(info, role=role, num_switches=num_switches)])), 0.0)
         core.state.counters["prefill_tokens_total"] += num_tokens
         step_times.observe(core.state.counters, 0.1)
-        core.scheduler.num_retractions += 1
+        core.scheduler._queues.num_retractions += 1
         after = scrape(core, dispatcher)
         assert [series for series, value in before.items() if after.get(series, -1) < value] == []
         before = after

@@ -48,14 +48,12 @@ class Reply(Response):
         self._formatter = formatter
         self._has_failed = False
         self._is_cut_short = False
+        self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._generation.begin()
         body = BodyWriter(send)
-        if self._generation.request.stream:
-            writing = asyncio.create_task(self._write_stream(body, send))
-        else:
-            writing = asyncio.create_task(self._write_whole(body, scope, receive, send))
+        writing = asyncio.create_task(self._write(body, scope, receive, send))
         # The request's body has been read, so a disconnect is all that can still be received.
         disconnect = asyncio.ensure_future(receive())
         outcome = "disconnected"
@@ -68,7 +66,7 @@ class Reply(Response):
                 )
                 self._generation.wake()  # so that a silent stream writes a keep-alive
             if writing.done():
-                outcome = "error" if writing.exception() or self._has_failed else "ok"
+                outcome = "error"  # unless `_write` has ended the generation already
                 writing.result()  # raises a fault of ours, for the server to log
         except asyncio.CancelledError:
             # The server is shutting down, and --drain-timeout has passed.
@@ -80,7 +78,20 @@ class Reply(Response):
         finally:
             writing.cancel()
             disconnect.cancel()
+            self._end(outcome)
+
+    def _end(self, outcome: str) -> None:
+        if not self._has_ended:
+            self._has_ended = True
             self._generation.end(outcome)
+
+    async def _write(self, body: BodyWriter, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._generation.request.stream:
+            await self._write_stream(body, send)
+        else:
+            await self._write_whole(body, scope, receive, send)
+        # The client has all of the reply, and in the loop's next turn it may read the metrics.
+        self._end("error" if self._has_failed or self._is_cut_short else "ok")
 
     async def _write_whole(
         self,
