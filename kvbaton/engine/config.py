@@ -44,10 +44,9 @@ class EngineConfig:
         self.speculative_algorithm = self._choose_speculative_algorithm()
         if options.speculative_draft_model_path:
             self.checkpoints["draft"] = self._open_draft_model(options.speculative_draft_model_path)
-        formats = {each for checkpoint in self.checkpoints.values() for each in checkpoint.formats.values()}
-        self.has_block_weights = has_block_formats(formats)
-        if self.backend == "triton" and check_gpus:
-            refuse_block_formats(formats)
+        if check_gpus:
+            for checkpoint in self.checkpoints.values():
+                self.check_formats(checkpoint)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.matmul_dtype = self._choose_product_dtype()
         self.cache_dtype = self._choose_cache_dtype()
@@ -66,6 +65,11 @@ class EngineConfig:
         self.layout = self._lay_out_pages()
         if options.device == "cuda" and check_gpus:
             self._check_gpus()
+
+    def check_formats(self, checkpoint: Checkpoint[ModelConfig]) -> None:
+        """Refuses a checkpoint, or an update, whose weights the backend cannot multiply."""
+        if self.backend == "triton":
+            refuse_block_formats(checkpoint.formats.values())
 
     def _choose_page_size(self) -> int:
         if self.options.page_size:

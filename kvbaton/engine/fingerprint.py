@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.config import EngineConfig
-from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS
 
 Fingerprint = dict[str, str]
 
@@ -40,8 +39,6 @@ def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, Load
         "tp_slices": str(config.num_shards),
         "draft_layers": f"mtp {int(config.model.has_mtp)}, standalone {int('draft' in config.checkpoints)}",
     }
-    if config.has_block_weights:  # they have integer products whatever `numerics` says
-        fingerprint["block_products"] = INTEGER_PRODUCTS
     if config.options.enable_return_routed_experts:
         fingerprint["routed_experts"] = "kept"
     for owner, checkpoint in config.checkpoints.items():

@@ -1,5 +1,6 @@
 """Keeps a copy of the MTP layer's tensors. A trainer saves no MTP layer, and may overwrite the folder that has one."""
 
+import json
 import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,7 +8,7 @@ from tempfile import TemporaryDirectory
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from kvbaton.engine.checkpoint.checkpoint import Checkpoint
+from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_container
 from kvbaton.engine.checkpoint.updates import draft_tensors
 from kvbaton.engine.models.family import ModelConfig
 
@@ -28,9 +29,12 @@ class DraftCopy:
         is_safetensors = all(header.file.suffix == ".safetensors" for header in headers.values())
         if is_safetensors and not is_copied and 0 < num_weights <= _MAX_WEIGHTS:
             tensors = {}
-            for name, header in headers.items():
+            for header in headers.values():
                 with safe_open(header.file, "pt") as file:
-                    tensors[name] = file.get_tensor(name)
+                    tensors[header.name_in_file] = file.get_tensor(header.name_in_file)
+            # Only the config tells how packed integers are laid out.
+            settings = open_container(path or checkpoint.path).raw_config.get("quantization_config")
             path = self._folder.name
+            Path(path, "config.json").write_text(json.dumps({"quantization_config": settings}))
             save_file(tensors, Path(path, "draft.safetensors"))
         self.path = path

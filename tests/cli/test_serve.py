@@ -30,7 +30,7 @@ def changed(folder, **changes):
     ("changes", "arguments", "cause"),
     [
         ({"model_type": "llama"}, [], "model_type is 'llama'"),
-        ({"quantization_config": {"quant_method": "awq"}}, [], "quant_method is 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, [], "quant_method is 'hqq'"),
         ({"rope_scaling": {"type": "dynamic"}}, [], "rope_type is 'dynamic'"),
         ({"q_lora_rank": None}, [], "q_lora_rank is missing"),
         ({"kv_lora_rank": 20}, [], "kv_a_proj_with_mqa.weight is [25, 52], but its config says [26, 52]"),

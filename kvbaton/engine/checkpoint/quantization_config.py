@@ -137,7 +137,9 @@ def _read_compressed_tensors(settings: Json) -> Scheme:
     general_rules = []  # a target that names modules goes before one that names their class
     has_fp8 = False
     for group in settings.get("config_groups", {}).values():
-        weight_format = _compressed_format(group.get("format") or settings.get("format"), group.get("weights") or {})
+        if not group.get("weights"):  # such a group quantizes only activations
+            continue
+        weight_format = _compressed_format(group.get("format") or settings.get("format"), group["weights"])
         has_fp8 |= weight_format is None
         targets = group.get("targets") or ["Linear"]
         named_rules.append(make_rule(targets, _compressed_pattern, weight_format))

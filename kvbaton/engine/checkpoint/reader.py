@@ -17,7 +17,7 @@ from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
 from kvbaton.engine.checkpoint.gguf.blocks import decode_gguf
 from kvbaton.engine.checkpoint.gguf.formats import GgufFormat
 from kvbaton.engine.checkpoint.tensor_source import Region
-from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
+from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS, ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.ops import QuantizedWeight
 from kvbaton.kernels.quantization import FP8
@@ -69,11 +69,14 @@ class WeightReader:
             yield piece
 
     def _open_blocks(self, name: str) -> Callable[[slice], BlockWeight]:
-        """Digests the whole weight, so that the digest depends neither on the shards nor on the pieces."""
+        """Digests the whole weight, so that the digest depends neither on the shards nor on the pieces.
+
+        The digest names the products too, since such a weight has integer ones whatever the backend's `numerics` are.
+        """
         weight_format = self._checkpoint.formats[name]
         assert isinstance(weight_format, BlockFormat)
         shape = self._specs[name].shape
-        self.read_digests.append(_as_integer(repr((name, weight_format.name))))
+        self.read_digests.append(_as_integer(repr((name, weight_format.name, INTEGER_PRODUCTS))))
         if name not in self._checkpoint.source.headers:
             return dummy_block_weight(name, shape, weight_format.bits).cut_outputs
         stored = [self.read_raw(each) for each in self._checkpoint.tensor_names(name)]

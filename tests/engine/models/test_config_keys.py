@@ -10,7 +10,7 @@ from tests.support.sizing import sizes
 CONFIGS = {variant["model_type"]: tiny.BASE | variant for variant in tiny.VARIANTS.values()}
 CONFIGS["deepseek_v4"] = tiny_v4.HUB
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-NVFP4_EXPERTS = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "NVFP4"}}}
+W4A8_EXPERTS = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "W4A8"}}}
 
 
 def with_rope(**settings):
@@ -54,12 +54,12 @@ def test_every_key_that_transformers_saves_for_v4_is_known(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "modelopt", "message"),
     [
-        (None, {"quant_algo": "NVFP4", "group_size": 16}, r"hf_quant_config\.json: quant_algo is 'NVFP4'"),
+        (None, {"quant_algo": "NVFP4", "group_size": 32}, r"hf_quant_config\.json: group_size is 32"),
         (None, {"quant_algo": "FP8"}, r"hf_quant_config\.json: quant_algo is 'FP8'"),
-        (BLOCK_FP8, NVFP4_EXPERTS, r"hf_quant_config\.json: quant_algo is 'NVFP4'"),
+        (BLOCK_FP8, W4A8_EXPERTS, r"hf_quant_config\.json: quant_algo is 'W4A8'"),
         (None, "NVFP4", r"hf_quant_config\.json is malformed"),
-        (BLOCK_FP8 | {"moe_quant_algo": "NVFP4"}, None, "quantization_config: moe_quant_algo is 'NVFP4'"),
-        (BLOCK_FP8 | NVFP4_EXPERTS, None, "quantization_config: quant_algo is 'NVFP4'"),
+        (BLOCK_FP8 | {"moe_quant_algo": "W4A8"}, None, "quantization_config: moe_quant_algo is 'W4A8'"),
+        (BLOCK_FP8 | W4A8_EXPERTS, None, "quantization_config: quant_algo is 'W4A8'"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, None, "weight_block_size is missing"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, None, "weight_block_size is missing"),
     ],

@@ -110,7 +110,7 @@ def test_a_cached_model_opens_offline(hub, versions, monkeypatch, tmp_path, keep
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "quant_algo is 'NVFP4'"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "quant_algo is 'INT4_AWQ'"),
         ("adapter_config.json", {"peft_type": "LORA"}, "has a PEFT adapter"),
     ],
 )
@@ -143,9 +143,9 @@ def test_weights_that_do_not_fit_are_refused_before_the_download(hub, versions, 
         with pytest.raises(ValueError, match=refusal):
             tiny.engine(model)
     leave_memory(monkeypatch, 2 * size)
-    check_before_download([EngineOptions(MODEL)])
+    check_before_download([EngineOptions(MODEL)] * 2)  # which share one copy
     with pytest.raises(ValueError, match=refusal):
-        check_before_download([EngineOptions(MODEL)] * 2)
+        check_before_download([EngineOptions(MODEL, weight_cache_size=0)] * 2)
     assert hub.weight_downloads == []
 
 
