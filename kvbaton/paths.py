@@ -12,13 +12,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvbaton"
 
 
+def weight_cache_folder() -> Path:
+    """Returns where packed weights are kept, unless `--weight-cache-dir` names another place."""
+    return Path(os.environ.get("KVBATON_WEIGHT_CACHE_DIR") or cache_folder() / "weights")
+
+
+def nearest_existing(path: Path) -> Path:
+    """Returns the path, or else the closest of its parents that exists."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def require_disk_space(folder: Path, num_bytes: int, purpose: str, other_folder: str) -> None:
     """Refuses work that would fill the disk. The folder need not exist yet.
 
     `other_folder` tells the user how to choose another place, as in "set HF_HUB_CACHE to another folder".
     """
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(nearest_existing(folder)).free
     if free < num_bytes:
         raise InputError(
             f"{purpose} needs {num_bytes / 1e6:,.1f} MB of disk space in {folder}, and {free / 1e6:,.1f} MB are free; "

@@ -3,6 +3,7 @@ import importlib
 import itertools
 import os
 import sys
+import tempfile
 import zlib
 from contextlib import ExitStack
 from functools import cache
@@ -47,7 +48,22 @@ LONGEST_FIRST = (
 )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    keep_packed_weights_apart(config)
+    interpret_triton()
+
+
+def keep_packed_weights_apart(config):
+    """Gives the run a weight cache of its own, so that tiny checkpoints stay out of the user's.
+
+    The fork server inherits the variable when a test module is imported, which is too early for a fixture.
+    """
+    folder = tempfile.TemporaryDirectory(prefix="kvbaton-weights-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["KVBATON_WEIGHT_CACHE_DIR"] = folder.name
+
+
+def interpret_triton():
     """Without a GPU, Triton's kernels are interpreted. Triton reads that setting as it is imported.
 
     transformers imports Triton too, so this must come before any test module. The variable is not

@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+from kvbaton.engine.checkpoint.formats import has_block_formats
+from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory
+from kvbaton.engine.preflight import host_weight_bytes
 from kvbaton.server.options import ServerOptions
 
 
@@ -15,18 +18,42 @@ def _memory_per_rank(options: ServerOptions, config: EngineConfig) -> int:
     return free_host_memory() // config.num_local_ranks
 
 
+def _describe_weights(options: ServerOptions, config: EngineConfig) -> str:
+    text = f"{config.weight_bytes / 1e9:.2f} GB at most"
+    if options.device == "cuda" and has_block_formats(config.checkpoints["target"].formats.values()):
+        text += ", in a format that runs only on the CPU for now"
+    return text
+
+
+def _describe_weight_cache(folder: CacheFolder, config: EngineConfig) -> str:
+    num_bytes = host_weight_bytes([config])
+    if folder.could_hold(num_bytes):
+        return f"{num_bytes / 1e9:.2f} GB in {folder.path}, which all such workers on a host share"
+    return f"{num_bytes / 1e9:.2f} GB, which {folder.path} cannot take, so each worker has its own copy"
+
+
+def config_without_weights(options: ServerOptions) -> EngineConfig:
+    return EngineConfig(replace(options, load_format="dummy", kernel_backend="auto"), check_gpus=False)
+
+
 def dry_run(options: ServerOptions) -> str:
-    """Returns the report. Its *group* is a data-parallel group, each of which has a pool of its own."""
-    config = EngineConfig(replace(options, load_format="dummy", kernel_backend="auto"), check_gpus=False)
+    config = config_without_weights(options)
+    return describe_worker(options, config, _memory_per_rank(options, config))
+
+
+def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, planned: int | None = None) -> str:
+    """Returns the report. Its *group* is a data-parallel group, each of which has a pool of its own.
+
+    Each rank has `memory` bytes. It sizes its pool as if it had `planned`, which is more if it shares its weights.
+    """
     sizes = config.parallel_sizes
-    memory = _memory_per_rank(options, config)
 
     # These three are bytes for each token.
     token_bytes = config.layout.page_bytes / config.page_size
     rank_bytes = max(len(config.layout.bytes_of(stage)) for stage in config.stages) / config.page_size
     handoff_bytes = sizes.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
 
-    pool_tokens = config.num_pool_pages(memory) * config.page_size
+    pool_tokens = config.num_pool_pages(planned or memory) * config.page_size
     pool_gb = pool_tokens * rank_bytes / 1e9
     num_contexts = pool_tokens / config.context_length
     gbits_per_byte = options.prompt_rate * 8 / 1e9
@@ -36,7 +63,7 @@ def dry_run(options: ServerOptions) -> str:
     lines = {
         "ranks": f"{sizes.num_ranks} ({flags}), with {memory / 1e9:.1f} GB each",
         "layers per stage": ", ".join(str(len(stage.layers)) for stage in config.stages),
-        "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB at most",
+        "weights per rank": _describe_weights(options, config),
         "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
         "pool capacity": f"{sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
         f"({pool_gb:.2f} GB a rank), or {num_contexts:.1f} full contexts",
@@ -44,6 +71,8 @@ def dry_run(options: ServerOptions) -> str:
         "link speed": f"{rank_gbits:.2f} Gbit/s into each decode rank, at "
         f"{options.prompt_rate:,.0f} prompt tokens a second; {total_gbits:.2f} in all",
     }
+    if config.backend == "cpu" and (folder := CacheFolder.of(options)):
+        lines["weight cache"] = _describe_weight_cache(folder, config)
     if sizes.pp == 1:
         del lines["layers per stage"]
     return "\n".join(f"{name:18}{value}" for name, value in lines.items())

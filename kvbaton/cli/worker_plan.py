@@ -10,6 +10,7 @@ from kvbaton.cli.child import ChildProcess
 from kvbaton.cli.one_host_transport import with_one_host_transport
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory, num_cores
+from kvbaton.engine.preflight import host_memory_per_rank
 from kvbaton.refusals import InputError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.worker import shared_cores
@@ -42,6 +43,13 @@ def memory_per_rank(options: ServerOptions) -> int:
     return min(share.memory for share in share_devices(options.device, count_ranks(options)))
 
 
+def memory_to_plan_with(configs: list[EngineConfig], rank_bytes: int) -> int:
+    """Adds to a rank's memory what the workers save by sharing weights. `configs` has one entry for each worker."""
+    if configs[0].options.device != "cpu":
+        return rank_bytes
+    return host_memory_per_rank(configs, rank_bytes * sum(config.num_local_ranks for config in configs))
+
+
 def with_common_tp_slices(options: ServerOptions) -> ServerOptions:
     """Cuts the model alike for both roles, so that their pages have the same bits."""
     tp_sizes = (options.for_role(role).parallel_sizes.tp for role in options.worker_roles)
@@ -56,8 +64,8 @@ def plan_workers(options: ServerOptions) -> list[ChildProcess]:
 
     total_ranks = count_ranks(options)
     shares = share_devices(options.device, total_ranks)
-    memory = memory_per_rank(options)
     configs = {role: EngineConfig(options.for_role(role)) for role in sizes}
+    memory = memory_to_plan_with([configs[role] for role in roles], memory_per_rank(options))
     num_pages = {role: config.num_pool_pages(memory) for role, config in configs.items()}
     # Workers load an update at the same moment, so none can tell alone whether the memory that it sees is its own.
     fits_twice = all(_weights_fit_twice(config, num_pages[role], memory) for role, config in configs.items())

@@ -1,10 +1,11 @@
-"""Settles what can be known of a hub's model before its weights are downloaded. Imports no torch."""
+"""Settles what can be known of a host's workers before their weights are downloaded or loaded. Imports no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from kvbaton.engine.checkpoint import hub
+from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, free_host_memory
 from kvbaton.engine.options import EngineOptions
@@ -36,6 +37,34 @@ def check_before_download(workers: Sequence[EngineOptions]) -> None:
     if workers[0].device == "cuda":
         memory = max(gpu.memory for gpu in find_gpus().values())
     else:
-        memory = free_host_memory() // sum(config.num_local_ranks for config in configs)
+        memory = host_memory_per_rank(configs, free_host_memory())
     for config in configs:
         config.check_weights_fit(memory)
+
+
+def host_weight_bytes(workers: Sequence[EngineConfig]) -> int:
+    """Returns the memory that the weights of a host's CPU workers take together.
+
+    Workers whose ranks divide the model alike map the same files, if the weight cache has room for those.
+    """
+    by_division = {(config.parallel_sizes, config.num_shards): config for config in workers}
+    shared_bytes = sum(map(_local_weight_bytes, by_division.values()))
+    folder = CacheFolder.of(workers[0].options)
+    if workers[0].backend == "cpu" and folder and folder.could_hold(shared_bytes):
+        return shared_bytes
+    return sum(map(_local_weight_bytes, workers))
+
+
+def host_memory_per_rank(workers: Sequence[EngineConfig], free_bytes: int) -> int:
+    """Returns the memory that each rank of a host's CPU workers may plan with, as if its weights were its own.
+
+    A rank charges its weights to the share of this memory that it may use. What sharing saves is added to that share.
+    """
+    saved_bytes = sum(map(_local_weight_bytes, workers)) - host_weight_bytes(workers)
+    largest_share = max(config.memory_share for config in workers)
+    return int(free_bytes + saved_bytes / largest_share) // sum(config.num_local_ranks for config in workers)
+
+
+def _local_weight_bytes(config: EngineConfig) -> int:
+    mean_bytes = sum(map(config.stage_weight_bytes, config.stages)) // len(config.stages)
+    return config.num_local_ranks * mean_bytes

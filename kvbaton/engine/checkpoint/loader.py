@@ -1,5 +1,7 @@
 """Reads this rank's share of a checkpoint one tensor at a time, and packs it for a backend."""
 
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from itertools import chain
@@ -7,7 +9,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import dequantize, rows_and_columns
@@ -22,13 +23,14 @@ from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import quantize_int8
 from kvbaton.rounding import cdiv
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 # Takes a name for some packed weights and a function that makes them, and returns them as they will be kept.
 Keep = Callable[[str, Callable[[], Any]], Any]
 
 _PROGRESS_INTERVAL_S = 5
-_PROGRESS_LINE = "packing weights: {n} of {total} layers in {elapsed}, {remaining} left\n"
 
 
 def keep_in_memory(name: str, make: Callable[[], Result]) -> Result:
@@ -82,11 +84,17 @@ class WeightLoader(WeightReader):
         if self.data_parallel.size > 1:
             checkpoint.check_experts_stored_alike()
 
-    def layers_with_progress(self) -> Iterable[int]:
-        """Returns this stage's layers. If going through them takes long, it shows how far it has got."""
-        interval = _PROGRESS_INTERVAL_S
-        layers: Iterable[int] = tqdm(self.stage.layers, bar_format=_PROGRESS_LINE, delay=interval, mininterval=interval)
-        return layers
+    def layers_with_progress(self) -> Iterator[int]:
+        """Yields this stage's layers. If going through them takes long, it logs how far it has got."""
+        level = logging.INFO if log.hasHandlers() else logging.WARNING  # all that a script without logging shows
+        layers = self.stage.layers
+        began = last_logged = time.monotonic()
+        for num_done, layer in enumerate(layers, 1):
+            yield layer
+            now = time.monotonic()
+            if now - last_logged >= _PROGRESS_INTERVAL_S:
+                log.log(level, "packed %d of %d layers in %.0f s", num_done, len(layers), now - began)
+                last_logged = now
 
     def shape_of(self, name: str) -> Shape:
         return self._specs[name].shape

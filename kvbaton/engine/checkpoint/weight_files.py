@@ -27,6 +27,7 @@ class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it, such as "BF16"
     name_in_file: str = ""  # a safetensors file may name a tensor otherwise than the model does
+    offset: int = 0  # of its bytes, if reading goes by this header and not by the file's own
     # Packed integers cannot be read without these two, which come from the config beside the file.
     quant_method: str = ""
     group_sizes: tuple[int, ...] = ()

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint
 from kvbaton.engine.checkpoint.digests import digest_share, weights_digest
-from kvbaton.engine.checkpoint.loader import WeightLoader
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Mesh
@@ -17,29 +16,22 @@ from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.engine.fingerprint import (
     Fingerprint,
     LoadedDigests,
-    json_digest,
     make_fingerprint,
     weights_id,
 )
 from kvbaton.engine.models.family import Model, ModelConfig
-from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.runner.batch import BatchRunner
 from kvbaton.engine.runner.captured_stage import CapturedStage
 from kvbaton.engine.runner.device import free_memory, use_device
+from kvbaton.engine.runner.model_loader import LoadedModel, ModelLoader
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.speculative.draft_state import DraftState
 from kvbaton.engine.speculative.drafter import Drafter, DrafterTools, find_drafter
-from kvbaton.kernels.ops import DeviceOps, Ops
+from kvbaton.kernels.ops import Ops
 
 log = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.8  # of free memory, for new weights. Loading and steps need some memory too
-
-
-class LoadedModel(NamedTuple):
-    model: Model
-    rope_digest: str
-    read_digests: list[int]  # of what this rank has read
 
 
 class WeightSet(NamedTuple):
@@ -93,6 +85,7 @@ class WeightSets:
         self._context_length = context_length
         self._max_decode_rows = max_decode_rows
         self._by_id: dict[bytes, WeightSet] = {}
+        self._loader = ModelLoader(config, mesh=mesh, stage=stage, ops=ops, pool=pool, num_positions=context_length)
 
         if mesh.rank == 0:
             self._log_notices()
@@ -102,6 +95,8 @@ class WeightSets:
         digests = {owner: self._gather_digests(loaded.get(owner)) for owner in config.checkpoints}
         self.first_fingerprint = make_fingerprint(config, ops.numerics, digests)
         self.add(loaded["target"].model, digests["target"].weights)
+        num_fallbacks = sum(mesh.gather_from_all(self._loader.num_cache_fallbacks))
+        self._loader.num_cache_fallbacks = num_fallbacks if mesh.rank == 0 else 0  # only leaders export metrics
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -116,6 +111,11 @@ class WeightSets:
     def newest_id(self) -> bytes:
         return list(self._by_id)[-1]
 
+    @property
+    def num_cache_fallbacks(self) -> int:
+        """Counts this rank's private copies of the weights. Rank 0 also counts those that the others started with."""
+        return self._loader.num_cache_fallbacks
+
     def fingerprint_with(self, weights_digest: str) -> Fingerprint:
         return self.first_fingerprint | {"weights": weights_digest}
 
@@ -125,37 +125,23 @@ class WeightSets:
         needed = config.bytes_of(checkpoint, self._stage)
         if num_kept and self._ops.pool_is_on_host:
             needed += self._pool.data.nbytes  # its untouched pages look free, and all may be so
-        num_dropped = max(0, len(self) - num_kept)
-        freed = num_dropped * config.bytes_of(config.checkpoints["target"], self._stage)
+        set_bytes = config.bytes_of(config.checkpoints["target"], self._stage)
+        freed = max(0, len(self) - num_kept) * set_bytes
         free = free_memory(self._ops.device, config.num_local_ranks)
+        if self._loader.maps_weights:  # mapped weights are in the page cache, and so look free too
+            free = max(0, free - len(self) * set_bytes)
         return needed <= freed + _USABLE_SHARE * free
 
     def load(self, checkpoint: Checkpoint[ModelConfig], owner: str = "target") -> LoadedModel:
         """Builds this rank's share of a model. No step uses the model until it is given to `add`."""
-        config = self._config
-        ops = self._ops
-        use_device(ops.device)
-        quantization = config.options.quantization
-        if owner == "target":
-            device_ops = ops if isinstance(ops, DeviceOps) else None
-            group = TensorParallelGroup(self._mesh.tp, config.num_shards, device_ops)
-            loader = WeightLoader(
-                checkpoint,
-                ops,
-                config.dtype,
-                quantization,
-                group,
-                self._stage,
-                self._mesh.dp,
-            )
-        else:  # every rank of the last stage has all of a draft model
-            loader = WeightLoader(checkpoint, ops, config.dtype, quantization, TensorParallelGroup())
-        rotary = RotaryTables(config.context_length, self._context_length, ops.device)
-        model = checkpoint.config.build(loader, self._pool.fields_of(owner), rotary)
-        return LoadedModel(model, json_digest(rotary.frequencies), loader.read_digests)
+        self._config.check_formats(checkpoint)
+        loaded = self._loader.load(checkpoint, owner)
+        return_freed_memory()
+        return loaded
 
     def digest(self, checkpoint: Checkpoint[ModelConfig]) -> list[int]:
         """Returns the `read_digests` that `load` would, and makes its refusals, but keeps nothing."""
+        self._config.check_formats(checkpoint)
         group = TensorParallelGroup(self._mesh.tp, self._config.num_shards)
         return digest_share(checkpoint, group, self._stage, self._mesh.dp)
 
@@ -181,6 +167,7 @@ class WeightSets:
     def drop(self, id: bytes) -> None:
         """Frees a set of weights, which no step may be using."""
         self._by_id.pop(id).batch_runner.close()
+        self._loader.tidy_cache()
         return_freed_memory()
 
     def _log_notices(self) -> None:

@@ -43,6 +43,7 @@ WORKER_COUNTERS = {
     "nan_logits_total": "Sequences that failed because their logits were NaN or infinite.",
     "weight_loads_total": "Updates loaded.",
     "weight_load_failures_total": "Times that the current weights could not be loaded.",
+    "weight_cache_fallbacks_total": "Private copies of the weights, made because the weight cache could not hold them.",
     "role_switches_total": "Changes of role.",
     "cache_flushes_total": "Flushes of the pool's cached pages and the host tier.",
     "host_hits_total": "Pages loaded from the host tier.",

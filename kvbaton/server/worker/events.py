@@ -64,6 +64,7 @@ class WeightsChecked(NamedTuple):
 class WeightsLoaded(NamedTuple):
     digest: str  # the fingerprint's `weights`
     weights_id: bytes
+    num_cache_fallbacks: int = 0  # since the worker started
 
 
 class WeightsFailed(NamedTuple):

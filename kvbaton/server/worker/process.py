@@ -93,6 +93,7 @@ class WorkerProcess:
         first_group_id = leaders[0].id if sizes.dp > 1 else ""
         self._info = self._describe_worker(config, address, first_group_id)
         self._state = self._make_state(config, leaders)
+        self._state.counters["weight_cache_fallbacks_total"] = self._runner.weights.num_cache_fallbacks
         self._core = WorkerCore(self._state)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._drain_began = 0.0

@@ -118,7 +118,7 @@ def collect(model: Path, tokens: int, threads: int | None, keep: Path | None) ->
 
     Rounds that are already in the folder `keep` are used whole, and are not made again.
     """
-    options = EngineOptions(str(model), threads=threads, page_size=8, speculative_algorithm="none")
+    options = EngineOptions(str(model), threads=threads, page_size=8, speculative_algorithm="none", weight_cache_size=0)
     engine = Engine(options)
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = max(tokens, _MIN_CONVERSATIONS * _MIN_ANSWER_TOKENS)

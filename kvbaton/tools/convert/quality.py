@@ -15,7 +15,7 @@ from kvbaton.tools.convert.llama import Llama
 def compare(llama: Llama, converted: Path, passages: Tensor) -> str:
     """Returns a report. The source runs in transformers, and the conversion in this engine, with its indexer."""
     before = _source_perplexity(llama, passages)
-    engine = Engine(EngineOptions(str(converted), speculative_algorithm="none"))
+    engine = Engine(EngineOptions(str(converted), speculative_algorithm="none", weight_cache_size=0))
     after = _converted_perplexity(engine, passages)
 
     config = llama.config

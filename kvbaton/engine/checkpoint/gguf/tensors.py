@@ -71,7 +71,10 @@ class GgufTensors:
 
     @cached_property
     def headers(self) -> Headers:
-        return {name: TensorHeader(each.file, each.shape, each.type.name) for name, each in self.stored.items()}
+        return {
+            name: TensorHeader(each.file, each.shape, each.type.name, offset=each.offset)
+            for name, each in self.stored.items()
+        }
 
     def open(self) -> ReadTensor:
         return self._read

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.distributed.mesh import RankUnreachableError
+from kvbaton.engine.runner.model_loader import LoadedModel
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.runner.weight_sets import LoadedModel, return_freed_memory
+from kvbaton.engine.runner.weight_sets import return_freed_memory
 from kvbaton.engine.scheduler.step import StepPlan
 from kvbaton.server.protocol import rank_messages as tasks
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S

@@ -79,7 +79,8 @@ class UpdateLoader:
         digest = self._ranks.load_weights(source, only_read)
         verb = "read" if only_read else "loaded"
         log.info("%s %r in %.1f s", verb, source.path, time.monotonic() - began)
-        return events.WeightsLoaded(digest, weights_id(self._weights.fingerprint_with(digest)))
+        fingerprint = self._weights.fingerprint_with(digest)
+        return events.WeightsLoaded(digest, weights_id(fingerprint), self._weights.num_cache_fallbacks)
 
     def _remove_old_copies(self, ledger: Ledger, refused_update_id: str) -> None:
         """Spares other copies for later ledgers, which a worker with the same folder may be making."""

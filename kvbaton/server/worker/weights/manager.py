@@ -128,6 +128,7 @@ class WeightManager:
 
     def _on_loaded(self, load: _Load, event: events.WeightsLoaded) -> None:
         state = self._state
+        state.counters["weight_cache_fallbacks_total"] = event.num_cache_fallbacks
         if not load.only_reads and event.weights_id not in state.weights_ids:
             state.weights_ids.append(event.weights_id)
             state.counters["weight_loads_total"] += 1
