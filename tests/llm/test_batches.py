@@ -71,7 +71,7 @@ def test_other_calls_and_their_interruptions_leave_an_iterators_replies_alone(ll
 def test_an_update_gives_an_iterators_unfinished_prompts_to_the_new_weights(tmp_path):
     llm = LLM(tiny.write_checkpoint(tmp_path, "deepseek"), **OPTIONS)
     replies = llm.iter_generate(["a", "b"], [params(1), params(20)])
-    assert next(replies).weight_version == ""
+    assert next(replies).weight_version == "default"
     llm.update_weights(tiny.save_as_a_trainer(tmp_path, 1), "v1")
     (late,) = replies
     assert (late.weight_version, late.outputs) == ("v1", llm.generate("b", params(20))[0].outputs)
@@ -155,7 +155,7 @@ def test_urgent_prompts_finish_first_with_the_same_bits(llm, monkeypatch):
     lengths = []
     after_each_step(llm, monkeypatch, lambda it: lengths.extend(seq.prompt_length for seq, _ in it.advanced) or it)
     assert outputs(llm.generate(prompts, params(), priority=np.array([0] * 6 + [-1, -2]))) == expected
-    assert set(lengths[:2]) == {7, 8}
+    assert list(dict.fromkeys(lengths))[:2] == [8, 7]
     replies = llm.iter_generate(prompts[:4], params(1), priority=[1, 1, 0, 0])
     assert {reply.index for reply in islice(replies, 2)} == {2, 3}
     replies.close()
