@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-import tempfile
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -20,10 +18,15 @@ _NAME_WAIT_S = 120
 
 
 def new_url(options: ServerOptions) -> str:
-    """Chooses the meeting place. On one host a file will do, so nothing listens beyond loopback."""
+    """Chooses the meeting place. On one host a file will do, so nothing listens beyond loopback.
+
+    NCCL reads that file for as long as the worker runs. So it is a file in this process's memory,
+    which lasts exactly that long, however the process ends.
+    """
     if options.nnodes > 1:
         return f"tcp://{options.dist_init_addr}"
-    return f"file://{tempfile.mkdtemp(prefix='kvbaton-')}/store"
+    descriptor = os.memfd_create("kvbaton-rendezvous")
+    return f"file://{Path('/proc/self').resolve()}/fd/{descriptor}"
 
 
 def _route_to_host_0(options: ServerOptions) -> str:
@@ -49,11 +52,13 @@ def join(rank: int, options: ServerOptions) -> None:
     import psutil
     import torch.distributed as dist
 
-    # Left alone, gloo goes by the host's name, which is often a loopback address.
+    # Left alone, gloo goes by the host's name, which is often a loopback address. NCCL takes the first
+    # interface that it finds, which the other hosts may not reach.
     our_address = own_address(options)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == our_address for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", it is a prefix
     dist.init_process_group(
         backend="cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo",
         init_method=os.environ[URL_VARIABLE],
@@ -61,13 +66,6 @@ def join(rank: int, options: ServerOptions) -> None:
         world_size=options.parallel_sizes.num_ranks,
         rank=rank,
     )
-
-
-def clean_up() -> None:
-    """Removes the rendezvous file, once every rank has joined every process group."""
-    url = os.environ.get(URL_VARIABLE, "")
-    if url.startswith("file://"):
-        shutil.rmtree(os.path.dirname(url.removeprefix("file://")), ignore_errors=True)
 
 
 def calm_gloo_threads() -> None:

@@ -78,6 +78,4 @@ def start_rank(
     host = rendezvous.own_address(options)
     links = RankLinks(runner.mesh, config.parallel_sizes, host, info, local.start)
     rendezvous.calm_gloo_threads()
-    if rank == 0:
-        rendezvous.clean_up()
     return local, links
