@@ -26,6 +26,8 @@ def reaching_ranks() -> Iterator[None]:
     """Wraps calls of `torch.distributed`, whose errors have no type of their own."""
     try:
         yield
+    except torch.OutOfMemoryError:  # this is a RuntimeError too, but its cause is here
+        raise
     except RuntimeError as error:
         raise RankUnreachableError(str(error)) from None
 
