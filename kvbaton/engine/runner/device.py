@@ -31,7 +31,8 @@ def free_memory(device: torch.device, num_local_ranks: int) -> int:
     """Returns the bytes that one rank could still allocate. CPU ranks share their host's memory."""
     if device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info(device)
-        return free_bytes
+        # The driver counts torch's cache as used, though torch gives it to the next allocation.
+        return free_bytes + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return free_host_memory() // num_local_ranks
 
 

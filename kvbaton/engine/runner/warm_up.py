@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.runner.batch import ForwardPass
-from kvbaton.engine.runner.device import free_memory, upload
+from kvbaton.engine.runner.device import upload
 from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
@@ -28,7 +28,7 @@ def warm_up(runner: ModelRunner) -> None:
 
 def _prepare_gpu(runner: ModelRunner) -> None:
     began = time.monotonic()
-    free_before = free_memory(runner.ops.device, runner.config.num_local_ranks)
+    free_before, _ = torch.cuda.mem_get_info(runner.ops.device)
     log.info("capturing CUDA graphs, and trying the largest step")
     try:
         num_graphs = capture_graphs(runner)
@@ -39,12 +39,12 @@ def _prepare_gpu(runner: ModelRunner) -> None:
             "the weights and the pool; "
             "lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
         ) from None
-    used = free_before - free_memory(runner.ops.device, runner.config.num_local_ranks)
+    free_after, _ = torch.cuda.mem_get_info(runner.ops.device)
     log.info(
         "%d graphs in %.0f s; they and the largest step take %.3g of %.3g GB",
         num_graphs,
         time.monotonic() - began,
-        used / 1e9,
+        (free_before - free_after) / 1e9,
         free_before / 1e9,
     )
 
