@@ -60,6 +60,9 @@ class Launcher:
         # the step's stream uses them.
         self._counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
         self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        # torch refuses to capture into a memory pool whose graphs are all gone, as they may be after
+        # a weight update. So the first graph is kept for good.
+        self._first_graph: torch.cuda.CUDAGraph | None = None
         self._graph_results: dict[tuple[Any, ...], Tensor] = {}
         # The interpreter keeps its state in globals, and checksums are taken on other threads.
         self._turn: AbstractContextManager[Any] = threading.Lock() if INTERPRETED else nullcontext()
@@ -106,6 +109,7 @@ class Launcher:
             results.append(self._room_for(eager))
             with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
                 results[0].copy_(function())
+            self._first_graph = self._first_graph or graph
             return eager
 
         return replay
