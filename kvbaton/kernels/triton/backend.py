@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.cards import CARDS, find_card
+from kvbaton.kernels.cards import CARDS, Card, find_card
 from kvbaton.kernels.ops import FP8_BLOCK, Cache, CacheWrite, NormParams, QuantizedWeight, Rotation, Scaled, Snapshots
 from kvbaton.kernels.triton import compress, rowwise
 from kvbaton.kernels.triton.common import triton
@@ -76,6 +76,12 @@ def _store_job(
     )
 
 
+def _machine_code_for(card: Card) -> str:
+    """Names the target and the assembler, since `TRITON_PTXAS_PATH` can change the code of any kernel."""
+    ptxas = triton.backends.nvidia.compiler.get_ptxas(card.capability)
+    return f"{card.target}, ptxas {ptxas.version}"
+
+
 def _refuse_block_weights() -> NoReturn:
     raise InputError("the triton backend cannot run GGUF, int4, NVFP4, AWQ or GPTQ weights; use --device cpu")
 
@@ -89,7 +95,7 @@ class TritonOps:
     def __init__(self, launch: Launcher, dtype: str) -> None:
         self.launch = launch
         self.device = launch.device
-        hardware = "interpreter" if self.device.type == "cpu" else launch.card.target
+        hardware = "interpreter" if self.device.type == "cpu" else _machine_code_for(launch.card)
         self.numerics = f"triton-2 ({triton.__version__}, {hardware})"
         self.zero = torch.zeros((), dtype=getattr(torch, dtype), device=self.device)
         self.empty = launch.empty
