@@ -19,6 +19,8 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[otel]' &&
 RUN useradd --uid 10001 --create-home kvbaton && install --directory --owner kvbaton /cache
 USER 10001
 ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
+# GKE mounts the GPU's driver here, and expects the image to look for it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 VOLUME /cache
 EXPOSE 30000
 ENTRYPOINT ["kvbaton"]
