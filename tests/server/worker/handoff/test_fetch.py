@@ -64,7 +64,7 @@ def test_a_turn_computes_its_new_tokens_and_at_most_a_page_more_wherever_it_goes
         ({"router": 1}, 16),  # the same two workers
         ({"router": 0, "prefill": 1}, 0),  # a prefill worker that is new to it
         ({"router": 1, "prefill": 1, "decode": 1}, 72),  # another decode worker
-        ({"router": 0, "prefill": 0, "decode": 0}, 48),  # both have missed a turn
+        ({"router": 0, "prefill": 0, "decode": 0}, 56),  # both have missed a turn
     ]:
         history, request = in_whole_pages(reply, PAGE), next_turn(request, reply, num_new=6, max_tokens=13)
         reply, num_computed = cluster.computing(request, **path)
@@ -80,6 +80,7 @@ def test_a_turn_computes_its_new_tokens_and_at_most_a_page_more_wherever_it_goes
 @pytest.mark.parametrize("decode", [0, 1])
 def test_a_router_that_never_saw_a_conversation_sends_it_to_its_decode_worker(cluster, decode):
     request, reply = first_turn(cluster, f"placed on {decode}", decode=decode)
+    cluster.routers[1].http.get("/workers?refresh=true")  # or that turn might still count as load there
     second = cluster.routers[1].complete(next_turn(request, reply))
     assert (second["stats"]["decode_worker"], cached(second)) == (reply["stats"]["decode_worker"], 48)
 
@@ -106,13 +107,12 @@ def test_without_fetching_the_answer_is_computed_again_and_not_called_cached(clu
     reference.check(cluster, [second], [reply])
 
 
-@pytest.mark.parametrize("more", [{"n": 3}, {"prompt_logprobs": 0}], ids=str)
-def test_several_choices_fetch_once_and_a_scored_prompt_not_at_all(cluster, reference, more):
-    """No page holds the logits that scoring needs."""
+@pytest.mark.parametrize(("more", "expected"), [({"n": 3}, (48, 48, 7)), ({"prompt_logprobs": 0}, (0, 0, 55 + 7))])
+def test_several_choices_fetch_once_and_a_scored_prompt_not_at_all(cluster, reference, more, expected):
+    """No page holds the logits that scoring needs. The hand-off after it computes the partial last page again."""
     second = next_turn(*first_turn(cluster, str(more)), **more)
     reply, num_computed = cluster.computing(second, prefill=1, decode=1)
-    history = 48 if "n" in more else 0
-    assert (cached(reply), reply["stats"]["fetched_tokens"], num_computed) == (history, history, 55 - history)
+    assert (cached(reply), reply["stats"]["fetched_tokens"], num_computed) == expected
     assert reply["choices"] == reference.complete(second)["choices"]
 
 
