@@ -211,6 +211,8 @@ class WorkerCore:
         return {seq.weights_id for seq in itertools.chain(sent, streamed, self.scheduler.in_flight)}
 
     def _num_quarantined(self, for_at_least_s: float = 0.0) -> int:
+        if not (self.receiver.transfers or self.sender.transfers):
+            return 0  # which is the usual case, and is asked after every event
         num_being_received = self.receiver.num_quarantined(for_at_least_s)
         return num_being_received + self.sender.num_quarantined(for_at_least_s)
 
@@ -314,13 +316,12 @@ class WorkerCore:
     def _start_step(self) -> None:
         if self.is_stepping:
             return
-        step = NextStep(StepPlan(), evicted=[])
-        if self.scheduler.running:
-            step = self.scheduler.schedule(self.trials.barred())
+        step = self.scheduler.schedule(self.trials.barred()) if self.scheduler.running else None
         self.trials.on_step_planned()
         in_flight = self.scheduler.in_flight
         if not (in_flight or self.groups.need_a_step):
             return  # the plan is empty, so dropping it loses no change
+        step = step or NextStep(StepPlan(), evicted=[])
         self.is_stepping = True
         self.groups.on_step_begun()
         for seq in in_flight:
