@@ -30,7 +30,7 @@ def test_every_seed_ends_exact_and_clean():
         seen.update(updates=world.updates, aborted=world.aborted, rolls=world.rolls, full_pipelines=world.deepest == 3)
         seen.update(pages_replaced=world.pages_replaced, empty_plans=world.empty_plans)
         seen.update(turns=world.turns_checked, refused=world.refused, displaced=world.displaced)
-        seen.update(interruptions=world.interruptions)
+        seen.update(interruptions=world.interruptions, gaps=world.gaps_mended)
         admin = world.administrator
         seen.update(pauses=admin.num_pauses, aborted_elsewhere=admin.num_aborted_elsewhere)
         for router in world.routers:
@@ -39,11 +39,11 @@ def test_every_seed_ends_exact_and_clean():
             seen.update(worker.core.metrics())
     paths = "num_retractions num_migrations kv_checksum_failures kv_transfer_failures"
     paths += " recomputed_tokens host_hits store_hits role_switches"
-    paths += " kv_fetches kv_fetch_misses kv_fetch_failures cache_snapshots"
+    paths += " kv_fetches kv_fetch_misses kv_fetch_failures"
     assert all(seen[f"{path}_total"] > 10 for path in paths.split()), seen
     assert seen["culprits"] > 10 and seen["restarts"] > 0 and seen["page_copies"] > 100
     assert seen["pages_replaced"] > 10 and seen["empty_plans"] > 100
-    assert all(seen[name] > 10 for name in ("turns", "refused", "displaced", "interruptions")), seen
+    assert all(seen[name] > 10 for name in ("turns", "refused", "displaced", "interruptions", "gaps")), seen
     assert seen["pauses"] > 50 and seen["aborted_elsewhere"] > 10
     assert seen["updates"] > 100 and seen["aborted"] > 0 and seen["rolls"] > 10 and seen["full_pipelines"] > 100
 

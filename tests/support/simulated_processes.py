@@ -290,6 +290,8 @@ class Worker(Process):
         elif isinstance(message, messages.Grant) and (seq := self.core.receiver.transfers[message.grant_id].seq):
             world.owners[f"{self.id}/{message.grant_id}"] = routed = world.owners[seq.id]
             assert message.priority == routed.params.priority, "a priority was lost"
+            if message.is_fetch:
+                world.threaten_fetch(self, world.processes[to.id])
         elif isinstance(message, messages.GrantPoll) and message.cancelled:
             world.interruptions += any(seq.must_yield for seq in self.core.scheduler.filling)
         elif isinstance(message, messages.GrantClosed) and (to.id, message.grant_id) in self.fetches:
@@ -502,6 +504,8 @@ class Router(Process):
         self.world.heartbeat(self, replace(heartbeat, ledger=proposal or heartbeat.ledger))
 
     def receive(self, sender, message):
+        if isinstance(message, messages.CacheReport) and not message.follows and sender in self.dispatcher.workers:
+            self.world.gaps_mended += len(self.dispatcher.workers[sender].cache.keys) > 0
         self.dispatcher.receive(sender, message)
         if isinstance(message, messages.Members):
             self.admin_sync.on_members(message)

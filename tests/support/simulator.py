@@ -56,8 +56,9 @@ class World:
         self.administrator, self.lost_bootstrap = Administrator(self), False
         self.page_copies, self.updates, self.aborted, self.deepest = 0, 0, 0, 0
         self.pages_replaced, self.empty_plans = 0, 0  # the latter only while freed slots wait
-        self.has_priorities, self.max_queued = rng.random() < 0.5, rng.choice([0, 1, 999, 999, 999])
+        self.has_priorities, self.max_queued = rng.random() < 0.6, rng.choice([0, 0, 1, 999, 999, 999])
         self.refused, self.displaced, self.interruptions, self.turns_checked = 0, 0, 0, 0
+        self.fetch_strikes, self.gaps_mended = 0, 0  # the latter by a snapshot of a cache
         self.full_holders = 0  # fetches that ended while their holder had no page available
         self.owners = {}  # the routed sequence that each sequence on a worker is for, by its id there
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
@@ -171,8 +172,16 @@ class World:
         if worker.core.state.group == 0:
             self.at(self.now + self.rng.uniform(0, 2), partial(self.start_worker, worker.role))
 
-    def strike(self):
-        victim, chance = self.rng.choice([self.bootstrap, *self.routers, *self.workers()]), self.rng.random()
+    def threaten_fetch(self, receiver, holder):
+        """A fetch is over so soon that chance alone seldom strikes during one."""
+        if self.fetch_strikes < 2 and self.unlucky(0.3):
+            self.fetch_strikes += 1
+            strikes = [partial(self.strike, victim) for victim in (holder, holder, receiver)]
+            self.at(self.now + self.rng.uniform(0, 0.02), self.rng.choice([*strikes, holder.allocator.flush]))
+
+    def strike(self, victim=None):
+        targets = [self.bootstrap, *self.routers, *self.workers()]
+        victim, chance = victim if victim in targets else self.rng.choice(targets), self.rng.random()
         if victim is self.bootstrap:
             victim.dead, self.bootstrap, self.lost_bootstrap = True, Bootstrap(self, age=0), True
         elif victim in self.routers and chance > 0.7:
