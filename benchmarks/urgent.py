@@ -41,6 +41,12 @@ _LOADS = {
 _DEPLOYMENTS = {"Disaggregated": "--prefill-workers=1", "Colocated": "--prefill-workers=0"}
 
 
+class Waits(NamedTuple):
+    alone_s: float  # to the first token, on the idle server
+    chunk_s: float
+    extra_chunks: list[float]  # that each probe took longer on the full one
+
+
 async def _seconds_to_first_token(http: httpx.AsyncClient, prompt_tokens: int) -> float:
     body = {"prompt": random_tokens(prompt_tokens), "max_tokens": 1, "priority": -1}
     began = time.perf_counter()
@@ -78,8 +84,8 @@ async def _until(condition: Callable[[httpx.AsyncClient], Awaitable[bool]], http
             await asyncio.sleep(_RETRY_S)
 
 
-async def _extra_waits(http: httpx.AsyncClient, load: list[Client]) -> list[float]:
-    """Returns them in chunks. The machine's speed drifts, so a chunk is timed just before each load."""
+async def _extra_waits(http: httpx.AsyncClient, load: list[Client]) -> Waits:
+    """The machine's speed drifts, so a chunk is timed just before each load."""
     await _until(_is_idle, http)
     alone_s = median([await _seconds_to_first_token(http, _SHORT) for _ in range(9)])
     chunk_s = median([await _seconds_to_first_token(http, 4 * CHUNK) for _ in range(3)]) / 4
@@ -95,14 +101,15 @@ async def _extra_waits(http: httpx.AsyncClient, load: list[Client]) -> list[floa
             waits.append((await _seconds_to_first_token(http, _SHORT) - alone_s) / chunk_s)
         for sender in senders:
             sender.cancel()
-    return waits
+    return Waits(alone_s, chunk_s, waits)
 
 
 async def _measure(deployment: str, url: str) -> None:
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as http:
         for name, load in _LOADS.items():
-            chunks = await _extra_waits(http, load)
-            show(f"{deployment}, full of {name}", f"at most {max(chunks):.2f}, median {median(chunks):.2f}")
+            alone_s, chunk_s, chunks = await _extra_waits(http, load)
+            idle = f"a chunk takes {1000 * chunk_s:.0f} ms, and the request alone {1000 * alone_s:.0f} ms"
+            show(f"{deployment}, full of {name}", f"at most {max(chunks):.2f}, median {median(chunks):.2f} ({idle})")
 
 
 def urgent(peers: Peers) -> None:
