@@ -38,7 +38,9 @@ from kvbaton.kernels.cpu.panels import CACHE_LINE, unrolled_loop
 from kvbaton.kernels.cpu.simd import I32, Pointer
 from kvbaton.rounding import cdiv
 
-PREFETCH_BYTES = 4096  # how far ahead the codes are fetched
+# The codes are fetched so far ahead into the L2 cache, which can wait for more lines at once, and then into the L1.
+PREFETCH_BYTES = 8192
+_NEAR_PREFETCH_BYTES = 1024
 _INDEX = cgutils.intp_t
 _FLOAT = ir.FloatType()
 
@@ -105,7 +107,8 @@ class _PanelEmitter:
     def _prefetch(self, codes: ir.Value, block: ir.Value) -> None:
         """Fetches later codes, and this block's share of the next panel's factors."""
         for offset in range(0, self._layout.bits * LINE_BYTES, CACHE_LINE):
-            simd.emit_prefetch(self._builder, codes, PREFETCH_BYTES + offset, 3)
+            simd.emit_prefetch(self._builder, codes, _NEAR_PREFETCH_BYTES + offset, 3)
+            simd.emit_prefetch(self._builder, codes, PREFETCH_BYTES + offset, 2)
         share = sum(cdiv(BLOCK_PANEL * ROUNDING_BLOCK * kind.itemsize, kind.span) for kind in self._layout.factors)
         next_factors = self._builder.gep(self._factor_starts[-1], [self._times(block, share)])
         for offset in range(0, share, CACHE_LINE):
