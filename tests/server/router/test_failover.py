@@ -79,7 +79,7 @@ def test_a_stream_leaves_a_decode_worker_that_is_cut_off_and_the_worker_comes_ba
         api, requests = Api(f"http://{near.address}:30000"), [body(40, 60), body(41), body(42)]
         with near.inside():
             until(api.healthy, 200)
-            victim.set(step_delay=0.03)
+            victim.set(step_delay=0.1)  # so that the answer outlasts the unplugging, on a busy machine too
             with api.stream(requests[0]) as events:
                 first = list(islice(events, 10))
                 near.unplug(True)
