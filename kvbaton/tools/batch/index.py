@@ -45,6 +45,9 @@ class RowIndex:
         for row in self._rows():
             values = (row.line, row.id, not row.problem)
             self._database.execute("INSERT INTO rows (line, id, can_be_sent) VALUES (?, ?, ?)", values)
+        if not self.tally().num_rows:
+            self.close()
+            raise InputError(f"{path} has no rows")
 
     def close(self) -> None:
         self._database.close()

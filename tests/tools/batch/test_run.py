@@ -224,3 +224,10 @@ def test_results_from_other_weights_are_pointed_out(batch, caplog):
         batch.write(*(row(number, prompt) for number, prompt in enumerate(prompts)))
         batch.run()
         assert ("different weights" in caplog.text) == is_mixed
+
+
+def test_an_input_without_rows_is_refused(batch):
+    batch.write("", " ")
+    with pytest.raises(ValueError, match="has no rows"):
+        batch.run()
+    assert not batch.output.exists()
