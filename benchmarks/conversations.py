@@ -51,21 +51,26 @@ class Setup(NamedTuple):
 
 
 class Conversation:
-    """Has the same questions for the same seed, and keeps each answer as the server generated it."""
+    """Has the same questions for the same seed, and keeps each answer as the server generated it.
 
-    def __init__(self, client: Client, setup: Setup, seed: int) -> None:
+    It names its slot in a llama.cpp server. ik_llama.cpp frees a slot only after the reply, so a quick next turn would
+    otherwise get another slot, and compute its whole history again.
+    """
+
+    def __init__(self, client: Client, setup: Setup, seed: int, slot: int = 0) -> None:
         self.client = client
         self.history: list[int] = []
         self.turns: list[Timing] = []
         self._setup = setup
         self._rng = random.Random(seed)
+        self._slot = slot
 
     def random_words(self, count: int) -> list[int]:
         return self._rng.choices(list(self._setup.words.values()), k=count)
 
     def complete(self, prompt: list[int], new_tokens: int) -> Timing:
         bias = {str(id): 100 for id in self._setup.words.values()}
-        return measure(self.client, prompt, new_tokens, {"logit_bias": bias})
+        return measure(self.client, prompt, new_tokens, {"logit_bias": bias, "id_slot": self._slot})
 
     def take_turn(self) -> Timing:
         num_tokens = self._setup.size.tokens
@@ -107,10 +112,9 @@ def _setup(size: Size, more_flags: list[str]) -> Iterator[Setup]:
 
 def _warm_up(client: Client, setup: Setup) -> None:
     """Also empties each of a peer's slots. In ik_llama.cpp, tokens that are left in one slow down the others."""
-    conversation = Conversation(client, setup, _new_seed())
-    prompts = [conversation.random_words(32) for _ in range(_AT_ONCE)]
+    conversations = [Conversation(client, setup, _new_seed(), slot) for slot in range(_AT_ONCE)]
     with ThreadPoolExecutor(_AT_ONCE) as threads:
-        list(threads.map(lambda prompt: conversation.complete(prompt, 8), prompts))
+        list(threads.map(lambda conversation: conversation.complete(conversation.random_words(32), 8), conversations))
 
 
 def _show_cached(title: str, turns: list[Timing]) -> None:
@@ -166,7 +170,7 @@ def _idle_turns(client: Client, setup: Setup) -> list[Timing]:
 def _run_at_once(client: Client, setup: Setup, seed: int, stagger_s: float) -> list[Conversation]:
     """Each conversation asks again as soon as it has its answer. They start apart, so that they are not in step."""
     _warm_up(client, setup)
-    conversations = [Conversation(client, setup, seed + index) for index in range(_AT_ONCE)]
+    conversations = [Conversation(client, setup, seed + index, index) for index in range(_AT_ONCE)]
 
     def converse(index: int) -> None:
         time.sleep(index * stagger_s)
@@ -197,7 +201,7 @@ def _show_load(title: str, conversations: list[Conversation], idle: list[Timing]
     show(f"{title}: pauses, p99 and longest", f"{np.percentile(pauses, 99):.0f} ms, {max(pauses):.0f} ms")
     for name, multiples in ("first token", first_token_multiples), ("time for a token", token_multiples):
         medians = " ".join(f"{multiple:.2f}" for multiple in np.median(multiples, axis=0))
-        show(f"{title}: each turn's {name}, in idle ones", medians)
+        show(f"{title}: {name} / idle, by turn", medians)
     _show_cached(title, turns)
     show(f"{title}: turns within each target", f"{in_time.sum()} for the first token, {in_pace.sum()} for the others")
     show(f"{title}: goodput", f"{goodput:.2f} turns a minute; {num_good} of {len(turns)} in {seconds:.0f} s")
