@@ -100,21 +100,26 @@ def gptq(weight, bits=4, group=64, bias=1):
     return stored, dequantize(levels.T, stored["scales"].T.float(), stored_zeros.T.float() + bias, args=args)
 
 
+def _fp4_values(pairs, scales, global_scale=None):
+    """Does what the library's `decompress` does, but in float32."""
+    levels = unpack_fp4_from_uint8(pairs, len(pairs), 2 * pairs.shape[1], dtype=torch.float32)
+    return dequantize(levels, scales, args=QuantizationArgs(**NVFP4_WEIGHTS), global_scale=global_scale)
+
+
 def nvfp4(weight):
     global_scale = (448 * 6 / weight.abs().max()).view(1)
     scales = weight.unflatten(1, (-1, 16)).abs().amax(-1) / 6 * global_scale
     module = {"weight": weight, "weight_scale": scales.to(torch.float8_e4m3fn).float()}
     stored = NVFP4PackedCompressor.compress(module | {"weight_global_scale": global_scale}, _scheme(**NVFP4_WEIGHTS))
-    levels = unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape, dtype=torch.float32)
-    return stored, dequantize(levels, stored["weight_scale"].float(), global_scale=global_scale)
+    return stored, _fp4_values(stored["weight_packed"], stored["weight_scale"].float(), global_scale)
 
 
 def modelopt_nvfp4(weight):
     theirs, _ = nvfp4(weight)
     scale_2 = 1 / theirs["weight_global_scale"][0]
     stored = {"weight": theirs["weight_packed"], "weight_scale": theirs["weight_scale"], "weight_scale_2": scale_2}
-    levels = unpack_fp4_from_uint8(stored["weight"], *weight.shape, dtype=torch.float32)
-    return stored | {"input_scale": torch.tensor(0.5)}, dequantize(levels, stored["weight_scale"].float() * scale_2)
+    values = _fp4_values(stored["weight"], stored["weight_scale"].float() * scale_2)
+    return stored | {"input_scale": torch.tensor(0.5)}, values
 
 
 def compressed_config(stored_as="pack-quantized", weights=None, **settings):

@@ -195,7 +195,7 @@ class SafetensorsFolder:
     def raw_config(self) -> dict[str, Any]:
         raw = self._saved_config
         if raw.get("dtype", raw.get("torch_dtype")) == "float16" and self.scheme.has_block_formats:
-            # AWQ's and GPTQ's tools write this type. It would be widened to float32, which doubles the cache.
+            # AWQ's and GPTQ's tools write this type, which would be widened to float32.
             return raw | {"dtype": "bfloat16"}
         return raw
 

@@ -214,7 +214,7 @@ def test_a_dry_run_and_dummy_weights_follow_the_list_of_skipped_modules(tmp_path
 
     tiny.edit_config(path, hidden_size=8192, intermediate_size=65536, v_head_dim=8192, q_lora_rank=8192)
     config = EngineConfig(EngineOptions(path, load_format="dummy"))
-    assert config.cache_dtype == "bfloat16"
+    assert config.dtype == "bfloat16"
     counts = {name: torch.Size(shape).numel() / 1e9 for name, shape in config.model.tensor_shapes.items()}
     in_mlps = sum(count for name, count in counts.items() if ".mlp." in name)
     others = 2 * (sum(counts.values()) - in_mlps)
