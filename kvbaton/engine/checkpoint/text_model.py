@@ -3,9 +3,6 @@
 import re
 from typing import Any
 
-from kvbaton.refusals import InputError
-
-WRAPPER_TYPES = ("kimi_k25",)
 # The wrapper has these keys if the text model's config does not.
 _OUTER_KEYS = ("quantization_config", "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
 # transformers 4 wrote its defaults for all these keys into a nested config. None bears on the model's arithmetic.
@@ -20,19 +17,15 @@ _TEXT_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?")
 
 
 def text_config(raw: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config of the text model, which for most checkpoints is the whole config."""
-    if raw.get("model_type") not in WRAPPER_TYPES:
-        return raw
+    """Returns the config of the text model, under the wrapper's `model_type`. Most checkpoints have no wrapper."""
     inner = raw.get("text_config")
-    if not isinstance(inner, dict):
-        raise InputError(f"a {raw['model_type']} config must have a text_config")
-    if inner.get("model_type", "kimi_k2") not in ("kimi_k2", "deepseek_v3"):
-        raise InputError(f"text_config has the model_type {inner['model_type']!r}, and not kimi_k2 or deepseek_v3")
+    if not isinstance(inner, dict) or "num_hidden_layers" in raw:
+        return raw
     config = {key: value for key, value in inner.items() if key not in _BOILERPLATE}
     for key in _OUTER_KEYS:
         if config.get(key) is None and key in raw:
             config[key] = raw[key]
-    return config | {"model_type": "kimi_k2"}
+    return config | {"model_type": raw.get("model_type")}
 
 
 def text_name(name: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvbaton.engine.checkpoint import hub_config
-from kvbaton.engine.checkpoint.text_model import WRAPPER_TYPES, text_config
+from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
@@ -24,6 +24,8 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": MlaConfig,
 }
+# A multimodal model is served as its text model.
+_TEXT_MODELS = {"kimi_k25": "kimi_k2"}
 
 
 def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> ModelConfig:
@@ -33,9 +35,12 @@ def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = Non
     """
     raw = text_config(raw)
     model_type = raw.get("model_type")
+    if isinstance(model_type, str) and model_type in _TEXT_MODELS:
+        model_type = _TEXT_MODELS[model_type]
+        raw = raw | {"model_type": model_type}
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         hint = "; `kvbaton convert` rewrites Llama models" if model_type == "llama" else ""
-        raise InputError(f"model_type is {model_type!r}, not one of {', '.join([*FAMILIES, *WRAPPER_TYPES])}{hint}")
+        raise InputError(f"model_type is {model_type!r}, not one of {', '.join([*FAMILIES, *_TEXT_MODELS])}{hint}")
     family = FAMILIES[model_type]
     notices = hub_config.check_other_keys(raw, family.config_keys())
     hub_config.check_rope_spellings(raw)

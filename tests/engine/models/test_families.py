@@ -45,7 +45,8 @@ def test_the_stages_bytes_tile_a_page_and_each_field_is_on_its_layers_stage(chec
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
     config = registry.parse_config(tiny.BASE | tiny.VARIANTS[variant])
-    for field in filter(lambda field: field.name != "notices", fields(config)):
+    not_settings = ("notices", "split_kv_up_layers")  # the second follows from tensors' names, which the digest has
+    for field in filter(lambda field: field.name not in not_settings, fields(config)):
         changed = replace(config)
         object.__setattr__(changed, field.name, "another value")
         assert changed.fingerprint_values() != config.fingerprint_values(), field.name
@@ -57,9 +58,9 @@ def test_every_setting_is_in_the_fingerprint_and_a_new_field_is_not(variant):
     assert Extended(**vars(config)).fingerprint_values() == config.fingerprint_values()
 
 
-def test_only_its_module_its_chat_format_and_the_converter_name_a_family():
+def test_only_its_module_its_chat_format_and_the_translators_of_checkpoints_name_a_family():
     names, source = re.compile("|".join(registry.FAMILIES)), ROOT / "kvbaton"
     files = set(source.rglob("*.py")) - {source / "text/options.py"}  # --tool-call-parser has a format named kimi_k2
     folders = {str(path.parent.relative_to(source)) for path in files if names.search(path.read_text())}
     families_own = {f"engine/models/{model_type}" for model_type in registry.FAMILIES}
-    assert folders - families_own == {"engine/models", "text/formats", "tools/convert"}
+    assert folders - families_own == {"engine/models", "text/formats", "tools/convert", "engine/checkpoint/gguf"}

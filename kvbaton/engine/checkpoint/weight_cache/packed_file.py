@@ -7,7 +7,6 @@
 The mapping is read-only, so no process can change the weights of another.
 """
 
-import hashlib
 import io
 import mmap
 import pickle
@@ -26,6 +25,7 @@ _MAGIC = b"kvbaton weights\n"
 _HEADER = struct.Struct("<16sI32sQ16s")
 _TENSORS_START = 4096
 _ALIGNMENT = 64
+_DIGESTED_AT_ONCE = 16 << 20
 
 
 class DamagedFileError(Exception):
@@ -55,6 +55,13 @@ class _Mapping:
         with warnings.catch_warnings(action="ignore"):  # torch warns that it has no read-only tensors
             self._bytes = torch.frombuffer(mapped, dtype=torch.uint8)
 
+    def digest(self, start: int) -> bytes:
+        """Digests the file from there on. It reads through the mapping, which copies nothing."""
+        digest = xxhash.xxh3_128()
+        for part in self._bytes[start:].split(_DIGESTED_AT_ONCE):
+            digest.update(part.numpy().data)
+        return digest.digest()
+
     def load(self, pickled: bytes) -> Any:
         return _Unpickler(pickled, self._bytes).load()
 
@@ -82,17 +89,16 @@ class PackedReader:
     """Gives the values of a finished file."""
 
     def __init__(self, file: BinaryIO, key: str) -> None:
-        """Reads the whole file to check it, which also brings it into memory before the first request."""
+        """Reads the whole file to check it, which also spares the first requests their page faults."""
         header = file.read(_TENSORS_START)
         if len(header) < _TENSORS_START:
             raise DamagedFileError("it is cut short")
         *_, index_start, _ = _HEADER.unpack_from(header)
-        content_digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
-        if header != _header(key, index_start, content_digest):
+        self._mapping = _Mapping(file)
+        if header != _header(key, index_start, self._mapping.digest(_TENSORS_START)):
             raise DamagedFileError("its header or its checksum is wrong")
         file.seek(index_start)
         self._index: _Index = pickle.load(file)
-        self._mapping = _Mapping(file)
 
     def keep(self, name: str, make: Callable[[], Any]) -> Any:
         return self._mapping.load(self._index.values[name])
