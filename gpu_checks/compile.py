@@ -69,6 +69,7 @@ def limits_for(card: Card) -> dict[str, Limit]:
         "shared": Limit("Shared KiB", card.shared_bytes >> 10),
         "tensor_memory": Limit("Tensor memory", 512),
         "spilled": Limit("Spilled bytes", 0),
+        "overwritten": Limit("Overwritten operands", 0),
         "layer_ops": Limit("Ops a layer", 25),
         "sum_ops": Limit("Ops a sum", 3),
         "blocks": Limit("Live blocks", 64, is_upper=False),
@@ -146,6 +147,7 @@ def _describe(launch: Launch) -> str:
 def _code_figures(launch: Launch, code: MachineCode) -> Iterator[tuple[str, float]]:
     yield from (("shared", cdiv(code.shared_bytes, 1024)), ("tensor_memory", code.tensor_memory_columns))
     yield "spilled", code.spilled_bytes
+    yield "overwritten", code.overwritten_operands
     if launch.name in (*_MATMULS, *_ATTENTION, "index_scores"):
         yield "off_tensor_cores", (not code.tensor_cores) + code.unswizzled_operands + code.serialized
     if launch.name in (*_MATMULS, *_ATTENTION, "index_scores", "top_k"):

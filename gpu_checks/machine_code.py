@@ -5,6 +5,8 @@ import subprocess
 import tempfile
 from typing import Any, NamedTuple
 
+from gpu_checks.control_flow import reached, successors
+from gpu_checks.wgmma import overwrites_in_flight
 from kvbaton.kernels.triton.common import triton
 
 _MATMUL = re.compile(r"\b(HMMA|QMMA|[HQ]GMMA|UTC[HQ]MMA)\b")
@@ -19,42 +21,23 @@ class MachineCode(NamedTuple):
     tensor_cores: bool
     unswizzled_operands: int
     serialized: bool  # ptxas waits after each wgmma
+    overwritten_operands: int  # instructions that write a register which a wgmma in flight reads
     # Of the main loop: the one with the matmuls. Without one, of the whole kernel.
     blocking_loads: int
     wide_bytes: int  # that the program loads 16 at a time
     issue_cycles: float
 
 
-def _successors(lines: list[str]) -> list[list[int]]:
-    """`BRA.DIV` is left out: it is for a warp whose threads have parted, which Triton's never do."""
-    labels = {match[1]: number for number, line in enumerate(lines) if (match := re.match(r"(\.L_x_\d+):", line))}
-    successors = []
-    for number, line in enumerate(lines):
-        jump = re.search(r"\bBRA\b(?!\.DIV).*`\((\.L_x_\d+)\)", line)
-        goes_on = number + 1 < len(lines) and not re.search(r"\*/\s+(BRA `|EXIT|RET)", line)
-        successors.append([number + 1] * goes_on + ([labels[jump[1]]] if jump else []))
-    return successors
-
-
-def _reached(start: int, edges: list[list[int]]) -> set[int]:
-    reached, waiting = set[int](), list(edges[start])
-    while waiting:
-        if (number := waiting.pop()) not in reached:
-            reached.add(number)
-            waiting += edges[number]
-    return reached
-
-
 def _main_loop(lines: list[str]) -> list[str]:
     """The lines that a matmul leads to, and that lead back to it. They need not be adjacent."""
-    forward, backward = _successors(lines), [list[int]() for _ in lines]
+    forward, backward = successors(lines), [list[int]() for _ in lines]
     for number, targets in enumerate(forward):
         for target in targets:
             backward[target].append(number)
     loops = [set[int]()]
     for number, line in enumerate(lines):
         if _MATMUL.search(line) and not any(number in loop for loop in loops):
-            loops.append(_reached(number, forward) & _reached(number, backward))
+            loops.append(reached(number, forward) & reached(number, backward))
     return [lines[number] for number in sorted(max(loops, key=len))] or lines
 
 
@@ -85,6 +68,7 @@ def read_machine_code(compiled: Any) -> MachineCode:
         tensor_cores=bool(_MATMUL.search(body)),
         unswizzled_operands=_unswizzled_operands(compiled.asm["ttgir"]),
         serialized=body.count("WARPGROUP.DEPBAR") >= body.count("GMMA") > 1,
+        overwritten_operands=len(overwrites_in_flight(code.splitlines())),
         blocking_loads=len(re.findall(r"\bLDG\b", body)),
         wide_bytes=len(re.findall(r"\bLDG(?:STS)?\.\S*128", body)) * 16 * 32 * warps,
         issue_cycles=len(loop) * warps / _SCHEDULERS,
