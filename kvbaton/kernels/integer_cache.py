@@ -4,6 +4,9 @@ A key or a query becomes *codes* and one scale. It is first *mixed*: each whole 
 is multiplied by an orthonormal Hadamard matrix. That keeps every dot product, and spreads an outlier
 over its strip, so that it does not set the scale alone. Mixing twice gives the vector back.
 
+An index key may have one channel more than its field has codes. That last channel is scaled like the
+others, but is left *unrounded*, and does not set the scale.
+
 The softmax's weights take in their keys' scales, and are rounded to bytes a block of keys at a time.
 """
 
@@ -21,6 +24,7 @@ FIRST_KEYS = 4
 BLOCK_KEYS = 128
 LARGEST_WEIGHT = 255
 QUERY_OFFSET = 128  # is added to a query's int8 codes, as processors multiply unsigned bytes by signed ones
+UNROUNDED_SHARE = 2.0**-16  # of an unrounded channel counts towards the scale, which is thus never far too small
 TINY = 1e-30  # is divided by in place of zero
 
 
@@ -43,28 +47,32 @@ def mix(x: Tensor) -> Tensor:
     return torch.cat([mixed * INTEGER_STRIP**-0.5, x[..., whole:]], -1)
 
 
-def quantize(x: Tensor, dtype: torch.dtype) -> Scaled:
-    """Returns each vector's codes, and beside its scale what QUERY_OFFSET adds to a dot product with them.
+def quantize(x: Tensor, field: Tensor) -> Scaled:
+    """Returns each vector's codes for that field, and the floats that lie beside them.
 
-    A NaN or an infinity makes the scale NaN.
+    Those are the scale, what QUERY_OFFSET adds to a dot product with the codes, and any unrounded
+    channel's code. A NaN or an infinity makes the scale NaN.
     """
-    mixed = mix(x.float())
-    largest = torch.tensor(float(largest_code(dtype, x.shape[-1])), dtype=torch.float32)
-    top = mixed.abs().amax(-1)
-    codes = (mixed * (largest / top.clamp_min(TINY))[..., None]).round().nan_to_num()
-    excess = codes.sum(-1) * QUERY_OFFSET if dtype == torch.int8 else torch.zeros_like(top)
-    return Scaled(codes.to(dtype), torch.stack([top / largest + top * 0, excess], -1))
+    width = field.shape[-1]
+    mixed, unrounded = mix(x[..., :width].float()), x[..., width:].float()
+    largest = torch.tensor(float(largest_code(field.dtype, width)), dtype=torch.float32)
+    top = torch.cat([mixed, unrounded * UNROUNDED_SHARE], -1).abs().amax(-1, keepdim=True)
+    inverse = largest / top.clamp_min(TINY)
+    codes = (mixed * inverse).round().nan_to_num()
+    excess = codes.sum(-1, keepdim=True) * QUERY_OFFSET if field.dtype == torch.int8 else torch.zeros_like(top)
+    return Scaled(codes.to(field.dtype), torch.cat([top / largest + top * 0, excess, unrounded * inverse], -1))
 
 
 def dequantize(values: Tensor, scales: Tensor) -> Tensor:
-    return mix(values.double() * scales[..., :1])
+    scale, unrounded = scales[..., :1].double(), scales[..., 2:]
+    return torch.cat([mix(values * scale), unrounded * scale], -1)
 
 
 def rounded_query(query: Tensor, keys: Cache) -> Tensor:
     """Returns in float64 what a query stands for when it is multiplied by those keys."""
     if not (isinstance(keys, Scaled) and is_integer(keys) and query.shape[-1]):
         return query.double()
-    return dequantize(*quantize(query, keys.values.dtype))
+    return dequantize(*quantize(query, keys.values))
 
 
 def rounded_weights(weights: Tensor, key_scales: Tensor) -> Tensor:

@@ -315,7 +315,7 @@ class ReferenceOps(UnfusedOps):
             x = self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias)
         self.rotate_query(x[:, None], rotation)
         if isinstance(cache, Scaled):
-            values, scales = integer_cache.quantize(x, cache.values.dtype) if is_integer(cache) else quantize_fp8(x)
+            values, scales = integer_cache.quantize(x, cache.values) if is_integer(cache) else quantize_fp8(x)
             self.write(cache.values, slots, values.float())
             self.write(cache.scales, slots, scales)
         else:

@@ -26,12 +26,12 @@ WIDTHS = st.integers(1, 70) | st.sampled_from([128, 193])
 NEAREST, *OTHERS = runnable_targets()
 
 
-def stored(keys, dtype, ops=None):
+def stored(keys, dtype, ops=None, unrounded=False):
     """Returns a cache that has `[pages, slots, width]` keys. A slot of NaN gets a scale of NaN."""
     pages, slots, width = keys.shape
-    field, _ = token_fields("keys", dtype, slots, width)
-    codes = torch.full((pages, slots, width + field.padding), 99, dtype=getattr(torch, dtype))
-    cache = Scaled(codes[..., :width], torch.empty(pages, slots, 2))
+    field, scales = token_fields("keys", dtype, slots, width, unrounded)
+    codes = torch.full((pages, slots, field.width + field.padding), 99, dtype=getattr(torch, dtype))
+    cache = Scaled(codes[..., : field.width], torch.empty(pages, slots, scales.width))
     (ops or load_backend("cpu", 1)).store(cache, torch.arange(pages * slots).int(), keys.flatten(0, 1), None, None)
     return cache
 
@@ -51,12 +51,13 @@ def assert_same_bits_in_any_batch(backend, op, count):
 
 
 @on_the_cpu
-@cases(("int8", 512), drawn=(st.sampled_from(["int8", "int16"]), WIDTHS))
-def test_a_stored_key_has_the_definitions_bits(backend, dtype, width):
-    keys = torch.randn(2, 4, width) * 10.0 ** torch.randint(-6, 6, (2, 4, 1))
+@cases(("int8", 512, False), drawn=(st.sampled_from(["int8", "int16"]), WIDTHS, st.booleans()))
+def test_a_stored_key_has_the_definitions_bits(backend, dtype, width, unrounded):
+    keys = torch.randn(2, 4, width + unrounded) * 10.0 ** torch.randint(-6, 6, (2, 4, 1))
     keys[0, 0] = 0
+    keys[0, 1, :-1] = 0
     keys[1, :2, -1] = torch.tensor([torch.nan, torch.inf])
-    ours, defined = (stored(keys, dtype, ops) for ops in (backend.ops, REFERENCE))
+    ours, defined = (stored(keys, dtype, ops, unrounded) for ops in (backend.ops, REFERENCE))
     is_finite = keys.isfinite().all(2)
     assert all(torch.equal(a[is_finite], b[is_finite]) for a, b in zip(ours, defined, strict=True))
     assert ours.scales[1, :2, 0].isnan().all() and defined.scales[1, :2, 0].isnan().all()
@@ -82,12 +83,14 @@ def test_attention(backend, lengths, page_size, first, heads, latent, rope, abso
 
 @on_the_cpu
 @cases(
-    ([2100, 30], 16, 0, "int8", 32, 128, 64),
-    drawn=(*DRAWN_CACHES, st.sampled_from(["int8", "int16"]), st.integers(1, 40), WIDTHS, st.integers(1, 200)),
+    ([2100, 30], 16, 0, False, 32, 128, 64),
+    ([700], 16, 0, True, 10, 192, 256),
+    drawn=(*DRAWN_CACHES, st.booleans(), st.integers(1, 40), WIDTHS, st.integers(1, 200)),
 )
-def test_selection(backend, lengths, page_size, first, dtype, heads, width, k):
+def test_selection(backend, lengths, page_size, first, unrounded, heads, width, k):
+    width += unrounded
     (keys,), count, rows = paged(lengths, page_size, [width], torch.float32, first, last_rows=4)
-    keys = stored(keys + torch.rand(keys.shape), dtype)
+    keys = stored(keys + torch.rand(keys.shape), "int8", unrounded=unrounded)
     query, weights = torch.randn(count, heads, width), torch.randn(count, heads)
 
     def select(ops, r):

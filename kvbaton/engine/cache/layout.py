@@ -33,18 +33,22 @@ class PageField(NamedTuple):
         return ITEM_BYTES[self.dtype] * self.slots * (self.width + self.padding)
 
 
-def token_fields(name: str, cache_dtype: str, page_size: int, width: int) -> Iterator[PageField]:
+def token_fields(
+    name: str, cache_dtype: str, page_size: int, width: int, unrounded: bool = False
+) -> Iterator[PageField]:
     """Yields a field with a vector for each token, in `--kv-cache-dtype`.
 
-    FP8 and integers take a second field, for their scales.
+    FP8 and integers take a second field, for their scales. With `unrounded`, integers leave the last
+    channel as a float, which goes into that field too.
     """
     if cache_dtype == "fp8_e4m3":
         yield PageField(name, "float8_e4m3fn", page_size, width)
         yield PageField(f"{name}_scale", "float32", page_size, cdiv(width, FP8_BLOCK))
     elif cache_dtype in ("int8", "int16"):
-        padding = -width % (INTEGER_STRIP // ITEM_BYTES[cache_dtype])
-        yield PageField(name, cache_dtype, page_size, width, padding=padding)
-        yield PageField(f"{name}_scale", "float32", page_size, 2)
+        num_codes = width - unrounded
+        padding = -num_codes % (INTEGER_STRIP // ITEM_BYTES[cache_dtype])
+        yield PageField(name, cache_dtype, page_size, num_codes, padding=padding)
+        yield PageField(f"{name}_scale", "float32", page_size, 2 + unrounded)
     else:
         yield PageField(name, cache_dtype, page_size, width)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from kvbaton.engine.cache.layout import PageField, precise_dtype, token_fields
+from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.family import TensorSpecs
 from kvbaton.engine.models.layer_kinds import read_optional_layer_kinds
@@ -111,11 +111,10 @@ class DeepseekV32Config(MlaConfig):
     def layer_fields(self, layer: int, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         yield from super().layer_fields(layer, cache_dtype, page_size)
         if self.has_indexer[layer]:
-            # Published indexers were trained with 8-bit keys. Only converted models have biases, and
-            # their index keys have a constant channel, whose rounding a large offset would multiply.
-            needs_precision = cache_dtype == "int8" and self.attention_bias
-            index_dtype = precise_dtype(cache_dtype) if needs_precision else cache_dtype
-            yield from token_fields(f"{layer}.index", index_dtype, page_size, self.index_head_dim)
+            # Only converted models have biases. Their index keys end in a constant, which a large offset multiplies.
+            yield from token_fields(
+                f"{layer}.index", cache_dtype, page_size, self.index_head_dim, unrounded=self.attention_bias
+            )
 
     def fingerprint_values(self) -> dict[str, Any]:
         values = super().fingerprint_values() | {

@@ -14,12 +14,13 @@ from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.gather import locate
 from kvbaton.kernels.cpu.integer_attention import softmax
 from kvbaton.kernels.cpu.integer_attention.keys import (
+    AHEAD,
     DOTS,
     LIST_SIZE,
     SCORES,
     HeadQuads,
     dot_products,
-    fill_last_quad,
+    fill_list,
     list_key,
     read_scales,
 )
@@ -49,10 +50,10 @@ WHOLE, ONE_SEGMENT, MERGE = range(3)
 _SEGMENT_BLOCKS = 4  # the result's bits depend on this
 
 # The scratch has these parts, at these offsets in floats.
-_LISTS = 0  # a block's key lists for its latents and its RoPE keys, and then the next block's
-_LATENT_SCALES = _LISTS + 2 * 4 * LIST_SIZE
+_LISTS = 0  # a block's key lists for its latents and its RoPE keys
+_LATENT_SCALES = _LISTS + 2 * 2 * LIST_SIZE
 _ROPE_SCALES = _LATENT_SCALES + 2 * BLOCK_KEYS
-_MASK = _ROPE_SCALES + 2 * BLOCK_KEYS  # is added to the scores, to hide the keys that fill the last quad
+_MASK = _ROPE_SCALES + BLOCK_KEYS  # is added to the scores, to hide the keys that fill the last quad
 _LATENT_DOTS = _MASK + BLOCK_KEYS
 _ROPE_DOTS = _LATENT_DOTS + DOTS
 _SCORES = _ROPE_DOTS + DOTS
@@ -128,7 +129,8 @@ def _list_block(lists: Pointer, arguments: Pointer, row: int, block: int) -> int
     in_window, num_keys = _count_keys(arguments, row)
     start = _first_key(block)
     count = min(_first_key(block + 1), num_keys) - start
-    for i in range(min(count, in_window - start)):
+    listed = min(count + AHEAD, num_keys - start)
+    for i in range(min(listed, in_window - start)):
         age = in_window - 1 - (start + i)
         position = args.positions[row] - age
         if position >= args.starts[row]:
@@ -136,15 +138,15 @@ def _list_block(lists: Pointer, arguments: Pointer, row: int, block: int) -> int
         else:
             page, slot = locate(table, position, args.page_size)
             list_key(lists, i, args.ring, args.ring_scales, page, slot % args.ring.groups)
-    for i in range(max(0, in_window - start), count):
+    for i in range(max(0, in_window - start), listed):
         number = start + i - in_window
         position = at(args.selected, row)[number] if args.selected.rows else args.first + number
         page, slot = locate(table, position, args.latents.groups)
         list_key(lists, i, args.latents, args.latent_scales, page, slot)
         list_key(lists + LIST_SIZE, i, args.ropes, args.rope_scales, page, slot)
     if count > 0:
-        fill_last_quad(lists, count)
-        fill_last_quad(lists + LIST_SIZE, count)
+        fill_list(lists, listed, count)
+        fill_list(lists + LIST_SIZE, listed, count)
     return count
 
 
@@ -159,9 +161,9 @@ class _Task(NamedTuple):
 def _prepare_keys(scratch: Pointer, lists: Pointer, count: int, has_rope: bool) -> float:
     """Gathers a block's scales and writes its mask. Returns 0, or NaN if a key had a NaN."""
     key_quads = cdiv(count, QUAD)
-    read_scales(scratch + _LATENT_SCALES, lists, key_quads)
+    read_scales(scratch + _LATENT_SCALES, lists, key_quads, 2)
     if has_rope:
-        read_scales(scratch + _ROPE_SCALES, lists + LIST_SIZE, key_quads)
+        read_scales(scratch + _ROPE_SCALES, lists + LIST_SIZE, key_quads, 1)
     zeros = splat(0.0)
     for i in range(0, count, LANES):
         store(scratch + _MASK + i, LANES, splat(0.0))
@@ -226,8 +228,7 @@ def _add_values(task: _Task, states: Pointer, keys: Pointer, key_quads: int, wid
 
 
 @helper
-def _add_block(arguments: Pointer, task: _Task, states: Pointer, lists: Pointer, ahead: Pointer, count: int) -> None:
-    """Adds the listed keys to the states, and prefetches those that `ahead` lists."""
+def _add_block(arguments: Pointer, task: _Task, states: Pointer, lists: Pointer, count: int) -> None:
     args: AttendArgs = arguments[0]
     width = args.out.width
     key_quads = cdiv(count, QUAD)
@@ -238,9 +239,10 @@ def _add_block(arguments: Pointer, task: _Task, states: Pointer, lists: Pointer,
         quads = tile_rows(task.quads - done, SCORE_QUADS)
         heads = HeadQuads(task.row, task.first_quad + done, quads)
         if args.q_latent.rows:
-            dot_products(dots + _LATENT_DOTS, args.q_latent, heads, lists, ahead, key_quads)
+            dot_products(dots + _LATENT_DOTS, args.q_latent, heads, lists, key_quads, lists, np.int64(0))
         if args.q_rope.rows:
-            dot_products(dots + _ROPE_DOTS, args.q_rope, heads, lists + LIST_SIZE, ahead + LIST_SIZE, key_quads)
+            unread_bytes = 0 if args.q_latent.rows or done else width
+            dot_products(dots + _ROPE_DOTS, args.q_rope, heads, lists + LIST_SIZE, key_quads, lists, unread_bytes)
         for quad in range(done, done + quads):
             state = states + quad * state_floats(width)
             _weigh_quad(arguments, task, quad, (quad - done) * SCORES, state, key_quads, zero)
@@ -260,15 +262,11 @@ def _sum_segment(arguments: Pointer, task: _Task, states: Pointer, segment: int)
             softmax.add_sink(state, place, args.sinks.data[head])
     first_block = segment * _SEGMENT_BLOCKS + (segment > 0)
     lists = as_int64(task.scratch + _LISTS)
-    ahead = lists + 2 * LIST_SIZE
-    count = _list_block(lists, arguments, task.row, first_block)
     for block in range(first_block, (segment + 1) * _SEGMENT_BLOCKS + 1):
+        count = _list_block(lists, arguments, task.row, block)
         if count <= 0:
             return
-        next_count = _list_block(ahead, arguments, task.row, block + 1)
-        _add_block(arguments, task, states, lists, ahead, count)
-        lists, ahead = ahead, lists
-        count = next_count
+        _add_block(arguments, task, states, lists, count)
 
 
 def attend(arguments: Pointer, number: int, scratch: Pointer) -> None:

@@ -9,31 +9,27 @@ from numba.extending import intrinsic, register_jitable
 
 from kvbaton.kernels.cpu import simd
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
-from kvbaton.kernels.cpu.integer_attention.quads import QUAD
+from kvbaton.kernels.cpu.dot import I8, filled
+from kvbaton.kernels.cpu.integer_attention.quads import QUAD, store_quad
+from kvbaton.kernels.cpu.integer_attention.tiles import STEP_BYTES
 from kvbaton.kernels.cpu.rowwise import at_slot
 from kvbaton.kernels.cpu.simd import (
     FLOATS,
     LANES,
     WORDS,
     Pointer,
-    as_int32,
-    copy,
-    fma,
     helper,
-    lane_max,
     lane_sum,
     like,
     load,
-    maximum,
     splat,
+    store,
     vector,
 )
 from kvbaton.kernels.cpu.words import ROUNDER, per_word
-from kvbaton.kernels.integer_cache import QUERY_OFFSET, TINY
+from kvbaton.kernels.integer_cache import QUERY_OFFSET, TINY, UNROUNDED_SHARE
 from kvbaton.kernels.ops import INTEGER_STRIP
-from kvbaton.rounding import cdiv, round_up
-
-_FLIP_SIGNS = np.int32(-0x7F7F7F80)  # 0x80808080, which adds QUERY_OFFSET to each byte
+from kvbaton.rounding import round_up
 
 as_bytes = intrinsic(lambda typing, pointer: (types.CPointer(types.int8)(pointer), simd.cast))
 
@@ -50,7 +46,7 @@ def mix_strip(typing: Any, out: Any, x: Any) -> Any:
         def within(value: ir.Value, half: int) -> ir.Value:
             partner = simd.shuffle(builder, value, value, [lane ^ half for lane in range(LANES)])
             signs = ir.Constant(FLOATS, [-1.0 if lane & half else 1.0 for lane in range(LANES)])
-            return builder.fadd(builder.fmul(value, signs), partner)
+            return simd.call(builder, "llvm.fma.v16f32", FLOATS, value, signs, partner)
 
         values = [builder.load(place, align=4) for place in vectors_at(args[1])]
         for half in (1, 2, 4, 8):
@@ -80,25 +76,62 @@ def store_codes(typing: Any, pointer: Any, value: Any) -> Any:
     return vector(pointer, vector), emit
 
 
+def _magnitudes(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits integers that are ordered as the floats' sizes are, with NaN above infinity."""
+    return builder.and_(builder.bitcast(value, WORDS), simd.words(0x7FFFFFFF))
+
+
+@intrinsic
+def _larger_magnitude(typing: Any, top: Any, value: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        top, value = builder.bitcast(args[0], WORDS), _magnitudes(builder, args[1])
+        return builder.bitcast(simd.call(builder, "llvm.umax.v16i32", WORDS, top, value), FLOATS)
+
+    return vector(vector, vector), emit
+
+
+@intrinsic
+def _largest_magnitude(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        bits = simd.call(builder, "llvm.vector.reduce.umax.v16i32", simd.I32, _magnitudes(builder, args[0]))
+        return builder.bitcast(bits, FLOATS.element)
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def _copy_query_step(typing: Any, out: Any, codes: Any) -> Any:
+    """Copies STEP_BYTES of codes, and adds QUERY_OFFSET to them if they are bytes."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        target, source = (simd.lanes_at(builder, pointer, I8, STEP_BYTES) for pointer in args)
+        step = builder.load(source, align=1)
+        offset = filled(step.type, QUERY_OFFSET if codes.dtype == types.int8 else 0)
+        builder.store(builder.add(step, offset), target, align=1)
+
+    return types.void(out, codes), emit
+
+
 @helper
-def _quantize(codes: Pointer, x: Pointer, width: int, largest: int, mixed: Pointer) -> tuple[Any, Any]:
-    """Writes whole vectors of codes, padded with zeros. Returns their scale and their sum."""
+def _quantize(codes: Pointer, x: Pointer, width: int, last: float, largest: int, mixed: Pointer) -> tuple[Any, ...]:
+    """Writes whole vectors of codes, padded with zeros. `last` is the unrounded channel, or else 0.
+
+    Returns the scale, the sum of the codes, and the code of `last`.
+    """
     whole = width - width % INTEGER_STRIP
     for i in range(0, whole, INTEGER_STRIP):
         mix_strip(mixed + i, x + i)
-    copy(mixed + whole, x + whole, width - whole)
-    tops = splat(0.0)
-    zeros = splat(0.0)  # or NaN, which `maximum` would drop
+    for i in range(whole, width, LANES):
+        store(mixed + i, LANES, load(x + i, width - i, 0.0))
+    tops = splat(abs(last) * np.float32(UNROUNDED_SHARE))
     for i in range(0, width, LANES):
-        value = load(mixed + i, width - i, 0.0)
-        tops = maximum(maximum(value, 0.0 - value), tops)
-        zeros = fma(value, 0.0, zeros)
-    top = lane_max(tops)
+        tops = _larger_magnitude(tops, load(mixed + i, LANES, 0.0))
+    top = _largest_magnitude(tops)
     inverse = np.float32(largest) / (top if top > TINY else np.float32(TINY))
     total = splat(0.0)
     for i in range(0, width, LANES):
-        total = total + store_codes(codes + i, load(mixed + i, width - i, 0.0) * inverse)
-    return top / np.float32(largest) + lane_sum(zeros), lane_sum(total)
+        total = total + store_codes(codes + i, load(mixed + i, LANES, 0.0) * inverse)
+    return top / np.float32(largest) + top * np.float32(0), lane_sum(total), last * inverse
 
 
 @register_jitable
@@ -120,15 +153,20 @@ def write_codes(arguments: Pointer, row: int, scratch: Pointer) -> None:
     if slot < 0:
         return
     codes = at_slot(args.field, slot)
-    scale, total = _quantize(codes, at(args.x, row), args.x.width, args.largest, scratch)
+    x, width = at(args.x, row), args.field.width
+    has_unrounded = args.x.width > width
+    scale, total, last = _quantize(codes, x, width, x[width] if has_unrounded else np.float32(0), args.largest, scratch)
     scales = at_slot(args.scales, slot)
     scales[0] = scale
     scales[1] = total * QUERY_OFFSET if per_word(codes) == 4 else 0.0
+    if has_unrounded:
+        scales[2] = last
 
 
 class QueryCodesArgs(NamedTuple):
     codes: ArrayArg  # `[rows, head quads, codes]`: 16 bytes of each of the four heads, and then the next 16
     factors: ArrayArg  # `[rows, head quads, lanes]`: what a head's dot products are multiplied by
+    unrounded: ArrayArg  # likewise, the code of a head's unrounded channel. Absent if there is none
     query: ArrayArg
     weights: ArrayArg  # a further factor for each head, or absent
     scale: float  # a further factor for all
@@ -140,18 +178,22 @@ def query_codes(arguments: Pointer, task: int, scratch: Pointer) -> None:
     args: QueryCodesArgs = arguments[0]
     query = args.query
     row, quad = divmod(task, args.codes.groups)
-    codes = like(args.codes.data, scratch + round_up(query.width, LANES))
-    words = as_int32(codes)
-    flip = _FLIP_SIGNS if per_word(codes) == 4 else np.int32(0)
+    has_unrounded = args.unrounded.rows > 0
+    width = query.width - has_unrounded
+    codes = like(args.codes.data, scratch + round_up(width, LANES))
+    per_step = QUAD * per_word(codes)
     for place in range(QUAD):
-        head = min(quad * QUAD + place, query.groups - 1)
-        scale, _ = _quantize(codes, at(query, row, head), query.width, args.largest, scratch)
-        factor = scale * np.float32(args.scale) if head == quad * QUAD + place else np.float32(0)
-        if args.weights.rows:
-            factor *= at(args.weights, row)[head]
-        out = as_int32(at(args.codes, row, quad)) + place * QUAD
-        for step in range(cdiv(query.width, QUAD * per_word(codes))):
-            for word in range(QUAD):
-                out[step * LANES + word] = words[step * QUAD + word] ^ flip
-        for lane in range(place * QUAD, (place + 1) * QUAD):
-            at(args.factors, row, quad)[lane] = factor
+        head = quad * QUAD + place
+        factor = last = np.float32(0)
+        if head < query.groups:
+            x = at(query, row, head)
+            scale, _, last = _quantize(codes, x, width, x[width] if has_unrounded else last, args.largest, scratch)
+            factor = scale * np.float32(args.scale)
+            if args.weights.rows:
+                factor *= at(args.weights, row)[head]
+        out = at(args.codes, row, quad) + place * per_step
+        for start in range(0, width, per_step):
+            _copy_query_step(out + start * QUAD, codes + start)
+        store_quad(at(args.factors, row, quad) + place * QUAD, splat(factor))
+        if has_unrounded:
+            store_quad(at(args.unrounded, row, quad) + place * QUAD, splat(last))

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.choose import cutoff_for
 from kvbaton.kernels.cpu.gather import locate
 from kvbaton.kernels.cpu.index import count_ties, take_from
 from kvbaton.kernels.cpu.integer_attention.keys import (
+    AHEAD,
     DOTS,
     LIST_SIZE,
     SCORES,
     HeadQuads,
     dot_products,
-    fill_last_quad,
+    fill_list,
     list_key,
     read_scales,
 )
@@ -26,17 +29,20 @@ from kvbaton.rounding import cdiv
 ROWS = 32  # in a task of scoring
 
 # The scratch has these parts, at these offsets in floats.
-_LISTS = 0  # this block's key list, and the next block's
-_SCALES = _LISTS + 2 * 2 * LIST_SIZE
-_DOTS = _SCALES + 2 * BLOCK_KEYS
+_LIST = 0
+_SCALES = _LIST + 2 * LIST_SIZE
+_EXCESSES = _SCALES + BLOCK_KEYS
+_UNROUNDED = _EXCESSES + BLOCK_KEYS
+_DOTS = _UNROUNDED + BLOCK_KEYS
 _TOTALS = _DOTS + DOTS
 SCRATCH = _TOTALS + SCORES
 
 
 class ScoreArgs(NamedTuple):
     scores: ArrayArg  # `scores[row, i]` is for position `first + i`. A row is whole blocks
-    query: ArrayArg  # this and `factors` come from `query_codes`
+    query: ArrayArg  # this and the next two come from `query_codes`
     factors: ArrayArg
+    unrounded: ArrayArg
     keys: ArrayArg
     scales: ArrayArg
     positions: Pointer
@@ -51,11 +57,13 @@ def _list_block(keys: Pointer, arguments: Pointer, row: int, start: int) -> int:
     """Lists the row's block of keys from number `start` on, and returns how many it has."""
     args: ScoreArgs = arguments[0]
     table = at(args.tables, args.sequences[row])
-    count = max(0, min(BLOCK_KEYS, args.positions[row] + 1 - args.first - start))
-    for i in range(count):
+    remaining = args.positions[row] + 1 - args.first - start
+    count = min(remaining, BLOCK_KEYS)
+    listed = min(remaining, BLOCK_KEYS + AHEAD)
+    for i in range(listed):
         page, slot = locate(table, args.first + start + i, args.keys.groups)
         list_key(keys, i, args.keys, args.scales, page, slot)
-    fill_last_quad(keys, count)
+    fill_list(keys, listed, count)
     return count
 
 
@@ -63,19 +71,22 @@ def _list_block(keys: Pointer, arguments: Pointer, row: int, start: int) -> int:
 def _score_block(out: Pointer, arguments: Pointer, row: int, key_quads: int, scratch: Pointer) -> None:
     """A key's scale is not negative, so it can wait until after the ReLU and the sum."""
     args: ScoreArgs = arguments[0]
-    keys = as_int64(scratch + _LISTS)
+    keys = as_int64(scratch + _LIST)
     dots = as_int32(scratch + _DOTS)
     done = 0
     while done < args.query.groups:
         quads = tile_rows(args.query.groups - done, SCORE_QUADS)
         is_last = done + quads == args.query.groups
-        dot_products(dots, args.query, HeadQuads(row, done, quads), keys, keys + LIST_SIZE, key_quads)
+        dot_products(dots, args.query, HeadQuads(row, done, quads), keys, key_quads, keys, np.int64(0))
         for key_quad in range(key_quads):
             totals = scratch + _TOTALS + key_quad * LANES
             total = load(totals, LANES, 0.0) if done else splat(0.0)
-            excess = load_quad(scratch + _SCALES + BLOCK_KEYS + key_quad * QUAD)
+            excess = load_quad(scratch + _EXCESSES + key_quad * QUAD)
             for quad in range(quads):
                 dot = load(dots + quad * SCORES + key_quad * LANES, LANES, 0.0) - excess
+                if args.unrounded.rows:
+                    of_heads = load(at(args.unrounded, row, done + quad), LANES, 0.0)
+                    dot = fma(of_heads, load_quad(scratch + _UNROUNDED + key_quad * QUAD), dot)
                 total = fma(maximum(dot, 0.0), load(at(args.factors, row, done + quad), LANES, 0.0), total)
             if is_last:
                 scales = load_quad(scratch + _SCALES + key_quad * QUAD)
@@ -88,7 +99,7 @@ def _score_block(out: Pointer, arguments: Pointer, row: int, key_quads: int, scr
 def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
     """A task scores one block of keys for ROWS rows. A row that sees at most `k` keys needs no scores."""
     args: ScoreArgs = arguments[0]
-    keys = as_int64(scratch + _LISTS)
+    keys = as_int64(scratch + _LIST)
     row_block, key_block = divmod(task, args.scores.width // BLOCK_KEYS)
     first_key = key_block * BLOCK_KEYS
     start = row_block * ROWS
@@ -99,8 +110,7 @@ def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
             stop += 1
         if args.positions[stop - 1] + 1 - args.first > max(args.k, first_key):
             count = _list_block(keys, arguments, stop - 1, first_key)
-            _list_block(keys + LIST_SIZE, arguments, stop - 1, first_key + BLOCK_KEYS)
-            read_scales(scratch + _SCALES, keys, cdiv(count, QUAD))
+            read_scales(scratch + _SCALES, keys, cdiv(count, QUAD), args.scales.width)
             for row in range(start, stop):
                 visible = args.positions[row] + 1 - args.first
                 if visible > max(args.k, first_key):

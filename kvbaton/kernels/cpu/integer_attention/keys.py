@@ -16,7 +16,10 @@ from kvbaton.kernels.integer_cache import BLOCK_KEYS
 from kvbaton.rounding import round_up
 
 # A *key list* is int64s: the address of each key's codes, and then that of each key's scales.
-LIST_SIZE = 2 * BLOCK_KEYS
+# It has a block, and then the keys that are prefetched while the block's last ones are multiplied.
+AHEAD = 32
+_LISTED = BLOCK_KEYS + AHEAD
+LIST_SIZE = 2 * _LISTED
 SCORES = BLOCK_KEYS * QUAD  # that a quad of heads has for a block
 DOTS = SCORE_QUADS * SCORES
 
@@ -35,24 +38,23 @@ def _floats_at(typing: Any, address: Any) -> Any:
 @helper
 def list_key(keys: Pointer, number: int, codes: Array, scales: Array, page: int, slot: int) -> None:
     keys[number] = _address(at(codes, page, slot))
-    keys[BLOCK_KEYS + number] = _address(at(scales, page, slot))
+    keys[_LISTED + number] = _address(at(scales, page, slot))
 
 
 @helper
-def fill_last_quad(keys: Pointer, count: int) -> None:
-    """Repeats the last key, so that no other slot is read."""
-    for number in range(count, round_up(count, QUAD)):
-        keys[number] = keys[count - 1]
-        keys[BLOCK_KEYS + number] = keys[BLOCK_KEYS + count - 1]
+def fill_list(keys: Pointer, listed: int, count: int) -> None:
+    """Repeats the last listed key as far as a block of `count` keys looks, so that no other slot is read."""
+    for number in range(listed, round_up(count, QUAD) + AHEAD):
+        keys[number] = keys[listed - 1]
+        keys[_LISTED + number] = keys[_LISTED + listed - 1]
 
 
 @helper
-def read_scales(out: Pointer, keys: Pointer, key_quads: int) -> None:
-    """Writes a block of the keys' scales, and then a block of what the queries' offset adds for each."""
-    for number in range(key_quads * QUAD):
-        scales = _floats_at(keys[BLOCK_KEYS + number])
-        out[number] = scales[0]
-        out[BLOCK_KEYS + number] = scales[1]
+def read_scales(out: Pointer, keys: Pointer, key_quads: int, width: int) -> None:
+    """Gathers the first `width` of the floats that lie beside each key's codes, into a block for each."""
+    for column in range(width):
+        for number in range(key_quads * QUAD):
+            out[column * BLOCK_KEYS + number] = _floats_at(keys[_LISTED + number])[column]
 
 
 class HeadQuads(NamedTuple):
@@ -65,17 +67,17 @@ class HeadQuads(NamedTuple):
 
 @helper
 def dot_products(
-    out: Pointer, query: Array, heads: HeadQuads, keys: Pointer, next_keys: Pointer, key_quads: int
+    out: Pointer, query: Array, heads: HeadQuads, keys: Pointer, key_quads: int, values: Pointer, value_bytes: int
 ) -> None:
-    """Computes `out[head quad, key quad, lane]` from the query's codes, and prefetches the next keys.
+    """Computes `out[head quad, key quad, lane]` from the query's codes.
 
-    A prefetch touches no memory, so `next_keys` may have any addresses.
+    It meanwhile prefetches so many bytes at each address of `values`, which is another key list.
     """
     steps = query.width // (LANES * per_word(query.data))
     for quad in range(key_quads):
         first = quad * QUAD
-        for key in range(QUAD):
-            prefetch(_floats_at(next_keys[BLOCK_KEYS + first + key]), 1)
+        for key in range(first, first + QUAD if value_bytes else first):
+            prefetch(_floats_at(values[key]), value_bytes // 4)
         tile = ScoreTile(
             out=out + quad * LANES,
             out_stride=SCORES,
@@ -83,7 +85,7 @@ def dot_products(
             query_stride=query.group_stride,
             quads=heads.number,
             keys=keys + first,
-            next_keys=next_keys + first,
+            next_keys=keys + first + AHEAD,
             steps=steps,
         )
         score_tile(tile)

@@ -24,6 +24,7 @@ _MOST_STATE_FLOATS = 1 << 23  # for that sharing
 class _Query(NamedTuple):
     codes: Tensor
     factors: Tensor
+    unrounded: Tensor
 
 
 class _Keys(NamedTuple):
@@ -57,24 +58,28 @@ class IntegerPagedOps:
 
     def write(self, cache: Cache, slots: Tensor, x: Tensor) -> None:
         field, scales = _checked(cache)
-        count, width = x.shape
+        width = field.shape[2]
         largest = largest_code(field.dtype, width)
         args = codes.WriteCodesArgs(x=x, slots=slots, field=field, scales=scales, largest=largest)
-        self._launcher.launch(codes.write_codes, count, args, codes.scratch_floats(width))
+        self._launcher.launch(codes.write_codes, len(x), args, codes.scratch_floats(width))
 
-    def _round(self, query: Tensor, dtype: torch.dtype, scale: float, weights: Tensor = NO_FLOATS) -> _Query:
-        count, heads, width = query.shape
-        if not width:
-            return _Query(NO_INTS.to(dtype), NO_FLOATS)
+    def _round(self, query: Tensor, keys: Tensor, scale: float, weights: Tensor = NO_FLOATS) -> _Query:
+        """Rounds a query as those keys were rounded."""
+        count, heads, query_width = query.shape
+        dtype, width = keys.dtype, keys.shape[-1]
+        if not query_width:
+            return _Query(NO_INTS.to(dtype), NO_FLOATS, NO_FLOATS)
         quads = cdiv(heads, QUAD)
         steps = cdiv(width * dtype.itemsize, STEP_BYTES)
         rounded = _Query(
             codes=self._launcher.empty(count, quads, steps * LANES).view(dtype),
             factors=self._launcher.empty(count, quads, LANES),
+            unrounded=self._launcher.empty(count, quads, LANES) if query_width > width else NO_FLOATS,
         )
         args = codes.QueryCodesArgs(
             codes=rounded.codes,
             factors=rounded.factors,
+            unrounded=rounded.unrounded,
             query=query,
             weights=weights,
             scale=float(scale),
@@ -88,7 +93,7 @@ class IntegerPagedOps:
         launcher = self._launcher
         count = len(query)
         key_codes, key_scales = _checked(keys)
-        rounded = self._round(query, key_codes.dtype, 1.0, weights)
+        rounded = self._round(query, key_codes, 1.0, weights)
         key_blocks = cdiv(rows.context, BLOCK_KEYS)
         rows_at_once = min(count, max(index.ROWS, _INDEX_SCORES // rows.context))
         scores = launcher.empty(rows_at_once, key_blocks * BLOCK_KEYS)
@@ -101,6 +106,7 @@ class IntegerPagedOps:
                 scores=scores,
                 query=rounded.codes[part],
                 factors=rounded.factors[part],
+                unrounded=rounded.unrounded[part],
                 keys=key_codes,
                 scales=key_scales,
                 positions=own_rows.positions,
@@ -153,12 +159,13 @@ class IntegerPagedOps:
         self, query: tuple[Tensor, Tensor], keys: _Keys, window: Window | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
         launcher = self._launcher
-        q_latent = self._round(query[0], torch.int8, scale)
-        q_rope = self._round(query[1], torch.int16, scale)
         ring = _checked(window.ring[0]) if window else _NO_LATENTS
         fresh = _checked(window.fresh[0]) if window else _NO_LATENTS
+        latents = (ring if window else keys.latents).values
+        q_latent = self._round(query[0], latents, scale)
+        q_rope = self._round(query[1], keys.ropes.values, scale)
         count, heads, _ = query[0].shape
-        width = (ring if window else keys.latents).values.shape[2]
+        width = latents.shape[2]
         quads = cdiv(heads, QUAD)
         segments = attend.count_segments(_most_keys(keys, window, rows))
         quads_per_task, segments = self._share_out(count, quads, segments, width)
