@@ -2,8 +2,8 @@
 
     python -m tests.llama_cpp.check CHECKOUT
 
-CHECKOUT is llama.cpp's source, whose converter needs the package `sentencepiece`. `llama-quantize` and `llama-server`
-must be on the PATH. For each family and recipe, these must hold:
+CHECKOUT is llama.cpp's source, and the packages `llama-cpp-python` and `sentencepiece` must be installed. For each family
+and recipe, these must hold:
 
 - The token ids are those of the source's tokenizer, and a chat's prompt is the source's too.
 - Every weight is near the source's, under the source's name.
@@ -37,9 +37,8 @@ from tests.support import tiny
 from tests.support.oracle import oracle, token_logprobs
 from tests.text.test_tiktoken_vocabulary import mixed
 
-PROMPT_TOKENS = 100
-SAMPLED_TOKENS = 100
-NUM_SEQUENCES = 8
+TEXT_TOKENS = 200
+NUM_TEXTS = 8
 LEAST_SIMILARITY = 0.9  # the cosine between a weight and its source, which even two bits keep
 
 
@@ -78,14 +77,14 @@ def check_llama_cpps_vocabulary(checkout):
     print(f"{file.name}: all {len(texts)} texts have the published tokenizer's ids")
 
 
-def check_text(checkpoint, source, server, pre):
+def check_text(checkpoint, source, their_model, pre):
     ours, theirs = (load_tokenizer(each.text_files(), each.config.model_type) for each in (checkpoint, source))
     text = sample_text()[:20_000] + "".join(sources.control_tokens(pre)) + "<think>" + mixed(0, 3000)
     assert encode(ours, text) == encode(theirs, text), "the ids are not the source's"
     chat = Conversation(messages=[Message(role="user", content="Hello")])
     assert ours.chat_format.render(chat) == theirs.chat_format.render(chat)
     lines = [*sample_text()[:5000].splitlines(), *(mixed(seed, 12) for seed in range(200))]
-    return [line for line in lines if encode(ours, line) != server.tokenize(line)]
+    return [line for line in lines if encode(ours, line) != their_model.encode(line)]
 
 
 def dequantize(checkpoint):
@@ -119,20 +118,16 @@ def dequantized_oracle(checkpoint, source, source_weights, folder):
     return oracle(folder)
 
 
-def logprob_errors(path, server, tokenizer, exact_model):
-    """Returns our errors and llama.cpp's, on tokens that llama.cpp samples. Both have their default arithmetic."""
-    text_ids = tokenizer.encode(sample_text()[:20_000], add_special_tokens=False).ids
-    whole_characters = [id for id in set(text_ids) if tokenizer.decode([id]).isascii()]  # it reports only those
+def logprob_errors(path, their_model, tokenizer, exact_model):
+    """Returns our errors and llama.cpp's for each token of some texts. Both have their default arithmetic."""
+    text_ids = tokenizer.encode(sample_text()[:40_000], add_special_tokens=False).ids
+    texts = [text_ids[number * TEXT_TOKENS :][:TEXT_TOKENS] for number in range(NUM_TEXTS)]
+    exact = np.array([token_logprobs(exact_model, text) for text in texts])
+    theirs = [their_model.token_logprobs(text) for text in texts]
     engine = tiny.engine(str(path), page_size=128, speculative_algorithm="none")
-    ours, theirs = [], []
-    for number in range(NUM_SEQUENCES):
-        prompt = text_ids[number * PROMPT_TOKENS :][:PROMPT_TOKENS]
-        sampled, their_logprobs = server.sample(prompt, SAMPLED_TOKENS, number, whole_characters)
-        exact = np.array(token_logprobs(exact_model, prompt + sampled)[-SAMPLED_TOKENS:])
-        (answer,) = engine.generate([(prompt + sampled, SequenceParams(max_tokens=0, prompt_logprobs=0))])
-        ours.append(abs(exact - [logprob.value for logprob in answer.logprobs[-SAMPLED_TOKENS:]]))
-        theirs.append(abs(exact - their_logprobs))
-    return np.concatenate(ours), np.concatenate(theirs)
+    answers = engine.generate([(text, SequenceParams(max_tokens=0, prompt_logprobs=0)) for text in texts])
+    ours = [[logprob.value for logprob in answer.logprobs] for answer in answers]
+    return abs(exact - ours), abs(exact - theirs)
 
 
 def check_family(peer, variant, recipes, published_tokenizer, folder):
@@ -159,9 +154,9 @@ def check_family(peer, variant, recipes, published_tokenizer, folder):
         settings = [each.config.without_mtp().fingerprint_values() | {"dtype": ""} for each in (checkpoint, source)]
         assert settings[0] == settings[1], json.dumps(settings)
         exact_model = dequantized_oracle(checkpoint, source, source_weights, folder / recipe)
-        with peer.serve(path) as server:
-            split_otherwise = check_text(checkpoint, source, server, family.pre)
-            ours, theirs = logprob_errors(path, server, tokenizer, exact_model)
+        their_model = peer.load(path)
+        split_otherwise = check_text(checkpoint, source, their_model, family.pre)
+        ours, theirs = logprob_errors(path, their_model, tokenizer, exact_model)
         is_as_near = ours.mean() <= theirs.mean()
         passed &= is_as_near and not split_otherwise
         print(

@@ -1,15 +1,15 @@
-"""Drives llama.cpp: the converter in a checkout of its source, and the quantizer and the server on the PATH."""
+"""Drives llama.cpp: the converter in its source, and the library through the package `llama-cpp-python`."""
 
+import ctypes
 import runpy
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
 from unittest import mock
 
-import httpx
+import torch
 
-from tests.support.deploy import Api, free_port, until
+_FROM_THE_FILE = -1.0  # the package would otherwise replace the file's YaRN settings with its own
 
 
 class LlamaCpp:
@@ -34,45 +34,37 @@ class LlamaCpp:
             runpy.run_path(str(self.checkout / "convert_hf_to_gguf.py"), run_name="__main__")
 
     def quantize(self, source, target, recipe):
-        done = subprocess.run(["llama-quantize", source, target, recipe, "1"], stdout=self._log, stderr=self._log)
-        assert done.returncode == 0, f"llama.cpp could not quantize {source}; see {self._log.name}"
+        import llama_cpp
+        from gguf import LlamaFileType
 
-    @contextmanager
-    def serve(self, model):
-        """Yields a client of llama-server, which has its default settings but for the context and the threads."""
-        port = free_port()
-        flags = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "1024", "--parallel", "1", "--threads", "1"]
-        command = ["llama-server", "--model", model, *flags]
-        api = Api(f"http://127.0.0.1:{port}")
-        with subprocess.Popen(command, stdout=self._log, stderr=self._log) as process:
-            try:
-                until(lambda: process.poll() is not None or api.healthy())
-                assert process.poll() is None, f"llama-server refused {model}; see {self._log.name}"
-                yield Server(api.http)
-            finally:
-                process.kill()
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.nthread = 1
+        params.ftype = LlamaFileType[f"MOSTLY_{recipe}"]
+        params.allow_requantize = True  # the converter has already quantized some of V4's tensors
+        with redirect_stderr(self._log):
+            status = llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
+        assert status == 0, f"llama.cpp could not quantize {source}; see {self._log.name}"
+
+    def load(self, path):
+        with redirect_stderr(self._log):
+            return Model(path)
 
 
-class Server:
-    def __init__(self, http: httpx.Client):
-        self._http = http
+class Model:
+    """Has llama.cpp's default arithmetic, but no flash attention, which sums in float16 on a CPU."""
 
-    def tokenize(self, text):
-        return self._http.post("/tokenize", json={"content": text}).raise_for_status().json()["tokens"]
+    def __init__(self, path):
+        from llama_cpp import Llama
 
-    def sample(self, prompt, num_tokens, seed, allowed):
-        """Returns tokens that it samples from among `allowed`, and their logprobs before any bias."""
-        request = {
-            "prompt": prompt,
-            "n_predict": num_tokens,
-            "n_probs": 1,
-            "seed": seed,
-            "samplers": ["temperature"],
-            "temperature": 1,
-            "logit_bias": [[token, 100] for token in allowed],
-            "cache_prompt": False,
-        }
-        reply = self._http.post("/completion", json=request).raise_for_status().json()
-        sampled = reply["completion_probabilities"]
-        assert len(sampled) == num_tokens
-        return [token["id"] for token in sampled], [token["logprob"] for token in sampled]
+        yarn = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), _FROM_THE_FILE)
+        self._llama = Llama(str(path), logits_all=True, flash_attn=False, n_threads=1, n_threads_batch=1, **yarn)
+
+    def encode(self, text):
+        return self._llama.tokenize(text.encode(), add_bos=False, special=True)
+
+    def token_logprobs(self, tokens):
+        """Of each token but the first."""
+        self._llama.reset()
+        self._llama.eval(tokens[:-1])
+        logits = torch.from_numpy(self._llama.scores[: len(tokens) - 1])
+        return logits.log_softmax(-1).gather(1, torch.tensor(tokens)[1:, None])[:, 0].tolist()
