@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,13 +91,20 @@ class WeightReader:
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """Returns a region of one stored tensor, which may hold a weight's values or its scales."""
         if name in self._checkpoint.source.headers:
-            tensor = self._read_from_source(name, region)
+            tensor = as_tensor(self._read_from_source(name, region))
             if self._checkpoint.must_be_finite and not _is_finite(tensor):
                 raise InputError(f"{name} has NaN or infinity in it")
         else:
             tensor = dummy_stored_tensor(self._checkpoint, name)[region].contiguous()
         self.read_digests.append(_read_digest(name, region, tensor))
         return tensor
+
+
+def as_tensor(stored: Tensor | np.ndarray) -> Tensor:
+    if isinstance(stored, Tensor):
+        return stored
+    tensor = torch.from_numpy(stored)
+    return tensor.view(torch.bfloat16) if stored.dtype == np.uint16 else tensor
 
 
 def dummy_stored_tensor(checkpoint: Checkpoint[CheckpointConfig], name: str) -> Tensor:

@@ -12,10 +12,13 @@ from safetensors import safe_open
 from kvbaton.engine.checkpoint.weight_files import Headers
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
 
 Region = tuple[slice, ...]  # rows, then columns; a dimension that is left out is whole
 ReadTensor = Callable[[str, Region], "Tensor"]  # returns a region of the named tensor, as it is stored
+# A source that parses its own files returns arrays instead. numpy has no bfloat16, so uint16 stands for that.
+ReadStored = Callable[[str, Region], "Tensor | ndarray"]
 
 # Opening a file parses its whole header, but what has been read stays resident until the file is closed.
 _REOPEN_BYTES = 16 << 20
@@ -27,7 +30,7 @@ class TensorSource(Protocol):
     @property
     def headers(self) -> Headers: ...
 
-    def open(self) -> ReadTensor:
+    def open(self) -> ReadStored:
         """Returns a function that reads tensors. That function keeps files open for as long as it lives."""
 
 

@@ -23,7 +23,7 @@ from kvbaton.engine.checkpoint.checkpoint import (
 )
 from kvbaton.engine.checkpoint.formats import scale_spellings
 from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.checkpoint.tensor_source import ReadTensor, TensorSource
+from kvbaton.engine.checkpoint.tensor_source import ReadStored, TensorSource
 from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.paths import require_disk_space
 from kvbaton.refusals import InputError
@@ -43,7 +43,7 @@ class _WithOldDraft:
     def headers(self) -> Headers:
         return self.new.headers | self.draft_headers
 
-    def open(self) -> ReadTensor:
+    def open(self) -> ReadStored:
         read_new = self.new.open()
         read_old = self.old.open()
         return lambda name, region: (read_old if name in self.draft_headers else read_new)(name, region)

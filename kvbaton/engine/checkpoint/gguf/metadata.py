@@ -1,5 +1,6 @@
 """Looks up a GGUF file's metadata, and refuses a value of the wrong kind by its key."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,12 +35,12 @@ class Metadata:
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         """Without a default, the key must be there."""
-        value = self._values.get(self.prefix + key, default)
+        value: Any = self._values.get(self.prefix + key, default)
         if value is None:
             raise InputError(f"{self.prefix}{key} is missing")
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind is float and not np.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise InputError(f"{self.prefix}{key} is not {_KIND_NAMES[kind]}")
         return value
 

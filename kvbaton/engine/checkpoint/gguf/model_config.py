@@ -108,7 +108,7 @@ def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: boo
     if embedding is None:
         raise InputError(f"it lacks the tensor {tensor_names.EMBEDDING}")
     renamer = make_renamer(metadata, tensors)
-    config = _read_sizes(keys, _COMMON_SIZES) | {
+    config: Json = _read_sizes(keys, _COMMON_SIZES) | {
         "model_type": _find_model_type(metadata, tensors),
         "torch_dtype": "float32" if embedding.type.name == "F32" else "bfloat16",
         "vocab_size": embedding.shape[0],

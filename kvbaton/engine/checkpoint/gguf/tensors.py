@@ -1,7 +1,4 @@
-"""Presents a GGUF file's tensors as the hub has them: under its names, with a matrix for each expert.
-
-Imports no torch until a tensor is read.
-"""
+"""Presents a GGUF file's tensors as the hub has them: under its names, with a matrix for each expert."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +17,12 @@ from kvbaton.engine.checkpoint.gguf.formats import GLOBAL_SCALE_SUFFIX
 from kvbaton.engine.checkpoint.gguf.ggml_types import GGML_TYPES, GgmlType
 from kvbaton.engine.checkpoint.gguf.header import TensorInfo
 from kvbaton.engine.checkpoint.gguf.tensor_names import TensorNames
-from kvbaton.engine.checkpoint.tensor_source import ReadTensor, Region
+from kvbaton.engine.checkpoint.tensor_source import ReadStored, Region
 from kvbaton.engine.checkpoint.weight_files import Headers, TensorHeader
 from kvbaton.refusals import InputError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _LAYER_TENSOR = re.compile(r"blk\.(?P<layer>0|[1-9]\d{0,5})\.(?P<name>.+)", re.ASCII)
-_TORCH_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32"}
+_NUMPY_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
 
 class Stored(NamedTuple):
@@ -76,24 +70,22 @@ class GgufTensors:
             for name, each in self.stored.items()
         }
 
-    def open(self) -> ReadTensor:
+    def open(self) -> ReadStored:
         return self._read
 
-    def _read(self, name: str, region: Region) -> Tensor:
-        import torch
-
+    def _read(self, name: str, region: Region) -> np.ndarray:
         stored = self.stored[name]
         is_matrix = len(stored.shape) == 2
         rows = range(stored.num_rows)
         if is_matrix and region:  # the other rows stay on the disk
             rows = rows[region[0]]
             region = (slice(None), *region[1:])
-        tensor = torch.from_numpy(_read_rows(stored, rows))
+        array = _read_rows(stored, rows)
         if not stored.type.bits:
-            tensor = tensor.view(getattr(torch, _TORCH_DTYPES[stored.type.name]))
+            array = array.view(_NUMPY_DTYPES[stored.type.name])
         if not is_matrix:
-            tensor = tensor.reshape(*stored.shape[:-1], -1)
-        return tensor[region].contiguous()
+            array = array.reshape(*stored.shape[:-1], -1)
+        return np.ascontiguousarray(array[region])
 
 
 def _read_rows(stored: Stored, rows: range) -> np.ndarray:
