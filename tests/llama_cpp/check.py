@@ -2,8 +2,8 @@
 
     python -m tests.llama_cpp.check CHECKOUT
 
-CHECKOUT is llama.cpp's source, and the packages `llama-cpp-python` and `sentencepiece` must be installed. For each family
-and recipe, these must hold:
+CHECKOUT is llama.cpp's source, and the packages `llama-cpp-python` and `sentencepiece` must be installed. For each
+family and recipe, these must hold:
 
 - The token ids are those of the source's tokenizer, and a chat's prompt is the source's too.
 - Every weight is near the source's, under the source's name.
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
@@ -26,6 +27,7 @@ from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.gguf.header import read_header
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
 from kvbaton.engine.checkpoint.gguf.vocabulary import Vocabulary
+from kvbaton.engine.checkpoint.reader import as_tensor
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.text.formats.conversation import Conversation, Message
@@ -94,7 +96,7 @@ def dequantize(checkpoint):
     read = checkpoint.source.open()
     weights = {}
     for name in checkpoint.config.tensors:
-        weights[name] = read(name, ())
+        weights[name] = as_tensor(read(name, ()))
         if weights[name].dtype == torch.uint8:
             kind = gguf.GGMLQuantizationType[checkpoint.headers[name].dtype]
             weights[name] = torch.from_numpy(gguf.dequantize(weights[name].numpy(), kind))
@@ -174,6 +176,8 @@ def check_family(peer, variant, recipes, published_tokenizer, folder):
 
 def main():
     arguments = read_arguments()
+    transformers.logging.set_verbosity_error()  # it would list the MTP layer's tensors, which it does not use
+    transformers.logging.disable_progress_bar()
     log = Path(tempfile.mkstemp(prefix="llama-cpp-", suffix=".log")[1])
     print(f"llama.cpp's output goes to {log}")
     peer = LlamaCpp(arguments.checkout, log)

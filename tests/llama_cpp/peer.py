@@ -1,6 +1,7 @@
 """Drives llama.cpp: the converter in its source, and the library through the package `llama-cpp-python`."""
 
 import ctypes
+import logging
 import runpy
 import sys
 from contextlib import ExitStack, redirect_stderr
@@ -58,6 +59,7 @@ class Model:
 
         yarn = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), _FROM_THE_FILE)
         self._llama = Llama(str(path), logits_all=True, flash_attn=False, n_threads=1, n_threads_batch=1, **yarn)
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # only its loading goes to the log
 
     def encode(self, text):
         return self._llama.tokenize(text.encode(), add_bos=False, special=True)

@@ -234,6 +234,8 @@ def _name_maps():
 def mla_name(name):
     """Returns llama.cpp's name for a tensor, from the package's tables."""
     spelled = name.replace("e_score_correction_bias", "e_score_correction.bias")
+    if "gate_up_proj" in name:  # the package has this name only for other families
+        return mla_name(name.replace("gate_up_proj", "up_proj")).replace("ffn_up_exps", "ffn_gate_up_exps")
     return next(filter(None, (table.get_name(spelled, (".weight", ".bias")) for table in _name_maps())))
 
 

@@ -57,8 +57,10 @@ def test_the_header_is_what_the_package_reads_however_it_is_cut_into_chunks(conv
         ]
         assert header.metadata.keys() == {key for key in theirs.fields if not key.startswith("GGUF.")}
         for key, value in header.metadata.items():
+            if isinstance(value, float):  # it is the shortest decimal that rounds to the file's float32
+                value = np.float32(value)
             found = value.decode() if isinstance(value, Strings) else np.asarray(value).tolist()
-            assert found == pytest.approx(theirs.fields[key].contents(), rel=1e-7)
+            assert found == theirs.fields[key].contents()
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(converted, tmp_path):

@@ -16,6 +16,7 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.reference import ReferenceOps
 from tests.support import tiny, tiny_gguf
 
+SLOW = pytest.mark.slow
 SCORED = [(tiny.prompt(150), SequenceParams(max_tokens=0, prompt_logprobs=0))]
 
 
@@ -51,7 +52,9 @@ def test_its_config_and_weights_are_the_sources(converted, variant):
     assert_same_model(path, model.dequantized)
 
 
-@pytest.mark.parametrize("variant", ["v2 lite", "glm flash", "glm", "v4"])
+@pytest.mark.parametrize(
+    "variant", ["v4", *(pytest.param(each, marks=SLOW) for each in ("v2 lite", "glm flash", "glm"))]
+)
 def test_its_logprobs_differ_only_by_the_rounding_of_activations(converted, variant):
     model, path = converted(variant)
     errors = (logprobs(path) - logprobs(model.dequantized)).abs()
@@ -74,7 +77,7 @@ def test_a_file_without_a_head_has_a_tied_one(tmp_path):
     assert_same_model(path, model.dequantized)
 
 
-@pytest.mark.parametrize("variant", ["deepseek", "v4"])
+@pytest.mark.parametrize("variant", ["deepseek", pytest.param("v4", marks=SLOW)])
 def test_an_unquantized_file_gives_the_sources_bits(tmp_path, variant):
     model = tiny_gguf.convert(tmp_path / "source", variant, types=[Type.F32])
     request = [(tiny.prompt(140), SequenceParams(max_tokens=20, logprobs=3, prompt_logprobs=3))]

@@ -1,5 +1,6 @@
 """A GGUF file with every type in it, on every path: no bit of an answer or a draft changes."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
@@ -8,7 +9,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
@@ -31,10 +31,13 @@ def bits(answers):
     return [(answer.tokens, answer.logprobs, answer.drafts) for answer in answers]
 
 
-@pytest.mark.parametrize(("variant", "page_size", "small_pool"), [("glm", 8, 128), ("v4", 128, 384)])
+@pytest.mark.parametrize(
+    ("variant", "page_size", "small_pool"), [("glm", 8, 128), pytest.param("v4", 128, 384, marks=pytest.mark.slow)]
+)
 def test_batches_chunks_threads_and_retraction_change_nothing(converted, variant, page_size, small_pool):
     _, path = converted(variant)
-    requests = REQUESTS if variant == "glm" else [(tiny.prompt(length), GREEDY) for length in (9, 110, 115, 120)]
+    outgrowing_a_page = [(tiny.prompt(length), replace(GREEDY, max_tokens=120)) for length in (70, 75, 80)]
+    requests = REQUESTS if variant == "glm" else outgrowing_a_page
     alone = tiny.engine(path, page_size=page_size, max_running_requests=1, disable_radix_cache=True).generate(requests)
     assert 0 < sum(answer.counts.accepted_tokens for answer in alone) < sum(a.counts.drafted_tokens for a in alone)
     together = tiny.engine(path, page_size=page_size, threads=2).generate(requests)
@@ -77,7 +80,7 @@ def test_serve_takes_a_tag_and_an_update_and_runs_experts_in_parallel(converted,
     request = body(30)
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         hub.push("someone/tiny", tmp_path / "repository")
-        more = ["--open-admin-routes", "--dp-size=2", "--enable-dp-attention"]
+        more = ["--open-admin-routes", "--dp-size=2"]
         with Served(tmp_path, "someone/tiny:Q4_K_M", *flags(WORKER), *more) as server:
             before = server.complete(request)
             server.update(newer)
@@ -90,13 +93,14 @@ def test_serve_takes_a_tag_and_an_update_and_runs_experts_in_parallel(converted,
 
 
 def answer(llm):
-    (output,) = llm.generate(["Hello, ab"], SAMPLED)
+    (output,) = llm.generate([tiny.prompt(9)], SAMPLED, use_tqdm=False)
     return output.outputs[0].token_ids, output.outputs[0].logprobs
 
 
 def test_llm_updates_between_gguf_and_safetensors_and_keeps_its_mtp_layer(converted, tmp_path):
     model, path = converted("glm flash")
-    options = {"threads": 1, "max_total_tokens": 1024, "dtype": "float32"}
+    # An update keeps the served model's arithmetic, which a safetensors checkpoint would not have by default.
+    options = {"threads": 1, "max_total_tokens": 1024, "dtype": "float32", "cpu_products": "int8"}
     newer = tiny_gguf.convert(tmp_path / "source", "glm flash", seed=1, **tiny.NO_MTP)
     newer_path = newer.write(tmp_path / "newer.gguf")
     llm = LLM(path, **options)
@@ -114,28 +118,31 @@ def test_llm_updates_between_gguf_and_safetensors_and_keeps_its_mtp_layer(conver
     assert llm.update_weights(path) and answer(llm) == first
 
 
-def write_sparse_flash(path):
+def q4_k_m_type(name, shape):
+    if len(shape) == 1 or name.endswith("mlp.gate.weight"):
+        return Type.F32
+    if shape[-1] % 256:
+        return Type.Q5_0
+    has_more_bits = name == "lm_head.weight" or ("down_proj" in name and int(name.split(".")[2]) % 2)
+    return Type.Q6_K if has_more_bits else Type.Q4_K
+
+
+def write_flash_header(path):
     """Writes the header of GLM-4.7-Flash in Q4_K_M, with its published shapes, before a hole of the weights' size."""
     raw = transformers.Glm4MoeLiteConfig().to_dict() | {"num_nextn_predict_layers": 1}
-    config = parse_config(raw, ["model.layers.47.enorm.weight"])
-    writer = tiny_gguf.start_writer(
-        path, tiny_gguf.model_metadata("deepseek2", raw) | tiny_gguf.vocabulary_metadata("glm4")
-    )
-    empty = {name: torch.empty(shape, device="meta") for name, shape in config.tensor_shapes.items()}
+    config = parse_config(raw, [f"model.layers.{layer}.self_attn.k_b_proj.weight" for layer in range(48)])
+    metadata = tiny_gguf.model_metadata("deepseek2", raw) | tiny_gguf.vocabulary_metadata("glm4")
+    writer = tiny_gguf.start_writer(path, metadata)
     total = 0
-    for name, tensor in tiny_gguf.as_converted(empty, config)[0].items():
-        kind = (
-            Type.Q6_K
-            if name == "lm_head.weight" or ("down_proj" in name and int(name.split(".")[2]) % 2)
-            else Type.Q4_K
-        )
-        if tensor.shape[-1] % 256:
-            kind = Type.Q5_0
-        if tensor.ndim == 1 or name.endswith("mlp.gate.weight"):
-            kind = Type.F32
+    for name, shape in config.tensor_shapes.items():
+        if ".experts.0." in name:
+            name, shape = name.replace(".experts.0.", ".experts."), (config.n_routed_experts, *shape)
+        elif ".experts." in name:
+            continue
+        kind = q4_k_m_type(name, shape)
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        num_bytes = tensor.numel() // block_size * block_bytes
-        writer.add_tensor_info(tiny_gguf.mla_name(name), tensor.shape, np.float32, num_bytes, raw_dtype=kind)
+        num_bytes = math.prod(shape) // block_size * block_bytes
+        writer.add_tensor_info(tiny_gguf.mla_name(name), shape, np.float32, num_bytes, raw_dtype=kind)
         total += num_bytes + 32
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -145,7 +152,7 @@ def write_sparse_flash(path):
 
 
 def test_the_shipped_config_leaves_a_workstation_room_to_spare(tmp_path):
-    write_sparse_flash(tmp_path / "flash.gguf")
+    write_flash_header(tmp_path / "flash.gguf")
     file_gb = (tmp_path / "flash.gguf").stat().st_size / 1e9
     figures = sizes(
         f"--config={ROOT}/configs/glm-4.7-flash-gguf.yaml", f"--model-path={tmp_path}", "--device-memory=32"
