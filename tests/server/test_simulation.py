@@ -18,7 +18,7 @@ from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
 from kvbaton.server.worker.trials import Trials
 from tests.support.simulated_groups import GroupsWorld
-from tests.support.simulated_processes import FIELDS, NEVER, POISON, Worker
+from tests.support.simulated_processes import FAULTS_END, FIELDS, NEVER, POISON, Worker
 from tests.support.simulator import World, simulate
 
 
@@ -123,10 +123,12 @@ class CulpritComesLate(World):
         super().post(sender, to, message)
 
 
-def first_failure(world=World):
+def first_failure(world=World, only=lambda world: True):
+    """`only` saves the time of the seeds that could not show the bug."""
     with pytest.raises(AssertionError, match=r"seed \d+") as failure:
         for seed in range(600):
-            simulate(seed, world)
+            if only(world(seed)):
+                simulate(seed, world)
     return str(failure.value)
 
 
@@ -200,12 +202,13 @@ def test_taking_the_pages_of_a_transfer_for_an_urgent_request_at_once_is_caught(
 
 def test_retracting_by_arrival_alone_is_caught(monkeypatch):
     monkeypatch.setattr(queues, "Order", lambda suspicion, priority, *rest: Order(suspicion, 0, *rest))
-    assert "a less urgent sequence was spared" in first_failure()
+    assert "a less urgent sequence was spared" in first_failure(only=lambda world: world.has_priorities)
 
 
 def test_a_holder_that_overlooks_its_host_tier_is_caught(monkeypatch):
     monkeypatch.setattr(sender.PageSender, "_restore", lambda self, transfer: False)
-    assert re.search("kept its pages back|computed its history again", first_failure())
+    failure = first_failure(only=lambda world: world.healthy)
+    assert re.search("kept its pages back|computed its history again", failure)
 
 
 def test_not_reporting_what_the_host_tier_has_lost_is_caught(monkeypatch):
@@ -237,7 +240,7 @@ def test_trying_suspects_in_two_groups_at_once_is_caught(monkeypatch):
         return [FloorStatus(floor=floor)] if own.group else []
 
     monkeypatch.setattr(OtherGroups, "floor_statuses", property(floor_statuses))
-    assert "an innocent request was blamed" in first_failure(GroupsWorld)
+    assert "an innocent request was blamed" in first_failure(GroupsWorld, only=lambda world: world.poisoned)
 
 
 def test_a_pause_that_one_router_keeps_to_itself_is_caught(monkeypatch):
@@ -287,9 +290,23 @@ def test_a_live_writer_behind_a_firewall_keeps_its_pages(monkeypatch):
     assert "writer" in first_failure(Firewalled)
 
 
+class StepsOutlastAnUpdate(GroupsWorld):
+    """An update that needs the old weights' room does not wait for their requests, but must for their step."""
+
+    def start_worker(self, role, small=False):
+        self.drain_timeout = 0.1
+        super().start_worker(role, small)
+
+    def step_seconds(self):
+        return 3 if self.now < FAULTS_END else super().step_seconds()
+
+
 def test_dropping_weights_that_another_group_runs_on_is_caught(monkeypatch):
     monkeypatch.setattr(OtherGroups, "weights_ids_in_use", property(lambda self: self._own_weights_ids_in_use()))
-    assert "its weights were dropped" in first_failure(GroupsWorld)
+    failure = first_failure(StepsOutlastAnUpdate, only=lambda world: world.changes_weights)
+    assert "its weights were dropped" in failure
+    monkeypatch.undo()
+    simulate(int(re.match(r"seed (\d+)", failure)[1]), StepsOutlastAnUpdate)
 
 
 def test_keeping_a_sequence_that_no_longer_fits_is_caught(monkeypatch):

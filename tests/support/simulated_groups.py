@@ -32,7 +32,7 @@ class Group(Worker):
             are_busy = any(group.had_rows[step] for group in self.siblings)
             self.world.empty_steps += not all(group.had_rows[step] for group in self.siblings) and are_busy
             for group in self.siblings:
-                group.later(self.world.delay(0.05), partial(group.finish_step, are_busy))
+                group.later(self.world.step_seconds(), partial(group.finish_step, are_busy))
 
     def die(self):
         """The others take a moment to notice. One that has lost power meanwhile is never seen to die."""

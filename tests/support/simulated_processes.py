@@ -323,7 +323,7 @@ class Worker(Process):
         self.world.deepest = max(self.world.deepest, sum(map(bool, self.pipeline)))
 
     def run_step(self):
-        self.later(self.world.delay(0.05), self.finish_step)
+        self.later(self.world.step_seconds(), self.finish_step)
 
     def claim_for_steps(self):
         size, pages = self.world.page_size, {}

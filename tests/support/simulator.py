@@ -127,6 +127,9 @@ class World:
     def delay(self, usual):
         return self.rng.uniform(0, 6 if self.unlucky(self.stalls / 4) else usual)
 
+    def step_seconds(self):
+        return self.delay(0.05)
+
     def write_seconds(self):
         return self.rng.uniform(0, 0.05)
 
