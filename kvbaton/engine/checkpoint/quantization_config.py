@@ -187,8 +187,7 @@ def _group_size(size: Any) -> int:
 
 
 def _read_awq(settings: Json) -> Scheme:
-    bits = settings.get("bits", settings.get("w_bit", 4))
-    _require_one_of("bits", bits, (4,))
+    _require_one_of("bits", settings.get("bits", settings.get("w_bit", 4)), (4,))
     for key in ("version", "format"):
         _require_one_of(key, (settings.get(key) or "gemm").lower(), ("gemm",))
     if settings.get("backend") == "llm-awq":
@@ -196,7 +195,7 @@ def _read_awq(settings: Json) -> Scheme:
     require_values(settings, {"zero_point": True})
     group_size = _group_size(settings.get("group_size", settings.get("q_group_size", 128)))
     skipped = make_rule(settings.get("modules_to_not_convert") or [], lambda part: f".*{re.escape(part)}", None)
-    return Scheme(rules=(skipped, for_all_modules(Awq(bits=bits, group_size=group_size))), quant_method="awq")
+    return Scheme(rules=(skipped, for_all_modules(Awq(bits=4, group_size=group_size))), quant_method="awq")
 
 
 def _read_gptq(settings: Json) -> Scheme:

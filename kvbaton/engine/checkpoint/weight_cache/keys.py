@@ -70,7 +70,7 @@ def _file_digests(folder: CacheFolder, stamps: dict[Path, str]) -> dict[Path, st
         if status.st_size > _SLOW_BYTES:
             log.info("reading %s once, to name its packed weights", path.name)
         with path.open("rb") as file:
-            digests[path] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            digests[path] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
         if has_settled and _stamp(path) == stamp:
             new[stamp] = digests[path]
     if new:
