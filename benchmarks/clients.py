@@ -8,7 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gateways import check_chats, running_gateway
+from benchmarks.gateways import check_chats, check_load, running_gateway
 from benchmarks.neighbours import metric
 from benchmarks.servers import serve, show
 from kvbaton.tools.clients.bench import Workload, run_load
@@ -113,6 +113,7 @@ def behind_gateway(command: str, folder: Path, url: str) -> None:
         backends = [url, second.client.url]
         with running_gateway(words, backends, folder) as gateway:
             check_chats(words[0], gateway, backends)
+            check_load(words[0], gateway, url)
 
 
 def main() -> None:
@@ -121,7 +122,9 @@ def main() -> None:
         "aiperf": aiperf,
         "guidellm": guidellm,
         "vllm-router": partial(behind_gateway, "vllm-router --policy round_robin"),
-        "smg": partial(behind_gateway, "smg launch --policy round_robin --disable-tokenizer-autoload"),
+        "smg": partial(
+            behind_gateway, "smg launch --policy round_robin --disable-tokenizer-autoload --load-monitor-interval 1"
+        ),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.clients")
     parser.add_argument("venv", type=Path, help="where the clients are installed")

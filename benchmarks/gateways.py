@@ -18,6 +18,7 @@ from kvbaton.tools.clients.client import Json
 
 _TOPICS = ("the sea", "bees", "trains", "the moon")
 _START_S = 60
+_LOAD_S = 30  # a gateway may read its backends' load only now and then
 
 
 class Turn(NamedTuple):
@@ -89,3 +90,24 @@ def check_chats(name: str, gateway: str, backends: list[str]) -> None:
     if len({turn.decode_worker for turn in turns}) != len(backends):
         raise SystemExit(f"{name} left a deployment idle")
     show(f"{name}: {len(turns)} streamed turns from {len(backends)} deployments", "as when asked directly")
+
+
+def _num_requests_seen(gateway: str) -> int:
+    loads = httpx.get(f"{gateway}/get_loads").json()
+    if "workers" in loads:  # vllm-router's form
+        return sum(worker["load"] for worker in loads["workers"])
+    return sum(worker["num_running_reqs"] for worker in loads["loads"])
+
+
+def check_load(name: str, gateway: str, backend: str) -> None:
+    """The request goes around the gateway, which can so learn of it only from the deployment."""
+    request = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    deadline = time.monotonic() + _LOAD_S
+    with httpx.stream("POST", f"{backend}/v1/completions", json=request, timeout=120) as response:
+        lines = response.iter_lines()
+        next(lines)
+        while (num_seen := _num_requests_seen(gateway)) != 1:
+            if time.monotonic() > deadline:
+                raise SystemExit(f"{name} sees {num_seen} requests on its backends, and there is one")
+            time.sleep(0.2)
+    show(f"{name}: a request that went straight to a deployment", "is in the load that it reads")

@@ -11,6 +11,7 @@ from kvbaton.server.api.http.json_object import Json
 from kvbaton.server.protocol.addresses import split_address
 from kvbaton.server.protocol.generations import WeightGeneration
 from kvbaton.server.router.dispatcher import Dispatcher
+from kvbaton.server.router.gateway_metrics import count_requests
 from kvbaton.server.router.links import Link, known_links
 from kvbaton.server.router.placement import RemoteWorker
 
@@ -102,6 +103,12 @@ async def metrics(router: RouterDependency, refresh: bool = False) -> Response:
     else:
         await router.settle_reports()
     return Response(router.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@routes.get("/get_load")
+async def get_load(router: RouterDependency) -> Response:
+    """Counts the deployment's running and waiting sequences, in the form that vllm-router reads."""
+    return JSONResponse({"load": sum(count_requests(router.dispatcher))})
 
 
 @routes.get("/", include_in_schema=False)

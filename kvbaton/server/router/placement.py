@@ -42,6 +42,10 @@ class RemoteWorker:
     cache: CacheIndex = field(default_factory=CacheIndex)
 
     @property
+    def is_live(self) -> bool:
+        return self.state in ("ready", "draining")
+
+    @property
     def num_sequences(self) -> int:
         return len(self.loads) + self.report.num_other_sequences
 
@@ -98,7 +102,7 @@ class Placer:
     def __init__(self, workers: Iterable[RemoteWorker], keys: PrefixKeys, priority: int) -> None:
         self._keys = keys
         self._priority = priority
-        live = [worker for worker in workers if worker.state in ("ready", "draining")]
+        live = [worker for worker in workers if worker.is_live]
         self._num_cached = {worker: worker.cache.num_pages_of(keys) for worker in live}  # pages
         self._num_expected = {worker: self._count_expected(worker) for worker in live}  # pages
 

@@ -322,7 +322,7 @@ def test_request_ids_and_one_log_line_without_the_prompt(pair):
 def test_the_api_key_guards_all_but_three_paths(pair):
     guarded = ("/workers", "/v1/models", "/openapi.json", "/tokenize", "/v1/completions", "//v1/models", "/nothing")
     with another_router(pair, api_key="sesame") as keyed:
-        assert [keyed.http.get(path).status_code for path in ("/", "/health", "/metrics")] == [200] * 3
+        assert [keyed.http.get(path).status_code for path in ("/", "/health", "/metrics", "/get_load")] == [200] * 4
         assert keyed.http.head("/metrics").status_code == 200
         assert {keyed.http.get(keyed.url + path).status_code for path in guarded} == {401}
         with pytest.raises(openai.AuthenticationError):

@@ -1,6 +1,7 @@
 """A gateway reads a deployment as it would one vLLM server."""
 
 import asyncio
+import json
 from unittest.mock import Mock
 
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ def test_each_vllm_gauge_has_one_series_for_the_whole_deployment():
     ]
     assert (gauges[-1].labels["block_size"], gauges[-1].labels["num_gpu_blocks"]) == (str(PAGE), "400")
     assert [sample.value for sample in samples if sample.name == "kvbaton:kv_pages_held"] == [10, 90, 50]
+    assert json.loads(asyncio.run(status.get_load(Mock(dispatcher=dispatcher))).body) == {"load": 6 + 5}
 
 
 def test_metrics_from_after_a_switch_wait_for_the_report_of_that_switch():

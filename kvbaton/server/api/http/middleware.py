@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.server.api.http.errors import ApiError
 
-_OPEN_PATHS = re.compile(r"/(health|metrics|page/.*)?")
+_OPEN_PATHS = re.compile(r"/(health|metrics|get_load|page/.*)?")
 # An id goes into a header and the log. Gateways put their workers' addresses into theirs.
 _SAFE_ID = re.compile(r"[!-~]{1,1024}")
 _LINGER_TIMEOUT_S = 30.0
