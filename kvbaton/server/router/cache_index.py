@@ -66,10 +66,8 @@ class CacheIndex:
             return
         self._serial = report.serial
         self.keys.add_snapshot_part(report.buckets)
-        for key in report.removed:
-            self.keys.remove(key)
-        for key in report.stored:
-            self.keys.add(key)
+        self.keys.remove(report.removed)
+        self.keys.add(report.stored)
 
     def expect(self, serial: int) -> None:
         """Notes a gap, unless that is the last report that was taken."""
@@ -85,7 +83,7 @@ class CacheIndex:
 
     def _num_first(self, keys: list[bytes]) -> int:
         """A prefix is evicted after its continuations, so bisection finds the first gap."""
-        if not keys or self._lacks(keys[0]):  # as on most workers, which then cost one look-up
+        if not keys or keys[0] not in self.keys:  # as on most workers, which then cost one look-up
             return 0
         return bisect_left(keys, True, key=self._lacks)
 

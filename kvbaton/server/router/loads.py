@@ -19,6 +19,9 @@ class Total(NamedTuple):
     num_tokens: int
 
 
+_NOTHING = Total(0, 0)
+
+
 class Loads:
     """Keeps running totals, so that placing a sequence does not walk all the others."""
 
@@ -42,13 +45,11 @@ class Loads:
         return self._num_choices
 
     def less_urgent_than(self, priority: int) -> Total:
-        num_sequences = 0
-        num_tokens = 0
-        for other_priority, total in self._by_priority.items():
+        total = _NOTHING
+        for other_priority, more in self._by_priority.items():
             if other_priority > priority:
-                num_sequences += total.num_sequences
-                num_tokens += total.num_tokens
-        return Total(num_sequences, num_tokens)
+                total = Total(total.num_sequences + more.num_sequences, total.num_tokens + more.num_tokens)
+        return total
 
     def add(self, id: str, load: Load, prompt: PromptChain) -> None:
         self._by_id[id] = load
@@ -70,6 +71,6 @@ class Loads:
 
     def _count(self, load: Load, sign: int) -> None:
         self.num_tokens += sign * load.num_tokens
-        total = self._by_priority.pop(load.priority, Total(0, 0))
+        total = self._by_priority.pop(load.priority, _NOTHING)
         if num_sequences := total.num_sequences + sign:
             self._by_priority[load.priority] = Total(num_sequences, total.num_tokens + sign * load.num_tokens)

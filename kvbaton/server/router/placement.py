@@ -86,21 +86,12 @@ class Placement(NamedTuple):
     num_cached_tokens: int  # that the best of all the workers is expected to have
 
 
-class _Cost(NamedTuple):
-    """Costs compare field by field, in this order."""
-
-    must_wait: bool  # it is full, even without the sequences that this one could retract
-    is_full: bool
-    is_crowded: bool
-    num_tokens: int
-    last_chosen: int
-
-
 class Placer:
     """Chooses the workers for one sequence, by their loads and by what they have of its pages."""
 
     def __init__(self, workers: Iterable[RemoteWorker], keys: PrefixKeys, priority: int) -> None:
         self._keys = keys
+        self._num_pages = keys.num_pages
         self._priority = priority
         live = [worker for worker in workers if worker.is_live]
         self._num_cached = {worker: worker.cache.num_pages_of(keys) for worker in live}  # pages
@@ -130,7 +121,7 @@ class Placer:
         return num_pages
 
     def _num_uncached_tokens(self, worker: RemoteWorker) -> int:
-        return (self._keys.num_pages - self._num_expected[worker]) * worker.info.page_size
+        return (self._num_pages - self._num_expected[worker]) * worker.info.page_size
 
     def _best_first(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
         """Sorts workers by the work that each has already, plus what it lacks of this sequence.
@@ -145,20 +136,18 @@ class Placer:
         crowded_above = _CROWDED_RATIO * fewest + _CROWDED_SLACK
         return sorted(workers, key=lambda worker: self._cost(worker, crowded_above))
 
-    def _cost(self, worker: RemoteWorker, crowded_above: float) -> _Cost:
+    def _cost(self, worker: RemoteWorker, crowded_above: float) -> tuple[int, ...]:
+        """Returns the worker's drawbacks, with the weightiest first."""
         info = worker.info
         num_sequences = worker.num_sequences
         less_urgent = worker.loads.less_urgent_than(self._priority)
         load = worker.load
         if info.role == "prefill":  # those prompts will wait for this one
             load -= less_urgent.num_tokens
-        return _Cost(
-            must_wait=num_sequences - less_urgent.num_sequences >= info.max_running,
-            is_full=num_sequences >= info.max_running,
-            is_crowded=info.role == "decode" and num_sequences > crowded_above,
-            num_tokens=load + self._num_uncached_tokens(worker),
-            last_chosen=worker.last_chosen,
-        )
+        must_wait = num_sequences - less_urgent.num_sequences >= info.max_running  # even if it retracts those
+        is_full = num_sequences >= info.max_running
+        is_crowded = info.role == "decode" and num_sequences > crowded_above
+        return must_wait, is_full, is_crowded, load + self._num_uncached_tokens(worker), worker.last_chosen
 
     def _holders_for(self, worker: RemoteWorker) -> list[Holder]:
         """Names the workers that have reported more of the sequence than this one has."""

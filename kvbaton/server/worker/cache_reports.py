@@ -64,13 +64,13 @@ class CacheReporter:
             self._state.counters["kv_pages_unreported_total"] += 1
             return
         key = short_key(page_key)
-        self._keys.add(key)
+        self._keys.add([key])
         _note_change(key, self._stored, opposite=self._removed)
 
     def on_removed(self, page_key: bytes) -> None:
         """Notes a key that neither the pool nor the host tier has any more."""
         key = short_key(page_key)
-        if self._keys.remove(key):
+        if self._keys.remove([key]):
             _note_change(key, self._removed, opposite=self._stored)
 
     def on_answer_ended(self, seq: Sequence) -> None:

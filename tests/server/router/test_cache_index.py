@@ -68,8 +68,8 @@ def test_a_key_set_agrees_with_a_set_even_when_its_keys_share_a_bucket():
     ours, theirs = KeySet(), set()
     for key in rng.choices(universe, k=3000):
         assert (key in ours) == (key in theirs)
-        if not ours.remove(key):
-            ours.add(key)
+        if not ours.remove([key]):
+            ours.add([key])
         theirs ^= {key}
         assert len(ours) == len(theirs)
     assert set(ours) == theirs and ours == KeySet(theirs) != KeySet(universe)

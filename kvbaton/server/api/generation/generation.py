@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 
 from kvbaton.engine.errors import ErrorKind, SequenceError
@@ -35,6 +35,7 @@ _OUTPUTS_PER_TURN = 64  # a backlog must not keep the loop from other streams
 # With more unread outputs than this, a request is suspended until its client catches up.
 _MAX_UNREAD_OUTPUTS = 1024
 _MAX_UNREAD_OUTPUTS_PER_CHOICE = 4  # in addition
+_COUNTS_IN_STATS = [field.name for field in fields(Counts) if field.name not in ("cached_tokens", "computed_spans")]
 # A request's line in the log has these fields of its `stats`, unless they are zero.
 _LOGGED_STATS = (
     *("fetched_tokens", "host_tier_tokens", "store_tokens"),
@@ -232,13 +233,12 @@ class Generation:
         total = Counts()
         for choice in self._choices:
             total.add(choice.counts)
-        in_usage = ("cached_tokens", "computed_spans")
-        counts = {name: round(value, 2) for name, value in asdict(total).items() if name not in in_usage}
+        counts = {name: round(getattr(total, name), 2) for name in _COUNTS_IN_STATS}
         prefill_ids = (seq.last_prefill_id for seq in self._sequences if seq.last_prefill_id)
         decode_id = None
         if self._sequences:
             decode_id = self._sequences[self._last_token_choice].last_decode_id
-        shares = [{"id": id, **asdict(share)} for id, share in self._shares.items() if id]
+        shares = [{"id": id, **vars(share)} for id, share in self._shares.items() if id]
         return {
             "seed": self.request.seed,
             **counts,
