@@ -90,6 +90,7 @@ class Slice(NamedTuple):
     work: Callable[[Any, int], Work]  # from its config, at a length of context
     write_weights: Callable[[Any, Path], None] = _write_weights
     depths: tuple[int, ...] = (0, 8192)
+    renamed_tokens: tuple[tuple[bytes, bytes], ...] = ()
 
     @property
     def config(self) -> Any:
@@ -100,7 +101,10 @@ class Slice(NamedTuple):
         folder.mkdir(parents=True, exist_ok=True)
         self.write_weights(self.config, folder)
         shutil.copyfile(self.folder / "config.json", folder / "config.json")
-        write_text_files(folder, read_text_files(fetch(f"{SOURCE}@{REVISION}", *TEXT_FILES)))
+        text_files = read_text_files(fetch(f"{SOURCE}@{REVISION}", *TEXT_FILES))
+        for old, new in self.renamed_tokens:
+            text_files = {name: content.replace(old, new) for name, content in text_files.items()}
+        write_text_files(folder, text_files)
 
 
 # By the name of the part that measures it. Each has a `--peer-NAME` and a `--write-NAME`.
@@ -109,9 +113,11 @@ SLICES = {
     "mla-slice": Slice(Path(__file__).with_name("mla-slice"), mla_work),
     "v4-slice": Slice(v4_slice.FOLDER, v4_slice.work, v4_slice.write_weights),
 }
+# llama.cpp's converter wants these of a GLM model. Each takes the place of a token that the slices never use.
+_GLM_TOKENS = ((b"<repo_name>", b"[gMASK]"), (b"<reponame>", b"<|user|>"), (b"<file_sep>", b"<|observation|>"))
 # These are served from a Q4_K_M file, which the peer reads too. Each has a `--gguf-NAME` besides.
 GGUF_SLICES = {
     "q4-moe": Slice(Path(__file__).with_name("moe-slice"), mla_work),
     # This is the sparse slice under GLM-5's name, the only one by which ik_llama.cpp runs it sparsely.
-    "q4-sparse": Slice(Path(__file__).with_name("glm-slice"), mla_work),
+    "q4-sparse": Slice(Path(__file__).with_name("glm-slice"), mla_work, renamed_tokens=_GLM_TOKENS),
 }
