@@ -24,7 +24,8 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "v2 lite": Family("DeepseekV2ForCausalLM", "deepseek-llm", "deepseek-ai-DeepSeek-V3.1"),
+    # llama.cpp takes a model without a query rank, such as V2-Lite, only if it has 26 or 27 layers.
+    "v2": Family("DeepseekV2ForCausalLM", "deepseek-llm", "deepseek-ai-DeepSeek-V3.1"),
     "v3": Family("DeepseekV3ForCausalLM", "deepseek-v3", "deepseek-ai-DeepSeek-V3.1"),
     "kimi": Family("DeepseekV3ForCausalLM", "kimi-k2", "Kimi-K2-Instruct"),
     "glm flash": Family("Glm4MoeLiteForCausalLM", "glm4", "GLM-4.7-Flash"),
@@ -101,10 +102,8 @@ def write_source(folder, variant, tokenizer, template):
 
 
 def _mla_settings(variant):
-    settings = _MLA | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": False}
-    if variant != "v2 lite":
-        settings |= {"q_lora_rank": 256, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
-        settings["scoring_func"] = "sigmoid"
+    settings = _MLA | {"q_lora_rank": 256, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
+    settings |= {"norm_topk_prob": False} if variant == "v2" else {"norm_topk_prob": True, "scoring_func": "sigmoid"}
     if variant in ("v3", "deepseek"):
         settings |= {"n_group": 2}
     if variant in ("deepseek", "glm"):
