@@ -210,6 +210,18 @@ def test_a_dead_packer_is_replaced_and_a_frozen_one_is_given_up_on(tmp_path, mon
         assert not any(file.read()) and keys_in(folder) == ["a"]
 
 
+def test_a_packer_whose_file_was_deleted_leaves_its_successors_alone(tmp_path):
+    folder, name = CacheFolder(tmp_path), file_name("a", False)
+    first = folder.claim(name, MB)
+    first.path.unlink()
+    second = folder.claim(name, MB)
+    with first.file, second.file:
+        with pytest.raises(OSError, match="was deleted"):
+            folder.publish(first, name)
+        folder.remove(first)
+        assert files(tmp_path) == [second.path]
+
+
 def test_a_packer_that_writes_nothing_still_shows_that_it_is_alive(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_folder, "_TOUCH_INTERVAL_S", 0.01)
     claim = CacheFolder(tmp_path).claim(file_name("a", False), MB)

@@ -41,6 +41,13 @@ class Claim(NamedTuple):
     path: Path
     file: BinaryIO
 
+    def is_in_place(self) -> bool:
+        """Tells whether the path still names this file. Once a file is deleted, another process may make a new one."""
+        try:
+            return os.path.samestat(self.path.stat(), os.fstat(self.file.fileno()))
+        except FileNotFoundError:
+            return False
+
 
 class _Entry(NamedTuple):
     path: Path
@@ -102,13 +109,15 @@ class CacheFolder:
     def publish(self, claim: Claim, name: str) -> None:
         """Gives a file that has been written its name, under which others then find it."""
         with self.locked():
+            if not claim.is_in_place():
+                raise OSError(f"{claim.path.name} was deleted while it was being written")
             claim.path.rename(self.path / name)
 
     def remove(self, claim: Claim) -> None:
         """Removes a file that is bad, unless another process has replaced it. Whoever maps it keeps the mapping."""
-        with self.locked(), suppress(FileNotFoundError):
-            if os.path.samestat(claim.path.stat(), os.fstat(claim.file.fileno())):
-                claim.path.unlink()
+        with self.locked():
+            if claim.is_in_place():
+                claim.path.unlink(missing_ok=True)
 
     def tidy(self) -> None:
         """Removes the files that are of no further use. It never fails, since a later call can do the same."""
