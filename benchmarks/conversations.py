@@ -20,8 +20,10 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.limits import PRODUCTS
 from benchmarks.servers import Peers, in_turn, report, serve, show, show_machine
 from benchmarks.slices import SLICES
+from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Timing, measure
 from kvbaton.tools.clients.client import Client
 
@@ -208,33 +210,45 @@ def _show_load(title: str, conversations: list[Conversation], idle: list[Timing]
     return goodput
 
 
+def _alone_s(turns: list[Timing], setup: Setup) -> float:
+    """Returns how long these turns would take with their whole answers."""
+    return sum(turn.ttft + setup.size.tokens * turn.tpot for turn in turns)
+
+
+def _standard(clients: dict[str, Client], setup: Setup) -> list[Timing]:
+    """Returns the idle turns of the server that is fastest on a conversation alone."""
+    runs = {name: _idle_turns(client, setup) for name, client in clients.items()}
+    fastest = min(runs, key=lambda name: _alone_s(runs[name], setup))
+    idle = runs[fastest]
+    show(f"Idle, {fastest}: each turn's first token, s", " ".join(f"{turn.ttft:.2f}" for turn in idle))
+    show(f"Idle, {fastest}: its time for a token, ms", " ".join(f"{1000 * turn.tpot:.1f}" for turn in idle))
+    _show_cached(f"Idle, {fastest}", idle)
+    return idle
+
+
 def at_once(setup: Setup, peers: list[Client]) -> None:
-    """Judges every server by one standard: the idle times of the peer that is fastest on a conversation alone.
+    """Judges every server by one standard: the idle times of the fastest peer, or our own if there is no peer.
 
-    Without a peer, our own idle times are the standard.
+    A peer multiplies in bfloat16 where the processor can, so there we run with those products too.
     """
-
-    def alone_s(turns: list[Timing]) -> float:
-        return sum(turn.ttft + setup.size.tokens * turn.tpot for turn in turns)
-
-    with serve(*setup.flags) as server:
-        peer_clients = {f"peer {client.url}": client for client in peers}
-        clients = {"kvbaton": server.client} | peer_clients
-        idle_runs = {name: _idle_turns(clients[name], setup) for name in peer_clients or clients}
-        fastest = min(idle_runs, key=lambda name: alone_s(idle_runs[name]))
-        idle = idle_runs[fastest]
-        show(f"Idle, {fastest}: each turn's first token, s", " ".join(f"{turn.ttft:.2f}" for turn in idle))
-        show(f"Idle, {fastest}: its time for a token, ms", " ".join(f"{1000 * turn.tpot:.1f}" for turn in idle))
-        _show_cached(f"Idle, {fastest}", idle)
+    with ExitStack() as stack:
+        ours = {}
+        for products in PRODUCTS if HAS_BFLOAT16_PAIRS else PRODUCTS[:1]:
+            server = stack.enter_context(serve(*setup.flags, f"--cpu-products={products}"))
+            ours[f"kvbaton, {products}"] = server.client
+        theirs = {f"peer {client.url}": client for client in peers}
+        idle = _standard(theirs or ours, setup)
         seed = _new_seed()
-        stagger_s = alone_s(idle[:1]) / _AT_ONCE
+        stagger_s = _alone_s(idle[:1], setup) / _AT_ONCE
         goodput = {}
-        for name, client in clients.items():
+        for name, client in (ours | theirs).items():
             goodput[name] = _show_load(f"Four at once, {name}", _run_at_once(client, setup, seed, stagger_s), idle)
-    if peer_clients:
-        best = max(peer_clients, key=goodput.__getitem__)
-        ratio = f"{goodput['kvbaton'] / goodput[best]:.3g}x" if goodput[best] else "none, since no peer had a good turn"
-        show(f"Four at once, goodput: kvbaton / {best}", ratio)
+    if not theirs:
+        return
+    best = max(theirs, key=goodput.__getitem__)
+    for name in ours:
+        ratio = f"{goodput[name] / goodput[best]:.3g}x" if goodput[best] else "none, since no peer had a good turn"
+        show(f"Four at once, goodput: {name} / {best}", ratio)
 
 
 def conversations(peers: Peers) -> None:
