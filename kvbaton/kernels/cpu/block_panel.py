@@ -36,11 +36,13 @@ from kvbaton.kernels.cpu.block_layout import (
 from kvbaton.kernels.cpu.dot import DOTS, I16, PlainDot, filled
 from kvbaton.kernels.cpu.panels import CACHE_LINE, unrolled_loop
 from kvbaton.kernels.cpu.simd import I32, Pointer
+from kvbaton.kernels.cpu.words import CPU_NAME
 from kvbaton.rounding import cdiv
 
-# The codes are fetched so far ahead into the L2 cache, which can wait for more lines at once, and then into the L1.
-PREFETCH_BYTES = 8192
-_NEAR_PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 8192  # how far ahead the codes are fetched
+# Each is a distance and a locality. A Zen can fetch the codes as non-temporal, so that they do not push the pages and
+# Python out of the L3 cache. Elsewhere such lines may be gone before they are used, so they go to the L2 and then the L1.
+_PREFETCHES = [(PREFETCH_BYTES, 0)] if CPU_NAME.startswith("znver") else [(PREFETCH_BYTES, 2), (1024, 3)]
 _INDEX = cgutils.intp_t
 _FLOAT = ir.FloatType()
 
@@ -107,12 +109,12 @@ class _PanelEmitter:
     def _prefetch(self, codes: ir.Value, block: ir.Value) -> None:
         """Fetches later codes, and this block's share of the next panel's factors."""
         for offset in range(0, self._layout.bits * LINE_BYTES, CACHE_LINE):
-            simd.emit_prefetch(self._builder, codes, _NEAR_PREFETCH_BYTES + offset, 3)
-            simd.emit_prefetch(self._builder, codes, PREFETCH_BYTES + offset, 2)
+            for ahead, locality in _PREFETCHES:
+                simd.emit_prefetch(self._builder, codes, ahead + offset, locality)
         share = sum(cdiv(BLOCK_PANEL * ROUNDING_BLOCK * kind.itemsize, kind.span) for kind in self._layout.factors)
         next_factors = self._builder.gep(self._factor_starts[-1], [self._times(block, share)])
         for offset in range(0, share, CACHE_LINE):
-            simd.emit_prefetch(self._builder, next_factors, offset, 2)
+            simd.emit_prefetch(self._builder, next_factors, offset, _PREFETCHES[0][1])
 
     def _unpack(self, codes: ir.Value, block: ir.Value, output: ir.Value) -> _Weights:
         builder = self._builder
