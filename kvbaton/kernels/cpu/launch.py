@@ -1,6 +1,8 @@
 """Runs kernels on Numba's threads, at once or from a capture, as a CUDA graph would.
 
 A launch is encoded as a *command*, and a *program* is a list of commands that runs without Python.
+Consecutive commands of one task each form a *chain*, which runs as one task. That spares the threads
+a meeting between them.
 
 Each thread has its own range of a command's tasks, and then helps with the other threads'. Tasks
 write disjoint outputs, so which thread runs a task cannot change a result. A thread on a borrowed
@@ -15,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum
 from functools import cache, lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -31,9 +34,9 @@ from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
 from kvbaton.kernels.cpu.simd import I32, LANES, helper
 from kvbaton.rounding import cdiv
 
-# A command is int64s: these five, and then the kernel's arguments.
-_LENGTH, _FUNCTION, _NUM_TASKS, _SCRATCH, _SCRATCH_STRIDE = range(5)
-_HEADER = 5
+# A command is int64s: these six, and then the kernel's arguments. Its chain counts from itself on.
+_LENGTH, _CHAIN_LENGTH, _FUNCTION, _NUM_TASKS, _SCRATCH, _SCRATCH_STRIDE = range(6)
+_HEADER = 6
 _PADDING = 16  # counters in a cache line
 _SPINS = 2000  # reads of a counter before a waiting thread starts to offer its core
 
@@ -74,17 +77,25 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @helper
+def _run_task(chain: np.ndarray, task: int, thread: int) -> None:
+    start = 0
+    while start < chain[_CHAIN_LENGTH]:
+        args = np.int64(chain.ctypes.data) + 8 * (start + _HEADER)
+        scratch = chain[start + _SCRATCH] + thread * chain[start + _SCRATCH_STRIDE]
+        _invoke(chain[start + _FUNCTION], args, task, scratch)
+        start += chain[start + _LENGTH]
+
+
+@helper
 def _run_command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int, stop_flag: int) -> None:
     """Runs tasks of one command, and waits until all are done or the thread's stop flag is set.
 
     A thread waits for the tasks, and not for the other threads, so a late thread holds up nobody.
-    `done` is the address of the count of finished tasks. Each thread's count of started tasks
-    follows it, `spacing` bytes apart.
+    `done` is the address of the count of finished tasks. Two counts for each thread's range follow
+    it, `spacing` bytes apart: of its started tasks, and of those that other threads have taken. They
+    take theirs from the end, and so leave the owner to read its weights in one stream.
     """
-    function = command[_FUNCTION]
     tasks = command[_NUM_TASKS]
-    args = np.int64(command.ctypes.data) + 8 * _HEADER
-    scratch = command[_SCRATCH] + thread * command[_SCRATCH_STRIDE]
     for turn in range(threads):
         owner = (thread + turn) % threads
         ran = 0
@@ -92,9 +103,9 @@ def _run_command(command: np.ndarray, done: int, spacing: int, thread: int, thre
         end = cdiv((owner + 1) * tasks, threads)
         taken = done + (1 + owner) * spacing
         while first + _atomic_load(taken) < end and not _atomic_load(stop_flag):
-            task = first + _fetch_add(taken, 1)
-            if task < end:
-                _invoke(function, args, task, scratch)
+            if first + _fetch_add(taken, 1) < end:
+                task = first + ran if owner == thread else end - 1 - _fetch_add(taken + 4, 1)
+                _run_task(command, task, thread)
                 ran += 1
         num_done = _fetch_add(done, ran) + ran if ran else _atomic_load(done)
         if num_done == tasks:
@@ -114,15 +125,15 @@ def _run_program(program: np.ndarray, counters: np.ndarray, thread: int, stop_fl
         _run_command(program[start:], done, counters.strides[0], thread, len(counters) - 1, stop_flag)
         if _atomic_load(done) < program[start + _NUM_TASKS]:
             return  # the thread was told to stop, and no command may start before this one ends
-        start += program[start + _LENGTH]
-        done += 4  # bytes, to the next command's counter
+        start += program[start + _CHAIN_LENGTH]
+        done += 8  # bytes, to the next command's counters
 
 
 def _run(program: np.ndarray, counters: np.ndarray, stop_flags: np.ndarray) -> None:
     """Runs a program on all threads.
 
-    `counters` starts as zeros. A command's column counts its finished tasks, and then the tasks
-    taken from each thread's range. `stop_flags` has the address of a flag for each thread, which is
+    `counters` starts as zeros. A command has two of its columns, as `_run_command`
+    describes. `stop_flags` has the address of a flag for each thread, which is
     set when the owner of the thread's core wants it back.
     """
     if len(counters) == 2:
@@ -133,7 +144,7 @@ def _run(program: np.ndarray, counters: np.ndarray, stop_flags: np.ndarray) -> N
 
 
 def _new_counters(commands: int, threads: int) -> np.ndarray:
-    return np.zeros((1 + threads, commands + _PADDING), np.int32)
+    return np.zeros((1 + threads, 2 * commands + _PADDING), np.int32)
 
 
 def _encode(args: tuple[Any, ...], command: list[int]) -> tuple[Any, ...]:
@@ -224,9 +235,9 @@ class Launcher:
         size = max(LANES, 1 << scratch.bit_length())
         if size not in self._scratch:
             self._scratch[size] = torch.empty(self.threads, size)
-        command = [0, 0, tasks, self._scratch[size].data_ptr(), 4 * size]
+        command = [0, 0, 0, tasks, self._scratch[size].data_ptr(), 4 * size]
         kinds = _encode(args, command)
-        command[_LENGTH] = len(command)
+        command[_LENGTH] = command[_CHAIN_LENGTH] = len(command)
         launch = ((kernel, type(args), kinds), command)
         if self._captured is not None:
             self._captured.append(launch)
@@ -239,7 +250,10 @@ class Launcher:
         return self._compiler.addresses([(kernel, type(example), _encode(example, []))])[0]
 
     def _link(self, launches: list[_Launch]) -> np.ndarray:
-        """Joins the commands into a program, and gives each its kernel's address."""
+        """Joins the commands into chains and a program, and gives each its kernel's address."""
+        for later, earlier in pairwise(command for _, command in reversed(launches)):
+            if earlier[_NUM_TASKS] == later[_NUM_TASKS] == 1:
+                earlier[_CHAIN_LENGTH] += later[_CHAIN_LENGTH]
         program: list[int] = []
         addresses = self._compiler.addresses([variant for variant, _ in launches])
         for (_, command), address in zip(launches, addresses, strict=True):
