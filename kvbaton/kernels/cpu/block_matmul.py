@@ -17,12 +17,26 @@ from kvbaton.kernels.cpu.block_layout import BLOCK_PANEL, EXTENT_END, EXTENT_FIR
 from kvbaton.kernels.cpu.block_panel import PREFETCH_BYTES, PanelArgs
 from kvbaton.kernels.cpu.block_rounding import store_record
 from kvbaton.kernels.cpu.rowwise import gated
-from kvbaton.kernels.cpu.simd import LANES, Pointer, Vector, fma, helper, load, prefetch, splat, store
+from kvbaton.kernels.cpu.simd import (
+    I32,
+    LANES,
+    Pointer,
+    Vector,
+    as_int64,
+    call,
+    fma,
+    helper,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from kvbaton.rounding import cdiv
 
 ROW_BLOCK = 128  # rows whose sums stay in the L1 cache
+_FEW_ROWS = 8  # take too little time to hide the wait for their own records and outputs
 _SUMS = ROW_BLOCK * BLOCK_PANEL
-SCRATCH = 2 * _SUMS  # of a gate and an up matrix
+SCRATCH = 2 * _SUMS + 2  # for a gate and an up matrix, and an int64
 
 
 class StackArg(NamedTuple):
@@ -75,16 +89,16 @@ def _sum_panel(
 
 
 @helper
-def _scaled(sums: Pointer, affine: Pointer, lane: int) -> Vector:
-    """Applies the outputs' own scales and biases to a vector of one row's sums."""
-    scales = load(affine + lane, LANES, 0.0)
-    biases = load(affine + BLOCK_PANEL + lane, LANES, 0.0)
-    return fma(load(sums + lane, LANES, 0.0), scales, biases)
+def _scaled(sums: Pointer, affine: Pointer) -> tuple[Vector, Vector]:
+    """Applies the outputs' own scales and biases to the two halves of one row's sums."""
+    biases = affine + BLOCK_PANEL
+    low = fma(load(sums, LANES, 0.0), load(affine, LANES, 0.0), load(biases, LANES, 0.0))
+    high = fma(load(sums + LANES, LANES, 0.0), load(affine + LANES, LANES, 0.0), load(biases + LANES, LANES, 0.0))
+    return low, high
 
 
 @helper
 def _prefetch_start(stack: StackArg, member: int, panel: int) -> None:
-    """Each panel fetches the start of the next, and nothing may have done so for a task's first."""
     if stack.multiply_panel:
         prefetch(stack.codes + at(stack.extents, member, panel)[EXTENT_LINE] * BLOCK_PANEL, PREFETCH_BYTES // 4)
         prefetch(at(stack.factors, member, panel), stack.factors.width)
@@ -113,6 +127,55 @@ class ProductArgs(NamedTuple):
     expert_starts: ArrayArg  # one row, with each expert's first row and then the last one's end. It may be absent
 
 
+@intrinsic
+def _prefetch_to_write(typing: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        address = builder.bitcast(values[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(1), I32(3), I32(1))
+
+    return types.void(pointer), emit
+
+
+@helper
+def _prefetch_outputs(args: ProductArgs, head: int, panel: int, rows: range) -> None:
+    """Another core may have these lines, and a thread cannot take its next task until its stores are done."""
+    for row in rows:
+        if args.rounded_out.rows:
+            _prefetch_to_write(at(args.rounded_out, head * args.stack.extents.groups + panel) + row * RECORD_WORDS)
+        else:
+            out = at(args.out, row, head) + panel * BLOCK_PANEL
+            _prefetch_to_write(out)
+            _prefetch_to_write(out + LANES)
+        if args.residual.rows:
+            prefetch(at(args.residual, row, head) + panel * BLOCK_PANEL, BLOCK_PANEL)
+
+
+@helper
+def _write_outputs(args: ProductArgs, member: int, head: int, panel: int, rows: range, sums: Pointer) -> None:
+    affine = at(args.stack.affine, member, panel)
+    up_affine = at(args.up.affine, member, panel)
+    column = panel * BLOCK_PANEL
+    count = args.out.width - column
+    for row in rows:
+        low, high = _scaled(sums, affine)
+        if args.up.multiply_panel:
+            up_low, up_high = _scaled(sums + _SUMS, up_affine)
+            low = gated(low, up_low, args.limit)
+            high = gated(high, up_high, args.limit)
+        if args.residual.rows:
+            residual = at(args.residual, row, head) + column
+            low = low + load(residual, count, 0.0)
+            high = high + load(residual + LANES, count - LANES, 0.0)
+        if args.rounded_out.rows:
+            block = head * args.stack.extents.groups + panel
+            store_record(at(args.rounded_out, block) + row * RECORD_WORDS, low, high)
+        else:
+            out = at(args.out, row, head) + column
+            store(out, count, low)
+            store(out + LANES, count - LANES, high)
+        sums = sums + BLOCK_PANEL
+
+
 def product(arguments: Pointer, task: int, sums: Pointer) -> None:
     """A task is a range of panels, with either a block of rows of one head, or all the rows of one expert."""
     args: ProductArgs = arguments[0]
@@ -121,51 +184,42 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
     panels = stack.extents.groups
     rest, panel_range = divmod(task, cdiv(panels, args.panels_per_task))
     if args.expert_starts.rows:
-        head = np.int64(0)
+        head: Any = np.int64(0)  # with any other type, Numba would compile the helpers twice
         member = _busy_expert(args.expert_starts.data, members, rest)
         if member < 0:
             return
-        first_row = np.int64(args.expert_starts.data[member])
-        end_row = np.int64(args.expert_starts.data[member + 1])
+        first_row: Any = np.int64(args.expert_starts.data[member])
+        end_row: Any = np.int64(args.expert_starts.data[member + 1])
     else:
         row_block, head = divmod(rest, members)
         member = head
         first_row = row_block * ROW_BLOCK
         end_row = min(first_row + ROW_BLOCK, args.rows)
     first_panel = panel_range * args.panels_per_task
-
-    _prefetch_start(stack, member, first_panel)
-    _prefetch_start(args.up, member, first_panel)
-    blocks = range(stack.blocks)
     stride = args.records.stride
+    records = args.records.data + head * stack.blocks * stride
+
+    # Each panel fetches the start of the next, so a task that follows its thread's last one finds that done.
+    last_task = as_int64(sums + 2 * _SUMS)
+    if first_panel == 0 or last_task[0] != task - 1:
+        _prefetch_start(stack, member, first_panel)
+        _prefetch_start(args.up, member, first_panel)
+        if end_row - first_row <= _FEW_ROWS:
+            for block in range(stack.blocks):
+                prefetch(records + block * stride + first_row * RECORD_WORDS, (end_row - first_row) * RECORD_WORDS)
+    last_task[0] = task
+
+    blocks = range(stack.blocks)
     for panel in range(first_panel, min(first_panel + args.panels_per_task, panels)):
-        affine = at(stack.affine, member, panel)
-        up_affine = at(args.up.affine, member, panel)
         for start in range(first_row, end_row, ROW_BLOCK):
-            rows = min(ROW_BLOCK, end_row - start)
-            records = at(args.records, head * stack.blocks) + start * RECORD_WORDS
-            _sum_panel(sums, stack, member, panel, blocks, records, stride, rows)
+            rows = range(start, min(start + ROW_BLOCK, end_row))
+            own_records = records + start * RECORD_WORDS
+            if len(rows) <= _FEW_ROWS:
+                _prefetch_outputs(args, head, panel, rows)
+            _sum_panel(sums, stack, member, panel, blocks, own_records, stride, len(rows))
             if args.up.multiply_panel:
-                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, records, stride, rows)
-            for row in range(start, start + rows):
-                own_sums = sums + (row - start) * BLOCK_PANEL
-                low = _scaled(own_sums, affine, 0)
-                high = _scaled(own_sums, affine, LANES)
-                if args.up.multiply_panel:
-                    low = gated(low, _scaled(own_sums + _SUMS, up_affine, 0), args.limit)
-                    high = gated(high, _scaled(own_sums + _SUMS, up_affine, LANES), args.limit)
-                if args.rounded_out.rows:
-                    store_record(at(args.rounded_out, head * panels + panel) + row * RECORD_WORDS, low, high)
-                    continue
-                column = panel * BLOCK_PANEL
-                count = args.out.width - column
-                if args.residual.rows:
-                    residual = at(args.residual, row, head) + column
-                    low = low + load(residual, count, 0.0)
-                    high = high + load(residual + LANES, count - LANES, 0.0)
-                out = at(args.out, row, head) + column
-                store(out, count, low)
-                store(out + LANES, count - LANES, high)
+                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, own_records, stride, len(rows))
+            _write_outputs(args, member, head, panel, rows, sums)
 
 
 class LookUpArgs(NamedTuple):

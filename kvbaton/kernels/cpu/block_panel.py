@@ -41,7 +41,7 @@ from kvbaton.rounding import cdiv
 
 PREFETCH_BYTES = 8192  # how far ahead the codes are fetched
 # Each is a distance and a locality. A Zen can fetch the codes as non-temporal, so that they do not push the pages and
-# Python out of the L3 cache. Elsewhere such lines may be gone before they are used, so they go to the L2 and then the L1.
+# Python out of the L3 cache. Elsewhere such lines may be gone before their use, so they go to the L2 and then the L1.
 _PREFETCHES = [(PREFETCH_BYTES, 0)] if CPU_NAME.startswith("znver") else [(PREFETCH_BYTES, 2), (1024, 3)]
 _INDEX = cgutils.intp_t
 _FLOAT = ir.FloatType()
