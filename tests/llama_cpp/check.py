@@ -12,6 +12,7 @@ family and recipe, these must hold:
 
 import argparse
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -41,6 +42,9 @@ from tests.text.test_tiktoken_vocabulary import mixed
 
 TEXT_TOKENS = 200
 NUM_TEXTS = 8
+# llama.cpp departs from these published rules at digits, changes of case, combining marks and wide spaces. So its ids
+# are compared only on lowercase ASCII without digits. The source's ids are compared on every kind of text.
+APPROXIMATED_RULES = ("deepseek-llm", "kimi-k2")
 LEAST_SIMILARITY = 0.9  # the cosine between a weight and its source, which even two bits keep
 
 
@@ -86,6 +90,8 @@ def check_text(checkpoint, source, their_model, pre):
     chat = Conversation(messages=[Message(role="user", content="Hello")])
     assert ours.chat_format.render(chat) == theirs.chat_format.render(chat)
     lines = [*sample_text()[:5000].splitlines(), *(mixed(seed, 12) for seed in range(200))]
+    if pre in APPROXIMATED_RULES:
+        lines = [re.sub("[^ -/:-~]", "", line).lower() for line in lines]
     return [line for line in lines if encode(ours, line) != their_model.encode(line)]
 
 
@@ -156,7 +162,7 @@ def check_family(peer, variant, recipes, published_tokenizer, folder):
         settings = [each.config.without_mtp().fingerprint_values() | {"dtype": ""} for each in (checkpoint, source)]
         assert settings[0] == settings[1], json.dumps(settings)
         exact_model = dequantized_oracle(checkpoint, source, source_weights, folder / recipe)
-        their_model = peer.load(path)
+        their_model = peer.load(path, source.container.raw_config.get("rope_scaling") or {})
         split_otherwise = check_text(checkpoint, source, their_model, family.pre)
         ours, theirs = logprob_errors(path, their_model, tokenizer, exact_model)
         is_as_near = ours.mean() <= theirs.mean()

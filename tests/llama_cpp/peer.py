@@ -10,8 +10,6 @@ from unittest import mock
 
 import torch
 
-_FROM_THE_FILE = -1.0  # the package would otherwise replace the file's YaRN settings with its own
-
 
 class LlamaCpp:
     """Make this before anything imports `gguf`, since the converter needs the checkout's own copy of it."""
@@ -30,6 +28,8 @@ class LlamaCpp:
             # The converter keeps some of its options in its classes, so each run imports them afresh.
             for name in [name for name in sys.modules if name.partition(".")[0] == "conversion"]:
                 del sys.modules[name]
+            # V3.2's converter asserts this setting, which transformers 5 never reads from a file.
+            stack.enter_context(mock.patch("transformers.PreTrainedTokenizerFast.add_bos_token", True))
             if pre:
                 stack.enter_context(mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value=pre))
             runpy.run_path(str(self.checkout / "convert_hf_to_gguf.py"), run_name="__main__")
@@ -46,18 +46,19 @@ class LlamaCpp:
             status = llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
         assert status == 0, f"llama.cpp could not quantize {source}; see {self._log.name}"
 
-    def load(self, path):
+    def load(self, path, rope):
+        """llama.cpp does not read these families' YaRN betas from a file, so it gets those of the config's `rope`."""
+        betas = {f"yarn_{key}": rope[key] for key in ("beta_fast", "beta_slow") if key in rope}
         with redirect_stderr(self._log):
-            return Model(path)
+            return Model(path, **betas)
 
 
 class Model:
     """Has llama.cpp's default arithmetic, but no flash attention, which sums in float16 on a CPU."""
 
-    def __init__(self, path):
+    def __init__(self, path, **yarn):
         from llama_cpp import Llama
 
-        yarn = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), _FROM_THE_FILE)
         self._llama = Llama(str(path), logits_all=True, flash_attn=False, n_threads=1, n_threads_batch=1, **yarn)
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # only its loading goes to the log
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, DeepseekV3Config
 
 from kvbaton.engine.checkpoint.gguf.split_rules import SPLIT_RULES
 from kvbaton.kernels.quantization import dequantize_fp4
@@ -43,6 +44,15 @@ _CONTROL_TOKENS = {
     "glm4": ["[gMASK]", "<|endoftext|>", "<|user|>", "<|assistant|>", "<|observation|>"],
     "kimi-k2": ["[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>", "<|im_middle|>"],
 }
+
+
+class KimiConfig(DeepseekV3Config):
+    """The converter reads a config with transformers, and Kimi's own class is remote code."""
+
+    model_type = "kimi_k2"
+
+
+AutoConfig.register(KimiConfig.model_type, KimiConfig)
 
 
 def control_tokens(pre):
