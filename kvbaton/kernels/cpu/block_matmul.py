@@ -62,8 +62,31 @@ def _call_kernel(typing: Any, address: Any, arguments: Any, scratch: Any) -> Any
 
 
 @helper
+def _start_of(stack: StackArg, member: int, panel: int) -> tuple[Pointer, Pointer]:
+    """Returns where a panel's codes and its factors start."""
+    codes = stack.codes + at(stack.extents, member, panel)[EXTENT_LINE] * BLOCK_PANEL
+    return codes, at(stack.factors, member, panel)
+
+
+@helper
+def _end_of(stack: StackArg, member: int, panel: int) -> tuple[Pointer, Pointer]:
+    """Returns where they end, which is the start of the next panel if there is one."""
+    extent = at(stack.extents, member, panel)
+    line = extent[EXTENT_LINE] + (extent[EXTENT_END] - extent[EXTENT_FIRST]) * stack.bits
+    return stack.codes + line * BLOCK_PANEL, at(stack.factors, member, panel + 1)
+
+
+@helper
 def _sum_panel(
-    sums: Pointer, stack: StackArg, member: int, panel: int, blocks: range, records: Pointer, stride: int, rows: int
+    sums: Pointer,
+    stack: StackArg,
+    member: int,
+    panel: int,
+    blocks: range,
+    records: Pointer,
+    stride: int,
+    rows: int,
+    next_start: tuple[Pointer, Pointer],
 ) -> None:
     """Computes `sums[rows, BLOCK_PANEL]` over those blocks of one panel. `stride` is that of the records' blocks."""
     for i in range(0, rows * BLOCK_PANEL, LANES):
@@ -84,6 +107,8 @@ def _sum_panel(
         records=records,
         records_stride=stride,
         rows=rows,
+        next_codes=next_start[0],
+        next_factors=next_start[1],
     )
     _call_kernel(stack.multiply_panel, panel_args, sums)
 
@@ -99,9 +124,9 @@ def _scaled(sums: Pointer, affine: Pointer) -> tuple[Vector, Vector]:
 
 @helper
 def _prefetch_start(stack: StackArg, member: int, panel: int) -> None:
-    if stack.multiply_panel:
-        prefetch(stack.codes + at(stack.extents, member, panel)[EXTENT_LINE] * BLOCK_PANEL, PREFETCH_BYTES // 4)
-        prefetch(at(stack.factors, member, panel), stack.factors.width)
+    codes, factors = _start_of(stack, member, panel)
+    prefetch(codes, PREFETCH_BYTES // 4)
+    prefetch(factors, stack.factors.width)
 
 
 @helper
@@ -203,7 +228,6 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
     last_task = as_int64(sums + 2 * _SUMS)
     if first_panel == 0 or last_task[0] != task - 1:
         _prefetch_start(stack, member, first_panel)
-        _prefetch_start(args.up, member, first_panel)
         if end_row - first_row <= _FEW_ROWS:
             for block in range(stack.blocks):
                 prefetch(records + block * stride + first_row * RECORD_WORDS, (end_row - first_row) * RECORD_WORDS)
@@ -216,9 +240,11 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
             own_records = records + start * RECORD_WORDS
             if len(rows) <= _FEW_ROWS:
                 _prefetch_outputs(args, head, panel, rows)
-            _sum_panel(sums, stack, member, panel, blocks, own_records, stride, len(rows))
+            next_panel = _end_of(stack, member, panel)
+            next_start = _start_of(args.up, member, panel) if args.up.multiply_panel else next_panel
+            _sum_panel(sums, stack, member, panel, blocks, own_records, stride, len(rows), next_start)
             if args.up.multiply_panel:
-                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, own_records, stride, len(rows))
+                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, own_records, stride, len(rows), next_panel)
             _write_outputs(args, member, head, panel, rows, sums)
 
 
@@ -237,8 +263,9 @@ def look_up(arguments: Pointer, row: int, sums: Pointer) -> None:
     panel, lane = divmod(np.int64(args.ids[row]), BLOCK_PANEL)
     scale = at(args.stack.affine, 0, panel)[lane]
     _prefetch_start(args.stack, 0, panel)
+    start = _start_of(args.stack, 0, panel)
     for block in range(args.stack.blocks):
-        _sum_panel(sums, args.stack, 0, panel, range(block, block + 1), args.unit_rows, 0, ROUNDING_BLOCK)
+        _sum_panel(sums, args.stack, 0, panel, range(block, block + 1), args.unit_rows, 0, ROUNDING_BLOCK, start)
         first = block * ROUNDING_BLOCK
         for i in range(min(ROUNDING_BLOCK, args.out.width - first)):
             at(args.out, row)[first + i] = sums[i * BLOCK_PANEL + lane] * scale

@@ -58,6 +58,8 @@ class PanelArgs(NamedTuple):
     records: Pointer  # of the first row, in block 0
     records_stride: int  # from one block to the next
     rows: int
+    next_codes: Pointer  # these two are of the panel that the thread will read next, and are only prefetched
+    next_factors: Pointer
 
 
 class _Weights(NamedTuple):
@@ -78,8 +80,8 @@ class _PanelEmitter:
         self._sums = sums
         self._floats = ir.VectorType(_FLOAT, dot.lanes)
         self._sum_words = [RECORD_SUM] if layout.parts == 1 else [RECORD_HALF_SUMS, RECORD_HALF_SUMS + 1]
-        self._factor_starts = [args.factors]  # the last one is the start of the next panel's row
-        for factor in layout.factors:
+        self._factor_starts = [args.factors]
+        for factor in layout.factors[:-1]:
             inputs = self._times(args.blocks, ROUNDING_BLOCK)
             spans = self._builder.udiv(self._builder.add(inputs, _INDEX(factor.span - 1)), _INDEX(factor.span))
             size = self._times(spans, BLOCK_PANEL * factor.itemsize)
@@ -100,21 +102,29 @@ class _PanelEmitter:
             block = builder.add(args.first, step)
             codes = builder.gep(args.codes, [self._times(step, self._layout.bits * BLOCK_PANEL)])
             records = builder.gep(args.records, [builder.mul(block, args.records_stride)])
-            self._prefetch(codes, block)
+            self._prefetch(step)
             with unrolled_loop(builder, _INDEX(BLOCK_PANEL // width), 1) as turn:
                 first = self._times(turn, width)
                 outputs = [builder.add(first, _INDEX(lane)) for lane in range(0, width, self._dot.lanes)]
                 self._multiply_rows([self._unpack(codes, block, output) for output in outputs], records)
 
-    def _prefetch(self, codes: ir.Value, block: ir.Value) -> None:
-        """Fetches later codes, and this block's share of the next panel's factors."""
-        for offset in range(0, self._layout.bits * LINE_BYTES, CACHE_LINE):
-            for ahead, locality in _PREFETCHES:
-                simd.emit_prefetch(self._builder, codes, ahead + offset, locality)
+    def _prefetch(self, step: ir.Value) -> None:
+        """Fetches later codes, which may be the next panel's, and this block's share of the next panel's factors."""
+        builder = self._builder
+        args = self._args
+        block_words = self._layout.bits * BLOCK_PANEL
+        length = self._times(builder.sub(args.end, args.first), block_words)
+        for distance, locality in _PREFETCHES:
+            ahead = builder.add(self._times(step, block_words), _INDEX(distance // 4))
+            in_own = builder.gep(args.codes, [ahead])
+            in_next = builder.gep(args.next_codes, [builder.sub(ahead, length)])
+            later = builder.select(builder.icmp_signed("<", ahead, length), in_own, in_next)
+            for offset in range(0, self._layout.bits * LINE_BYTES, CACHE_LINE):
+                simd.emit_prefetch(builder, later, offset, locality)
         share = sum(cdiv(BLOCK_PANEL * ROUNDING_BLOCK * kind.itemsize, kind.span) for kind in self._layout.factors)
-        next_factors = self._builder.gep(self._factor_starts[-1], [self._times(block, share)])
+        next_factors = builder.gep(args.next_factors, [self._times(step, share)])
         for offset in range(0, share, CACHE_LINE):
-            simd.emit_prefetch(self._builder, next_factors, offset, _PREFETCHES[0][1])
+            simd.emit_prefetch(builder, next_factors, offset, _PREFETCHES[0][1])
 
     def _unpack(self, codes: ir.Value, block: ir.Value, output: ir.Value) -> _Weights:
         builder = self._builder
@@ -123,7 +133,7 @@ class _PanelEmitter:
         offsets = []
         for part in range(layout.parts):
             first_input = builder.add(self._times(block, ROUNDING_BLOCK), _INDEX(part * ROUNDING_BLOCK // 2))
-            stored = zip(layout.factors, self._factor_starts[:-1], strict=True)
+            stored = zip(layout.factors, self._factor_starts, strict=False)
             values = [self._factor(kind, start, first_input, output) for kind, start in stored]
             if layout.scales:
                 scales.append(reduce(builder.fmul, values[: len(layout.scales)]))

@@ -71,6 +71,8 @@ class BlockProducts:
             records=torch.empty(0, dtype=torch.int32),
             records_stride=0,
             rows=0,
+            next_codes=torch.empty(0, dtype=torch.int32),
+            next_factors=torch.empty(0, dtype=torch.int8),
         )
         return self._launcher.address_of(multiply_panel, example)
 
