@@ -1,10 +1,11 @@
 """Keeps the keys of one worker's cached pages, in the form that the worker and its routers share."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import compress
 
 # A shortened key is only a hint. Workers find the pages themselves by their whole keys.
 KEY_BYTES = 8
+_NUM_BUCKETS = 1 << 12  # a key's first twelve bits choose one
 
 
 def short_key(key: bytes) -> bytes:
@@ -12,11 +13,11 @@ def short_key(key: bytes) -> bytes:
 
 
 class KeySet:
-    """Holds short keys, packed end to end in 4,096 buckets that twelve of their own bits choose.
+    """Holds short keys, packed end to end in buckets.
 
     A `set` of a million keys would take ten times the memory, and would stall the event loop
     whenever it was resized, freed, sent or walked by the garbage collector. Here each of those
-    costs a few thousand objects at most, and a snapshot is a copy of the buckets.
+    costs a few thousand objects at most, and the buckets themselves are a snapshot.
 
     A search could match across two neighbouring keys, but that is as unlikely as a collision.
 
@@ -25,7 +26,7 @@ class KeySet:
     """
 
     def __init__(self, keys: Iterable[bytes] = ()) -> None:
-        self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._buckets = [b""] * _NUM_BUCKETS
         self._num_keys = 0
         self.add(list(keys))
 
@@ -33,12 +34,12 @@ class KeySet:
         return self._num_keys
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._buckets.get(key[0] << 4 | key[1] >> 4, b"")
+        return key in self._buckets[key[0] << 4 | key[1] >> 4]
 
     def __iter__(self) -> Iterator[bytes]:
-        for bucket in self._buckets.values():
+        for bucket in filter(None, self._buckets):
             for start in range(0, len(bucket), KEY_BYTES):
-                yield bytes(bucket[start : start + KEY_BYTES])
+                yield bucket[start : start + KEY_BYTES]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, KeySet) and sorted(self) == sorted(other)
@@ -47,7 +48,7 @@ class KeySet:
         """Adds keys that the set lacks."""
         buckets = self._buckets
         for key in keys:
-            buckets[key[0] << 4 | key[1] >> 4].extend(key)
+            buckets[key[0] << 4 | key[1] >> 4] += key
         self._num_keys += len(keys)
 
     def remove(self, keys: Iterable[bytes]) -> int:
@@ -55,29 +56,27 @@ class KeySet:
         buckets = self._buckets
         num_removed = 0
         for key in keys:
-            bucket = buckets[key[0] << 4 | key[1] >> 4]
-            start = bucket.find(key)
-            if start >= 0:
-                del bucket[start : start + KEY_BYTES]
+            index = key[0] << 4 | key[1] >> 4
+            before, found, after = buckets[index].partition(key)
+            if found:
+                buckets[index] = before + after
                 num_removed += 1
         self._num_keys -= num_removed
         return num_removed
 
     def snapshot(self, max_bytes: int) -> list[dict[int, bytes]]:
-        """Returns a copy of the buckets, in one or more parts of about that size at most."""
+        """Returns the buckets that have keys, in one or more parts of about that size at most."""
         parts: list[dict[int, bytes]] = [{}]
         num_bytes = 0
-        for index, bucket in self._buckets.items():
-            if not bucket:
-                continue
+        for index in compress(range(_NUM_BUCKETS), self._buckets):
             if num_bytes >= max_bytes:
                 parts.append({})
                 num_bytes = 0
-            parts[-1][index] = bytes(bucket)
-            num_bytes += len(bucket)
+            parts[-1][index] = self._buckets[index]
+            num_bytes += len(self._buckets[index])
         return parts
 
     def add_snapshot_part(self, part: Mapping[int, bytes]) -> None:
         for index, bucket in part.items():
-            self._buckets[index] = bytearray(bucket)
+            self._buckets[index] = bucket
             self._num_keys += len(bucket) // KEY_BYTES
