@@ -3,6 +3,9 @@
 A row travels to each of its experts by all-to-all. Only the expert's own output comes back,
 unweighted and in float32. The row's owner adds those outputs up in the order that a single rank
 would use, so the bits do not depend on where an expert is.
+
+Every group's rows may choose the same rank's experts. So the rows travel in *rounds*, in each of
+which a rank receives a bounded number, and its memory does not follow the routing.
 """
 
 from collections.abc import Callable
@@ -14,8 +17,10 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.distributed.mesh import Axis
+from kvbaton.engine.distributed.parallel_sizes import ROUND_ROWS
 from kvbaton.engine.runner.device import upload
 from kvbaton.kernels.ops import Ops
+from kvbaton.rounding import cdiv
 
 # Takes rows, each row's experts, their weights and a residual, and returns the weighted sum.
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -65,7 +70,8 @@ class ExpertParallel:
     def run_idle_pass(self) -> None:
         """Runs this rank's experts for the other groups, when its own group has no rows."""
         no_rows = torch.empty(0, self._hidden_size, device=self._ops.device)
-        self._exchange(no_rows, np.zeros(self._num_experts, np.int64))
+        for counts in self._plan_rounds(np.zeros(self._num_experts, np.int64)):
+            self._exchange(no_rows, counts)
 
     def _fetch_outputs(
         self,
@@ -78,20 +84,38 @@ class ExpertParallel:
         experts = chosen.cpu().numpy().ravel() - self._first_expert
         choices = np.flatnonzero((experts >= 0) & (experts < self._num_experts))
         choices = choices[experts[choices].argsort(kind="stable")]
-        rows = x[upload(choices // chosen.shape[1], x.device)]
         rows_per_expert = np.bincount(experts[choices], minlength=self._num_experts)
-        outputs[: len(rows)] = self._exchange(rows, rows_per_expert)
+        rounds = self._plan_rounds(rows_per_expert)
+        first_of_expert = rows_per_expert.cumsum() - rows_per_expert
+        round_by_choice = (np.arange(len(choices)) - first_of_expert[experts[choices]]) % len(rounds)
 
         row_by_choice = np.full(len(experts), -1)
-        row_by_choice[choices] = np.arange(len(choices))
+        start = 0
+        for number, counts in enumerate(rounds):
+            sent = choices[round_by_choice == number]
+            stop = start + len(sent)
+            outputs[start:stop] = self._exchange(x[upload(sent // chosen.shape[1], x.device)], counts)
+            row_by_choice[sent] = np.arange(start, stop)
+            start = stop
         output_rows.copy_(upload(row_by_choice.reshape(chosen.shape), x.device))
 
-    def _exchange(self, rows: Tensor, rows_per_expert: np.ndarray) -> Tensor:
-        """Sends `rows`, which are sorted by expert, and returns their outputs in the same order."""
+    def _plan_rounds(self, rows_per_expert: np.ndarray) -> list[np.ndarray]:
+        """Returns how many rows each group sends to each expert in each round. Every group makes the same plan.
+
+        A group deals its rows for an expert to the rounds in turn.
+        """
+        own_counts = upload(rows_per_expert[None], self._ops.device)
+        counts = self._data_parallel.all_gather(own_counts).cpu().numpy()  # [groups, experts]
+        totals = counts.sum(0)
+        most_received = max(int(totals[experts].sum()) for experts in self._experts_by_group)
+        num_rounds = max(1, cdiv(most_received, ROUND_ROWS))
+        return [(counts + num_rounds - 1 - number) // num_rounds for number in range(num_rounds)]
+
+    def _exchange(self, rows: Tensor, counts: np.ndarray) -> Tensor:
+        """Sends one round's `rows`, which are sorted by expert, and returns their outputs in the same order."""
         groups = self._data_parallel
-        counts = groups.all_gather(upload(rows_per_expert[None], rows.device))  # [groups, experts]
-        own_counts = counts.cpu().numpy()[:, self._own_experts]
-        num_sent = [int(rows_per_expert[experts].sum()) for experts in self._experts_by_group]
+        own_counts = counts[:, self._own_experts]
+        num_sent = [int(counts[groups.rank, experts].sum()) for experts in self._experts_by_group]
         num_received = own_counts.sum(1).tolist()
         received = groups.all_to_all(rows, num_sent, num_received)
 

@@ -3,6 +3,9 @@
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+# A rank receives about this many rows for its experts at once, however the data-parallel groups' rows are routed.
+ROUND_ROWS = 8192
+
 
 class RankCoordinates(NamedTuple):
     """Where a rank stands in its worker."""
