@@ -88,6 +88,7 @@ class LinearOps:
         self._on_tensor_cores = on_tensor_cores
 
     def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Packed:
+        """The result may share a tensor that is on the GPU already, so the caller must not change that."""
         bias = None if bias is None else self._padded(bias)
         if not isinstance(weight, QuantizedWeight):
             stack = weight if weight.ndim > 2 else weight[None]
@@ -122,8 +123,15 @@ class LinearOps:
         )
 
     def _padded(self, tensor: Tensor, multiple: int = 1) -> Tensor:
-        """Copies a tensor to the device, and pads its last dimension with zeros to that multiple."""
+        """Returns a tensor on the device, with its last dimension padded with zeros to that multiple.
+
+        One that is there in that form already is kept, since a card may have no room for a layer's experts twice.
+        """
         *outer, width = tensor.shape
+        is_on_card = not tensor.is_cpu  # the host's memory may be a mapped file
+        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        if is_on_card and is_whole and width % multiple == 0:
+            return tensor.flatten().view(tensor.shape)  # a dimension of size 1 could have had any stride
         padded = torch.zeros(*outer, round_up(width, multiple), dtype=tensor.dtype, device=self._launch.device)
         padded[..., :width] = tensor
         return padded
