@@ -9,5 +9,9 @@ class InputError(ValueError):
     """
 
 
+class NoRoomError(InputError):
+    """Refuses to start a worker in the memory that is free."""
+
+
 # A UnicodeDecodeError means that one of the user's files is not text.
 USER_ERRORS = (InputError, UnicodeDecodeError, OSError)

@@ -16,12 +16,16 @@ from kvbaton.server.options import ServerOptions
 log = logging.getLogger(__name__)
 
 EXIT_REFUSED = 2  # the status of a process that has printed why it cannot run
+EXIT_NO_ROOM = 3  # a child's, in place of that, if too little memory is free
+REFUSALS = (EXIT_REFUSED, EXIT_NO_ROOM)
 _EXIT_WITH_STDIN = "KVBATON_EXIT_WITH_STDIN"
 _DEFAULT_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # numpy's threads spin when it is imported, and are never used
 _MIN_BACK_OFF_S = 0.25
 _MAX_BACK_OFF_S = 30.0
 _HEALTHY_AFTER_S = 10.0
 _EXIT_TIMEOUT_S = 10.0  # past --drain-timeout
+
+_is_child = threading.Event()
 
 
 def exit_with_parent() -> None:
@@ -32,10 +36,16 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     if os.environ.pop(_EXIT_WITH_STDIN, None):
+        _is_child.set()
         threading.Thread(target=wait, name="parent-watch", daemon=True).start()
 
 
-@dataclass
+def refusal_status(lacks_room: bool) -> int:
+    """Only a parent is told the kind of refusal. A user's own command has one status for all."""
+    return EXIT_NO_ROOM if lacks_room and _is_child.is_set() else EXIT_REFUSED
+
+
+@dataclass(eq=False)
 class ChildProcess:
     name: str
     command: str
@@ -63,22 +73,26 @@ class ChildProcess:
     def exit_status(self) -> int | None:
         return None if self.process is None else self.process.poll()
 
-    def keep_alive(self) -> None:
-        """Restarts a dead process, after a wait that doubles for as long as it keeps dying. Call this often."""
+    def keep_alive(self) -> int | None:
+        """Restarts a dead process, after a wait that doubles for as long as it keeps dying. Call this often.
+
+        The call that finds the process dead returns its exit status.
+        """
         now = time.monotonic()
         if self.process is None:
             if now >= self.restart_at:
                 self.start()
-            return
+            return None
         status = self.exit_status()
         if status is None:
-            return
+            return None
         was_healthy = now - self.started_at > _HEALTHY_AFTER_S + self.back_off_s
         doubled = min(max(2 * self.back_off_s, _MIN_BACK_OFF_S), _MAX_BACK_OFF_S)
         self.back_off_s = _MIN_BACK_OFF_S if was_healthy else doubled
         log.warning("the %s exited with status %d; restarting it in %.2g s", self.name, status, self.back_off_s)
         self.stop()
         self.restart_at = now + self.back_off_s
+        return status
 
     def drain(self) -> None:
         """Lets the process finish its requests. One that is frozen or stuck is killed in the end."""

@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
-from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
+from kvbaton.cli.child import EXIT_NO_ROOM, EXIT_REFUSED, REFUSALS, ChildProcess
 from kvbaton.cli.run_folder import run_folder
 from kvbaton.cli.stop_signals import StopSignals
 from kvbaton.cli.worker_plan import plan_workers
@@ -89,7 +89,7 @@ def _has_other_weights(worker: ChildProcess) -> bool:
 
     That means that the checkpoint has been overwritten since the other workers started.
     """
-    if worker.command != "worker" or worker.exit_status() != EXIT_REFUSED:
+    if worker.command != "worker" or worker.exit_status() not in REFUSALS:
         return False
     try:
         EngineConfig(worker.options)
@@ -107,6 +107,7 @@ class Deployment:
         self._host = _reachable_host(options.host)
         self._port = reserved.getsockname()[1]
         self._processes = _plan_processes(options, self._port)
+        self._with_old_pools: set[ChildProcess] = set()  # workers that have died, whose pools others may still map
         self.url = f"http://{join_address(self._host, self._port)}"
 
     def start(self) -> None:
@@ -122,7 +123,7 @@ class Deployment:
             status = child.exit_status()
             if status is None:
                 continue
-            if status != EXIT_REFUSED:  # a child that refuses to run has said why
+            if status not in REFUSALS:  # a child that refuses to run has said why
                 log.error("the %s exited with status %d while starting", child.name, status)
             return True
         return False
@@ -140,7 +141,25 @@ class Deployment:
                 log.warning("nothing is served, and %s may have changed; restarting every worker", model_path)
                 for worker in self._processes.workers:
                     worker.drain()
-            child.keep_alive()
+            status = child.keep_alive()
+            if status is not None and child.command == "worker" and self._options.device == "cuda":
+                self._free_old_pool(child, status)
+
+    def _free_old_pool(self, worker: ChildProcess, status: int) -> None:
+        """Restarts the other workers, once, if a dead worker's successor finds no room on its GPUs.
+
+        A worker that has written to another's pool keeps it mapped, and so in the GPU's memory, until it exits itself.
+        """
+        if status not in REFUSALS:
+            self._with_old_pools.add(worker)
+        elif status == EXIT_NO_ROOM and worker in self._with_old_pools:
+            self._with_old_pools.clear()
+            others = [other for other in self._processes.workers if other.process]
+            if others:
+                log.warning("the other workers may still map the dead %s's GPU memory; restarting them", worker.name)
+            for other in others:
+                other.drain()
+                other.stop()
 
     def drain(self) -> None:
         self._processes.router.drain()  # the workers finish the router's requests meanwhile

@@ -13,13 +13,13 @@ from typing import NoReturn
 
 from kvbaton.cli import tool_commands
 from kvbaton.cli.batch_options import BatchOptions
-from kvbaton.cli.child import EXIT_REFUSED, exit_with_parent
+from kvbaton.cli.child import exit_with_parent, refusal_status
 from kvbaton.cli.command_line import DESCRIPTIONS, Parser
 from kvbaton.cli.flags import OptionReader
 from kvbaton.cli.hints import hint
 from kvbaton.cli.served_model import with_model
 from kvbaton.cli.settings import field_name
-from kvbaton.refusals import USER_ERRORS
+from kvbaton.refusals import USER_ERRORS, NoRoomError
 from kvbaton.server.options import ServerOptions
 from kvbaton.server.protocol.addresses import listen, split_address
 
@@ -173,7 +173,7 @@ def _report(error: Exception) -> int:
     print("kvbaton:", " ".join(str(error).split()), file=sys.stderr)
     for note in getattr(error, "__notes__", ()):
         print(" ", " ".join(note.split()), file=sys.stderr)
-    return EXIT_REFUSED
+    return refusal_status(isinstance(error, NoRoomError))
 
 
 def main() -> NoReturn:

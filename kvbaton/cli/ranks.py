@@ -5,7 +5,7 @@ import os
 import threading
 from dataclasses import replace
 
-from kvbaton.cli.child import EXIT_REFUSED, ChildProcess
+from kvbaton.cli.child import EXIT_NO_ROOM, REFUSALS, ChildProcess, refusal_status
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import find_gpus, num_cores
 from kvbaton.refusals import InputError
@@ -77,8 +77,8 @@ def _start_others(options: ServerOptions, ranks: range) -> None:
 def _exit_with(child: ChildProcess) -> None:
     assert child.process is not None
     status = child.process.wait()
-    if status == EXIT_REFUSED:
-        os._exit(status)
+    if status in REFUSALS:
+        os._exit(refusal_status(status == EXIT_NO_ROOM))
     log.error("%s exited with status %d, so this worker goes down", child.name, status)
     os._exit(1)
 

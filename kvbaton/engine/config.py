@@ -18,7 +18,7 @@ from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.kernels.cards import find_card
-from kvbaton.refusals import InputError
+from kvbaton.refusals import InputError, NoRoomError
 from kvbaton.rounding import cdiv, divisors
 
 _DEFAULT_POOL_TOKENS = 32768
@@ -101,7 +101,8 @@ class EngineConfig:
                 raise InputError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
     def _open(self, path: str) -> Checkpoint[ModelConfig]:
-        return open_checkpoint(path, parse_config, dummy=self.options.load_format == "dummy")
+        checkpoint = open_checkpoint(path, parse_config, dummy=self.options.load_format == "dummy")
+        return replace(checkpoint, repeats_dummies=self.options.device == "cuda")
 
     def _open_draft_model(self, path: str) -> Checkpoint[ModelConfig]:
         draft = self._open(path)
@@ -158,9 +159,8 @@ class EngineConfig:
 
     def _check_draft_depth(self) -> None:
         limit = min(model.MAX_DRAFT_DEPTH for model in self._models)
-        depth = MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
-        if depth > limit:
-            raise InputError(f"--speculative-num-steps {depth} is past this model's limit of {limit}")
+        if self.max_drafts > limit:
+            raise InputError(f"--speculative-num-steps {self.max_drafts} is past this model's limit of {limit}")
 
     def _choose_context_length(self) -> int:
         limit = self.model.max_position_embeddings
@@ -207,6 +207,14 @@ class EngineConfig:
             return 0
         steps = self.options.speculative_num_steps
         return None if steps == "auto" else int(steps)
+
+    @property
+    def max_drafts(self) -> int:
+        return MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
+
+    @property
+    def max_decode_rows(self) -> int:
+        return self.options.max_running_requests * (self.max_drafts + 1)
 
     @property
     def preemption_threshold(self) -> float:
@@ -277,7 +285,7 @@ class EngineConfig:
     def check_weights_fit(self, free_bytes: int) -> None:
         budget = self._memory_budget(free_bytes)
         if self.weight_bytes > budget:
-            raise InputError(
+            raise NoRoomError(
                 f"the weights do not fit: they take {self.weight_bytes / 1e9:.3g} GB on a rank, which may use "
                 f"{budget / 1e9:.3g} GB of the {free_bytes / 1e9:.3g} GB that it has (see --mem-fraction-static); "
                 "divide the model among hosts or GPUs with --tp-size or --pp-size, "
@@ -302,7 +310,7 @@ class EngineConfig:
         weight_bytes = self.stage_weight_bytes(stage)
         fitting = int(budget - weight_bytes) // page_bytes
         if fitting < required:
-            raise InputError(
+            raise NoRoomError(
                 f"the pool does not fit: {required * self.page_size} tokens take "
                 f"{required * page_bytes / 1e9:.3g} GB and the weights {weight_bytes / 1e9:.3g} GB, "
                 f"of {budget / 1e9:.3g} GB for a rank (see --max-total-tokens and --mem-fraction-static)"

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from benchmarks.gpu.host import DecodeBatch, HostReads, idle_runner
+from gpu_checks.geometries import FP8_WEIGHTS, TINY, write_config
 from kvbaton.engine import config as engine_config
+from kvbaton.engine.checkpoint.reader import WeightReader
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.runner.device import warn_if_gpu_is_taken
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.speculative.registry import DRAFTERS
 from tests.support import tiny
@@ -150,3 +153,25 @@ def test_a_device_that_cannot_work_is_refused(checkpoints, monkeypatch, options,
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=message):
         EngineConfig(EngineOptions(model_path=checkpoints["glm"], **options))
+
+
+@pytest.mark.parametrize(("free_gb", "warns"), [(79, False), (16, True)])
+def test_a_gpu_that_is_mostly_taken_is_warned_of(monkeypatch, caplog, free_gb, warns):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gb * 10**9, 80 * 10**9))
+    warn_if_gpu_is_taken(torch.device("cuda", 1))
+    assert (f"only {free_gb} of the 80 GB of cuda:1 are free" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("device", "repeats"), [("cpu", False), ("cuda", True)])
+def test_a_gpus_dummy_matrices_repeat_and_are_the_same_on_every_rank(tmp_path, device, repeats):
+    folder = write_config(TINY | FP8_WEIGHTS | {"num_hidden_layers": 2}, tmp_path)
+    config = EngineConfig(EngineOptions(folder, load_format="dummy", device=device), check_gpus=False)
+    first, second = (WeightReader(config.checkpoints["target"]) for _ in range(2))
+
+    def read(reader, name):
+        return reader.read_raw(f"model.layers.{name}.weight").float()
+
+    earlier, later = read(first, "0.mlp.experts.0.up_proj"), read(first, "1.mlp.experts.1.up_proj")
+    assert earlier.equal(later) == repeats and later.equal(read(second, "1.mlp.experts.1.up_proj"))
+    assert not earlier.equal(read(first, "0.mlp.experts.0.gate_proj"))
+    assert not read(first, "0.mlp.gate").equal(read(first, "1.mlp.gate"))

@@ -118,6 +118,7 @@ class Checkpoint(Generic[Config_co]):
     eos_token_ids: tuple[int, ...]
     file_notices: tuple[str, ...] = ()  # about weight files that were left out, or only partly read
     must_be_finite: bool = False  # an update with NaN or infinity is refused, so that it cannot replace good weights
+    repeats_dummies: bool = False  # all layers and experts have the same dummy matrices, which is far quicker
 
     @property
     def path(self) -> str:

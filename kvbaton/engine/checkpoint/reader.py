@@ -1,6 +1,7 @@
 """Reads a checkpoint's weights, whatever their format and source, and digests each read."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
 from kvbaton.engine.checkpoint.gguf.blocks import decode_gguf
 from kvbaton.engine.checkpoint.gguf.formats import GgufFormat
 from kvbaton.engine.checkpoint.tensor_source import Region
+from kvbaton.engine.checkpoint.tensor_spec import Split
 from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS, ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.ops import QuantizedWeight
@@ -36,6 +38,7 @@ _BLOCK_DECODERS: dict[type[BlockFormat], Decode] = {
     block_formats.Nvfp4: block_decoders.decode_nvfp4,
     GgufFormat: decode_gguf,
 }
+_NUMBER = re.compile(r"\.\d+(?=\.)")  # of a layer or an expert, in a tensor's name
 _PIECE_WEIGHTS = 1 << 21  # a decoded weight takes a byte or more, so a matrix is decoded in pieces of about this size
 
 
@@ -47,6 +50,7 @@ class WeightReader:
         self._specs = checkpoint.config.tensors
         self._read_from_source = checkpoint.source.open()
         self.read_digests: list[int] = []  # one for each read, of its tensor's name, region and bytes
+        self._repeated_dummies: dict[tuple[object, ...], Tensor] = {}
 
     def is_in_blocks(self, name: str) -> bool:
         return isinstance(self._checkpoint.formats[name], BlockFormat)
@@ -95,9 +99,24 @@ class WeightReader:
             if self._checkpoint.must_be_finite and not _is_finite(tensor):
                 raise InputError(f"{name} has NaN or infinity in it")
         else:
-            tensor = dummy_stored_tensor(self._checkpoint, name)[region].contiguous()
+            tensor = self._dummy(name)[region].contiguous()
         self.read_digests.append(_read_digest(name, region, tensor))
         return tensor
+
+    def _dummy(self, name: str) -> Tensor:
+        """A repeated matrix is seeded by its name without the numbers, so it is the same on every rank."""
+        checkpoint = self._checkpoint
+        weight = name.removesuffix(SCALE_SUFFIX)
+        spec = self._specs[weight]
+        if not checkpoint.repeats_dummies or spec.layer is None or spec.split is Split.WHOLE:
+            return dummy_stored_tensor(checkpoint, name)
+        stem = _NUMBER.sub("", name)
+        weight_format = checkpoint.formats[weight]
+        kind = (stem, spec.shape, weight_format)
+        if kind not in self._repeated_dummies:
+            stems = [_NUMBER.sub("", each) for each in checkpoint.tensor_names(weight)]
+            self._repeated_dummies[kind] = FORMAT_READERS[weight_format].dummy(stems, spec, stem)
+        return self._repeated_dummies[kind]
 
 
 def as_tensor(stored: Tensor | np.ndarray) -> Tensor:

@@ -1,5 +1,6 @@
 """Moves a step's numbers to the device and back, so that the host waits only once."""
 
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from kvbaton.engine.hardware import free_host_memory
 from kvbaton.rounding import round_up
+
+log = logging.getLogger(__name__)
+
+_LEAST_FREE_SHARE = 0.9  # of a GPU that no other process uses
 
 
 def upload(values: Any, device: torch.device, dtype: type = np.int32) -> Tensor:
@@ -34,6 +39,21 @@ def free_memory(device: torch.device, num_local_ranks: int) -> int:
         # The driver counts torch's cache as used, though torch gives it to the next allocation.
         return free_bytes + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return free_host_memory() // num_local_ranks
+
+
+def warn_if_gpu_is_taken(device: torch.device) -> None:
+    """A pool that is sized from the free memory would otherwise be small without a word."""
+    if device.type != "cuda":
+        return
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    if free_bytes < _LEAST_FREE_SHARE * total_bytes:
+        log.warning(
+            "only %.3g of the %.3g GB of %s are free, so the pool is smaller. If a worker has died on this GPU, "
+            "the host's other workers may keep its memory mapped until they restart",
+            free_bytes / 1e9,
+            total_bytes / 1e9,
+            device,
+        )
 
 
 class InputBuffer:

@@ -13,7 +13,7 @@ from kvbaton.engine.distributed.pipeline import StageRing
 from kvbaton.engine.fingerprint import Fingerprint, json_digest
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import BatchRows, rows_with_drafts
-from kvbaton.engine.runner.device import SampledTokens, free_memory, use_device
+from kvbaton.engine.runner.device import SampledTokens, free_memory, use_device, warn_if_gpu_is_taken
 from kvbaton.engine.runner.sequences import RunnerSequences, SequenceStep
 from kvbaton.engine.runner.stage import PipelineStage
 from kvbaton.engine.runner.weight_sets import WeightSet, WeightSets
@@ -21,7 +21,6 @@ from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarCompiler
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.scheduler.scheduler import SchedulerConfig
 from kvbaton.engine.scheduler.step import StepOutput, StepPlan, StepResult
-from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
 from kvbaton.engine.speculative.drafter import find_drafter
 from kvbaton.engine.speculative.verifier import Verification, Verifier
 from kvbaton.kernels import load_backend
@@ -72,15 +71,16 @@ class ModelRunner:
         # Stages have several steps in flight already, and groups wait for the device in every layer.
         self._overlaps_steps = self.ops.defers_results and sizes.pp == 1 and sizes.dp == 1
 
+        if not options.max_total_tokens:
+            warn_if_gpu_is_taken(self.ops.device)
         free_bytes = free_memory(self.ops.device, config.num_local_ranks)
         self.page_size = config.page_size
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(free_bytes)))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
         self.pool = PagePool(config.layout, self.num_pages, self.ops, config.layout.bytes_of(self.stage))
 
-        fixed_depth = config.fixed_draft_depth
-        self.max_drafts = MAX_AUTO_DEPTH if fixed_depth is None else fixed_depth
-        self.max_decode_rows = options.max_running_requests * (self.max_drafts + 1)
+        self.max_drafts = config.max_drafts
+        self.max_decode_rows = config.max_decode_rows
         # Each draft takes a placeholder, and each verified row takes two: its sample and a flag.
         max_placeholders = options.max_running_requests * self.max_drafts + 2 * self.max_decode_rows
         vocab_size = config.model.vocab_size

@@ -1,6 +1,7 @@
 """Does at start all that a first request would otherwise wait for. Overwrites page 0."""
 
 import logging
+import random
 import time
 
 import torch
@@ -12,7 +13,7 @@ from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
 from kvbaton.engine.speculative.verifier import MAX_SCORED_ROWS
-from kvbaton.refusals import InputError
+from kvbaton.refusals import NoRoomError
 from kvbaton.rounding import cdiv
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def warm_up(runner: ModelRunner) -> None:
     """Must come before the first plan of a scheduler, on all the ranks at the same time."""
+    torch.cuda.empty_cache()  # of what loading has freed. NCCL is about to allocate, and cannot make torch do this
     _load_kernels(runner)
     if runner.ops.device.type == "cuda":
         _prepare_gpu(runner)
@@ -34,7 +36,7 @@ def _prepare_gpu(runner: ModelRunner) -> None:
         num_graphs = capture_graphs(runner)
         run_large_steps(runner)
     except torch.OutOfMemoryError:
-        raise InputError(
+        raise NoRoomError(
             f"the graphs and the largest step do not fit in the {free_before / 1e9:.3g} GB beside "
             "the weights and the pool; "
             "lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
@@ -97,7 +99,9 @@ def run_large_steps(runner: ModelRunner) -> None:
     most_rows = min(runner.config.chunk_size + runner.max_decode_rows, length - 1)
     if not _longest_dense_context(runner):  # without an indexer, a longer context only takes more time
         length = most_rows + 1
-    tokens = [0] * length
+    # Equal rows would all choose the same experts, and leave the other ranks' experts untried.
+    varied = random.Random(runner.mesh.dp.rank).choices(range(runner.config.model.vocab_size), k=most_rows + 1)
+    tokens = [0] * (length - len(varied)) + varied
     pages = [0] * cdiv(length, runner.page_size)
     stop = length - 1
     results: list[StepResult] = []
