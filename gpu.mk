@@ -2,7 +2,7 @@
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 OLDEST_TRITON := $(VENV)-triton
 
-.PHONY: gpu-check gpu-compile
+.PHONY: gpu-check gpu-compile gpu-simulate
 
 gpu-check:
 	$(GPU_PYTHON) -m gpu_checks.check $(ARGS)
@@ -15,3 +15,6 @@ gpu-compile: $(OLDEST_TRITON)/.installed
 	$(BIN)/python -m gpu_checks.compile $(ARGS)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m gpu_checks.compile $(ARGS)
 	$(BIN)/python -m benchmarks.gpu.host
+
+gpu-simulate: $(VENV)/.installed-test
+	$(BIN)/python -m gpu_checks.memory $(ARGS)

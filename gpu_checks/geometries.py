@@ -57,9 +57,39 @@ GLM5: Config = {
     "v_head_dim": 256,
     "index_n_heads": 32,
     "intermediate_size": 12288,
+    "max_position_embeddings": 202752,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 REAL = {"V3.2": V32, "GLM-5": GLM5}
+
+# These have no indexer.
+V31: Config = {key: value for key, value in V32.items() if "index" not in key} | {"model_type": "deepseek_v3"}
+KIMI_K2: Config = V31 | {
+    "model_type": "kimi_k2",
+    "vocab_size": 163840,
+    "num_attention_heads": 64,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "max_position_embeddings": 131072,
+    "rope_scaling": V32["rope_scaling"] | {"factor": 32},
+}
+GLM47_FLASH: Config = {
+    **{key: value for key, value in GLM5.items() if "index" not in key and key not in FP8_WEIGHTS},
+    "model_type": "glm4_moe_lite",
+    "hidden_size": 2048,
+    "num_hidden_layers": 47,
+    "num_attention_heads": 20,
+    "q_lora_rank": 768,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 10240,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 202752,
+}
 
 V4_FLASH: Config = {
     **FP8_WEIGHTS,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from kvbaton.engine.checkpoint.formats import has_block_formats
 from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.gpu_memory import NCCL_BYTES, peak_bytes
 from kvbaton.engine.hardware import find_gpus, free_host_memory
 from kvbaton.engine.preflight import host_weight_bytes
 from kvbaton.server.options import ServerOptions
@@ -30,6 +31,15 @@ def _describe_weight_cache(folder: CacheFolder, config: EngineConfig) -> str:
     if folder.could_hold(num_bytes):
         return f"{num_bytes / 1e9:.2f} GB in {folder.path}, which all such workers on a host share"
     return f"{num_bytes / 1e9:.2f} GB, which {folder.path} cannot take, so each worker has its own copy"
+
+
+def _describe_peak(config: EngineConfig, num_pages: int, memory: int) -> str:
+    peak = max(peak_bytes(config, stage, num_pages) for stage in config.stages)
+    text = f"{peak / 1e9:.1f} GB, estimated, with the graphs and the largest step"
+    needed = peak + (NCCL_BYTES if config.parallel_sizes.num_ranks > 1 else 0)
+    if needed > memory:
+        return f"{text}; about {(needed - memory) / 1e9:.1f} GB too much, so lower --mem-fraction-static"
+    return f"{text}; {(memory - peak) / 1e9:.1f} GB to spare"
 
 
 def config_without_weights(options: ServerOptions) -> EngineConfig:
@@ -71,6 +81,8 @@ def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, p
         "link speed": f"{rank_gbits:.2f} Gbit/s into each decode rank, at "
         f"{options.prompt_rate:,.0f} prompt tokens a second; {total_gbits:.2f} in all",
     }
+    if options.device == "cuda":
+        lines["peak per rank"] = _describe_peak(config, pool_tokens // config.page_size, memory)
     if config.backend == "cpu" and (folder := CacheFolder.of(options)):
         lines["weight cache"] = _describe_weight_cache(folder, config)
     if sizes.pp == 1:

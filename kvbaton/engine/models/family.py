@@ -30,6 +30,16 @@ if TYPE_CHECKING:
 TensorSpecs = dict[str, TensorSpec]
 
 
+class RowWidths(NamedTuple):
+    """Counts the float32 values that one row has at the widest places of a step, before any sharding."""
+
+    hidden: int
+    residual: int  # what passes from layer to layer
+    attention: int  # all that the heads hold at once: their queries, in every form, and their outputs
+    expert: int  # the gate's and up's outputs of one expert
+    rotation: int  # a position's row in all the rotation tables
+
+
 @dataclass(frozen=True)
 class ModelConfig(ABC):
     """Holds a checked `config.json`, and all that follows from it. Each family has a subclass."""
@@ -80,6 +90,11 @@ class ModelConfig(ABC):
     @property
     @abstractmethod
     def routed_experts(self) -> RoutedExperts: ...
+
+    @property
+    @abstractmethod
+    def row_widths(self) -> RowWidths:
+        """Returns the widths from which `--dry-run` estimates a step's memory on a GPU."""
 
     @abstractmethod
     def sharded_sizes(self) -> list[int]:

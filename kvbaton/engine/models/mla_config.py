@@ -10,6 +10,7 @@ from kvbaton.engine.cache.layout import PageField, precise_dtype, token_fields
 from kvbaton.engine.checkpoint.formats import FP8
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.causal_lm import CausalLM
+from kvbaton.engine.models.family import RowWidths
 from kvbaton.engine.models.mla_builder import EMBEDDING, OUTPUT_HEAD, MlaBuilder
 from kvbaton.engine.models.mla_settings import MlaSettings
 
@@ -28,6 +29,17 @@ class MlaConfig(MlaSettings):
 
     def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> CausalLM:
         return CausalLM(self, weights, self.BUILDER(self, weights, fields, rotary))
+
+    @property
+    def row_widths(self) -> RowWidths:
+        query = self.qk_nope_head_dim + self.qk_rope_head_dim
+        return RowWidths(
+            hidden=self.hidden_size,
+            residual=self.hidden_size,
+            attention=self.num_attention_heads * (query + 2 * self.kv_lora_rank + self.v_head_dim),
+            expert=2 * self.moe_intermediate_size,
+            rotation=self.qk_rope_head_dim,
+        )
 
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         for layer in range(len(self.has_experts)):

@@ -12,6 +12,7 @@ from kvbaton.engine.models.causal_lm import CausalLM
 from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Builder
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
 from kvbaton.engine.models.deepseek_v4.tensors import list_tensors
+from kvbaton.engine.models.family import RowWidths
 from kvbaton.engine.runner import columns
 from kvbaton.refusals import InputError
 
@@ -33,6 +34,16 @@ class DeepseekV4Config(DeepseekV4Settings):
 
     def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> CausalLM:
         return CausalLM(self, weights, DeepseekV4Builder(self, weights, fields, rotary))
+
+    @property
+    def row_widths(self) -> RowWidths:
+        return RowWidths(
+            hidden=self.hidden_size,
+            residual=self.hc_mult * self.hidden_size,
+            attention=2 * self.num_attention_heads * self.head_dim + self.o_groups * self.o_lora_rank,
+            expert=2 * self.moe_intermediate_size,
+            rotation=2 * self.qk_rope_head_dim,
+        )
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         return list_tensors(self)

@@ -1,0 +1,178 @@
+"""Runs the engine's own `ModelRunner` as one rank of a GPU worker, on the meta device and with no other rank."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_checks.allocator import CachingAllocator
+from gpu_checks.meta_memory import META, MetaMemory
+from kvbaton.engine.checkpoint import loader
+from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX
+from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
+from kvbaton.engine.checkpoint.tensor_source import Region
+from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.distributed.mesh import Axis, Mesh
+from kvbaton.engine.distributed.pipeline import StageRing, _Send
+from kvbaton.engine.models.layers.moe import MoeRouter
+from kvbaton.engine.models.rope import RotaryTables
+from kvbaton.engine.runner import model_loader, runner
+from kvbaton.engine.runner.batch import BatchRunner
+from kvbaton.kernels.cards import CARDS
+from kvbaton.kernels.triton.backend import TritonOps
+from kvbaton.kernels.triton.launch import Launcher
+
+_COPIED_PARTS = 4  # of a stack. Each part's memory is freed before the next but one is read
+
+
+class _EchoAxis(Axis):
+    """Every other rank sends what this one does. A collective allocates what the real one would."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else torch.cat([x.contiguous()] * self.size)
+
+    def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
+        received = rows.new_empty(sum(num_received), *rows.shape[1:])
+        rows.contiguous()
+        return received
+
+
+class _EchoMesh(Mesh):
+    def gather_from_all(self, value: Any) -> list[Any]:
+        return [value]
+
+
+class _Done:
+    def wait(self) -> None:
+        pass
+
+    replay = wait
+
+
+@dataclass
+class Headers:
+    """What a stage is told of each batch's activations, and what it tells the next stage."""
+
+    received: deque[Tensor] | None  # None for the first stage, which gets no activations
+    sent: list[Tensor]
+
+
+class _RecordedRing(StageRing):
+    def __init__(self, stages: Axis, device: torch.device, headers: Headers) -> None:
+        super().__init__(stages, device)
+        self._headers = headers
+
+    def _send(self, tensor: Tensor) -> None:
+        self._sends.append(_Send(_Done(), tensor))
+        if tensor.is_cpu:
+            self._headers.sent.append(tensor)
+
+    def _receive(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            return tensor
+        return tensor.zero_() if self._headers.received is None else self._headers.received.popleft()
+
+
+class _SilentLauncher(Launcher):
+    def __init__(self) -> None:
+        super().__init__(META, CARDS[90])
+        self._graph_memory = (0, 1)  # so that it captures
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], **named: Any) -> None:
+        pass
+
+
+class _UnreadWeights(loader.WeightLoader):
+    """Reads host tensors that nothing has written to, and which so take no memory."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._stored: dict[Any, Tensor] = {}
+
+    def read_raw(self, name: str, region: Region = ()) -> Tensor:
+        weight = name.removesuffix(SCALE_SUFFIX)
+        spec = self._specs[weight]
+        if spec.ids_below:  # the loader checks their range
+            return super().read_raw(name, region)
+        kind = (spec.shape, self._checkpoint.formats[weight], name == weight)
+        if kind not in self._stored:
+            with torch.utils._python_dispatch._disable_current_modes(), META:
+                like = dummy_stored_tensor(self._checkpoint, name)
+            self._stored[kind] = torch.empty(like.shape, dtype=like.dtype)
+        return self._stored[kind][region]
+
+
+class _EmptyTables(RotaryTables):
+    def table(self, *arguments: Any) -> Tensor:
+        row = RotaryTables(self._context_length, 1, torch.device("cpu")).table(*arguments)
+        return row.new_empty(self._num_positions, row.shape[1], device=self._device)
+
+
+def _route_by_token(memory: MetaMemory, num_experts: int) -> list[Any]:
+    """Returns patches that give each row a run of experts that follows from its token alone.
+
+    So varied tokens load the experts evenly, and token 0 chooses the first experts, which are the first rank's.
+    """
+    tokens: list[int] = []
+    real_lay_out = BatchRunner.lay_out
+    real_route = MoeRouter.__call__
+
+    def lay_out(batch_runner: BatchRunner, rows: Any) -> Any:
+        tokens[:] = rows.tokens
+        return real_lay_out(batch_runner, rows)
+
+    def route(router: MoeRouter, x: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+        chosen, weights = real_route(router, x, batch)
+        per_token = chosen.shape[1]
+        experts = (np.array(tokens)[:, None] * per_token + np.arange(per_token)) % num_experts
+        memory.set_values(chosen, torch.from_numpy(experts.astype(np.int32)))
+        return chosen, weights
+
+    return [mock.patch.object(BatchRunner, "lay_out", lay_out), mock.patch.object(MoeRouter, "__call__", route)]
+
+
+@contextmanager
+def meta_rank(
+    config: EngineConfig, stage: int, free_bytes: int, allocator: CachingAllocator, headers: Headers
+) -> Iterator[runner.ModelRunner]:
+    """Loads the first rank of a stage, on a card with `free_bytes`. Its steps must run inside the block."""
+    sizes = config.parallel_sizes
+    stages_from_last = sizes.pp - 1 - stage
+    mesh = _EchoMesh(
+        rank=stages_from_last * sizes.dp * sizes.tp,
+        pp=_EchoAxis(stages_from_last, sizes.pp),
+        dp=_EchoAxis(0, sizes.dp),
+        tp=_EchoAxis(0, sizes.tp),
+    )
+    memory = MetaMemory(allocator)
+    stack_rows = loader._stack_rows
+    patches = [
+        mock.patch.multiple(
+            runner,
+            make_mesh=lambda **_: mesh,
+            load_backend=lambda *_: TritonOps(_SilentLauncher(), config.matmul_dtype),
+            free_memory=lambda *_: free_bytes,
+            StageRing=lambda stages, device: _RecordedRing(stages, device, headers),
+        ),
+        mock.patch.multiple(model_loader, WeightLoader=_UnreadWeights, RotaryTables=_EmptyTables),
+        mock.patch.object(loader, "_stack_rows", lambda parts, *rest: stack_rows(islice(parts, _COPIED_PARTS), *rest)),
+        mock.patch.multiple(
+            torch.cuda,
+            CUDAGraph=_Done,
+            graph=lambda *_, **__: allocator.capturing(),
+            empty_cache=allocator.empty_cache,
+        ),
+    ]
+    if sizes.dp > 1:
+        patches += _route_by_token(memory, config.model.n_routed_experts)
+    with ExitStack() as stack:
+        for context in (*patches, memory):
+            stack.enter_context(context)
+        yield runner.ModelRunner(config)
