@@ -25,7 +25,9 @@ _MAX_BACK_OFF_S = 30.0
 _HEALTHY_AFTER_S = 10.0
 _EXIT_TIMEOUT_S = 10.0  # past --drain-timeout
 
-_is_child = threading.Event()
+
+def _is_child() -> bool:
+    return _EXIT_WITH_STDIN in os.environ
 
 
 def exit_with_parent() -> None:
@@ -35,14 +37,13 @@ def exit_with_parent() -> None:
         os.read(0, 1)
         os._exit(1)
 
-    if os.environ.pop(_EXIT_WITH_STDIN, None):
-        _is_child.set()
+    if _is_child():
         threading.Thread(target=wait, name="parent-watch", daemon=True).start()
 
 
 def refusal_status(lacks_room: bool) -> int:
     """Only a parent is told the kind of refusal. A user's own command has one status for all."""
-    return EXIT_NO_ROOM if lacks_room and _is_child.is_set() else EXIT_REFUSED
+    return EXIT_NO_ROOM if lacks_room and _is_child() else EXIT_REFUSED
 
 
 @dataclass(eq=False)
