@@ -7,6 +7,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from kvbaton.engine.checkpoint.checkpoint import read_text_files
 from kvbaton.engine.sampling.grammar import MAX_CACHE_BYTES, GrammarCompiler, GrammarMatcher
 from kvbaton.text import grammars
 from kvbaton.text.schemas.limits import MAX_OPTIONAL_PROPERTIES
@@ -17,7 +18,8 @@ from tests.support import schemas, tiny
 def compiler(tmp_path):
     tiny.write_tokenizer(tmp_path)
     config = SimpleNamespace(vocab_size=tiny.VOCABULARY)
-    return GrammarCompiler(SimpleNamespace(folder=tmp_path, config=config, eos_token_ids=(tiny.EOS,)))
+    files = read_text_files(tmp_path)
+    return GrammarCompiler(SimpleNamespace(text_files=lambda: files, config=config, eos_token_ids=(tiny.EOS,)))
 
 
 @pytest.fixture
