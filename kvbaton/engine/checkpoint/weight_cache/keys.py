@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import xxhash
 
-import kvbaton
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder, open_trusted
 from kvbaton.engine.checkpoint.weight_cache.packed_file import VERSION
 
 log = logging.getLogger(__name__)
 
+_PACKAGE = Path(__file__).parents[3]
 _PACKING_CODE = ("engine/checkpoint", "engine/distributed", "engine/models", "kernels")
 _SLOW_BYTES = 10**9  # a file of this size takes a noticeable time to digest
 _DIGESTS_FILE = "kvbaton-digests-v1.json"
@@ -96,8 +96,7 @@ def _remember_digests(folder: CacheFolder, new: dict[str, str]) -> None:
 @cache
 def _code_digest() -> str:
     """Is taken once, so that it describes the code that this process runs, even after an upgrade on disk."""
-    package = Path(kvbaton.__file__).parent
     digest = xxhash.xxh3_128(f"{torch.__version__} {np.__version__}".encode())
-    for source in sorted(source for part in _PACKING_CODE for source in (package / part).rglob("*.py")):
+    for source in sorted(source for part in _PACKING_CODE for source in (_PACKAGE / part).rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
