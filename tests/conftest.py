@@ -36,6 +36,7 @@ LONGEST_FIRST = (
     "kernels/test_triton_models.py",
     "docs/test_tutorial.py",
     "kernels/test_instruction_sets.py",
+    "kernels/test_integer_attention.py",
     "server/worker/handoff/test_handoff.py",
     "release/test_promises.py",
     "server/api/test_dialects.py",
