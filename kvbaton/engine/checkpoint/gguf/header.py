@@ -14,7 +14,7 @@ import numpy as np
 
 from kvbaton.engine.checkpoint.gguf.ggml_types import GGML_TYPES, QUANTIZED_TYPES, unsupported_type_name
 from kvbaton.refusals import InputError
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import round_up
 
 MAX_HEADER_BYTES = 64 << 20  # a vocabulary of 155,000 tokens takes under 10 MiB
 _MAX_ENTRIES = 1 << 16  # of the metadata, and of the list of tensors
@@ -187,7 +187,7 @@ def _place_after_header(
     for name, info in tensors.items():
         if info.offset % alignment:
             raise InputError(f"its tensor {name} is not aligned to {alignment} bytes")
-    data_start = cdiv(header_bytes, alignment) * alignment
+    data_start = round_up(header_bytes, alignment)
     return {name: info._replace(offset=data_start + info.offset) for name, info in tensors.items()}
 
 
