@@ -213,8 +213,24 @@ class EngineConfig:
         return MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
 
     @property
+    def longest_context_run(self) -> int:
+        """Returns the most drafts that a sequence may take from its own context in a step, or 0."""
+        if self.options.speculative_algorithm != "auto" or self.options.speculative_num_steps != "auto":
+            return 0
+        return min(model.MAX_DRAFT_DEPTH for model in self._models)
+
+    @property
+    def speculation(self) -> str:
+        """Names the sources of drafts and the depth, such as "mtp 3" or "context+mtp auto"."""
+        algorithm = self.speculative_algorithm
+        if self.longest_context_run:
+            return "context auto" if algorithm == "none" else f"context+{algorithm} auto"
+        return f"{algorithm} {'auto' if self.fixed_draft_depth is None else self.fixed_draft_depth}"
+
+    @property
     def max_decode_rows(self) -> int:
-        return self.options.max_running_requests * (self.max_drafts + 1)
+        """Counts a full batch at the drafter's depth, and one run. Runs also take the rows that a batch leaves."""
+        return self.options.max_running_requests * (self.max_drafts + 1) + self.longest_context_run
 
     @property
     def preemption_threshold(self) -> float:

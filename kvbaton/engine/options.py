@@ -8,7 +8,7 @@ from kvbaton.engine.speculative.registry import DRAFTERS
 from kvbaton.refusals import InputError
 from kvbaton.rounding import divisors
 
-MAX_DRAFT_DEPTH = 16
+MAX_DRAFT_DEPTH = 32
 DEFAULT_CHUNK_SIZES = {"cpu": 256, "cuda": 4096}
 
 
@@ -102,7 +102,7 @@ class EngineOptions:
     speculative_algorithm: str = flag(
         "auto",
         "speculation",
-        "auto is mtp if the checkpoint has that layer",
+        "auto drafts from the context, and elsewhere with the checkpoint's own draft layers",
         choices=("auto", *DRAFTERS, "none"),
         aliases={"nextn": "mtp", "eagle": "mtp", "deepseek_mtp": "mtp", "draft_model": "standalone"},
     )

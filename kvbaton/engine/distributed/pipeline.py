@@ -57,8 +57,9 @@ class StageRing:
                 header += [tensor.shape[1], _DTYPES.index(tensor.dtype)]
                 tensors.append(tensor)
         for part in parts:
-            num_missing = part.num_drafts - len(part.drafts)  # a drafter may find none
-            header += part.drafts + [_NO_DRAFT] * num_missing
+            if part.num_drafts:  # every stage finds the drafts from the context itself
+                num_missing = part.num_drafts - len(part.drafts)  # a drafter may find none
+                header += part.drafts + [_NO_DRAFT] * num_missing
         self._send(torch.tensor(header, device="cpu"))
         for tensor in tensors:
             self._send(tensor.contiguous())
@@ -71,7 +72,8 @@ class StageRing:
         formats = {name: tuple(islice(header, 2)) for name in Activations._fields}
         num_rows = 0
         for part in parts:
-            part.drafts = [token for token in islice(header, part.num_drafts) if token != _NO_DRAFT]
+            if part.num_drafts:
+                part.drafts = [token for token in islice(header, part.num_drafts) if token != _NO_DRAFT]
             num_rows += part.stop - part.start + len(part.drafts)
         tensors: dict[str, Any] = {}
         for name, (width, dtype_index) in formats.items():

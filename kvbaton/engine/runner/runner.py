@@ -19,6 +19,7 @@ from kvbaton.engine.runner.stage import PipelineStage
 from kvbaton.engine.runner.weight_sets import WeightSet, WeightSets
 from kvbaton.engine.sampling.grammar import ConvertVocabulary, GrammarCompiler
 from kvbaton.engine.sampling.sampler import Sampler
+from kvbaton.engine.scheduler.context_drafts import ContextLimits
 from kvbaton.engine.scheduler.scheduler import SchedulerConfig
 from kvbaton.engine.scheduler.step import StepOutput, StepPlan, StepResult
 from kvbaton.engine.speculative.drafter import find_drafter
@@ -124,6 +125,7 @@ class ModelRunner:
     def scheduler_config(self) -> SchedulerConfig:
         config = self.config
         drafter_class = find_drafter(config.speculative_algorithm)
+        context_limits = ContextLimits(config.longest_context_run, self.max_decode_rows)
         return SchedulerConfig(
             num_pages=self.num_pages,
             page_size=self.page_size,
@@ -135,6 +137,7 @@ class ModelRunner:
             num_stages=len(config.stages),
             overlaps_steps=self._overlaps_steps,
             num_drafter_slots=drafter_class.num_slots if drafter_class else None,
+            context_limits=context_limits if context_limits.longest_run else None,
         )
 
     def step(self, plan: StepPlan) -> StepOutput:
@@ -259,7 +262,7 @@ class ModelRunner:
 
     def _check_ranks_agree(self) -> None:
         config = self.config
-        drafting = [config.speculative_algorithm, self.max_drafts]
+        drafting = [config.speculative_algorithm, self.max_drafts, config.longest_context_run]
         limits = [self.context_length, config.chunk_size, config.options.max_running_requests]
         summary = json_digest([self.first_fingerprint, drafting, limits])
         if len(set(self.mesh.gather_from_all(summary))) > 1:

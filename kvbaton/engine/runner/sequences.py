@@ -43,7 +43,7 @@ class SequenceStep:
     start: int
     stop: int
     samples: bool = False  # it runs the pending token, and so drafts and samples
-    num_drafts: int = 0  # the most that the drafter may propose
+    num_drafts: int = 0  # the most that the drafter may propose; 0 if the context has given `drafts`
     copy_from: int | None = None
     score_from: int | None = None
     drafts: list[int] = field(default_factory=list)  # tokens, or placeholders from `SampledTokens`
@@ -104,7 +104,7 @@ class RunnerSequences:
         )
 
     def _make_part(self, scheduled: ScheduledSequence) -> SequenceStep:
-        slot, serial, chunk, num_drafts, copy_from = scheduled
+        slot, serial, chunk, num_drafts, copy_from, context_run = scheduled
         seq = self.by_slot[slot]
         assert seq.serial == serial, "a plan was missed"
         if chunk:
@@ -115,6 +115,7 @@ class RunnerSequences:
             return SequenceStep(seq, start=length, stop=length)
         assert seq.params is not None
         num_left = seq.prompt_length + seq.params.max_tokens - length
-        if num_drafts >= num_left:
-            num_drafts = max(0, num_left - 1)  # a step yields one token more than it accepts
-        return SequenceStep(seq, length - 1, length, True, num_drafts, copy_from)
+        most_drafts = max(0, num_left - 1)  # a step yields one token more than it accepts
+        if context_run and (drafts := context_run.drafts(seq.tokens)):
+            return SequenceStep(seq, length - 1, length, True, copy_from=copy_from, drafts=drafts[:most_drafts])
+        return SequenceStep(seq, length - 1, length, True, min(num_drafts, most_drafts), copy_from)

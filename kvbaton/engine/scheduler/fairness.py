@@ -143,6 +143,10 @@ def _tokens_within(seq: Sequence, budget: int) -> int:
     return min(seq.num_unscheduled, num_plain + num_scored)
 
 
+def wants_many_logprobs(seq: Sequence) -> bool:
+    return seq.params is not None and (seq.params.logprobs or 0) > _FEW_ALTERNATIVES
+
+
 def limit_logprobs(
     candidates: list[Sequence],
     shares: dict[Sequence, int],
@@ -159,10 +163,10 @@ def limit_logprobs(
         params = seq.params
         if params is None:
             continue
-        if seq in decode_batch and params.logprobs and params.logprobs > _FEW_ALTERNATIVES:
+        if seq in decode_batch and wants_many_logprobs(seq):
             if num_left <= 0:
                 decode_batch.remove(seq)
-            num_left -= (1 + depth) * params.logprobs
+            num_left -= (1 + depth) * (params.logprobs or 0)
         elif seq in shares and params.prompt_logprobs and params.prompt_logprobs > _FEW_ALTERNATIVES:
             num_plain = min(shares[seq], _num_plain_tokens(seq))
             num_allowed = cdiv(max(0, num_left), params.prompt_logprobs)

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.engine.scheduler.admission import Admission, Admitter
+from kvbaton.engine.scheduler.context_drafts import ContextDrafts, ContextLimits
 from kvbaton.engine.scheduler.fairness import ChoiceGroups, limit_logprobs, share_chunk
 from kvbaton.engine.scheduler.queues import SequenceQueues
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
-from kvbaton.engine.scheduler.step import PrefillChunk, ScheduledSequence, StepPlan, StepResult
+from kvbaton.engine.scheduler.step import ContextRun, PrefillChunk, ScheduledSequence, StepPlan, StepResult
 from kvbaton.engine.scheduler.tuner import DraftDepthTuner
 from kvbaton.rounding import cdiv
 
@@ -32,6 +33,7 @@ class SchedulerConfig:
     num_drafter_slots: Callable[[int], int] | None = None  # the drafter's `Drafter.num_slots`
     # To be admitted, a sequence displaces a less urgent one only if their priorities differ by more.
     preemption_threshold: float = 0
+    context_limits: ContextLimits | None = None  # None: no sequence drafts from its context
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -105,6 +107,7 @@ class Scheduler:
         self._steps: deque[_StepInFlight] = deque()
         for _ in range(config.num_steps_in_flight):
             self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
+        self._context_drafts = ContextDrafts(config.context_limits) if config.context_limits else None
         # The most tokens that one sequence can have. The caller may lower it.
         self.capacity = config.num_pages * config.page_size
         self.choice_groups = ChoiceGroups(config.max_running, self.set_standing)
@@ -240,6 +243,9 @@ class Scheduler:
                 self._schedule_decode_ahead(seq, depth)
             elif seq in decode_batch:
                 self._schedule_decode(seq, depth)
+        if self._context_drafts and not self._stalled:
+            for seq, run in self._context_drafts.choose(step.sequences, step.tuner.expected_tokens).items():
+                self._add_context_run(seq, run)
         return NextStep(self._slots.write_plan(step.sequences), step.evicted)
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
@@ -249,7 +255,10 @@ class Scheduler:
             step.seconds += seconds
         oldest = self._steps.popleft()
         self._steps.append(_StepInFlight(oldest.tuner))
-        oldest.tuner.observe(list(oldest.sequences.values()), results, oldest.seconds)
+        planned = list(oldest.sequences.values())
+        oldest.tuner.observe(planned, results, oldest.seconds)
+        if self._context_drafts:
+            self._context_drafts.observe(planned, results, oldest.seconds)
         outcome = StepOutcome()
         for (seq, scheduled), result in zip(oldest.sequences.items(), results, strict=True):
             seq.num_in_flight -= scheduled.num_tokens
@@ -305,14 +314,21 @@ class Scheduler:
         With 10 tokens and 3 drafts in the running step, the next step starts somewhere from position
         10 to 13, and needs pages for any of those. If the pages are not free, the sequence waits.
         """
-        running = self._steps[0].sequences[seq]
-        latest_start = seq.num_computed + 1 + running.num_drafts
         num_drafts = min(depth, seq.num_left - 2)
-        room = self._room_to_decode(seq, latest_start, num_drafts)
-        num_needed = seq.num_pages_for(room) - len(seq.pages)
-        if room <= self.capacity and num_needed <= self.allocator.num_available:
-            self._grow(seq, room)
+        if self._grow_if_free(seq, self._room_to_decode(seq, self._latest_start(seq), num_drafts)):
             self._add_to_step(seq, chunk=None, num_drafts=num_drafts, copy_from=None)
+
+    def _add_context_run(self, seq: Sequence, run: ContextRun) -> None:
+        """Gives a sequence of the step its run, unless another sequence would lose its pages for that."""
+        room = min(self._latest_start(seq) + 1 + run.length, seq.num_cacheable + seq.num_left)
+        if self._grow_if_free(seq, room):
+            sequences = self._steps[-1].sequences
+            sequences[seq] = sequences[seq]._replace(context_run=run)
+
+    def _latest_start(self, seq: Sequence) -> int:
+        """Returns where a decoding sequence's new step starts, if a running step accepts all its drafts."""
+        running = self._steps[0].sequences.get(seq) if self.config.overlaps_steps else None
+        return seq.num_computed + (1 + running.most_drafts if running else 0)
 
     def _room_to_decode(self, seq: Sequence, start: int, num_drafts: int) -> int:
         """Counts the tokens that its pages must hold, to draft and verify from that position."""
@@ -388,6 +404,11 @@ class Scheduler:
                 return False
         seq.pages += self._allocate_for_step(num_needed)
         return True
+
+    def _grow_if_free(self, seq: Sequence, num_tokens: int) -> bool:
+        num_needed = seq.num_pages_for(num_tokens) - len(seq.pages)
+        fits = num_tokens <= self.capacity and num_needed <= self.allocator.num_available
+        return fits and self._grow(seq, num_tokens)
 
     def _make_writable(self, seq: Sequence) -> bool:
         """Takes away the key of the sequence's next page, or replaces the page if others need it."""

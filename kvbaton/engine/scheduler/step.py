@@ -1,12 +1,14 @@
 """Defines what the scheduler and the runner say to each other, as plain data."""
 
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from operator import eq
 from typing import Any, NamedTuple
 
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceParams
 
+SHORTEST_MATCH = 3  # the tokens that must match, for a sequence to draft from its context
 NAN_LOGITS_ERROR = SequenceError(
     ErrorKind.NAN_LOGITS,
     "the model's logits for this request are NaN or infinite",
@@ -21,6 +23,24 @@ class PrefillChunk(NamedTuple):
     score_from: int | None = None  # report the logprob of each prompt token after this position
 
 
+class ContextRun(NamedTuple):
+    """Asks for `length` drafts, each of which repeats the token that is `distance` places before it.
+
+    A distance stays right as the sequence goes on copying, so a run can be planned while the step
+    before is still running.
+    """
+
+    distance: int
+    length: int
+
+    def drafts(self, tokens: list[int]) -> list[int]:
+        """Returns no drafts if the latest tokens have broken the match."""
+        source = len(tokens) - self.distance
+        if tokens[source - SHORTEST_MATCH : source] != tokens[-SHORTEST_MATCH:]:
+            return []
+        return list(islice(cycle(tokens[source : source + self.length]), self.length))
+
+
 class ScheduledSequence(NamedTuple):
     """Says what a step does for one sequence: a prefill chunk, or else one round of decoding.
 
@@ -33,6 +53,11 @@ class ScheduledSequence(NamedTuple):
     chunk: PrefillChunk | None = None
     num_drafts: int = 0  # the runner drafts fewer if the answer has no room for them
     copy_from: int | None = None  # a shared page, to copy first into the page that the step writes
+    context_run: ContextRun | None = None  # if its match still holds, it replaces the drafter's drafts
+
+    @property
+    def most_drafts(self) -> int:
+        return max(self.num_drafts, self.context_run.length) if self.context_run else self.num_drafts
 
     @property
     def samples(self) -> bool:

@@ -58,6 +58,7 @@ class DraftDepthTuner:
         self._shapes_seen: set[tuple[int, int]] = set()
         self._last_timing: _Timing | None = None  # None if the last step cannot be compared with
         self._depth = 0
+        self.expected_tokens = 1.0  # that a sequence gets from a step at the best depth
         self._num_drafts_seen = 0  # never decayed
         self._num_probes = 0
         self._steps_since_probe = 0
@@ -96,6 +97,7 @@ class DraftDepthTuner:
                 break
             depth += 1
             expected_tokens += chance
+        self.expected_tokens = expected_tokens
         if depth == 0 and self._num_drafts_seen < _MIN_DRAFTS_TO_GIVE_UP:
             return self._alternate(depth, can_compare)
         steps_between_probes = max(_MIN_STEPS_BETWEEN_PROBES, waste / _MAX_PROBE_SHARE)
@@ -134,6 +136,9 @@ class DraftDepthTuner:
         for seq, result in zip(sequences, results, strict=True):
             accepted, expected = before.get(seq.serial, (0.0, 0.0))
             num_accepted = result.num_accepted
+            if seq.context_run:  # its drafts say nothing of the drafter
+                self._accepted_and_expected[seq.serial] = accepted, expected
+                continue
             for place in range(min(num_accepted + 1, seq.num_drafts)):
                 expected += self._acceptance_rate(place)
                 self._num_drafts_seen += 1
@@ -146,7 +151,7 @@ class DraftDepthTuner:
     def _record_timing(self, sequences: list[ScheduledSequence], timing: _Timing) -> None:
         previous = self._last_timing
         self._last_timing = None
-        if not all(seq.samples and seq.num_drafts == timing.depth for seq in sequences):
+        if not all(seq.samples and seq.num_drafts == timing.depth and not seq.context_run for seq in sequences):
             return
         shape = timing.batch_size, timing.depth
         if shape not in self._shapes_seen:  # its first step is slow, because its passes are captured

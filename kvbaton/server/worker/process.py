@@ -154,7 +154,6 @@ class WorkerProcess:
         version = options.weight_version or ""
         first_id = weights_id(runner.first_fingerprint)
         origin = f"{version} {first_id.hex()} {fingerprint['tokenizer']}"
-        depth = "auto" if config.fixed_draft_depth is None else config.fixed_draft_depth
         return messages.WorkerInfo(
             id=self._channel.id,
             role=self._role,
@@ -164,7 +163,7 @@ class WorkerProcess:
             context_length=runner.context_length,
             pool_tokens=runner.num_pages * runner.page_size,
             max_running=options.max_running_requests,
-            speculation=f"{config.speculative_algorithm} {depth}",
+            speculation=config.speculation,
             rank_addresses=self._ranks.peer_of(self._ranks.number).rank_addresses,
             first_group_id=first_group_id,
             page_size=runner.page_size,
