@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     conversations,
+    copying,
     default_model,
     degrees,
     goodput,
@@ -42,6 +43,8 @@ PARTS = {
     "handoff": default_model.handoff,
     "transport": transport.transport,
     "drafts": default_model.drafts,
+    "copying": copying.copying,
+    "matching": copying.matching,
     "loads": default_model.loads,
     "growth": slice_model.growth,
     "degrees": degrees.degrees,
@@ -70,6 +73,7 @@ def main() -> None:
     parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
     parser.add_argument("--peer-q8", **several, help="have it in 8 bits, and take eight streams")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
+    parser.add_argument("--peer-ngram", **several, help="have it in 16 bits, and draft from their context")
     parser.add_argument(
         "--peer-conversations", **several, help="have the plain-MLA slice, and take four streams of 8,192 tokens"
     )
@@ -93,9 +97,9 @@ def main() -> None:
             return model.write(folder)
     slices = {name: getattr(args, name) for name in (*models, streams)}
     files = {name: file for name in GGUF_SLICES if (file := getattr(args, f"gguf {name}"))}
-    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations, files)
+    peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations, args.peer_ngram, files)
     try:
-        clients = chain(peers.default_model, peers.q8, [peers.ub32], *slices.values(), peers.conversations)
+        clients = chain(peers.default_model, peers.q8, [peers.ub32], *slices.values(), peers.conversations, peers.ngram)
         for client in filter(None, clients):
             print(f"{client.url} has {client.model['id']}")
     except OSError as error:

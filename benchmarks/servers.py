@@ -32,6 +32,7 @@ class Peers(NamedTuple):
     ub32: Client | None
     slices: dict[str, list[Client]]
     conversations: list[Client]
+    ngram: list[Client]
     gguf_files: dict[str, Path]  # that both sides serve, by the name of the slice
 
 
