@@ -58,10 +58,11 @@ def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, p
     """
     sizes = config.parallel_sizes
 
-    # These three are bytes for each token.
+    # These are all bytes for each token.
     token_bytes = config.layout.page_bytes / config.page_size
-    rank_bytes = max(len(config.layout.bytes_of(stage)) for stage in config.stages) / config.page_size
-    handoff_bytes = sizes.tp * token_bytes  # each tensor-parallel rank of one group gets a copy
+    bytes_by_stage = [len(config.layout.bytes_of(stage)) / config.page_size for stage in config.stages]
+    rank_bytes = max(bytes_by_stage)
+    handoff_bytes = sizes.tp * sum(bytes_by_stage)  # each rank of one group gets all that it holds
 
     pool_tokens = config.num_pool_pages(planned or memory) * config.page_size
     pool_gb = pool_tokens * rank_bytes / 1e9

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.engine.cache.layout import ALIGNMENT, PageLayout
+from kvbaton.engine.cache.layout import ALIGNMENT, HeldBytes, PageLayout
 from kvbaton.engine.runner.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 from kvbaton.refusals import InputError
@@ -58,6 +58,13 @@ class DeviceMemory:
         with self._copying():
             self._data[index].copy_(torch.from_numpy(content))
 
+    def clear(self, page: int, parts: list[slice]) -> None:
+        with self._copying():
+            for part in parts:
+                self._data[page, part].zero_()
+        if self._stream:
+            self._stream.synchronize()
+
     def checksums(self, pages: list[int], part: slice = slice(None)) -> list[int]:
         with self._copying():
             indices = upload(pages, self._data.device)
@@ -91,12 +98,12 @@ class PagePool:
     """The pool is one block of memory, which is seen in two ways.
 
     `memory` is plain bytes, for transports and tiers. `fields` has a `[pages, slots, width]` view
-    for each field of the layout, for the models. A pipeline stage's pool has only the bytes `held`
-    of each page.
+    for each field of the layout, for the models. A rank's pool has only the bytes `held` of
+    each page.
     """
 
-    def __init__(self, layout: PageLayout, num_pages: int, ops: Ops, held: range | None = None) -> None:
-        held = held or range(layout.page_bytes)
+    def __init__(self, layout: PageLayout, num_pages: int, ops: Ops, held: HeldBytes | None = None) -> None:
+        held = held or HeldBytes((range(layout.page_bytes),))
         self.held = held
         self.memory: np.ndarray | DeviceMemory
         if isinstance(ops, DeviceOps):
@@ -105,17 +112,31 @@ class PagePool:
         else:
             self.memory = _aligned_zeros(num_pages, len(held))
             self.data = torch.from_numpy(self.memory)
-        self._page_size = layout.page_size
+        self._layout = layout
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
             if offset in held:
-                raw = self.data.narrow(1, offset - held.start, field.num_bytes)
+                raw = self.data[:, held.locate(range(offset, offset + field.num_bytes))]
                 typed = raw.view(getattr(torch, field.dtype))
                 padded = typed.unflatten(1, (field.slots, -1))  # [pages, slots, width + padding]
                 self.fields[field.name] = padded[..., : field.width]
 
     def fields_of(self, owner: str) -> "ModelFields":
-        return ModelFields(self.fields, owner, self._page_size)
+        return ModelFields(self.fields, owner, self._layout.page_size)
+
+    def copy(self, source: int, target: int) -> None:
+        self.data[target] = self.data[source]
+
+    def trim(self, page: int, num_tokens: int) -> None:
+        """Clears all that a partial page does not need in order to go on after its first `num_tokens`.
+
+        Any thread may call this, beside a running step.
+        """
+        dead = [self.held.locate(part) for part in self._layout.dead_bytes(num_tokens) if part.start in self.held]
+        if isinstance(self.memory, DeviceMemory):
+            return self.memory.clear(page, dead)
+        for part in dead:
+            self.memory[page, part] = 0
 
 
 class ModelFields:
@@ -131,6 +152,10 @@ class ModelFields:
 
     def __getitem__(self, name: str) -> Tensor:
         return self._fields[f"{self._owner}.{name}"]
+
+    def of_shard(self, name: str, number: int) -> Tensor:
+        """Returns one tensor-parallel shard's share of a `sharded` field."""
+        return self[f"{name}.{number}"]
 
     def with_scales(self, name: str) -> Cache:
         """Returns what `token_fields` made: one field, or FP8 or integer values and their scales."""

@@ -46,7 +46,7 @@ class MlaConfig(MlaSettings):
             for field in self.layer_fields(layer, cache_dtype, page_size):
                 yield field._replace(layer=layer)
         if self.has_mtp:
-            yield PageField("carry", "float32", slots=1, width=self.hidden_size)
+            yield PageField("carry", "float32", slots=1, width=self.hidden_size, is_ring=True)
 
     def layer_fields(self, layer: int, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         yield from token_fields(f"{layer}.latent", cache_dtype, page_size, self.kv_lora_rank)

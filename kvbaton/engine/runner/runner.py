@@ -78,7 +78,8 @@ class ModelRunner:
         self.page_size = config.page_size
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(free_bytes)))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
-        self.pool = PagePool(config.layout, self.num_pages, self.ops, config.layout.bytes_of(self.stage))
+        held = config.layout.bytes_of(self.stage, self.mesh.tp.rank)
+        self.pool = PagePool(config.layout, self.num_pages, self.ops, held)
 
         self.max_drafts = config.max_drafts
         self.max_decode_rows = config.max_decode_rows
@@ -219,7 +220,7 @@ class ModelRunner:
         for part in parts:
             if part.copy_from is not None:
                 page = part.seq.pages[part.start // self.page_size]
-                self.pool.data[page] = self.pool.data[part.copy_from]
+                self.pool.copy(part.copy_from, page)
             if part.start < part.stop:
                 weights_id = part.seq.weights_id or self.weights.newest_id
                 parts_by_weights.setdefault(weights_id, []).append(part)

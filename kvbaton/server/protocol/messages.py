@@ -18,7 +18,7 @@ from kvbaton.server.protocol.generations import Ledger, WeightGeneration
 from kvbaton.server.protocol.rank_messages import RankReply, RankRequest
 
 # Workers compare this with their fingerprints, so builds that cannot talk do not join each other.
-PROTOCOL = "5"
+PROTOCOL = "6"
 # A suspect is cleared after this many steps. One is too few, because a worker's last outputs may
 # die with the worker.
 TRIAL_STEPS = 3
@@ -393,7 +393,7 @@ class PagesWritten(_Message):
     first_page_index: int
     checksums: list[int]
     counts: Counts
-    # Either worker's pipeline stages divide a page at these byte offsets.
+    # Either worker's ranks, or the writes of a large page, divide a page at these byte offsets.
     boundaries: list[int] = field(default_factory=list)
 
 

@@ -18,6 +18,21 @@ class ByteRange(NamedTuple):
     size: int
 
 
+class PagePart(NamedTuple):
+    """Names the bytes from `start` to `stop` of a whole page."""
+
+    start: int
+    stop: int
+
+    @property
+    def offsets(self) -> range:
+        return range(self.start, self.stop)
+
+    def common_with(self, other: "PagePart") -> "PagePart | None":
+        common = PagePart(max(self.start, other.start), min(self.stop, other.stop))
+        return common if common.start < common.stop else None
+
+
 class _Task(Struct, tag=True):
     pass
 
@@ -46,23 +61,33 @@ class ExpectWrites(_Task):
 
 
 class ChecksumShare(_Task):
-    """Returns a checksum of the rank's own bytes of each page."""
+    """Returns a checksum of that part of each page, which the rank holds."""
 
     pages: list[int]
     labels: list[bytes]
     boundaries: list[int]  # the offsets in a page at which a new piece begins
+    part: PagePart
 
 
 class TakePage(_Task):
-    """Receives the rank's bytes of this page from the leader, by gloo."""
+    """Receives that part of a page from the leader, by gloo."""
 
     page: int
+    part: PagePart
 
 
 class GivePage(_Task):
-    """Sends the rank's bytes of this page to the leader, by gloo."""
+    """Sends that part of a page to the leader, by gloo."""
 
     page: int
+    part: PagePart
+
+
+class TrimPage(_Task):
+    """Clears the rank's bytes of a partial page that its first `num_tokens` do not need."""
+
+    page: int
+    num_tokens: int
 
 
 class PingTransport(_Task):
@@ -103,6 +128,7 @@ RankTask = (
     | ChecksumShare
     | TakePage
     | GivePage
+    | TrimPage
     | PingTransport
     | LoadShare
     | KeepShare

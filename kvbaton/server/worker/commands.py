@@ -1,7 +1,7 @@
 """Defines what `WorkerCore` asks its process to do. Commands are started in order.
 
-`RunStep` and `DropWeights` go to the ranks unchanged, so they are defined with the ranks' tasks.
-`RunStep` ends with the event `StepDone`.
+`RunStep`, `TrimPage` and `DropWeights` go to the ranks unchanged, so they are defined with the ranks'
+tasks. `RunStep` ends with the event `StepDone`, and `TrimPage` with `PageTrimmed`.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,9 @@ from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.server.protocol.generations import Ledger
 from kvbaton.server.protocol.messages import Message, Peer, Update
 from kvbaton.server.protocol.rank_messages import DropWeights as DropWeights
+from kvbaton.server.protocol.rank_messages import PagePart
 from kvbaton.server.protocol.rank_messages import RunStep as RunStep
+from kvbaton.server.protocol.rank_messages import TrimPage as TrimPage
 
 
 class Send(NamedTuple):
@@ -20,7 +22,7 @@ class Send(NamedTuple):
 
 
 class WritePages(NamedTuple):
-    """Writes pages into a peer's pool, and takes their checksums. It ends with `WriteDone`."""
+    """Writes a part of some pages into a peer's pool, and takes its checksums. It ends with `WriteDone`."""
 
     peer_id: str
     grant_id: int
@@ -28,6 +30,7 @@ class WritePages(NamedTuple):
     sources: list[int]
     targets: list[int]
     labels: list[bytes]
+    part: PagePart  # the whole page, unless a page is too large for one write
 
 
 class TakeChecksums(NamedTuple):
@@ -107,6 +110,7 @@ class RemoveOldCopies(NamedTuple):
 Command = (
     Send
     | RunStep
+    | TrimPage
     | WritePages
     | TakeChecksums
     | LoadPages

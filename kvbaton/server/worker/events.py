@@ -23,6 +23,10 @@ class StepDone(NamedTuple):
     groups_are_busy: bool = False
 
 
+class PageTrimmed(NamedTuple):
+    page: int
+
+
 class WriteDone(NamedTuple):
     peer_id: str
     grant_id: int
@@ -76,6 +80,7 @@ Event = (
     MessageReceived
     | Tick
     | StepDone
+    | PageTrimmed
     | WriteDone
     | ChecksumsDone
     | PageLoaded

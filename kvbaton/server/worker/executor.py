@@ -82,10 +82,15 @@ class CommandExecutor:
                 step = self._ranks.run_step(command)
                 self._watchdog.watch("a step", step)
                 self._when_done(step, lambda step_done: step_done)
+            case commands.TrimPage(page):
+                trimmed = self._ranks.trim_page(command)
+                self._watchdog.watch("trimming a page", trimmed)
+                self._when_done(trimmed, lambda _: events.PageTrimmed(page))
             case commands.WritePages():
                 self._write(command)
             case commands.TakeChecksums(grant_id, pages, labels, boundaries):
-                checksums = self._ranks.agreed_checksums(ChecksumShare(pages, labels, boundaries))
+                task = ChecksumShare(pages, labels, boundaries, self._ranks.whole_page)
+                checksums = self._ranks.agreed_checksums(task)
                 self._watchdog.watch("a checksum", checksums)
                 self._when_done(checksums, partial(events.ChecksumsDone, grant_id))
             case commands.LoadPages(load_id, tier, pages, priority):
@@ -138,8 +143,8 @@ class CommandExecutor:
 
     def _write(self, write: commands.WritePages) -> None:
         """Takes the checksums while the bytes travel."""
-        boundaries = self._ranks.stage_boundaries(write.descriptor)
-        checksums = self._ranks.checksums(ChecksumShare(write.sources, write.labels, boundaries))
+        boundaries = self._ranks.boundaries(write.descriptor, write.part)
+        checksums = self._ranks.checksums(ChecksumShare(write.sources, write.labels, boundaries, write.part))
         self._watchdog.watch("a checksum", checksums)
         began = time.perf_counter()
 
@@ -155,7 +160,7 @@ class CommandExecutor:
 
             self._when_done(checksums, write_done)
 
-        self._ranks.write(write.descriptor, write.sources, write.targets).add_done_callback(on_written)
+        self._ranks.write(write.descriptor, write.sources, write.targets, write.part).add_done_callback(on_written)
 
     def _record_write(
         self,
@@ -166,7 +171,7 @@ class CommandExecutor:
         if error:
             self._links.on_failed(write.peer_id, str(error))
         else:
-            num_bytes = len(write.sources) * self._runner.config.layout.page_bytes
+            num_bytes = len(write.sources) * len(write.part.offsets)
             route = self._ranks.route_to(write.descriptor)
             self._links.on_written(write.peer_id, route, num_bytes, seconds)
 

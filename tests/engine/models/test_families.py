@@ -34,7 +34,7 @@ def test_the_stages_bytes_tile_a_page_and_each_field_is_on_its_layers_stage(chec
     num_layers = EngineConfig(EngineOptions(checkpoints[variant])).model.num_hidden_layers
     for num_stages in range(1, num_layers + 1):
         config = EngineConfig(EngineOptions(checkpoints[variant], pp_size=num_stages, **more))
-        parts = [config.layout.bytes_of(stage) for stage in config.stages]
+        parts = [part for stage in config.stages for part in config.layout.bytes_of(stage).ranges]
         assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), config.layout.page_bytes]
         for field, offset in config.layout.offsets.items():
             layer = re.match(r"target\.(?:layers\.)?(\d+)\.", field.name)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
+from operator import xor
 
+from kvbaton.engine.cache.layout import ALIGNMENT
 from kvbaton.engine.scheduler.sequence import Counts, Sequence, SequenceStatus
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import cdiv, round_up
 from kvbaton.server.protocol.messages import (
     Grant,
     GrantClosed,
@@ -16,6 +18,7 @@ from kvbaton.server.protocol.messages import (
     Peer,
     checksum_labels,
 )
+from kvbaton.server.protocol.rank_messages import PagePart
 from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, WRITE_STALL_TIMEOUT_S
 from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.commands import WritePages
@@ -44,6 +47,8 @@ class OutboundTransfer:
     last_polled: float
     pages_in_flight: list[int] = field(default_factory=list)  # held until their write is over
     write_bytes: int = MIN_WRITE_BYTES
+    part: PagePart = field(init=False)  # of those pages, that the latest write has
+    unannounced: PagesWritten | None = None  # has what the writes of the next page have come to, if it takes several
     first_write_began: float | None = None
     write_began: float = 0.0
     # At this time the write in flight began, or any write to this peer last finished.
@@ -73,6 +78,8 @@ class PageSender:
     `GrantClosed` promises that a grant's pages will never be written again, and the receiver frees
     them on that promise. So the message is sent only with no write in flight, and a grant that
     arrives after its own `GrantClosed` is refused.
+
+    A page that is too large for one write goes in parts, so that a slow link still shows progress.
 
     A write to a frozen receiver may never end. The pages that it reads then stay held, in quarantine.
     """
@@ -163,29 +170,17 @@ class PageSender:
                 self._end(transfer)
 
     def on_write_done(self, event: WriteDone) -> None:
-        state = self._state
+        """A large page is held from its first part to its last, so all are of the same copy of it."""
         transfer = self.transfers[event.peer_id, event.grant_id]
         pages = transfer.pages_in_flight
         transfer.pages_in_flight = []
+        self._count_write(transfer, len(pages), has_failed=event.checksums is None)
+        if event.checksums is not None and not transfer.has_ended:
+            self._on_written(transfer, event.checksums, list(event.boundaries))
+            if transfer.unannounced:
+                self._write(transfer, pages)
         self._scheduler.allocator.release_all(pages)
-        is_hand_off = not transfer.grant.is_fetch  # a fetch is counted by its receiver alone
-        if event.checksums is None:
-            if is_hand_off:
-                state.counters["kv_transfer_failures_total"] += 1
-            self._late_writes_until[transfer.peer_id] = state.now + LATE_WRITE_WINDOW_S
-            return self._end(transfer)
-        num_bytes = len(pages) * state.page_bytes
-        if is_hand_off:
-            state.counters["kv_sent_bytes_total"] += num_bytes
-        for other in self.transfers.values():
-            if other.peer_id == transfer.peer_id:
-                other.last_progress = state.now
-        if transfer.has_ended:
-            return self._end(transfer)
-        self._announce(transfer, event.checksums, list(event.boundaries))
-        transfer.next_page_index += len(pages)
-        transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
-        if transfer.num_written == len(transfer.grant.pages):
+        if event.checksums is None or transfer.has_ended or transfer.num_written == len(transfer.grant.pages):
             self._end(transfer)
 
     def tick(self, capacity: int) -> None:
@@ -219,6 +214,14 @@ class PageSender:
 
     def _max_pages(self, transfer: OutboundTransfer) -> int:
         return max(1, transfer.write_bytes // self._state.page_bytes)
+
+    def _next_part(self, transfer: OutboundTransfer) -> PagePart:
+        """Divides what is left of the next page evenly, so that no write is much under or over its size."""
+        page_bytes = self._state.page_bytes
+        start = transfer.part.stop if transfer.unannounced else 0
+        num_writes = max(1, round((page_bytes - start) / transfer.write_bytes))
+        size = round_up(cdiv(page_bytes - start, num_writes), ALIGNMENT)
+        return PagePart(start, min(start + size, page_bytes))
 
     def _write_computed(self, transfer: OutboundTransfer, seq: Sequence) -> None:
         # Once the prompt is complete, its partial last page is written too.
@@ -264,6 +267,7 @@ class PageSender:
         state = self._state
         grant = transfer.grant
         transfer.pages_in_flight = pages
+        transfer.part = self._next_part(transfer)
         transfer.write_began = state.now
         transfer.last_progress = state.now
         transfer.first_write_began = transfer.first_write_began or state.now
@@ -276,15 +280,43 @@ class PageSender:
             sources=pages,
             targets=[grant.pages[index - grant.first_page_index] for index in indices],
             labels=checksum_labels(grant.weights_id, grant.grant_id, indices),
+            part=transfer.part,
         )
         state.commands.append(write)
 
-    def _announce(self, transfer: OutboundTransfer, checksums: list[int], boundaries: list[int]) -> None:
-        counts = self._take_counts(transfer, transfer.seq) if transfer.seq else Counts()
-        counts.transfer_ms = 1000 * (self._state.now - transfer.write_began)
-        grant_id = transfer.grant.grant_id
-        written = PagesWritten(grant_id, transfer.next_page_index, checksums, counts, boundaries)
+    def _count_write(self, transfer: OutboundTransfer, num_pages: int, has_failed: bool) -> None:
+        state = self._state
+        is_hand_off = not transfer.grant.is_fetch  # a fetch is counted by its receiver alone
+        if has_failed:
+            if is_hand_off:
+                state.counters["kv_transfer_failures_total"] += 1
+            self._late_writes_until[transfer.peer_id] = state.now + LATE_WRITE_WINDOW_S
+            return
+        num_bytes = num_pages * len(transfer.part.offsets)
+        if is_hand_off:
+            state.counters["kv_sent_bytes_total"] += num_bytes
+        for other in self.transfers.values():
+            if other.peer_id == transfer.peer_id:
+                other.last_progress = state.now
+        transfer.write_bytes = next_write_bytes(num_bytes, state.now - transfer.write_began)
+
+    def _on_written(self, transfer: OutboundTransfer, checksums: list[int], boundaries: list[int]) -> None:
+        """Announces the pages of a write that has ended, unless it was not the last of a large page."""
+        seconds = self._state.now - transfer.write_began
+        counts = Counts(transfer_ms=1000 * seconds)
+        if earlier := transfer.unannounced:
+            checksums = list(map(xor, earlier.checksums, checksums))
+            boundaries = earlier.boundaries + boundaries
+            counts.add(earlier.counts)
+        written = PagesWritten(transfer.grant.grant_id, transfer.next_page_index, checksums, counts, boundaries)
+        if transfer.part.stop < self._state.page_bytes:
+            transfer.unannounced = written
+            return
+        transfer.unannounced = None
+        if transfer.seq:
+            counts.add(self._take_counts(transfer, transfer.seq))
         self._state.send(Peer(transfer.peer_id), written)
+        transfer.next_page_index += len(checksums)
 
     def _take_counts(self, transfer: OutboundTransfer, seq: Sequence) -> Counts:
         counts = seq.take_counts()

@@ -34,12 +34,14 @@ class LocalRank:
         self.runner = runner
         self.transport = transport
         self._pool = runner.pool.memory
+        self._bytes = self._pool.reshape(-1)
         self._leader = sizes.leader_of(sizes.coordinates_of(runner.mesh.rank).group)
         # Pages have a process group of their own, so that no step waits behind a page.
         self._page_process_group = dist.new_group(backend="gloo") if sizes.num_ranks > 1 else None
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
         self._page_thread = ThreadPoolExecutor(1, "page")
+        self._trim_thread = ThreadPoolExecutor(1, "trim")
         self._weights_thread = ThreadPoolExecutor(1, "weights")
         self._loaded: LoadedModel | None = None  # between `LoadShare` and `KeepShare`
 
@@ -54,12 +56,14 @@ class LocalRank:
                 return self.transport.write(descriptor, [Range(*each) for each in ranges])
             case tasks.PingTransport():
                 return self.transport.ping()
-            case tasks.ChecksumShare(pages, labels, boundaries):
-                return self._checksum_thread.submit(self._checksums, pages, labels, boundaries)
-            case tasks.TakePage(page):
-                return self._page_thread.submit(self._take_page, page)
-            case tasks.GivePage(page):
-                return self._page_thread.submit(self._give_page, page)
+            case tasks.ChecksumShare():
+                return self._checksum_thread.submit(self._checksums, task)
+            case tasks.TakePage(page, part):
+                return self._page_thread.submit(self._take_page, page, part)
+            case tasks.GivePage(page, part):
+                return self._page_thread.submit(self._give_page, page, part)
+            case tasks.TrimPage(page, num_tokens):
+                return self._trim_thread.submit(self.runner.pool.trim, page, num_tokens)
             case tasks.LoadShare(source, only_read):
                 return self._weights_thread.submit(self._load_share, source, only_read)
             case tasks.KeepShare(digest):
@@ -70,11 +74,23 @@ class LocalRank:
         done.set_result(None)
         return done
 
+    def read_part(self, page: int, part: tasks.PagePart) -> np.ndarray:
+        """Returns a view of a CPU's pool, or a copy from a GPU's."""
+        return self._bytes[self._locate(page, part)]
+
+    def write_part(self, page: int, part: tasks.PagePart, content: np.ndarray) -> None:
+        self._bytes[self._locate(page, part)] = content
+
     def send_bytes(self, content: np.ndarray, rank: int) -> None:
         self._move_bytes(dist.isend, content, rank)
 
     def receive_bytes(self, content: np.ndarray, rank: int) -> None:
         self._move_bytes(dist.irecv, content, rank)
+
+    def _locate(self, page: int, part: tasks.PagePart) -> slice:
+        in_page = self.runner.pool.held.locate(part.offsets)
+        page_start = page * self._pool.shape[1]
+        return slice(page_start + in_page.start, page_start + in_page.stop)
 
     def _run_step(self, plan: StepPlan) -> StepDone:
         began = time.perf_counter()
@@ -84,16 +100,13 @@ class LocalRank:
             abort_worker(f"a step could not reach another rank ({error})")
         return StepDone(output.results, time.perf_counter() - began, output.groups_are_busy)
 
-    def _checksums(self, pages: list[int], labels: list[bytes], boundaries: list[int]) -> list[int]:
+    def _checksums(self, task: tasks.ChecksumShare) -> list[int]:
         """XORs the checksums of each page's pieces, so workers with equal boundaries get equal sums."""
-        held = self.runner.pool.held
-        inner_edges = [offset for offset in boundaries if offset in held]
-        edges = sorted({held.start, held.stop, *inner_edges})
-        totals = [0] * len(pages)
-        for start, stop in pairwise(edges):
-            piece_labels = [b"%s %d" % (label, start) for label in labels]
-            piece = slice(start - held.start, stop - held.start)
-            sums = page_checksums(self._pool, pages, piece_labels, piece)
+        inner_edges = [offset for offset in task.boundaries if offset in task.part.offsets]
+        totals = [0] * len(task.pages)
+        for start, stop in pairwise(sorted({*task.part, *inner_edges})):
+            labels = [b"%s %d" % (label, start) for label in task.labels]
+            sums = page_checksums(self._pool, task.pages, labels, self.runner.pool.held.locate(range(start, stop)))
             totals = [total ^ piece_sum for total, piece_sum in zip(totals, sums, strict=True)]
         return totals
 
@@ -123,10 +136,10 @@ class LocalRank:
         except RuntimeError:  # to report a miss would free a page that a rank may yet write
             abort_worker(f"a page did not pass between this rank and rank {rank}")
 
-    def _take_page(self, page: int) -> None:
-        content = np.empty(self._pool.shape[1], np.uint8)  # gloo cannot reach a GPU's pool
+    def _take_page(self, page: int, part: tasks.PagePart) -> None:
+        content = np.empty(len(part.offsets), np.uint8)  # gloo cannot reach a GPU's pool
         self.receive_bytes(content, self._leader)
-        self._pool[page] = content
+        self.write_part(page, part, content)
 
-    def _give_page(self, page: int) -> None:
-        self.send_bytes(self._pool[page], self._leader)
+    def _give_page(self, page: int, part: tasks.PagePart) -> None:
+        self.send_bytes(self.read_part(page, part), self._leader)
