@@ -205,8 +205,9 @@ class Ops(Protocol):
         The weight is `[outputs, inputs]`, or a stack of such matrices, one for each head or expert.
         A plain tensor is float32 or bfloat16.
 
-        A `BlockWeight` has *integer products*: its matmuls first round each row, as `round_to_int8`
-        does. So has a `QuantizedWeight`, if the backend multiplies in int8.
+        On the host, a `BlockWeight` has *integer products*: its matmuls first round each row, as
+        `round_to_int8` does. So has a `QuantizedWeight`, if the backend multiplies in int8. A GPU
+        multiplies a `BlockWeight` as if it had been dequantized to `--dtype`.
         """
 
     def pack_pieces(
@@ -337,6 +338,20 @@ class Ops(Protocol):
         is applied to the RoPE query, as in `select`.
         """
 
+    def attend_to_all(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Cache],
+        rows: Rows,
+        first: int,
+        scale: float,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        """Computes `attend` without a selection, for a layer that never has one.
+
+        A GPU shares keys between such rows, so the bits need not be those of `attend`.
+        """
+
     def attend_window(
         self, query: Tensor, window: Window, entries: Entries | None, rows: Rows, sinks: Tensor, scale: float
     ) -> Tensor:
@@ -399,6 +414,12 @@ class DeviceOps(Ops, Protocol):
 
     # A scalar in `--dtype`. As a residual it adds nothing, and only gives the result that type.
     zero: Tensor
+
+    def round_rows(self, x: Tensor, matrix: Matrix) -> Cache:
+        """Returns rows as that matrix's matmul reads them, which is all that another rank needs of them."""
+
+    def as_rows(self, rounded: Cache) -> Tensor:
+        """Turns a result of `round_rows` into rows that only such a matmul can read."""
 
     def add_parts(self, parts: Tensor, residual: Tensor | None) -> Tensor:
         """Adds up `[parts, size]` as a binary tree of neighbours, and then adds the residual.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import CacheWrite, Joined, Matrix, NormParams, Ops, Rotation
+from kvbaton.kernels.ops import Cache, CacheWrite, Joined, Matrix, NormParams, Ops, Rotation, Rows
 
 
 class UnfusedOps(Ops):
@@ -35,6 +35,17 @@ class UnfusedOps(Ops):
 
     def join_heads(self, x: Tensor, by_head: Matrix, joint: Matrix, residual: Tensor | None) -> Tensor:
         return self.linear(self.linear(x, by_head).flatten(1), joint, residual)
+
+    def attend_to_all(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Cache],
+        rows: Rows,
+        first: int,
+        scale: float,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        return self.attend(query, cache, rows, first, None, scale, rotation)
 
     def rotate_query(self, query: Tensor, rotation: Rotation | None) -> None:
         if rotation:

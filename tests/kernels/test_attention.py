@@ -99,6 +99,30 @@ def test_attention(backend, lengths, page_size, dtype, first, heads, latent, rop
 
 
 @in_both_types
+@cases(
+    ([18, 3], torch.float32, 1, 5, True),
+    bfloat16=[([67, 2, 130], FP8, 0, 20, True), ([66], torch.bfloat16, 1, 4, False), ([3], FP8, 0, 33, True)],
+)
+def test_attention_to_all_keys(backend, lengths, dtype, first, heads, absorbed):
+    """The rows that share a GPU's tile end in different segments, and some are of another sequence."""
+    cache, count, rows = paged(lengths, 5, [19, 4], dtype, first, last_rows=5)
+    q_latent = torch.randn(count, heads, 19 * absorbed).bfloat16().float()
+    q_rope = torch.randn(count, heads, 4).bfloat16().float()
+    turns = torch.tensor([[0.0, 0, 1, 1], [1, 1, 0, 0], [-1, 0, 0, 1]]).repeat(max(lengths), 1)  # round nothing
+
+    def attend(ops, r):
+        rotation = Rotation(rows(r).positions, turns, interleaved=True)
+        return ops.attend_to_all((q_latent[r], q_rope[r].clone()), cache, rows(r), first, 0.1, rotation)
+
+    backend.check(attend, count, atol=3 * 2**-8 if backend.dtype == "bfloat16" else 2e-5)
+    if backend.name == "triton":
+        looped = backend.tiled(most_split_rows=0)
+        alone = torch.cat([attend(looped, slice(row, row + 1)) for row in range(count)])
+        assert torch.equal(attend(looped, slice(None)), alone)
+        assert torch.equal(attend(backend.ops, slice(None)), alone)
+
+
+@in_both_types
 @cases((), bfloat16=[()])
 def test_a_slots_padding_is_ignored(backend):
     cache, count, rows = paged([20], 5, [19, 4], torch.bfloat16, 0, last_rows=2)

@@ -139,6 +139,7 @@ class MlaBuilder:
             q_norm=q_norm,
             latent_norm=NormParams(weights.float32(f"{prefix}.kv_a_layernorm.weight"), eps),
             heads=heads,
+            is_sparse=config.dense_context > 0,
             indexer=indexer,
             rope_table=self.rope_table,
             interleaved=config.rope_interleave,

@@ -34,12 +34,13 @@ _FROM_FP8 = tl.constexpr(
     "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
 )
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST_SCORE = tl.constexpr(-3e38)
 
 
 class AttentionPlan(NamedTuple):
     DOT: tl.constexpr
     ROPE_DOT: tl.constexpr
-    HEADS: tl.constexpr  # in a program
+    HEADS: tl.constexpr  # in a program. In `dense_attention.py` they are of several rows
     KEYS: tl.constexpr  # in a segment
     STAGES: tl.constexpr
 
@@ -59,13 +60,33 @@ class KeyCache(NamedTuple):
 
 @jit
 def _queries(
-    query: View, row: Tile, head: Tile, heads: Tile, columns: KeyColumns, rope: Rope, at: Tile, DOT: Tile
+    query: View, row: Tile, head: Tile, live: Tile, columns: KeyColumns, rope: Rope, at: Tile, DOT: Tile
 ) -> Tile:
-    blocks = load_queries(query, row, head, head < heads, columns, rope, at)
+    blocks = load_queries(query, row, head, live, columns, rope, at)
     result = ()
     for block in tl.static_range(len(blocks)):
         result += (rounded(blocks[block], DOT),)
     return result
+
+
+@jit
+def mla_queries(
+    q_latent: View,
+    q_rope: View,
+    rope: Rope,
+    row: Tile,
+    head: Tile,
+    live: Tile,
+    position: Tile,
+    latent_columns: KeyColumns,
+    rope_columns: KeyColumns,
+    plan: AttentionPlan,
+) -> Tile:
+    """Returns the latent query's blocks, and then the rotated RoPE query's."""
+    query = _queries(q_rope, row, head, live, rope_columns, rope, position, plan.ROPE_DOT)
+    if q_latent is not None:
+        query = _queries(q_latent, row, head, live, latent_columns, None, None, plan.DOT) + query
+    return query
 
 
 @jit
@@ -112,14 +133,21 @@ def _zeros(columns: KeyColumns, HEADS: tl.constexpr) -> Tile:
 
 
 @jit
+def empty_state(columns: KeyColumns, HEADS: tl.constexpr) -> Tile:
+    top = tl.full((HEADS,), float("-inf"), tl.float32)
+    total = tl.full((HEADS,), 0.0, tl.float32)
+    return top, total, _zeros(columns, HEADS)
+
+
+@jit
 def _row_and_heads(heads: Tile, HEADS: tl.constexpr) -> Tile:
     tiles = (heads + HEADS - 1) // HEADS  # a row's programs are adjacent, and share keys in L2
-    row, tile = _divide(tl.program_id(0), tiles)
+    row, tile = divide(tl.program_id(0), tiles)
     return row.to(tl.int64), tile * HEADS + tl.arange(0, HEADS)
 
 
 @jit
-def _own_keys(count: Tile, KEYS: tl.constexpr) -> Tile:
+def own_keys(count: Tile, KEYS: tl.constexpr) -> Tile:
     """Returns the range of keys that this program folds, and how many programs have any."""
     program = tl.program_id(1)
     segments = (count + KEYS - 1) // KEYS
@@ -144,15 +172,17 @@ def _fold_totals(top: Tile, total: Tile, new_top: Tile, new_total: Tile) -> Tile
 @jit
 def _fold_segment(state: Tile, query: Tile, keys: Tile, live: Tile, scale: Tile, plan: AttentionPlan) -> Tile:
     """The query's blocks go with the last of the keys' blocks. The values are the first of those
-    blocks.
+    blocks. `live` says which keys count, in one line for all heads or in a line for each.
     """
     top, total, mixed = state
     scores = tl.full((plan.HEADS, plan.KEYS), 0.0, tl.float32)
     for block in tl.static_range(len(query)):
         key = keys[len(keys) - len(query) + block]
         scores = tl.dot(query[block], tl.trans(key), scores, input_precision="ieee")
-    scores = tl.where(live[None, :], scores * (scale * _LOG2_E), float("-inf"))
+    scores = tl.where(live, scores * (scale * _LOG2_E), float("-inf"))
     own_top = tl.max(scores, 1)
+    if live.shape[0] > 1:  # a line may have no key, and the difference of two infinities is NaN
+        own_top = tl.maximum(own_top, _LOWEST_SCORE)
     shares = tl.exp2(scores - own_top[:, None])
     top, total, old, new = _fold_totals(top, total, own_top, tl.sum(shares, 1))
     shares = rounded(shares, plan.DOT)
@@ -165,13 +195,14 @@ def _fold_segment(state: Tile, query: Tile, keys: Tile, live: Tile, scale: Tile,
 
 
 @jit
-def _fold_segments(
+def fold_segments(
     state: Tile,
     query: Tile,
     LOCATE: tl.constexpr,
     where: Tile,
     begin: Tile,
     stop: Tile,
+    counts: Tile,
     scale: Tile,
     latents: KeyColumns,
     ropes: KeyColumns,
@@ -180,42 +211,51 @@ def _fold_segments(
     """Folds the keys from number `begin` up to `stop` into the state.
 
     `LOCATE(where, numbers)` gives the keys' addresses. The last key fills up a segment, so no other
-    slot is read.
+    slot is read. `counts` has the number of keys that each head sees, or is None if all see the same.
     """
     # Half of the registers are sums, so nothing is hoisted out of the loop into the rest.
     for start in tl.range(begin, stop, plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
         number = start + tl.arange(0, plan.KEYS)
         starts = LOCATE(where, tl.minimum(number, stop - 1))
         keys = _keys(starts, latents, ropes, plan)
-        state = _fold_segment(state, query, keys, number < stop, scale, plan)
+        live = (number < stop)[None, :] if counts is None else number[None, :] < counts[:, None]
+        state = _fold_segment(state, query, keys, live, scale, plan)
     return state
 
 
 @jit
-def _store_blocks(starts: Tile, blocks: Tile, factor: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
+def store_blocks(starts: Tile, blocks: Tile, factor: Tile, live: Tile, WIDTH: tl.constexpr) -> None:
     for block in tl.static_range(len(blocks)):
         column = block * blocks[0].shape[1] + tl.arange(0, blocks[0].shape[1])[None, :]
         tl.store(starts[:, None] + column, blocks[block] * factor[:, None], live[:, None] & (column < WIDTH))
 
 
 @jit
-def _finish_program(out: Tile, softmaxes: Softmaxes, state: Tile, heads: Tile, WIDTH: tl.constexpr) -> Tile:
-    """Returns where the heads' sums go, the factor for each, and which heads are real.
+def finish_program(
+    out: Tile, softmaxes: Softmaxes, state: Tile, row: Tile, head: Tile, live: Tile, heads: Tile, WIDTH: tl.constexpr
+) -> Tile:
+    """Returns where the heads' sums go, and the factor for each.
 
     A row's only program finishes the result itself. Any other program leaves its totals for
     `merge`.
     """
     top, total, _ = state
-    # The row and its heads are worked out anew, since the main loop has no register to keep them in.
-    heads = opaque(heads)
-    row, head = _row_and_heads(heads, top.shape[0])
     is_alone = tl.num_programs(1) == 1
     softmax = (row * tl.num_programs(1) + tl.program_id(1)) * heads + head
     if not is_alone:
-        tl.store(softmaxes.totals + 2 * softmax, top, head < heads)
-        tl.store(softmaxes.totals + 2 * softmax + 1, total, head < heads)
+        tl.store(softmaxes.totals + 2 * softmax, top, live)
+        tl.store(softmaxes.totals + 2 * softmax + 1, total, live)
     starts = tl.where(is_alone, out, softmaxes.mixed) + softmax * WIDTH
-    factor = tl.where(is_alone, 1 / total, 1.0)
+    return starts, 1 / tl.where(is_alone, total, 1.0)
+
+
+@jit
+def _finish_row(out: Tile, softmaxes: Softmaxes, state: Tile, heads: Tile, WIDTH: tl.constexpr) -> Tile:
+    """Returns what `finish_program` does, and which heads are real."""
+    # The row and its heads are worked out anew, since the main loop has no register to keep them in.
+    heads = opaque(heads)
+    row, head = _row_and_heads(heads, state[0].shape[0])
+    starts, factor = finish_program(out, softmaxes, state, row, head, head < heads, heads, WIDTH)
     return starts, factor, head < heads
 
 
@@ -242,7 +282,7 @@ def merge(
 
 
 @jit
-def _divide(number: Tile, size: Tile) -> Tile:
+def divide(number: Tile, size: Tile) -> Tile:
     """Returns the quotient and the remainder. It divides as unsigned, which takes fewer
     instructions.
     """
@@ -252,12 +292,12 @@ def _divide(number: Tile, size: Tile) -> Tile:
 
 
 @jit
-def _locate(where: Tile, number: Tile) -> Tile:
+def locate(where: Tile, number: Tile) -> Tile:
     cache, places, k, first, page_size = where
-    in_table, offset = _divide(first + number, page_size)
+    in_table, offset = divide(first + number, page_size)
     # `places` is the row's selected slots if it has any, and otherwise its page table.
     place = tl.load(places + tl.where(k > 0, number, in_table))
-    page, slot = _divide(place, page_size)
+    page, slot = divide(place, page_size)
     page = tl.where(k > 0, page, place)
     slot = tl.where(k > 0, slot, offset)
     scales = page if cache.latents.scales is None else address(cache.latents.scales, page, slot)
@@ -289,21 +329,19 @@ def attend(
     row, head = _row_and_heads(heads, plan.HEADS)
     position = tl.load(positions + row)
     count = tl.where(k > 0, tl.minimum(position + 1 - first, k), position + 1 - first)
-    begin, stop, num_used = _own_keys(count, plan.KEYS)
+    begin, stop, num_used = own_keys(count, plan.KEYS)
     if tl.program_id(1) < tl.maximum(1, num_used):
         tl.store(softmaxes.num_used + row, num_used)
         table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
         places = tl.where(k > 0, selected + row * k, table)
-        query = _queries(q_rope, row, head, heads, rope_columns, rope, position, plan.ROPE_DOT)
-        if q_latent is not None:
-            query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT) + query
-        top = tl.full((plan.HEADS,), float("-inf"), tl.float32)
-        total = tl.full((plan.HEADS,), 0.0, tl.float32)
-        state = top, total, _zeros(latent_columns, plan.HEADS)
+        query = mla_queries(
+            q_latent, q_rope, rope, row, head, head < heads, position, latent_columns, rope_columns, plan
+        )
+        state = empty_state(latent_columns, plan.HEADS)
         where = cache, places, k, first, PAGE
-        state = _fold_segments(state, query, _locate, where, begin, stop, scale, latent_columns, rope_columns, plan)
-        starts, factor, live = _finish_program(out, softmaxes, state, heads, latent_columns.WIDTH)
-        _store_blocks(starts, state[2], factor, live, latent_columns.WIDTH)
+        state = fold_segments(state, query, locate, where, begin, stop, None, scale, latent_columns, rope_columns, plan)
+        starts, factor, live = _finish_row(out, softmaxes, state, heads, latent_columns.WIDTH)
+        store_blocks(starts, state[2], factor, live, latent_columns.WIDTH)
 
 
 @jit
@@ -326,15 +364,15 @@ def _locate_in_window(where: Tile, number: Tile) -> Tile:
     is_entry = number >= in_window
     is_fresh = (token >= step_start) & ~is_entry
     is_selected = is_entry & (k > 0)
-    of_entry = _divide(entry, entry_slots)
-    of_token = _divide(token, page_size)
+    of_entry = divide(entry, entry_slots)
+    of_token = divide(token, page_size)
     in_table = tl.where(is_entry, of_entry[0], of_token[0])
     offset = tl.where(is_entry, of_entry[1], of_token[1])
     place = tl.load(tl.where(is_selected, selected + entry, table + in_table))
-    page, slot = _divide(place, entry_slots)
+    page, slot = divide(place, entry_slots)
     page = tl.where(is_selected, page, place)
     slot = tl.where(is_selected, slot, offset)
-    slot = tl.where(is_entry, slot, _divide(offset, ring_slots)[1])
+    slot = tl.where(is_entry, slot, divide(offset, ring_slots)[1])
     own_page = tl.where(is_fresh, position_to_row + token, page)
     own_slot = tl.where(is_fresh, 0, slot)
     places = is_fresh, is_entry, own_page, own_slot
@@ -386,23 +424,23 @@ def attend_window(
     if last is not None:
         num_entries = tl.load(last + row) + 1
         count += tl.where(k > 0, tl.minimum(num_entries, k), num_entries)
-    begin, stop, num_used = _own_keys(count, plan.KEYS)
+    begin, stop, num_used = own_keys(count, plan.KEYS)
     if tl.program_id(1) < tl.maximum(1, num_used):
         tl.store(softmaxes.num_used + row, num_used)
         table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-        query = _queries(q_latent, row, head, heads, latent_columns, None, None, plan.DOT)
-        query += _queries(q_rope, row, head, heads, rope_columns, None, None, plan.ROPE_DOT)
+        query = _queries(q_latent, row, head, head < heads, latent_columns, None, None, plan.DOT)
+        query += _queries(q_rope, row, head, head < heads, rope_columns, None, None, plan.ROPE_DOT)
         has_sink = (head < heads) & (tl.program_id(1) == 0)  # it comes before the first segment
         top = tl.load(sinks + head, has_sink, float("-inf")) * _LOG2_E
         total = has_sink.to(tl.float32)
         state = top, total, _zeros(latent_columns, plan.HEADS) + _zeros(rope_columns, plan.HEADS)
         window = oldest, in_window, step_start, row.to(tl.int32) - position
         where = (ring, fresh, entries), (PAGE, RING_SLOTS, ENTRY_SLOTS), window, table, selected + row * k, k
-        state = _fold_segments(
-            state, query, _locate_in_window, where, begin, stop, scale, latent_columns, rope_columns, plan
+        state = fold_segments(
+            state, query, _locate_in_window, where, begin, stop, None, scale, latent_columns, rope_columns, plan
         )
         LATENT: tl.constexpr = latent_columns.WIDTH
         SPLIT: tl.constexpr = (LATENT + latent_columns.BLOCK - 1) // latent_columns.BLOCK
-        targets, factor, live = _finish_program(out, softmaxes, state, heads, LATENT + rope_columns.WIDTH)
-        _store_blocks(targets, state[2][:SPLIT], factor, live, LATENT)
-        _store_blocks(targets + LATENT, state[2][SPLIT:], factor, live, rope_columns.WIDTH)
+        targets, factor, live = _finish_row(out, softmaxes, state, heads, LATENT + rope_columns.WIDTH)
+        store_blocks(targets, state[2][:SPLIT], factor, live, LATENT)
+        store_blocks(targets + LATENT, state[2][SPLIT:], factor, live, rope_columns.WIDTH)

@@ -96,7 +96,7 @@ class TritonOps:
         self.launch = launch
         self.device = launch.device
         hardware = "interpreter" if self.device.type == "cpu" else _machine_code_for(launch.card)
-        self.numerics = f"triton-2 ({triton.__version__}, {hardware})"
+        self.numerics = f"triton-3 ({triton.__version__}, {hardware})"
         self.zero = torch.zeros((), dtype=getattr(torch, dtype), device=self.device)
         self.empty = launch.empty
         self.capture = launch.capture
@@ -106,6 +106,7 @@ class TritonOps:
         self.paged = PagedOps(launch, on_tensor_cores)
         self.select = self.paged.select
         self.attend = self.paged.attend
+        self.attend_to_all = self.paged.attend_to_all
         self.attend_window = self.paged.attend_window
 
         expert_ops = ExpertOps(launch, self._linear, self.zero.dtype)
@@ -143,6 +144,12 @@ class TritonOps:
 
     def look_up(self, matrix: Packed, ids: Tensor, out: Tensor | None = None) -> NoReturn:
         _refuse_block_weights()
+
+    def round_rows(self, x: Tensor, matrix: Packed) -> Cache:
+        return self._linear.operand(x, matrix)
+
+    def as_rows(self, rounded: Cache) -> Tensor:
+        return Prerounded.of(values_of(rounded), rounded)
 
     def _project(self, operand: Cache, matrix: Packed, residual: Tensor | None) -> Tensor:
         out = self.launch.empty_sum(residual, *values_of(operand).shape[:-1], matrix.outputs)

@@ -1,4 +1,4 @@
-"""Launches the ops that read the paged cache, whose kernels are in `index.py` and `attention.py`."""
+"""Launches the ops that read the paged cache, whose kernels are in `index.py` and the two of attention."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.ops import FP8_BLOCK, Cache, Entries, Rotation, Rows, Scaled, Selection, Window
-from kvbaton.kernels.triton import attention, index
+from kvbaton.kernels.triton import attention, dense_attention, index
 from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.keys import KeyColumns
 from kvbaton.kernels.triton.launch import NUM_COUNTERS, Launcher, constants, rope_of, scaled_view, values_of, view
@@ -171,6 +171,35 @@ class PagedOps:
         scale: float,
         rotation: Rotation | None = None,
     ) -> Tensor:
+        slots, k = self._selection(selected)
+        keys = {"most_keys": k or rows.context, "first": first, "selected": slots, "k": k}
+        return self._run_mla(attention.attend, query, cache, rows, rotation, scale=scale, **keys)
+
+    def attend_to_all(
+        self,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Cache],
+        rows: Rows,
+        first: int,
+        scale: float,
+        rotation: Rotation | None = None,
+    ) -> Tensor:
+        count, heads, _ = query[1].shape
+        if 2 * heads > self._most_lines(cache[0]):  # a tile has no room for a second row
+            return self.attend(query, cache, rows, first, None, scale, rotation)
+        keys = {"most_keys": rows.context, "first": first, "rows": count}
+        return self._run_mla(dense_attention.attend_to_all, query, cache, rows, rotation, scale=scale, **keys)
+
+    def _run_mla(
+        self,
+        kernel: Any,
+        query: tuple[Tensor, Tensor],
+        cache: tuple[Cache, Cache],
+        rows: Rows,
+        rotation: Rotation | None,
+        /,
+        **arguments: Any,
+    ) -> Tensor:
         q_latent, q_rope = query
         latents, ropes = cache
         assert isinstance(ropes, Tensor), "only an integer cache scales its RoPE keys"
@@ -178,12 +207,10 @@ class PagedOps:
         count, heads, _ = q_rope.shape
         _, page_size, latent_width = values_of(latents).shape
         out = self._launch.empty(count, heads, latent_width)
-        slots, k = self._selection(selected)
         self._run_attention(
-            attention.attend,
+            kernel,
             out,
             fields,
-            most_keys=k or rows.context,
             q_latent=q_latent if q_latent.shape[2] else None,
             q_rope=q_rope,
             rope=rope_of(rotation),
@@ -191,11 +218,8 @@ class PagedOps:
             positions=rows.positions,
             sequences=rows.sequences,
             tables=rows.tables,
-            selected=slots,
-            k=k,
-            first=first,
-            scale=scale,
             PAGE=page_size,
+            **arguments,
         )
         return out
 
@@ -243,11 +267,13 @@ class PagedOps:
     def _run_attention(
         self, kernel: Any, out: Tensor, fields: tuple[Cache, Tensor], *, most_keys: int, **arguments: Any
     ) -> None:
-        """Runs either kernel in the form that suits the batch. `fields` gives the keys' types and widths."""
+        """Runs a kernel in the form that suits the batch. `fields` gives the keys' types and widths."""
         launch = self._launch
         count, heads, width = out.shape
         latents, ropes = fields
-        plan, warps = self._attention_plan(latents, heads, ropes_are_values=kernel is attention.attend_window)
+        shares_keys = kernel is dense_attention.attend_to_all
+        lines = self._most_lines(latents) if shares_keys else heads
+        plan, warps = self._attention_plan(latents, lines, ropes_are_values=kernel is attention.attend_window)
         tiles = count * cdiv(heads, plan.HEADS.value)
         programs = 1  # for each tile of heads
         if tiles <= launch.tiling.most_split_rows:
@@ -271,7 +297,7 @@ class PagedOps:
             rope_columns=_columns(ropes, most=_ATTENTION_COLUMNS),
             plan=plan,
             num_warps=warps,
-            maxnreg=launch.tiling.attention_registers,
+            maxnreg=None if shares_keys else launch.tiling.attention_registers,
         )
         if programs > 1:
             launch(
@@ -286,6 +312,16 @@ class PagedOps:
                 num_warps=1,
             )
 
+    def _most_lines(self, latents: Cache) -> int:
+        """Returns how many heads a program can attend with, of one row or of several."""
+        if self._dot_type(latents, for_fp8=tl.float16) == tl.float32:
+            return 16
+        value_width = round_up(values_of(latents).shape[2], FP8_BLOCK)
+        lines = self._launch.tiling.attention_heads
+        while lines > 16 and lines * value_width > _MOST_SUMS:
+            lines //= 2
+        return lines
+
     def _attention_plan(
         self, latents: Cache, heads: int, ropes_are_values: bool
     ) -> tuple[attention.AttentionPlan, int]:
@@ -295,10 +331,7 @@ class PagedOps:
         dot = self._dot_type(latents, for_fp8=tl.float16)
         if dot == tl.float32:
             return attention.AttentionPlan(**constants(DOT=dot, ROPE_DOT=dot, HEADS=16, KEYS=16, STAGES=1)), 8
-        value_width = round_up(values_of(latents).shape[2], FP8_BLOCK)
-        head_tile = min(tiling.attention_heads, power_of_two(heads))
-        while head_tile > 16 and head_tile * value_width > _MOST_SUMS:
-            head_tile //= 2
+        head_tile = min(self._most_lines(latents), power_of_two(heads))
         plan = attention.AttentionPlan(
             **constants(
                 DOT=dot,

@@ -68,7 +68,8 @@ class MlaAttention:
     q_norm: FusedRMSNorm | None
     latent_norm: NormParams
     heads: Sharded[MlaHeads]
-    indexer: TokenIndexer | None  # without one, the layer reuses the last indexer's selection
+    is_sparse: bool  # whether a long context has a selection
+    indexer: TokenIndexer | None  # without one, a sparse layer reuses the last indexer's selection
     rope_table: Tensor
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     softmax_scale: float
@@ -92,21 +93,22 @@ class MlaAttention:
             query = query.unflatten(1, (heads.num_heads, -1))  # [rows, heads, nope + rope]
             q_nope, q_rope = query.split([self.nope_dim, self.rope_dim], 2)
             q_latent = q_nope if heads.k_up is None else ops.linear(q_nope, heads.k_up)
-            attended = ops.attend(  # [rows, heads, latent]
-                (q_latent, q_rope),
-                (self.latent_cache, self.rope_cache),
-                batch.rows,
-                self.first_position,
-                selected,
-                self.softmax_scale,
-                self._rotation(batch),
-            )
+            attended = self._attend((q_latent, q_rope), batch, selected)  # [rows, heads, latent]
             return ops.join_heads(attended, heads.v_up, heads.out, residual)  # [rows, hidden]
 
         return x._replace(hidden=self.heads.sum(attend, residual), selected=selected)
 
     def write_cache(self, x: Tensor, batch: Batch) -> None:
         self._project_and_cache(x, batch)
+
+    def _attend(self, query: tuple[Tensor, Tensor], batch: Batch, selected: Tensor | None) -> Tensor:
+        cache = (self.latent_cache, self.rope_cache)
+        first = self.first_position
+        scale = self.softmax_scale
+        rotation = self._rotation(batch)
+        if self.is_sparse:
+            return self.ops.attend(query, cache, batch.rows, first, selected, scale, rotation)
+        return self.ops.attend_to_all(query, cache, batch.rows, first, scale, rotation)
 
     def _project_and_cache(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the rows' keys to their pages, and returns what the queries are projected from."""
