@@ -1,10 +1,11 @@
 """Compiles every kernel that the real models launch, for each supported card, and checks the result. Needs no GPU.
 
-python -m gpu_checks.compile [--cards 90 100] [--models V3.2/8 default] [--kernels]
+python -m gpu_checks.compile [--cards 90 100] [--models V3.2/8 default] [--only attend] [--kernels]
 """
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpu_checks.geometries import DEFAULT, REAL, SLICE, V4, Config
+from gpu_checks.geometries import DEFAULT, DENSE, REAL, SLICE, V4, Config
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, TracingLauncher, build_launcher, compiling_for
@@ -33,7 +34,8 @@ _KNOWN_MISSES_ON_SM_100 = (  # with which Triton, of which limit, in which kerne
     ("3.6", "spilled", "linear(fp8e4nv, 128, True, 128, 128, 128", 408),
     ("3.6", "index_cycles", "index_scores(bf16", 4.2),
 )
-_MATMULS, _ATTENTION = ("linear", "expert_linear"), ("attend", "attend_window")
+_MATMULS = ("linear", "expert_linear")
+_ATTENTION = ("attend", "attend_to_all", "attend_window")
 
 
 class Model(NamedTuple):
@@ -43,15 +45,18 @@ class Model(NamedTuple):
 
 
 def _models() -> dict[str, Model]:
-    short = {name: config | {"num_hidden_layers": 2, "first_k_dense_replace": 1} for name, config in REAL.items()}
+    mla_layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    short = {name: config | mla_layers for name, config in (REAL | DENSE).items()}
     v4_layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1}
     short |= {name: config | v4_layers for name, config in V4.items()}
     fp8 = {"kv_cache_dtype": "fp8_e4m3"}
     parallel_sizes = {"V3.2": (1, 8, 16), "GLM-5": (1, 8), "V4-Flash": (1, 8), "V4-Pro": (8,)}
+    parallel_sizes |= {"V3.1": (8,)}
     models = {
         f"{name}/{ranks}": Model(short[name], ranks, fp8) for name in parallel_sizes for ranks in parallel_sizes[name]
     }
     models["V3.2/8-bfloat16"] = Model(short["V3.2"] | {"quantization_config": None}, 8, {})
+    models["GLM-4.7-Flash"] = Model(short["GLM-4.7-Flash"], 1, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
 
 
@@ -100,20 +105,22 @@ def _build(model: Model, card: Card, **changes: Any) -> Rank:
 
 def _step(rank: Rank, batch: Batch) -> None:
     model, ops, rows = rank.model, rank.ops, len(batch.tokens)
-    hidden = model.mtp.forward(model.embed(batch), model.forward(batch), batch)
-    model.logits(hidden, draft=True)
+    hidden = model.forward(batch)
+    if model.mtp:
+        hidden = model.mtp.forward(model.embed(batch), hidden, batch)
+        model.logits(hidden, draft=True)
+        ops.write(model.mtp.carry, batch.slots, hidden)
     logits = model.logits(hidden)
     ops.sample(logits, SamplingInputs(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
     ops.log_softmax(logits)
-    ops.write(model.mtp.carry, batch.slots, hidden)
     ops.checksums(rank.pool.data, batch.slots)
 
 
-def _variants(rank: Rank, batches: list[tuple[int, int, int]]) -> dict[Any, Launch]:
+def _variants(rank: Rank, batches: list[tuple[int, int, int]], only: str) -> dict[Any, Launch]:
     variants = {}
     for shape in batches:
         launches, _ = rank.ops.launch.trace(partial(_step, rank, rank.batch(*shape)))
-        variants |= {launch.compile(): launch for launch in launches}
+        variants |= {launch.compile(): launch for launch in launches if re.search(only, _describe(launch))}
     return variants
 
 
@@ -177,7 +184,7 @@ def _live_blocks(launch: Launch, config: EngineConfig) -> Iterator[tuple[str, fl
         num_keys = _CONTEXT * arguments["PAGE"] // config.page_size  # V4 has one for several tokens
         if num_keys * _key_bytes(launch) > 1e6:
             yield "blocks", min(blocks, num_keys // plan.KEYS.value)
-    if launch.name in _ATTENTION and config.model.index_topk * _key_bytes(launch) > 1e6:
+    if launch.name in _ATTENTION and (config.model.dense_context or _CONTEXT) * _key_bytes(launch) > 1e6:
         yield "attention_blocks", blocks
 
 
@@ -199,18 +206,18 @@ def _layer_figures(rank: Rank) -> Iterator[Figure]:
             yield Figure("prefill_tile", min(plan.ROWS.value, plan.OUTPUTS.value), _describe(launch))
 
 
-def check(capability: int, name: str) -> tuple[list[Figure], list[str]]:
-    """Its figures, and a line for each variant."""
+def check(capability: int, name: str, only: str) -> tuple[list[Figure], list[str]]:
+    """Returns a model's figures, and a line for each variant. It compiles those whose descriptions match `only`."""
     card, model, figures, lines = CARDS[capability], MODELS[name], list[Figure](), []
     with compiling_for(card):
         rank = _build(model, card)
-        variants = _variants(rank, [(1, 1 << power, _CONTEXT) for power in range(13)])  # as the warm-up has them
+        variants = _variants(rank, [(1, 1 << power, _CONTEXT) for power in range(13)], only)  # as in warm-up
         for compiled, launch in variants.items():
             code, where = _read(compiled), _describe(launch)
             figures += [Figure(*pair, where) for pair in (*_code_figures(launch, code), *_cycle_figures(launch, code))]
             lines.append(f"{card.target} {name} {where}: {code}")
         other = _build(model, card, chunked_prefill_size=1001, max_running_requests=7, context_length=_CONTEXT + 77)
-        others = _variants(other, [(3, 1, 5), (7, 5, _CONTEXT + 77), (1, 333, 3000), (1, 1001, 2000)])
+        others = _variants(other, [(3, 1, 5), (7, 5, _CONTEXT + 77), (1, 333, 3000), (1, 1001, 2000)], only)
         extra = [_describe(launch) for compiled, launch in others.items() if compiled not in variants]
         figures += [Figure("variants", len(extra), ", ".join(extra)), *_layer_figures(rank)]
     return [figure._replace(where=f"{name}, {figure.where}") for figure in figures], lines
@@ -243,12 +250,13 @@ def main() -> int:
     parser.add_argument(
         "--models", nargs="+", choices=MODELS, default=list(MODELS), help="after a slash, of so many ranks"
     )
+    parser.add_argument("--only", default="", metavar="REGEX", help="compile only the variants that match")
     parser.add_argument("--kernels", action="store_true", help="also print each variant")
     args = parser.parse_args()
     titles, misses = [limit.title for limit in limits_for(CARDS[90]).values()], dict[str, bool]()
     rows = [f"| Triton {triton.__version__} | {' | '.join(titles)} |", "|---" * (1 + len(titles)) + "|"]
     with ProcessPoolExecutor(min(num_cores(), len(args.cards))) as processes:
-        by_card = processes.map(partial(_check_models, names=args.models), args.cards)
+        by_card = processes.map(partial(_check_models, names=args.models, only=args.only), args.cards)
         for capability, (figures, lines) in zip(args.cards, by_card, strict=True):
             print(*lines * args.kernels, sep="\n", flush=True)
             rows.append(_row(CARDS[capability], figures))
@@ -258,8 +266,8 @@ def main() -> int:
     return int(not all(misses.values()))
 
 
-def _check_models(capability: int, names: list[str]) -> tuple[list[Figure], list[str]]:
-    results = [check(capability, name) for name in names]
+def _check_models(capability: int, names: list[str], only: str) -> tuple[list[Figure], list[str]]:
+    results = [check(capability, name, only) for name in names]
     return [figure for figures, _ in results for figure in figures], [line for _, lines in results for line in lines]
 
 

@@ -90,6 +90,7 @@ GLM47_FLASH: Config = {
     "num_experts_per_tok": 4,
     "max_position_embeddings": 202752,
 }
+DENSE = {"V3.1": V31, "GLM-4.7-Flash": GLM47_FLASH}
 
 V4_FLASH: Config = {
     **FP8_WEIGHTS,
