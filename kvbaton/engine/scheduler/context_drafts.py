@@ -1,6 +1,7 @@
 """Decides which sequences draft from their own context in a step, and how many tokens each drafts."""
 
 import math
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass
 from statistics import median
@@ -12,6 +13,9 @@ from kvbaton.engine.scheduler.fairness import wants_many_logprobs
 from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.engine.scheduler.step import ContextRun, ScheduledSequence, StepResult
 
+# A run is cut to one of these lengths. With the pending token they fill a kernel's tiles, and a lone
+# sequence then needs few captured passes.
+_RUN_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)
 _NUM_ESTIMATES = 11
 _FIRST_ESTIMATES = (4.0,) * 3  # about right for a CPU. A few steps outvote them
 _LEAST_FIXED_ROWS = 1.0  # so that a good match is always tried, which measures the cost again
@@ -76,6 +80,7 @@ class ContextDrafts:
 
     def __init__(self, limits: ContextLimits) -> None:
         self._limits = limits
+        self._longest_run = min(limits.longest_run, _RUN_LENGTHS[-1])
         self._matchers: WeakKeyDictionary[Sequence, ContextMatcher] = WeakKeyDictionary()
         self._odds = MatchOdds()
         self._cost = StepCost()
@@ -87,11 +92,11 @@ class ContextDrafts:
             if scheduled.samples and seq.num_left > 1 and not wants_many_logprobs(seq):
                 matcher = self._matcher_of(seq)
                 if matcher.length:
-                    candidates.append(_Candidate(seq, matcher, min(self._limits.longest_run, seq.num_left - 1)))
+                    candidates.append(_Candidate(seq, matcher, min(self._longest_run, seq.num_left - 1)))
         if candidates:
             self._lengthen_runs(candidates, step)
         return {
-            each.seq: ContextRun(each.matcher.distance, each.length)
+            each.seq: ContextRun(each.matcher.distance, self._rounded(each.length))
             for each in candidates
             if each.expected_tokens > drafter_tokens
         }
@@ -99,6 +104,9 @@ class ContextDrafts:
     def observe(self, sequences: list[ScheduledSequence], results: list[StepResult], seconds: float) -> None:
         if sequences and all(seq.samples for seq in sequences):
             self._cost.observe(len(results) + sum(len(result.drafts) for result in results), seconds)
+
+    def _rounded(self, length: int) -> int:
+        return length if length == self._longest_run else _RUN_LENGTHS[bisect_right(_RUN_LENGTHS, length) - 1]
 
     def _matcher_of(self, seq: Sequence) -> ContextMatcher:
         matcher = self._matchers.get(seq)
