@@ -26,6 +26,7 @@ _HEADER = struct.Struct("<16sI32sQ16s")
 _TENSORS_START = 4096
 _ALIGNMENT = 64
 _DIGESTED_AT_ONCE = 16 << 20
+_MADV_POPULATE_READ = 22  # of Linux. Python has no name for it
 
 
 class DamagedFileError(Exception):
@@ -49,11 +50,17 @@ class _Mapping:
     """Maps a file. The mapping, and with it the file's lock, lasts until the last of its tensors is freed."""
 
     def __init__(self, file: BinaryIO) -> None:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with suppress(AttributeError, OSError):  # decoding reads all the weights, and is faster on huge pages
-            mapped.madvise(mmap.MADV_HUGEPAGE)
+            self._mapped.madvise(mmap.MADV_HUGEPAGE)
         with warnings.catch_warnings(action="ignore"):  # torch warns that it has no read-only tensors
-            self._bytes = torch.frombuffer(mapped, dtype=torch.uint8)
+            self._bytes = torch.frombuffer(self._mapped, dtype=torch.uint8)
+
+    def populate(self, start: int, size: int) -> None:
+        """Brings those bytes into the page cache and maps them, in huge pages if the file system has those."""
+        before = start % mmap.PAGESIZE
+        with suppress(OSError):  # an older kernel maps each page when it is first read
+            self._mapped.madvise(_MADV_POPULATE_READ, start - before, before + size)
 
     def digest(self, start: int) -> bytes:
         """Digests the file from there on. It reads through the mapping, which copies nothing."""
@@ -152,6 +159,7 @@ class PackedWriter:
         offset = self._file.tell() + len(padding)
         if offset + len(content) > self._max_bytes:
             raise OSError(f"they take over {self._max_bytes / 1e9:.3g} GB, which is far more than was expected")
+        self._mapping.populate(offset, len(content))  # or else the writes would make small pages, which stay
         for part in (padding, content):
             self._file.write(part)
             self._content_digest.update(part)
