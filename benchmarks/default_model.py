@@ -1,12 +1,10 @@
-"""The default model over HTTP: colocated, disaggregated, with and without drafts, in int8, and against peers."""
+"""The default model over HTTP: colocated, disaggregated, in int8, and against peers."""
 
 import random
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import count, islice, pairwise, product, tee
+from itertools import count, pairwise
 from statistics import median
 
 import torch
@@ -14,7 +12,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.limits import Work, measure_limits, show_limits
-from benchmarks.questions import QUESTIONS
 from benchmarks.servers import (
     Peers,
     against_peers,
@@ -32,7 +29,7 @@ from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.tools.clients.bench import Workload, measure, passage, run_load
-from kvbaton.tools.clients.client import Client, Json
+from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert import default_model
 from kvbaton.tools.sample_text import sample_text
 
@@ -88,10 +85,6 @@ def longest_pause(client: Client, prompt: str) -> float:
         measure(client, prompt, 1)
         answered.set()
         return 1000 * max(pauses)
-
-
-def _chat(question: str) -> Json:
-    return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": NEW_TOKENS}
 
 
 def _work(prompt: str, new_tokens: int) -> Work:
@@ -168,39 +161,6 @@ def handoff(peers: Peers) -> None:
 def int8(peers: Peers) -> None:
     with serve(INT8) as server:
         against_peers("One stream", one_stream({"int8": server.client} | by_url(peers.q8)))
-
-
-def drafts(peers: Peers) -> None:
-    with serve(COLOCATED, "--speculative-num-steps=1") as server, ThreadPoolExecutor(len(QUESTIONS)) as threads:
-        stats = list(threads.map(lambda q: server.client.call("/v1/chat/completions", _chat(q))["stats"], QUESTIONS))
-    accepted, drafted = (sum(entry[key] for entry in stats) for key in ("accepted_tokens", "drafted_tokens"))
-    show("Chat: first draft accepted", f"{accepted} / {drafted} = {accepted / drafted:.1%}")
-    with serve(COLOCATED) as auto, serve(COLOCATED, PLAIN) as plain:
-        asked = {server.client: iter(QUESTIONS) for server in (auto, plain)}
-        for client, question in product(asked, QUESTIONS):  # caches the prompts' whole pages
-            client.call("/v1/chat/completions", _chat(question) | {"max_tokens": 1})
-        seconds = side_by_side(
-            lambda client: list(client.events("/v1/chat/completions", _chat(next(asked[client])))),
-            {"auto": auto, "no drafts": plain},
-            len(QUESTIONS),
-        )
-        report("One chat answer", "s", seconds, ("no drafts", "auto"))
-
-
-def at_once(prompts: dict[Client, Iterator[str]], streams: int, client: Client) -> None:
-    with ThreadPoolExecutor(streams) as threads:
-        list(threads.map(lambda prompt: measure(client, prompt, 96), islice(prompts[client], streams)))
-
-
-def loads(peers: Peers) -> None:
-    """Prose, on which few drafts are right, from a cold start. Both servers get the same prompts."""
-    with serve(COLOCATED) as auto, serve(COLOCATED, PLAIN) as plain:
-        passages = tee(passage(500, random.Random(seed)) for seed in count())
-        prompts = dict(zip((auto.client, plain.client), passages, strict=True))
-        for streams, rounds in (1, 9), (2, 7), (3, 7), (5, 5), (8, 5), (24, 3):
-            seconds = side_by_side(partial(at_once, prompts, streams), {"auto": auto, "no drafts": plain}, rounds)
-            rates = {name: [96 * streams / spent for spent in seconds[name]] for name in seconds}
-            report(f"Prose, {streams} at once", "tokens/s", rates, ("auto", "no drafts"))
 
 
 def against_transformers(peers: Peers) -> None:

@@ -1,4 +1,4 @@
-"""Drafts from the context: answers that copy their prompt or edit it, and the cost of finding a match."""
+"""Drafts on the default model: for answers that copy or edit their prompt, for chats, and for prose."""
 
 import argparse
 import calendar
@@ -11,25 +11,29 @@ import shutil
 import statistics
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import count, cycle, islice, tee
 from statistics import median
 from typing import NamedTuple
 
 from transformers import AutoTokenizer
 
-from benchmarks.default_model import BFLOAT16, PLAIN
-from benchmarks.servers import Peers, by_url, in_turn, report, serve, show
+from benchmarks.default_model import BFLOAT16, COLOCATED, NEW_TOKENS, PLAIN
+from benchmarks.questions import QUESTIONS
+from benchmarks.servers import Peers, by_url, in_turn, report, serve, show, side_by_side
 from kvbaton.engine.scheduler.context_matcher import ContextMatcher, MatchOdds
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
-from kvbaton.tools.clients.bench import measure
-from kvbaton.tools.clients.client import Client
+from kvbaton.tools.clients.bench import measure, passage
+from kvbaton.tools.clients.client import Client, Json
 from kvbaton.tools.convert import default_model
 from kvbaton.tools.sample_text import sample_text
 
 _ROUNDS = 9
+_ROUNDS_BY_STREAMS = {1: 12, 2: 6, 3: 5, 8: 3, 24: 2}
+_LOAD_TOKENS = 96
 _SOURCE_CHARS = range(700, 1100)
 _EDITED_LINES = range(4, 9)
 _MODULES = argparse, calendar, difflib, heapq, shutil, statistics, tarfile
@@ -101,7 +105,7 @@ def copying(peers: Peers) -> None:
 
 def matching(peers: Peers) -> None:
     """Times the matcher over an answer that takes 20 tokens at a time from anywhere in the sample text."""
-    text = AutoTokenizer.from_pretrained(default_model.folder())(sample_text() * 2).input_ids
+    text = AutoTokenizer.from_pretrained(default_model.folder())(sample_text() * 2, verbose=False).input_ids
     starts = random.Random(0).sample(range(len(text) - 20), 25)
     answer = [token for start in starts for token in text[start : start + 20]]
 
@@ -123,3 +127,46 @@ def matching(peers: Peers) -> None:
         report(
             title, "us", {name: [row[column] for row in rows] for name, rows in figures.items()}, ("100,000", "1,000")
         )
+
+
+def _chat(question: str) -> Json:
+    return {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": NEW_TOKENS}
+
+
+def drafts(peers: Peers) -> None:
+    with serve(COLOCATED, "--speculative-num-steps=1") as server, ThreadPoolExecutor(len(QUESTIONS)) as threads:
+        stats = list(threads.map(lambda q: server.client.call("/v1/chat/completions", _chat(q))["stats"], QUESTIONS))
+    accepted, drafted = (sum(entry[key] for entry in stats) for key in ("accepted_tokens", "drafted_tokens"))
+    show("Chat: first draft accepted", f"{accepted} / {drafted} = {accepted / drafted:.1%}")
+
+
+def _ask(client: Client, question: str) -> object:
+    return list(client.events("/v1/chat/completions", _chat(question) | {"max_tokens": _LOAD_TOKENS}))
+
+
+def _continue(client: Client, prompt: str) -> object:
+    return measure(client, prompt, _LOAD_TOKENS)
+
+
+def _at_once(
+    send: Callable[[Client, str], object],
+    prompts: dict[Client, Iterator[str]],
+    streams: int,
+    client: Client,
+) -> None:
+    with ThreadPoolExecutor(streams) as threads:
+        list(threads.map(partial(send, client), islice(prompts[client], streams)))
+
+
+def loads(peers: Peers) -> None:
+    """Times traffic that copies little, from a cold start. All the servers get the same prompts."""
+    prose = (passage(500, random.Random(seed)) for seed in count())
+    deployments = {"auto": (), "MTP alone": ("--speculative-algorithm=mtp",), "no drafts": (PLAIN,)}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serve(COLOCATED, *flags)) for name, flags in deployments.items()}
+        clients = [server.client for server in servers.values()]
+        for title, send, texts in ("Prose", _continue, prose), ("Chats", _ask, cycle(QUESTIONS)):
+            prompts = dict(zip(clients, tee(texts, len(clients)), strict=True))
+            for streams, rounds in _ROUNDS_BY_STREAMS.items():
+                seconds = side_by_side(partial(_at_once, send, prompts, streams), servers, rounds)
+                report(f"{title}, {streams} at once", "s", seconds, ("no drafts", "auto"), ("MTP alone", "auto"))
