@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.kernels.block_weights import BlockWeight
+    from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 Matrix = Any  # whatever the backend's `pack` returns
 # So many adjacent values share a scale, in pages and in checkpoints.
@@ -78,6 +79,16 @@ class NormParams(NamedTuple):
     weight: Tensor
     eps: float
     bias: Tensor | None = None  # makes it a layer norm, and not an RMS norm
+
+
+class SoftLimits(NamedTuple):
+    """Each bounds a value x smoothly, as `limit * tanh(x / limit)`."""
+
+    gate: float
+    up: float
+
+
+Limit: TypeAlias = float | SoftLimits  # of an MLP's activation
 
 
 class Rotation(NamedTuple):
@@ -230,10 +241,11 @@ class Ops(Protocol):
         head.
         """
 
-    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: Limit = math.inf) -> Tensor:
         """Applies `down` to `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
 
-        `gate_up` gives `[gate, up]`, side by side.
+        With `SoftLimits`, that is `soft(gate) * sigmoid(gate) * soft(up)`. `gate_up` gives
+        `[gate, up]`, side by side.
         """
 
     def join_heads(self, x: Tensor, by_head: Matrix, joint: Matrix, residual: Tensor | None) -> Tensor:
@@ -256,7 +268,7 @@ class Ops(Protocol):
         chosen: Tensor,
         weights: Tensor,
         residual: Tensor,
-        limit: float = math.inf,
+        limit: Limit = math.inf,
         first: int = 0,
     ) -> Tensor:
         """Adds the weighted `mlp`s of each row's chosen experts to the residual, in order.
@@ -374,6 +386,26 @@ class Ops(Protocol):
         columns of its own group's. Tokens are folded in one by one, with a float32 state, so going
         on from a snapshot changes no bit.
         """
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pages: DeltaPages, rows: Rows, spans: Spans
+    ) -> Tensor:
+        """Runs KDA's recurrence over each span, and returns `[rows, heads, head_dim]`. Padding gets zeros.
+
+        A span goes on from the state in the page of the position before it, and first folds in the
+        tokens that this state lacks, from the rings. Its own inputs are rounded as the rings round. The
+        op writes `state` and `folded` at each save position, and leaves the rings to its caller.
+        `reference_recurrence.py` has the arithmetic. No bit depends on where spans begin and end.
+        """
+
+    def gate_heads(self, x: Tensor, logits: Tensor, norm_params: NormParams | None) -> Tensor:
+        """Multiplies `[rows, heads, width]` by `sigmoid(logits)`, after any RMS norm of each head.
+
+        The logits and the result are `[rows, heads * width]`.
+        """
+
+    def blend(self, vectors: Tensor, query: Tensor, eps: float) -> Tensor:
+        """Adds up the n vectors of `[rows, n, width]`, weighted by a softmax of `query . vector / rms(vector)`."""
 
     def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
         """Adds up the n streams of `[rows, n, width]`, each times `sigmoid(logit) + eps`."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels import integer_cache
+from kvbaton.kernels import integer_cache, reference_recurrence
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.integer_cache import is_integer, rounded_query, rounded_weights
 from kvbaton.kernels.integer_products import cut_into_pieces, rounded_rows
@@ -21,6 +21,7 @@ from kvbaton.kernels.ops import (
     Entries,
     ExpertTable,
     Joined,
+    Limit,
     NormParams,
     Quantization,
     QuantizedWeight,
@@ -31,10 +32,12 @@ from kvbaton.kernels.ops import (
     Scaled,
     Selection,
     Snapshots,
+    SoftLimits,
     Window,
     parts_of,
 )
 from kvbaton.kernels.quantization import dequantize_fp4, dequantize_fp8, quantize_fp8
+from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 from kvbaton.kernels.unfused import UnfusedOps
 
 
@@ -233,8 +236,11 @@ class ReferenceOps(UnfusedOps):
         out = _product(matrix, slice(None), x).reshape(*x.shape[:-1], -1).float()
         return out if residual is None else out + residual
 
-    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
+    def swiglu(self, x: Tensor, limit: Limit = math.inf) -> Tensor:
         gates, ups = x.double().chunk(2, -1)
+        if isinstance(limit, SoftLimits):
+            soft = [np.tanh(each.numpy() / bound) * bound for each, bound in zip((gates, ups), limit, strict=True)]
+            return torch.stack([gate.sigmoid() for gate in gates]).mul(torch.from_numpy(soft[0] * soft[1])).float()
         gates = gates.clamp(max=limit)
         ups = ups.clamp(-limit, limit)
         return torch.stack([gate * gate.sigmoid() for gate in gates]).mul(ups).float()
@@ -263,7 +269,7 @@ class ReferenceOps(UnfusedOps):
         chosen: Tensor,
         weights: Tensor,
         residual: Tensor,
-        limit: float = math.inf,
+        limit: Limit = math.inf,
         first: int = 0,
     ) -> Tensor:
         chosen = chosen - first if first else chosen
@@ -402,6 +408,23 @@ class ReferenceOps(UnfusedOps):
                 out[row] = torch.from_numpy(unfinished[0][2] / unfinished[0][1])
         self.write(snapshots.field, snapshots.slots, states)
         return out
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pages: DeltaPages, rows: Rows, spans: Spans
+    ) -> Tensor:
+        return reference_recurrence.delta_rule(inputs, weights, pages, rows, spans)
+
+    def gate_heads(self, x: Tensor, logits: Tensor, norm_params: NormParams | None) -> Tensor:
+        if norm_params:
+            x = self.norm(x, norm_params.weight, norm_params.eps)
+        return torch.stack([row.double().sigmoid() for row in logits]).mul(x.flatten(1)).float()
+
+    def blend(self, vectors: Tensor, query: Tensor, eps: float) -> Tensor:
+        out = []
+        for row in vectors.double():
+            scores = row @ query.double() * (row.square().mean(1) + eps).rsqrt()
+            out.append(scores.softmax(0) @ row)
+        return torch.stack(out).float()
 
     def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
         pairs = zip(logits.double(), streams.double(), strict=True)

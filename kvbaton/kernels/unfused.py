@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, CacheWrite, Joined, Matrix, NormParams, Ops, Rotation, Rows
+from kvbaton.kernels.ops import Cache, CacheWrite, Joined, Limit, Matrix, NormParams, Ops, Rotation, Rows
 
 
 class UnfusedOps(Ops):
@@ -19,7 +19,7 @@ class UnfusedOps(Ops):
     pool_is_on_host = True
 
     @abstractmethod
-    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
+    def swiglu(self, x: Tensor, limit: Limit = math.inf) -> Tensor:
         """Applies the activation of `mlp` to rows of `[gate, up]`."""
 
     def join(self, matrices: Sequence[Matrix]) -> Matrix:
@@ -30,7 +30,7 @@ class UnfusedOps(Ops):
             self.store(store.cache, store.slots, store.x, store.norm_params, store.rotation)
         return self.norm(x, norm_params.weight, norm_params.eps, norm_params.bias)
 
-    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: float = math.inf) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: Matrix, down: Matrix, residual: Tensor | None, limit: Limit = math.inf) -> Tensor:
         return self.linear(self.swiglu(self.linear(x, gate_up), limit), down, residual)
 
     def join_heads(self, x: Tensor, by_head: Matrix, joint: Matrix, residual: Tensor | None) -> Tensor:

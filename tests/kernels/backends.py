@@ -45,6 +45,9 @@ class HostReference:
             if name in ("rope", "write", "store"):  # these change their first argument
                 for original, copy in zip(tree_leaves(args[0]), tree_leaves(copies[0]), strict=True):
                     original.copy_(copy)
+            if name == "delta_rule":
+                args[2].state.copy_(copies[2].state)
+                args[2].folded.copy_(copies[2].folded)
             return tree_map_only(torch.Tensor, lambda x: x.to(device), result)
 
         return op

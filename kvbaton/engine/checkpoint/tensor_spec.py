@@ -33,6 +33,7 @@ class TensorSpec(NamedTuple):
     is_embedding: bool = False  # the first stage has it, and so does the last one if there is an MTP layer
     expert: int | None = None  # the number of the routed expert that it belongs to. Only one rank has that expert
     draft_rows: int = 0  # if not 0, this many first rows are read again, as the drafts' output head
+    other_shapes: tuple[tuple[int, ...], ...] = ()  # that some checkpoints give it, if it is read whole
 
     @property
     def is_expert(self) -> bool:

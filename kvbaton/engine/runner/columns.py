@@ -53,6 +53,25 @@ class SpanStarts:
 
 
 @dataclass(frozen=True)
+class SpanStops:
+    """Gives the position after the last of each row's span."""
+
+    def values(self, rows: RowLayout) -> np.ndarray:
+        return rows.stops
+
+
+@dataclass(frozen=True)
+class SpanFirstRows:
+    """Lists the first row of each span, and is `SKIP` from there on. Padding belongs to no span."""
+
+    def values(self, rows: RowLayout) -> np.ndarray:
+        (first_rows,) = np.nonzero((rows.positions == rows.starts) & (rows.slots >= 0))
+        values = np.full(len(rows.positions), SKIP)
+        values[: len(first_rows)] = first_rows
+        return values
+
+
+@dataclass(frozen=True)
 class RingSlots:
     """Gives the slot that each row writes in its page's ring buffer of `size` slots.
 

@@ -10,6 +10,7 @@ from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
+from kvbaton.kernels.cpu.hybrid import HybridOps
 from kvbaton.kernels.cpu.integer_attention.paged import IntegerPagedOps
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.kernels.cpu.linear import CpuMatrix, LinearOps
@@ -24,6 +25,7 @@ from kvbaton.kernels.ops import (
     Cache,
     Entries,
     ExpertTable,
+    Limit,
     NormParams,
     QuantizedWeight,
     Rotation,
@@ -34,6 +36,7 @@ from kvbaton.kernels.ops import (
     Snapshots,
     Window,
 )
+from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 from kvbaton.kernels.unfused import UnfusedOps
 
 _NUMERICS = {
@@ -58,6 +61,7 @@ class CpuOps(UnfusedOps):
         self._linear = LinearOps(self._launcher, dtype)
         self._paged = PagedOps(self._launcher, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         self._integer_paged = IntegerPagedOps(self._launcher)
+        self._hybrid = HybridOps(self._launcher)
         self.working_bytes = self._launcher.working_bytes
         self.share_cores = self._launcher.share_cores
 
@@ -90,11 +94,11 @@ class CpuOps(UnfusedOps):
     def linear(self, x: Tensor, matrix: CpuMatrix, residual: Tensor | None = None) -> Tensor:
         return self._linear.multiply(x, matrix, residual)
 
-    def swiglu(self, x: Tensor, limit: float = math.inf) -> Tensor:
+    def swiglu(self, x: Tensor, limit: Limit = math.inf) -> Tensor:
         return self._linear.swiglu(x, limit)
 
     def mlp(
-        self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, residual: Tensor | None, limit: float = math.inf
+        self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, residual: Tensor | None, limit: Limit = math.inf
     ) -> Tensor:
         return self._linear.mlp(x, gate_up, down, residual, limit)
 
@@ -132,7 +136,7 @@ class CpuOps(UnfusedOps):
         chosen: Tensor,
         weights: Tensor,
         residual: Tensor,
-        limit: float = math.inf,
+        limit: Limit = math.inf,
         first: int = 0,
     ) -> Tensor:
         if first:
@@ -261,6 +265,17 @@ class CpuOps(UnfusedOps):
         self._launch(compress.compress, rows, args)
         self.write(snapshots.field, snapshots.slots, states)
         return out
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pages: DeltaPages, rows: Rows, spans: Spans
+    ) -> Tensor:
+        return self._hybrid.delta_rule(inputs, weights, pages, rows, spans)
+
+    def gate_heads(self, x: Tensor, logits: Tensor, norm_params: NormParams | None) -> Tensor:
+        return self._hybrid.gate_heads(x, logits, norm_params)
+
+    def blend(self, vectors: Tensor, query: Tensor, eps: float) -> Tensor:
+        return self._hybrid.blend(vectors, query, eps)
 
     def collapse_streams(self, streams: Tensor, logits: Tensor, eps: float) -> Tensor:
         rows, count, width = streams.shape

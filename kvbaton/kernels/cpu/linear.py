@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.cpu import matmul, rowwise
+from kvbaton.kernels.cpu import gates, matmul, rowwise
 from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.block_layout import BLOCK_PANEL
 from kvbaton.kernels.cpu.block_packing import PackedBlocks, pack_pieces
@@ -18,7 +18,7 @@ from kvbaton.kernels.cpu.packing import Packed, Packer
 from kvbaton.kernels.cpu.panels import PanelFormat
 from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.integer_products import cut_into_pieces
-from kvbaton.kernels.ops import Joined, QuantizedWeight, parts_of
+from kvbaton.kernels.ops import Joined, Limit, QuantizedWeight, SoftLimits, parts_of
 from kvbaton.rounding import cdiv, round_up
 
 _TASKS_PER_THREAD = 24  # of a matmul, so that the threads end together
@@ -116,10 +116,14 @@ class LinearOps:
         )
         self._launcher.launch(kernel, row_blocks * cdiv(panels, panels_per_task), args, matmul.SCRATCH)
 
-    def swiglu(self, x: Tensor, limit: float) -> Tensor:
+    def swiglu(self, x: Tensor, limit: Limit) -> Tensor:
         rows, width = x.shape
         out = self._launcher.empty(rows, width // 2)
-        self._launcher.launch(rowwise.swiglu, rows, rowwise.SwigluArgs(out=out, x=x, limit=float(limit)))
+        if isinstance(limit, SoftLimits):
+            args = gates.SituArgs(out=out, x=x, gate_limit=float(limit.gate), up_limit=float(limit.up))
+            self._launcher.launch(gates.situ, rows, args)
+        else:
+            self._launcher.launch(rowwise.swiglu, rows, rowwise.SwigluArgs(out=out, x=x, limit=float(limit)))
         return out
 
     def mlp(
@@ -128,12 +132,12 @@ class LinearOps:
         gate_up: CpuMatrix,
         down: CpuMatrix,
         residual: Tensor | None,
-        limit: float,
+        limit: Limit,
         starts: Tensor | None = None,
     ) -> Tensor:
         halves = _gate_and_up(gate_up)
         hidden: Tensor | Rounded
-        if halves and _takes_rounded_rows(down):
+        if halves and _takes_rounded_rows(down) and not isinstance(limit, SoftLimits):
             gate, up = halves
             hidden = self._blocks.multiply_and_round(self._rounded(x), gate, up, limit, starts)
         else:
@@ -150,7 +154,7 @@ class LinearOps:
         return x if isinstance(x, Rounded) else self._blocks.round(x)
 
     def expert_outputs(
-        self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, chosen: Tensor, limit: float
+        self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, chosen: Tensor, limit: Limit
     ) -> tuple[Tensor, Tensor]:
         """Returns the chosen experts' outputs and their places, as `Ops.add_experts` takes them."""
         experts = _stack_size(down)

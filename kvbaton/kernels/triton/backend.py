@@ -15,10 +15,22 @@ from torch import Tensor
 
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cards import CARDS, Card, find_card
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, CacheWrite, NormParams, QuantizedWeight, Rotation, Scaled, Snapshots
+from kvbaton.kernels.ops import (
+    FP8_BLOCK,
+    Cache,
+    CacheWrite,
+    Limit,
+    NormParams,
+    QuantizedWeight,
+    Rotation,
+    Scaled,
+    Snapshots,
+    SoftLimits,
+)
 from kvbaton.kernels.triton import compress, rowwise
 from kvbaton.kernels.triton.common import triton
 from kvbaton.kernels.triton.experts import ExpertOps
+from kvbaton.kernels.triton.hybrid import HybridOps, situ
 from kvbaton.kernels.triton.launch import Launcher, addend, constants, rope_of, scaled_view, values_of, view
 from kvbaton.kernels.triton.linear import LinearOps, Packed, Prerounded
 from kvbaton.kernels.triton.logits import LogitOps
@@ -114,6 +126,11 @@ class TritonOps:
         self.experts = expert_ops.experts
         self.add_experts = expert_ops.add_experts
 
+        hybrid_ops = HybridOps(launch)
+        self.delta_rule = hybrid_ops.delta_rule
+        self.gate_heads = hybrid_ops.gate_heads
+        self.blend = hybrid_ops.blend
+
         logit_ops = LogitOps(launch)
         self.sample = logit_ops.sample
         self.lowest_kept = logit_ops.lowest_kept
@@ -159,7 +176,9 @@ class TritonOps:
     def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
         return self._project(self._linear.operand(x, matrix), matrix, residual)
 
-    def mlp(self, x: Tensor, gate_up: Packed, down: Packed, residual: Tensor | None, limit: float = math.inf) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: Packed, down: Packed, residual: Tensor | None, limit: Limit = math.inf) -> Tensor:
+        if isinstance(limit, SoftLimits):
+            return self.linear(situ(self.launch, self.linear(x, gate_up), limit), down, residual)
         hidden = self._linear.empty_operand(down, len(x))
         self._linear.linear(hidden, self._linear.operand(x, gate_up), gate_up, limit=limit)
         return self._project(hidden, down, residual)
