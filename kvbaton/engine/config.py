@@ -14,9 +14,10 @@ from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
 from kvbaton.engine.models.family import ModelConfig
-from kvbaton.engine.models.registry import parse_config
+from kvbaton.engine.models.registry import parse_config, parse_without_draft_layers
 from kvbaton.engine.options import DEFAULT_CHUNK_SIZES, EngineOptions
 from kvbaton.engine.scheduler.tuner import MAX_AUTO_DEPTH
+from kvbaton.engine.speculative.registry import DRAFT_LAYERS
 from kvbaton.kernels.cards import find_card
 from kvbaton.refusals import InputError, NoRoomError
 from kvbaton.rounding import cdiv, divisors
@@ -88,7 +89,8 @@ class EngineConfig:
             page_fields["target"].append(self.model.routed_experts.page_field(self.page_size))
         if "draft" in page_fields:  # the last stage has all of a draft model
             page_fields["draft"] = [field._replace(layer=None) for field in page_fields["draft"]]
-        return PageLayout(page_fields, self.page_size, pad_slots=self.backend == "triton")
+        pad_slots = self.backend == "triton"
+        return PageLayout(page_fields, self.page_size, pad_slots, self.num_shards, self.parallel_sizes.tp)
 
     def _check_gpus(self) -> None:
         has_fp8_weights = any(FP8 in checkpoint.formats.values() for checkpoint in self.checkpoints.values())
@@ -101,7 +103,8 @@ class EngineConfig:
                 raise InputError(f"the {gpu.model} has no FP8, so FP8 weights need --quantization int8")
 
     def _open(self, path: str) -> Checkpoint[ModelConfig]:
-        checkpoint = open_checkpoint(path, parse_config, dummy=self.options.load_format == "dummy")
+        parse = parse_without_draft_layers if self.options.no_draft_layers else parse_config
+        checkpoint = open_checkpoint(path, parse, dummy=self.options.load_format == "dummy")
         return replace(checkpoint, repeats_dummies=self.options.device == "cuda")
 
     def _open_draft_model(self, path: str) -> Checkpoint[ModelConfig]:
@@ -150,15 +153,34 @@ class EngineConfig:
         if algorithm == "auto":
             if has_draft_model:
                 return "standalone"
-            return "mtp" if self.model.has_mtp else "none"
-        if algorithm == "mtp" and not self.model.has_mtp:
-            raise InputError(f"--speculative-algorithm is mtp, but {self.options.model_path} has no MTP layer")
+            return self.model.drafter or "none"
+        if algorithm in DRAFT_LAYERS and algorithm != self.model.drafter:
+            if self.options.no_draft_layers:
+                raise InputError(
+                    f"--speculative-algorithm {algorithm} needs the layers that --no-draft-layers leaves out"
+                )
+            hint = f"; its own drafter is {self.model.drafter}" if self.model.drafter else ""
+            lack = f"{self.options.model_path} has no {DRAFT_LAYERS[algorithm]}"
+            raise InputError(f"--speculative-algorithm is {algorithm}, but {lack}{hint}")
         if (algorithm == "standalone") != has_draft_model:
             raise InputError("--speculative-algorithm standalone and --speculative-draft-model-path go together")
         return algorithm
 
+    @property
+    def draft_block_size(self) -> int | None:
+        """Returns the most tokens that the drafter can propose, if it proposes them all in one pass."""
+        return self.model.draft_block_size if self.speculative_algorithm == self.model.drafter else None
+
+    @property
+    def _page_draft_limit(self) -> int:
+        """Returns the most drafts, from any source, that a step may verify without spoiling a page."""
+        return min(model.MAX_DRAFT_DEPTH for model in self._models)
+
     def _check_draft_depth(self) -> None:
-        limit = min(model.MAX_DRAFT_DEPTH for model in self._models)
+        block_size = self.draft_block_size
+        if block_size and self.max_drafts > block_size:
+            raise InputError(f"--speculative-num-steps {self.max_drafts} is past the dspark_block_size of {block_size}")
+        limit = self._page_draft_limit
         if self.max_drafts > limit:
             raise InputError(f"--speculative-num-steps {self.max_drafts} is past this model's limit of {limit}")
 
@@ -187,7 +209,7 @@ class EngineConfig:
             return
         if not self.model.routed_experts.layers:
             raise InputError("--dp-size must be 1 for a model without experts; use --decode-workers for replicas")
-        most = self.model.n_routed_experts // self.parallel_sizes.tp
+        most = self.model.fewest_experts // self.parallel_sizes.tp
         if dp_size > most:
             raise InputError(f"--dp-size {dp_size} leaves a rank without experts; at this --tp-size, 1 to {most} work")
         if self.backend == "reference":
@@ -210,14 +232,16 @@ class EngineConfig:
 
     @property
     def max_drafts(self) -> int:
-        return MAX_AUTO_DEPTH if self.fixed_draft_depth is None else self.fixed_draft_depth
+        if self.fixed_draft_depth is not None:
+            return self.fixed_draft_depth
+        return min(self.draft_block_size or MAX_AUTO_DEPTH, self._page_draft_limit)
 
     @property
     def longest_context_run(self) -> int:
         """Returns the most drafts that a sequence may take from its own context in a step, or 0."""
         if self.options.speculative_algorithm != "auto" or self.options.speculative_num_steps != "auto":
             return 0
-        return min(model.MAX_DRAFT_DEPTH for model in self._models)
+        return self._page_draft_limit
 
     @property
     def speculation(self) -> str:

@@ -39,6 +39,8 @@ def make_fingerprint(config: EngineConfig, numerics: str, loaded: dict[str, Load
         "tp_slices": str(config.num_shards),
         "draft_layers": f"mtp {int(config.model.has_mtp)}, standalone {int('draft' in config.checkpoints)}",
     }
+    if config.model.drafter == "dspark":
+        fingerprint["draft_layers"] += ", dspark 1"
     if config.options.enable_return_routed_experts:
         fingerprint["routed_experts"] = "kept"
     for owner, checkpoint in config.checkpoints.items():

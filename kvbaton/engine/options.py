@@ -106,6 +106,9 @@ class EngineOptions:
         choices=("auto", *DRAFTERS, "none"),
         aliases={"nextn": "mtp", "eagle": "mtp", "deepseek_mtp": "mtp", "draft_model": "standalone"},
     )
+    no_draft_layers: bool = flag(
+        False, "speculation", "leave out the checkpoint's MTP or DSpark layers, which changes the pages but no answer"
+    )
     speculative_draft_model_path: str | None = flag(None, "speculation", "the smaller model, for standalone")
     speculative_num_steps: str = flag(
         "auto",

@@ -35,14 +35,18 @@ def pages_by_key(engine):
     return {key: engine.runner.pool.data[page].numpy().tobytes() for key, page in by_key.items()}
 
 
+def model_for(checkpoints, drafter):
+    return {"path": checkpoints["v4 dspark" if drafter == "dspark" else "glm"]}
+
+
 @pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.parametrize("settings", [{}, PROCESSED])
 def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, drafter, settings):
-    options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19}
+    options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19} | model_for(checkpoints, drafter)
     options |= {"speculative_draft_model_path": checkpoints["small"]} if drafter == "standalone" else {}
-    plain = tiny.engine(checkpoints["glm"], **options)
+    plain = tiny.engine(**options)
     expected = plain.generate(requests(**settings))
-    unpadded, padded = (tiny.deferring_engine(checkpoints["glm"], multiple, **options) for multiple in (1, 8))
+    unpadded, padded = (tiny.deferring_engine(rows_multiple=multiple, **options) for multiple in (1, 8))
     for engine in unpadded, padded:
         for answer, other in zip(engine.generate(requests(**settings)), expected, strict=True):
             assert (answer.tokens, answer.logprobs, answer.drafts) == (other.tokens, other.logprobs, other.drafts)
@@ -50,12 +54,13 @@ def test_placeholders_and_padding_change_no_token_draft_or_byte(checkpoints, dra
     assert torch.equal(padded.runner.pool.data, unpadded.runner.pool.data)
 
 
-@pytest.mark.parametrize("drafter", ["mtp", "ngram", "none"])
-@pytest.mark.parametrize(("settings", "pool_tokens"), [({}, 4096), (PROCESSED, 4096), ({"prompt_logprobs": 1}, 128)])
+@pytest.mark.parametrize("drafter", ["mtp", "dspark", "ngram", "none"])
+@pytest.mark.parametrize(("settings", "pool_tokens"), [({}, 4096), (PROCESSED, 4096), ({"prompt_logprobs": 1}, 112)])
 def test_overlapping_steps_change_no_token_or_draft(checkpoints, drafter, settings, pool_tokens):
     options = {"speculative_algorithm": drafter, "chunked_prefill_size": 19, "max_total_tokens": pool_tokens}
-    expected = tiny.engine(checkpoints["glm"], **options).generate(requests(**settings))
-    engine, num_ahead = tiny.deferring_engine(checkpoints["glm"], **options), 0
+    options |= model_for(checkpoints, drafter)
+    expected = tiny.engine(**options).generate(requests(**settings))
+    engine, num_ahead = tiny.deferring_engine(**options), 0
     step = engine.runner.step
 
     def counted(plan):
@@ -88,8 +93,9 @@ def reads_of_each_step(engine, requests):
 
 
 @pytest.mark.parametrize("settings", [{}, PROCESSED | {"prompt_logprobs": 3}, {"allowed_token_ids": (1, 5, 200)}])
-def test_a_step_waits_for_the_device_once(checkpoints, settings):
-    engine = tiny.deferring_engine(checkpoints["deepseek"], chunked_prefill_size=19)
+@pytest.mark.parametrize("variant", ["deepseek", "v4 dspark"])
+def test_a_step_waits_for_the_device_once(checkpoints, settings, variant):
+    engine = tiny.deferring_engine(checkpoints[variant], chunked_prefill_size=19)
     answers, counts = reads_of_each_step(engine, requests(**settings))
     assert sum(answer.counts.accepted_tokens for answer in answers) > 0
     assert set(counts) == {1}

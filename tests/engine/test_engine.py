@@ -67,7 +67,7 @@ def test_a_full_pool_retracts_and_recomputes(alone, chunk):
     assert sum(answer.counts.recomputed_tokens for answer in answers) > 0
 
 
-@pytest.mark.parametrize("algorithm", ["none", *DRAFTERS])
+@pytest.mark.parametrize("algorithm", ["none", *(name for name in DRAFTERS if name != "dspark")])
 def test_speculation_is_invisible(alone, checkpoints, algorithm):
     path, expected = alone
     draft = checkpoints["small"] if algorithm == "standalone" else None
@@ -79,6 +79,15 @@ def test_speculation_is_invisible(alone, checkpoints, algorithm):
     answers = tiny.engine(path, max_running_requests=4, **options).generate(REQUESTS)
     assert visible(answers) == visible(expected)
     assert (sum(answer.counts.accepted_tokens for answer in answers) > 0) == (algorithm != "none")
+
+
+def test_dspark_is_invisible(checkpoints):
+    """It needs a checkpoint of its own."""
+    engine = partial(tiny.engine, checkpoints["v4 dspark"], speculative_num_steps="auto")
+    answers = engine(speculative_algorithm="dspark", max_running_requests=4).generate(REQUESTS[::3])
+    expected = engine(no_draft_layers=True, speculative_algorithm="none").generate(REQUESTS[::3])
+    assert visible(answers) == visible(expected)
+    assert sum(answer.counts.accepted_tokens for answer in answers) > 0
 
 
 def test_a_shared_prefix_that_ends_at_a_page_edge_is_reused_whole(checkpoints):

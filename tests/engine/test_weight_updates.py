@@ -80,7 +80,7 @@ def test_an_update_says_whether_the_weights_changed(checkpoints, tmp_path, in_pl
 
 
 @pytest.mark.parametrize(
-    ("variant", "options"), [("deepseek", {}), ("v3", {"tp_slices": 2}), ("v4 small", {})], ids=str
+    ("variant", "options"), [("deepseek", {}), ("v3", {"tp_slices": 2}), ("v4 small", {}), ("v4 dspark", {})], ids=str
 )
 def test_old_weights_are_freed_without_a_garbage_collection(checkpoints, variant, options):
     """A full collection holds the GIL while it walks every object, and a worker sends no heartbeat meanwhile."""

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton.engine.models.registry import parse_config
-from tests.support import tiny
+from tests.support import tiny, tiny_dspark
 
 # With the real window and ratios.
 HUB = {
@@ -46,7 +46,7 @@ SHORT = {
     "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
 }
 ONE_LAYER = {"num_hidden_layers": 1, "compress_ratios": [4, 0], "sliding_window": 3, "index_topk": 1}
-VARIANTS = {"v4": {}, "v4 short": SHORT, "v4 small": ONE_LAYER}
+VARIANTS = {"v4": {}, "v4 short": SHORT, "v4 small": ONE_LAYER, "v4 dspark": SHORT | tiny_dspark.V4}
 
 
 def random_tensor(name, spec):
@@ -73,6 +73,6 @@ def write_checkpoint(folder, edit=dict, **changes):
     raw = HUB | changes
     (folder / "config.json").write_text(json.dumps(raw))
     tensors = {name: random_tensor(name, spec) for name, spec in parse_config(raw).tensors.items()}
-    save_file(edit(tensors), folder / "model.safetensors", {"format": "pt"})
+    save_file(edit(tiny_dspark.teach(tensors)), folder / "model.safetensors", {"format": "pt"})
     tiny.write_tokenizer(folder)
     return str(folder)

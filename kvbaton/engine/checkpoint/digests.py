@@ -29,10 +29,13 @@ def digest_share(
         checkpoint.check_experts_stored_alike()
     reader = WeightReader(checkpoint)
     shards = group.shard(lambda shard: shard).shards
-    experts = _own_experts(checkpoint.config.n_routed_experts, group.ranks, data_parallel)
-    for name, spec in checkpoint.config.tensors.items():
+    tensors = checkpoint.config.tensors
+    # A draft layer may have fewer experts than the others. Each layer lists its experts in ascending order.
+    num_experts = {spec.layer: spec.expert + 1 for spec in tensors.values() if spec.expert is not None}
+    experts = {layer: _own_experts(count, group.ranks, data_parallel) for layer, count in num_experts.items()}
+    for name, spec in tensors.items():
         on_this_stage = stage.is_first if spec.is_embedding else stage.has(spec.layer)
-        on_this_rank = spec.expert is None or spec.expert in experts
+        on_this_rank = spec.expert is None or spec.expert in experts[spec.layer]
         if not (on_this_stage and on_this_rank):
             continue
         if reader.is_in_blocks(name):

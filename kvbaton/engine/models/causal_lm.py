@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.family import Activations
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.models.family import DraftStateWriter, ModelConfig
     from kvbaton.engine.models.layers.decoder import DecoderLayer, FinalNorm
+    from kvbaton.engine.models.layers.dspark import Dspark
     from kvbaton.engine.models.layers.mtp import MtpDecoderLayer
     from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
     from kvbaton.engine.runner.batch import Batch
@@ -39,7 +41,13 @@ class ModelBuilder(Protocol):
 class CausalLM:
     """One pipeline stage of a decoder-only transformer. It implements `Model`."""
 
-    def __init__(self, config: ModelConfig, weights: WeightLoader, builder: ModelBuilder) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: WeightLoader,
+        builder: ModelBuilder,
+        load_dspark: Callable[[Embedding, OutputHead], Dspark] | None = None,
+    ) -> None:
         stage = weights.stage
         self.ops = weights.ops
         self._is_first_stage = stage.is_first
@@ -56,6 +64,9 @@ class CausalLM:
         if stage.is_last and config.has_mtp:
             self.mtp = builder.mtp_layer()
             self.draft_state = MtpStateWriter(self.ops, self.mtp)
+        self.dspark: Dspark | None = None
+        if stage.is_last and load_dspark:
+            self.dspark = load_dspark(self._embedding, self._output_head)
 
     def embed(self, batch: Batch) -> Tensor:
         return self._embedding(batch.tokens)  # [rows, hidden]
@@ -70,7 +81,10 @@ class CausalLM:
 
     def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
         inputs = received or Activations(self.embed(batch))
-        hidden = self._final_norm.final_hidden(self.forward_layers(inputs, batch).hidden)
+        outputs = self.forward_layers(inputs, batch)
+        hidden = self._final_norm.final_hidden(outputs.hidden)
+        if self.dspark:
+            self.dspark.observe(outputs.taps, batch)
         if self.draft_state:
             embedded = self.embed(batch) if received else inputs.hidden
             self.draft_state.observe(embedded, hidden, batch)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.routed_experts import RoutedExperts
     from kvbaton.engine.runner.batch import Batch
     from kvbaton.engine.runner.columns import Column
-    from kvbaton.kernels.ops import Ops
+    from kvbaton.kernels.ops import Ops, Rows
 
 TensorSpecs = dict[str, TensorSpec]
 
@@ -46,7 +46,7 @@ class ModelConfig(ABC):
 
     model_type: str
     vocab_size: int
-    num_hidden_layers: int  # without the MTP layer
+    num_hidden_layers: int  # without the draft layers
     n_routed_experts: int
     max_position_embeddings: int
     dtype: str
@@ -76,7 +76,23 @@ class ModelConfig(ABC):
     def has_mtp(self) -> bool: ...
 
     @abstractmethod
-    def without_mtp(self) -> Self: ...
+    def without_mtp(self) -> Self:
+        """Returns the config without its draft layers. DSpark's count too: checkpoints call them `mtp` as well."""
+
+    @property
+    def drafter(self) -> str | None:
+        """Names the `--speculative-algorithm` that drafts with the checkpoint's own layers, if it has any."""
+        return "mtp" if self.has_mtp else None
+
+    @property
+    def draft_block_size(self) -> int | None:
+        """Returns the most drafts that those layers give in a step, or None if they can go on and on."""
+        return None
+
+    @property
+    def fewest_experts(self) -> int:
+        """Counts the routed experts of the MoE layer that has fewest, which may be a draft layer."""
+        return self.n_routed_experts
 
     def stored_as(self, tensor_names: Collection[str]) -> Self:
         """Returns the config of the same model, for a checkpoint that may divide its weights into other tensors."""
@@ -127,8 +143,8 @@ class ModelConfig(ABC):
         """Loads this rank's share of the model, which is usually a `CausalLM`."""
 
     def embeds_on(self, stage: Stage) -> bool:
-        """Tells whether a pipeline stage needs the embedding, which an MTP layer also takes."""
-        return stage.is_first or (stage.is_last and self.has_mtp)
+        """Tells whether a pipeline stage needs the embedding, which draft layers also take."""
+        return stage.is_first or (stage.is_last and self.drafter is not None)
 
     @cached_property
     def tensors(self) -> TensorSpecs:
@@ -149,6 +165,7 @@ class Activations(NamedTuple):
     hidden: Tensor
     selected: Tensor | None = None  # the last indexer's `ops.Selection`, for layers without one
     experts: Tensor | None = None  # the earlier stages' routed experts, if pages keep those
+    taps: Tensor | None = None  # what DSpark reads of the layers so far, side by side
 
     def with_hidden(self, hidden: Tensor) -> Activations:
         return self._replace(hidden=hidden)
@@ -183,10 +200,44 @@ class MtpLayer(Protocol):
         """Takes the place of `forward` when only other data-parallel groups have rows."""
 
 
+class BlockWindows(NamedTuple):
+    """Says where each block's keys are, so that `Ops.attend_window` can take a block as one row.
+
+    That row has the heads of all the block's rows. Its window is the stored keys, and its entries
+    are the block's own keys. Both are found through one page table, so each block has a short table
+    of its own: first the block's number, which is the page of its entries, and then the pages that
+    its window touches. Positions count from the start of that table.
+    """
+
+    rows: Rows  # one for each block, at the position of the last stored key
+    starts: Tensor  # one past that position
+    last_entries: Tensor  # the block size less one
+
+
+class DsparkLayers(Protocol):
+    """What a drafter needs in order to propose a block of tokens with a model's DSpark layers."""
+
+    block_size: int
+    noise_token_id: int
+    window_size: int
+
+    def forward(self, batch: Batch, windows: BlockWindows) -> Tensor:
+        """Returns the head's input for each row of the blocks: `[rows, hidden]`."""
+
+    def run_idle_pass(self) -> None:
+        """Takes the place of `forward` when only other data-parallel groups have blocks."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Row i of a block predicts the token i + 1 places after the pending one."""
+
+    def add_markov_bias(self, logits: Tensor, previous_tokens: Tensor) -> Tensor:
+        """Tells each row which token was drafted before it, which the pass could not know."""
+
+
 class Model(Protocol):
     """One pipeline stage of a loaded model, which is usually the whole model.
 
-    Only the last stage has `mtp` and `draft_state`, and gives logits. With one tensor-parallel
+    Only the last stage has `mtp`, `dspark` and `draft_state`, and gives logits. With one tensor-parallel
     shard, a pass may only call ops and take views, so that it can be captured and replayed.
     """
 
@@ -194,6 +245,9 @@ class Model(Protocol):
 
     @property
     def mtp(self) -> MtpLayer | None: ...
+
+    @property
+    def dspark(self) -> DsparkLayers | None: ...
 
     @property
     def draft_state(self) -> DraftStateWriter | None: ...
@@ -206,7 +260,7 @@ class Model(Protocol):
     def forward(self, batch: Batch, received: Activations | None = None) -> Tensor:
         """Returns final hidden states, from the tokens or from what the stage before has sent.
 
-        It also lets `draft_state` observe the pass, so that no caller can leave that state stale.
+        It also lets `draft_state` or `dspark` observe the pass, so that no caller can leave their state stale.
         """
 
     def run_idle_pass(self) -> None:

@@ -46,3 +46,8 @@ def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = Non
     hub_config.check_rope_spellings(raw)
     config = family.from_hub(raw, tensor_names)
     return replace(config, notices=(*notices, *config.notices))
+
+
+def parse_without_draft_layers(raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> ModelConfig:
+    """Reads a `config.json` for `--no-draft-layers`. What it says of those layers is then not even checked."""
+    return parse_config(text_config(raw) | {"num_nextn_predict_layers": 0}, tensor_names).without_mtp()

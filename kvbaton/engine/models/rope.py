@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.checkpoint.hub_config import RopeSettings, yarn_mscale
+from kvbaton.engine.options import MAX_DRAFT_DEPTH
 from kvbaton.refusals import InputError
 
 
 class RotaryTables:
     """Makes a model's RoPE tables, and keeps their frequencies for the fingerprint.
 
-    `context_length` is the length that is served. A table has `num_positions` rows, which is fewer
-    if the pool cannot hold a whole context.
+    `context_length` is the length that is served. `num_positions` is less if the pool cannot hold a
+    whole context. A table goes on a little further, since a drafter's block may pass the last position.
     """
 
     def __init__(self, context_length: int, num_positions: int, device: torch.device) -> None:
         self._context_length = context_length
-        self._num_positions = num_positions
+        self._num_positions = num_positions + MAX_DRAFT_DEPTH
         self._device = device
         self.frequencies: list[object] = []
 

@@ -134,6 +134,7 @@ class ModelRunner:
             preemption_threshold=config.preemption_threshold,
             max_running=config.options.max_running_requests,
             fixed_draft_depth=config.fixed_draft_depth,
+            draft_block_size=config.max_drafts if config.draft_block_size else None,
             prefix_caching=not config.options.disable_radix_cache,
             num_stages=len(config.stages),
             overlaps_steps=self._overlaps_steps,

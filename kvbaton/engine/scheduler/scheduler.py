@@ -27,6 +27,7 @@ class SchedulerConfig:
     chunk_size: int  # prompt tokens in a step
     max_running: int  # sequences that hold pages
     fixed_draft_depth: int | None = 0  # None: tuned while serving
+    draft_block_size: int | None = None  # the deepest that a block drafter may go
     prefix_caching: bool = True
     num_stages: int = 1  # of the pipeline
     overlaps_steps: bool = False  # with one stage: each step is planned while the one before runs
@@ -106,7 +107,7 @@ class Scheduler:
         # a new last one.
         self._steps: deque[_StepInFlight] = deque()
         for _ in range(config.num_steps_in_flight):
-            self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth)))
+            self._steps.append(_StepInFlight(DraftDepthTuner(config.fixed_draft_depth, config.draft_block_size)))
         self._context_drafts = ContextDrafts(config.context_limits) if config.context_limits else None
         # The most tokens that one sequence can have. The caller may lower it.
         self.capacity = config.num_pages * config.page_size

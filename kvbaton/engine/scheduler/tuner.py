@@ -44,11 +44,14 @@ class DraftDepthTuner:
     Probes are rare once drafting has been given up, so a new tuner first gives it a fair trial.
     """
 
-    def __init__(self, fixed_depth: int | None) -> None:
+    def __init__(self, fixed_depth: int | None, block_size: int | None = None) -> None:
+        """With a `block_size`, the drafter makes up to so many drafts for little more than the cost of the first."""
         self._fixed_depth = fixed_depth
+        self._max_depth = block_size or MAX_AUTO_DEPTH
+        self._drafts_in_blocks = block_size is not None
         # For each place in a run of drafts: decayed counts of the drafts verified, and accepted.
-        self._num_verified = [0.0] * MAX_AUTO_DEPTH
-        self._num_accepted = [0.0] * MAX_AUTO_DEPTH
+        self._num_verified = [0.0] * self._max_depth
+        self._num_accepted = [0.0] * self._max_depth
         # For each sequence of the last step, by its serial: decayed counts of its accepted drafts,
         # and of those that the rates predicted.
         self._accepted_and_expected: dict[int, tuple[float, float]] = {}
@@ -87,16 +90,21 @@ class DraftDepthTuner:
         expected_tokens = 1.0  # from a step at this depth
         chance = 1.0  # that every draft so far is accepted
         waste = 0.0  # of one draft more, as a share of a step
-        while depth < MAX_AUTO_DEPTH:
+        cost = 1.0  # of a step at this depth, in steps without drafts
+        while depth < self._max_depth:
             slowdowns = self._slowdowns[_size_bucket(batch_size), depth]
             if len(slowdowns) < _MIN_TIMINGS:
                 return self._alternate(depth, can_compare)
             chance *= min(1.0, relative_acceptance * self._acceptance_rate(depth))
             waste = median(slowdowns) / (1 + chance / expected_tokens) - 1
-            if waste >= 0:
+            later_drafts_may_repay = self._drafts_in_blocks and depth == 0
+            if waste >= 0 and not later_drafts_may_repay:
                 break
             depth += 1
             expected_tokens += chance
+            cost *= median(slowdowns)
+        if cost > expected_tokens:  # they did not
+            depth, expected_tokens, waste = 0, 1.0, cost / expected_tokens - 1
         self.expected_tokens = expected_tokens
         if depth == 0 and self._num_drafts_seen < _MIN_DRAFTS_TO_GIVE_UP:
             return self._alternate(depth, can_compare)
@@ -112,7 +120,7 @@ class DraftDepthTuner:
         """Tries one deeper and one shallower by turns, where both exist."""
         self._num_probes += 1
         self._steps_since_probe = 0
-        deeper = best == 0 or (self._num_probes % 2 == 1 and best < MAX_AUTO_DEPTH)
+        deeper = best == 0 or (self._num_probes % 2 == 1 and best < self._max_depth)
         return best + 1 if deeper else best - 1
 
     def _acceptance_rate(self, place: int) -> float:

@@ -13,9 +13,10 @@ class DraftState:
     """Has every writer of draft state see each pass of the target model, and commit the pass.
 
     The checkpoints choose the writers, because they choose a page's fields. If a flag could turn a
-    writer off, pages with one key would no longer be interchangeable. There are two writers:
+    writer off, pages with one key would no longer be interchangeable. There are three writers:
 
-        the target model's own   observes inside `Model.forward`, and commits the pages' carries
+        an MTP layer's           observes inside `Model.forward`, and commits the pages' carries
+        DSpark's                 observes inside `Model.forward`, and has nothing to commit
         a draft model            observes by a pass of its own, and has nothing to commit
     """
 

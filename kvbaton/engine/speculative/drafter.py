@@ -4,8 +4,11 @@ To add one, subclass `Drafter` in a module of its own, and name the class in `re
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import NamedTuple
+
+from torch import Tensor
 
 from kvbaton.engine.models.family import Model
 from kvbaton.engine.runner.batch import BatchRows, BatchRunner, ForwardPass
@@ -65,31 +68,42 @@ def find_drafter(algorithm: str) -> type[Drafter] | None:
     return None if algorithm == "none" else resolve_name(DRAFTERS[algorithm])
 
 
+def sample_drafts(
+    parts: list[SequenceStep],
+    num_drafts: int,
+    logits_after: Callable[[list[int], int], Tensor],
+    sampler: Sampler,
+) -> list[list[int]]:
+    """Samples up to `num_drafts` for each part, one depth at a time.
+
+    `logits_after(tokens, depth)` gets the latest token of each part that still drafts. The noise is
+    that which the target model will use, so a good guess is the target's own sample.
+    """
+    drafts: list[list[int]] = [[] for _ in parts]
+    sample_rows = [SampleRows(part.seq, own) for part, own in zip(parts, drafts, strict=True)]
+    tokens = [part.seq.tokens[-1] for part in parts]
+    count = len(parts)
+    for depth in range(num_drafts):
+        while parts[count - 1].num_drafts <= depth:
+            count -= 1
+        logits = sampler.process(logits_after(tokens[:count], depth), sample_rows[:count], drafting=True)
+        tokens = sampler.sample(logits, sample_rows[:count])
+        for own, token in zip(drafts, tokens, strict=False):
+            own.append(token)
+    return drafts
+
+
 def draft_token_by_token(
     parts: list[SequenceStep],
     next_logits: ForwardPass,
     tools: DrafterTools,
 ) -> list[list[int]]:
-    """Runs `next_logits` once for each draft, with one row for each sequence that still drafts.
-
-    It samples with the noise that the target model will use, so a good guess is the target's own
-    sample.
-    """
-    drafts: list[list[int]] = [[] for _ in parts]
-    sample_rows = [SampleRows(part.seq, own) for part, own in zip(parts, drafts, strict=True)]
+    """Runs `next_logits` once for each draft, with one row for each sequence that still drafts."""
     sequences = [part.seq for part in parts]
-    stops = [part.start for part in parts]
-    tokens = [seq.tokens[-1] for seq in sequences]
-    count = len(parts)
-    for depth in range(parts[0].num_drafts):
-        while parts[count - 1].num_drafts <= depth:
-            count -= 1
-        starts = stops[:count]
+
+    def logits_after(tokens: list[int], depth: int) -> Tensor:
+        starts = [part.start + depth for part in parts[: len(tokens)]]
         stops = [start + 1 for start in starts]
-        rows = BatchRows(sequences[:count], starts, stops, tokens[:count])
-        logits = tools.batch_runner.run(next_logits, rows)
-        logits = tools.sampler.process(logits, sample_rows[:count], drafting=True)
-        tokens = tools.sampler.sample(logits, sample_rows[:count])
-        for own, token in zip(drafts, tokens, strict=False):
-            own.append(token)
-    return drafts
+        return tools.batch_runner.run(next_logits, BatchRows(sequences[: len(tokens)], starts, stops, tokens))
+
+    return sample_drafts(parts, parts[0].num_drafts, logits_after, tools.sampler)

@@ -1,6 +1,7 @@
 """The n-gram drafter, a new drafter, the draft depth's tuner, and the pages' carries."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -53,12 +54,12 @@ def test_a_new_drafter_is_one_line_of_the_registry_and_gets_the_slots_that_it_as
     assert answer.drafts[0] == [1, 1, 1]
 
 
-def simulated_rate(depth, steps, chance, cost, drift=0):
+def simulated_rate(depth, steps, chance, cost, drift=0, block_cost=0):
     """Tokens a second. With drift the machine has slow spells, which are larger than what a draft costs."""
     rng, tokens, seconds = random.Random(0), 0, 0
     for step in range(steps):
-        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(MAX_AUTO_DEPTH)]
-        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts
+        drafts, right = depth.choose(1), [rng.random() < chance for _ in range(MAX_AUTO_DEPTH + bool(block_cost))]
+        accepted, took = [*right[:drafts], False].index(False), 1 + cost * drafts + block_cost * bool(drafts)
         result = StepResult([1] * drafts, [1] * accepted + [2])
         depth.observe([scheduled(depth=drafts)], [result], took * (1 + drift * (step // 45 % 2)))
         tokens, seconds = tokens + 1 + accepted, seconds + took
@@ -70,6 +71,13 @@ def simulated_rate(depth, steps, chance, cost, drift=0):
 def test_auto_depth_comes_close_to_the_best_fixed_one(chance, cost, drift):
     best = max(simulated_rate(DraftDepthTuner(fixed), 2000, chance, cost) for fixed in range(MAX_AUTO_DEPTH + 1))
     assert simulated_rate(DraftDepthTuner(None), 2000, chance, cost, drift) > 0.97 * best
+
+
+@pytest.mark.parametrize(("chance", "block_cost"), [(0.95, 0.1), (0.8, 1), (0.3, 1)])
+def test_auto_depth_knows_that_a_block_drafters_first_draft_pays_for_all(chance, block_cost):
+    """In the second case one draft is a loss, and five are a gain."""
+    rate = partial(simulated_rate, steps=4000, chance=chance, cost=0.05, block_cost=block_cost)
+    assert rate(DraftDepthTuner(None, block_size=5)) > 0.97 * max(rate(DraftDepthTuner(fixed)) for fixed in range(6))
 
 
 def test_auto_depth_drafts_again_soon_after_a_text_that_it_could_not_guess():

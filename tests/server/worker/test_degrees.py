@@ -41,6 +41,9 @@ def bytes_written(worker):
     [
         ("deepseek", {"dp_size": 2}, {"pp_size": 3}),
         ("glm", {"pp_size": 3}, {"dp_size": 3}),  # its second layer, here a stage, takes the first one's selection
+        # vLLM #53577 dropped the taps of earlier stages. Here each stage has a tap, or passes some on without one.
+        ("v4 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
+        pytest.param("v4 dspark", {"pp_size": 4}, {"dp_size": 3}, marks=pytest.mark.slow),
         ("v4 short", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
         pytest.param("deepseek", {"pp_size": 2}, {"dp_size": 2}, marks=pytest.mark.slow),
         pytest.param("glm", {"dp_size": 3}, {"pp_size": 3}, marks=pytest.mark.slow),
@@ -50,7 +53,7 @@ def bytes_written(worker):
     ids=str,
 )
 def test_any_degrees_give_one_ranks_bits(deploy, references, checkpoints, variant, prefill, decode):
-    options = V4 if variant == "v4 short" else {}
+    options = V4 if variant.startswith("v4") else {}
     cluster, reference = deploy(variant, prefill=(), decode=(), **SMALL, **options), references(variant, **options)
     sender, _ = start(cluster, prefill, decode)
     fingerprints = [each.http.get("/workers").json()["fingerprint"] for each in (cluster, reference)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from kvbaton.engine.models.deepseek_v4.dspark_builder import with_tap
 from kvbaton.engine.models.layers.compressed_keys import (
     CompressedHistory,
     Compressor,
@@ -70,8 +72,8 @@ class DeepseekV4Builder:
     def embedding(self) -> Embedding:
         return Embedding(self.weights, "embed.weight", self.config.vocab_size)
 
-    def final_norm(self) -> HyperFinalNorm:
-        return HyperFinalNorm(self._gates("hc_head"), self._norm("norm"))
+    def final_norm(self, prefix: str = "") -> HyperFinalNorm:
+        return HyperFinalNorm(self._gates(f"{prefix}hc_head"), self.norm(f"{prefix}norm"))
 
     def output_head(self) -> OutputHead:
         vocab_size = self.config.vocab_size
@@ -79,34 +81,32 @@ class DeepseekV4Builder:
 
     def decoder_layer(self, number: int) -> DecoderLayer:
         layer = self.config.layers[number]
-        is_mtp_layer = number == self.config.num_hidden_layers
+        is_mtp_layer = self.config.has_mtp and number == self.config.num_hidden_layers
         first_position = 1 if is_mtp_layer else 0  # the MTP layer has no row for token 0
         attention = self._attention(layer, first_position)
         moe = self._moe(layer, number)
-        return DecoderLayer(
+        decoder_layer = DecoderLayer(
             attention_residual=self._residual(layer, "attn", attention),
             attention=attention,
             mlp_residual=self._residual(layer, "ffn", moe),
             mlp=moe,
         )
+        return with_tap(decoder_layer, number, self.config, self.ops)
 
     def mtp_layer(self) -> MtpDecoderLayer:
         number = self.config.num_hidden_layers
         prefix = self.config.layers[number].prefix
         projection = PerStreamProjection(
             ops=self.ops,
-            embedding_norm=self._norm(f"{prefix}.enorm"),
+            embedding_norm=self.norm(f"{prefix}.enorm"),
             embedding_projection=self.weights.linear(f"{prefix}.e_proj"),
-            hidden_norm=self._norm(f"{prefix}.hnorm"),
+            hidden_norm=self.norm(f"{prefix}.hnorm"),
             hidden_projection=self.weights.linear(f"{prefix}.h_proj"),
         )
         return MtpDecoderLayer(
             projection=projection,
             layer=self.decoder_layer(number),
-            final_norm=HyperFinalNorm(
-                self._gates(f"{prefix}.hc_head"),
-                self._norm(f"{prefix}.norm"),
-            ),
+            final_norm=self.final_norm(f"{prefix}."),
             carry=self.fields["carry"],
         )
 
@@ -115,7 +115,7 @@ class DeepseekV4Builder:
         table = rotary.table(rope, config.qk_rope_head_dim, config.max_position_embeddings)
         return TrailingRope(self.ops, table)
 
-    def _norm(self, module: str) -> RMSNorm:
+    def norm(self, module: str) -> RMSNorm:
         weight = self.weights.float32(f"{module}.weight")
         return RMSNorm(self.ops, weight, float(self.config.rms_norm_eps))
 
@@ -124,7 +124,7 @@ class DeepseekV4Builder:
 
     def _residual(self, layer: LayerSpec, block_name: str, block: Block) -> HyperResidual:
         gates = self._gates(f"{layer.prefix}.hc_{block_name}")
-        norm = self._norm(f"{layer.prefix}.{block_name}_norm")
+        norm = self.norm(f"{layer.prefix}.{block_name}_norm")
         return HyperResidual(gates, FusedRMSNorm(norm, block.input_matrix))
 
     def _gates(self, prefix: str) -> StreamGates:
@@ -152,10 +152,13 @@ class DeepseekV4Builder:
 
     def _moe(self, layer: LayerSpec, number: int) -> Moe:
         prefix = f"{layer.prefix}.ffn"
+        num_experts, experts_per_token = self.config.experts_of(layer)
+        routing = self.config.routing._replace(experts_per_token=experts_per_token)
+        mlps = replace(self.mlps, num_experts=num_experts, routing=routing)
         if layer.hash_routed:
             table = self.weights.ids(f"{prefix}.gate.tid2eid").sort().values
-            return self.mlps.moe(prefix, number, router_bias=None, experts_by_token=table)
-        return self.mlps.moe(prefix, number, self.weights.float32(f"{prefix}.gate.bias"))
+            return mlps.moe(prefix, number, router_bias=None, experts_by_token=table)
+        return mlps.moe(prefix, number, self.weights.float32(f"{prefix}.gate.bias"))
 
     def _key_cache(self, name: str) -> KeyCache:
         return self.fields.with_scales(f"{name}.latent"), self.fields[f"{name}.rope"]
@@ -169,8 +172,8 @@ class DeepseekV4Builder:
             q_lora_rank=config.q_lora_rank,
             head_dim=config.head_dim,
             down=self.weights.linear(f"{prefix}.wq_a", f"{prefix}.wkv"),
-            q_norm=FusedRMSNorm(self._norm(f"{prefix}.q_norm"), heads.first.q_up),
-            key_norm=self._norm(f"{prefix}.kv_norm"),
+            q_norm=FusedRMSNorm(self.norm(f"{prefix}.q_norm"), heads.first.q_up),
+            key_norm=self.norm(f"{prefix}.kv_norm"),
             head_norm=self.head_norm,
             rope=self.compress_rope if layer.ratio else self.window_rope,
             heads=heads,
@@ -228,7 +231,7 @@ class DeepseekV4Builder:
             ratio=layer.ratio,
             overlap=layer.overlap,
             position_bias=self.weights.float32(f"{prefix}.ape"),
-            norm=self._norm(f"{prefix}.norm"),
+            norm=self.norm(f"{prefix}.norm"),
             rope=self.compress_rope,
             snapshots=self.fields[f"{layer.prefix}.{snapshots_field}"],
         )

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvbaton.engine.cache.layout import PageField, precise_dtype, token_fields
 from kvbaton.engine.models.causal_lm import CausalLM
 from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Builder
+from kvbaton.engine.models.deepseek_v4.dspark_builder import load_dspark
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
 from kvbaton.engine.models.deepseek_v4.tensors import list_tensors
 from kvbaton.engine.models.family import RowWidths
@@ -33,7 +35,8 @@ class DeepseekV4Config(DeepseekV4Settings):
     MAX_DRAFT_DEPTH: ClassVar[int] = min(_RING_SLACK, _NUM_SNAPSHOTS) - 2
 
     def build(self, weights: WeightLoader, fields: ModelFields, rotary: RotaryTables) -> CausalLM:
-        return CausalLM(self, weights, DeepseekV4Builder(self, weights, fields, rotary))
+        builder = DeepseekV4Builder(self, weights, fields, rotary)
+        return CausalLM(self, weights, builder, partial(load_dspark, builder) if self.dspark else None)
 
     @property
     def row_widths(self) -> RowWidths:
@@ -54,7 +57,7 @@ class DeepseekV4Config(DeepseekV4Settings):
         RoPE's settings are left out, since a config can spell them in two ways. The fingerprint
         has the frequencies instead.
         """
-        return {
+        values: dict[str, Any] = {
             "model_type": self.model_type,
             "dtype": self.dtype,
             "vocab_size": self.vocab_size,
@@ -81,6 +84,9 @@ class DeepseekV4Config(DeepseekV4Settings):
             "swiglu_limit": float(self.swiglu_limit),
             "hyper_connections": [self.hc_mult, self.hc_sinkhorn_iters, float(self.hc_eps)],
         }
+        if self.dspark:  # its other settings change only the drafts, and no page
+            values["dspark_target_layer_ids"] = list(self.dspark.target_layer_ids)
+        return values
 
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         multiple = math.lcm(*self._ratios)  # an entry's tokens must lie in one page
@@ -92,7 +98,7 @@ class DeepseekV4Config(DeepseekV4Settings):
             for field in self._layer_fields(layer, cache_dtype, page_size):
                 yield field._replace(layer=number)
         if self.has_mtp:
-            yield PageField("carry", "float32", slots=1, width=self.hc_mult * self.hidden_size)
+            yield PageField("carry", "float32", slots=1, width=self.hc_mult * self.hidden_size, is_ring=True)
 
     def _layer_fields(
         self,
@@ -115,21 +121,19 @@ class DeepseekV4Config(DeepseekV4Settings):
         def snapshots(name: str, entry_width: int) -> PageField:
             # Each unfinished entry has a top score, a total and a weighted sum for each channel.
             width = layer.overlap * 3 * entry_width
-            return PageField(f"{prefix}.{name}", "float32", self._snapshot_slots(page_size), width)
+            return PageField(f"{prefix}.{name}", "float32", self._snapshot_slots(page_size), width, is_ring=True)
 
-        yield from keys("window", self._window_slots(page_size))
+        for field in keys("window", self._window_slots(page_size)):
+            yield field._replace(is_ring=True)
         if not layer.ratio:
             return
         num_entries = page_size // layer.ratio
-        yield from keys("entries", num_entries)
+        for field in keys("entries", num_entries):
+            yield field._replace(ratio=layer.ratio)
         yield snapshots("snapshots", self.head_dim)
         if layer.has_indexer:
-            yield from token_fields(
-                f"{prefix}.index",
-                cache_dtype,
-                num_entries,
-                self.index_head_dim,
-            )
+            for field in token_fields(f"{prefix}.index", cache_dtype, num_entries, self.index_head_dim):
+                yield field._replace(ratio=layer.ratio)
             yield snapshots("index_snapshots", self.index_head_dim)
 
     def batch_columns(self, page_size: int) -> Iterator[columns.Column]:

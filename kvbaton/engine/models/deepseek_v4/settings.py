@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from kvbaton.engine.checkpoint import hub_config
+from kvbaton.engine.models.deepseek_v4 import dspark_settings
+from kvbaton.engine.models.deepseek_v4.dspark_settings import DsparkSettings, read_dspark
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.layer_kinds import read_layer_kinds
 from kvbaton.engine.models.routed_experts import RoutedExperts
@@ -17,8 +19,6 @@ _WINDOW = "sliding_attention"
 _CSA = "compressed_sparse_attention"
 _HCA = "heavily_compressed_attention"
 _LAYER_TYPES = {0: _WINDOW, 4: _CSA, 128: _HCA}  # by the hub's `compress_ratios`
-_DSPARK_BLOCKS = 3
-_DSPARK_NOTICE = "this checkpoint's drafter is DSpark, which is not supported, so it is served without MTP"
 _ONLY_SUPPORTED = {
     "hidden_act": "silu",
     "scoring_func": "sqrtsoftplus",
@@ -69,13 +69,10 @@ _OTHER_KEYS = (
     "layer_types",
     "mlp_layer_types",
     "partial_rotary_factor",
+    *dspark_settings.CONFIG_KEYS,
     # These cannot change an answer. Each expert's own type says how it is stored.
     "expert_dtype",
     "router_jitter_noise",
-    "dspark_block_size",
-    "dspark_markov_rank",
-    "dspark_noise_token_id",
-    "dspark_target_layer_ids",
 )
 
 
@@ -116,7 +113,11 @@ class DeepseekV4Settings(ModelConfig):
     rms_norm_eps: float
     window_rope: hub_config.RopeSettings  # for the layers that have only a window
     compress_rope: hub_config.RopeSettings  # for the other layers
-    layers: tuple[LayerSpec, ...]  # the MTP layer, if there is one, comes last
+    layers: tuple[LayerSpec, ...]  # any draft layers come last
+    dspark: DsparkSettings | None
+
+    MARKOV_MODULES: ClassVar[tuple[str, str]] = ("markov_w1", "markov_w2")  # DSpark's embedding, and its head
+    TAPS_INPUTS: ClassVar[bool] = False  # whether DSpark reads the inputs of its target layers, or their outputs
 
     @classmethod
     def config_keys(cls) -> set[str]:
@@ -133,17 +134,16 @@ class DeepseekV4Settings(ModelConfig):
             raw["qk_rope_head_dim"] = int(raw["head_dim"] * rotated_share)
         scalars = hub_config.read_scalars(cls, raw, may_be_zero=())
         layers = _read_layers(raw)
-        drafter = _read_drafter(raw, tensor_names)
-        if drafter == "mtp":
-            layers.append(LayerSpec("mtp.0", ratio=0, has_indexer=False, hash_routed=False))
+        draft_layers, dspark, notices = read_draft_layers(raw, tensor_names)
         window_rope, compress_rope = _read_ropes(raw)
         return cls(
             model_type=raw["model_type"],
             dtype=hub_config.read_dtype(raw),
             window_rope=window_rope,
             compress_rope=compress_rope,
-            layers=tuple(layers),
-            notices=(_DSPARK_NOTICE,) if drafter == "dspark" else (),
+            layers=(*layers, *draft_layers),
+            dspark=dspark,
+            notices=notices,
             **scalars,
         )
 
@@ -160,10 +160,31 @@ class DeepseekV4Settings(ModelConfig):
 
     @property
     def has_mtp(self) -> bool:
-        return len(self.layers) > self.num_hidden_layers
+        return bool(self.draft_layers) and not self.dspark
 
     def without_mtp(self) -> Self:
-        return replace(self, layers=self.layers[: self.num_hidden_layers])
+        return replace(self, layers=self.layers[: self.num_hidden_layers], dspark=None)
+
+    @property
+    def draft_layers(self) -> tuple[LayerSpec, ...]:
+        return self.layers[self.num_hidden_layers :]
+
+    @property
+    def drafter(self) -> str | None:
+        return "dspark" if self.dspark else super().drafter
+
+    @property
+    def draft_block_size(self) -> int | None:
+        return self.dspark.block_size if self.dspark else None
+
+    @property
+    def fewest_experts(self) -> int:
+        return min(self.experts_of(layer)[0] for layer in self.layers)
+
+    def experts_of(self, layer: LayerSpec) -> tuple[int, int]:
+        """Returns the number of a layer's routed experts, and how many of them each token takes."""
+        counts = self.dspark if self.dspark and layer in self.draft_layers else self
+        return counts.n_routed_experts, counts.num_experts_per_tok
 
     @property
     def dense_context(self) -> int:
@@ -188,7 +209,8 @@ class DeepseekV4Settings(ModelConfig):
         return RoutedExperts(self.num_hidden_layers, every_layer, self.num_experts_per_tok)
 
     def sharded_sizes(self) -> list[int]:
-        return [self.o_groups, self.n_routed_experts, self.moe_intermediate_size]
+        expert_counts = {self.experts_of(layer)[0] for layer in self.layers}
+        return [self.o_groups, *sorted(expert_counts), self.moe_intermediate_size]
 
 
 def _read_layers(raw: dict[str, Any]) -> list[LayerSpec]:
@@ -229,23 +251,29 @@ def _read_ratios(raw: dict[str, Any]) -> dict[str, int]:
     return ratios
 
 
-def _read_drafter(
+def read_draft_layers(
     raw: dict[str, Any],
     tensor_names: Collection[str] | None,
-) -> Literal["mtp", "dspark"] | None:
-    """Tells which drafter the checkpoint has.
+) -> tuple[list[LayerSpec], DsparkSettings | None, tuple[str, ...]]:
+    """Returns the checkpoint's draft layers, their settings if they are DSpark's, and any notices."""
+    drafter = _find_drafter(raw, tensor_names) if raw["num_nextn_predict_layers"] else None
+    if drafter == "dspark" and not raw.keys() & set(dspark_settings.CONFIG_KEYS):
+        return [], None, ("the config has no dspark_ keys, so the checkpoint's DSpark layers are left out",)
+    dspark = read_dspark(raw) if drafter == "dspark" else None
+    num_layers = dspark.num_layers if dspark else int(drafter == "mtp")
+    layers = [LayerSpec(f"mtp.{number}", ratio=0, has_indexer=False, hash_routed=False) for number in range(num_layers)]
+    return layers, dspark, ()
 
-    DSpark's checkpoints also claim an MTP layer, and use its prefix. So the tensors decide, if
-    their names are known.
-    """
+
+def _find_drafter(raw: dict[str, Any], tensor_names: Collection[str] | None) -> Literal["mtp", "dspark"] | None:
+    """DSpark's checkpoints also claim an MTP layer, and use its prefix. So the tensors decide, if they are known."""
     if tensor_names is None:
-        if len(raw.get("compress_ratios", ())) == raw["num_hidden_layers"] + _DSPARK_BLOCKS:
-            return "dspark"
-        return "mtp" if raw["num_nextn_predict_layers"] else None
+        has_more_layers = len(raw.get("compress_ratios", ())) > raw["num_hidden_layers"] + 1
+        return "dspark" if has_more_layers or "dspark_block_size" in raw else "mtp"
     # Any one of these modules will do, so that a missing one is later refused by its name.
     mtp_modules = ("enorm", "hnorm", "e_proj", "h_proj")
     if any(f"mtp.0.{module}.weight" in tensor_names for module in mtp_modules):
-        return "mtp" if raw["num_nextn_predict_layers"] else None
+        return "mtp"
     return "dspark" if any(name.startswith("mtp.") for name in tensor_names) else None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvbaton.engine.checkpoint.formats import FP8, MXFP4
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
+from kvbaton.engine.models.deepseek_v4.dspark_builder import dspark_tensors
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
 from kvbaton.engine.models.family import TensorSpecs
 
@@ -15,10 +16,12 @@ def list_tensors(config: DeepseekV4Settings) -> Iterator[tuple[str, TensorSpec]]
     yield from _final_norm(config).items()
     for number, layer in enumerate(config.layers):
         tensors = _decoder_layer(config, layer)
-        if number == config.num_hidden_layers:
-            tensors |= _final_norm(config) | _mtp_projection(config)
+        if layer in config.draft_layers[-1:]:
+            tensors |= _final_norm(config) | (_mtp_projection(config) if config.has_mtp else {})
         for name, spec in tensors.items():
             yield f"{layer.prefix}.{name}", spec._replace(layer=number)
+    if config.dspark:
+        yield from dspark_tensors(config).items()
 
 
 def _final_norm(config: DeepseekV4Settings) -> TensorSpecs:
@@ -99,7 +102,7 @@ def _compressor(
 def _moe(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
     hidden = config.hidden_size
     inner = config.moe_intermediate_size
-    num_experts = config.n_routed_experts
+    num_experts, _ = config.experts_of(layer)
     tensors = {"ffn.gate.weight": TensorSpec((num_experts, hidden))}
     if layer.hash_routed:
         table_shape = (config.vocab_size, config.num_experts_per_tok)

@@ -8,6 +8,7 @@ matter, or that are rewritten before they are read.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -64,18 +65,33 @@ class WindowedAttention:
         return self.down
 
     def __call__(self, x: Activations, batch: Batch, residual: Tensor | None) -> Activations:
-        ops = self.ops
-        positions = batch.rows.positions
-        scale = self.head_dim**-0.5
-        q_lora, keys = self._project(x.hidden, batch)  # [rows, q_lora_rank], [rows, head_dim]
-        q_lora = self.q_norm(q_lora)
+        q_lora, keys = self.project(x.hidden, batch)  # [rows, q_lora_rank], [rows, head_dim]
         entries = self.history(x.hidden, q_lora, batch) if self.history else None
         window = self._window(keys, batch)
 
-        def attend(heads: GroupedHeads, residual: Tensor | None) -> Tensor:
+        def attend(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
+            return self.ops.attend_window(query, window, entries, batch.rows, sinks, scale)
+
+        output = self.run_heads(q_lora, attend, batch, residual)
+        # The ring is written last: a long chunk's last keys replace keys that its first rows need.
+        self.write_ring(keys, batch)
+        return x.with_hidden(output)
+
+    def run_heads(
+        self,
+        q_lora: Tensor,
+        attend: Callable[[Tensor, Tensor, float], Tensor],
+        batch: Batch,
+        residual: Tensor | None,
+    ) -> Tensor:
+        """`attend` takes a shard's queries, their sinks and the scale of their scores."""
+        ops = self.ops
+        positions = batch.rows.positions
+
+        def run_shard(heads: GroupedHeads, residual: Tensor | None) -> Tensor:
             query = ops.linear(q_lora, heads.q_up).unflatten(1, (-1, self.head_dim))
             query = self.rope(self.head_norm(query), positions)  # [rows, heads, head_dim]
-            attended = ops.attend_window(query, window, entries, batch.rows, heads.sinks, scale)
+            attended = attend(query, heads.sinks, self.head_dim**-0.5)
             # The values were rotated too, so rotating back leaves only their distance from the row.
             attended = self.rope(attended, positions, inverse=True)
             by_group = attended.flatten(1).unflatten(1, (heads.num_head_groups, -1))
@@ -86,21 +102,23 @@ class WindowedAttention:
                 residual,
             )  # [rows, hidden]
 
-        output = self.heads.sum(attend, residual)
-        # The ring is written last: a long chunk's last keys replace keys that its first rows need.
-        self._write_ring(keys, batch)
-        return x.with_hidden(output)
+        return self.heads.sum(run_shard, residual)
 
     def write_cache(self, x: Tensor, batch: Batch) -> None:
         assert self.history is None, "only an MTP layer is asked, and that has only a window"
-        _, keys = self._project(x, batch)
-        self._write_ring(keys, batch)
+        keys = self.ops.linear(x, self.down)[:, self.q_lora_rank :]
+        self.write_ring(self.finish_keys(keys, batch), batch)
 
-    def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the normed low-rank queries, and the finished keys."""
         q_lora, keys = self.ops.linear(x, self.down).split([self.q_lora_rank, self.head_dim], 1)
-        return q_lora, self.rope(self.key_norm(keys), batch.rows.positions)
+        keys = self.finish_keys(keys, batch)
+        return self.q_norm(q_lora), keys
 
-    def _write_ring(self, keys: Tensor, batch: Batch) -> None:
+    def finish_keys(self, projected: Tensor, batch: Batch) -> Tensor:
+        return self.rope(self.key_norm(projected), batch.rows.positions)
+
+    def write_ring(self, keys: Tensor, batch: Batch) -> None:
         _, rope_ring = self.ring
         ring_slots = batch.columns[columns.RingSlots(rope_ring.shape[1])]
         store_keys(self.ops, self.ring, ring_slots, keys)
@@ -108,14 +126,14 @@ class WindowedAttention:
     def _window(self, keys: Tensor, batch: Batch) -> Window:
         return Window(
             ring=self.ring,
-            fresh=self._as_stored(keys, batch),
+            fresh=self.as_stored(keys, batch),
             starts=batch.columns[columns.SpanStarts()],
             size=self.window_size,
             first=self.first_position,
             page_size=self.page_size,
         )
 
-    def _as_stored(self, keys: Tensor, batch: Batch) -> KeyCache:
+    def as_stored(self, keys: Tensor, batch: Batch) -> KeyCache:
         """Rounds keys as the ring will, so that a key is the same in every step that reads it."""
 
         def empty_like(field: Tensor) -> Tensor:

@@ -131,29 +131,10 @@ def test_a_draft_model_of_this_family_brings_its_limits(checkpoints):
         EngineConfig(EngineOptions(**both, speculative_num_steps="7"))
 
 
-def test_dspark_is_not_taken_for_mtp(checkpoints, tmp_path, caplog):
-    """vLLM #52165. Its three blocks have the MTP layer's prefix and most of its tensors, and the config claims one."""
-
-    def dspark(tensors):
-        block = {name[6:]: t for name, t in tensors.items() if re.match(r"mtp\.0\.(attn|ffn|hc_)", name)}
-        blocks = {f"mtp.{n}.{name}": tensor.clone() for n in range(3) for name, tensor in block.items()}
-        return {name: t for name, t in tensors.items() if "mtp" not in name} | blocks
-
-    path = tiny_v4.write_checkpoint(tmp_path, dspark)
-    tiny.edit_config(path, compress_ratios=[0, 4, 128, 4, 0, 0, 0])
-    engine = tiny.engine(path, page_size=128)
-    assert "DSpark, which is not supported, so it is served without MTP" in caplog.text
-    assert engine.runner.config.speculative_algorithm == "none"
-    assert scored(engine)[:2] == scored(tiny.engine(checkpoints["v4"], page_size=128))[:2]
-    assert not EngineConfig(EngineOptions(path, load_format="dummy")).model.has_mtp
-    with pytest.raises(ValueError, match="has no MTP layer"):
-        EngineConfig(EngineOptions(path, speculative_algorithm="mtp"))
-
-
 def test_every_setting_is_in_the_fingerprint():
     config = parse_config(tiny_v4.HUB)
     # RoPE is there by its frequencies.
-    for name in {field.name for field in fields(config)} - {"notices", "window_rope", "compress_rope"}:
+    for name in {field.name for field in fields(config)} - {"notices", "window_rope", "compress_rope", "dspark"}:
         changed = replace(config)
         object.__setattr__(changed, name, config.layers[1:] if name == "layers" else 12345)
         assert changed.fingerprint_values() != config.fingerprint_values(), name

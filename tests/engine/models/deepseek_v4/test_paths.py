@@ -4,6 +4,7 @@ Tests that name another server's issue check that its fault cannot happen here.
 """
 
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -16,8 +17,10 @@ ALONE = {"max_running_requests": 1, "chunked_prefill_size": 4096}
 # By variant: the page size, and the prompts' lengths. Up to 6 drafts and 8 tokens then cross each edge in every way.
 SWEEPS = {
     "v4 short": (32, range(1, 68)),
+    "v4 dspark": (32, range(1, 45)),
     "v4": (256, [edge + offset for edge in (128, 136, 256, 384) for offset in range(-7, 3)]),
 }
+SHORT_VARIANTS = ["v4 short", "v4 dspark"]
 
 
 def request(prompt, max_tokens=8, seed=0):
@@ -53,8 +56,14 @@ def sweep(checkpoints):
     return run
 
 
-@pytest.mark.parametrize("depth", range(1, 7))
-@pytest.mark.parametrize("variant", SWEEPS)
+@pytest.mark.parametrize(
+    ("variant", "depth"),
+    [
+        *product(["v4 short", "v4"], range(1, 7)),
+        *product(["v4 dspark"], [2, 5]),
+        *(pytest.param("v4 dspark", depth, marks=pytest.mark.slow) for depth in (1, 3, 4)),
+    ],
+)
 def test_every_draft_depth_around_every_edge(sweep, variant, depth):
     """Rejected drafts close groups, wrap the rings and cross pages. SGLang #34189, TensorRT-LLM #14403."""
     expected, pages = sweep(variant, speculative_algorithm="none", **ALONE)
@@ -71,22 +80,30 @@ def test_that_sweep_would_notice_a_ring_that_is_too_short(sweep, monkeypatch, co
     assert visible(sweep.__wrapped__("v4 short", speculative_num_steps="6")[0]) != visible(expected)
 
 
-@pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16", "fp8_e4m3", "int8"])
+@pytest.mark.parametrize(
+    ("variant", "cache_dtype"),
+    [
+        *product(["v4 short"], ["float32", "bfloat16", "fp8_e4m3", "int8"]),
+        ("v4 dspark", "float32"),
+        *(pytest.param("v4 dspark", each, marks=pytest.mark.slow) for each in ("bfloat16", "fp8_e4m3", "int8")),
+    ],
+)
 @pytest.mark.parametrize(
     "options", [{"chunked_prefill_size": 1}, {"chunked_prefill_size": 50, "threads": 2}], ids=["by one", "threaded"]
 )
-def test_batches_chunks_and_threads(sweep, cache_dtype, options):
-    expected, pages = sweep("v4 short", kv_cache_dtype=cache_dtype, **ALONE)
-    answers, own_pages = sweep("v4 short", kv_cache_dtype=cache_dtype, **options)
+def test_batches_chunks_and_threads(sweep, variant, cache_dtype, options):
+    expected, pages = sweep(variant, kv_cache_dtype=cache_dtype, **ALONE)
+    answers, own_pages = sweep(variant, kv_cache_dtype=cache_dtype, **options)
     assert (visible(answers), drafts(answers)) == (visible(expected), drafts(expected))
     assert own_pages == pages
 
 
 @pytest.mark.parametrize("page_size", [16, 48, 2048])
-def test_the_page_size(sweep, page_size):
+@pytest.mark.parametrize("variant", SHORT_VARIANTS)
+def test_the_page_size(sweep, variant, page_size):
     """With 16, the window's ring is the whole page."""
-    expected, _ = sweep("v4 short", kv_cache_dtype="float32", **ALONE)
-    answers, _ = sweep("v4 short", page_size=page_size)
+    expected, _ = sweep(variant, kv_cache_dtype="float32", **ALONE)
+    answers, _ = sweep(variant, page_size=page_size)
     assert (visible(answers), drafts(answers)) == (visible(expected), drafts(expected))
 
 
@@ -122,9 +139,9 @@ def test_each_other_drafter(checkpoints, target, draft):
     )
 
 
-@pytest.fixture
-def short(checkpoints):
-    return lambda **options: tiny.engine(checkpoints["v4 short"], **{"page_size": 32} | options)
+@pytest.fixture(params=SHORT_VARIANTS)
+def short(checkpoints, request):
+    return lambda **options: tiny.engine(checkpoints[request.param], **{"page_size": 32} | options)
 
 
 def test_a_prefix_hit_after_other_requests_have_used_the_worker(short):
@@ -160,7 +177,7 @@ def test_nothing_goes_on_from_the_middle_of_a_fuller_page(short):
 @pytest.mark.parametrize("cache_dtype", ["float32", "fp8_e4m3", "int8"])
 def test_retraction_without_a_host_tier(short, cache_dtype):
     """SGLang #33385, #24042, #36185, #37239."""
-    requests = [request(20 + 7 * n, 70) for n in range(6)]
+    requests = [request(20 + 7 * n, 85) for n in range(6)]
     expected = short(kv_cache_dtype=cache_dtype).generate(requests)
     answers = short(kv_cache_dtype=cache_dtype, max_total_tokens=6 * 32, chunked_prefill_size=9).generate(requests)
     assert (visible(answers), drafts(answers)) == (visible(expected), drafts(expected))
@@ -169,7 +186,7 @@ def test_retraction_without_a_host_tier(short, cache_dtype):
 
 def test_a_pool_that_just_holds_a_request_holds_its_drafts_too(short):
     """TensorRT-LLM #16466."""
-    requests, depth = [request(40, 24)], {"speculative_num_steps": "6"}
+    requests, depth = [request(40, 24)], {"speculative_num_steps": str(short().runner.config.draft_block_size or 6)}
     tight, roomy = short(max_total_tokens=64, **depth).generate(requests), short(**depth).generate(requests)
     assert (visible(tight), drafts(tight)) == (visible(roomy), drafts(roomy))
     assert len(tight[0].tokens) == 24 and total(tight, "retractions") == 0
