@@ -6,8 +6,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from kvbaton.text.formats.calls import CallFormat, Tool
-from kvbaton.text.markup import END_THINK, THINK, Markup
-from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
+from kvbaton.text.markup import Markup
+from kvbaton.text.parsing.reader import Emit, MalformedError, Reader, Wait
 from kvbaton.text.parsing.wrapped_arguments import ArgumentsUnwrapper
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
@@ -42,6 +42,7 @@ class ChatParser:
     def __init__(self, config: ChatParserConfig) -> None:
         self._config = config
         self._format = config.call_format
+        self._tags = config.call_format.tags
         self._openings = config.call_format.openings if config.tools else ()
         self._reader = Reader(config.markup)
         self._parsing = self._read_answer()  # a generator, which pauses whenever it needs more text
@@ -96,41 +97,63 @@ class ChatParser:
         self._parts.append(Part(kind, text))
 
     def _read_answer(self) -> Wait[None]:
-        if self.in_reasoning or (yield from self._reader.take(THINK)):
+        if self.in_reasoning or (yield from self._reader.take(self._tags.think_open)):
             yield from self._read_reasoning()
         yield from self._read_content()
 
     def _read_reasoning(self) -> Wait[None]:
         reader = self._reader
+        tags = self._tags
         emit = partial(self._emit, "reasoning")
+        endings = [tag for tag in (tags.think_close, tags.content_open) if tag]
         self.in_reasoning = True
-        while marker := (yield from reader.until((END_THINK, *self._openings), emit)):
-            if marker == END_THINK:
+        while marker := (yield from reader.until((*endings, *self._openings), emit)):
+            if marker in endings:
                 reader.skip_past(marker)
                 self.in_reasoning = False
-                yield from reader.skip_space()
+                if marker == tags.think_close:
+                    yield from self._skip_to_content()
                 return
             if (yield from self._read_call()):  # some models forget to close their reasoning first
                 return
             emit(reader.skip_past(marker))
-        emit(reader.rest())
+        yield from self._emit_rest(emit)
+
+    def _skip_to_content(self) -> Wait[None]:
+        yield from self._reader.skip_space()
+        opening = self._tags.content_open
+        if opening and not (yield from self._reader.take(opening)):
+            self._reader.drop_truncated(opening)
 
     def _read_content(self) -> Wait[None]:
         reader = self._reader
+        tags = self._tags
         emit = partial(self._emit, "content")
-        markers = list(self._openings)
+        frame = [tags.content_open, tags.content_close, tags.answer_close] if tags.frames_content else []
+        markers = [*self._openings, *frame]
         if self._num_calls:  # a call ended the reasoning, whose end tag may yet come
-            markers.append(END_THINK)
+            markers.append(tags.think_close)
         elif self._config.content_or_calls and not (yield from reader.peek(*markers)):
-            markers = []
+            markers = frame
         while marker := (yield from reader.until(markers, emit, hold_space=bool(markers))):
-            if marker == END_THINK:
-                markers.remove(END_THINK)
+            if marker == tags.think_close:
+                markers.remove(marker)
                 reader.skip_past(marker)
                 yield from reader.skip_space()
+            elif marker in frame:
+                space = reader.skip_past(marker).removesuffix(marker)
+                emit(space if marker == tags.content_close else "")
             elif not (yield from self._read_call()):
                 emit(reader.skip_past(marker))
-        emit(reader.rest())
+        yield from self._emit_rest(emit)
+
+    def _emit_rest(self, emit: Emit) -> Wait[None]:
+        """Emits what was held back when the text ended, except a closing tag of several tokens that was cut short."""
+        tags = self._tags
+        if tags.frames_content:
+            emit((yield from self._reader.skip_space()))
+            self._reader.drop_truncated(tags.think_close, tags.content_close, tags.answer_close)
+        emit(self._reader.rest())
 
     def _read_call(self) -> Wait[bool]:
         """Returns whether a call came next. The tags around a section of calls are optional, as models omit them."""
@@ -138,8 +161,7 @@ class ChatParser:
         call_format = self._format
         reader.mark()
         try:
-            if call_format.section_open:
-                yield from reader.take(call_format.section_open)
+            yield from reader.take(*call_format.section_openings)
             yield from reader.expect(call_format.call_open)
             yield from call_format.read_call(reader, self)
         except MalformedError:
@@ -150,8 +172,8 @@ class ChatParser:
             self._end_call(is_whole=False)
         else:
             self._end_call(is_whole=True)
-        if call_format.section_close and not (yield from reader.take(call_format.section_close)):
-            reader.drop_truncated(call_format.section_close)
+        if not (yield from reader.take(*call_format.section_closings)):
+            reader.drop_truncated(*call_format.section_closings)
         yield from reader.skip_space()
         return True
 

@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 ESCAPE = "\udfff"
+BREAK = "\udffe"  # a template puts this between two texts that must be tokenised apart
 _MATCHES_NOTHING = "(?!)"
 
 
@@ -65,6 +66,9 @@ class ControlTokens:
                 for id, token in added.items()
             ]
         )
+        self._break = secrets.token_hex(16)
+        self._guarded.add_tokens([AddedToken(self._break, normalized=False)])
+        self._break_id = self._guarded.token_to_id(self._break)
         self._real_ids = {self._guarded.token_to_id(name): id for id, name in names.items()}
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
@@ -80,6 +84,6 @@ class ControlTokens:
     def encode(self, prompt: str) -> list[int]:
         """Escaped tokens are tokenised with the text around them, as if the vocabulary did not have them."""
         prefixed = self._intact.sub(lambda found: self._prefix + found[0], prompt)
-        text = prefixed.replace(ESCAPE, "")
+        text = prefixed.replace(ESCAPE, "").replace(BREAK, self._break)
         (encoding,) = self._guarded.encode_batch_fast([text], add_special_tokens=False)
-        return [self._real_ids.get(id, id) for id in encoding.ids]
+        return [self._real_ids.get(id, id) for id in encoding.ids if id != self._break_id]

@@ -79,6 +79,10 @@ class Lark:
     def literal(self, text: str) -> str:
         return self._sequence(self.markup.with_symbols(text))
 
+    def optional(self, marker: str) -> str:
+        """Matches the marker or nothing. A format that lacks a marker has it empty."""
+        return f"({self.literal(marker)})?" if marker else ""
+
     def between(self, before: str, text: str, after: str) -> str:
         """Matches the terminal `text` between two markers.
 

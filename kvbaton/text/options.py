@@ -8,12 +8,16 @@ from kvbaton.refusals import InputError
 DEFAULT_MAX_LOGPROBS = 20
 MAX_PRIORITY = 2**63 - 1  # and its negative is the least, so that either order fits in 64 bits
 
-_TOOL_CALL_PARSERS = ("auto", "deepseekv32", "deepseekv4", "deepseekv31", "deepseekv3", "kimi_k2", "glm", "hermes")
+_TOOL_CALL_PARSERS = (
+    *("auto", "deepseekv32", "deepseekv4", "deepseekv41", "deepseekv31", "deepseekv3"),
+    *("kimi_k2", "kimi_k3", "glm", "hermes"),
+)
 _TOOL_CALL_PARSER_ALIASES = {
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
     "deepseek_v32": "deepseekv32",
     "deepseek_v4": "deepseekv4",
+    "deepseek_v41": "deepseekv41",
     "glm45": "glm",
     "glm47": "glm",
     "qwen": "hermes",

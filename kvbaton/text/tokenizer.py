@@ -12,10 +12,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvbaton.engine.checkpoint.checkpoint import write_text_files
 from kvbaton.refusals import InputError
-from kvbaton.text.control_tokens import ESCAPE
+from kvbaton.text.control_tokens import BREAK, ESCAPE
 from kvbaton.text.formats.chat_format import ChatFormat
 from kvbaton.text.formats.registry import choose_format
 from kvbaton.text.long_texts import encode_in_pieces
+from kvbaton.text.markup import AnswerTags
 from kvbaton.text.options import TextOptions
 from kvbaton.text.request_rules import RequestRules
 from kvbaton.text.sampling_defaults import read_sampling_defaults
@@ -23,7 +24,7 @@ from kvbaton.text.tiktoken_vocabulary import with_tokenizer_json
 
 _BYTE_BY_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 # These special tokens must reach a client's own parser. DeepSeek's `tool▁` tokens are special only in a GGUF file.
-_MARKUP = re.compile("think|tool_call|tool▁|arg_key|arg_value|DSML")
+_MARKUP = re.compile(r"think|tool_call|tool▁|arg_key|arg_value|DSML|<\|(open|close|sep)\|>")
 # The classes that obeyed `add_bos_token` and `add_eos_token` in transformers 4, and so in their models' training.
 _CLASSES_WITH_BOS_SETTING = re.compile("(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
 
@@ -96,10 +97,12 @@ class ModelTokenizer:
         self.token_bytes = cache(self._token_bytes)
         self.added_ids: dict[str, int] = {}
         self.special_ids: set[int] = set()  # what `skip_special_tokens` skips
+        self.answer_tags = AnswerTags()
         self._loaded = _load(files) if self.definition else None
         if self._loaded is not None:
             self._loaded.chat_template = chat_template or self._loaded.chat_template
             self._chat_format = choose_format(self._loaded, files, model_type, tool_format, chat_template_kwargs or {})
+            self.answer_tags = self._chat_format.tags
             self._read_vocabulary(self._loaded)
 
     def _read_vocabulary(self, loaded: Any) -> None:
@@ -135,7 +138,9 @@ class ModelTokenizer:
         return self._ids(text, add_special_tokens)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        if ESCAPE in text:  # only a rendered chat can have it, and that brings its own special tokens
+        if (
+            ESCAPE in text or BREAK in text
+        ):  # only a rendered chat can have these, and that brings its own special tokens
             control_tokens = self.chat_format.control_tokens
             return encode_in_pieces(lambda piece, _: control_tokens.encode(piece), text, add_special_tokens=False)
         return encode_in_pieces(self._plain_ids, text, add_special_tokens)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton.engine.sampling.token_rules import has_spent_budget
+from kvbaton.engine.sampling.token_rules import forced_by_budget, has_spent_budget
 from kvbaton.engine.scheduler.sequence import SequenceParams, ThinkingBudget
 from tests.support import tiny
 
@@ -25,6 +25,13 @@ OPEN, CLOSE, CALL = 100, 101, 102
 )
 def test_only_reasoning_that_is_still_open_spends_it(answer, is_spent):
     assert has_spent_budget(ThinkingBudget(3, OPEN, (CLOSE, CALL)), answer) == is_spent
+
+
+def test_a_closing_tag_of_several_tokens_is_forced_whole():
+    budget = ThinkingBudget(2, None, (CLOSE, CALL), rest_of_tag=(7, 8))
+    answer = [1, 1, CLOSE, 7, 8, 1]
+    assert [forced_by_budget(budget, answer[:length]) for length in range(7)] == [None, None, CLOSE, 7, 8, None, None]
+    assert forced_by_budget(budget, [1, CLOSE]) is None  # the model's own tag
 
 
 def test_drafts_that_stay_on_the_device_and_overlapping_steps_change_no_token(checkpoints):

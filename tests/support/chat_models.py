@@ -1,6 +1,7 @@
 """Tokenizers with each family's markup tokens, and a chat answer's way through the parser and the grammar."""
 
 import json
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -48,7 +49,21 @@ def model(tool_format="auto", tokens=(), template=PLAIN_TEMPLATE, model_type="de
 
 
 def model_for(tool_format, has_tokens=True):
-    return model(tool_format, ("<think>", "</think>", *CALL_FORMATS[tool_format].tokens) if has_tokens else ())
+    call_format = CALL_FORMATS[tool_format]
+    tokens = dict.fromkeys((*call_format.tags.tokens, *call_format.tokens))
+    return model(tool_format, tuple(tokens) if has_tokens else ())
+
+
+def tagged(tool_format, text):
+    """Spells `<think>` and `</think>` as the format does."""
+    tags = CALL_FORMATS[tool_format].tags
+    return text.replace("<think>", tags.think_open).replace("</think>", tags.think_close)
+
+
+def xtml(text):
+    """Spells Kimi K3's tags from a keyboard: `[tag key="value">`, `[/tag>`, and `$` for the end of a message."""
+    text = re.sub(r"\[(/?)([a-z][^][>]*)>", lambda tag: f"<|{'close' if tag[1] else 'open'}|>{tag[2]}<|sep|>", text)
+    return text.replace("$", "<|end_of_msg|>")
 
 
 def encode(tokenizer, text):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvbaton.text import grammars
 from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules
-from tests.support.chat_models import EOS, allowed_tokens, allows, encode, matcher, model_for, parse, spell
+from tests.support.chat_models import EOS, allowed_tokens, allows, encode, matcher, model_for, parse, spell, tagged
 from tests.text.test_chat_parser import FIND, NOW, TOOLS, WRITTEN, each_format, with_and_without_tokens, written
 
 FORCED = AnswerRules(tools=TOOLS, must_call=True)
@@ -76,7 +76,7 @@ def test_whatever_a_forced_call_can_be_it_is_whole_and_valid(name, in_reasoning)
 def test_a_forced_call_is_in_the_models_own_format(name, has_tokens):
     model, calls = model_for(name, has_tokens), WRITTEN[name]
     assert allows(model, FORCED, calls)
-    assert allows(model, replace(FORCED, in_reasoning=True), f"So.</think>\n\n{calls}")
+    assert allows(model, replace(FORCED, in_reasoning=True), tagged(name, f"So.</think>\n\n{calls}"))
     assert allows(model, replace(FORCED, in_reasoning=True), f"So.{calls}")
     assert not allows(model, FORCED, f"On it.{calls}")
     assert not allows(model, replace(FORCED, single_call=True), calls)
@@ -86,9 +86,9 @@ def test_a_forced_call_is_in_the_models_own_format(name, has_tokens):
 @each_format
 def test_the_grammar_too_takes_markup_in_ordinary_tokens_for_data(name):
     model, rules = model_for(name), replace(FORCED, in_reasoning=True)
-    thought = spell(f"</think>{WRITTEN[name]}")
+    thought = spell(tagged(name, f"</think>{WRITTEN[name]}"))
     assert not allows(model, rules, thought)
-    assert allows(model, rules, thought + encode(model, f"</think>{WRITTEN[name]}"))
+    assert allows(model, rules, thought + encode(model, tagged(name, f"</think>{WRITTEN[name]}")))
 
 
 @each_format
@@ -139,9 +139,11 @@ def test_strict_holds_under_auto_and_leaves_the_rest_free(name, has_tokens):
     assert model.chat_format.grammar(AnswerRules(tools=TOOLS)) is None
     rules = AnswerRules(tools=[Tool("find", TOOLS[0].schema, strict=True), TOOLS[1]])
     assert allows(model, rules, "No <call> is needed.")
-    assert allows(model, rules, f"<think>So.</think>On it.\n\n{written(name, FIND, ('now', {'any': [1]}))}")
+    assert allows(
+        model, rules, tagged(name, f"<think>So.</think>On it.\n\n{written(name, FIND, ('now', {'any': [1]}))}")
+    )
     assert not allows(model, rules, f"On it.{written(name, NOW, ('find', {'days': 'three'}))}")
-    assert not allows(model, rules, f"<think>So.{written(name, ('find', {'days': 'three'}))}</think>")
+    assert not allows(model, rules, tagged(name, f"<think>So.{written(name, ('find', {'days': 'three'}))}</think>"))
 
 
 @each_format

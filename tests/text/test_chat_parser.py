@@ -11,7 +11,19 @@ from kvbaton.text.formats.calls import Tool
 from kvbaton.text.formats.chat_format import AnswerRules
 from kvbaton.text.formats.conversation import ToolCall
 from kvbaton.text.formats.registry import CALL_FORMATS
-from tests.support.chat_models import Answer, add_up, deepseek, detokenized, encode, model_for, parse, spell
+from kvbaton.text.formats.tagged import TaggedCalls
+from tests.support.chat_models import (
+    Answer,
+    add_up,
+    deepseek,
+    detokenized,
+    encode,
+    model_for,
+    parse,
+    spell,
+    tagged,
+    xtml,
+)
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 TOOLS = [
@@ -33,6 +45,11 @@ WRITTEN = {
     "<arg_value>3</arg_value></tool_call><tool_call>now</tool_call>",
     "deepseekv32": deepseek(_DSML.replace("SECTION", "function_calls")),
     "deepseekv4": deepseek(_DSML.replace("SECTION", "tool_calls")),
+    "deepseekv41": deepseek(_DSML.replace("SECTION", "calls").replace("@", "@ ")),
+    "kimi_k3": xtml(
+        '[tools>[call tool="find" index="1">[argument key="zip" type="string">01234[/argument>'
+        '[argument key="days" type="number">3[/argument>[/call>[call tool="now" index="2">[/call>[/tools>'
+    ),
     "deepseekv31": deepseek(
         '<[tool_calls_begin]><[tool_call_begin]>find<[tool_sep]>{"zip": "01234", "days": 3}<[tool_call_end]>'
         "<[tool_call_begin]>now<[tool_sep]>{}<[tool_call_end]><[tool_calls_end]>"
@@ -61,7 +78,7 @@ def written(name, *calls):
 def test_calls_are_written_and_read_as_published(name, has_tokens):
     model, calls = model_for(name, has_tokens), WRITTEN[name]
     assert written(name, FIND, NOW) == calls
-    answer = parse(model, AUTO, f"<think>a < b</think>\n\nOn it.\n\n{calls}\n")
+    answer = parse(model, AUTO, tagged(name, f"<think>a < b</think>\n\nOn it.\n\n{calls}\n"))
     assert (answer.reasoning, answer.content, answer.parsed_calls()) == ("a < b", "On it.", [FIND, NOW])
     assert parse(model, AnswerRules(tools=TOOLS, single_call=True), calls).parsed_calls() == [FIND]
     assert parse(model, AUTO, f"{calls} Done. ").content == "Done. "
@@ -82,8 +99,11 @@ def test_calls_are_written_and_read_as_published(name, has_tokens):
         ("deepseekv32", deepseek('<@invoke name="now">\n</@invoke>'), [NOW]),
         ("deepseekv32", deepseek('<@function_calls>\n<@invoke name="now"></@invoke>\n</@funct'), [NOW]),
         ("deepseekv4", deepseek('<@tool_calls><@invoke name="find">{"days": 3}</@invoke>'), [("find", {"days": 3})]),
+        ("deepseekv41", WRITTEN["deepseekv41"].replace(" calls>", " tool_calls>"), [FIND, NOW]),
+        ("kimi_k3", xtml('[call tool="find">[json type="object">{"days": 3}[/json>[/call>'), [("find", {"days": 3})]),
+        ("kimi_k3", xtml('[call tool="find">[argument key="zip">12[/argument>[/call>'), [("find", {"zip": "12"})]),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_other_ways_that_models_write_a_whole_call(name, text, calls):
     answer = parse(model_for(name), AUTO, text)
@@ -134,14 +154,14 @@ def test_long_arguments_come_as_they_are_written(name, value):
 
 @each_format
 def test_a_call_ends_the_reasoning(name):
-    answer = parse(model_for(name), THINKING, f"Look it up.{WRITTEN[name]}\n</think>Asked.")
+    answer = parse(model_for(name), THINKING, tagged(name, f"Look it up.{WRITTEN[name]}\n</think>Asked."))
     assert (answer.reasoning, answer.content, answer.parsed_calls()) == ("Look it up.", "Asked.", [FIND, NOW])
 
 
 @each_format
 def test_markup_in_ordinary_tokens_is_data(name):
-    model, quoted = model_for(name), f"Say </think> then {WRITTEN[name]}"
-    answer = parse(model, THINKING, spell(quoted) + encode(model, "</think>") + spell(quoted))
+    model, quoted = model_for(name), tagged(name, f"Say </think> then {WRITTEN[name]}")
+    answer = parse(model, THINKING, spell(quoted) + encode(model, tagged(name, "</think>")) + spell(quoted))
     assert answer == Answer(reasoning=quoted, content=quoted)
 
 
@@ -158,7 +178,7 @@ def test_markup_inside_a_value_is_data(name, has_tokens):
 def test_even_a_whole_call_in_ordinary_tokens_can_be_a_value(name):
     model = model_for(name)
     before, after = written(name, ("find", {"zip": "VALUE"})).split("VALUE")
-    value = WRITTEN[name] if name in ("glm", "deepseekv32", "deepseekv4") else json.dumps(WRITTEN[name])[1:-1]
+    value = WRITTEN[name] if isinstance(CALL_FORMATS[name], TaggedCalls) else json.dumps(WRITTEN[name])[1:-1]
     answer = parse(model, AUTO, encode(model, before) + spell(value) + encode(model, after))
     assert answer.parsed_calls() == [("find", {"zip": WRITTEN[name]})]
 
@@ -239,10 +259,9 @@ def test_reasoning(text, in_reasoning, parts, has_tokens):
 @seeded
 @given(st.sampled_from(list(CALL_FORMATS)), st.booleans(), st.booleans(), st.data())
 def test_however_a_damaged_answer_is_cut_the_pieces_add_up_to_the_whole(name, has_tokens, in_reasoning, data):
-    model, text = model_for(name, has_tokens), f"So.</think>\nOn it.\n{WRITTEN[name]}"
-    inserts = st.sampled_from(
-        [*CALL_FORMATS[name].tokens, *'"\\{}[]<, \né', "<think>", "</think>", "7e512", "null", ""]
-    )
+    model, text = model_for(name, has_tokens), tagged(name, f"So.</think>\nOn it.\n{WRITTEN[name]}")
+    tags = CALL_FORMATS[name].tags[:-1]
+    inserts = st.sampled_from([*CALL_FORMATS[name].tokens, *'"\\{}[]<, \né', *tags, "7e512", "null", ""])
     for _ in range(data.draw(st.integers(0, 4))):
         start = data.draw(st.integers(0, len(text)))
         text = text[:start] + data.draw(inserts) + text[start + data.draw(st.sampled_from([0, 0, 1, 9, 500])) :]

@@ -24,6 +24,11 @@ ENCODERS = {
         "encoding/encoding_dsv4.py",
         f"TOOLS_TEMPLATE: str = {PROSE}\nREASONING_EFFORT_MAX = ('Try ' 'all.')",
     ),
+    "deepseek_v41": (
+        "encoding/encoding.py",
+        f"TOOLS_TEMPLATE = {PROSE.replace('token}>', 'token}{tc_block_name}>')}\ntool_calls_block_name = ' calls'\n"
+        "REASONING_EFFORT_TEMPLATE = 'Try {budget}.'\nREASONING_EFFORT_MAPPINGS = {'low': 25, 'high': 50, 'max': 100}",
+    ),
 }
 FUNCTIONS = [{"name": "find", "description": "Größe"}, {"name": "now"}]
 TOOLS_BLOCK = '\n\nUse <@> after <think></think>:\n{"name": "find", "description": "Größe"}\n{"name": "now"}\n'
@@ -85,7 +90,45 @@ def test_deepseek_v4():
     assert "Try.<" in render(refreshed, LOOP[:1], thinking=True, reasoning_effort="high").text
 
 
-@pytest.mark.parametrize("model_type", ENCODERS)
+def test_deepseek_v41():
+    tokenizer = deepseek_model("deepseek_v41")
+    messages = [Message("developer", "Be brief."), *LOOP, Message("system", "Go on."), Message("user", "So?")]
+    assert render(tokenizer, messages, FUNCTIONS).text == deepseek(
+        f"<[begin_of_sentence]><[System]>Try 50.Be brief.{TOOLS_BLOCK.replace('@', '@ calls')}<[User]>Hi<[Assistant]>"
+        "<think>Greet.</think>Hello<[end_of_sentence]><[User]>Rain?<[Assistant]><think>Look.</think>Wait.\n\n"
+        f"{WRITTEN['deepseekv41']}<[end_of_sentence]><[User]><tool_result>wet</tool_result>\n\n"
+        "<tool_result>noon</tool_result><[System]>Go on.<[User]>So?<[Assistant]><think>"
+    )
+    late_system = render(tokenizer, [*LOOP[:2], Message("system", "Sum up.")], reasoning_effort="low")
+    assert late_system.text == deepseek(
+        "<[begin_of_sentence]><[System]>Try 25.<[User]>Hi<[Assistant]></think>Hello<[end_of_sentence]>"
+        "<[System]>Sum up.<[Assistant]><think>"
+    )
+    for first, preamble in (([], ""), ([Message("system", "Be brief.")], "<[System]>Be brief.")):
+        chat = render(tokenizer, [*first, LOOP[0]], reasoning_effort="none")
+        assert chat == (deepseek(f"<[begin_of_sentence]>{preamble}<[User]>Hi<[Assistant]></think>"), False)
+
+
+def test_deepseek_v41_takes_an_effort_by_name_or_number():
+    tokenizer = deepseek_model("deepseek_v41")
+    for effort, budget in (("minimal", 25), ("medium", 50), ("xhigh", 100), (1, 1), ("42", 42)):
+        assert f"Try {budget}." in render(tokenizer, LOOP[:1], reasoning_effort=effort).text
+    for effort in ("great", 0, 101, 1.5, True, ["low"]):
+        with pytest.raises(ValueError, match="low, high, max or a number from 1 to 100"):
+            render(tokenizer, LOOP[:1], reasoning_effort=effort)
+    assert "Reasoning Effort: 75\n" in render(deepseek_model("deepseek_v41", b""), LOOP[:1]).text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shown"), [("glm5_next", "low high max"), ("glm_moe_dsa", "minimal medium xhigh")]
+)
+def test_a_template_with_three_efforts_gets_the_nearest(model_type, shown):
+    tokenizer = model(template="{{ reasoning_effort }}", model_type=model_type)
+    efforts = ("minimal", "medium", "xhigh")
+    assert [render(tokenizer, LOOP[:1], reasoning_effort=effort).text for effort in efforts] == shown.split()
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
 def test_a_late_system_message_stays_in_place_and_is_not_the_assistants(model_type):
     tokenizer, messages = deepseek_model(model_type), [LOOP[0], Message("system", "Be brief.")]
     first = render(tokenizer, messages, thinking=False).text
@@ -118,6 +161,11 @@ def test_a_jinja_template_wins():
     [
         ("deepseekv32", "<@function_calls>", "deepseek_v4"),
         ("deepseekv4", "<@tool_calls>", "deepseek_v32"),
+        ("deepseekv41", "<@ calls>", "deepseek_v4"),
+        ("deepseekv41", "@", "deepseek_v41"),
+        ("kimi_k3", "<|open|>", "deepseek_v3"),
+        ("kimi_k2", "{{ tools }}", "kimi_linear"),
+        ("glm", "{{ tools }}", "glm5_next"),
         ("deepseekv31", "<[tool_sep]>", "deepseek_v3"),
         ("deepseekv3", "<[tool_sep]> ```json", "deepseek_v3"),
         ("kimi_k2", "<|tool_call_begin|>", "deepseek_v3"),

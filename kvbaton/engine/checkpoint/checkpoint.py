@@ -39,6 +39,8 @@ TEXT_FILES = (
     "generation_config.json",
     "encoding/encoding_dsv32.py",
     "encoding/encoding_dsv4.py",
+    "encoding/encoding.py",
+    "encoding_k3.py",
 )
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")

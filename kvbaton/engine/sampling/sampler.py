@@ -15,7 +15,7 @@ from kvbaton.engine.sampling.penalties import TokenHistory
 from kvbaton.engine.sampling.token_rules import (
     TokenRules,
     TokenRulesCache,
-    has_spent_budget,
+    forced_by_budget,
     lengths_near_budget,
 )
 from kvbaton.engine.scheduler.sequence import SequenceParams
@@ -207,5 +207,5 @@ class Sampler:
         if bad_tokens:
             _forbid(logits, bad_tokens)
         budget = state.params.thinking_budget
-        if budget and has_spent_budget(budget, answer):
-            _force(logits, budget.end_tokens[0])
+        if budget and (token := forced_by_budget(budget, answer)) is not None:
+            _force(logits, token)

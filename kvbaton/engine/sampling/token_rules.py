@@ -74,8 +74,21 @@ class TokenRulesCache:
 
 
 def lengths_near_budget(budget: ThinkingBudget) -> range:
-    """Returns the lengths of an answer at which `has_spent_budget` can be true."""
-    return range(budget.num_tokens, budget.num_tokens + _MAX_OPENING_TOKENS + _MAX_CLOSING_DELAY)
+    """Returns the lengths of an answer at which the budget can force a token."""
+    slack = _MAX_OPENING_TOKENS + _MAX_CLOSING_DELAY + len(budget.rest_of_tag)
+    return range(budget.num_tokens, budget.num_tokens + slack)
+
+
+def forced_by_budget(budget: ThinkingBudget, answer: list[int]) -> int | None:
+    """Returns the next token of the tag that closes the reasoning, if the budget is spent and the tag is not whole."""
+    if len(answer) not in lengths_near_budget(budget):
+        return None
+    tag = [budget.end_tokens[0], *budget.rest_of_tag]
+    for num_written, token in enumerate(tag):
+        tag_start = len(answer) - num_written
+        if tag_start >= 0 and answer[tag_start:] == tag[:num_written] and has_spent_budget(budget, answer[:tag_start]):
+            return token
+    return None
 
 
 def has_spent_budget(budget: ThinkingBudget, answer: list[int]) -> bool:

@@ -16,6 +16,7 @@ class ThinkingBudget(NamedTuple):
     num_tokens: int
     start_token: int | None  # which opens the reasoning; None if the prompt has opened it
     end_tokens: tuple[int, ...]  # any of which closes it
+    rest_of_tag: tuple[int, ...] = ()  # forced after that token, where the closing tag has several
 
 
 @dataclass(frozen=True)

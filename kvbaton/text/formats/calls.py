@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kvbaton.text.formats.conversation import ToolCall
 from kvbaton.text.grammars import GAP, Lark
+from kvbaton.text.markup import AnswerTags
 from kvbaton.text.parsing.json_values import read_json
 from kvbaton.text.parsing.reader import MalformedError, Reader, Wait
 from kvbaton.text.schemas.tree import Schema
@@ -46,10 +47,20 @@ class CallFormat(ABC):
     section_open = ""
     section_close = ""
     separator = ""  # between two calls
+    misspelt_sections: tuple[tuple[str, str], ...] = ()  # other tags that the model sometimes puts around its calls
+    tags = AnswerTags()  # around the rest of the answer
+
+    @property
+    def section_openings(self) -> tuple[str, ...]:
+        return (self.section_open, *(tags[0] for tags in self.misspelt_sections)) if self.section_open else ()
+
+    @property
+    def section_closings(self) -> tuple[str, ...]:
+        return (self.section_close, *(tags[1] for tags in self.misspelt_sections)) if self.section_close else ()
 
     @property
     def openings(self) -> tuple[str, ...]:
-        return (self.section_open, self.call_open) if self.section_open else (self.call_open,)
+        return (*self.section_openings, self.call_open)
 
     def call_id(self, call: ToolCall, index: int) -> str:
         """Returns the id that the prompt gives to the conversation's `index`th call."""

@@ -14,7 +14,7 @@ from kvbaton.text.control_tokens import ControlTokens
 from kvbaton.text.formats.calls import CallFormat, Tool
 from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall
 from kvbaton.text.grammars import GAP, Lark
-from kvbaton.text.markup import END_THINK, THINK, Markup
+from kvbaton.text.markup import Markup
 from kvbaton.text.schemas.limits import check_tool_limits
 from kvbaton.text.schemas.patterns import drop_unsupported_patterns
 from kvbaton.text.schemas.tree import close_objects, drop_huge_bounds
@@ -55,7 +55,8 @@ class ChatFormat:
         self._template = template
         self._default_variables = _with_both_spellings(default_variables)
         self._calls = calls
-        self._markup_tokens = (THINK, END_THINK, *calls.tokens)
+        self.tags = calls.tags
+        self._markup_tokens = (*self.tags.tokens, *calls.tokens)
         self._added_ids = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
         self.control_tokens = ControlTokens(backend, self._markup_tokens)
 
@@ -91,11 +92,12 @@ class ChatFormat:
         has_strict_tool = any(tool.strict for tool in rules.tools)
         if not (rules.content_rule or rules.must_call or rules.hides_tools or has_strict_tool):
             return None
+        tags = self.tags
         lark = Lark(self._markup(rules))
         has_free_text = not rules.must_call and not rules.content_rule
         answers = []
         if rules.content_rule and not rules.must_call:
-            answers.append(lark.rule(rules.content_rule))
+            answers.append(f"{lark.rule(rules.content_rule)} {lark.optional(tags.content_close)}")
         text_then_calls = None
         if rules.tools:
             opening = self._calls.openings[0]
@@ -104,31 +106,35 @@ class ChatFormat:
             if has_free_text:
                 answers += [ANY_TEXT, text_then_calls]
             else:
-                answers.append(f"{GAP} {lark.literal(opening)} {calls}")
-        answer = lark.rule(" | ".join(answers))
-        may_open_reasoning = has_free_text and lark.markup.has_token(THINK)
+                answers.append(f"{lark.optional(tags.content_close)} {GAP} {lark.literal(opening)} {calls}")
+            if has_free_text and lark.markup.has_token_in(tags.content_close):  # otherwise the free text covers it
+                answers.append(f"{lark.between('', ANY_TEXT, tags.content_close)} ({lark.literal(opening)} {calls})?")
+        ending = lark.optional(tags.answer_close)
+        answer = lark.rule(f"({' | '.join(answers)}) {ending}")
+        may_open_reasoning = has_free_text and lark.markup.has_token_in(tags.think_open)
         if not (rules.in_reasoning or may_open_reasoning):
             return lark.grammar(answer)
 
-        endings = [f"{lark.between('', ANY_TEXT, END_THINK)} {answer}"]
+        endings = [f"{lark.between('', ANY_TEXT, tags.think_close)} {lark.optional(tags.content_open)} {answer}"]
         if text_then_calls:  # some models call a tool without closing their reasoning
-            endings.append(text_then_calls)
+            endings.append(f"{text_then_calls} {ending}")
         from_reasoning = lark.rule(" | ".join(endings))
         if rules.in_reasoning:
             return lark.grammar(from_reasoning)
-        return lark.grammar(f"{answer} | {lark.literal(THINK)} {from_reasoning}")
+        return lark.grammar(f"{answer} | {lark.literal(tags.think_open)} {from_reasoning}")
 
     def _markup(self, rules: AnswerRules) -> Markup:
-        return Markup(self._markup_tokens if rules.tools else (THINK, END_THINK), self._added_ids)
+        return Markup(self._markup_tokens if rules.tools else self.tags.tokens, self._added_ids)
 
     def _escaped(self, message: Message) -> Message:
         """Escapes the control tokens in a message.
 
         Instructions and answers keep their markup tokens. A system prompt may teach the markup, and a client may send
-        an answer back with the markup in it.
+        an answer back with the markup in it. But where the same tokens frame the messages, they could forge one.
         """
         escape = self.control_tokens.escape
-        keep = self._markup_tokens if message.role in (*INSTRUCTION_ROLES, "assistant") else ()
+        keeps_markup = message.role in (*INSTRUCTION_ROLES, "assistant") and not self.tags.frames_content
+        keep = self._markup_tokens if keeps_markup else ()
         return Message(
             message.role,
             content=self._escaped_content(message, keep),
@@ -177,18 +183,20 @@ class ChatFormat:
         if final.role != "assistant" or final.calls:
             return self._template.render(conversation)
         text = final.text(separator="")
+        think_open = self.tags.think_open
+        is_closed = self.tags.think_close in text
         if final.reasoning and not text:
             cue = self._thinking_cue(conversation)
-            opening = "" if cue.in_reasoning else THINK
+            opening = "" if cue.in_reasoning else think_open
             return Prompt(cue.text + opening + final.reasoning, in_reasoning=True)
-        if not text.lstrip().startswith(THINK):
+        if not text.lstrip().startswith(think_open):
             return self._template.render(conversation)
-        if END_THINK in text:
+        if is_closed:
             with suppress(ValueError):  # transformers finds no place to go on from if the template rewrites the tags
                 return self._template.render(conversation)
         cue = self._thinking_cue(conversation)
-        before_tag = cue.text.rpartition(THINK)[0] if cue.text.rstrip().endswith(THINK) else cue.text
-        return Prompt(before_tag + text, in_reasoning=END_THINK not in text)
+        before_tag = cue.text.rpartition(think_open)[0] if cue.text.rstrip().endswith(think_open) else cue.text
+        return Prompt(before_tag + text, in_reasoning=not is_closed)
 
     def _thinking_cue(self, conversation: Conversation) -> Prompt:
         """Renders the prompt that asks for the last message, with thinking on."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "latest_reminder", "user", "assistant", "tool"]
 INSTRUCTION_ROLES = ("system", "developer", "latest_reminder")  # a format that lacks one writes it as a system message
+ToolMode = Literal["none", "auto", "required"]
 
 # A tool as the client wrote it: a function's name, description and parameters, with or without OpenAI's
 # {"type": "function", "function": ...} around them. Prompts keep its keys and their order.
@@ -43,11 +44,18 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # then there is no generation prompt
     response_format: dict[str, Any] | None = None  # as the client wrote it, for a format that shows it to the model
+    tool_choice: ToolMode = "auto"  # likewise
 
 
 def function_of(tool: ToolJson) -> Any:
     """Returns a tool's name, description and parameters, without what OpenAI puts around them."""
     return tool.get("function", tool)
+
+
+def as_openai_tool(tool: ToolJson) -> ToolJson:
+    if "function" not in tool:
+        return {"type": "function", "function": tool}
+    return tool if "type" in tool else {"type": "function", **tool}
 
 
 def with_system_first(messages: list[Message]) -> list[Message]:

@@ -1,13 +1,11 @@
-"""Renders the prompts of DeepSeek-V3.2 and V4, which ship a Python encoder and no Jinja template.
+"""Renders the prompts of DeepSeek-V3.2, V4 and V4.1, which ship a Python encoder and no Jinja template.
 
 The layout is written here. The prose is DeepSeek's own and must match byte for byte, so it is read from the encoder's
-string constants. The file is parsed, and never run.
+string constants.
 """
 
-import ast
 import logging
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
@@ -17,6 +15,8 @@ from kvbaton.text.formats.chat_format import Prompt
 from kvbaton.text.formats.conversation import Conversation, Message, ToolJson, function_of, with_system_first
 from kvbaton.text.formats.deepseek_v3 import special_token
 from kvbaton.text.formats.dsml import DSML, DsmlCalls
+from kvbaton.text.formats.efforts import is_thinking, nearest_effort
+from kvbaton.text.formats.encoder_source import read_constants
 from kvbaton.text.markup import END_THINK, THINK
 from kvbaton.text.parsing.json_values import to_json
 
@@ -26,8 +26,15 @@ BOS = special_token("begin of sentence")
 EOS = special_token("end of sentence")
 USER = special_token("User")
 ASSISTANT = special_token("Assistant")
+SYSTEM = special_token("System")
 LATEST_REMINDER = special_token("latest_reminder")
 _TURN_ROLES = ("user", "developer", "tool")
+# V4.1's paragraph about tools has fields for the names of its tags, which are these constants of its encoder.
+_TAG_NAME_CONSTANTS = {
+    "tc_block_name": "tool_calls_block_name",
+    "tool_call_tag_name": "tool_call_tag_name",
+    "tool_parameter_tag_name": "tool_parameter_tag_name",
+}
 
 
 class _Entry(NamedTuple):
@@ -35,27 +42,8 @@ class _Entry(NamedTuple):
     late_system_messages: list[Message]  # which the client put between this message and its answer
 
 
-def _read_constants(source: bytes, name: str) -> dict[str, Any]:
-    """Returns the literals that a Python file assigns to names at its top level."""
-    try:
-        statements = ast.parse(source).body
-    except (SyntaxError, ValueError) as error:
-        log.warning("%s cannot be parsed: %s", name, error)
-        return {}
-    constants = {}
-    for statement in statements:
-        match statement:
-            case (
-                ast.Assign(targets=[ast.Name(id=key)], value=value)
-                | ast.AnnAssign(target=ast.Name(id=key), value=ast.expr() as value)
-            ):
-                with suppress(ValueError, TypeError):  # the value is not a literal
-                    constants[key] = ast.literal_eval(value)
-    return constants
-
-
 class DeepSeekTemplate(ABC):
-    """Has the layout that V3.2's and V4's prompts share.
+    """Has the layout that all these prompts share.
 
     A *turn* is a user's, developer's or tool's message. It is followed by a *cue*, the generation prompt that asks the
     assistant to answer, which ends in <think> or </think>.
@@ -68,13 +56,14 @@ class DeepSeekTemplate(ABC):
     """
 
     encoder_file: str
+    known_token = USER  # a checkpoint with neither this nor the encoder is taken to have another format
     tools_constant: str
     calls: DsmlCalls
     part_separator: str  # between the text parts of a message
     has_reminders: bool  # otherwise a `latest_reminder` is a system message
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        self._constants = _read_constants(files.get(self.encoder_file, b""), self.encoder_file)
+        self._constants = read_constants(files, self.encoder_file)
         try:
             self._tools_block([])
         except ValueError as error:
@@ -96,18 +85,20 @@ class DeepSeekTemplate(ABC):
     def _cue(self, turn: Message, following: Message | None) -> str | None:
         """Returns what goes before the cue's last tag, or None if no cue goes between these two."""
 
-    def _preamble(self, variables: dict[str, Any]) -> str:
-        """Returns what follows BOS in thinking mode."""
+    def _preamble(self, conversation: Conversation, thinks: bool) -> str:
+        """Returns what follows BOS."""
         return ""
 
+    def _entries(self, messages: list[Message]) -> list[_Entry]:
+        return _with_late_system_messages(messages)
+
     def render(self, conversation: Conversation) -> Prompt:
-        entries = _with_late_system_messages(self._as_encoder_input(conversation))
+        entries = self._entries(self._as_encoder_input(conversation))
         messages = [entry.message for entry in entries]
-        is_thinking = self._is_thinking(conversation.variables)
-        pieces = [BOS]
+        thinks = self._is_thinking(conversation.variables)
+        pieces = [BOS, self._preamble(conversation, thinks)]
         thinks_from = len(messages) + 1  # which no message and no cue reaches
-        if is_thinking:
-            pieces.append(self._preamble(conversation.variables))
+        if thinks:
             thinks_from = self._first_thinking_index(conversation, messages)
         open_tag = None  # the last tag of a cue that nothing has answered yet
         for index, (message, late_messages) in enumerate(entries):
@@ -131,7 +122,7 @@ class DeepSeekTemplate(ABC):
                     open_tag = THINK if index + 1 >= thinks_from else END_THINK
                     pieces.append(cue + open_tag)
         if conversation.add_generation_prompt and open_tag is None and messages[-1].role != "assistant":
-            open_tag = THINK if is_thinking else END_THINK
+            open_tag = THINK if thinks else END_THINK
             pieces.append(ASSISTANT + open_tag)
         return Prompt("".join(pieces), in_reasoning=open_tag == THINK)
 
@@ -178,6 +169,7 @@ class DeepSeekTemplate(ABC):
                 thinking_start_token=THINK,
                 thinking_end_token=END_THINK,
                 tool_schemas="\n".join(to_json(function_of(tool)) for tool in tools),
+                **{name: self._constants.get(constant, "") for name, constant in _TAG_NAME_CONSTANTS.items()},
             )
         except (LookupError, AttributeError, ValueError) as error:
             raise InputError(f"{self.tools_constant} in {self.encoder_file} has an unknown field: {error}") from None
@@ -245,9 +237,7 @@ class DeepSeekV4Template(DeepSeekTemplate):
 
     def _is_thinking(self, variables: dict[str, Any]) -> bool:
         """V4 thinks unless it is told not to, as in DeepSeek's API."""
-        if "thinking" not in variables and "enable_thinking" not in variables:
-            return variables.get("reasoning_effort") != "none"
-        return bool(variables.get("thinking") or variables.get("enable_thinking"))
+        return is_thinking(variables)
 
     def _first_thinking_index(self, conversation: Conversation, messages: list[Message]) -> int:
         has_tools = bool(conversation.tools) or any(message.tools for message in conversation.messages)
@@ -265,12 +255,61 @@ class DeepSeekV4Template(DeepSeekTemplate):
     def _cue(self, turn: Message, following: Message | None) -> str | None:
         return ASSISTANT if following is None or following.role in ("assistant", "latest_reminder") else None
 
-    def _preamble(self, variables: dict[str, Any]) -> str:
+    def _preamble(self, conversation: Conversation, thinks: bool) -> str:
         """Returns the paragraph for `reasoning_effort`. V4's first encoder has one for `max` alone, not a table."""
-        effort = str(variables.get("reasoning_effort"))
+        if not thinks:
+            return ""
+        effort = str(conversation.variables.get("reasoning_effort"))
         if effort == "xhigh":
             effort = "max"
         paragraphs = self._constants.get("REASONING_EFFORT_PROMPTS")
         if not isinstance(paragraphs, dict):
             paragraphs = {"max": self._constants.get("REASONING_EFFORT_MAX", "")}
         return str(paragraphs.get(effort, ""))
+
+
+class DeepSeekV41Template(DeepSeekV4Template):
+    """Has a token for system messages, which are turns wherever they stand, and states the effort as a number.
+
+    The encoder has no developer role, so such a message is written as a system message. Within this class, every system
+    message after the first has that role, which makes it a turn.
+    """
+
+    encoder_file = "encoding/encoding.py"
+    calls = DsmlCalls("calls", "tool_calls", space=" ")
+
+    def _as_encoder_input(self, conversation: Conversation) -> list[Message]:
+        messages = list(conversation.messages)
+        if messages[0].role == "developer":
+            messages[0] = replace(messages[0], role="system")
+        return super()._as_encoder_input(replace(conversation, messages=messages))
+
+    def _entries(self, messages: list[Message]) -> list[_Entry]:
+        first, *others = messages
+        turns = [replace(message, role="developer") if message.role == "system" else message for message in others]
+        return [_Entry(message, []) for message in (first, *turns)]
+
+    def _write_turn(self, message: Message, previous: Message, following: Message | None) -> str:
+        if message.role == "developer":
+            return SYSTEM + self._write_system(message)
+        return super()._write_turn(message, previous, following)
+
+    def _preamble(self, conversation: Conversation, thinks: bool) -> str:
+        if thinks:
+            # A checkpoint without its encoder still states the number, though without DeepSeek's explanation.
+            template = str(self._constants.get("REASONING_EFFORT_TEMPLATE", "Reasoning Effort: {budget}\n\n"))
+            return SYSTEM + template.replace("{budget}", str(self._budget(conversation.variables)))
+        has_instructions = conversation.messages[0].role in ("system", "developer")
+        return SYSTEM if has_instructions or conversation.tools or conversation.response_format else ""
+
+    def _budget(self, variables: dict[str, Any]) -> int:
+        """Returns the effort, from 1 to 100. The numbers for its names differ between releases of the encoder."""
+        budgets = self._constants.get("REASONING_EFFORT_MAPPINGS")
+        if not isinstance(budgets, dict):
+            budgets = {"low": 50, "high": 75, "max": 100}
+        effort = variables.get("reasoning_effort")
+        name = str(self._constants.get("DEFAULT_REASONING_EFFORT", "high") if effort is None else effort)
+        budget = str(budgets.get(name) or budgets.get(nearest_effort(name)) or name)
+        if budget not in map(str, range(1, 101)):
+            raise InputError(f"this model's reasoning_effort is {', '.join(budgets)} or a number from 1 to 100")
+        return int(budget)

@@ -6,6 +6,8 @@
 <Dparameter name="days" string="false">3</Dparameter>
 </Dinvoke>
 </Dfunction_calls>
+
+V4.1 has a space after each D.
 """
 
 from collections.abc import Sequence
@@ -25,17 +27,20 @@ _UNTYPED = ">"  # the model sometimes leaves the attribute out
 
 class DsmlCalls(TaggedCalls):
     tokens = (DSML,)
-    call_open = f'<{DSML}invoke name="'
     name_close = '">'
-    call_close = f"</{DSML}invoke>"
-    key_open = f'<{DSML}parameter name="'
     key_close = '"'
     value_openings = (_TEXT, _JSON, _UNTYPED)
-    value_close = f"</{DSML}parameter>"
 
-    def __init__(self, section: str) -> None:
-        self.section_open = f"<{DSML}{section}>"
-        self.section_close = f"</{DSML}{section}>"
+    def __init__(self, section: str, *misspellings: str, space: str = "") -> None:
+        """`space` stands before the name of each tag."""
+        prefix = DSML + space
+        self.section_open = f"<{prefix}{section}>"
+        self.section_close = f"</{prefix}{section}>"
+        self.misspelt_sections = tuple((f"<{prefix}{name}>", f"</{prefix}{name}>") for name in misspellings)
+        self.call_open = f'<{prefix}invoke name="'
+        self.call_close = f"</{prefix}invoke>"
+        self.key_open = f'<{prefix}parameter name="'
+        self.value_close = f"</{prefix}parameter>"
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         written = (self.call_open + self.write_call(call) + self.call_close for call in calls)
@@ -50,12 +55,9 @@ class DsmlCalls(TaggedCalls):
         return f"{self.key_open}{key}{self.key_close} {written}{self.value_close}"
 
     def value_syntax(self, values: Values, opening: str) -> ValueSyntax:
-        """The model says whether a value is a string, and is believed unless the schema rules that out."""
-        if opening == _UNTYPED or "string" not in values.types:
+        if opening == _UNTYPED:
             return super().value_syntax(values, opening)
-        if opening == _TEXT:
-            return ValueSyntax(frozenset(), may_be_text=True)
-        return ValueSyntax(values.types, may_be_text=values.types.isdisjoint({"array", "object"}))
+        return self.declared_syntax(values, is_text=opening == _TEXT)
 
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
         choices = []

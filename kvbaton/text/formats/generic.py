@@ -40,7 +40,7 @@ class GenericTools:
         if not self._has_logged and messages != conversation.messages:
             self._has_logged = True
             log.warning("the chat template ignores tools or their calls, so they are put in the messages' text")
-        return self._template.render(replace(conversation, messages=messages))
+        return self._template.render(replace(conversation, messages=messages), self._calls.tags.think_open)
 
     def _instructions(self, tools: list[ToolJson]) -> str:
         call = ToolCall("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})

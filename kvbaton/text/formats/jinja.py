@@ -13,8 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton.refusals import InputError
 from kvbaton.text.control_tokens import ESCAPE
 from kvbaton.text.formats.chat_format import Prompt
-from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall, ToolJson
-from kvbaton.text.markup import THINK
+from kvbaton.text.formats.conversation import INSTRUCTION_ROLES, Conversation, Message, ToolCall, as_openai_tool
 from kvbaton.text.parsing.json_values import to_json
 
 _RESERVED_KWARGS = set(inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters) - {"documents"}
@@ -85,7 +84,7 @@ class JinjaTemplate:
             messages.append(replace(message, role="system") if message.role in self._unknown_roles else message)
         return replace(conversation, messages=messages, tools=tools)
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation, think_open: str) -> Prompt:
         reserved = _RESERVED_KWARGS & set(conversation.variables)
         if reserved:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}")
@@ -93,12 +92,12 @@ class JinjaTemplate:
             raise InputError("this chat template ignores a message's response_format; give it as the request's")
         text = self._apply(
             [self._as_dict(message) for message in conversation.messages],
-            tools=[_as_openai_tool(tool) for tool in conversation.tools] or None,
+            tools=[as_openai_tool(tool) for tool in conversation.tools] or None,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             **conversation.variables,
         )
-        return Prompt(text, in_reasoning=text.rstrip().endswith(THINK))
+        return Prompt(text, in_reasoning=text.rstrip().endswith(think_open))
 
     def _apply(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
         if not self.source:
@@ -111,7 +110,7 @@ class JinjaTemplate:
     def _shows(self, messages: list[dict[str, Any]], text: str) -> bool:
         """Says whether the template renders these messages, with the trial tool, as a prompt that has `text`."""
         with suppress(ValueError):
-            return text in self._apply(messages, tools=[_as_openai_tool(_TRIAL_TOOL)], add_generation_prompt=True)
+            return text in self._apply(messages, tools=[as_openai_tool(_TRIAL_TOOL)], add_generation_prompt=True)
         return False
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
@@ -136,12 +135,6 @@ class JinjaTemplate:
         if self._takes_arguments_as_text and call.arguments_text is not None:
             return call.arguments_text
         return call.arguments if self._takes_arguments_as_object else to_json(call.arguments)
-
-
-def _as_openai_tool(tool: ToolJson) -> ToolJson:
-    if "function" not in tool:
-        return {"type": "function", "function": tool}
-    return tool if "type" in tool else {"type": "function", **tool}
 
 
 def _as_openai_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:

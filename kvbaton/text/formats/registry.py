@@ -5,22 +5,27 @@ from typing import Any
 
 from kvbaton.text.formats.calls import CallFormat
 from kvbaton.text.formats.chat_format import ChatFormat, Template
-from kvbaton.text.formats.deepseek_prompts import USER, DeepSeekV4Template, DeepSeekV32Template
+from kvbaton.text.formats.deepseek_prompts import DeepSeekV4Template, DeepSeekV32Template, DeepSeekV41Template
 from kvbaton.text.formats.deepseek_v3 import SEPARATOR, DeepSeekV3Calls, DeepSeekV31Calls
 from kvbaton.text.formats.dsml import DSML
+from kvbaton.text.formats.efforts import WithThreeEfforts
 from kvbaton.text.formats.generic import GenericTools
 from kvbaton.text.formats.glm import GlmCalls
 from kvbaton.text.formats.hermes import HermesCalls
 from kvbaton.text.formats.jinja import JinjaTemplate
 from kvbaton.text.formats.kimi import KimiCalls
+from kvbaton.text.formats.kimi_k3_prompts import KimiK3Requests, KimiK3Template
+from kvbaton.text.formats.xtml import OPEN
 
 # By the names of `--tool-call-parser`.
 CALL_FORMATS: dict[str, CallFormat] = {
     "deepseekv32": DeepSeekV32Template.calls,
     "deepseekv4": DeepSeekV4Template.calls,
+    "deepseekv41": DeepSeekV41Template.calls,
     "deepseekv31": DeepSeekV31Calls(),
     "deepseekv3": DeepSeekV3Calls(),
     "kimi_k2": KimiCalls(),
+    "kimi_k3": KimiK3Template.calls,
     "glm": GlmCalls(),
     "hermes": HermesCalls(),
 }
@@ -28,11 +33,21 @@ CALL_FORMATS: dict[str, CallFormat] = {
 _USUAL_CALLS = {
     "deepseek_v32": "deepseekv32",
     "deepseek_v4": "deepseekv4",
+    "deepseek_v41": "deepseekv41",
+    "glm5_next": "glm",
     "glm_moe_dsa": "glm",
     "glm4_moe_lite": "glm",
     "kimi_k2": "kimi_k2",
+    "kimi_k3": "kimi_k3",
+    "kimi_linear": "kimi_k2",
 }
-_OWN_TEMPLATES = {"deepseek_v32": DeepSeekV32Template, "deepseek_v4": DeepSeekV4Template}
+_OWN_TEMPLATES: dict[str, type[DeepSeekV32Template | DeepSeekV4Template | KimiK3Template]] = {
+    "deepseek_v32": DeepSeekV32Template,
+    "deepseek_v4": DeepSeekV4Template,
+    "deepseek_v41": DeepSeekV41Template,
+    "kimi_k3": KimiK3Template,
+}
+_JINJA_HAS_THREE_EFFORTS = ("deepseek_v41", "glm5_next")
 
 
 def choose_format(
@@ -46,13 +61,17 @@ def choose_format(
         tool_format = _USUAL_CALLS[model_type] if own_template else _detect_calls(jinja, added_tokens, model_type)
     calls = CALL_FORMATS[tool_format]
     template = own_template or GenericTools(jinja, calls)
+    if model_type == "kimi_k3":
+        template = KimiK3Requests(template)
+    elif model_type in _JINJA_HAS_THREE_EFFORTS and not own_template:
+        template = WithThreeEfforts(template)
     return ChatFormat(template, calls, tokenizer.backend_tokenizer, default_variables)
 
 
 def _own_template(model_type: str, added_tokens: Collection[str], files: dict[str, bytes]) -> Template | None:
     """Returns the family's own template, if the checkpoint has the tokens or the encoder that go with it."""
     template_class = _OWN_TEMPLATES.get(model_type)
-    if template_class and (USER in added_tokens or template_class.encoder_file in files):
+    if template_class and (template_class.known_token in added_tokens or template_class.encoder_file in files):
         return template_class(files)
     return None
 
@@ -67,11 +86,14 @@ def _detect_calls(jinja: JinjaTemplate, added_tokens: Collection[str], model_typ
 
 def _format_of_markup(markup: str, model_type: str) -> str | None:
     if DSML in markup:
+        if " calls>" in markup or (model_type == "deepseek_v41" and "_calls>" not in markup):
+            return "deepseekv41"
         is_v4 = "function_calls" not in markup and (model_type == "deepseek_v4" or "tool_calls>" in markup)
         return "deepseekv4" if is_v4 else "deepseekv32"
     if SEPARATOR in markup:
         return "deepseekv3" if "```json" in markup else "deepseekv31"
-    for marker, name in (("<|tool_call_begin|>", "kimi_k2"), ("<arg_key>", "glm"), ("<tool_call>", "hermes")):
+    markers = {OPEN: "kimi_k3", "<|tool_call_begin|>": "kimi_k2", "<arg_key>": "glm", "<tool_call>": "hermes"}
+    for marker, name in markers.items():
         if marker in markup:
             return name
     return None

@@ -1,4 +1,4 @@
-"""GLM and DeepSeek's newer models write a tag for each argument of a call, in which a string has no quotes."""
+"""GLM, Kimi K3 and DeepSeek's newer models write a tag for each argument, in which a string has no quotes."""
 
 import re
 from abc import abstractmethod
@@ -42,6 +42,14 @@ class TaggedCalls(CallFormat):
     key_close: str
     value_openings: tuple[str, ...]
     value_close: str
+    json_open = ""  # some formats have tags for that one JSON object
+    json_close = ""
+
+    def write_key(self, key: str) -> str:
+        return key
+
+    def parse_key(self, written: str) -> str:
+        return written
 
     def value_syntax(self, values: Values, opening: str) -> ValueSyntax:
         """Says how to read the value after `opening`. Where an opening does not give the type, the schema decides."""
@@ -50,19 +58,38 @@ class TaggedCalls(CallFormat):
             return ValueSyntax(ALL_TYPES, may_be_text)
         return ValueSyntax(values.json_types, may_be_text=True)
 
+    def declared_syntax(self, values: Values, is_text: bool) -> ValueSyntax:
+        """The model says whether a value is a string, and is believed unless the schema rules that out."""
+        if "string" not in values.types:
+            return ValueSyntax(ALL_TYPES, may_be_text=False)
+        if is_text:
+            return ValueSyntax(frozenset(), may_be_text=True)
+        return ValueSyntax(values.types, may_be_text=values.types.isdisjoint({"array", "object"}))
+
     @abstractmethod
     def value_rule(self, lark: Lark, values: Values, json_rule: str | None) -> str:
         """Returns the grammar from a value's opening to its close. `json_rule` matches `values.json_types`, if any."""
 
-    def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
+    def read_head(self, reader: Reader) -> Wait[str]:
+        """Reads what comes before a call's arguments, and returns the tool's name."""
         name = yield from read_name(reader)
         if self.name_close:
             yield from reader.expect(self.name_close)
         elif not (yield from reader.peek(self.key_open, self.call_close, "{")):
             raise MalformedError
-        tool = sink.begin_call(name)
-        if (yield from reader.peek("{")):
+        return name
+
+    def head_rule(self, lark: Lark, tool: Tool) -> str:
+        """Returns the grammar of what `read_head` reads."""
+        return lark.literal(tool.name + self.name_close)
+
+    def read_call(self, reader: Reader, sink: CallSink) -> Wait[None]:
+        tool = sink.begin_call((yield from self.read_head(reader)))
+        has_json_tags = self.json_open and (yield from reader.take(self.json_open))
+        if has_json_tags or (yield from reader.peek("{")):
             yield from read_json_arguments(reader, sink)
+            if has_json_tags:
+                yield from reader.expect(self.json_close)
             yield from reader.expect(self.call_close)
             return
         sink.write_arguments("{")
@@ -78,7 +105,7 @@ class TaggedCalls(CallFormat):
         pieces: list[str] = []
         yield from reader.until((self.key_close, self.call_close), pieces.append)
         yield from reader.expect(self.key_close)
-        return "".join(pieces).strip()
+        return self.parse_key("".join(pieces).strip())
 
     def _read_value(self, reader: Reader, values: Values, emit: Emit) -> Wait[None]:
         opening = yield from reader.expect(*self.value_openings)
@@ -106,21 +133,23 @@ class TaggedCalls(CallFormat):
         if _is_list_of_properties(tool.schema):
             arguments = self._tags_rule(lark, tool)
         else:
-            arguments = f"{GAP} {json_arguments_rule(lark, tool)}"
-        return f"{lark.literal(tool.name + self.name_close)} {arguments} {GAP} {lark.literal(self.call_close)}"
+            arguments = f"{GAP} {lark.literal(self.json_open)} {json_arguments_rule(lark, tool)}"
+            arguments += f" {lark.literal(self.json_close)}"
+        return f"{self.head_rule(lark, tool)} {arguments} {GAP} {lark.literal(self.call_close)}"
 
     def _tags_rule(self, lark: Lark, tool: Tool) -> str:
         properties = named(tool.schema, "properties")
         required = required_names(tool.schema)
         rules = []
         for key, schema in properties.items():
-            tag = lark.literal(self.key_open + key + self.key_close)
+            tag = lark.literal(self.key_open + self.write_key(key) + self.key_close)
             value = self._typed_value_rule(lark, tool, tool.parameters[key], schema)
             rule = lark.rule(f"{GAP} {tag} {value}")
             rules.append(rule if key in required else f"{rule}?")
         others = tool.schema.get("additionalProperties", True)
         if others is not False:
-            not_declared = f" & ~({' | '.join(map(quoted, properties))})" if properties else ""
+            declared = " | ".join(quoted(self.write_key(key)) for key in properties)
+            not_declared = f" & ~({declared})" if properties else ""
             tag = lark.between(self.key_open, f"/{_KEY}/{not_declared}", self.key_close)
             value = self._typed_value_rule(lark, tool, tool.parameters.others, others)
             rules.append(f"({GAP} {tag} {value})*")

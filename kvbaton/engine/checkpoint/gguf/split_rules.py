@@ -66,6 +66,6 @@ SPLIT_RULES = {
     "joyai-llm": _DEEPSEEK_V3,  # llama.cpp's converter gives V4's tokenizer this name
     "glm4": _GLM,
     "glm5": _GLM,
-    "kimi-k2": SplitRule((), is_tiktoken=True, stop_tokens=("<|im_end|>", "[EOS]")),
+    "kimi-k2": SplitRule((), is_tiktoken=True, stop_tokens=("<|im_end|>", "<|end_of_msg|>", "[EOS]")),
     "smollm": SplitRule((_EACH_DIGIT, BYTES | {"use_regex": True})),  # the default model's
 }

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from kvbaton.server.router.answer_log import Departure
 from kvbaton.server.router.sequence import RoutedSequence
-from kvbaton.text.markup import END_THINK
 from kvbaton.text.tokenizer import ModelTokenizer
 
 # Each names a field of `stats`, and with `_total` a counter.
@@ -38,7 +37,7 @@ def _cause(departure: Departure, prompt: list[int], tokenizer: ModelTokenizer) -
     if same_text and sent.startswith(same_text):
         return "retokenized_tokens"
     missed = text_of(cached[max(departure.num_shared, departure.answer_start) :])
-    reasoning, has_reasoning, content = missed.partition(END_THINK.encode())
+    reasoning, has_reasoning, content = missed.partition(tokenizer.answer_tags.think_close.encode())
     if has_reasoning and _begins_within(content, sent) and not _begins_within(reasoning, sent):
         return "dropped_reasoning_tokens"
     has_part_of_answer = departure.num_shared > departure.answer_start or _begins_within(missed, sent)

@@ -39,6 +39,7 @@ def to_conversation(body: schema.ConversationBody) -> Conversation:
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message or ends_with_prefix,
         response_format=_written_format(body.response_format),
+        tool_choice=body.tool_mode,
     )
 
 

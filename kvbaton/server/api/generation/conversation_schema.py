@@ -9,6 +9,7 @@ from kvbaton.refusals import InputError
 from kvbaton.server.api.generation.media import TEXT_PART_TYPES, TextPartType
 from kvbaton.server.api.http.body import INT64_LIMIT, Body, List
 from kvbaton.server.api.http.json_object import Json
+from kvbaton.text.formats.conversation import ToolMode
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
@@ -220,3 +221,8 @@ class ConversationBody(Body):
     chat_template_kwargs: Json = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @property
+    def tool_mode(self) -> ToolMode:
+        """Is the request's `tool_choice` where that is just a mode, for a format that states it in the prompt."""
+        return "auto"

@@ -17,4 +17,5 @@ def left_out_note(part_type: str) -> str:
 
 def media_error(part_type: str, path: str) -> ApiError:
     """Returns the error that refuses the part at `path`."""
-    return ApiError(400, f"{part_type} is not supported: {_REASON}", f"{path}.type")
+    reason = f"{_REASON}; of a multimodal checkpoint, only the text model is served"
+    return ApiError(400, f"{part_type} is not supported: {reason}", f"{path}.type")

@@ -5,7 +5,6 @@ from kvbaton.server.api.generation.prompts import check_token_ids
 from kvbaton.server.api.generation.schema import GenerationBody
 from kvbaton.server.api.http.errors import ApiError, bad_request_on_error
 from kvbaton.text.chat_parser import ChatParserConfig
-from kvbaton.text.markup import END_THINK, THINK
 from kvbaton.text.tokenizer import ModelTokenizer
 
 _MAX_BAD_WORD_TOKENS = 1024  # more than the longest word that a body may have can take
@@ -57,19 +56,23 @@ def thinking_budget(
 ) -> ThinkingBudget | None:
     """Returns the budget for the engine, or None if this answer cannot have a reasoning."""
     ids = tokenizer.added_ids
-    if END_THINK not in ids and chat.in_reasoning:
-        message = f"cannot be enforced, since this model has no token for {END_THINK}"
+    tags = chat.call_format.tags
+    closing = tokenizer.encode(tags.think_close, len(tags.think_close), add_special_tokens=False)
+    can_be_closed = closing[0] in chat.markup.symbol_by_id
+    if not can_be_closed and chat.in_reasoning:
+        message = f"cannot be enforced, since this model has no token for {tags.think_close}"
         raise ApiError(400, message, "thinking_token_budget")
-    can_be_reasoning = chat.in_reasoning or THINK in ids
-    if END_THINK not in ids or not can_be_reasoning:
+    can_be_reasoning = chat.in_reasoning or tags.think_open in ids
+    if not can_be_closed or not can_be_reasoning:
         return None
     # Some models begin a call without closing their reasoning. The closing tag must not be forced
     # into the middle of such a call, so a call's tokens end the reasoning too.
     call_tokens = [ids[token] for token in chat.call_format.tokens if chat.tools and token in ids]
     return ThinkingBudget(
         num_tokens,
-        start_token=None if chat.in_reasoning else ids[THINK],
-        end_tokens=(ids[END_THINK], *call_tokens),
+        start_token=None if chat.in_reasoning else ids[tags.think_open],
+        end_tokens=(closing[0], *call_tokens),
+        rest_of_tag=tuple(closing[1:]),
     )
 
 

@@ -20,6 +20,7 @@ from kvbaton.server.api.generation.field_table import refuse_unhonoured
 from kvbaton.server.api.generation.salts import MAX_SALT_CHARS
 from kvbaton.server.api.http.body import INT64_LIMIT, Body, List
 from kvbaton.server.api.http.json_object import Json
+from kvbaton.text.formats.conversation import ToolMode
 from kvbaton.text.options import MAX_PRIORITY
 
 MAX_CHOICES = 1024  # prompts times n
@@ -151,9 +152,6 @@ class ModeChoice(Body):
     type: Literal["none", "auto", "required", "any"]
 
 
-ToolMode = Literal["none", "auto", "required"]
-
-
 class ChatRequest(GenerationBody, ConversationBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -171,6 +169,14 @@ class ChatRequest(GenerationBody, ConversationBody):
             if budget is not None and budget >= 0:
                 return budget
         return None
+
+    @property
+    def tool_mode(self) -> ToolMode:
+        choice = self.function_call if self.uses_functions else self.tool_choice
+        mode = choice.type if isinstance(choice, ModeChoice) else choice
+        if mode in ("required", "any"):
+            return "required"
+        return "none" if mode == "none" else "auto"
 
     @property
     def uses_functions(self) -> bool:
