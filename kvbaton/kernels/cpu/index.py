@@ -230,7 +230,7 @@ def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
 
 
 @helper
-def _count_at_least(values: Pointer, count: int, cutoff: float) -> int:
+def count_at_least(values: Pointer, count: int, cutoff: float) -> int:
     total = 0
     for i in range(0, count, LANES):
         total += count_bits(lanes_at_least(load(values + i, count - i, np.nan), cutoff))
@@ -248,7 +248,7 @@ def _doubtful_range(values: Pointer, count: int, k: int, bound: float, error: fl
     high = np.float32(2 * bound)
     while high - low > error / 4:
         middle = np.float32((low + high) / 2)
-        if _count_at_least(values, count, middle) >= k:
+        if count_at_least(values, count, middle) >= k:
             low = middle
         else:
             high = middle

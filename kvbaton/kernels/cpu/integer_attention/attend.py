@@ -17,16 +17,27 @@ from kvbaton.kernels.cpu.integer_attention.keys import (
     AHEAD,
     DOTS,
     LIST_SIZE,
+    LISTED,
     SCORES,
     HeadQuads,
     dot_products,
     fill_list,
+    list_field,
     list_key,
+    prefetch_first,
     read_scales,
 )
 from kvbaton.kernels.cpu.integer_attention.quads import QUAD, load_quad
 from kvbaton.kernels.cpu.integer_attention.softmax import WEIGHTS_FLOATS, state_floats
-from kvbaton.kernels.cpu.integer_attention.tiles import SCORE_QUADS, ValueTile, interleave, value_tile
+from kvbaton.kernels.cpu.integer_attention.tiles import (
+    FOUR_COLUMNS,
+    FROM_KEYS,
+    FROM_STRIPS,
+    ONE_HEAD,
+    SCORE_QUADS,
+    ValueTile,
+    value_tile,
+)
 from kvbaton.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -46,12 +57,14 @@ from kvbaton.kernels.ops import INTEGER_STRIP
 from kvbaton.rounding import cdiv
 
 # These are the phases: all of a row's work, or else its segments and then their merging.
-WHOLE, ONE_SEGMENT, MERGE = range(3)
+WHOLE, SEGMENTS, MERGE = range(3)
 _SEGMENT_BLOCKS = 4  # the result's bits depend on this
 
 # The scratch has these parts, at these offsets in floats.
 _LISTS = 0  # a block's key lists for its latents and its RoPE keys
-_LATENT_SCALES = _LISTS + 2 * 2 * LIST_SIZE
+_PAGES = _LISTS + 2 * 2 * LIST_SIZE
+_SLOTS = _PAGES + LISTED
+_LATENT_SCALES = _SLOTS + LISTED
 _ROPE_SCALES = _LATENT_SCALES + 2 * BLOCK_KEYS
 _MASK = _ROPE_SCALES + BLOCK_KEYS  # is added to the scores, to hide the keys that fill the last quad
 _LATENT_DOTS = _MASK + BLOCK_KEYS
@@ -63,7 +76,7 @@ _WEIGHTS = _VALUES + BLOCK_KEYS // QUAD * INTEGER_STRIP  # for each quad of head
 
 class AttendArgs(NamedTuple):
     out: ArrayArg
-    states: ArrayArg  # `[rows * segments, head quads, state]`, from ONE_SEGMENT to MERGE
+    states: ArrayArg  # `[rows * segments, head quads, state]`, from SEGMENTS to MERGE
     # These come from `query_codes`. A part of the query whose width is 0 is absent.
     q_latent: ArrayArg
     q_latent_factors: ArrayArg
@@ -93,6 +106,7 @@ class AttendArgs(NamedTuple):
     quads_per_task: int
     phase: int
     segments: int  # that `states` has for each row
+    shares: int  # into which a row's segments are cut, for a task each
 
 
 def scratch_floats(quads: int, width: int) -> int:
@@ -122,9 +136,30 @@ def _count_keys(arguments: Pointer, row: int) -> tuple[int, int]:
 
 
 @helper
-def _list_block(lists: Pointer, arguments: Pointer, row: int, block: int) -> int:
+def _list_paged(lists: Pointer, arguments: Pointer, row: int, first_number: int, count: int, scratch: Pointer) -> None:
+    args: AttendArgs = arguments[0]
+    table = at(args.tables, args.sequences[row])
+    selected = at(args.selected, row) + first_number
+    pages, slots = as_int32(scratch + _PAGES), as_int32(scratch + _SLOTS)
+    page_size = args.latents.groups
+    inverse = 1 / page_size
+    for i in range(count):  # LLVM turns this loop into vectors, which it could not do with a division
+        position = selected[i] if args.selected.rows else args.first + first_number + i
+        pages[i] = np.int32((position + 0.5) * inverse)
+        slots[i] = position - pages[i] * page_size
+    for i in range(count):
+        pages[i] = table[pages[i]]
+    list_field(lists, args.latents, pages, slots, count)
+    list_field(lists + LISTED, args.latent_scales, pages, slots, count)
+    list_field(lists + LIST_SIZE, args.ropes, pages, slots, count)
+    list_field(lists + LIST_SIZE + LISTED, args.rope_scales, pages, slots, count)
+
+
+@helper
+def _list_block(scratch: Pointer, arguments: Pointer, row: int, block: int) -> int:
     """Writes a block's two key lists, and returns its number of keys, which is not positive past the end."""
     args: AttendArgs = arguments[0]
+    lists = as_int64(scratch + _LISTS)
     table = at(args.tables, args.sequences[row])
     in_window, num_keys = _count_keys(arguments, row)
     start = _first_key(block)
@@ -138,12 +173,8 @@ def _list_block(lists: Pointer, arguments: Pointer, row: int, block: int) -> int
         else:
             page, slot = locate(table, position, args.page_size)
             list_key(lists, i, args.ring, args.ring_scales, page, slot % args.ring.groups)
-    for i in range(max(0, in_window - start), listed):
-        number = start + i - in_window
-        position = at(args.selected, row)[number] if args.selected.rows else args.first + number
-        page, slot = locate(table, position, args.latents.groups)
-        list_key(lists, i, args.latents, args.latent_scales, page, slot)
-        list_key(lists + LIST_SIZE, i, args.ropes, args.rope_scales, page, slot)
+    first_paged = max(0, in_window - start)
+    _list_paged(lists + first_paged, arguments, row, max(0, start - in_window), listed - first_paged, scratch)
     if count > 0:
         fill_list(lists, listed, count)
         fill_list(lists + LIST_SIZE, listed, count)
@@ -154,6 +185,7 @@ class _Task(NamedTuple):
     row: int
     first_quad: int  # of heads
     quads: int
+    heads: int  # that those quads have, without their padding
     scratch: Pointer
 
 
@@ -208,18 +240,27 @@ def _weigh_quad(
 
 
 @helper
+def _kind_of_tile(quad: int, heads: int, columns: int) -> int:
+    if quad == 0:
+        return FROM_KEYS
+    if columns <= QUAD:
+        return FOUR_COLUMNS
+    return ONE_HEAD if heads == 1 else FROM_STRIPS
+
+
+@helper
 def _add_values(task: _Task, states: Pointer, keys: Pointer, key_quads: int, width: int) -> None:
-    values = task.scratch + _VALUES
     for start in range(0, width, INTEGER_STRIP):
-        for key_quad in range(key_quads):
-            interleave(values + key_quad * INTEGER_STRIP, keys + key_quad * QUAD, start)
         for quad in range(task.quads):
             weights = task.scratch + _WEIGHTS + quad * WEIGHTS_FLOATS
             tile = ValueTile(
+                kind=_kind_of_tile(quad, task.heads - quad * QUAD, width - start),
                 sums=states + quad * state_floats(width) + softmax.SUMS + start,
                 sums_stride=softmax.sums_stride(width),
                 weights=as_int32(weights + softmax.CODES),
-                values=values,
+                keys=keys,
+                start=start,
+                strips=task.scratch + _VALUES,
                 key_quads=key_quads,
                 shrinks=weights,
                 factors=weights + softmax.FACTORS,
@@ -251,7 +292,7 @@ def _add_block(arguments: Pointer, task: _Task, states: Pointer, lists: Pointer,
 
 
 @helper
-def _sum_segment(arguments: Pointer, task: _Task, states: Pointer, segment: int) -> None:
+def _sum_segment(arguments: Pointer, task: _Task, states: Pointer, segment: int, is_first: bool) -> None:
     args: AttendArgs = arguments[0]
     width = args.out.width
     for quad in range(task.quads):
@@ -263,42 +304,46 @@ def _sum_segment(arguments: Pointer, task: _Task, states: Pointer, segment: int)
     first_block = segment * _SEGMENT_BLOCKS + (segment > 0)
     lists = as_int64(task.scratch + _LISTS)
     for block in range(first_block, (segment + 1) * _SEGMENT_BLOCKS + 1):
-        count = _list_block(lists, arguments, task.row, block)
+        count = _list_block(task.scratch, arguments, task.row, block)
         if count <= 0:
             return
+        if is_first and block == first_block:
+            prefetch_first(lists, width)
+            prefetch_first(lists + LIST_SIZE, 2 * args.ropes.width)
         _add_block(arguments, task, states, lists, count)
 
 
 def attend(arguments: Pointer, number: int, scratch: Pointer) -> None:
-    """A task is some heads of one row, and in the phase ONE_SEGMENT one segment of their keys."""
+    """A task is some heads of one row, and in the phase SEGMENTS one share of their keys."""
     args: AttendArgs = arguments[0]
     out = args.out
     all_quads = cdiv(out.groups, QUAD)
-    unit, own_segment = divmod(number, args.segments if args.phase == ONE_SEGMENT else 1)
+    unit, share = divmod(number, args.shares)
     row, part = divmod(unit, cdiv(all_quads, args.quads_per_task))
     first_quad = part * args.quads_per_task
-    task = _Task(row, first_quad, min(args.quads_per_task, all_quads - first_quad), scratch)
+    heads = min(args.quads_per_task * QUAD, out.groups - first_quad * QUAD)
+    task = _Task(row, first_quad, cdiv(heads, QUAD), heads, scratch)
     segments = count_segments(_count_keys(arguments, row)[1])
     size = state_floats(out.width)
     own_states = scratch + _WEIGHTS + task.quads * WEIGHTS_FLOATS
 
     merged = own_states
-    end_segment = min(segments, own_segment + 1) if args.phase == ONE_SEGMENT else segments
-    for segment in range(own_segment, end_segment):
+    first_segment = cdiv(share * segments, args.shares)
+    for segment in range(first_segment, cdiv((share + 1) * segments, args.shares)):
         if args.phase == WHOLE:
             states = own_states + min(segment, 1) * task.quads * size
         else:
             states = at(args.states, row * args.segments + segment, first_quad)
         if args.phase != MERGE:
-            _sum_segment(arguments, task, states, segment)
-        if segment == own_segment:
+            _sum_segment(arguments, task, states, segment, segment == first_segment)
+        if segment == first_segment or args.phase == SEGMENTS:
             merged = states
             continue
         for quad in range(task.quads):
             softmax.merge(merged + quad * size, states + quad * size, out.width, scratch + _SCORES)
 
-    if args.phase == ONE_SEGMENT:
+    if args.phase == SEGMENTS:
         return
-    for head in range(first_quad * QUAD, min((first_quad + task.quads) * QUAD, out.groups)):
+    for head in range(first_quad * QUAD, first_quad * QUAD + heads):
         state = merged + (head // QUAD - first_quad) * size
         softmax.finish(at(out, row, head), state, head % QUAD, out.width, scratch + _SCORES)

@@ -5,44 +5,34 @@ from typing import NamedTuple
 import numpy as np
 
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
-from kvbaton.kernels.cpu.choose import cutoff_for
-from kvbaton.kernels.cpu.gather import locate
-from kvbaton.kernels.cpu.index import count_ties, take_from
-from kvbaton.kernels.cpu.integer_attention.keys import (
-    AHEAD,
-    DOTS,
-    LIST_SIZE,
-    SCORES,
-    HeadQuads,
-    dot_products,
-    fill_list,
-    list_key,
-    read_scales,
-)
-from kvbaton.kernels.cpu.integer_attention.quads import QUAD, load_quad, store_quad, sum_over_heads
-from kvbaton.kernels.cpu.integer_attention.tiles import SCORE_QUADS
-from kvbaton.kernels.cpu.simd import LANES, Pointer, as_int32, as_int64, fma, helper, load, maximum, splat, store
-from kvbaton.kernels.cpu.tiles import tile_rows
-from kvbaton.kernels.integer_cache import BLOCK_KEYS
-from kvbaton.rounding import cdiv
+from kvbaton.kernels.cpu.best import take_best
+from kvbaton.kernels.cpu.gather import locate, transpose
+from kvbaton.kernels.cpu.integer_attention.index_tile import PANEL_KEYS, IndexTile, index_tile
+from kvbaton.kernels.cpu.integer_attention.quads import QUAD
+from kvbaton.kernels.cpu.integer_attention.tiles import STEP_BYTES
+from kvbaton.kernels.cpu.simd import LANES, Pointer, as_int32, as_int64, helper, load, prefetch, splat, store
+from kvbaton.rounding import cdiv, round_up
 
 ROWS = 32  # in a task of scoring
 
 # The scratch has these parts, at these offsets in floats.
-_LIST = 0
-_SCALES = _LIST + 2 * LIST_SIZE
-_EXCESSES = _SCALES + BLOCK_KEYS
-_UNROUNDED = _EXCESSES + BLOCK_KEYS
-_DOTS = _UNROUNDED + BLOCK_KEYS
-_TOTALS = _DOTS + DOTS
-SCRATCH = _TOTALS + SCORES
+_OFFSETS = 0  # int64s: where each key of a panel has its codes, in words, and then where each has its scales
+_SCALES = _OFFSETS + 4 * PANEL_KEYS
+_EXCESSES = _SCALES + PANEL_KEYS
+_UNROUNDED = _EXCESSES + PANEL_KEYS
+_PANEL = _UNROUNDED + PANEL_KEYS
+
+
+def scratch_floats(width: int) -> int:
+    return _PANEL + round_up(width, STEP_BYTES) // 4 * PANEL_KEYS
 
 
 class ScoreArgs(NamedTuple):
-    scores: ArrayArg  # `scores[row, i]` is for position `first + i`. A row is whole blocks
+    scores: ArrayArg  # `scores[row, i]` is for position `first + i`. A row is whole panels
     query: ArrayArg  # this and the next two come from `query_codes`
     factors: ArrayArg
     unrounded: ArrayArg
+    heads: int
     keys: ArrayArg
     scales: ArrayArg
     positions: Pointer
@@ -50,72 +40,103 @@ class ScoreArgs(NamedTuple):
     tables: ArrayArg
     first: int
     k: int
+    shares: int  # into which the keys are cut
 
 
 @helper
-def _list_block(keys: Pointer, arguments: Pointer, row: int, start: int) -> int:
-    """Lists the row's block of keys from number `start` on, and returns how many it has."""
+def _list_panel(offsets: Pointer, arguments: Pointer, row: int, start: int) -> None:
+    """Lists the row's keys from number `start` on. Its last key fills the panel, so that no other slot is read."""
     args: ScoreArgs = arguments[0]
     table = at(args.tables, args.sequences[row])
-    remaining = args.positions[row] + 1 - args.first - start
-    count = min(remaining, BLOCK_KEYS)
-    listed = min(remaining, BLOCK_KEYS + AHEAD)
-    for i in range(listed):
-        page, slot = locate(table, args.first + start + i, args.keys.groups)
-        list_key(keys, i, args.keys, args.scales, page, slot)
-    fill_list(keys, listed, count)
-    return count
+    last = args.positions[row]
+    for i in range(PANEL_KEYS):
+        page, slot = locate(table, min(args.first + start + i, last), args.keys.groups)
+        offsets[i] = (page * args.keys.stride + slot * args.keys.group_stride) >> 2
+        offsets[PANEL_KEYS + i] = page * args.scales.stride + slot * args.scales.group_stride
 
 
 @helper
-def _score_block(out: Pointer, arguments: Pointer, row: int, key_quads: int, scratch: Pointer) -> None:
-    """A key's scale is not negative, so it can wait until after the ReLU and the sum."""
+def _gather_panel(arguments: Pointer, scratch: Pointer) -> None:
     args: ScoreArgs = arguments[0]
-    keys = as_int64(scratch + _LIST)
-    dots = as_int32(scratch + _DOTS)
-    done = 0
-    while done < args.query.groups:
-        quads = tile_rows(args.query.groups - done, SCORE_QUADS)
-        is_last = done + quads == args.query.groups
-        dot_products(dots, args.query, HeadQuads(row, done, quads), keys, key_quads, keys, np.int64(0))
-        for key_quad in range(key_quads):
-            totals = scratch + _TOTALS + key_quad * LANES
-            total = load(totals, LANES, 0.0) if done else splat(0.0)
-            excess = load_quad(scratch + _EXCESSES + key_quad * QUAD)
-            for quad in range(quads):
-                dot = load(dots + quad * SCORES + key_quad * LANES, LANES, 0.0) - excess
-                if args.unrounded.rows:
-                    of_heads = load(at(args.unrounded, row, done + quad), LANES, 0.0)
-                    dot = fma(of_heads, load_quad(scratch + _UNROUNDED + key_quad * QUAD), dot)
-                total = fma(maximum(dot, 0.0), load(at(args.factors, row, done + quad), LANES, 0.0), total)
-            if is_last:
-                scales = load_quad(scratch + _SCALES + key_quad * QUAD)
-                store_quad(out + key_quad * QUAD, sum_over_heads(total) * scales)
-            else:
-                store(totals, LANES, total)
-        done += quads
+    offsets = as_int64(scratch + _OFFSETS)
+    for column in range(args.scales.width):
+        for i in range(PANEL_KEYS):
+            scratch[_SCALES + column * PANEL_KEYS + i] = args.scales.data[offsets[PANEL_KEYS + i] + column]
+    words = round_up(args.keys.width, STEP_BYTES) // 4
+    transpose(scratch + _PANEL, PANEL_KEYS, as_int32(args.keys.data), offsets, words)
+
+
+@helper
+def _prefetch_keys(arguments: Pointer, offsets: Pointer, start: int, stop: int) -> None:
+    args: ScoreArgs = arguments[0]
+    for i in range(start, min(stop, PANEL_KEYS)):
+        prefetch(args.keys.data + 4 * offsets[i], args.keys.width)
+        prefetch(args.scales.data + offsets[PANEL_KEYS + i], 1)
+
+
+@helper
+def _score_panel(out: Pointer, arguments: Pointer, row: int, scratch: Pointer, prefetches: bool) -> None:
+    """A key's scale is not negative, so it can wait until after the ReLU and the sum.
+
+    With `prefetches`, each quad of heads fetches its share of the keys that are listed.
+    """
+    args: ScoreArgs = arguments[0]
+    quads = args.query.groups
+    share = cdiv(PANEL_KEYS, quads) if prefetches else 0
+    for i in range(0, PANEL_KEYS, LANES):
+        store(out + i, LANES, splat(0.0))
+    for quad in range(quads):
+        if prefetches:
+            _prefetch_keys(arguments, as_int64(scratch + _OFFSETS), quad * share, (quad + 1) * share)
+        tile = IndexTile(
+            totals=out,
+            heads=min(QUAD, args.heads - quad * QUAD),
+            query=at(args.query, row, quad),
+            factors=at(args.factors, row, quad),
+            unrounded_query=at(args.unrounded, row, quad),
+            panel=scratch + _PANEL,
+            steps=args.query.width // (QUAD * STEP_BYTES),
+            excesses=scratch + _EXCESSES,
+            unrounded_keys=scratch + _UNROUNDED,
+            has_unrounded=args.unrounded.rows > 0,
+        )
+        index_tile(tile)
+    for i in range(0, PANEL_KEYS, LANES):
+        store(out + i, LANES, load(out + i, LANES, 0.0) * load(scratch + _SCALES + i, LANES, 0.0))
+
+
+@helper
+def _score_span(arguments: Pointer, rows: range, share: int, scratch: Pointer) -> None:
+    """Scores one share of the keys for rows of one sequence. A row that sees at most `k` keys needs no scores."""
+    args: ScoreArgs = arguments[0]
+    last_row = rows.stop - 1
+    num_keys = args.positions[last_row] + 1 - args.first
+    panels = cdiv(num_keys, PANEL_KEYS) if num_keys > args.k else 0
+    first_key = share * panels // args.shares * PANEL_KEYS
+    end_key = (share + 1) * panels // args.shares * PANEL_KEYS
+    offsets = as_int64(scratch + _OFFSETS)
+    if first_key < end_key:
+        _list_panel(offsets, arguments, last_row, first_key)
+        _prefetch_keys(arguments, offsets, np.int64(0), np.int64(PANEL_KEYS))
+    for key in range(first_key, end_key, PANEL_KEYS):
+        _gather_panel(arguments, scratch)
+        _list_panel(offsets, arguments, last_row, key + PANEL_KEYS)
+        for row in range(last_row, rows.start - 1, -1):
+            if args.positions[row] + 1 - args.first > max(args.k, key):
+                _score_panel(at(args.scores, row) + key, arguments, row, scratch, row == last_row)
 
 
 def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
-    """A task scores one block of keys for ROWS rows. A row that sees at most `k` keys needs no scores."""
+    """A task scores one share of the keys for ROWS rows."""
     args: ScoreArgs = arguments[0]
-    keys = as_int64(scratch + _LIST)
-    row_block, key_block = divmod(task, args.scores.width // BLOCK_KEYS)
-    first_key = key_block * BLOCK_KEYS
+    row_block, share = divmod(task, args.shares)
     start = row_block * ROWS
     end = min(start + ROWS, args.query.rows)
     while start < end:
-        stop = start + 1  # rows start..stop belong to one sequence, and share the list of its last row
+        stop = start + 1
         while stop < end and args.sequences[stop] == args.sequences[start]:
             stop += 1
-        if args.positions[stop - 1] + 1 - args.first > max(args.k, first_key):
-            count = _list_block(keys, arguments, stop - 1, first_key)
-            read_scales(scratch + _SCALES, keys, cdiv(count, QUAD), args.scales.width)
-            for row in range(start, stop):
-                visible = args.positions[row] + 1 - args.first
-                if visible > max(args.k, first_key):
-                    key_quads = cdiv(min(count, visible - first_key), QUAD)
-                    _score_block(at(args.scores, row) + first_key, arguments, row, key_quads, scratch)
+        _score_span(arguments, range(start, stop), share, scratch)
         start = stop
 
 
@@ -128,12 +149,5 @@ class TopKArgs(NamedTuple):
 
 def top_k(arguments: Pointer, row: int, scratch: Pointer) -> None:
     args: TopKArgs = arguments[0]
-    out = at(args.selected, row)
-    scores = at(args.scores, row)
-    k = args.selected.width
     count = args.positions[row] + 1 - args.first
-    for i in range(k):  # the answer for a short row, and a safe one should the scores be NaN
-        out[i] = args.first + i
-    if count > k:
-        cutoff = cutoff_for(scores, scores, False, count, float(k))
-        take_from(out, k, scores, count, cutoff, count_ties(scores, count, k, cutoff), args.first)
+    take_best(at(args.selected, row), args.selected.width, at(args.scores, row), count, args.first)

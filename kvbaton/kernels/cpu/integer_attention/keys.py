@@ -13,13 +13,13 @@ from kvbaton.kernels.cpu.integer_attention.tiles import SCORE_QUADS, ScoreTile, 
 from kvbaton.kernels.cpu.simd import LANES, Pointer, helper, prefetch
 from kvbaton.kernels.cpu.words import per_word
 from kvbaton.kernels.integer_cache import BLOCK_KEYS
-from kvbaton.rounding import round_up
+from kvbaton.rounding import cdiv, round_up
 
 # A *key list* is int64s: the address of each key's codes, and then that of each key's scales.
 # It has a block, and then the keys that are prefetched while the block's last ones are multiplied.
 AHEAD = 32
-_LISTED = BLOCK_KEYS + AHEAD
-LIST_SIZE = 2 * _LISTED
+LISTED = BLOCK_KEYS + AHEAD
+LIST_SIZE = 2 * LISTED
 SCORES = BLOCK_KEYS * QUAD  # that a quad of heads has for a block
 DOTS = SCORE_QUADS * SCORES
 
@@ -38,7 +38,21 @@ def _floats_at(typing: Any, address: Any) -> Any:
 @helper
 def list_key(keys: Pointer, number: int, codes: Array, scales: Array, page: int, slot: int) -> None:
     keys[number] = _address(at(codes, page, slot))
-    keys[_LISTED + number] = _address(at(scales, page, slot))
+    keys[LISTED + number] = _address(at(scales, page, slot))
+
+
+@helper
+def list_field(addresses: Pointer, field: Array, pages: Pointer, slots: Pointer, count: int) -> None:
+    """Fills half of a key list. LLVM turns this loop into vectors."""
+    for number in range(count):
+        addresses[number] = _address(at(field, pages[number], slots[number]))
+
+
+@helper
+def prefetch_first(keys: Pointer, num_bytes: int) -> None:
+    """Fetches the keys that come too early for `dot_products` to do it."""
+    for number in range(AHEAD):
+        prefetch(_floats_at(keys[number]), cdiv(num_bytes, 4))
 
 
 @helper
@@ -46,7 +60,7 @@ def fill_list(keys: Pointer, listed: int, count: int) -> None:
     """Repeats the last listed key as far as a block of `count` keys looks, so that no other slot is read."""
     for number in range(listed, round_up(count, QUAD) + AHEAD):
         keys[number] = keys[listed - 1]
-        keys[_LISTED + number] = keys[_LISTED + listed - 1]
+        keys[LISTED + number] = keys[LISTED + listed - 1]
 
 
 @helper
@@ -54,7 +68,7 @@ def read_scales(out: Pointer, keys: Pointer, key_quads: int, width: int) -> None
     """Gathers the first `width` of the floats that lie beside each key's codes, into a block for each."""
     for column in range(width):
         for number in range(key_quads * QUAD):
-            out[column * BLOCK_KEYS + number] = _floats_at(keys[_LISTED + number])[column]
+            out[column * BLOCK_KEYS + number] = _floats_at(keys[LISTED + number])[column]
 
 
 class HeadQuads(NamedTuple):
@@ -85,7 +99,7 @@ def dot_products(
             query_stride=query.group_stride,
             quads=heads.number,
             keys=keys + first,
-            next_keys=keys + first + AHEAD,
+            far_keys=keys + first + AHEAD,
             steps=steps,
         )
         score_tile(tile)

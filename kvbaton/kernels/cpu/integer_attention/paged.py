@@ -9,16 +9,17 @@ from kvbaton.kernels.cpu.integer_attention import attend, codes, index, softmax
 from kvbaton.kernels.cpu.integer_attention.quads import QUAD
 from kvbaton.kernels.cpu.integer_attention.tiles import STEP_BYTES
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
+from kvbaton.kernels.cpu.score_chunks import score_chunks
 from kvbaton.kernels.cpu.simd import LANES
-from kvbaton.kernels.integer_cache import BLOCK_KEYS, largest_code
+from kvbaton.kernels.integer_cache import largest_code
 from kvbaton.kernels.ops import INTEGER_STRIP, Cache, Entries, Rows, Scaled, Selection, Window
 from kvbaton.rounding import cdiv, round_up
 
-_INDEX_SCORES = 1 << 20  # that are kept at once
 _MOST_QUADS = 16  # of heads in a task, so that their sums stay in the L2 cache
 _FEWEST_QUADS = 4  # of heads, among which it pays to share the reading of a key
 _TASKS_PER_THREAD = 4  # with fewer, the threads share each row's keys
 _MOST_STATE_FLOATS = 1 << 23  # for that sharing
+_SHARES_PER_THREAD = 16  # of keys, so that the threads end together
 
 
 class _Query(NamedTuple):
@@ -89,38 +90,39 @@ class IntegerPagedOps:
         return rounded
 
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Selection:
-        """Takes a few rows at a time, so their scores stay in cache and long contexts need no more memory."""
-        launcher = self._launcher
-        count = len(query)
+        selected = self._launcher.empty(len(query), k, dtype=torch.int32)
+        for part, scores in score_chunks(self._launcher, len(query), rows.context):
+            own_rows = rows.only(part)
+            self.score(scores, query[part], weights[part], keys, own_rows, first, k)
+            args = index.TopKArgs(selected=selected[part], scores=scores, positions=own_rows.positions, first=first)
+            self._launcher.launch(index.top_k, len(scores), args)
+        return Selection(selected)
+
+    def score(
+        self, scores: Tensor, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int
+    ) -> None:
+        """Fills a buffer from `score_chunks`, but for the rows that see at most `k` keys."""
         key_codes, key_scales = _checked(keys)
         rounded = self._round(query, key_codes, 1.0, weights)
-        key_blocks = cdiv(rows.context, BLOCK_KEYS)
-        rows_at_once = min(count, max(index.ROWS, _INDEX_SCORES // rows.context))
-        scores = launcher.empty(rows_at_once, key_blocks * BLOCK_KEYS)
-        selected = launcher.empty(count, k, dtype=torch.int32)
-        for start in range(0, count, rows_at_once):
-            part = slice(start, start + rows_at_once)
-            own_rows = rows.only(part)
-            size = len(own_rows.positions)
-            scoring = index.ScoreArgs(
-                scores=scores,
-                query=rounded.codes[part],
-                factors=rounded.factors[part],
-                unrounded=rounded.unrounded[part],
-                keys=key_codes,
-                scales=key_scales,
-                positions=own_rows.positions,
-                sequences=own_rows.sequences,
-                tables=rows.tables,
-                first=first,
-                k=k,
-            )
-            launcher.launch(index.index_scores, cdiv(size, index.ROWS) * key_blocks, scoring, index.SCRATCH)
-            selecting = index.TopKArgs(
-                selected=selected[part], scores=scores, positions=own_rows.positions, first=first
-            )
-            launcher.launch(index.top_k, size, selecting)
-        return Selection(selected)
+        row_blocks = cdiv(len(query), index.ROWS)
+        wanted_shares = cdiv(_SHARES_PER_THREAD * self._launcher.threads, row_blocks)
+        args = index.ScoreArgs(
+            scores=scores,
+            query=rounded.codes,
+            factors=rounded.factors,
+            unrounded=rounded.unrounded,
+            heads=query.shape[1],
+            keys=key_codes,
+            scales=key_scales,
+            positions=rows.positions,
+            sequences=rows.sequences,
+            tables=rows.tables,
+            first=first,
+            k=k,
+            shares=min(wanted_shares, cdiv(rows.context, index.PANEL_KEYS)),
+        )
+        scratch = index.scratch_floats(key_codes.shape[2])
+        self._launcher.launch(index.index_scores, row_blocks * args.shares, args, scratch)
 
     def attend(
         self,
@@ -145,7 +147,7 @@ class IntegerPagedOps:
         return self._attend((query, query[..., :0]), keys, window, rows, sinks[None], scale)
 
     def _share_out(self, count: int, quads: int, segments: int, width: int) -> tuple[int, int]:
-        """Returns the quads of heads in a task, and the segments of a row that get tasks of their own, or 1."""
+        """Returns the quads of heads in a task, and the segments of a row that tasks may share, or 1."""
         threads = self._launcher.threads
         tasks_per_row = cdiv(threads, count)
         parts = max(cdiv(quads, _MOST_QUADS), min(tasks_per_row, quads // _FEWEST_QUADS))
@@ -197,13 +199,15 @@ class IntegerPagedOps:
             sequences=rows.sequences,
             tables=rows.tables,
             quads_per_task=quads_per_task,
-            phase=attend.ONE_SEGMENT if is_split else attend.WHOLE,
+            phase=attend.SEGMENTS if is_split else attend.WHOLE,
             segments=segments,
+            shares=min(segments, _SHARES_PER_THREAD * launcher.threads),
         )
         scratch = attend.scratch_floats(quads_per_task, width)
-        launcher.launch(attend.attend, count * cdiv(quads, quads_per_task) * segments, args, scratch)
+        launcher.launch(attend.attend, count * cdiv(quads, quads_per_task) * args.shares, args, scratch)
         if is_split:
-            launcher.launch(attend.attend, count * quads, args._replace(phase=attend.MERGE, quads_per_task=1), scratch)
+            merging = args._replace(phase=attend.MERGE, quads_per_task=1, shares=1)
+            launcher.launch(attend.attend, count * quads, merging, scratch)
         return args.out
 
 

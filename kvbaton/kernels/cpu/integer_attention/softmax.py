@@ -4,13 +4,32 @@ Its *state* is a vector of the highest scores, a vector of the total weights, an
 sums for each head. A head's four lanes have the same highest score, and a part each of its total.
 """
 
-import numpy as np
-from numba.extending import register_jitable
+from typing import Any
 
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic, register_jitable
+
+from kvbaton.kernels.cpu import simd
 from kvbaton.kernels.cpu.integer_attention.codes import as_bytes, mix_strip, store_codes
 from kvbaton.kernels.cpu.integer_attention.quads import QUAD, load_quad, max_over_keys, sum_over_keys
 from kvbaton.kernels.cpu.integer_attention.tiles import restore_order
-from kvbaton.kernels.cpu.simd import LANES, Pointer, Vector, exp, fma, helper, load, maximum, splat, store
+from kvbaton.kernels.cpu.simd import (
+    FLOATS,
+    LANES,
+    WORDS,
+    Pointer,
+    Vector,
+    exp,
+    fma,
+    helper,
+    load,
+    maximum,
+    splat,
+    store,
+    vector,
+)
+from kvbaton.kernels.cpu.words import ROUNDER
 from kvbaton.kernels.integer_cache import BLOCK_KEYS, LARGEST_WEIGHT, TINY
 from kvbaton.kernels.ops import INTEGER_STRIP
 from kvbaton.rounding import round_up
@@ -21,6 +40,8 @@ SUMS = 2 * LANES
 FACTORS = LANES
 CODES = 2 * LANES
 WEIGHTS_FLOATS = CODES + BLOCK_KEYS
+_LOG2_E = 1.4426950408889634
+_LOWEST_EXPONENT = -60.0  # so that no weight is subnormal, even times its key's scale
 
 
 @register_jitable
@@ -48,6 +69,27 @@ def add_sink(state: Pointer, head: int, sink: float) -> None:
         state[TOTALS + lane] = 1 / QUAD
 
 
+@intrinsic
+def _times_power_of_two(typing: Any, value: Any, shifted: Any) -> Any:
+    """Returns `value * 2**n`, where `shifted` is `n + ROUNDER`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        bits, exponents = (builder.bitcast(arg, WORDS) for arg in args)
+        return builder.bitcast(builder.add(bits, builder.shl(exponents, simd.words(23))), FLOATS)
+
+    return vector(vector, vector), emit
+
+
+@helper
+def _weight_of(x: Vector) -> Vector:
+    """Computes `exp` of what is not positive, in half the usual instructions. The series is fitted to `2**r`."""
+    x = maximum(x, _LOWEST_EXPONENT)
+    shifted = fma(x, _LOG2_E, ROUNDER)
+    r = fma(x, _LOG2_E, ROUNDER - shifted)
+    series = fma(fma(fma(r, 0.00132647273, 0.00967151305), r, 0.0555073375), r, 0.240222421)
+    return _times_power_of_two(fma(fma(series, r, 0.693146978), r, 1.0), shifted)
+
+
 @helper
 def weigh(
     weights: Pointer, state: Pointer, scores: Pointer, tops: Vector, key_scales: Pointer, key_quads: int, zeros: Vector
@@ -62,7 +104,7 @@ def weigh(
     total = zeros
     largest = splat(TINY)
     for quad in range(key_quads):
-        weight = exp(load(scores + quad * LANES, LANES, 0.0) - top)
+        weight = _weight_of(load(scores + quad * LANES, LANES, 0.0) - top)
         total = total + weight
         weight = weight * load_quad(key_scales + quad * QUAD)
         largest = maximum(weight, largest)
