@@ -81,7 +81,7 @@ def stand_in_tokenizer(pre):
     return Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | splitting))
 
 
-def write_source(folder, variant, tokenizer, template):
+def write_source(folder, variant, tokenizer, template, **changes):
     """Saves a checkpoint as its publisher would, and returns its weights in float32."""
     family = FAMILIES[variant]
     bos, eos, *_ = control_tokens(family.pre)
@@ -95,9 +95,9 @@ def write_source(folder, variant, tokenizer, template):
     if variant == "v4":
         others = {"n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.5, "hc_mult": 4}
         others |= {"hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "scoring_func": "sqrtsoftplus", "num_key_value_heads": 1}
-        tiny_v4.write_checkpoint(folder, **_V4, **common, **others)
+        tiny_v4.write_checkpoint(folder, **_V4, **common, **others, **changes)
     else:
-        tiny.write_checkpoint(folder, variant, **_mla_settings(variant), **common)
+        tiny.write_checkpoint(folder, variant, **_mla_settings(variant), **common, **changes)
     weights = load_file(folder / "model.safetensors")
     stored = {}
     for name, weight in weights.items():

@@ -30,14 +30,44 @@ def teach(tensors):
     return tensors
 
 
-def watch_draft_logits(engine, monkeypatch):
-    """Returns a list that will get a copy of the logits of each depth, in each step."""
+def watch_draft_logits(engine, monkeypatch, forced=()):
+    """Returns a list that will get a copy of the logits of each depth, in each step.
+
+    The first calls of the Markov head get the `forced` tokens in place of the real ones.
+    """
     dspark, seen = engine.runner.newest.model.dspark, []
     add_bias = dspark.add_markov_bias
 
     def watched(logits, previous_tokens):
+        if len(seen) < len(forced):
+            previous_tokens = previous_tokens.new_tensor([forced[len(seen)]])
         seen.append(torch.clone(add_bias(logits, previous_tokens)))
         return seen[-1]
 
     monkeypatch.setattr(dspark, "add_markov_bias", watched)
     return seen
+
+
+def gguf_name(name, usual_name):
+    """Returns a tensor's name in the drafter's own file. `usual_name` gives those of the model's file."""
+    _, number, rest = name.split(".", 2)
+    own_names = {
+        "main_proj.weight": "fc.weight",
+        "main_norm.weight": "enc.output_norm.weight",
+        "markov_head.markov_w1.weight": "markov_w1.weight",
+        "markov_head.markov_w2.weight": "markov_w2.weight",
+    }
+    if rest in own_names:
+        return own_names[rest]
+    return usual_name(rest if rest.startswith(("norm.", "hc_head")) else f"layers.{number}.{rest}")
+
+
+def gguf_metadata(v4_metadata, config):
+    """The converter repeats the model's keys, under the name of another architecture."""
+    return {key.replace("deepseek4.", "dflash."): value for key, value in v4_metadata.items()} | {
+        "general.architecture": "dflash",
+        "dflash.block_count": config.dspark.num_layers,
+        "dflash.block_size": config.dspark.block_size,
+        "dflash.target_layers": [layer + 1 for layer in config.dspark.target_layer_ids],
+        "tokenizer.ggml.mask_token_id": config.dspark.noise_token_id,
+    }

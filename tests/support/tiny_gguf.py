@@ -20,7 +20,7 @@ from kvbaton.engine.checkpoint.checkpoint import open_container
 from kvbaton.engine.checkpoint.gguf.ggml_types import QUANTIZED_TYPES
 from kvbaton.engine.checkpoint.gguf.tensor_names import V4_NAMES
 from kvbaton.engine.models.registry import parse_config
-from tests.support import tiny, tiny_v4
+from tests.support import tiny, tiny_dspark, tiny_v4
 
 QUANTIZED = [Type[each.name] for each in QUANTIZED_TYPES]
 # Where a block has its float16 scale, and any second float16 that offsets it.
@@ -73,6 +73,7 @@ class Model:
     tensors: dict
     mtp_tensors: dict = field(default_factory=dict)  # V4 has these in a file of their own
     dequantized: str = ""  # a safetensors checkpoint with the same weights
+    dspark_metadata: dict = field(default_factory=dict)  # if there is any, `mtp_tensors` are DSpark's
 
     @property
     def prefix(self):
@@ -82,7 +83,9 @@ class Model:
         """Returns the file, or the first of the parts."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if self.mtp_tensors:
+        if self.dspark_metadata:
+            Model(self.dspark_metadata, self.mtp_tensors).write(path.with_name(f"dspark-{path.name}"))
+        elif self.mtp_tensors:
             blocks = {f"{self.prefix}block_count": self.metadata[f"{self.prefix}block_count"] + 1}
             metadata = self.metadata | blocks | {f"{self.prefix}nextn_predict_layers": 1}
             Model(metadata, self.mtp_tensors).write(path.with_name(f"mtp-{path.name}"))
@@ -291,12 +294,17 @@ def convert(folder, variant, types=QUANTIZED, seed=0, legacy=False, fused=False,
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     metadata = model_metadata(family.architecture, raw, legacy) | vocabulary_metadata(family.pre)
     model = Model(metadata, {}, dequantized=str(folder))
+    if config.drafter == "dspark":
+        model.dspark_metadata = tiny_dspark.gguf_metadata(metadata, config)
     rng = np.random.default_rng(seed)
     turns = {size: itertools.cycle(_types_for(size, types)) for size in (1, 32, 64, 256)}
 
     converted, ways_back = as_converted(weights, config, legacy, fused)
     for name, tensor in converted.items():
-        their_name = _v4_name(name, config.num_hidden_layers) if variant == "v4" else mla_name(name)
+        if model.dspark_metadata and name.startswith("mtp."):
+            their_name = tiny_dspark.gguf_name(name, lambda plain: _v4_name(plain, config.num_hidden_layers))
+        else:
+            their_name = _v4_name(name, config.num_hidden_layers) if variant == "v4" else mla_name(name)
         is_quantized = tensor.ndim > 1 and not re.search("gate_inp|tid2eid|_ape|hc_", their_name)
         kind = next(turns[max(size for size in turns if tensor.shape[-1] % size == 0)]) if is_quantized else Type.F32
         if "eh_proj" in name and kind is not Type.F32:  # it must stay near the identity, for drafts to be accepted

@@ -2,11 +2,11 @@
 
 import glob
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
-from kvbaton.engine.checkpoint.gguf import model_config, tensor_names
+from kvbaton.engine.checkpoint.gguf import dspark, model_config, tensor_names
 from kvbaton.engine.checkpoint.gguf.files import CONFIG_FILE, GgufListing, part_name
 from kvbaton.engine.checkpoint.gguf.header import Header, check_tensors
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
@@ -14,6 +14,7 @@ from kvbaton.engine.checkpoint.gguf.tensors import GgufTensors, Renamer, Stored
 from kvbaton.engine.checkpoint.gguf.vocabulary import Vocabulary, has_vocabulary
 from kvbaton.engine.checkpoint.scheme import Scheme
 from kvbaton.engine.checkpoint.tensor_source import TensorSource
+from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.checkpoint.weight_files import Headers, read_json
 from kvbaton.refusals import InputError
 
@@ -22,11 +23,24 @@ _SHARED_WITH_MTP_FILE = ("embedding_length", "attention.head_count", "expert_cou
 
 
 class _Parts(NamedTuple):
-    """The files that together hold one model, or one MTP layer."""
+    """The files that together hold one model, or its draft layers."""
 
     names: list[str]
     metadata: Metadata
     tensors: dict[str, Stored]  # by llama.cpp's names
+
+
+class _DraftFile(NamedTuple):
+    """Draft layers that the model's own file lacks."""
+
+    names: list[str]  # of its parts
+    tensors: dict[str, Stored]  # by the hub's names
+    config: dict[str, Any]  # the keys that describe DSpark, or none for an MTP layer
+
+
+class _Config(Protocol):
+    @property
+    def tensors(self) -> dict[str, TensorSpec]: ...
 
 
 class GgufModel:
@@ -44,14 +58,16 @@ class GgufModel:
             renamer = model_config.make_renamer(model.metadata, model.tensors)
             stored = renamer.rename(model.tensors)
             has_mtp = _has_mtp_layer(model, renamer)
-        if not has_mtp:
-            mtp_tensors = self._take_mtp_file(model, renamer)
-            stored |= mtp_tensors
-            has_mtp = bool(mtp_tensors)
-        self._tensors = GgufTensors(stored)
+        self._draft_file = draft = None if has_mtp else self._find_draft_file(model, renamer)
+        self._own_tensors = GgufTensors(stored)
+        self._tensors = GgufTensors(stored | draft.tensors) if draft else self._own_tensors
 
         with listing.blaming(listing.chosen):
-            config, assumed = model_config.write_config(model.metadata, model.tensors, has_mtp)
+            config, assumed = model_config.write_config(model.metadata, model.tensors, has_mtp or bool(draft))
+            if draft and draft.config:
+                config |= draft.config | {
+                    "compress_ratios": config["compress_ratios"] + draft.config["compress_ratios"]
+                }
             self._vocabulary = None
             if has_vocabulary(model.metadata):
                 self._vocabulary = Vocabulary(model.metadata, config["vocab_size"])
@@ -63,20 +79,16 @@ class GgufModel:
                 f"a {CONFIG_FILE} beside it can give others"
             )
 
-    def _take_mtp_file(self, model: _Parts, renamer: Renamer) -> dict[str, Stored]:
-        """Returns the MTP layer from the likeliest file that suits the model. Drafts change no answer."""
-        for name in self._listing.mtp_candidates():
+    def _find_draft_file(self, model: _Parts, renamer: Renamer) -> _DraftFile | None:
+        """Takes the likeliest file that suits the model. Drafts change no answer."""
+        for name in self._listing.draft_candidates():
             try:
-                mtp = _open_parts(self._listing, name)
+                parts = _open_parts(self._listing, name, may_be_drafter=True)
                 with self._listing.blaming(name):
-                    tensors = _rename_mtp_layer(mtp, model, renamer)
+                    return _read_draft_file(parts, model, renamer)
             except InputError as error:
-                self._notices.append(f"skipped an MTP file: {error}")
-                continue
-            self._notices.append(f"the MTP layer comes from {name}")
-            self._files |= _names_in_a_copy("mtp-model", mtp.names)
-            return tensors
-        return {}
+                self._notices.append(f"skipped a file of draft layers: {error}")
+        return None
 
     def _take_config_beside(self, config: dict[str, Any]) -> dict[str, Any]:
         name = self._listing.config_beside()
@@ -109,22 +121,32 @@ class GgufModel:
         with self._listing.blaming(self._listing.chosen):
             return self._vocabulary.text_files() if self._vocabulary else {}
 
-    def fetch_tensors(self, config: object) -> tuple[TensorSource, tuple[str, ...]]:
+    def fetch_tensors(self, config: _Config) -> tuple[TensorSource, tuple[str, ...]]:
+        """Leaves out a file of draft layers if the config has none."""
+        draft = self._draft_file
+        if draft is None or draft.tensors.keys().isdisjoint(config.tensors):
+            self._fetch(self._files)
+            return self._own_tensors, tuple(self._notices)
         self.fetch_files()
-        return self._tensors, tuple(self._notices)
+        return self._tensors, (*self._notices, f"the draft layers come from {draft.names[0]}")
 
     def fetch_files(self) -> dict[str, Path]:
-        folder = hub.fetch(self._listing.place, *map(glob.escape, self._files.values()))
-        return {in_a_copy: folder / name for in_a_copy, name in self._files.items()}
+        draft_files = _names_in_a_copy("mtp-model", self._draft_file.names) if self._draft_file else {}
+        return self._fetch(self._files | draft_files)
+
+    def _fetch(self, files: dict[str, str]) -> dict[str, Path]:
+        folder = hub.fetch(self._listing.place, *map(glob.escape, files.values()))
+        return {in_a_copy: folder / name for in_a_copy, name in files.items()}
 
 
-def _open_parts(listing: GgufListing, any_part: str) -> _Parts:
+def _open_parts(listing: GgufListing, any_part: str, may_be_drafter: bool = False) -> _Parts:
     names = listing.parts_of(any_part)
     folder = hub.folder_of(listing.place)
     first = listing.read_header(names[0])
     metadata = Metadata(first.metadata)
     with listing.blaming(names[0]):
-        model_config.model_keys(metadata)  # another architecture is refused before any of its types
+        if not (may_be_drafter and dspark.is_block_drafter(metadata)):
+            model_config.model_keys(metadata)  # another architecture is refused before any of its types
     tensors: dict[str, Stored] = {}
     for number, name in enumerate(names):
         header = listing.read_header(name) if number else first
@@ -159,6 +181,13 @@ def _names_in_a_copy(stem: str, names: list[str]) -> dict[str, str]:
 
 def _has_mtp_layer(parts: _Parts, renamer: Renamer) -> bool:
     return f"blk.{renamer.num_layers}.{tensor_names.MTP_PROJECTION}" in parts.tensors
+
+
+def _read_draft_file(parts: _Parts, model: _Parts, renamer: Renamer) -> _DraftFile:
+    if dspark.is_block_drafter(parts.metadata):
+        model_keys = model_config.model_keys(model.metadata)
+        return _DraftFile(parts.names, *dspark.read_dspark_file(parts.metadata, parts.tensors, model_keys))
+    return _DraftFile(parts.names, _rename_mtp_layer(parts, model, renamer), config={})
 
 
 def _rename_mtp_layer(mtp: _Parts, model: _Parts, renamer: Renamer) -> dict[str, Stored]:

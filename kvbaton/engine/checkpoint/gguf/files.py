@@ -12,9 +12,10 @@ from kvbaton.engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, read
 from kvbaton.refusals import InputError
 
 CONFIG_FILE = "config.json"
-_MTP_MARK = "mtp-"
+_DSPARK_MARK = "dspark-"
+_DRAFT_MARKS = (_DSPARK_MARK, "mtp-")
 # A file with one of these in its name goes with a model, and is not one.
-_COMPANION_MARKS = ("imatrix", "mmproj", _MTP_MARK, "dflash-", "dspark-", "eagle3-")
+_COMPANION_MARKS = ("imatrix", "mmproj", *_DRAFT_MARKS, "dflash-", "eagle3-")
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's order, where no tag is given
 _PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
@@ -56,12 +57,17 @@ class GgufListing:
                 raise InputError(f"{self.describe(part)} is missing, and the model needs all its {count} parts")
         return parts
 
-    def mtp_candidates(self) -> list[str]:
-        """Returns the MTP files in the model's folder or above it, with those first that are named most like it."""
+    def draft_candidates(self) -> list[str]:
+        """Returns the files with draft layers in the model's folder or above it.
+
+        DSpark's come before MTP's, and then those first that are named most like the model.
+        """
         model = PurePosixPath(self.chosen)
         paths = map(PurePosixPath, _whole_or_first_parts(self.sizes))
-        found = [path for path in paths if _MTP_MARK in path.name and path.parent in model.parents and path != model]
+        nearby = [path for path in paths if path.parent in model.parents and path != model]
+        found = [path for path in nearby if any(mark in path.name for mark in _DRAFT_MARKS)]
         found.sort(key=lambda path: -SequenceMatcher(None, path.name, model.name).ratio())
+        found.sort(key=lambda path: _DSPARK_MARK not in path.name)
         return [str(path) for path in found]
 
     def config_beside(self) -> str | None:
