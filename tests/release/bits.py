@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.rounding import cdiv
-from tests.support import tiny, tiny_v4
+from tests.support import tiny, tiny_dspark, tiny_v4
 from tests.support.deploy import until
 
 PAGE_SIZE = 8
@@ -57,6 +57,7 @@ CASES = {
     "v3": ("v3", BFLOAT16, {}),
     "v4": ("v4", {}, {"page_size": 256}),
     "v4, fp8 and mxfp4 weights, fp8 cache": ("v4", V4_NARROW, {"page_size": 16, "kv_cache_dtype": "fp8_e4m3"}),
+    "v4 with dspark": ("v4", V4_NARROW | tiny_dspark.V4, {"page_size": 16}),
     "deepseek, emulated bfloat16 products": ("deepseek", BFLOAT16, {"cpu_products": "bfloat16"}),
 }
 

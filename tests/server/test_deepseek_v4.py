@@ -13,6 +13,7 @@ from tests.support.oracle import oracle, token_logprobs
 from tests.support.turns import check_second_turn
 
 PAGES = {"page_size": 256, "max_total_tokens": 16384, "speculative_num_steps": 6}
+DSPARK = {"page_size": 32, "speculative_num_steps": 5}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,18 @@ def cluster(tmp_path_factory, checkpoints):
     prefill = {"speculative_algorithm": "none", "chunked_prefill_size": 150}
     with Cluster(tmp_path_factory.mktemp("v4"), checkpoints["v4"], prefill=[prefill], **PAGES) as pair:
         yield pair
+
+
+def check_death(cluster, reference, request):
+    """The prompt has one whole page, which the new worker takes from the store."""
+    with cluster.stream(request) as events:
+        start = list(islice(events, 3))
+        cluster.decode.signal(signal.SIGKILL)
+        cluster.decode.start()
+        reply = join(start + list(events))
+    reference.check(cluster, [request], [reply])
+    assert reply["stats"]["migrations"] == 1
+    assert cluster.metric("store_hits_total", "decode") == 1
 
 
 def test_a_hand_off_around_every_edge(cluster, colocated, checkpoints):
@@ -83,15 +96,38 @@ def test_retraction_the_host_tier_the_store_and_a_death(deploy, references, tmp_
     assert sum(reply["stats"]["retractions"] for reply in replies) > 0
     assert cluster.metric("host_hits_total", "decode") > 0
 
-    request = body(300, 60)
-    with cluster.stream(request) as events:
-        start = list(islice(events, 3))
-        cluster.decode.signal(signal.SIGKILL)
-        cluster.decode.start()
-        reply = join(start + list(events))
-    reference.check(cluster, [request], [reply])
-    assert reply["stats"]["migrations"] == 1
-    assert cluster.metric("store_hits_total", "decode") == 1
+    check_death(cluster, reference, body(300, 60))
+
+
+def test_dsparks_drafts_survive_a_hand_off_from_stages_that_do_not_draft(deploy, references):
+    """In SGLang #37175 and #33043, stages paired the wrong layers, and draft state broke the transfer."""
+    reference = references("v4 dspark", **DSPARK)
+    cluster = deploy("v4 dspark", prefill=(), **DSPARK)
+    cluster.wait_for(*cluster.add_ranks("prefill", pp_size=2, speculative_algorithm="none").leaders)
+    lengths = [edge + offset for edge in (11, 19, 32) for offset in range(-5, 3)]  # the window, the ring and the page
+    replies = reference.check(cluster, [body(n, 9, temperature=n % 2 * 0.7, cache_salt=str(n)) for n in set(lengths)])
+    assert 0 < sum(r["stats"]["accepted_tokens"] for r in replies) < sum(r["stats"]["drafted_tokens"] for r in replies)
+    assert cluster.metric("prefill_tokens_total", "decode") == 0
+    check_second_turn(cluster, reference, length=25, answer_length=20)
+
+
+def test_dsparks_drafts_survive_the_store_and_a_death_and_lost_keys_would_be_noticed(deploy, references, tmp_path):
+    """In SGLang #32422, acceptance decayed after a hand-off, while the text stayed right."""
+    reference = references("v4 dspark", **DSPARK)
+    cluster = deploy("v4 dspark", **DSPARK, hicache_storage=tmp_path)
+    cluster.decode.set(step_delay=0.02)
+    check_death(cluster, reference, body(40, 120))
+
+    cluster.prefill.set(damage="target.mtp.2.window.latent")
+    requests = [body(30, 30, cache_salt="damaged")]
+    differences = reference.differences(cluster, requests, cluster.together(requests))
+    assert "drafts or pages" in differences and "logprobs" not in differences
+
+
+def test_dsparks_drafts_on_two_ranks_are_those_of_two_slices(deploy, references):
+    cluster = deploy("v4 dspark", prefill=[{"tp_slices": 2}], decode=[{"tp_size": 2}], **DSPARK)
+    replies = references("v4 dspark", tp_slices=2, **DSPARK).check(cluster, [body(n, 12) for n in (2, 31)])
+    assert all(reply["stats"]["accepted_tokens"] for reply in replies)
 
 
 def test_two_ranks_give_the_bits_of_two_slices_and_each_copies_a_shared_page(deploy, references):
