@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from kvbaton.engine.checkpoint.formats import has_block_formats
 from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.gpu_memory import NCCL_BYTES, peak_bytes
@@ -17,13 +16,6 @@ def _memory_per_rank(options: ServerOptions, config: EngineConfig) -> int:
     if options.device == "cuda":
         return min(gpu.memory for gpu in find_gpus().values())
     return free_host_memory() // config.num_local_ranks
-
-
-def _describe_weights(options: ServerOptions, config: EngineConfig) -> str:
-    text = f"{config.weight_bytes / 1e9:.2f} GB at most"
-    if options.device == "cuda" and has_block_formats(config.checkpoints["target"].formats.values()):
-        text += ", in a format that runs only on the CPU for now"
-    return text
 
 
 def _describe_weight_cache(folder: CacheFolder, config: EngineConfig) -> str:
@@ -74,7 +66,7 @@ def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, p
     lines = {
         "ranks": f"{sizes.num_ranks} ({flags}), with {memory / 1e9:.1f} GB each",
         "layers per stage": ", ".join(str(len(stage.layers)) for stage in config.stages),
-        "weights per rank": _describe_weights(options, config),
+        "weights per rank": f"{config.weight_bytes / 1e9:.2f} GB at most",
         "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
         "pool capacity": f"{sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
         f"({pool_gb:.2f} GB a rank), or {num_contexts:.1f} full contexts",

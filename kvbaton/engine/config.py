@@ -9,7 +9,7 @@ from functools import cached_property
 from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8, WeightFormat, has_block_formats, refuse_block_formats
+from kvbaton.engine.checkpoint.formats import FLOAT, FP8, BlockFormat, WeightFormat, has_block_formats
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
@@ -45,9 +45,6 @@ class EngineConfig:
         self.speculative_algorithm = self._choose_speculative_algorithm()
         if options.speculative_draft_model_path:
             self.checkpoints["draft"] = self._open_draft_model(options.speculative_draft_model_path)
-        if check_gpus:
-            for checkpoint in self.checkpoints.values():
-                self.check_formats(checkpoint)
         self.dtype = self.model.dtype if options.dtype == "auto" else options.dtype
         self.matmul_dtype = self._choose_product_dtype()
         self.cache_dtype = self._choose_cache_dtype()
@@ -66,11 +63,6 @@ class EngineConfig:
         self.layout = self._lay_out_pages()
         if options.device == "cuda" and check_gpus:
             self._check_gpus()
-
-    def check_formats(self, checkpoint: Checkpoint[ModelConfig]) -> None:
-        """Refuses a checkpoint, or an update, whose weights the backend cannot multiply."""
-        if self.backend == "triton":
-            refuse_block_formats(checkpoint.formats.values())
 
     def _choose_page_size(self) -> int:
         if self.options.page_size:
@@ -315,6 +307,8 @@ class EngineConfig:
     def _bytes_per_weight(self, weight_format: WeightFormat) -> float:
         if self.options.quantization == "int8" and not weight_format.stays_with_int8:
             return 1
+        if self.backend == "triton" and isinstance(weight_format, BlockFormat):
+            return weight_format.gpu_bytes_per_weight()
         return weight_format.bytes_per_weight(ITEM_BYTES[self.dtype])
 
     def num_pool_pages(self, free_bytes: int) -> int:

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 
+from gpu_checks.block_kinds import KINDS, random_blocks
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.block_weights import byte_codes
 from kvbaton.kernels.cpu.block_layout import QUADS, RECORD_SCALE, RECORD_WORDS
@@ -16,9 +17,7 @@ from kvbaton.kernels.cpu.dot import runnable_instruction_sets
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.integer_products import as_block_weight, round_to_int8
 from kvbaton.kernels.quantization import dequantize_fp4, dequantize_fp8
-from kvbaton.refusals import InputError
-from tests.kernels.backends import needs_triton, open_backend
-from tests.kernels.block_inputs import KINDS, random_blocks
+from tests.kernels.backends import open_backend
 from tests.kernels.inputs import ints, random_weight
 
 REFERENCE = load_backend("reference", 1, dtype="int8")
@@ -236,9 +235,3 @@ def test_a_captured_pass_gives_the_same_bits(cpu):
     replay = ops.capture(forward)
     ids += 40
     assert torch.equal(replay(), forward())
-
-
-@needs_triton
-def test_the_triton_backend_refuses_block_weights():
-    with pytest.raises(InputError, match="cannot run GGUF"):
-        open_backend("triton", "float32").ops.pack(random_blocks("Q4_K", 32, 256))

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from gpu_checks.block_kinds import random_blocks
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.cpu import index, panels
 from kvbaton.kernels.cpu.words import HAS_AVX2, HAS_AVX512
-from tests.kernels.block_inputs import random_blocks
 from tests.kernels.inputs import paged, random_weight
 from tests.support import ROOT
 

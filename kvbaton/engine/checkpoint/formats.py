@@ -5,6 +5,7 @@ weight, checks its shapes and counts its bytes. The other half reads the weight:
 `BlockFormat`, and otherwise a `FormatReader`. `reader.py` pairs the halves.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.kernels.block_sizes import LEAST_SPAN
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import cdiv, round_up
 
 Shape = tuple[int, ...]
 
@@ -83,6 +84,12 @@ class BlockFormat(WeightFormat):
     bits: int  # of a code
     block_size = LEAST_SPAN  # a shard may start at any multiple of this, whatever the format's own blocks are
     stays_with_int8 = True
+
+    def gpu_bytes_per_weight(self) -> float:
+        """A GPU keeps the factors of each FP8_BLOCK inputs in whole words."""
+        code_bytes = self.bits / 8
+        factor_bytes = math.ceil((self.bytes_per_weight(0) - code_bytes) * FP8_BLOCK)
+        return code_bytes + round_up(factor_bytes, _FLOAT32_BYTES) / FP8_BLOCK
 
 
 class PlainFormat(WeightFormat):
@@ -156,16 +163,6 @@ MXFP4: WeightFormat = Mxfp4Format()
 
 def has_block_formats(formats: Iterable[WeightFormat]) -> bool:
     return any(isinstance(each, BlockFormat) for each in set(formats))
-
-
-def refuse_block_formats(formats: Iterable[WeightFormat]) -> None:
-    """Refuses the formats that no GPU kernel multiplies yet."""
-    names = sorted({each.name for each in set(formats) if isinstance(each, BlockFormat)})
-    if names:
-        raise InputError(
-            f"the checkpoint has weights in {', '.join(names)}, which run only on the CPU for now; "
-            "use --device cpu, or an FP8 or bfloat16 checkpoint"
-        )
 
 
 def scale_spellings(weight: str) -> list[str]:

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import dequantize, rows_and_columns
-from kvbaton.engine.checkpoint.formats import Shape
+from kvbaton.engine.checkpoint.formats import MXFP4, Shape
 from kvbaton.engine.checkpoint.reader import WeightReader
 from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.kernels.block_weights import BlockWeight
+from kvbaton.kernels.integer_products import as_block_weight
 from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import quantize_int8
 from kvbaton.rounding import cdiv
@@ -185,9 +186,8 @@ class WeightLoader(WeightReader):
         stored = self.read_stored(name, region)
         if not isinstance(stored, QuantizedWeight):
             return stored.to(device)
-        on_device = stored._replace(values=stored.values.to(device), scales=stored.scales.to(device))
         first_column = region[1].start if len(region) > 1 else 0
-        return dequantize(on_device, first_column)
+        return dequantize(_moved_to(device, stored), first_column)
 
     def _narrow(self, weight: Tensor, int8: bool) -> Tensor | QuantizedWeight:
         """Rounds an unquantized weight to int8, or else to `--dtype`."""
@@ -205,10 +205,15 @@ class WeightLoader(WeightReader):
         return bias[outputs.part_of(len(bias))]
 
     def _packed_together(self, modules: Iterable[str], prefixes: list[str]) -> list[list[str]]:
-        """Divides modules into matrices. If any is in blocks, each is packed alone, since their formats may differ."""
-        if any(self.is_in_blocks(f"{prefix}{module}.weight") for prefix in prefixes for module in modules):
-            return [[module] for module in modules]
-        return [list(modules)]
+        """Divides modules into matrices. If any is in blocks, each is packed alone, since their formats may differ.
+
+        A GPU saves launches with one matrix, so there modules stay together if they have one format.
+        """
+        names = [f"{prefix}{module}.weight" for prefix in prefixes for module in modules]
+        have_one_format = len({self._checkpoint.formats[name] for name in names}) == 1
+        if not any(map(self.is_in_blocks, names)) or (have_one_format and not self.ops.pool_is_on_host):
+            return [list(modules)]
+        return [[module] for module in modules]
 
     def _side_by_side(self, matrices: list[Matrix]) -> Matrix:
         return self.ops.join(matrices) if len(matrices) > 1 else matrices[0]
@@ -232,6 +237,15 @@ class WeightLoader(WeightReader):
             pieces = chain.from_iterable(self.read_blocks(name, rows[name], rows_each) for name in names)
             return self.ops.pack_pieces((piece.cut_inputs(columns) for piece in pieces), num_matrices, rows_each, bias)
 
+        def read_mxfp4(name: str) -> BlockWeight:
+            stored = self.read_stored(name, (rows[name], columns))
+            assert isinstance(stored, QuantizedWeight)
+            return as_block_weight(_moved_to(self.ops.device, stored))
+
+        if stays_quantized and self._checkpoint.formats[names[0]] is MXFP4 and not self.ops.pool_is_on_host:
+            # A GPU lays these out anew, and has no room for a stack in both layouts.
+            return self.ops.pack_pieces(map(read_mxfp4, names), num_matrices, num_rows // num_matrices, bias)
+
         def read_part(name: str) -> Tensor | QuantizedWeight:
             region = (rows[name], columns)
             if stays_quantized:
@@ -249,6 +263,10 @@ class WeightLoader(WeightReader):
         if self._int8 and not weight_format.stays_with_int8:
             return False
         return first_column % weight_format.block_size == 0
+
+
+def _moved_to(device: torch.device, weight: QuantizedWeight) -> QuantizedWeight:
+    return weight._replace(values=weight.values.to(device), scales=weight.scales.to(device))
 
 
 def _stack_rows(

@@ -51,6 +51,7 @@ class WeightReader:
         self._read_from_source = checkpoint.source.open()
         self.read_digests: list[int] = []  # one for each read, of its tensor's name, region and bytes
         self._repeated_dummies: dict[tuple[object, ...], Tensor] = {}
+        self._repeated_dummy_blocks: dict[tuple[str, Shape, int], BlockWeight] = {}
 
     def is_in_blocks(self, name: str) -> bool:
         return isinstance(self._checkpoint.formats[name], BlockFormat)
@@ -83,7 +84,7 @@ class WeightReader:
         shape = self._specs[name].shape
         self.read_digests.append(_as_integer(repr((name, weight_format.name, INTEGER_PRODUCTS))))
         if name not in self._checkpoint.source.headers:
-            return dummy_block_weight(name, shape, weight_format.bits).cut_outputs
+            return self._dummy_blocks(name, weight_format.bits).cut_outputs
         stored = [self.read_raw(each) for each in self._checkpoint.tensor_names(name)]
         return partial(_BLOCK_DECODERS[type(weight_format)], weight_format, stored, shape)
 
@@ -103,12 +104,25 @@ class WeightReader:
         self.read_digests.append(_read_digest(name, region, tensor))
         return tensor
 
+    def _repeats_dummy(self, weight: str) -> bool:
+        spec = self._specs[weight]
+        return self._checkpoint.repeats_dummies and spec.layer is not None and spec.split is not Split.WHOLE
+
+    def _dummy_blocks(self, name: str, bits: int) -> BlockWeight:
+        shape = self._specs[name].shape
+        if not self._repeats_dummy(name):
+            return dummy_block_weight(name, shape, bits)
+        kind = (_NUMBER.sub("", name), shape, bits)
+        if kind not in self._repeated_dummy_blocks:
+            self._repeated_dummy_blocks[kind] = dummy_block_weight(*kind)
+        return self._repeated_dummy_blocks[kind]
+
     def _dummy(self, name: str) -> Tensor:
         """A repeated matrix is seeded by its name without the numbers, so it is the same on every rank."""
         checkpoint = self._checkpoint
         weight = name.removesuffix(SCALE_SUFFIX)
         spec = self._specs[weight]
-        if not checkpoint.repeats_dummies or spec.layer is None or spec.split is Split.WHOLE:
+        if not self._repeats_dummy(weight):
             return dummy_stored_tensor(checkpoint, name)
         stem = _NUMBER.sub("", name)
         weight_format = checkpoint.formats[weight]

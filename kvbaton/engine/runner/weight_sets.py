@@ -134,14 +134,12 @@ class WeightSets:
 
     def load(self, checkpoint: Checkpoint[ModelConfig], owner: str = "target") -> LoadedModel:
         """Builds this rank's share of a model. No step uses the model until it is given to `add`."""
-        self._config.check_formats(checkpoint)
         loaded = self._loader.load(checkpoint, owner)
         return_freed_memory()
         return loaded
 
     def digest(self, checkpoint: Checkpoint[ModelConfig]) -> list[int]:
         """Returns the `read_digests` that `load` would, and makes its refusals, but keeps nothing."""
-        self._config.check_formats(checkpoint)
         group = TensorParallelGroup(self._mesh.tp, self._config.num_shards)
         return digest_share(checkpoint, group, self._stage, self._mesh.dp)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ from kvbaton.kernels.triton.common import triton
 from kvbaton.kernels.triton.experts import ExpertOps
 from kvbaton.kernels.triton.hybrid import HybridOps, situ
 from kvbaton.kernels.triton.launch import Launcher, addend, constants, rope_of, scaled_view, values_of, view
-from kvbaton.kernels.triton.linear import LinearOps, Packed, Prerounded
+from kvbaton.kernels.triton.linear import AnyPacked, LinearOps, Packed, Prerounded, SideBySide
 from kvbaton.kernels.triton.logits import LogitOps
 from kvbaton.kernels.triton.paged import PagedOps
 from kvbaton.kernels.triton.streams import collapse_streams, mix_streams
@@ -94,10 +93,6 @@ def _machine_code_for(card: Card) -> str:
     return f"{card.target}, ptxas {ptxas.version}"
 
 
-def _refuse_block_weights() -> NoReturn:
-    raise InputError("the triton backend cannot run GGUF, int4, NVFP4, AWQ or GPTQ weights; use --device cpu")
-
-
 class TritonOps:
     defers_results = True
     captures_collectives = True
@@ -147,36 +142,36 @@ class TritonOps:
         function(*tensors)
 
     def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> Packed:
-        if isinstance(weight, BlockWeight):
-            _refuse_block_weights()
         return self._linear.pack(weight, bias)
 
     def pack_pieces(
         self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
-    ) -> NoReturn:
-        _refuse_block_weights()
+    ) -> Packed:
+        return self._linear.pack_pieces(pieces, members, outputs, bias)
 
-    def join(self, matrices: Sequence[Packed]) -> NoReturn:
-        _refuse_block_weights()
+    def join(self, matrices: Sequence[Packed]) -> AnyPacked:
+        return SideBySide(tuple(matrices)) if len(matrices) > 1 else matrices[0]
 
-    def look_up(self, matrix: Packed, ids: Tensor, out: Tensor | None = None) -> NoReturn:
-        _refuse_block_weights()
+    def look_up(self, matrix: Packed, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._linear.look_up(matrix, ids, out)
 
-    def round_rows(self, x: Tensor, matrix: Packed) -> Cache:
+    def round_rows(self, x: Tensor, matrix: AnyPacked) -> Cache:
         return self._linear.operand(x, matrix)
 
     def as_rows(self, rounded: Cache) -> Tensor:
         return Prerounded.of(values_of(rounded), rounded)
 
-    def _project(self, operand: Cache, matrix: Packed, residual: Tensor | None) -> Tensor:
+    def _project(self, operand: Cache, matrix: AnyPacked, residual: Tensor | None) -> Tensor:
         out = self.launch.empty_sum(residual, *values_of(operand).shape[:-1], matrix.outputs)
         self._linear.linear(out, operand, matrix, addend(residual))
         return out
 
-    def linear(self, x: Tensor, matrix: Packed, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: AnyPacked, residual: Tensor | None = None) -> Tensor:
         return self._project(self._linear.operand(x, matrix), matrix, residual)
 
-    def mlp(self, x: Tensor, gate_up: Packed, down: Packed, residual: Tensor | None, limit: Limit = math.inf) -> Tensor:
+    def mlp(
+        self, x: Tensor, gate_up: AnyPacked, down: Packed, residual: Tensor | None, limit: Limit = math.inf
+    ) -> Tensor:
         if isinstance(limit, SoftLimits):
             return self.linear(situ(self.launch, self.linear(x, gate_up), limit), down, residual)
         hidden = self._linear.empty_operand(down, len(x))
@@ -238,7 +233,9 @@ class TritonOps:
         self._run_jobs(len(x), _store_job(out, None, x, NormParams(weight, eps, bias)))
         return out
 
-    def norm_for(self, x: Tensor, norm_params: NormParams, matrix: Packed, stores: Sequence[CacheWrite] = ()) -> Tensor:
+    def norm_for(
+        self, x: Tensor, norm_params: NormParams, matrix: AnyPacked, stores: Sequence[CacheWrite] = ()
+    ) -> Tensor:
         out = self.empty(*x.shape)
         copy = None
         if self._linear.operand_type(matrix) != torch.float32:

@@ -22,7 +22,6 @@ from kvbaton.kernels.triton.interpreter import mend_interpreter
 Tile: TypeAlias = tl.tensor  # a scalar, a block or a pointer
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 BLOCK = tl.constexpr(ops.FP8_BLOCK)
-FP4_BLOCK = tl.constexpr(ops.FP4_BLOCK)
 jit = triton.jit
 if INTERPRETED:
     mend_interpreter()

@@ -1,14 +1,17 @@
 """Launches the kernels of `matmul.py`. It also packs their matrices, and rounds their rows."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Cache, Quantization, QuantizedWeight, Scaled
+from kvbaton.kernels.block_weights import BlockWeight
+from kvbaton.kernels.integer_products import cut_into_pieces
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Quantization, QuantizedWeight, Scaled
 from kvbaton.kernels.quantization import FP8
-from kvbaton.kernels.triton import matmul
+from kvbaton.kernels.triton import block_packing, blocks, matmul
 from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.launch import Launcher, constants, scaled_view, values_of, view
 from kvbaton.kernels.triton.tiling import MatmulTile, num_parts, power_of_two
@@ -18,7 +21,7 @@ _FEW_OUTPUTS = 512  # up to this, few programs read each row, so they round it t
 # An expert's tile is chosen for this share of the rows. The mean expert gets about a thirtieth of
 # them, and the busiest far more.
 _ROWS_PER_EXPERT_ROW = 8
-_ROUNDED_ROWS = 16  # in a program of `round_rows`
+_ROUNDED_ROWS = 16  # in a program of `round_rows` or `look_up`
 
 
 class Packed(NamedTuple):
@@ -31,6 +34,7 @@ class Packed(NamedTuple):
     quantization: Quantization | None = None
     block_scales: Tensor | None = None
     output_scales: Tensor | None = None
+    codes: blocks.BlockCodes | None = None
 
     @property
     def outputs(self) -> int:
@@ -39,6 +43,23 @@ class Packed(NamedTuple):
     @property
     def steps(self) -> int:
         return cdiv(self.inputs, self.depth)
+
+
+class SideBySide(NamedTuple):
+    """Joins matrices of different types, each of which has a launch of its own."""
+
+    parts: tuple[Packed, ...]
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].inputs
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts)
+
+
+AnyPacked = Packed | SideBySide
 
 
 class Prerounded(Tensor):
@@ -80,6 +101,10 @@ class _Setup(NamedTuple):
     plan: matmul.MatmulPlan
 
 
+def _finite(limit: float | None) -> float | None:
+    return float(limit) if limit is not None and limit < math.inf else None
+
+
 class LinearOps:
     """Multiplies on tensor cores if `on_tensor_cores` is set, and otherwise in float32."""
 
@@ -87,8 +112,11 @@ class LinearOps:
         self._launch = launch
         self._on_tensor_cores = on_tensor_cores
 
-    def pack(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Packed:
+    def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None) -> Packed:
         """The result may share a tensor that is on the GPU already, so the caller must not change that."""
+        is_mxfp4 = isinstance(weight, QuantizedWeight) and weight.quantization is Quantization.MXFP4
+        if isinstance(weight, BlockWeight) or (isinstance(weight, QuantizedWeight) and is_mxfp4):
+            return self.pack_pieces(*cut_into_pieces(weight), bias)
         bias = None if bias is None else self._padded(bias)
         if not isinstance(weight, QuantizedWeight):
             stack = weight if weight.ndim > 2 else weight[None]
@@ -98,28 +126,29 @@ class LinearOps:
         is_stack = weight.values.ndim > 2
         values = weight.values if is_stack else weight.values[None]
         scales = weight.scales if is_stack else weight.scales[None]
-        inputs_per_value = 1
-        depth = FP8_BLOCK
-        block_scales = None
-        output_scales = None
-        match weight.quantization:
-            case Quantization.INT8:
-                depth = 64
-                output_scales = self._padded(scales)
-            case Quantization.FP8:
-                block_scales = self._padded(scales.mT)
-            case Quantization.MXFP4:
-                inputs_per_value = 2
-                by_step = self._padded(scales, depth // FP4_BLOCK).view(torch.int32)
-                block_scales = self._padded(by_step.mT)
+        is_fp8 = weight.quantization is Quantization.FP8
+        depth = FP8_BLOCK if is_fp8 else 64
         return Packed(
-            weight=self._padded(values, depth // inputs_per_value),
+            weight=self._padded(values, depth),
             bias=bias,
-            inputs=inputs_per_value * values.shape[2],
+            inputs=values.shape[2],
             depth=depth,
             quantization=weight.quantization,
-            block_scales=block_scales,
-            output_scales=output_scales,
+            block_scales=self._padded(scales.mT) if is_fp8 else None,
+            output_scales=None if is_fp8 else self._padded(scales),
+        )
+
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: Tensor | None = None
+    ) -> Packed:
+        packed = block_packing.pack_blocks(pieces, members, outputs, self._launch)
+        return Packed(
+            weight=packed.low_plane,
+            bias=None if bias is None else self._padded(bias),
+            inputs=packed.inputs,
+            depth=block_packing.STEP,
+            output_scales=packed.output_scales,
+            codes=packed.codes,
         )
 
     def _padded(self, tensor: Tensor, multiple: int = 1) -> Tensor:
@@ -136,13 +165,33 @@ class LinearOps:
         padded[..., :width] = tensor
         return padded
 
-    def operand_type(self, matrix: Packed) -> torch.dtype:
+    def look_up(self, matrix: Packed, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self._launch.empty(len(ids), matrix.inputs) if out is None else out
+        self._launch(
+            blocks.look_up,
+            (cdiv(len(ids), _ROUNDED_ROWS), matrix.steps),
+            out=out,
+            ids=ids,
+            low_plane=matrix.weight,
+            blocks=matrix.codes,
+            output_scales=matrix.output_scales,
+            rows=len(ids),
+            width=matrix.inputs,
+            ROWS=_ROUNDED_ROWS,
+        )
+        return out
+
+    def operand_type(self, matrix: AnyPacked) -> torch.dtype:
         """Returns the type that rows are rounded to for this matrix."""
-        if not self._on_tensor_cores or matrix.weight.dtype == torch.float32:
+        if not self._on_tensor_cores:
+            return torch.float32
+        if isinstance(matrix, SideBySide):  # every kind of part can take this type
+            return torch.bfloat16
+        if matrix.weight.dtype == torch.float32:
             return torch.float32
         return FP8 if matrix.quantization is Quantization.FP8 else torch.bfloat16
 
-    def empty_operand(self, matrix: Packed, *rows: int) -> Cache:
+    def empty_operand(self, matrix: AnyPacked, *rows: int) -> Cache:
         dtype = self.operand_type(matrix)
         width = round_up(matrix.inputs, FP8_BLOCK)
         values = self._launch.empty(*rows, width, dtype=dtype)
@@ -150,35 +199,66 @@ class LinearOps:
             return values
         return Scaled(values, self._launch.empty(*rows, width // FP8_BLOCK))
 
-    def operand(self, x: Tensor, matrix: Packed) -> Cache:
+    def operand(self, x: Tensor, matrix: AnyPacked) -> Cache:
         """Returns rows that the matmul can read. Whichever kernel rounds them, the values are the same."""
         dtype = self.operand_type(matrix)
         if isinstance(x, Prerounded) and values_of(x.rounded).dtype == dtype:
             return x.rounded
-        rounds_itself = dtype == torch.float32 or (dtype == torch.bfloat16 and matrix.outputs <= _FEW_OUTPUTS)
         is_aligned = all(step % 16 == 0 for step in (x.storage_offset(), *x.stride()[:-1]))
-        needs_padding = matrix.inputs % matrix.depth != 0
-        if rounds_itself and is_aligned and x.dtype == torch.float32 and not needs_padding:
+        if self._takes_float32_rows(matrix) and is_aligned and x.dtype == torch.float32:
             return x
         out = self.empty_operand(matrix, *x.shape[:-1])
-        blocks = cdiv(matrix.inputs, FP8_BLOCK)
+        self._round_rows(out, x)
+        return out
+
+    def _takes_float32_rows(self, matrix: AnyPacked) -> bool:
+        if isinstance(matrix, SideBySide) or matrix.inputs % matrix.depth:
+            return False
+        if self.operand_type(matrix) == torch.float32:
+            return True
+        # In float32, the rows of a deeper step would not fit in every card's shared memory.
+        return matrix.outputs <= _FEW_OUTPUTS and matrix.depth < FP8_BLOCK
+
+    def _round_rows(self, out: Cache, x: Tensor, up: Tensor | None = None, limit: float | None = None) -> None:
+        padded_width = values_of(out).shape[-1]
         heads = x.shape[1] if x.ndim > 2 else 1
         self._launch(
             matmul.round_rows,
-            (cdiv(len(x), _ROUNDED_ROWS), blocks, heads),
+            (cdiv(len(x), _ROUNDED_ROWS), padded_width // FP8_BLOCK, heads),
             out=scaled_view(out),
             x=x,
+            up=up,
+            limit=_finite(limit),
             rows=len(x),
-            width=matrix.inputs,
-            padded_width=blocks * FP8_BLOCK,
+            width=x.shape[-1],
+            padded_width=padded_width,
             ROWS=_ROUNDED_ROWS,
         )
-        return out
+
+    def _by_parts(
+        self, out: Cache, matrix: SideBySide, limit: float | None, multiply: Callable[[Tensor, Packed, slice], None]
+    ) -> None:
+        """Calls `multiply(its sums, part, its columns)` for each part, and then does any SwiGLU."""
+        sums = values_of(out) if limit is None else self._launch.empty(len(values_of(out)), matrix.outputs)
+        start = 0
+        for part in matrix.parts:
+            columns = slice(start, start + part.outputs)
+            multiply(sums[..., columns], part, columns)
+            start = columns.stop
+        if limit is not None:
+            gate, up = sums.chunk(2, 1)
+            self._round_rows(out, gate, up, limit)
 
     def linear(
-        self, out: Cache, x: Cache, matrix: Packed, residual: Tensor | None = None, limit: float | None = None
+        self, out: Cache, x: Cache, matrix: AnyPacked, residual: Tensor | None = None, limit: float | None = None
     ) -> None:
         """With a `limit`, `out` gets the SwiGLU of the matmul's result."""
+        if isinstance(matrix, SideBySide):
+
+            def multiply(sums: Tensor, part: Packed, columns: slice) -> None:
+                self.linear(sums, x, part, None if residual is None else residual[..., columns])
+
+            return self._by_parts(out, matrix, limit, multiply)
         rows = len(values_of(x))
         stack = len(matrix.weight)
         parts = num_parts(stack, matrix.outputs, matrix.steps)
@@ -202,7 +282,7 @@ class LinearOps:
         self,
         out: Cache,
         x: Cache,
-        matrix: Packed,
+        matrix: AnyPacked,
         lists: ExpertLists,
         *,
         first: int,
@@ -214,6 +294,12 @@ class LinearOps:
         An expert's inputs are never cut into parts, so its bits do not depend on how many other
         experts its rank has.
         """
+        if isinstance(matrix, SideBySide):
+
+            def multiply(sums: Tensor, part: Packed, _: slice) -> None:
+                self.expert_linear(sums, x, part, lists, first=first, rows=rows)
+
+            return self._by_parts(out, matrix, limit, multiply)
         pairs = len(values_of(out))
         experts = len(matrix.weight)
         tile = self._tile(cdiv(rows, _ROWS_PER_EXPERT_ROW))
@@ -268,12 +354,13 @@ class LinearOps:
             residual=view(residual),
             width=matrix.outputs // halves,
             padded_width=padded_width,
-            limit=float(limit) if limit is not None and limit < math.inf else None,
+            limit=_finite(limit),
             partials=partials,
             counters=counters,
         )
         weights = matmul.Matrix(
             elements=view(matrix.weight),
+            blocks=matrix.codes,
             block_scales=view(matrix.block_scales),
             output_scales=view(matrix.output_scales),
             bias=matrix.bias,
@@ -300,7 +387,9 @@ class LinearOps:
 
     def _stages(self, matrix: Packed, x: Tensor, tile: MatmulTile) -> int:
         """Returns how many steps are prefetched into shared memory. Each output and row has a scale too."""
-        output_bytes = matrix.weight.shape[2] // matrix.steps * matrix.weight.itemsize + 4
+        output_bytes = matrix.depth * matrix.weight.itemsize + 4
+        if matrix.codes:
+            output_bytes = block_packing.step_bytes(matrix.codes)
         row_bytes = matrix.depth * x.itemsize + 4
         stage_bytes = tile.outputs * output_bytes + tile.rows * row_bytes
         fitting = self._launch.card.shared_bytes * 3 // 4 // stage_bytes

@@ -11,10 +11,9 @@ padded only to 16.
 
 from typing import NamedTuple
 
+from kvbaton.kernels.triton.blocks import BlockCodes, dequantize
 from kvbaton.kernels.triton.common import (
     BLOCK,
-    FP4_BLOCK,
-    INTERPRETED,
     ScaledView,
     Tile,
     View,
@@ -37,10 +36,10 @@ class Matrix(NamedTuple):
     mask.
     """
 
-    elements: View  # [stack, outputs, inputs]
-    # [stack, steps, outputs]. FP8 has a float32, and MXFP4 an int32 with the step's four exponents.
-    block_scales: View
-    output_scales: View  # int8: [stack, outputs]
+    elements: View  # [stack, outputs, inputs], or a block weight's lowest plane
+    blocks: BlockCodes | None
+    block_scales: View  # FP8: [stack, steps, outputs]
+    output_scales: View  # [stack, outputs]
     bias: Tile
 
 
@@ -68,13 +67,18 @@ class MatmulPlan(NamedTuple):
 
 
 @jit(do_not_specialize=["rows"])
-def round_rows(out: ScaledView, x: View, rows: Tile, width: Tile, padded_width: Tile, ROWS: tl.constexpr) -> None:
-    """Rounds rows for a matmul, if the kernel that produced them did not."""
+def round_rows(
+    out: ScaledView, x: View, up: View, limit: Tile, rows: Tile, width: Tile, padded_width: Tile, ROWS: tl.constexpr
+) -> None:
+    """Rounds rows for a matmul, if the kernel that produced them did not. With `up`, it does SwiGLU first."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     first = tl.program_id(1) * BLOCK
     head = tl.program_id(2)
     column = first + tl.arange(0, BLOCK)[None, :]
-    value = tl.load(_starts(x, row, head) + column, (row < rows) & (column < width), 0.0).to(tl.float32)
+    live = (row < rows) & (column < width)
+    value = tl.load(_starts(x, row, head) + column, live, 0.0).to(tl.float32)
+    if up is not None:
+        value = _swiglu(value, tl.load(_starts(up, row, head) + column, live, 0.0), limit)
     scales = None if out.scales is None else _starts(out.scales, row, head)
     store_quantized(_starts(out.elements, row, head), scales, value, row < rows, first, padded_width)
 
@@ -82,25 +86,6 @@ def round_rows(out: ScaledView, x: View, rows: Tile, width: Tile, padded_width: 
 @jit
 def _starts(x: View, row: Tile, head: Tile) -> Tile:
     return x.data + row * x.stride + head * x.group_stride
-
-
-@jit
-def _from_bfloat16_bits(bits: Tile, DOT: tl.constexpr) -> Tile:
-    if INTERPRETED or DOT == tl.float32:
-        value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    return value
-
-
-@jit
-def _widen_fp4(pairs: Tile, exponents: Tile, DOT: tl.constexpr) -> Tile:
-    """A code's bits, put at the bottom of bfloat16's range, are its value times 2**-126. Nothing is rounded."""
-    pairs = pairs.to(tl.uint16)
-    bits = tl.interleave((pairs & 0x07) << 6 | (pairs & 0x08) << 12, (pairs & 0x70) << 2 | (pairs & 0x80) << 8)
-    values = _from_bfloat16_bits(bits, DOT) * _from_bfloat16_bits(tl.full((1, 1), 253 << 7, tl.uint16), DOT)
-    block = tl.arange(0, BLOCK)[None, :] // FP4_BLOCK
-    return values * _from_bfloat16_bits((exponents[:, None] >> 8 * block & 0xFF) << 7, DOT)
 
 
 @jit
@@ -122,24 +107,25 @@ def _main_loop(
     `x` and `x_scales` point at the starts of the rows.
     """
     STORED: tl.constexpr = weights.elements.data.dtype.element_ty
-    COLUMNS: tl.constexpr = plan.DEPTH // 2 if STORED == tl.uint8 else plan.DEPTH
-    weight_pointers = _starts(weights.elements, member, output.to(tl.int64))[:, None] + tl.arange(0, COLUMNS)[None, :]
-    inputs = x[None, :] + tl.arange(0, plan.DEPTH)[:, None]
+    in_step = tl.arange(0, plan.DEPTH)
+    weight_pointers = _starts(weights.elements, member, output.to(tl.int64))[:, None] + in_step[None, :]
+    inputs = x[None, :] + in_step[:, None]
     total = tl.full((plan.OUTPUTS, plan.ROWS), 0.0, tl.float32)
     if plan.CAPABILITY == 90:  # if the loop might not run, Triton 3.6's ptxas waits after each dot
         tl.assume(first < stop)
     # Unlike the launch option, `num_stages` here prefetches the scales too. Hoisted values would spill.
     for step in tl.range(first, stop, num_stages=plan.STAGES, disable_licm=True):
-        a = tl.load(weight_pointers + step * COLUMNS)
+        if weights.blocks is None:
+            a = tl.load(weight_pointers + step * plan.DEPTH)
+        else:
+            a = dequantize(weights.elements, weights.blocks, member, output, step, plan.DOT)
         b = tl.load(inputs + step * plan.DEPTH)
         if weights.block_scales is not None:
             scale = tl.load(_starts(weights.block_scales, member, step) + output)
         if STORED == tl.float32 and plan.DOT == tl.bfloat16:
             total = _add_split_dot(a, b, total)
-        elif STORED == tl.uint8 or STORED == tl.int8:
-            if STORED == tl.uint8:
-                a = _widen_fp4(a, scale, plan.DOT)
-            else:  # for sm_100, Triton cannot pipeline past `opaque`, and does not need it
+        elif weights.blocks is not None or STORED == tl.int8:
+            if STORED == tl.int8:  # for sm_100, Triton cannot pipeline past `opaque`, and does not need it
                 a = operand(opaque(a) if plan.CAPABILITY < 100 else a, plan.DOT)
             if plan.CAPABILITY == 90:
                 # With the left side in registers, ptxas would wait after each dot into `total`.

@@ -45,6 +45,9 @@ class Tiling(NamedTuple):
     logits_block: int = 4096
     shortlist: int = 256
 
+    # Of the inputs of a block weight, a thread takes so many pairs in a row. It changes no bit.
+    pairs_in_a_run: int = 1
+
     def matmul_tile(self, rows: int) -> MatmulTile:
         """A wider tile than the batch only wastes work, and a narrower one reads the weights again."""
         small, medium, large = self.matmul_tiles
@@ -56,12 +59,13 @@ class Tiling(NamedTuple):
 def tiling_for(card: Card) -> Tiling:
     match card.capability:
         case 80:  # shared memory has room for only 16 heads' queries
-            return Tiling(attention_heads=16, window_warps=8, index_keys=128, index_stages=2)
+            return Tiling(attention_heads=16, window_warps=8, index_keys=128, index_stages=2, pairs_in_a_run=2)
         case 89:  # as for 80, and shared memory has no room for prefetched keys either
-            return Tiling(attention_heads=16, attention_warps=4, attention_stages=1, index_keys=128, index_stages=2)
+            for_attention = Tiling(attention_heads=16, attention_warps=4, attention_stages=1)
+            return for_attention._replace(index_keys=128, index_stages=2, pairs_in_a_run=2)
         case 100:  # the sums of 64 heads would go to tensor memory, which has too few columns
             for_attention = Tiling(attention_heads=32, attention_warps=4, attention_registers=None)
-            return for_attention._replace(index_keys=128, index_stages=2, index_warps=8)
+            return for_attention._replace(index_keys=128, index_stages=2, index_warps=8, pairs_in_a_run=16)
     return Tiling()
 
 

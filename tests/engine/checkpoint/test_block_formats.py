@@ -17,6 +17,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.reference import ReferenceOps
 from tests.engine.checkpoint.test_digests import assert_same_digests
+from tests.kernels.backends import needs_triton
 from tests.support import block_checkpoints as blocks
 from tests.support import tiny, tiny_v4
 from tests.support.block_checkpoints import AWQ_CONFIG, FORMATS, GPTQ_CONFIG, compressed_config
@@ -181,20 +182,16 @@ def test_other_variants_are_refused_by_name_from_the_config_alone(tmp_path, sett
         open_checkpoint(path, parse_config)
 
 
-def test_a_gpu_refuses_them_from_the_config_alone(tmp_path):
-    path = tiny.edit_config(tmp_path, **tiny.BASE | tiny.VARIANTS["v3"], quantization_config=AWQ_CONFIG)
-    with pytest.raises(ValueError, match=r"AWQ int4 .* only on the CPU"):
-        EngineConfig(EngineOptions(path, device="cuda", load_format="dummy"))
-
-
-def test_a_gpu_refuses_such_an_update_before_it_drops_its_weights(tmp_path):
-    update, served = blocks.write_twins(tmp_path, "awq")
-    engine = tiny.engine(served, kernel_backend="reference")
-    engine.runner.config.backend = "triton"
-    checkpoint, _ = open_update(engine.runner.config.checkpoints["target"], WeightSource(update))
-    with pytest.raises(ValueError, match="only on the CPU"):
-        engine.update_weights(checkpoint, in_place=True)
-    assert len(engine.runner.weights) == 1
+@needs_triton
+@pytest.mark.parametrize(
+    "name", [name if name == "awq" else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS]
+)
+def test_a_sharded_model_on_the_triton_backend_agrees_with_transformers(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 2, **tiny.NO_MTP}
+    narrow, wide = blocks.write_twins(tmp_path, name, **one_layer)
+    logprobs = prompt_logprobs(narrow, kernel_backend="triton", dtype="float32", tp_slices=2)
+    assert logprobs.tolist() == pytest.approx(token_logprobs(oracle(wide), PROMPT), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from kvbaton.engine.distributed.group import TensorParallelGroup
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels.reference import ReferenceOps
+from tests.kernels.backends import needs_triton
 from tests.support import tiny, tiny_gguf
 
 SLOW = pytest.mark.slow
@@ -40,9 +41,9 @@ def assert_same_model(path, folder):
     assert [name for name in expected if not torch.equal(found[name].float(), expected[name].float())] == []
 
 
-def logprobs(path, **options):
+def logprobs(path, scored=SCORED, **options):
     engine = tiny.engine(path, dtype="float32", page_size=128, **options)
-    return torch.tensor([logprob.value for logprob in engine.generate(SCORED)[0].logprobs])
+    return torch.tensor([logprob.value for logprob in engine.generate(scored)[0].logprobs])
 
 
 @pytest.mark.parametrize("variant", tiny_gguf.FAMILIES)
@@ -59,6 +60,16 @@ def test_its_logprobs_differ_only_by_the_rounding_of_activations(converted, vari
     model, path = converted(variant)
     errors = (logprobs(path) - logprobs(model.dequantized)).abs()
     assert 0 < errors.median() < 0.05
+
+
+@needs_triton
+@pytest.mark.parametrize("variant", ["glm flash", pytest.param("v4", marks=SLOW)])
+def test_the_triton_backend_multiplies_its_dequantized_weights(converted, monkeypatch, variant):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    model, path = converted(variant)
+    scored = [(tiny.prompt(4), SCORED[0][1])]
+    ours = logprobs(path, scored, kernel_backend="triton", speculative_algorithm="none")
+    torch.testing.assert_close(ours, logprobs(model.dequantized, scored, kernel_backend="reference"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Makes random block-quantized weights, with the structure of each type that checkpoints have."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,17 +11,20 @@ from kvbaton.rounding import cdiv
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
+FactorKind = tuple[torch.dtype, int]  # the values' type, and their span
+
+
 class Kind(NamedTuple):
     bits: int
     zero: int = 0
-    table: tuple = ()
-    scales: tuple = ()  # each is a dtype and a span
-    offsets: tuple = ()
-    zero_points: tuple | None = None
+    table: tuple[float, ...] = ()
+    scales: tuple[FactorKind, ...] = ()
+    offsets: tuple[FactorKind, ...] = ()
+    zero_points: FactorKind | None = None
     by_output: str | None = None
 
 
-def _two_levels(dtype, span):
+def _two_levels(dtype: torch.dtype, span: int) -> tuple[FactorKind, ...]:
     return (torch.float16, 256), (dtype, span)
 
 
@@ -41,11 +44,12 @@ KINDS = {
     "NVFP4": Kind(4, table=FP4_VALUES, scales=((FP8, 16),), by_output="output_divisors"),
     "int4": Kind(4, zero=8, scales=((torch.bfloat16, 64),)),
     "AWQ": Kind(4, scales=((torch.float32, 96),), zero_points=(torch.uint8, 96)),
+    "AWQ, 128": Kind(4, scales=((torch.float16, 128),), zero_points=(torch.uint8, 128)),
     "int8": Kind(8, zero=128, by_output="output_scales"),
 }
 
 
-def _random_factor(dtype, span, shape):
+def _random_factor(dtype: torch.dtype, span: int, shape: tuple[int, ...]) -> Factor:
     shape = (*shape[:-1], cdiv(shape[-1], span))
     if dtype == E8M0:
         return Factor(torch.randint(119, 123, shape, dtype=torch.uint8).view(E8M0), span)
@@ -57,9 +61,9 @@ def _random_factor(dtype, span, shape):
     return Factor(torch.randint(limits.min, limits.max + 1, shape, dtype=dtype), span)
 
 
-def random_blocks(name, *shape):
+def random_blocks(name: str, *shape: int) -> BlockWeight:
     kind = KINDS[name]
-    by_output = {kind.by_output: 0.5 + torch.rand(*shape[:-1], 1)} if kind.by_output else {}
+    by_output: dict[str, Any] = {kind.by_output: 0.5 + torch.rand(*shape[:-1], 1)} if kind.by_output else {}
     return BlockWeight(
         codes=torch.randint(2**kind.bits, shape, dtype=torch.uint8),
         bits=kind.bits,
@@ -67,6 +71,6 @@ def random_blocks(name, *shape):
         table=kind.table,
         scales=tuple(_random_factor(*factor, shape) for factor in kind.scales),
         offsets=tuple(_random_factor(*factor, shape) for factor in kind.offsets),
-        zero_points=kind.zero_points and _random_factor(*kind.zero_points, shape),
+        zero_points=_random_factor(*kind.zero_points, shape) if kind.zero_points else None,
         **by_output,
     )
