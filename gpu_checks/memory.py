@@ -70,7 +70,7 @@ def _without_repeats(layers: dict[int, Any], kinds: dict[int | None, Any]) -> di
     return kept
 
 
-def _largest_plan(runner: ModelRunner, equal_tokens: bool) -> StepPlan:
+def _largest_plan(runner: ModelRunner) -> StepPlan:
     """Plans a full chunk at the end of the longest context, beside a full batch with all its drafts and logprobs."""
     config = runner.config
     plan = StepPlan()
@@ -84,17 +84,16 @@ def _largest_plan(runner: ModelRunner, equal_tokens: bool) -> StepPlan:
 
     length = runner.context_length - runner.max_drafts
     num_rows = min(config.chunk_size, length - 1)
-    rows = [0] * num_rows if equal_tokens else [row % config.model.vocab_size for row in range(num_rows)]
     chunk = PrefillChunk(length - 1 - num_rows, length - 1, score_from=length - 1 - 2 * MAX_SCORED_ROWS)
-    add(ScheduledSequence(slot=0, serial=0, chunk=chunk), [0] * chunk.start + rows + [0])
+    add(ScheduledSequence(slot=0, serial=0, chunk=chunk), [0] * length)
     for slot in range(1, config.options.max_running_requests):
-        add(ScheduledSequence(slot, serial=0, num_drafts=runner.max_drafts), [0, 0 if equal_tokens else slot])
+        add(ScheduledSequence(slot, serial=0, num_drafts=runner.max_drafts), [0, 0])
     return plan
 
 
 def _run_largest_steps(runner: ModelRunner) -> None:
-    """Routes a step's rows evenly, and then all to this rank. A step's results live on while the next one runs."""
-    _results = [runner.run_to_end(_largest_plan(runner, equal_tokens)) for equal_tokens in (False, True)]
+    """Runs two, since a step's results live on while the next one runs."""
+    _results = [runner.run_to_end(_largest_plan(runner)) for _ in range(2)]
 
 
 def simulate_rank(worker: Worker, stage: int, headers: Headers, every_layer: bool = False) -> RankMemory:
@@ -114,7 +113,7 @@ def simulate_rank(worker: Worker, stage: int, headers: Headers, every_layer: boo
         if not every_layer:
             model.layers = _without_repeats(all_layers, _layer_kinds(worker.config))
         warm_up.warm_up(runner)
-        warm_up.capture_graphs(runner)  # `warm_up` does these two only on a CUDA device
+        warm_up.capture_graphs(runner, runner.newest)  # `warm_up` does these two only on a CUDA device
         warm_up.run_large_steps(runner)
         runner.reset()
         warm_up_peak = end_phase()

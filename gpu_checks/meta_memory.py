@@ -45,20 +45,17 @@ def _storage_id(tensor: Tensor) -> int:
 class MetaMemory(TorchDispatchMode):
     """While this mode is on, it tells `allocator` of each meta tensor that is made, and later that it has died.
 
-    A tensor that is copied to the host is all ones, unless `set_values` has said otherwise.
+    A tensor that is copied to the host is all ones.
     """
 
     def __init__(self, allocator: CachingAllocator) -> None:
         super().__init__()
         self._allocator = allocator
-        self._values: dict[int, Tensor | None] = {}  # by the id of each live storage
+        self._live_storages: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # which saves importing it
-
-    def set_values(self, tensor: Tensor, values: Tensor) -> None:
-        self._values[_storage_id(tensor)] = values
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -69,8 +66,7 @@ class MetaMemory(TorchDispatchMode):
         elif func._schema.is_mutable:
             return kwargs.get("out", args[0])
         elif kwargs.get("device", META) != META:
-            values = self._values[_storage_id(args[0])]
-            return torch.ones(args[0].shape, dtype=args[0].dtype) if values is None else values
+            return torch.ones(args[0].shape, dtype=args[0].dtype)
         else:
             result = self._run(func, args, kwargs)
         for each in result if isinstance(result, list | tuple) else [result]:
@@ -84,20 +80,20 @@ class MetaMemory(TorchDispatchMode):
             shape, strides, dtype = _RESULT_LAYOUTS[call]
             return torch.empty_strided(shape, strides, dtype=dtype, device=META)
         result = func(*_uploaded(args), **kwargs)
-        if isinstance(result, Tensor) and _storage_id(result) not in self._values:
+        if isinstance(result, Tensor) and _storage_id(result) not in self._live_storages:
             _RESULT_LAYOUTS[call] = _layout(result)
         return result
 
     def _track(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         id = storage._cdata
-        if id in self._values:
+        if id in self._live_storages:
             return
-        self._values[id] = None
+        self._live_storages.add(id)
         block = self._allocator.allocate(storage.nbytes()) if storage.nbytes() else None
 
         def free() -> None:
-            del self._values[id]
+            self._live_storages.remove(id)
             if block:
                 self._allocator.free(block)
 

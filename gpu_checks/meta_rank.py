@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,15 +19,15 @@ from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
 from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.mesh import Axis, Mesh
+from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
 from kvbaton.engine.distributed.pipeline import StageRing, _Send
-from kvbaton.engine.models.layers.moe import MoeRouter
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.runner import model_loader, runner
-from kvbaton.engine.runner.batch import BatchRunner
 from kvbaton.kernels.cards import CARDS
 from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.launch import Launcher
 
+_GPUS_PER_HOST = 8
 _COPIED_PARTS = 4  # of a stack. Each part's memory is freed before the next but one is read
 
 
@@ -115,27 +114,11 @@ class _EmptyTables(RotaryTables):
         return row.new_empty(self._num_positions, row.shape[1], device=self._device)
 
 
-def _route_by_token(memory: MetaMemory, num_experts: int) -> list[Any]:
-    """Returns patches that give each row a run of experts that follows from its token alone.
-
-    So varied tokens load the experts evenly, and token 0 chooses the first experts, which are the first rank's.
-    """
-    tokens: list[int] = []
-    real_lay_out = BatchRunner.lay_out
-    real_route = MoeRouter.__call__
-
-    def lay_out(batch_runner: BatchRunner, rows: Any) -> Any:
-        tokens[:] = rows.tokens
-        return real_lay_out(batch_runner, rows)
-
-    def route(router: MoeRouter, x: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
-        chosen, weights = real_route(router, x, batch)
-        per_token = chosen.shape[1]
-        experts = (np.array(tokens)[:, None] * per_token + np.arange(per_token)) % num_experts
-        memory.set_values(chosen, torch.from_numpy(experts.astype(np.int32)))
-        return chosen, weights
-
-    return [mock.patch.object(BatchRunner, "lay_out", lay_out), mock.patch.object(MoeRouter, "__call__", route)]
+def _echo_groups(sizes: ParallelSizes) -> Axis:
+    per_host = _GPUS_PER_HOST // sizes.tp
+    if not 1 < per_host < sizes.dp:
+        return _EchoAxis(0, sizes.dp)
+    return _EchoAxis(0, sizes.dp, by_host=(_EchoAxis(0, per_host), _EchoAxis(0, sizes.dp // per_host)))
 
 
 @contextmanager
@@ -148,10 +131,9 @@ def meta_rank(
     mesh = _EchoMesh(
         rank=stages_from_last * sizes.dp * sizes.tp,
         pp=_EchoAxis(stages_from_last, sizes.pp),
-        dp=_EchoAxis(0, sizes.dp),
+        dp=_echo_groups(sizes),
         tp=_EchoAxis(0, sizes.tp),
     )
-    memory = MetaMemory(allocator)
     stack_rows = loader._stack_rows
     patches = [
         mock.patch.multiple(
@@ -170,9 +152,7 @@ def meta_rank(
             empty_cache=allocator.empty_cache,
         ),
     ]
-    if sizes.dp > 1:
-        patches += _route_by_token(memory, config.model.n_routed_experts)
     with ExitStack() as stack:
-        for context in (*patches, memory):
+        for context in (*patches, MetaMemory(allocator)):
             stack.enter_context(context)
         yield runner.ModelRunner(config)

@@ -74,7 +74,7 @@ def idle_runner(max_running: int, context: int) -> tuple[ModelRunner, IdleLaunch
         config = EngineConfig(EngineOptions(path, context, "dummy", kernel_backend="triton", **flags))
     with patch("kvbaton.engine.runner.runner.load_backend", lambda *_: TritonOps(launch, "bfloat16")):
         runner = ModelRunner(config)
-    capture_graphs(runner)
+    capture_graphs(runner, runner.newest)
     return runner, launch
 
 

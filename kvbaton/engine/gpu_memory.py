@@ -15,9 +15,10 @@ NCCL_BYTES = 3 * 10**9  # an allowance for NCCL's buffers, which are not torch's
 
 _SLACK_BYTES = 1_200_000_000  # for small tensors, and the unused parts of the allocator's segments
 _FLOAT32_BYTES = 4
+_BFLOAT16_BYTES = 2
 _LOGITS_COPIES = 8  # with penalties and the likeliest tokens' logprobs
 _RESIDUAL_COPIES = 4
-_EXCHANGED_COPIES = 4  # of a row that goes to an expert: as it is sent, as it comes back, and twice for the sum
+_EXCHANGED_COPIES = 4  # of a gathered row: itself, and its sum as it is made, laid out by host and received
 _INDEX_BYTES = 10  # for each key that a row scores: a score, an index, and the top-k's later rounds
 
 
@@ -31,7 +32,7 @@ def peak_bytes(config: EngineConfig, stage: Stage, num_pages: int) -> int:
         logits = _FLOAT32_BYTES * decode_rows * config.model.vocab_size
         step = max(step, _LOGITS_COPIES * logits)
     step += _RESIDUAL_COPIES * _FLOAT32_BYTES * rows * config.model.row_widths.residual
-    graphs = _layer_bytes(config, decode_rows, context) if config.parallel_sizes.dp == 1 else 0
+    graphs = _layer_bytes(config, decode_rows, context)
     tables = _FLOAT32_BYTES * context * config.model.row_widths.rotation
     pool = num_pages * len(config.layout.bytes_of(stage))
     weights = config.stage_weight_bytes(stage) + _widening_bytes(config, stage)
@@ -52,9 +53,17 @@ def _layer_bytes(config: EngineConfig, rows: int, context: int) -> int:
     choices = rows * model.routed_experts.per_token if model.routed_experts.layers else 0
     experts = _FLOAT32_BYTES * choices * (widths.expert + widths.hidden)
     if config.parallel_sizes.dp > 1:
-        exchanged = _EXCHANGED_COPIES * widths.hidden
-        experts = _FLOAT32_BYTES * (choices * exchanged + ROUND_ROWS * widths.expert)
+        experts = _exchange_bytes(config, rows)
     index = 0
     if model.dense_context:  # one slice of scores is freed only when the next exists
         index = min(2 * SCRATCH_BYTES, _INDEX_BYTES * context * rows // config.parallel_sizes.tp)
     return max(attention, experts, index)
+
+
+def _exchange_bytes(config: EngineConfig, rows: int) -> int:
+    """A round's experts have room for every choice of every gathered row, since all may have chosen them."""
+    widths = config.model.row_widths
+    gathered = min(rows * config.parallel_sizes.dp, ROUND_ROWS)
+    by_choice = _FLOAT32_BYTES * widths.expert + _BFLOAT16_BYTES * widths.hidden
+    by_row = _EXCHANGED_COPIES * _BFLOAT16_BYTES * widths.hidden
+    return gathered * (config.model.routed_experts.per_token * by_choice + by_row)

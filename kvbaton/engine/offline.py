@@ -15,7 +15,7 @@ from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.preflight import check_before_download
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.runner.warm_up import warm_up
+from kvbaton.engine.runner.warm_up import warm_up, warm_up_update
 from kvbaton.engine.runner.weight_sets import return_freed_memory
 from kvbaton.engine.sampling.grammar import ConvertVocabulary
 from kvbaton.engine.scheduler.scheduler import Scheduler, StepOutcome
@@ -151,7 +151,8 @@ class Engine:
         loaded = weights.load(checkpoint)
         if weights:
             weights.drop(*old_ids)
-        weights.add(loaded.model, weights_digest(loaded.read_digests))
+        if added := weights.add(loaded.model, weights_digest(loaded.read_digests)):
+            warm_up_update(self.runner, added)
         return_freed_memory()
         return list(weights) != old_ids
 

@@ -47,7 +47,7 @@ def test_each_rank_selects_for_only_its_share_of_the_rows():
         assert results[-1].equal(rows) and sizes == [-(-num_rows // size)] * size
 
 
-def threads_as_groups(size):
+def threads_as_groups(size, per_host=None):
     """Returns an axis for each of so many threads."""
     barrier, posted = threading.Barrier(size, timeout=60), [None] * size
 
@@ -67,7 +67,14 @@ def threads_as_groups(size):
             assert list(map(len, pieces)) == num_received
             return torch.cat(pieces)
 
-    return [Threads(rank, size) for rank in range(size)]
+    if not per_host:
+        return [Threads(rank, size) for rank in range(size)]
+    hosts = [threads_as_groups(per_host) for _ in range(size // per_host)]
+    places = [threads_as_groups(len(hosts)) for _ in range(per_host)]
+    coordinates = enumerate(itertools.product(range(len(hosts)), range(per_host)))
+    return [
+        Threads(rank, size, by_host=(hosts[host][place], places[place][host])) for rank, (host, place) in coordinates
+    ]
 
 
 @pytest.mark.parametrize("num_popular", [2, 3, 8])
@@ -86,12 +93,13 @@ def test_rows_reach_their_experts_in_bounded_rounds_however_they_are_routed(monk
         return run
 
     def run_group(axis, x, chosen):
-        layer = experts.ExpertParallel(ops, axis, slice(1, 8), 4, load)
-        return layer(x, chosen) if len(x) else layer.run_idle_pass()
+        layer = experts.RoutedExchange(ops, axis, range(1, 8), 4, load)
+        return layer(x, chosen, weights=None, batch=None) if len(x) else layer.run_idle_pass()
 
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(run_group, threads_as_groups(3), rows, choices))
-    for x, chosen, (outputs, output_rows) in zip(rows[::2], choices[::2], results[::2], strict=True):
+    for x, chosen, result in zip(rows[::2], choices[::2], results[::2], strict=True):
+        outputs, output_rows = result.outputs, result.output_rows
         is_here = chosen > 0
         assert (output_rows >= 0).equal(is_here)
         assert outputs[output_rows[is_here]].equal((x[:, None] * chosen[..., None])[is_here])

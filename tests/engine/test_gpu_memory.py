@@ -4,7 +4,6 @@ import random
 from collections import deque
 from functools import cache
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +12,8 @@ from gpu_checks.allocator import CachingAllocator
 from gpu_checks.deployments import gpu_files, shipped_worker, worker_flags
 from gpu_checks.meta_memory import META, MetaMemory
 from kvbaton.cli.dry_run import describe_worker
-from kvbaton.engine.distributed import experts
+from kvbaton.engine.distributed import even_exchange
 from kvbaton.engine.gpu_memory import NCCL_BYTES
-from kvbaton.engine.runner import warm_up
 from tests.kernels.backends import needs_triton
 
 MIB = 1 << 20
@@ -110,12 +108,10 @@ def test_a_loader_that_copies_a_layers_experts_does_not_fit(monkeypatch):
 
 
 @needs_triton
-def test_a_warm_up_of_equal_rows_that_travel_at_once_does_not_fit(monkeypatch):
+def test_an_exchange_of_all_rows_at_once_does_not_fit(monkeypatch):
     from gpu_checks.memory import failures, simulate_worker
 
-    monkeypatch.setattr(experts, "ROUND_ROWS", 1 << 40)
-    zeros = SimpleNamespace(choices=lambda _, k: [0] * k)
-    monkeypatch.setattr(warm_up, "random", SimpleNamespace(Random=lambda _: zeros))
+    monkeypatch.setattr(even_exchange, "ROUND_ROWS", 1 << 40)
     worker = worker_of(*DECODE)
     (rank,) = simulate_worker(worker)
     assert rank.warm_up_peak > H100_FREE_BYTES and "GB short" in failures(worker, rank)[0]

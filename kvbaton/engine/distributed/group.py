@@ -13,7 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from kvbaton.engine.distributed.experts import ExpertParallel, RunExperts
+from kvbaton.engine.distributed.even_exchange import EvenExchange
+from kvbaton.engine.distributed.experts import ExpertParallel, Experts, RoutedExchange
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.kernels.ops import DeviceOps, Ops
 from kvbaton.rounding import cdiv
@@ -64,7 +65,8 @@ class TensorParallelGroup:
         data_parallel: Axis,
         num_experts: int,
         hidden_size: int,
-        load_experts: Callable[[slice], RunExperts],
+        experts_per_token: int,
+        load_experts: Callable[[slice], Experts],
     ) -> ExpertParallel | None:
         """Spreads this rank's share of a layer's experts over the data-parallel groups.
 
@@ -72,8 +74,10 @@ class TensorParallelGroup:
         """
         if data_parallel.size == 1:
             return None
-        experts = Shard(self.ranks.rank, self.ranks.size).part_of(num_experts)
-        return ExpertParallel(ops, data_parallel, experts, hidden_size, load_experts)
+        shards = self.shard(lambda shard: range(num_experts)[shard.part_of(num_experts)]).shards
+        if self.device_ops:
+            return EvenExchange(self.device_ops, data_parallel, shards, hidden_size, experts_per_token, load_experts)
+        return RoutedExchange(ops, data_parallel, range(shards[0].start, shards[-1].stop), hidden_size, load_experts)
 
     def ordered_sum(self, parts: list[Tensor]) -> Tensor:
         """Adds every rank's parts, from first to last. Each rank adds one range of the elements."""
@@ -107,12 +111,8 @@ class TensorParallelGroup:
 
     def _scatter_ranges(self, own_parts: Tensor) -> Tensor:
         """Trades `[own parts, elements]` for `[all parts, this rank's range of elements]`."""
-        one_each = [1] * self.ranks.size
-        sent = _split_evenly(own_parts, self.ranks.size).transpose(
-            0,
-            1,
-        )  # [ranks, own parts, range]
-        return self.ranks.all_to_all(sent, one_each, one_each).flatten(0, 1)
+        sent = _split_evenly(own_parts, self.ranks.size).transpose(0, 1)  # [ranks, own parts, range]
+        return self.ranks.even_all_to_all(sent).flatten(0, 1)
 
     def _gather_ranges(self, own_range: Tensor, shape: torch.Size) -> Tensor:
         """Joins every rank's range of the elements, and drops the padding."""

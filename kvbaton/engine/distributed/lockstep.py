@@ -5,11 +5,21 @@ each has.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kvbaton.engine.distributed.mesh import Axis
 
 _MAX_WEIGHT_SETS = 2
-_NO_BATCH = -1  # in place of a draft depth
+_NO_BATCH = -1  # in place of a set of weights
+
+
+class BatchBounds(NamedTuple):
+    """Bounds a step's batch on one set of weights. Only groups that pad their passes alike fill in the last three."""
+
+    depth: int  # the most drafts that a sequence asks for
+    num_drafting: int = 0  # the sequences that ask for any
+    num_rows: int = 0  # with all the drafts
+    context: int = 0  # every position is below this
 
 
 def _as_int64(weights_id: bytes) -> int:
@@ -18,24 +28,29 @@ def _as_int64(weights_id: bytes) -> int:
 
 def agree_on_batches(
     groups: Axis,
-    own_depths: dict[bytes, int],
+    own_bounds: dict[bytes, BatchBounds],
     loaded_ids: Iterable[bytes],
-) -> dict[bytes, int]:
-    """Returns each set of weights that any group has rows for, with the deepest draft in any group.
+) -> dict[bytes, BatchBounds]:
+    """Returns each set of weights that any group has rows for, with bounds that hold in every group.
 
-    `own_depths` says the same for this group alone. The result has the same order in every group.
+    `own_bounds` says the same for this group alone. The result has the same order in every group.
     """
     if groups.size == 1:
-        return own_depths
+        return own_bounds
+    width = 1 + len(BatchBounds._fields)
     own_values: list[int] = []
-    for weights_id, depth in own_depths.items():
-        own_values += [_as_int64(weights_id), depth]
-    own_values += [0, _NO_BATCH] * (_MAX_WEIGHT_SETS - len(own_depths))
+    for weights_id, bounds in own_bounds.items():
+        own_values += [_as_int64(weights_id), *bounds]
+    own_values += [_NO_BATCH] * (_MAX_WEIGHT_SETS * width - len(own_values))
 
-    deepest: dict[int, int] = {}
+    bounds_by_number: dict[int, list[list[int]]] = {}
     for values in groups.all_gather_ints(own_values):
-        for number, depth in zip(values[::2], values[1::2], strict=True):
-            if depth != _NO_BATCH:
-                deepest[number] = max(depth, deepest.get(number, 0))
+        for start in range(0, len(values), width):
+            if values[start] != _NO_BATCH:
+                bounds_by_number.setdefault(values[start], []).append(values[start + 1 : start + width])
     id_by_number = {_as_int64(weights_id): weights_id for weights_id in loaded_ids}
-    return {id_by_number[number]: deepest[number] for number in sorted(deepest)}
+    agreed = {}
+    for number in sorted(bounds_by_number):
+        by_field = zip(*bounds_by_number[number], strict=True)
+        agreed[id_by_number[number]] = BatchBounds(*map(max, by_field))
+    return agreed

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +42,8 @@ class Axis:
     rank: int = 0
     size: int = 1
     process_group: Any = None
+    # If the ranks are several on each of several hosts: those on this host, and those in the same place on each host.
+    by_host: "tuple[Axis, Axis] | None" = None
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Returns every rank's tensor, joined along the first dimension."""
@@ -68,6 +70,11 @@ class Axis:
             )
         return received
 
+    def even_all_to_all(self, rows: Tensor) -> Tensor:
+        """Sends row i to rank i, and returns a row from each."""
+        one_each = [1] * self.size
+        return self.all_to_all(rows, one_each, one_each)
+
     def barrier(self) -> None:
         if self.size > 1:
             self.all_gather_ints([0])  # this waits on the host, unlike NCCL's `dist.barrier`
@@ -93,12 +100,10 @@ class Mesh:
         return values
 
 
-def make_mesh(*, pp: int, dp: int, tp: int) -> Mesh:
+def make_mesh(*, pp: int, dp: int, tp: int, ranks_per_host: int) -> Mesh:
     """Makes this rank's mesh. With several ranks, `torch.distributed` must be initialised."""
     if pp * dp * tp == 1:
         return Mesh()
-    from torch.distributed.device_mesh import init_device_mesh
-
     shape = (pp, dp, tp)
     shape_by_rank = [shape] * dist.get_world_size()
     dist.all_gather_object(shape_by_rank, shape)
@@ -107,10 +112,25 @@ def make_mesh(*, pp: int, dp: int, tp: int) -> Mesh:
         raise InputError(
             "the ranks of this worker were started with different --tp-size, --dp-size or --pp-size",
         )
+    stages, groups, tensor_ranks = _make_axes(shape)
+    groups_per_host, left_over = divmod(ranks_per_host, tp)
+    if 1 < groups_per_host < dp and dp % groups_per_host == 0 and not left_over:
+        _, across_hosts, within_host, _ = _make_axes((pp, dp // groups_per_host, groups_per_host, tp))
+        groups = replace(groups, by_host=(within_host, across_hosts))
+    return Mesh(dist.get_rank(), pp=stages, dp=groups, tp=tensor_ranks)
+
+
+def make_stage_axis(ranks_per_stage: int) -> Axis:
+    """Links all the ranks of this rank's stage, on the host. It has a process group of its own, for another thread."""
+    if ranks_per_stage == 1:
+        return Axis()
+    process_group, _ = dist.new_subgroups(ranks_per_stage, backend="gloo")
+    return Axis(dist.get_rank(process_group), ranks_per_stage, process_group)
+
+
+def _make_axes(shape: tuple[int, ...]) -> list[Axis]:
+    from torch.distributed.device_mesh import init_device_mesh
+
     # The mesh's process groups take the default group's backends, so GPU tensors still go by NCCL.
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp"))
-
-    def axis(name: str) -> Axis:
-        return Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name))
-
-    return Mesh(dist.get_rank(), pp=axis("pp"), dp=axis("dp"), tp=axis("tp"))
+    mesh = init_device_mesh("cpu", shape)
+    return [Axis(mesh.get_local_rank(number), size, mesh.get_group(number)) for number, size in enumerate(shape)]

@@ -67,6 +67,7 @@ class MlpBuilder:
             weights.data_parallel,
             self.num_experts,
             self.hidden_size,
+            self.routing.experts_per_token,
             load_experts=partial(self._expert_stack, prefix),
         )
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -58,9 +59,13 @@ class Batch(NamedTuple):
     rows: Rows
     columns: Mapping[Column, Tensor]  # those that the models asked for
     experts_to_pass_on: list[Tensor] | None = None  # an early stage gathers its routers' choices here
+    # In a pass that can be captured, the `slots` that `BatchRunner` laid out, which are negative for padding.
+    # A drafter that makes a batch of its own, with so many rows for each of those, passes these on.
+    captured_slots: Tensor | None = None
 
 
 ForwardPass = Callable[[Batch], Tensor]
+Turn = Callable[[], AbstractContextManager[None]]  # no step runs inside the block
 
 
 class BatchRunner:
@@ -99,16 +104,38 @@ class BatchRunner:
         self._tokens = self._columns.tensor[_TOKENS]
         self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
         self._captured = lru_cache(_MAX_CAPTURES)(self._capture)
+        self._least_rows = 0
+        self._least_context = 1
+        # This row has no page, so it stores nothing. It stands at position 1, because an MTP layer has no row at 0.
+        no_sequence = RunnerSequence(slot=0, serial=0, pages=[SKIP, SKIP])
+        self._no_rows = BatchRows([no_sequence], starts=[1], stops=[2], tokens=[0])
+
+    def pad_passes_to(self, num_rows: int, context: int) -> None:
+        """Gives the passes from now on the capture that a batch of that size would have. None may be larger."""
+        self._least_rows = num_rows
+        self._least_context = context
 
     def run(self, forward: ForwardPass, rows: BatchRows) -> Tensor:
         num_padded_rows = self.num_padded_rows(rows)
         if not num_padded_rows:
             return forward(self.lay_out(rows))
         num_rows = len(rows.tokens)
+        self._update_page_tables(rows)
         self._fill(rows, num_padding=num_padded_rows - num_rows)
         replay = self._captured(forward, num_padded_rows, self.captured_context(rows))
         result = replay()
         return result[:num_rows] if num_padded_rows > num_rows else result
+
+    def run_idle(self, forward: ForwardPass, run_idle_pass: Callable[[], None]) -> None:
+        """Serves the other data-parallel groups, which `run` that pass while this group has no rows for it.
+
+        If they replay a padded capture, this group replays the same one on padding alone.
+        """
+        num_rows = self.num_padded_rows(self._no_rows) if self._least_rows else 0
+        if num_rows:
+            self._replay_on_padding(forward, num_rows, self.captured_context(self._no_rows))
+        else:
+            run_idle_pass()
 
     def close(self) -> None:
         """Frees the captured passes, which refer back to this object and keep weights in memory."""
@@ -118,7 +145,7 @@ class BatchRunner:
         """Returns the size of the capture that runs these rows, or 0 if they run without one."""
         if not self.captures:
             return 0
-        num_rows = self._ops.padded_batch_size(len(rows.tokens))
+        num_rows = self._ops.padded_batch_size(max(len(rows.tokens), self._least_rows))
         return num_rows if num_rows <= self.max_captured_rows else 0
 
     def captured_context(self, rows: BatchRows) -> int:
@@ -128,8 +155,8 @@ class BatchRunner:
             return self._context_length
         return context
 
-    def capture_all(self, max_rows_by_pass: dict[ForwardPass, int]) -> int:
-        """Captures each pass for every batch size, and returns the count. Overwrites page 0.
+    def capture_all(self, max_rows_by_pass: dict[ForwardPass, int], turn: Turn) -> int:
+        """Captures each pass for every batch size, and returns the count. It writes no page.
 
         The largest batches go first, so that the others fit in their memory.
         """
@@ -137,27 +164,34 @@ class BatchRunner:
             return 0
         longest_context = max(self._smallest_context, self._context_length)
         contexts = sorted({self._smallest_context, longest_context}, reverse=True)
-        seq = RunnerSequence(slot=0, serial=0, pages=[0] * cdiv(2, self._page_size))
-        one_row = BatchRows([seq], starts=[1], stops=[2], tokens=[0])
         for forward, max_rows in max_rows_by_pass.items():
             sizes = {self._ops.padded_batch_size(num_rows) for num_rows in range(1, max_rows + 1)}
             for num_rows in sorted(sizes, reverse=True):
-                self._fill(one_row, num_padding=num_rows - 1)
                 for context in contexts:
-                    replay = self._captured(forward, num_rows, context)
-                    replay()
+                    with turn():
+                        self._replay_on_padding(forward, num_rows, context)
         return self._captured.cache_info().currsize
 
     def lay_out(self, rows: BatchRows) -> Batch:
         """Returns a batch for a pass that is not captured. The next batch overwrites this one."""
+        self._update_page_tables(rows)
         self._fill(rows, num_padding=0)
         return self._batch(len(rows.tokens), self._context_bucket(rows))
 
     def _context_bucket(self, rows: BatchRows) -> int:
         """Rounds up the longest context. Buckets double, so there are few captures."""
-        last_position = max(rows.stops) - 1
+        last_position = max(max(rows.stops), self._least_context) - 1
         doublings = (last_position // self._smallest_context).bit_length()
         return self._smallest_context << doublings
+
+    def _replay_on_padding(self, forward: ForwardPass, num_rows: int, context: int) -> None:
+        self._fill(self._no_rows, num_padding=num_rows - 1)
+        replay = self._captured(forward, num_rows, context)
+        replay()
+
+    def _update_page_tables(self, rows: BatchRows) -> None:
+        for seq in rows.sequences:
+            self._page_tables.update(seq)
 
     def _fill(self, rows: BatchRows, num_padding: int) -> None:
         page_size = self._page_size
@@ -165,7 +199,6 @@ class BatchRunner:
         cells: list[int] = []  # row after row, which numpy reads far faster than a list of rows
         row = 0
         for seq, start, stop in zip(rows.sequences, rows.starts, rows.stops, strict=True):
-            self._page_tables.update(seq)
             pages = seq.pages
             previous_row = row
             carry_page = pages[(start - 1) // page_size] if start else SKIP
@@ -211,7 +244,8 @@ class BatchRunner:
             values[:] = column.values(layout)
 
     def _capture(self, forward: ForwardPass, num_rows: int, context: int) -> Callable[[], Tensor]:
-        batch = self._batch(num_rows, context)
+        laid_out = self._batch(num_rows, context)
+        batch = laid_out._replace(captured_slots=laid_out.slots)
         return self._ops.capture(lambda: forward(batch))
 
     def _batch(self, num_rows: int, context: int) -> Batch:

@@ -16,14 +16,14 @@ class CapturedStage:
     """Copies activations into and out of buffers that never move, as a graph needs.
 
     The buffers take their types and widths from the first activations that arrive. So one step
-    must run before `BatchRunner.capture_all`.
+    must run, on any weights that share the buffers, before `run_idle` or `BatchRunner.capture_all`.
     """
 
-    def __init__(self, model: Model, batch_runner: BatchRunner, stage: Stage) -> None:
+    def __init__(self, model: Model, batch_runner: BatchRunner, stage: Stage, buffers: dict[str, Tensor]) -> None:
         self._model = model
         self._batch_runner = batch_runner
         self._stage = stage
-        self._buffers: dict[str, Tensor] = {}  # by field of `Activations`
+        self._buffers = buffers  # by field of `Activations`
         self._outputs: dict[str, Tensor] = {}
 
     def run(self, rows: BatchRows, received: Activations | None) -> Activations:
@@ -39,6 +39,15 @@ class CapturedStage:
         selected = self._selected(len(hidden), self._batch_runner.captured_context(rows))
         others = {name: buffer[: len(hidden)].clone() for name, buffer in self._outputs.items()}
         return Activations(hidden, selected=None if selected is None else selected.clone(), **others)
+
+    def run_idle(self) -> None:
+        self.clear()
+        self._batch_runner.run_idle(self.forward, self._model.run_idle_pass)
+
+    def clear(self) -> None:
+        """Prepares for a pass of padding alone, which must not read what an earlier selection left unspecified."""
+        for buffer in self._buffers.values():
+            buffer.zero_()
 
     def forward(self, batch: Batch) -> Tensor:
         num_rows = len(batch.tokens)

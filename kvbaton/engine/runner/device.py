@@ -1,6 +1,9 @@
 """Moves a step's numbers to the device and back, so that the host waits only once."""
 
 import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.hardware import free_host_memory
+from kvbaton.refusals import NoRoomError
 from kvbaton.rounding import round_up
 
 log = logging.getLogger(__name__)
@@ -39,6 +43,21 @@ def free_memory(device: torch.device, num_local_ranks: int) -> int:
         # The driver counts torch's cache as used, though torch gives it to the next allocation.
         return free_bytes + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return free_host_memory() // num_local_ranks
+
+
+@contextmanager
+def refusing_if_no_room(what: str, device: torch.device) -> Iterator[None]:
+    """Turns a GPU's lack of memory into a refusal that says what to change."""
+    free_bytes = free_memory(device, num_local_ranks=1) if device.type == "cuda" else 0
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # which would keep all that has been loaded so far
+        raise NoRoomError(
+            f"{device} ran out of memory while {what}, which began with {free_bytes / 1e9:.3g} GB free; "
+            "lower --mem-fraction-static or --max-total-tokens, divide the model among more GPUs, "
+            "or stop whatever else is using this one"
+        ) from None
 
 
 def warn_if_gpu_is_taken(device: torch.device) -> None:

@@ -7,13 +7,19 @@ from torch import Tensor
 
 from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.distributed.lockstep import agree_on_batches
+from kvbaton.engine.distributed.lockstep import BatchBounds, agree_on_batches
 from kvbaton.engine.distributed.mesh import make_mesh
 from kvbaton.engine.distributed.pipeline import StageRing
 from kvbaton.engine.fingerprint import Fingerprint, json_digest
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import BatchRows, rows_with_drafts
-from kvbaton.engine.runner.device import SampledTokens, free_memory, use_device, warn_if_gpu_is_taken
+from kvbaton.engine.runner.device import (
+    SampledTokens,
+    free_memory,
+    refusing_if_no_room,
+    use_device,
+    warn_if_gpu_is_taken,
+)
 from kvbaton.engine.runner.sequences import RunnerSequences, SequenceStep
 from kvbaton.engine.runner.stage import PipelineStage
 from kvbaton.engine.runner.weight_sets import WeightSet, WeightSets
@@ -34,7 +40,7 @@ class _WeightsBatch:
 
     weights: WeightSet
     parts: list[SequenceStep]  # empty if only other data-parallel groups have rows for these weights
-    deepest_in_any_group: int  # the most drafts that any sequence asks for, in any such group
+    bounds: BatchBounds  # which hold in every such group
     verification: Verification | None = None
 
 
@@ -65,12 +71,13 @@ class ModelRunner:
         options = config.options
         sizes = config.parallel_sizes
         self.config = config
-        self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp)
+        self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp, ranks_per_host=config.num_local_ranks)
         self.stage = config.stages[sizes.coordinates_of(self.mesh.rank).stage]
         num_threads = options.threads or num_cores()
         self.ops = load_backend(config.backend, num_threads, options.device, config.matmul_dtype)
-        # Stages have several steps in flight already, and groups wait for the device in every layer.
-        self._overlaps_steps = self.ops.defers_results and sizes.pp == 1 and sizes.dp == 1
+        self._overlaps_steps = self.ops.defers_results and sizes.pp == 1  # stages have several in flight already
+        # If a graph holds the groups' exchanges, all the groups must replay the same graph.
+        self._groups_pad_alike = self.ops.captures_collectives and sizes.dp > 1
 
         if not options.max_total_tokens:
             warn_if_gpu_is_taken(self.ops.device)
@@ -79,7 +86,8 @@ class ModelRunner:
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(free_bytes)))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
         held = config.layout.bytes_of(self.stage, self.mesh.tp.rank)
-        self.pool = PagePool(config.layout, self.num_pages, self.ops, held)
+        with refusing_if_no_room("allocating the pool", self.ops.device):
+            self.pool = PagePool(config.layout, self.num_pages, self.ops, held)
 
         self.max_drafts = config.max_drafts
         self.max_decode_rows = config.max_decode_rows
@@ -147,11 +155,15 @@ class ModelRunner:
         use_device(self.ops.device)
         if self._overlaps_steps:
             # The new step's positions depend on how many drafts the old one has accepted.
-            output = self.collect(self._launched.popleft())
+            oldest = self._launched.popleft()
+            results = self.collect(oldest)
             self.launch(plan)
-            return output
-        self.launch(plan)
-        return self.collect(self._launched.popleft())
+        else:
+            self.launch(plan)
+            oldest = self._launched.popleft()
+            results = self.collect(oldest)
+        groups_are_busy = self.mesh.dp.size > 1 and any(each.batches for each in (oldest, *self._launched))
+        return StepOutput(results, groups_are_busy)
 
     def run_to_end(self, plan: StepPlan) -> list[StepResult]:
         """Runs one step all the way, with empty steps behind it, and returns its results."""
@@ -172,6 +184,7 @@ class ModelRunner:
         self._launched.append(step)
         if self._pipeline and not self.stage.is_last:
             for batch in step.batches:
+                self._pad_passes(batch, batch.bounds.num_rows)
                 self._pipeline.run_early_stage(batch.weights, batch.parts)
             return
 
@@ -182,8 +195,9 @@ class ModelRunner:
         oldest = self._launched[0]
         for batch in oldest.batches:
             weights = batch.weights
+            self._pad_passes(batch, batch.bounds.num_rows)
             if not batch.parts:
-                weights.model.run_idle_pass()
+                self._forward_idle(weights)
                 continue
             rows = rows_with_drafts(batch.parts)
             hidden = self._forward(batch, rows)
@@ -191,13 +205,13 @@ class ModelRunner:
             batch.verification = self._verifier.launch(weights.model, batch.parts, hidden)
             weights.draft_state.commit(batch.parts, batch.verification.samples, hidden)
 
-    def collect(self, step: LaunchedStep) -> StepOutput:
+    def collect(self, step: LaunchedStep) -> list[StepResult]:
         """Waits for a step that has left the queue, and returns its results in the plan's order.
 
         The results' pages have then been written on every rank, so a copy of them may start at once.
         """
         if not self.stage.is_last:
-            return StepOutput([])
+            return []
         if step.batches:
             self._sampled.wait()
         for batch in step.batches:
@@ -208,8 +222,7 @@ class ModelRunner:
             part.append_result()
         if step.parts:
             self.mesh.tp.barrier()  # the other ranks write draft state after their last sum of shards
-        groups_are_busy = self.mesh.dp.size > 1 and any(each.batches for each in (step, *self._launched))
-        return StepOutput([part.result for part in step.parts], groups_are_busy)
+        return [part.result for part in step.parts]
 
     def _prepare(self, plan: StepPlan) -> LaunchedStep:
         """Applies the plan, makes its copies of pages, and sorts its sequences by their weights."""
@@ -225,17 +238,33 @@ class ModelRunner:
             if part.start < part.stop:
                 weights_id = part.seq.weights_id or self.weights.newest_id
                 parts_by_weights.setdefault(weights_id, []).append(part)
-        own_depths = {id: max([part.num_drafts for part in own]) for id, own in parts_by_weights.items()}
-        depths = agree_on_batches(self.mesh.dp, own_depths, self.weights)
+        own_bounds = {id: self._bounds_of(own) for id, own in parts_by_weights.items()}
         step = LaunchedStep(parts)
-        for id, depth in depths.items():
-            step.batches.append(_WeightsBatch(self.weights[id], parts_by_weights.get(id, []), depth))
+        for id, bounds in agree_on_batches(self.mesh.dp, own_bounds, self.weights).items():
+            step.batches.append(_WeightsBatch(self.weights[id], parts_by_weights.get(id, []), bounds))
         return step
+
+    def _bounds_of(self, parts: list[SequenceStep]) -> BatchBounds:
+        depths = [part.num_drafts for part in parts]
+        if not self._groups_pad_alike:
+            return BatchBounds(depth=max(depths))
+        stops = [part.stop + part.num_drafts + len(part.drafts) for part in parts]  # the context's drafts are known
+        return BatchBounds(
+            depth=max(depths),
+            num_drafting=len(depths) - depths.count(0),
+            num_rows=sum(stops) - sum([part.start for part in parts]),
+            context=max(stops),
+        )
+
+    def _pad_passes(self, batch: _WeightsBatch, num_rows: int) -> None:
+        if self._groups_pad_alike:
+            batch.weights.batch_runner.pad_passes_to(num_rows, batch.bounds.context)
 
     def _draft(self, batch: _WeightsBatch) -> None:
         """Gives each part its drafts, and sends them to the first stage if that is another rank."""
         drafter = batch.weights.drafter
-        if drafter and batch.deepest_in_any_group:
+        if drafter and batch.bounds.depth:
+            self._pad_passes(batch, batch.bounds.num_drafting)
             drafting = [part for part in batch.parts if part.num_drafts]
             drafting.sort(key=lambda part: part.num_drafts, reverse=True)
             own_deepest = 0
@@ -245,7 +274,7 @@ class ModelRunner:
                     part.drafts = drafts
             if any(part.seq.params and part.seq.params.grammar for part in drafting):
                 self._sampled.send_to_host()  # so that the grammars' masks are made while the model runs
-            drafter.run_idle_passes(own_deepest, batch.deepest_in_any_group)
+            drafter.run_idle_passes(own_deepest, batch.bounds.depth)
         if self._pipeline and batch.parts:
             for part in batch.parts:
                 part.drafts = self._sampled.to_host(part.drafts)
@@ -256,6 +285,13 @@ class ModelRunner:
         if self._pipeline:
             return self._pipeline.run_last_stage(batch.weights, batch.parts, rows)
         return batch.weights.batch_runner.run(batch.weights.model.forward, rows)
+
+    def _forward_idle(self, weights: WeightSet) -> None:
+        """Takes the place of `_forward` when only other data-parallel groups have rows."""
+        if self._pipeline:
+            self._pipeline.run_idle_stage(weights)
+        else:
+            weights.batch_runner.run_idle(weights.model.forward, weights.model.run_idle_pass)
 
     def _empty_queue(self) -> deque[LaunchedStep]:
         """Starts the queue with empty steps, so that every call of `step` has one to collect."""

@@ -29,7 +29,7 @@ class PipelineStage:
 
     def run_early_stage(self, weights: WeightSet, parts: list[SequenceStep]) -> None:
         if not parts:
-            weights.model.run_idle_pass()
+            self.run_idle_stage(weights)
             return
         received = self.ring.receive(parts)
         rows = rows_with_drafts(parts)
@@ -56,6 +56,13 @@ class PipelineStage:
             columns = routed_experts.first_columns(self._fields, received.experts.shape[1])
             weights.model.ops.write(columns, batch.slots, received.experts.view(columns.dtype))
         return weights.model.forward(batch, received)
+
+    def run_idle_stage(self, weights: WeightSet) -> None:
+        """Runs this stage's experts for the other data-parallel groups, when its own has no rows."""
+        if weights.captured_stage:
+            weights.captured_stage.run_idle()
+        else:
+            weights.model.run_idle_pass()
 
     def _run_early_layers(
         self,

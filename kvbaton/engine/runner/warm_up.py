@@ -3,13 +3,16 @@
 import logging
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.runner.batch import ForwardPass
+from kvbaton.engine.runner.batch import ForwardPass, Turn
 from kvbaton.engine.runner.device import upload
 from kvbaton.engine.runner.runner import ModelRunner
+from kvbaton.engine.runner.weight_sets import WeightSet
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
 from kvbaton.engine.speculative.verifier import MAX_SCORED_ROWS
@@ -33,7 +36,7 @@ def _prepare_gpu(runner: ModelRunner) -> None:
     free_before, _ = torch.cuda.mem_get_info(runner.ops.device)
     log.info("capturing CUDA graphs, and trying the largest step")
     try:
-        num_graphs = capture_graphs(runner)
+        num_graphs = capture_graphs(runner, runner.newest)
         run_large_steps(runner)
     except torch.OutOfMemoryError:
         raise NoRoomError(
@@ -75,9 +78,24 @@ def _load_kernels(runner: ModelRunner) -> None:
         runner.pool.memory.checksums([0])
 
 
-def capture_graphs(runner: ModelRunner) -> int:
+def warm_up_update(runner: ModelRunner, weights: WeightSet, turn: Turn = nullcontext) -> None:
+    """Captures a GPU's graphs for new weights. All the ranks of a stage must take their turns after the same steps."""
+    if runner.ops.device.type == "cuda":
+        began = time.monotonic()
+        num_graphs = capture_graphs(runner, weights, turn)
+        log.info("%d graphs for the new weights in %.0f s", num_graphs, time.monotonic() - began)
+
+
+def capture_graphs(runner: ModelRunner, weights: WeightSet, turn: Turn = nullcontext) -> int:
     """Captures every pass that a step without prompt rows can have, and returns the count."""
-    weights = runner.newest
+
+    @contextmanager
+    def turn_with_clear_buffers() -> Iterator[None]:
+        with turn():
+            if weights.captured_stage:
+                weights.captured_stage.clear()
+            yield
+
     max_rows_by_pass: dict[ForwardPass, int] = {}
     if len(runner.config.stages) == 1:
         max_rows_by_pass[weights.model.forward] = runner.max_decode_rows
@@ -87,7 +105,7 @@ def capture_graphs(runner: ModelRunner) -> int:
         max_rows_by_pass[forward] = runner.max_decode_rows
     if weights.drafter and runner.max_drafts:
         max_rows_by_pass |= weights.drafter.forward_passes()
-    return weights.batch_runner.capture_all(max_rows_by_pass)
+    return weights.batch_runner.capture_all(max_rows_by_pass, turn_with_clear_buffers)
 
 
 def run_large_steps(runner: ModelRunner) -> None:

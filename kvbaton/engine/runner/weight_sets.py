@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from torch import Tensor
+
 from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint
 from kvbaton.engine.checkpoint.digests import digest_share, weights_digest
@@ -22,7 +24,7 @@ from kvbaton.engine.fingerprint import (
 from kvbaton.engine.models.family import Model, ModelConfig
 from kvbaton.engine.runner.batch import BatchRunner
 from kvbaton.engine.runner.captured_stage import CapturedStage
-from kvbaton.engine.runner.device import free_memory, use_device
+from kvbaton.engine.runner.device import free_memory, refusing_if_no_room, use_device
 from kvbaton.engine.runner.model_loader import LoadedModel, ModelLoader
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.speculative.draft_state import DraftState
@@ -85,6 +87,7 @@ class WeightSets:
         self._context_length = context_length
         self._max_decode_rows = max_decode_rows
         self._by_id: dict[bytes, WeightSet] = {}
+        self._stage_buffers: dict[str, Tensor] = {}  # shared, so that an update can be captured before any step of it
         self._loader = ModelLoader(config, mesh=mesh, stage=stage, ops=ops, pool=pool, num_positions=context_length)
 
         if mesh.rank == 0:
@@ -134,7 +137,8 @@ class WeightSets:
 
     def load(self, checkpoint: Checkpoint[ModelConfig], owner: str = "target") -> LoadedModel:
         """Builds this rank's share of a model. No step uses the model until it is given to `add`."""
-        loaded = self._loader.load(checkpoint, owner)
+        with refusing_if_no_room(f"loading {checkpoint.path}", self._ops.device):
+            loaded = self._loader.load(checkpoint, owner)
         return_freed_memory()
         return loaded
 
@@ -143,12 +147,12 @@ class WeightSets:
         group = TensorParallelGroup(self._mesh.tp, self._config.num_shards)
         return digest_share(checkpoint, group, self._stage, self._mesh.dp)
 
-    def add(self, model: Model, weights_digest: str) -> None:
-        """Makes a loaded model usable. An equal set is kept as it is, since a step may be using it."""
+    def add(self, model: Model, weights_digest: str) -> WeightSet | None:
+        """Makes a loaded model usable. It returns None if an equal set is here, since a step may be using that."""
         fingerprint = self.fingerprint_with(weights_digest)
         id = weights_id(fingerprint)
         if id in self._by_id:
-            return
+            return None
         use_device(self._ops.device)
         batch_runner = self._make_batch_runner()
         sampled = self._sampler.sampled
@@ -161,6 +165,7 @@ class WeightSets:
             drafter=self._make_drafter(model, batch_runner),
             captured_stage=self._make_captured_stage(model, batch_runner),
         )
+        return self._by_id[id]
 
     def drop(self, id: bytes) -> None:
         """Frees a set of weights, which no step may be using."""
@@ -180,12 +185,8 @@ class WeightSets:
         return LoadedDigests(rope_digests[0], weights_digest(list(chain(*read_digests))))
 
     def _can_capture(self) -> bool:
-        if self._ops.captures_collectives:
-            # A CUDA graph can hold torch's sums of shards. It cannot hold an exchange between
-            # data-parallel groups, whose size follows the routing.
-            return self._mesh.dp.size == 1
-        # The CPU's capture can hold such an exchange, but no sum of shards.
-        return self._config.num_shards == 1
+        # The CPU's capture can hold an exchange between data-parallel groups, but no sum of shards.
+        return self._ops.captures_collectives or self._config.num_shards == 1
 
     def _make_batch_runner(self) -> BatchRunner:
         config = self._config
@@ -223,4 +224,4 @@ class WeightSets:
             return None
         if self._config.options.enable_return_routed_experts:
             return None  # the experts pass between stages in tensors that grow with each layer
-        return CapturedStage(model, batch_runner, self._stage)
+        return CapturedStage(model, batch_runner, self._stage, self._stage_buffers)

@@ -117,7 +117,7 @@ class DsparkDrafter(Drafter):
 
     def run_idle_passes(self, own_depth: int, deepest: int) -> None:
         if deepest and not own_depth:
-            self._dspark.run_idle_pass()
+            self.tools.batch_runner.run_idle(self._run_blocks, self._dspark.run_idle_pass)
 
     def forward_passes(self) -> dict[ForwardPass, int]:
         return {self._run_blocks: self.tools.max_sequences}
@@ -125,4 +125,6 @@ class DsparkDrafter(Drafter):
     def _run_blocks(self, pending: Batch) -> Tensor:
         """The batch has one row for each sequence, and only says how many blocks to run."""
         num_blocks = len(pending.tokens)
-        return self._dspark.forward(*self._inputs.lay_out(num_blocks)).unflatten(0, (num_blocks, -1))
+        batch, windows = self._inputs.lay_out(num_blocks)
+        batch = batch._replace(captured_slots=pending.captured_slots)
+        return self._dspark.forward(batch, windows).unflatten(0, (num_blocks, -1))

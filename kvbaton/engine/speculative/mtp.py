@@ -35,7 +35,7 @@ class MtpDrafter(Drafter):
 
     def run_idle_passes(self, own_depth: int, deepest: int) -> None:
         for _ in range(own_depth, deepest):
-            self._mtp.run_idle_pass()
+            self.tools.batch_runner.run_idle(self._next_logits, self._mtp.run_idle_pass)
 
     def forward_passes(self) -> dict[ForwardPass, int]:
         return {self._next_logits: self.tools.max_sequences}

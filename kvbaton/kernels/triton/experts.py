@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.expert_tree import odd_part
 from kvbaton.kernels.ops import ExpertTable, Routing
-from kvbaton.kernels.triton import matmul
+from kvbaton.kernels.triton.expert_sum import combine
 from kvbaton.kernels.triton.launch import Launcher, addend
 from kvbaton.kernels.triton.linear import ExpertLists, LinearOps, Packed
 from kvbaton.kernels.triton.routing import list_pairs, route
@@ -27,7 +28,7 @@ class _Routed(Tensor):
 
 
 class ExpertOps:
-    """An expert's output is rounded to `dtype`."""
+    """An expert's output is rounded to `dtype`, and so is each sum of `expert_tree.py`."""
 
     def __init__(self, launch: Launcher, linear: LinearOps, dtype: torch.dtype) -> None:
         self._launch = launch
@@ -121,19 +122,20 @@ class ExpertOps:
         linear.expert_linear(hidden, operand, gate_up, lists, first=first, rows=rows, limit=limit)
         results = self._launch.empty(pairs, down.outputs, dtype=self._dtype)
         linear.expert_linear(results, hidden, down, lists, first=first, rows=rows)
-        return self._combine(results, chosen, own_experts, weights, residual)
+        return self.combine(results, chosen, own_experts, weights, residual)
 
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         by_choice = outputs[places.flatten().clamp(min=0)]
-        return self._combine(by_choice, places, range(len(outputs)), weights, residual)
+        return self.combine(by_choice, places, range(len(outputs)), weights, residual)
 
-    def _combine(self, results: Tensor, chosen: Tensor, kept: range, weights: Tensor, residual: Tensor) -> Tensor:
+    def combine(self, results: Tensor, chosen: Tensor, kept: range, weights: Tensor, residual: Tensor) -> Tensor:
+        """Adds the tree of the `kept` experts to the residual. `results` has a row for each choice."""
         rows, choices = chosen.shape
         width = results.shape[1]
         out = self._launch.empty_sum(residual, rows, width)
         grid, tile = streaming(rows, width)
         self._launch(
-            matmul.combine,
+            combine,
             grid,
             out=out,
             results=results,
@@ -144,6 +146,7 @@ class ExpertOps:
             width=width,
             first=kept.start,
             stop=kept.stop,
+            odd_size=odd_part(len(kept)),
             CHOICES=choices,
             **tile,
         )

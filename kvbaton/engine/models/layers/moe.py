@@ -10,7 +10,7 @@ from kvbaton.kernels.ops import ExpertTable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.engine.distributed.experts import ExpertOutputs, ExpertParallel
+    from kvbaton.engine.distributed.experts import ExpertParallel
     from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.mlp import MlpShard
@@ -97,7 +97,7 @@ class Moe:
     def __call__(self, x: Activations, batch: Batch, residual: Tensor | None) -> Activations:
         hidden = x.hidden
         chosen, weights = self.router(hidden, batch)
-        fetched = self.expert_parallel(hidden, chosen) if self.expert_parallel else None
+        routed = self.expert_parallel(hidden, chosen, weights, batch) if self.expert_parallel else None
 
         def run_shard(shard: MoeShard, residual: Tensor | None) -> Tensor:
             if shard.shared:
@@ -106,19 +106,11 @@ class Moe:
                 residual = hidden.new_zeros(hidden.shape)
             if shard.stack:
                 return shard.stack(hidden, chosen, weights, residual, shard.experts.start)
-            assert fetched is not None
-            output_rows = self._output_rows_of(shard, fetched, chosen)
-            return self.ops.add_experts(fetched.outputs, output_rows, weights, residual)
+            assert routed is not None
+            return routed.add_to(residual, shard.experts)
 
         return x.with_hidden(self.shards.sum(run_shard, residual))
 
     def run_idle_pass(self) -> None:
         assert self.expert_parallel is not None
         self.expert_parallel.run_idle_pass()
-
-    def _output_rows_of(self, shard: MoeShard, fetched: ExpertOutputs, chosen: Tensor) -> Tensor:
-        """Leaves out the experts of this rank's other shards, so each shard keeps its own sum."""
-        if len(self.shards.shards) == 1:
-            return fetched.output_rows
-        in_other_shard = (chosen < shard.experts.start) | (chosen >= shard.experts.stop)
-        return fetched.output_rows.masked_fill(in_other_shard, -1)

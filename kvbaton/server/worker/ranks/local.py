@@ -13,15 +13,17 @@ import torch.distributed as dist
 
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
-from kvbaton.engine.distributed.mesh import RankUnreachableError
+from kvbaton.engine.distributed.mesh import RankUnreachableError, make_stage_axis
 from kvbaton.engine.runner.model_loader import LoadedModel
 from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.runner.weight_sets import return_freed_memory
+from kvbaton.engine.runner.warm_up import warm_up_update
+from kvbaton.engine.runner.weight_sets import WeightSet, return_freed_memory
 from kvbaton.engine.scheduler.step import StepPlan
 from kvbaton.server.protocol import rank_messages as tasks
 from kvbaton.server.protocol.timeouts import RANK_TIMEOUT_S
 from kvbaton.server.worker.events import StepDone
 from kvbaton.server.worker.ranks.links import abort_worker
+from kvbaton.server.worker.ranks.step_gate import StepGate
 from kvbaton.transport.base import Range, Transport, page_checksums
 
 
@@ -38,6 +40,7 @@ class LocalRank:
         self._leader = sizes.leader_of(sizes.coordinates_of(runner.mesh.rank).group)
         # Pages have a process group of their own, so that no step waits behind a page.
         self._page_process_group = dist.new_group(backend="gloo") if sizes.num_ranks > 1 else None
+        self._step_gate = StepGate(make_stage_axis(sizes.dp * sizes.tp))
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
         self._page_thread = ThreadPoolExecutor(1, "page")
@@ -93,9 +96,10 @@ class LocalRank:
         return slice(page_start + in_page.start, page_start + in_page.stop)
 
     def _run_step(self, plan: StepPlan) -> StepDone:
-        began = time.perf_counter()
         try:
-            output = self.runner.step(plan)
+            with self._step_gate.step():
+                began = time.perf_counter()
+                output = self.runner.step(plan)
         except RankUnreachableError as error:
             abort_worker(f"a step could not reach another rank ({error})")
         return StepDone(output.results, time.perf_counter() - began, output.groups_are_busy)
@@ -124,10 +128,18 @@ class LocalRank:
         return self._loaded.read_digests
 
     def _keep_share(self, digest: str | None) -> None:
-        if self._loaded and digest:
-            self.runner.weights.add(self._loaded.model, digest)
+        added = self.runner.weights.add(self._loaded.model, digest) if self._loaded and digest else None
         self._loaded = None
         return_freed_memory()
+        if added:
+            self._warm_up(added)
+
+    def _warm_up(self, weights: WeightSet) -> None:
+        """Takes turns with the steps, so that requests on the old weights go on."""
+        try:
+            warm_up_update(self.runner, weights, self._step_gate.pause)
+        except Exception as error:  # the other ranks would wait in this rank's collectives for ever
+            abort_worker(f"the new weights' graphs could not be captured ({error!r})")
 
     def _move_bytes(self, start: Any, content: np.ndarray, rank: int) -> None:
         try:
