@@ -1,0 +1,1 @@
+"""A simulated CUDA device, on which the engine's own CUDA branches run with real data. `device.py` describes it."""
