@@ -2,6 +2,7 @@
 
 python -m gpu_checks.check [--parts engines layers] [--output FILE]
 TRITON_INTERPRET=1 python -m gpu_checks.check    # the same code at toy shapes, whose times mean nothing
+python -m gpu_checks.simulated gpu_checks.check  # at toy shapes too, but through the CUDA branches
 
 Each part has a process of its own, since one bad access spoils a CUDA context, and is stopped before ten minutes.
 """
@@ -16,6 +17,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ import torch
 
 from benchmarks.gpu import layers
 from benchmarks.gpu.kernels import check_kernel
-from benchmarks.gpu.timing import DEVICE, Figures, ceilings
+from benchmarks.gpu.timing import DEVICE, Figures, ceilings, python_module
 from gpu_checks.cases import Sizes, cases
 from gpu_checks.engines import Steps
 from gpu_checks.geometries import DEFAULT, FP8_WEIGHTS, REAL, SLICE, TINY, V4_SLICE, V4_TINY
@@ -33,7 +35,9 @@ from kvbaton.kernels.triton.backend import TritonOps, open_launcher
 from kvbaton.kernels.triton.common import INTERPRETED, triton
 
 _PART_LIMIT_S = 570
-Checks = Iterator[tuple[str, Callable[[], Figures]]]
+_NOT_RUN = {"ok": None, "error": "NIXL is not installed"}
+_RESULTS = {True: "ok", False: "FAILED", None: "not run"}
+Checks = Iterator[tuple[str, Callable[[], Figures] | None]]  # None for one that needs NIXL, if that is missing
 
 
 def _engines(ops: TritonOps, folder: Path) -> Checks:
@@ -45,10 +49,27 @@ def _engines(ops: TritonOps, folder: Path) -> Checks:
         yield f"batches, chunks and drafts, {kind}", steps.invariance
         yield f"graph replay against eager, {kind}", steps.replay
         yield f"hand-off, {kind}", steps.hand_off
-    if not INTERPRETED:
+    if DEVICE == "cuda":
         yield "waits in a step", steps.waits
     yield "against transformers", kinds["bfloat16"].against_transformers
     yield "the last pages of a large pool", steps.last_pages
+
+
+def _plain_steps(folder: Path) -> Steps:
+    return Steps(TINY if INTERPRETED else SLICE, folder, DEVICE, "bfloat16")
+
+
+def _update(ops: TritonOps, folder: Path) -> Checks:
+    yield "a weight update, beside and in place", _plain_steps(folder).update
+
+
+def _ucx(ops: TritonOps, folder: Path) -> Checks:
+    if not find_spec("nixl"):
+        yield "a hand-off over UCX", None
+        return
+    from gpu_checks import ucx
+
+    yield "a hand-off over UCX", partial(ucx.hand_off, _plain_steps(folder))
 
 
 def _families(ops: TritonOps, folder: Path) -> Checks:
@@ -91,6 +112,8 @@ def _collectives(ops: TritonOps, folder: Path) -> Checks:
 
 PARTS: dict[str, Callable[[TritonOps, Path], Checks]] = {
     "engines": _engines,
+    "update": _update,
+    "ucx": _ucx,
     "kernels": partial(_kernels, "V3.2", 8),
     "layers": _layers,
     "whole-kernels": partial(_kernels, "V3.2", 1),  # with all 128 heads, as a data-parallel rank has
@@ -101,21 +124,28 @@ PARTS: dict[str, Callable[[TritonOps, Path], Checks]] = {
 }
 
 
+def _briefly(figures: Figures) -> Iterator[str]:
+    for key, value in figures.items():
+        if isinstance(value, int | float):
+            yield f"{key} {value:.3g}"
+        elif isinstance(value, str):
+            yield f"{key} {value}"
+
+
 def _run_part(part: str, log: Path) -> None:
     """A line for each check, as soon as it ends."""
     torch.manual_seed(0)
     ops = TritonOps(open_launcher(DEVICE), "bfloat16")
     for name, check in PARTS[part](ops, log.parent):
         try:
-            line: dict[str, Any] = {"ok": True, "figures": check()}
+            line: dict[str, Any] = {"ok": True, "figures": check()} if check else _NOT_RUN
         except Exception as error:  # the other checks still have something to say
             traceback.print_exc()
             line = {"ok": False, "error": f"{error!r:.300}"}
         with log.open("a") as file:
             print(json.dumps({"check": name} | line), file=file)
-        numbers = {key: value for key, value in line.get("figures", {}).items() if isinstance(value, int | float)}
-        shown = line.get("error") or ", ".join(f"{key} {value:.3g}" for key, value in numbers.items())
-        print(f"| {part} | {name} | {'ok' if line['ok'] else 'FAILED'} | {shown} |", flush=True)
+        shown = line.get("error") or ", ".join(_briefly(line["figures"]))
+        print(f"| {part} | {name} | {_RESULTS[line['ok']]} | {shown} |", flush=True)
     sys.stdout.flush()
     os._exit(0)  # NCCL's teardown can wait for ever on a graph that still exists
 
@@ -125,7 +155,7 @@ def _in_a_process(part: str) -> list[dict[str, Any]]:
         log, error = Path(folder) / "checks", None
         log.touch()
         try:
-            command = [sys.executable, "-m", __spec__.name, "--parts", part, "--log", str(log)]
+            command = [*python_module(__spec__.name), "--parts", part, "--log", str(log)]
             subprocess.run(command, check=True, timeout=_PART_LIMIT_S)
         except subprocess.SubprocessError as failure:
             error = str(failure)
@@ -140,19 +170,19 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"), help="rewritten after each part")
     parser.add_argument("--log", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if not (INTERPRETED or torch.cuda.is_available()):
+    if DEVICE == "cuda" and not torch.cuda.is_available():
         print("gpu-check: torch sees no GPU. TRITON_INTERPRET=1 runs toy shapes on the CPU.", file=sys.stderr)
         return 2
     if args.log:
         _run_part(args.parts[0], args.log)
-    card = "none: Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
+    card = "none: Triton's interpreter" if DEVICE == "cpu" else torch.cuda.get_device_name()
     report: dict[str, Any] = {"card": card, "torch": torch.__version__, "triton": triton.__version__, "parts": {}}
     print(f"{report}\n\n| Part | Check | Result | Figures |\n|---|---|---|---|", flush=True)
     for part in args.parts:
         began = time.monotonic()
         report["parts"][part] = {"checks": _in_a_process(part), "seconds": round(time.monotonic() - began)}
         args.output.write_text(json.dumps(report, indent=1))
-    failures = sum(not line["ok"] for part in report["parts"].values() for line in part["checks"])
+    failures = sum(line["ok"] is False for part in report["parts"].values() for line in part["checks"])
     print(f"\n{failures} failed. The figures are in {args.output}")
     return int(failures > 0)
 

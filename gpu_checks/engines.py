@@ -15,28 +15,34 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.timing import Figures
+from gpu_checks.checkpoints import write_checkpoint
 from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import DeviceMemory
 from kvbaton.engine.checkpoint.format_readers import dummy_tensor
+from kvbaton.engine.checkpoint.source import WeightSource
+from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.offline import Engine
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.scheduler.step import PrefillChunk, StepResult, plan_alone
+from kvbaton.kernels.triton.common import INTERPRETED
 
 
 class Steps:
     def __init__(self, config: Config, folder: Path, device: str, cache_dtype: str) -> None:
         self.config, self.path, self.device = parse_config(config), write_config(config, folder), device
-        self.cache_dtype, self.on_gpu = cache_dtype, device == "cuda"
-        self.length, self.page, self.depth = (2 * self.config.dense_context, 64, 3) if self.on_gpu else (10, 4, 1)
-        if self.on_gpu:
+        self.raw_config = config
+        self.cache_dtype = cache_dtype
+        self.is_real = not INTERPRETED  # or else all is as small as can be
+        self.length, self.page, self.depth = (2 * self.config.dense_context, 64, 3) if self.is_real else (10, 4, 1)
+        if self.is_real:
             self.page = max(self.page, self.config.DEFAULT_PAGE_SIZE)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()
         self.pages = list(range(self.length // self.page + 2))
-        self.params = SequenceParams(max_tokens=24 if self.on_gpu else 2, temperature=1, top_p=0.9, logprobs=2)
+        self.params = SequenceParams(max_tokens=24 if self.is_real else 2, temperature=1, top_p=0.9, logprobs=2)
 
-    def engine(self, **changes: Any) -> Engine:
+    def engine(self, path: str | None = None, **changes: Any) -> Engine:
         """Its pool starts as NaN, so that a read of anything unwritten shows."""
         options: dict[str, Any] = {
             "load_format": "dummy",
@@ -46,24 +52,24 @@ class Steps:
             "page_size": self.page,
             "max_total_tokens": 16 * self.length,
             "chunked_prefill_size": self.length,
-            "max_running_requests": 8,
+            "max_running_requests": 8 if self.is_real else 1,
             "speculative_num_steps": str(self.depth),
         }
         gc.collect()  # an earlier engine's graphs must not be freed in the middle of a capture
-        engine = Engine(EngineOptions(self.path, **options | changes))
+        engine = Engine(EngineOptions(path or self.path, **options | changes))
         engine.runner.pool.data.fill_(255)
         return engine
 
     def _answers(self, engine: Engine) -> list[Any]:
-        lengths = (self.length, 3, self.length // 2 - 9, 200) if self.on_gpu else (self.length - 1,)
+        lengths = (self.length, 3, self.length // 2 - 9, 200) if self.is_real else (self.length - 1,)
         answers = engine.generate([(self.tokens[-length:], self.params) for length in lengths])
         return [(answer.tokens, answer.logprobs) for answer in answers]
 
-    def _prefill(self, engine: Engine, pages: list[int] | None = None) -> None:
+    def prefill(self, engine: Engine, pages: list[int] | None = None) -> None:
         chunk = PrefillChunk(0, self.length - 1)
         engine.runner.run_to_end(plan_alone(self.tokens, pages or self.pages, chunk=chunk))
 
-    def _decode(self, engine: Engine, pages: list[int], depth: int, params: SequenceParams) -> StepResult:
+    def decode(self, engine: Engine, pages: list[int], depth: int, params: SequenceParams) -> StepResult:
         """Always the same step, so it may be repeated."""
         (result,) = engine.runner.run_to_end(plan_alone(self.tokens, pages, params, num_drafts=depth))
         return result
@@ -81,7 +87,7 @@ class Steps:
         def copy() -> None:
             memory = replayed.runner.pool.memory
             assert isinstance(memory, DeviceMemory)
-            while not stop.wait(0.001 if self.on_gpu else 1):
+            while not stop.wait(0.001 if self.is_real else 1):
                 memory[2] = memory[1]
                 assert len(set(memory.checksums([1, 2]))) == 1
 
@@ -100,11 +106,12 @@ class Steps:
 
     def last_pages(self) -> Figures:
         """Of a pool that takes most of the card."""
-        engine = self.engine(max_total_tokens=None, mem_fraction_static=0.88) if self.on_gpu else self.engine()
+        most_of_the_card = {"max_total_tokens": None, "mem_fraction_static": 0.88 if self.is_real else 0.5}
+        engine = self.engine(**most_of_the_card) if self.device == "cuda" else self.engine()
         results = []
         for pages in self.pages, [engine.runner.num_pages - 1 - page for page in self.pages]:
-            self._prefill(engine, pages)
-            result = self._decode(engine, pages, self.depth, self.params)
+            self.prefill(engine, pages)
+            result = self.decode(engine, pages, self.depth, self.params)
             results.append((result.drafts, result.tokens, result.logprobs))
         assert results[0] == results[1]
         return {"pool, GB": engine.runner.pool.data.nbytes / 1e9}
@@ -113,14 +120,34 @@ class Steps:
         prefill, decode = self.engine(), self.engine()
         source, target, moved = prefill.runner.pool.memory, decode.runner.pool.memory, [1 + p for p in self.pages[::-1]]
         assert isinstance(source, DeviceMemory) and isinstance(target, DeviceMemory)
-        self._prefill(prefill)
+        self.prefill(prefill)
         for page, place in zip(self.pages, moved, strict=True):
             target[place] = source[page]
         assert source.checksums(self.pages) == target.checksums(moved) != target.checksums(moved[::-1])
-        ours = self._decode(decode, moved, self.depth, self.params)
-        theirs = self._decode(prefill, self.pages, self.depth, self.params)
+        ours = self.decode(decode, moved, self.depth, self.params)
+        theirs = self.decode(prefill, self.pages, self.depth, self.params)
         assert (ours.drafts, ours.tokens, ours.logprobs) == (theirs.drafts, theirs.tokens, theirs.logprobs)
         return {"pages": len(moved)}
+
+    def update(self) -> Figures:
+        """Loads new weights beside the old, and the old again in their place. No request then waits for a capture."""
+        paths = [write_checkpoint(self.raw_config, Path(self.path) / str(version), version) for version in (0, 1)]
+        expected = [self._answers(self.engine(path, load_format="auto")) for path in paths]
+        assert expected[0] != expected[1]
+        engine = self.engine(paths[0], load_format="auto")
+        engine.warm_up()
+        figures = Figures()
+        for version, in_place in (1, False), (0, True):
+            checkpoint, _ = open_update(engine.runner.config.checkpoints["target"], WeightSource(paths[version]))
+            began = time.perf_counter()
+            assert engine.update_weights(checkpoint, in_place)
+            figures["in place, s" if in_place else "beside, s"] = time.perf_counter() - began
+            batch_runner = engine.runner.newest.batch_runner
+            num_graphs = batch_runner.num_captures
+            assert self._answers(engine) == expected[version]
+            assert batch_runner.num_captures == num_graphs or self.device == "cpu"  # the interpreter has no graphs
+            del batch_runner
+        return figures
 
     def waits(self) -> Figures:
         """The step's one wait is for an event, which torch does not report. So it must report nothing."""
@@ -128,13 +155,13 @@ class Steps:
         params = replace(
             self.params, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias=((1, 2.0),), min_tokens=9
         )
-        self._prefill(engine)
-        self._decode(engine, self.pages, self.depth, params)
+        self.prefill(engine)
+        self.decode(engine, self.pages, self.depth, params)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                self._decode(engine, self.pages, self.depth, params)
+                self.decode(engine, self.pages, self.depth, params)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
@@ -144,7 +171,7 @@ class Steps:
     def _milliseconds(self, step: Callable[[], object]) -> float:
         """Each step ends by reading its token, so the host's clock sees all of it."""
         times = []
-        for _ in range(30 if self.on_gpu else 1):
+        for _ in range(30 if self.is_real else 1):
             began = time.perf_counter()
             step()
             times.append(1000 * (time.perf_counter() - began))
@@ -168,10 +195,10 @@ class Steps:
         theirs = self._milliseconds(
             lambda: model(ids[:, -1:], past_key_values=out.past_key_values).logits.argmax().item()
         )
-        self._prefill(engine)
+        self.prefill(engine)
 
         def ours(depth: int) -> float:
-            return self._milliseconds(lambda: self._decode(engine, self.pages, depth, SequenceParams(max_tokens=9)))
+            return self._milliseconds(lambda: self.decode(engine, self.pages, depth, SequenceParams(max_tokens=9)))
 
         steps = {"step, ms": ours(0), "with drafts, ms": ours(self.depth), "transformers' step, ms": theirs}
         return {"logprob error": error, **steps}

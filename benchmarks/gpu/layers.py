@@ -96,7 +96,7 @@ def other_tilings(usual: Tiling) -> Iterator[tuple[dict[str, Any], bool]]:
 
 def collectives_in_a_graph(folder: str) -> Figures:
     """Times collectives in a process group of one rank, which is all that one card can show."""
-    dist.init_process_group("gloo" if INTERPRETED else "nccl", f"file://{folder}/store", rank=0, world_size=1)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", f"file://{folder}/store", rank=0, world_size=1)
     x = torch.arange(7168, device=DEVICE).bfloat16()
     gathered, exchanged = torch.zeros(2, *x.shape, dtype=x.dtype, device=DEVICE)
 

@@ -1,5 +1,7 @@
 """How the GPU checks time things."""
 
+import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -9,18 +11,28 @@ from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton.common import INTERPRETED, triton
 
 Figures = dict[str, object]
-DEVICE = "cpu" if INTERPRETED else "cuda"
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+IS_SIMULATED = bool(INTERPRETED) and DEVICE == "cuda"
+
+
+def python_module(name: str) -> list[str]:
+    """Returns the command that runs a module on the same kind of device as this process."""
+    return [sys.executable, "-m", *(["gpu_checks.simulated"] if IS_SIMULATED else []), name]
 
 
 def seconds(function: Callable[[], object]) -> float:
     """On a GPU, the median replay of a graph, with the L2 cache flushed in between."""
     began = time.perf_counter()
     function()
-    if INTERPRETED:
+    if DEVICE == "cpu":
         return time.perf_counter() - began
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         function()
+    if IS_SIMULATED:
+        graph.replay()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
     return float(triton.testing.do_bench(graph.replay, return_mode="median")) / 1000
 
 
@@ -42,6 +54,6 @@ def microseconds_by_kernel(function: Callable[[], object]) -> dict[str, float]:
     activity = torch.profiler.ProfilerActivity.CPU if INTERPRETED else torch.profiler.ProfilerActivity.CUDA
     with torch.profiler.profile(activities=[activity]) as profile:
         function()
-        if not INTERPRETED:
+        if DEVICE == "cuda":
             torch.cuda.synchronize()
     return {event.key[:60]: event.device_time_total for event in profile.key_averages() if event.device_time_total}

@@ -110,6 +110,10 @@ class BatchRunner:
         no_sequence = RunnerSequence(slot=0, serial=0, pages=[SKIP, SKIP])
         self._no_rows = BatchRows([no_sequence], starts=[1], stops=[2], tokens=[0])
 
+    @property
+    def num_captures(self) -> int:
+        return self._captured.cache_info().currsize
+
     def pad_passes_to(self, num_rows: int, context: int) -> None:
         """Gives the passes from now on the capture that a batch of that size would have. None may be larger."""
         self._least_rows = num_rows
@@ -170,7 +174,7 @@ class BatchRunner:
                 for context in contexts:
                     with turn():
                         self._replay_on_padding(forward, num_rows, context)
-        return self._captured.cache_info().currsize
+        return self.num_captures
 
     def lay_out(self, rows: BatchRows) -> Batch:
         """Returns a batch for a pass that is not captured. The next batch overwrites this one."""
