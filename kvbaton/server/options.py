@@ -7,6 +7,9 @@ from kvbaton.engine.options import flag
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S, WATCHDOG_TIMEOUT_S
 from kvbaton.text.options import TextOptions
 
+_DEFAULT_HOST_TIER_BYTES = 250_000_000
+_LEAST_DEFAULT_HOST_TIER_PAGES = 4
+
 
 @dataclass(frozen=True)
 class ServerOptions(TextOptions):
@@ -78,7 +81,9 @@ class ServerOptions(TextOptions):
     disable_page_fetch: bool = flag(
         False, "transfer", "take no pages from another worker's cache, only from a hand-off"
     )
-    hicache_size: float = flag(0.25, "memory", "host memory for pages that leave the pool", low=0, metavar="GB")
+    hicache_size: float | None = flag(
+        None, "memory", "host memory for pages that leave the pool (default: 0.25, or 4 pages)", low=0, metavar="GB"
+    )
     hicache_storage: str | None = flag(
         None, "memory", "a page store that workers share: a folder or redis://", metavar="URL"
     )
@@ -108,6 +113,11 @@ class ServerOptions(TextOptions):
     def worker_roles(self) -> list[str]:
         """Lists the role of each worker that `serve` starts."""
         return ["decode"] * self.decode_workers + ["prefill"] * self.prefill_workers
+
+    def host_tier_bytes(self, page_bytes: int) -> int:
+        if self.hicache_size is None:
+            return max(_DEFAULT_HOST_TIER_BYTES, _LEAST_DEFAULT_HOST_TIER_PAGES * page_bytes)
+        return int(self.hicache_size * 1e9)
 
     def for_role(self, role: str) -> Self:
         """Returns the options of a worker of that role, with the parallel sizes that `serve` gives it."""

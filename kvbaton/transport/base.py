@@ -8,6 +8,8 @@ import xxhash
 
 _WHOLE_PAGE = slice(None)
 
+Buffer = bytes | memoryview
+
 
 class Range(NamedTuple):
     source: int  # byte offsets into the two regions
@@ -83,7 +85,12 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def checksum(page: np.ndarray | bytes | memoryview, label: bytes) -> int:
+def join_buffers(buffers: list[Buffer]) -> Buffer:
+    """Releases the GIL as it copies. With `bytes.join`, a page of 200 MB would stop the steps for 0.2 s."""
+    return np.concatenate([np.frombuffer(buffer, np.uint8) for buffer in buffers]).data
+
+
+def checksum(page: np.ndarray | Buffer, label: bytes) -> int:
     """The label says which page this should be, so the right bytes in the wrong place fail too."""
     return xxhash.xxh3_64_intdigest(page, xxhash.xxh3_64_intdigest(label))  # type: ignore[arg-type]
 

@@ -81,7 +81,7 @@ class WorkerProcess:
             Watchdog(options.watchdog_timeout, self._clock),
             UpdateLoader(self._ranks, options),
             links=OutboundLinks(options.disaggregation_transfer_backend),
-            host_tier_bytes=int(options.hicache_size * 1e9),
+            host_tier_bytes=options.host_tier_bytes(config.layout.page_bytes),
             store=store,
             tracer=self._tracer,
             on_event=self._on_event,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from kvbaton.refusals import InputError
-from kvbaton.transport.base import checksum
+from kvbaton.transport.base import Buffer, checksum, join_buffers
 
 FORMAT = 1
 _MAGIC = b"kvbaton\0"
@@ -22,11 +22,11 @@ _OUR_FILES = re.compile(r"[0-9a-f]{40}(\.[0-9a-f]{32}\.partial)?")
 _ABANDONED_AFTER_S = 600.0
 
 
-def encode_object(key: bytes, page: bytes | memoryview) -> bytes:
-    return _HEADER.pack(_MAGIC, FORMAT, len(page), checksum(page, key)) + page
+def encode_object(key: bytes, page: Buffer) -> Buffer:
+    return join_buffers([_HEADER.pack(_MAGIC, FORMAT, len(page), checksum(page, key)), page])
 
 
-def decode_object(key: bytes, stored: bytes, page_bytes: int) -> memoryview | None:
+def decode_object(key: bytes, stored: Buffer, page_bytes: int) -> memoryview | None:
     """Returns the page, or None if the object is truncated, corrupt, or another key's."""
     page = memoryview(stored)[_HEADER.size :]
     if len(page) != page_bytes:
@@ -42,9 +42,9 @@ class Store(Protocol):
     A store may lose or damage objects, since each object is checked when it is read.
     """
 
-    def get(self, key: bytes) -> bytes | None: ...
+    def get(self, key: bytes) -> Buffer | None: ...
 
-    def put(self, key: bytes, value: bytes) -> None: ...
+    def put(self, key: bytes, value: Buffer) -> None: ...
 
 
 class FolderStore:
@@ -79,7 +79,7 @@ class FolderStore:
             os.utime(self._path(key))
         return value
 
-    def put(self, key: bytes, value: bytes) -> None:
+    def put(self, key: bytes, value: Buffer) -> None:
         if len(value) > self._limit // 4:
             raise OSError("a page is more than a quarter of the store's size limit")
         self._added += len(value)

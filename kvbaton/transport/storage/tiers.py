@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvbaton.lru import LRU
-from kvbaton.transport.base import Pages, page_checksums
+from kvbaton.transport.base import Buffer, Pages, page_checksums
 from kvbaton.transport.storage.stores import Store, decode_object, encode_object
 
 log = logging.getLogger(__name__)
@@ -178,6 +178,10 @@ class HostTier(Tier):
         super().__init__(pool)
         page_bytes = pool.shape[1]
         num_slots = max_bytes // page_bytes
+        if not num_slots:
+            log.warning(
+                "--hicache-size is less than a page of %.3g GB, so the host tier keeps nothing", page_bytes / 1e9
+            )
         if isinstance(pool, np.ndarray):
             # This array takes memory only as it fills.
             self._slots = np.empty((num_slots, page_bytes), np.uint8)
@@ -286,7 +290,7 @@ class StoreTier(Tier):
 
         return write
 
-    def _attempt(self, operation: str, call: Callable[[], bytes | None]) -> bytes | None:
+    def _attempt(self, operation: str, call: Callable[[], Buffer | None]) -> Buffer | None:
         """Leaves the store alone just after an error, so a dead store seldom costs a timeout."""
         if time.monotonic() < self._retry_at.get(operation, 0.0):
             self.counts["errors"] += 1

@@ -1,5 +1,6 @@
 """The store on real Redis servers: a cluster, a slow link, and a server that is full."""
 
+import random
 import socket
 import threading
 import time
@@ -7,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from kvbaton.transport.storage import redis_store
 from kvbaton.transport.storage.stores import open_store
 from tests.support.deploy import free_port, until
 from tests.support.redis_server import redis_server
@@ -96,3 +98,21 @@ def test_a_page_stored_without_an_expiry_is_found_and_each_use_renews_it(tmp_pat
         server.client.expire(name, 100)
         assert store.get(KEYS[0]) == b"page"
         assert server.client.ttl(name) > 500
+
+
+@pytest.mark.parametrize("size", [3_500_000, 3 * 1_000_000])
+def test_a_page_over_the_servers_limit_for_a_value_is_kept_in_parts(tmp_path, monkeypatch, size):
+    """Both limits are scaled down. The second size fills its last part."""
+    monkeypatch.setattr(redis_store, "PART_BYTES", 1_000_000)
+    page = random.Random(0).randbytes(size)
+    with redis_server(tmp_path, proto_max_bulk_len="1mb") as server:
+        store, name = store_at(server.url, len(page)), name_of(KEYS[0])
+        store.put(KEYS[0], page)
+        assert store.get(KEYS[0]) == page
+        assert [server.client.ttl(part) > 500 for part in server.client.scan_iter()] == [True] * 4
+        server.client.delete(f"{name}:2")
+        assert store.get(KEYS[0]) is None
+
+        server.client.config_set("proto-max-bulk-len", "512mb")
+        server.client.set(name, page)  # whole, as earlier releases stored it
+        assert store.get(KEYS[0]) == page
