@@ -77,6 +77,7 @@ soak: $(VENV)/.installed-test
 	$(BIN)/pytest --quiet -m slow
 	$(BIN)/python -m tests.support.simulator 0 100000
 	$(BIN)/python -m tests.support.simulated_groups 0 20000
+	$(BIN)/python -m tests.support.simulated_ends 0 20000
 	$(BIN)/pytest --quiet -rP tests/server/soak.py
 	$(BIN)/pytest --quiet -rP --numprocesses 3 tests/fuzz.py
 

@@ -127,7 +127,11 @@ class Engine:
         plan = self.scheduler.schedule().plan
         began = time.perf_counter()
         results = self.runner.step(plan).results if self.scheduler.in_flight else []
-        return self.scheduler.update(results, time.perf_counter() - began)
+        outcome = self.scheduler.update(results, time.perf_counter() - began)
+        for page, num_tokens in outcome.untrimmed:
+            self.runner.pool.trim(page, num_tokens)
+            self.scheduler.ends.on_trimmed(page)
+        return outcome
 
     def reset(self) -> None:
         """Forgets every sequence and every cached page."""

@@ -6,7 +6,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from kvbaton.engine.cache import layout
+from kvbaton.engine.runner import ends as runner_ends
 from kvbaton.engine.scheduler import queues
+from kvbaton.engine.scheduler.end_keeper import EndKeeper
 from kvbaton.engine.scheduler.sequence import Counts, Order
 from kvbaton.engine.scheduler.slots import SequenceSlots
 from kvbaton.server.bootstrap.registry import WorkerRegistry
@@ -17,8 +20,11 @@ from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff import receiver, sender
 from kvbaton.server.worker.trials import Trials
+from tests.support.simulated_ends import EndsWorld
 from tests.support.simulated_groups import GroupsWorld
-from tests.support.simulated_processes import FAULTS_END, FIELDS, NEVER, POISON, Worker
+from tests.support.simulated_model import FIELDS, POISON
+from tests.support.simulated_processes import FAULTS_END, NEVER
+from tests.support.simulated_worker import Worker
 from tests.support.simulator import World, simulate
 
 
@@ -51,6 +57,12 @@ def test_every_seed_ends_exact_and_clean():
 def test_so_does_every_seed_with_data_parallel_groups():
     worlds = [simulate(seed, GroupsWorld) for seed in range(200)]
     assert all(sum(getattr(world, name) for world in worlds) > 10 for name in ("empty_steps", "updates", "culprits"))
+
+
+def test_so_does_every_seed_with_large_pages_and_their_ends():
+    worlds = [simulate(seed, EndsWorld) for seed in range(160)]
+    paths = "ends_checked ends_fetched ends_loaded ends_dropped parts_written"
+    assert all(sum(getattr(world, name) for world in worlds) > 4 for name in paths.split())
 
 
 def without(page, field):
@@ -148,6 +160,22 @@ def first_failure(world=World, only=lambda world: True):
 )
 def test_a_planted_bug_is_caught(world, symptom):
     assert re.search(symptom, first_failure(world))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "symptom"),
+    [
+        (runner_ends, "take_back_answers", lambda *_, **__: None, "read a wrong carry|depends on its path"),
+        (layout, "SPARE_RING_SLOTS", 8, "read a wrong input"),
+        (sender.PageSender, "_write_once_trimmed", sender.PageSender._write, "depends on its path|changed while"),
+        (CacheContents, "num_at_hand", lambda self, seq: seq.num_computed, "computed its history again"),
+        (EndKeeper, "on_trimmed", lambda self, page: self.untrimmed.pop(page), "stuck"),
+    ],
+    ids=["a late carry", "a ring trimmed too far", "sent untrimmed", "never offered", "never released"],
+)
+def test_a_bug_in_keeping_ends_is_caught(monkeypatch, owner, name, bug, symptom):
+    monkeypatch.setattr(owner, name, bug)
+    assert re.search(symptom, first_failure(EndsWorld, only=lambda world: world.calm))
 
 
 def test_a_plan_that_only_appends_pages_is_caught(monkeypatch):

@@ -10,7 +10,8 @@ import msgspec
 
 from kvbaton.server.protocol.messages import Peer
 from kvbaton.server.worker.core import WorkerCore
-from tests.support.simulated_processes import NEVER, Worker
+from tests.support.simulated_processes import NEVER
+from tests.support.simulated_worker import Worker
 from tests.support.simulator import World, main
 
 

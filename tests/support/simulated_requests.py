@@ -7,7 +7,7 @@ from kvbaton.server.router.dispatcher import WORKER_DEATHS_ERROR
 from kvbaton.server.router.queue import QueuedRequest
 from kvbaton.server.router.sequence import RoutedSequence, WeightsPin
 from tests.support.simulated_admin import ADMIN_REASON
-from tests.support.simulated_processes import POISON, STOP, expected_answer, prompt_logprobs
+from tests.support.simulated_model import POISON, STOP, expected_answer, prompt_logprobs
 
 THINKING_TIME = 0.003  # before a next turn. It is just longer than a message takes
 
@@ -127,8 +127,10 @@ class Request:
             assert {position for span in spans for position in range(*span)} == routed.computed, "the counts are untrue"
         if self.num_known and world.every_page_can_be_fetched:
             world.turns_checked += 1
-            in_whole_pages = self.num_known - self.num_known % world.page_size
-            assert routed.computed.isdisjoint(range(in_whole_pages)), "a turn computed its history again"
+            assert routed.computed.isdisjoint(range(self.num_cached())), "a turn computed its history again"
+
+    def num_cached(self):
+        return self.num_known - self.num_known % self.world.page_size
 
     def take_next_turn(self, tokens):
         """One choice's answer is sent back, with a few more tokens, to any router."""

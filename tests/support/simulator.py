@@ -20,23 +20,15 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from kvbaton.engine.cache.ends import is_end
 from kvbaton.server.protocol import messages
 from kvbaton.server.protocol.key_set import KeySet, short_key
 from kvbaton.server.protocol.timeouts import BOOTSTRAP_GRACE_S
 from tests.support.simulated_admin import Administrator
-from tests.support.simulated_processes import (
-    BAD_WEIGHTS,
-    DRAIN_TIMEOUT,
-    FAULTS_END,
-    FIELDS,
-    NEVER,
-    POISON,
-    Bootstrap,
-    Router,
-    Worker,
-    generation,
-)
+from tests.support.simulated_model import FIELDS, POISON, generation
+from tests.support.simulated_processes import BAD_WEIGHTS, DRAIN_TIMEOUT, FAULTS_END, NEVER, Bootstrap, Router
 from tests.support.simulated_requests import Request
+from tests.support.simulated_worker import Worker
 
 DEADLINE = 200.0  # for everything to end
 LOOK_INTERVAL = 0.1  # between two looks at whether it has
@@ -45,10 +37,13 @@ LOOK_INTERVAL = 0.1  # between two looks at whether it has
 class World:
     """A planted bug overrides one of the five methods that say what is copied where."""
 
+    page_sizes, page_bytes, longest, keeps_ends = (1, 2, 4), (1, 8 << 20), 24, False
+    request_class = Request
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now, self.queue, self.order, self.processes, self.last_arrival = 0.0, [], itertools.count(), {}, {}
-        self.page_size, self.depth, self.longest = rng.choice([1, 2, 4]), rng.randint(0, 4), 24
+        self.page_size, self.depth = rng.choice(self.page_sizes), rng.randint(0, 4)
         self.faulty, self.poisoned = rng.random() < 0.7, rng.random() < 0.15
         self.restarts, self.culprits, self.unfinished = 0, 0, 0
         self.unlucky_trials = set()  # the ids of suspects whose worker died in their trial, and not of the culprit
@@ -60,6 +55,8 @@ class World:
         self.refused, self.displaced, self.interruptions, self.turns_checked = 0, 0, 0, 0
         self.fetch_strikes, self.gaps_mended = 0, 0  # the latter by a snapshot of a cache
         self.full_holders = 0  # fetches that ended while their holder had no page available
+        self.ends = {}  # the content of each, by its key
+        self.ends_fetched, self.ends_loaded, self.ends_dropped, self.parts_written = 0, 0, 0, 0
         self.owners = {}  # the routed sequence that each sequence on a worker is for, by its id there
         self.started_with, self.rolls, self.drain_timeout = generation(1), False, rng.choice([0.1, 30])
         self.bootstrap = Bootstrap(self, age=BOOTSTRAP_GRACE_S)
@@ -205,7 +202,7 @@ class World:
 
     def request(self, prompt, spread, n, router=None, earliest=0.6):
         router = router or self.rng.choice(self.routers)
-        Request(self, router, prompt, n, start=earliest + self.rng.uniform(0, spread))
+        self.request_class(self, router, prompt, n, start=earliest + self.rng.uniform(0, spread))
 
     @property
     def num_unfinished(self):
@@ -234,9 +231,10 @@ class World:
 
     def routers_know_the_caches(self):
         for worker in self.workers():
-            keys = KeySet(map(short_key, worker.cached_keys()))
+            ends = set(filter(is_end, worker.cached_keys()))
+            keys = KeySet(map(short_key, worker.cached_keys() - ends))
             remotes = (router.dispatcher.workers.get(worker.id) for router in self.routers)
-            if any(remote and remote.cache.keys != keys for remote in remotes):
+            if any(remote and (remote.cache.keys, set(remote.cache.ends)) != (keys, ends) for remote in remotes):
                 return False
         return True
 
@@ -256,11 +254,14 @@ class World:
             core = worker.core
             assert not (core.receiver.sources or core.receiver.prefill_ids or core.tier_loader.loads)
             assert not (core.state.queued_since or core.scheduler.waiting or core.scheduler.choice_groups.members)
-            assert not (core.trials._newcomers or core.trials._suspects)
+            assert not (core.trials._newcomers or core.trials._suspects or core.scheduler.ends.untrimmed)
+            assert set(worker.allocator.ends) == set(filter(is_end, worker.allocator._page_by_key)), "an end leaked"
         if self.healthy:
             num_failed = self.total("kv_transfer_failures_total") + self.total("kv_fetch_failures_total")
             assert num_failed <= self.late_grants, "a healthy transfer failed"
-            assert self.total("kv_fetch_misses_total") <= self.full_holders, "a holder kept its pages back"
+            assert self.total("kv_fetch_misses_total") <= self.full_holders + self.ends_dropped, (
+                "a holder kept its pages back"
+            )
         assert not any(remote.loads for router in self.routers for remote in router.dispatcher.workers.values())
         assert not any(router.queue.num_sequences for router in self.routers), "a place in the queue was lost"
         return self

@@ -3,6 +3,8 @@
 from tests.support import tiny
 from tests.support.deploy import body
 
+MOST_EXTRA_TOKENS = 16  # where ends are kept, a turn computes at most so many of those that it shares with the last
+
 
 def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -12,9 +12,16 @@ import hashlib
 from array import array
 from collections.abc import Iterator
 
+DIGEST_BYTES = 20
 
-def digest(content: bytes, size: int = 20) -> bytes:
+
+def digest(content: bytes, size: int = DIGEST_BYTES) -> bytes:
     return hashlib.blake2b(content, digest_size=size).digest()
+
+
+def hasher(content: bytes) -> hashlib.blake2b:
+    """Begins a `digest` that more content can be added to."""
+    return hashlib.blake2b(content, digest_size=DIGEST_BYTES)
 
 
 def chain_start(weights_id: bytes, salt: str, private_to: str | None = None) -> bytes:

@@ -18,6 +18,7 @@ _SLOT_MULTIPLE = 16
 # A ring has this many slots more than a sequence needs to go on. So a pass's last rows, be they rejected drafts or
 # the end of a prompt, can be taken back.
 SPARE_RING_SLOTS = 7
+_LARGEST_SMALL_PAGE = 64  # tokens
 
 
 class PageField(NamedTuple):
@@ -136,6 +137,14 @@ class PageLayout:
             for number in range(num_shards)
         ]
 
+    @property
+    def is_large(self) -> bool:
+        """Says whether the partial pages at the ends of prompts and answers are worth keeping.
+
+        A family that has rings is meant for large pages, since those take the same room in a page of any size.
+        """
+        return self.page_size > _LARGEST_SMALL_PAGE or any(field.is_ring and field.slots > 1 for field in self.offsets)
+
     def bytes_of(self, stage: Stage, tp_rank: int = 0) -> HeldBytes:
         """Returns the part of each page that a rank keeps. Together, the ranks' parts leave no gap."""
         own_shards = self._shards[tp_rank * self._shards_per_rank :][: self._shards_per_rank]
@@ -152,6 +161,8 @@ class PageLayout:
     def _append(self, fields: Iterable[PageField]) -> list[PageField]:
         section = []
         for field in fields:
+            if not field.is_ring and field.slots * field.ratio != self.page_size:
+                raise ValueError(f"{field.name} has {field.slots} slots, so it needs `ratio` or `is_ring`")
             if self._pad_slots and ITEM_BYTES[field.dtype] < 4:
                 field = field._replace(padding=-field.width % _SLOT_MULTIPLE)
             section.append(field)

@@ -12,6 +12,8 @@ from kvbaton.engine.runner.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 from kvbaton.refusals import InputError
 
+_MAX_SUMMED_BYTES = 1 << 29  # of each page in one launch, whose grid CUDA limits
+
 
 class DeviceMemory:
     """Lets any thread index a pool as an array, though the host reaches the pool only by copies.
@@ -66,9 +68,13 @@ class DeviceMemory:
             self._stream.synchronize()
 
     def checksums(self, pages: list[int], part: slice = slice(None)) -> list[int]:
+        totals = [0] * len(pages)
         with self._copying():
             indices = upload(pages, self._data.device)
-            return self._ops.checksums(self._data[:, part], indices).tolist()
+            for piece in self._data[:, part].split(_MAX_SUMMED_BYTES, dim=1):
+                sums = self._ops.checksums(piece, indices).tolist()
+                totals = [(total << 64) + piece_sum for total, piece_sum in zip(totals, sums, strict=True)]
+        return totals
 
     def pinned(self, shape: tuple[int, int]) -> np.ndarray:
         """Returns host memory that the device copies to and from directly.
@@ -112,6 +118,7 @@ class PagePool:
         else:
             self.memory = _aligned_zeros(num_pages, len(held))
             self.data = torch.from_numpy(self.memory)
+        self.page_size = layout.page_size
         self._layout = layout
         self.fields: dict[str, Tensor] = {}
         for field, offset in layout.offsets.items():
@@ -122,7 +129,7 @@ class PagePool:
                 self.fields[field.name] = padded[..., : field.width]
 
     def fields_of(self, owner: str) -> "ModelFields":
-        return ModelFields(self.fields, owner, self._layout.page_size)
+        return ModelFields(self.fields, owner, self.page_size)
 
     def copy(self, source: int, target: int) -> None:
         self.data[target] = self.data[source]

@@ -20,6 +20,7 @@ from kvbaton.engine.runner.device import (
     use_device,
     warn_if_gpu_is_taken,
 )
+from kvbaton.engine.runner.ends import copy_prompt_ends, take_back_answers
 from kvbaton.engine.runner.sequences import RunnerSequences, SequenceStep
 from kvbaton.engine.runner.stage import PipelineStage
 from kvbaton.engine.runner.weight_sets import WeightSet, WeightSets
@@ -85,6 +86,7 @@ class ModelRunner:
         self.page_size = config.page_size
         self.num_pages = min(self.mesh.gather_from_all(config.num_pool_pages(free_bytes)))
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
+        self._keeps_ends = config.layout.is_large and not options.disable_radix_cache
         held = config.layout.bytes_of(self.stage, self.mesh.tp.rank)
         with refusing_if_no_room("allocating the pool", self.ops.device):
             self.pool = PagePool(config.layout, self.num_pages, self.ops, held)
@@ -106,7 +108,7 @@ class ModelRunner:
         self._verifier = Verifier(self.sampler, fields, config.model.routed_experts)
         self._pipeline: PipelineStage | None = None
         if sizes.pp > 1:
-            self._pipeline = PipelineStage(config, StageRing(self.mesh.pp, self.ops.device), fields)
+            self._pipeline = PipelineStage(config, StageRing(self.mesh.pp, self.ops.device), self.pool)
 
         self.weights = WeightSets(
             config,
@@ -144,6 +146,7 @@ class ModelRunner:
             fixed_draft_depth=config.fixed_draft_depth,
             draft_block_size=config.max_drafts if config.draft_block_size else None,
             prefix_caching=not config.options.disable_radix_cache,
+            keeps_ends=self._keeps_ends,
             num_stages=len(config.stages),
             overlaps_steps=self._overlaps_steps,
             num_drafter_slots=drafter_class.num_slots if drafter_class else None,
@@ -204,6 +207,7 @@ class ModelRunner:
             weights.draft_state.observe(rows)
             batch.verification = self._verifier.launch(weights.model, batch.parts, hidden)
             weights.draft_state.commit(batch.parts, batch.verification.samples, hidden)
+            copy_prompt_ends(self.pool, batch.parts, weights.draft_state)
 
     def collect(self, step: LaunchedStep) -> list[StepResult]:
         """Waits for a step that has left the queue, and returns its results in the plan's order.
@@ -220,6 +224,9 @@ class ModelRunner:
                     batch.weights.draft_state.rewind(part)
         for part in step.parts:
             part.append_result()
+        if self._keeps_ends:
+            for batch in step.batches:
+                take_back_answers(batch.parts, batch.weights.draft_state, self.page_size)
         if step.parts:
             self.mesh.tp.barrier()  # the other ranks write draft state after their last sum of shards
         return [part.result for part in step.parts]

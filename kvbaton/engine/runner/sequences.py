@@ -46,6 +46,7 @@ class SequenceStep:
     num_drafts: int = 0  # the most that the drafter may propose; 0 if the context has given `drafts`
     copy_from: int | None = None
     score_from: int | None = None
+    end_page: int | None = None
     drafts: list[int] = field(default_factory=list)  # tokens, or placeholders from `SampledTokens`
     result: StepResult = field(default_factory=StepResult)  # empty until the step is collected
 
@@ -108,8 +109,8 @@ class RunnerSequences:
         seq = self.by_slot[slot]
         assert seq.serial == serial, "a plan was missed"
         if chunk:
-            start, stop, score_from = chunk
-            return SequenceStep(seq, start, stop, copy_from=copy_from, score_from=score_from)
+            start, stop, score_from, end_page = chunk
+            return SequenceStep(seq, start, stop, copy_from=copy_from, score_from=score_from, end_page=end_page)
         length = len(seq.tokens)
         if seq.has_ended:
             return SequenceStep(seq, start=length, stop=length)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from kvbaton.engine.cache.pool import ModelFields
+from kvbaton.engine.cache.pool import PagePool
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.distributed.pipeline import StageRing
 from kvbaton.engine.models.family import Activations
 from kvbaton.engine.runner.batch import BatchRows, rows_with_drafts
+from kvbaton.engine.runner.ends import copy_prompt_ends
 from kvbaton.engine.runner.sequences import SequenceStep
 from kvbaton.engine.runner.weight_sets import WeightSet
 
@@ -22,10 +23,11 @@ class PipelineStage:
         last stage     drafts for step N, then runs its layers on step N - 2, and verifies that
     """
 
-    def __init__(self, config: EngineConfig, ring: StageRing, fields: ModelFields) -> None:
+    def __init__(self, config: EngineConfig, ring: StageRing, pool: PagePool) -> None:
         self.ring = ring
         self._config = config
-        self._fields = fields
+        self._pool = pool
+        self._fields = pool.fields_of("target")
 
     def run_early_stage(self, weights: WeightSet, parts: list[SequenceStep]) -> None:
         if not parts:
@@ -37,6 +39,7 @@ class PipelineStage:
             activations = weights.captured_stage.run(rows, received)
         else:
             activations = self._run_early_layers(weights, rows, received)
+        copy_prompt_ends(self._pool, parts)  # before the leader can hear that this stage is done
         self.ring.send(parts, activations)
 
     def run_last_stage(

@@ -94,9 +94,12 @@ class Admitter:
         already_held = {page for page in self._queues.cached_pages(seq) if ref_counts[page]}
         num_needed = seq.num_pages_for(seq.room_needed) - len(already_held)
         freed_by_count = chain([0], pages_freed(later, ref_counts, keep=already_held))
+        needs_spare_page = self._queues.needs_spare_page
+        headroom = sum(map(needs_spare_page, active)) if seq.params else 0  # for the others
         for num_victims, num_freed in enumerate(freed_by_count):
             num_others = len(active) - num_victims
-            headroom = num_others if seq.params else 0  # a page for each of the others to grow into
+            if num_victims and seq.params:
+                headroom -= needs_spare_page(later[num_victims - 1])
             has_pages = num_needed + headroom <= self._allocator.num_available + num_freed
             if num_others < num_slots and has_pages:
                 return later[:num_victims]
@@ -122,6 +125,10 @@ class Admitter:
     def _reserve(self, seq: Sequence) -> Admission:
         self._queues.slots.assign(seq)
         self._queues.reuse_cached_pages(seq)
+        if end := seq.next_end(self._allocator.ends):  # it counts as just used, so that others are evicted first
+            pages = self._allocator.find_run([end])
+            self._allocator.hold_all(pages)
+            self._allocator.release_all(pages)
         allocation = self._allocator.allocate(seq.num_pages_for(seq.room_needed) - len(seq.pages))
         seq.pages += allocation.pages
         self.num_pages_admitted += len(seq.pages)

@@ -4,8 +4,11 @@ from bisect import insort
 from operator import attrgetter
 
 from kvbaton.engine.cache.allocator import PageAllocator
+from kvbaton.engine.cache.ends import is_end
 from kvbaton.engine.scheduler.sequence import Order, Sequence, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
+
+_SOON_TOKENS = 64  # long enough for the host tier to take a large page, and so free it
 
 
 class SequenceQueues:
@@ -55,15 +58,26 @@ class SequenceQueues:
         num_findable = seq.num_computed
         if seq.ends_in_partial_page:
             index = seq.next_page_index
-            if seq.num_computed == seq.num_cacheable:
+            key = self.allocator.key_of(seq.pages[index])
+            if seq.num_computed == seq.num_cacheable and not (key and is_end(key)):
                 self.allocator.publish(seq.pages[index], seq.page_key(index))
-            else:  # a chunk ended inside this page, and only a last page is looked for when partial
+            else:  # only a last page is looked for when partial, and an end may be given up
                 num_findable = index * seq.page_size
         seq.recompute_below = max(seq.recompute_below, num_findable)
         seq.must_yield = False
         self.slots.release(seq)
         self.release_pages(seq)
         self.move(seq, SequenceStatus.WAITING)
+
+    def needs_spare_page(self, seq: Sequence) -> bool:
+        """Says whether it will soon want another page: to grow into, or for a copy of a page that it shares."""
+        if -len(seq.tokens) % seq.page_size < _SOON_TOKENS:
+            return True
+        return seq.ends_in_partial_page and self.allocator.key_of(seq.pages[seq.next_page_index]) is not None
+
+    @property
+    def num_spare_pages(self) -> int:
+        return sum(map(self.needs_spare_page, self.running))
 
     def cached_pages(self, seq: Sequence) -> list[int]:
         """Returns the unbroken run of pages in the pool that goes on from the computed count."""
@@ -86,6 +100,21 @@ class SequenceQueues:
         if not seq.recompute_below:  # finding its own pages again is no cache hit
             seq.counts.cached_tokens += seq.num_computed - num_computed_before
         return True
+
+    def reuse_end(self, seq: Sequence) -> None:
+        """Takes the pool's longest end in the sequence's next page. The sequence's next step copies it."""
+        key = seq.next_end(self.allocator.ends)
+        if key is None:
+            return
+        index = seq.next_page_index
+        pages = self.allocator.find_run([key])
+        self.allocator.hold_all(pages)
+        self.allocator.release(seq.pages[index])
+        self.replace_pages(seq, index, pages)
+        reach = seq.reach_of(key)
+        if not seq.recompute_below:
+            seq.counts.cached_tokens += max(0, reach - max(seq.num_computed, seq.latest_end))
+        seq.num_computed = seq.latest_end = reach
 
     def replace_pages(self, seq: Sequence, start: int, pages: list[int]) -> None:
         seq.pages[start : start + len(pages)] = pages

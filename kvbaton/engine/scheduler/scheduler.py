@@ -8,9 +8,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages, PageAllocator
+from kvbaton.engine.cache.ends import is_end
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.engine.scheduler.admission import Admission, Admitter
 from kvbaton.engine.scheduler.context_drafts import ContextDrafts, ContextLimits
+from kvbaton.engine.scheduler.end_keeper import EndKeeper, KeptEnd
 from kvbaton.engine.scheduler.fairness import ChoiceGroups, limit_logprobs, share_chunk
 from kvbaton.engine.scheduler.queues import SequenceQueues
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams, SequenceStatus, Standing
@@ -29,6 +31,7 @@ class SchedulerConfig:
     fixed_draft_depth: int | None = 0  # None: tuned while serving
     draft_block_size: int | None = None  # the deepest that a block drafter may go
     prefix_caching: bool = True
+    keeps_ends: bool = False  # of prompts and answers, for hits that are finer than a page
     num_stages: int = 1  # of the pipeline
     overlaps_steps: bool = False  # with one stage: each step is planned while the one before runs
     num_drafter_slots: Callable[[int], int] | None = None  # the drafter's `Drafter.num_slots`
@@ -50,6 +53,7 @@ class NextStep(NamedTuple):
 class StepOutcome:
     advanced: list[tuple[Sequence, StepResult]] = field(default_factory=list)
     published: KeyedPages = field(default_factory=list)  # pages that the step completed
+    untrimmed: list[KeptEnd] = field(default_factory=list)  # the caller trims these, and tells `Scheduler.ends`
     num_prefill_tokens: int = 0
 
 
@@ -81,7 +85,7 @@ class Scheduler:
 
     A page that has a key is never written. The choices of a request share even their prompt's
     partial last page. The first choice to have that page publishes it, and each choice then goes on
-    in a copy, which its next step makes.
+    in a copy, which its next step makes. So does a sequence that goes on from an earlier turn's end.
 
     Several steps may be in flight, and each `update` ends the oldest. With pipeline stages, a
     prompt's chunks follow one another through the steps. A decoding sequence is in one step at a
@@ -92,6 +96,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.allocator = PageAllocator(config.num_pages)
+        self.ends = EndKeeper(self.allocator)
         self._slots = SequenceSlots(config.max_running)
         self._queues = SequenceQueues(self.allocator, self._slots)
         self.waiting = self._queues.waiting
@@ -120,6 +125,11 @@ class Scheduler:
         return self._queues.num_retractions
 
     @property
+    def num_spare_pages(self) -> int:
+        """Counts the pages that the running sequences will soon ask for."""
+        return self._queues.num_spare_pages
+
+    @property
     def in_flight(self) -> list[Sequence]:
         return [seq for step in self._steps for seq in step.sequences]
 
@@ -142,6 +152,7 @@ class Scheduler:
         shares_pages = self.config.prefix_caching and not private
         start = chain_start(weights_id, salt, private_to=None if shares_pages else id)
         seq = Sequence(id, tokens, prompt_length, params, page_size, weights_id, start, shares_pages)
+        seq.keeps_ends = shares_pages and self.config.keeps_ends
         if sibling and sibling.chain_start == start:
             seq.prompt_keys = sibling.prompt_keys
         elif shares_pages:
@@ -181,12 +192,18 @@ class Scheduler:
         """Takes the pool's pages that go on from the computed count. Returns whether there were any."""
         return self._queues.reuse_cached_pages(seq)
 
-    def page_filled(self, seq: Sequence) -> int:
-        """Notes that a copy has filled the sequence's next page, and returns how many tokens it had."""
+    def page_filled(self, seq: Sequence, key: bytes = b"") -> int:
+        """Notes that a copy has filled the sequence's next page, and returns how many tokens it had.
+
+        `key` is the one that was asked for, if any. The copy of an end is the sequence's own, to go on in.
+        """
         index = seq.next_page_index
         num_computed_before = seq.num_computed
-        seq.num_computed = seq.page_end(index)
-        if not seq.ends_in_partial_page or self._another_choice_wants_next_page(seq):
+        if is_end(key):
+            seq.num_computed = seq.latest_end = seq.reach_of(key)
+        else:
+            seq.num_computed = seq.page_end(index)
+        if not seq.ends_in_partial_page or (not seq.num_missing and self._another_choice_wants_next_page(seq)):
             self.allocator.publish(seq.pages[index], seq.page_key(index))
         return seq.num_computed - num_computed_before
 
@@ -196,6 +213,7 @@ class Scheduler:
         if seq.must_yield:
             self._queues.retract(seq)
         else:
+            self._queues.reuse_end(seq)
             self._queues.move(seq, SequenceStatus.RUNNING)
 
     def requeue(self, seq: Sequence) -> None:
@@ -227,6 +245,7 @@ class Scheduler:
         for seq in self.running:
             if seq.num_missing and not seq.num_in_flight:
                 self.reuse_cached_pages(seq)  # a sequence with the same prefix may have computed some
+                self._queues.reuse_end(seq)
         yielding = self._admitter.about_to_yield
         candidates = [seq for seq in self.running if seq not in yielding and seq not in barred]
         shares = share_chunk(candidates, self.config.chunk_size)
@@ -244,6 +263,8 @@ class Scheduler:
                 self._schedule_decode_ahead(seq, depth)
             elif seq in decode_batch:
                 self._schedule_decode(seq, depth)
+        if shares and self.config.keeps_ends:
+            self._add_end_pages(step)
         if self._context_drafts and not self._stalled:
             for seq, run in self._context_drafts.choose(step.sequences, step.tuner.expected_tokens).items():
                 self._add_context_run(seq, run)
@@ -268,23 +289,30 @@ class Scheduler:
             if scheduled.chunk:
                 seq.counts.prefill_ms += 1000 * seconds
                 outcome.num_prefill_tokens += scheduled.num_tokens
+                if scheduled.chunk.end_page is not None:
+                    outcome.untrimmed += self.ends.keep_prompt_end(seq, scheduled.chunk)
             if seq.status is SequenceStatus.REMOVED:
                 self.remove(seq)
                 continue
-            first_page_index = seq.next_page_index
+            start = seq.num_computed
             _advance(seq, scheduled, result)
-            for index in range(first_page_index, seq.next_page_index):
-                page = seq.pages[index]
-                key = seq.page_key(index)
-                if self.allocator.publish(page, key):
-                    outcome.published.append((page, key))
-            has_just_caught_up = scheduled.chunk and not seq.num_missing
-            has_new_partial_page = has_just_caught_up and seq.ends_in_partial_page
-            if has_new_partial_page and self._another_choice_wants_next_page(seq):
-                index = seq.next_page_index
-                self.allocator.publish(seq.pages[index], seq.page_key(index))
+            self._publish(seq, start, scheduled, outcome)
+            if seq.keeps_ends and result.tokens and seq.finish_reason and not result.error:
+                outcome.untrimmed += self.ends.keep_answer_end(seq, start)
             outcome.advanced.append((seq, result))
         return outcome
+
+    def _publish(self, seq: Sequence, start: int, scheduled: ScheduledSequence, outcome: StepOutcome) -> None:
+        """Gives their keys to the pages that a step from `start` has completed."""
+        for index in range(start // seq.page_size, seq.next_page_index):
+            page = seq.pages[index]
+            key = seq.page_key(index)
+            if self.allocator.publish(page, key):
+                outcome.published.append((page, key))
+        has_just_caught_up = scheduled.chunk and not seq.num_missing
+        if has_just_caught_up and seq.ends_in_partial_page and self._another_choice_wants_next_page(seq):
+            index = seq.next_page_index
+            self.allocator.publish(seq.pages[index], seq.page_key(index))
 
     # Planning a step
 
@@ -300,6 +328,17 @@ class Scheduler:
         score_from = seq.num_scored if seq.needs_prompt_logprobs else None
         chunk = PrefillChunk(start, start + num_tokens, score_from)
         self._schedule(seq, chunk, num_drafts=0, room=chunk.stop)
+
+    def _add_end_pages(self, step: _StepInFlight) -> None:
+        """Has the step copy the prompts' ends that it reaches, into pages that no sequence needs."""
+        for seq, scheduled in step.sequences.items():
+            if not (scheduled.chunk and self.ends.wants_prompt_end(seq, scheduled.chunk)):
+                continue
+            if self._stalled or self.allocator.num_available <= self.num_spare_pages:
+                self.ends.num_skipped += 1
+                continue
+            (page,) = self._allocate_for_step(1)
+            step.sequences[seq] = scheduled._replace(chunk=scheduled.chunk._replace(end_page=page))
 
     def _schedule_decode(self, seq: Sequence, depth: int) -> None:
         """Never drafts less for lack of pages, so that a request's drafts are the same on every path."""
@@ -422,7 +461,7 @@ class Scheduler:
         while allocator.ref_counts[page] > 1 and not allocator.num_available:
             if not self._retract_last(seq):
                 return False
-        is_wanted = self._another_choice_wants_next_page(seq)
+        is_wanted = is_end(key) or self._another_choice_wants_next_page(seq)
         if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
             self._queues.replace_pages(seq, index, self._allocate_for_step(1))
         else:

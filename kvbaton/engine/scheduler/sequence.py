@@ -6,6 +6,7 @@ from enum import Enum, IntEnum, auto
 from itertools import chain
 from typing import NamedTuple
 
+from kvbaton.engine.cache.ends import EndIndex, end_key, end_length
 from kvbaton.engine.cache.keys import digest, page_keys
 from kvbaton.rounding import cdiv
 
@@ -158,6 +159,8 @@ class Sequence:
     shares_pages: bool = True  # False if no other sequence has that start
     prompt_keys: list[bytes] = field(default_factory=list)  # of its first whole pages; never changed
     owns_tokens: bool = False
+    keeps_ends: bool = False  # its pages are large and shared, so it goes on from ends and leaves its own
+    latest_end: int = 0  # the number of tokens up to the last end that it has gone on from or left
     status: SequenceStatus = SequenceStatus.NEW
     group: str = ""  # the same for all the choices of a request
     priority: int = 0  # its request's; fixed once the scheduler has the sequence
@@ -263,6 +266,29 @@ class Sequence:
         self._partial_page_key = digest(keys.pop() + request_id.encode())
         self._partial_page_end = end
         return self._partial_page_key
+
+    def key_before(self, index: int) -> bytes:
+        return self.page_key(index - 1) if index else self.chain_start
+
+    def end_key(self, num_tokens: int) -> bytes:
+        """Returns the public key of a partial page that ends after that many of the sequence's tokens."""
+        index = num_tokens // self.page_size
+        return end_key(self.key_before(index), self.tokens[index * self.page_size : num_tokens])
+
+    def ends_in(self, ends: EndIndex, index: int, stop: int) -> list[bytes]:
+        """Returns the ends that lie in that page and within its first `stop` tokens, the longest last."""
+        return ends.matches(self.key_before(index), self.tokens, index * self.page_size, stop)
+
+    def next_end(self, ends: EndIndex) -> bytes | None:
+        """Returns the key of the longest of these ends that it can go on from, in its next page."""
+        if not (ends and self.keeps_ends):
+            return None
+        keys = self.ends_in(ends, self.next_page_index, self.num_reusable)
+        return keys[-1] if keys and self.reach_of(keys[-1]) > self.num_computed else None
+
+    def reach_of(self, end: bytes) -> int:
+        """Returns what `num_computed` is once that end is its next page."""
+        return self.next_page_index * self.page_size + end_length(end)
 
     def reusable_keys(self) -> Iterator[bytes]:
         """Yields the keys of the pages that it lacks and may take from a cache, in order."""

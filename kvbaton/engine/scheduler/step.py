@@ -5,9 +5,12 @@ from itertools import cycle, islice
 from operator import eq
 from typing import Any, NamedTuple
 
+from kvbaton.engine.cache.layout import SPARE_RING_SLOTS
 from kvbaton.engine.errors import ErrorKind, SequenceError
 from kvbaton.engine.scheduler.sequence import LogprobEntry, SequenceParams
 
+# A chat template may end a prompt with this many tokens that it leaves out of the next turn's.
+GENERATION_PROMPT_TOKENS = 8
 SHORTEST_MATCH = 3  # the tokens that must match, for a sequence to draft from its context
 NAN_LOGITS_ERROR = SequenceError(
     ErrorKind.NAN_LOGITS,
@@ -21,6 +24,22 @@ class PrefillChunk(NamedTuple):
     start: int
     stop: int
     score_from: int | None = None  # report the logprob of each prompt token after this position
+    end_page: int | None = None  # afterwards, copy the page that has the chunk's `resumable_end` into this one
+
+
+def resumable_end(start: int, stop: int) -> int:
+    """Returns how many tokens a sequence's pages can be taken back to, after a pass over these positions.
+
+    A recurrent state has then folded in all but the last of those tokens, and the rings still have the
+    tokens before it.
+    """
+    return max(start + 1, stop - SPARE_RING_SLOTS)
+
+
+def answer_end(last_start: int, num_computed: int, page_size: int) -> int | None:
+    """Returns the `resumable_end` of an answer's last step, or None if a whole page reaches as far."""
+    end = resumable_end(last_start, num_computed)
+    return end if end > num_computed - num_computed % page_size else None
 
 
 class ContextRun(NamedTuple):

@@ -55,10 +55,17 @@ class DraftState:
         The device took that row to be accepted. Its page may yet be shared, so the page gets the
         last good row's carry.
         """
-        result = part.result
-        if self._writer and result.tokens:
-            last = len(result.tokens) - 1
-            page = part.seq.pages[(part.start + last) // self._page_size]
-            hidden = result.batch_hidden[result.rows.start + last][None]
-            self._writer.commit(upload([page], hidden.device), hidden)
+        if part.result.tokens:
+            self.take_back(part, part.start + len(part.result.tokens))
+
+    def take_back(self, part: SequenceStep, end: int) -> None:
+        """Makes a collected step's page end after that many tokens, and waits until it does."""
+        if self._writer:
+            self.set_carry(part, part.seq.pages[(end - 1) // self._page_size], end)
             self._sampled.wait()
+
+    def set_carry(self, part: SequenceStep, page: int, end: int) -> None:
+        """Gives a page the carry for going on after `end` tokens, the last of which is in the part's rows."""
+        if self._writer:
+            hidden = part.result.batch_hidden[part.result.rows.start + end - 1 - part.start][None]
+            self._writer.commit(upload([page], hidden.device), hidden)

@@ -22,8 +22,6 @@ PROTOCOL = "6"
 # A suspect is cleared after this many steps. One is too few, because a worker's last outputs may
 # die with the worker.
 TRIAL_STEPS = 3
-# A chat template may end a prompt with this many tokens that it leaves out of the next turn's.
-GENERATION_PROMPT_TOKENS = 8
 
 Role = Literal["prefill", "decode"]
 
@@ -41,7 +39,7 @@ class Holder(NamedTuple):
     """Names a worker that is believed to have a sequence's first pages, in its pool or host tier."""
 
     peer: Peer
-    num_tokens: int  # in those pages, which are whole
+    num_tokens: int  # in those pages, the last of which may be an end
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -300,6 +298,8 @@ class CacheReport(_Message):
     buckets: dict[int, bytes] = field(default_factory=dict)  # a part of a snapshot, as in `KeySet`
     stored: list[bytes] = field(default_factory=list)  # the pages' short keys
     removed: list[bytes] = field(default_factory=list)
+    stored_ends: list[bytes] = field(default_factory=list)  # their whole keys
+    removed_ends: list[bytes] = field(default_factory=list)
     answers: list[WrittenAnswer] = field(default_factory=list)  # that have just ended
 
 

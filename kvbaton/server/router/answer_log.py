@@ -5,8 +5,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvbaton.engine.scheduler.step import GENERATION_PROMPT_TOKENS
 from kvbaton.lru import LRU
-from kvbaton.server.protocol.messages import GENERATION_PROMPT_TOKENS, WrittenAnswer
+from kvbaton.server.protocol.messages import WrittenAnswer
 
 _MAX_BYTES = 32 << 20
 _OVERHEAD_BYTES = 400  # of Python's objects, for each answer

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
+from kvbaton.engine.cache.ends import EndIndex, end_length
 from kvbaton.engine.cache.keys import chain_start, page_keys
 from kvbaton.server.protocol.key_set import KeySet, short_key
 from kvbaton.server.protocol.messages import CacheReport
@@ -13,24 +14,30 @@ class PromptChain:
 
     def __init__(self, prompt: list[int], salt: str, weights_id: bytes, page_size: int) -> None:
         self.weights_id = weights_id
-        self._page_size = page_size
-        self._start = chain_start(weights_id, salt)
-        keys = self._whole_page_keys(self._start, prompt)
+        self.page_size = page_size
+        self._prompt = prompt
+        start = chain_start(weights_id, salt)
+        keys = self._whole_page_keys(start, prompt)
         self.keys = list(map(short_key, keys))
-        self._last_key = keys[-1] if keys else self._start
-        self._rest = prompt[len(keys) * page_size :]
+        self._parents = [start, *keys]
 
     @property
     def parents(self) -> list[bytes]:
         """Lists the short key before each of the prompt's pages."""
-        return [short_key(self._start), *self.keys]
+        return [short_key(self._parents[0]), *self.keys]
 
     def answer_keys(self, answer: list[int]) -> list[bytes]:
-        return list(map(short_key, self._whole_page_keys(self._last_key, self._rest + answer)))
+        rest = self._prompt[len(self.keys) * self.page_size :]
+        return list(map(short_key, self._whole_page_keys(self._parents[-1], rest + answer)))
+
+    def longest_end(self, ends: EndIndex, index: int) -> int:
+        """Counts the tokens of the longest of these ends that the prompt has in that page."""
+        keys = ends.matches(self._parents[index], self._prompt, index * self.page_size, len(self._prompt) - 1)
+        return end_length(keys[-1]) if keys else 0
 
     def _whole_page_keys(self, parent: bytes, tokens: list[int]) -> list[bytes]:
-        num_pages = (len(tokens) - 1) // self._page_size  # no page holds the last token
-        return list(page_keys(parent, tokens[: num_pages * self._page_size], self._page_size))
+        num_pages = (len(tokens) - 1) // self.page_size  # no page holds the last token
+        return list(page_keys(parent, tokens[: num_pages * self.page_size], self.page_size))
 
 
 class PrefixKeys(NamedTuple):
@@ -38,10 +45,7 @@ class PrefixKeys(NamedTuple):
 
     prompt: PromptChain
     answer: list[bytes]
-
-    @property
-    def num_pages(self) -> int:
-        return len(self.prompt.keys) + len(self.answer)
+    num_tokens: int  # that its pages would hold, with a partial last one
 
 
 class CacheIndex:
@@ -53,12 +57,14 @@ class CacheIndex:
 
     def __init__(self) -> None:
         self.keys = KeySet()
+        self.ends = EndIndex()
         self.wants_snapshot = True
         self._serial = 0  # of the last report that was taken
 
     def take(self, report: CacheReport) -> None:
         if report.follows == 0:
             self.keys = KeySet()
+            self.ends = EndIndex()
             self.wants_snapshot = False
         else:
             self.expect(report.follows)
@@ -68,11 +74,22 @@ class CacheIndex:
         self.keys.add_snapshot_part(report.buckets)
         self.keys.remove(report.removed)
         self.keys.add(report.stored)
+        for key in report.removed_ends:
+            self.ends.discard(key)
+        for key in report.stored_ends:
+            self.ends.add(key)
 
     def expect(self, serial: int) -> None:
         """Notes a gap, unless that is the last report that was taken."""
         if serial != self._serial:
             self.wants_snapshot = True
+
+    def num_tokens_of(self, keys: PrefixKeys) -> int:
+        """Counts the sequence's first tokens that the worker has, in whole pages and then in an end."""
+        prompt = keys.prompt
+        num_pages = self.num_pages_of(keys)
+        may_have_end = self.ends and num_pages <= len(prompt.keys)
+        return num_pages * prompt.page_size + (prompt.longest_end(self.ends, num_pages) if may_have_end else 0)
 
     def num_pages_of(self, keys: PrefixKeys) -> int:
         """Counts the sequence's first pages that the worker has."""

@@ -37,6 +37,8 @@ WORKER_COUNTERS = {
     "kv_fetch_misses_total": "Fetches whose holder had fewer pages than was believed.",
     "kv_fetch_failures_total": "Fetches whose holder died or went silent, or whose write or checksum failed.",
     "kv_fetches_skipped_total": "Fetches not made, because computing the pages was expected to be faster.",
+    "kv_ends_kept_total": "Partial pages kept at the end of a prompt or an answer, for the next turn to go on from.",
+    "kv_ends_skipped_total": "Prompts' ends that were not kept, because the pool had no page to spare.",
     "kv_pages_unreported_total": "Cached pages that routers were not told of, because their index was full.",
     "recomputed_tokens_total": "Tokens that decode computed because a copy failed or was lost.",
     "num_retractions_total": "Sequences retracted, to make room for an earlier or more urgent one.",

@@ -91,17 +91,15 @@ class Placer:
 
     def __init__(self, workers: Iterable[RemoteWorker], keys: PrefixKeys, priority: int) -> None:
         self._keys = keys
-        self._num_pages = keys.num_pages
         self._priority = priority
         live = [worker for worker in workers if worker.is_live]
-        self._num_cached = {worker: worker.cache.num_pages_of(keys) for worker in live}  # pages
-        self._num_expected = {worker: self._count_expected(worker) for worker in live}  # pages
+        self._num_cached = {worker: worker.cache.num_tokens_of(keys) for worker in live}  # tokens
+        self._num_expected = {worker: self._count_expected(worker) for worker in live}  # tokens
 
     def choose(self, candidates: list[RemoteWorker], prefills: list[RemoteWorker]) -> Placement:
         worker = self._best_first(candidates)[0]
         prefills = self._best_first(prefills)[:_MAX_PREFILL_CHOICES]
-        num_cached_tokens = max(self._num_expected.values()) * worker.info.page_size
-        return Placement(worker, prefills, self._holders_for(worker), num_cached_tokens)
+        return Placement(worker, prefills, self._holders_for(worker), max(self._num_expected.values()))
 
     def add_load(self, worker: RemoteWorker, sequence_id: str) -> None:
         num_tokens = _DECODE_LOAD
@@ -112,16 +110,17 @@ class Placer:
     def _count_expected(self, worker: RemoteWorker) -> int:
         """Adds the pages of prompts that are on their way, so that a burst shares its prefix."""
         keys = self._keys.prompt.keys
-        num_pages = self._num_cached[worker]
+        page_size = self._keys.prompt.page_size
+        num_pages = self._num_cached[worker] // page_size
         for prompt in worker.loads.unreported_prompts:
             others = prompt.keys
             stop = min(len(keys), len(others))
             if num_pages < stop and keys[num_pages] == others[num_pages]:
                 num_pages = _num_common_pages(keys, others)
-        return num_pages
+        return max(self._num_cached[worker], num_pages * page_size)
 
     def _num_uncached_tokens(self, worker: RemoteWorker) -> int:
-        return (self._num_pages - self._num_expected[worker]) * worker.info.page_size
+        return self._keys.num_tokens - self._num_expected[worker]
 
     def _best_first(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
         """Sorts workers by the work that each has already, plus what it lacks of this sequence.
@@ -154,9 +153,7 @@ class Placer:
         num_cached = self._num_cached
         holders = [other for other in num_cached if num_cached[other] > num_cached[worker]]
         holders.sort(key=lambda other: (-num_cached[other], other.num_sequences))
-        return [
-            Holder(holder.info.peer, num_cached[holder] * holder.info.page_size) for holder in holders[:_MAX_HOLDERS]
-        ]
+        return [Holder(holder.info.peer, num_cached[holder]) for holder in holders[:_MAX_HOLDERS]]
 
 
 def _num_common_pages(keys: list[bytes], others: list[bytes]) -> int:

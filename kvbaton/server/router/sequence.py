@@ -132,7 +132,7 @@ class RoutedSequence:
         if shared.chain is None or shared.chain.weights_id != weights_id:
             shared.chain = PromptChain(self.prompt, self.salt, weights_id, page_size)
             shared.departure = answers.find_departure(self.prompt, shared.chain.parents, page_size)
-        return PrefixKeys(shared.chain, shared.chain.answer_keys(self.answer))
+        return PrefixKeys(shared.chain, shared.chain.answer_keys(self.answer), self.length - 1)
 
     def begin_attempt(self, id: str, weights_id: bytes, placement: Placement) -> None:
         # The next attempt may find the pages that the last one computed, which is no cache hit.

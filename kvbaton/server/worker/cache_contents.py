@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from kvbaton.engine.cache.allocator import KeyListener, PageAllocator
+from kvbaton.engine.cache.ends import EndIndex, is_end
+from kvbaton.engine.scheduler.sequence import Sequence
 
 
 class CacheContents:
@@ -14,16 +16,30 @@ class CacheContents:
 
     def __init__(self, allocator: PageAllocator, listener: KeyListener | None) -> None:
         self.host_keys: set[bytes] = set()
+        self.ends = EndIndex()
         self._allocator = allocator
         self._listener = listener
         allocator.listener = self
 
+    def num_at_hand(self, seq: Sequence) -> int:
+        """Counts the tokens that the sequence has, or can have from an end that this worker has."""
+        end = seq.next_end(self.ends)
+        return seq.reach_of(end) if end else seq.num_computed
+
     def on_stored(self, key: bytes) -> None:
-        if self._listener and key not in self.host_keys:
+        if key in self.host_keys:
+            return
+        if is_end(key):
+            self.ends.add(key)
+        if self._listener:
             self._listener.on_stored(key)
 
     def on_removed(self, key: bytes) -> None:
-        if self._listener and key not in self.host_keys:
+        if key in self.host_keys:
+            return
+        if is_end(key):
+            self.ends.discard(key)
+        if self._listener:
             self._listener.on_removed(key)
 
     def add_to_host(self, keys: Iterable[bytes]) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from kvbaton.engine.cache.ends import is_end
 from kvbaton.engine.scheduler.sequence import Sequence
+from kvbaton.engine.scheduler.step import GENERATION_PROMPT_TOKENS
 from kvbaton.server.protocol.key_set import KeySet, short_key
-from kvbaton.server.protocol.messages import GENERATION_PROMPT_TOKENS, CacheReport, Peer, Poll, WrittenAnswer
+from kvbaton.server.protocol.messages import CacheReport, Peer, Poll, WrittenAnswer
 from kvbaton.server.protocol.timeouts import ORPHAN_PEER_TIMEOUTS
 from kvbaton.server.worker.state import WorkerState
 
@@ -45,9 +47,12 @@ class CacheReporter:
         self._state = state
         self._max_pages = max_pages
         self._keys = KeySet()
+        self._ends: set[bytes] = set()  # which are few, and are reported by their whole keys
         # These are the changes since the last batch. A key that has come and gone is in neither.
         self._stored: dict[bytes, None] = {}
         self._removed: dict[bytes, None] = {}
+        self._stored_ends: dict[bytes, None] = {}
+        self._removed_ends: dict[bytes, None] = {}
         self._answers: list[WrittenAnswer] = []
         self._num_answer_bytes = 0
         self._subscribers: dict[str, _Subscriber] = {}  # by router
@@ -60,6 +65,9 @@ class CacheReporter:
 
     def on_stored(self, page_key: bytes) -> None:
         """Notes a key that neither the pool nor the host tier had."""
+        if is_end(page_key):
+            self._ends.add(page_key)
+            return _note_change(page_key, self._stored_ends, opposite=self._removed_ends)
         if len(self._keys) >= self._max_pages:
             self._state.counters["kv_pages_unreported_total"] += 1
             return
@@ -69,6 +77,9 @@ class CacheReporter:
 
     def on_removed(self, page_key: bytes) -> None:
         """Notes a key that neither the pool nor the host tier has any more."""
+        if is_end(page_key):
+            self._ends.remove(page_key)
+            return _note_change(page_key, self._removed_ends, opposite=self._stored_ends)
         key = short_key(page_key)
         if self._keys.remove([key]):
             _note_change(key, self._removed, opposite=self._stored)
@@ -78,7 +89,7 @@ class CacheReporter:
         if not has_cached_answer:
             return
         num_pages_before = max(0, seq.prompt_length - GENERATION_PROMPT_TOKENS) // seq.page_size
-        parent = seq.page_key(num_pages_before - 1) if num_pages_before else seq.chain_start
+        parent = seq.key_before(num_pages_before)
         start = num_pages_before * seq.page_size
         tokens = array("I", seq.tokens[start:]).tobytes()
         self._answers.append(WrittenAnswer(short_key(parent), tokens, seq.prompt_length - start))
@@ -110,20 +121,25 @@ class CacheReporter:
         else:
             batch.stored = list(self._stored)
             batch.removed = list(self._removed)
-        if batch.stored or batch.removed or batch.answers:
+            batch.stored_ends = list(self._stored_ends)
+            batch.removed_ends = list(self._removed_ends)
+        if batch.stored or batch.removed or batch.stored_ends or batch.removed_ends or batch.answers:
             for router_id in self._subscribers:
                 self._send(router_id, batch)
         self._stored = {}
         self._removed = {}
+        self._stored_ends = {}
+        self._removed_ends = {}
         self._answers = []
         self._num_answer_bytes = 0
 
     def _send_snapshot(self, router_ids: list[str]) -> None:
-        parts = self._keys.snapshot(_REPORT_BYTES)
+        reports = [CacheReport(serial=0, follows=0, buckets=part) for part in self._keys.snapshot(_REPORT_BYTES)]
+        reports[0].stored_ends = list(self._ends)
         for router_id in router_ids:
             self._subscribers[router_id].serial = 0
-            for part in parts:
-                self._send(router_id, CacheReport(serial=0, follows=0, buckets=part))
+            for report in reports:
+                self._send(router_id, report)
 
     def _send(self, router_id: str, report: CacheReport) -> None:
         """Numbers a copy of the report for that router."""

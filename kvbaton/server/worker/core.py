@@ -14,12 +14,12 @@ from kvbaton.server.protocol.timeouts import LASTING_QUARANTINE_S, QUARANTINE_RE
 from kvbaton.server.worker import events
 from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.cache_reports import CacheReporter
-from kvbaton.server.worker.commands import Command, RunStep, Send
+from kvbaton.server.worker.commands import Command, RunStep, Send, TrimPage
 from kvbaton.server.worker.groups import OtherGroups
 from kvbaton.server.worker.handoff.receiver import PageReceiver
 from kvbaton.server.worker.handoff.sender import PageSender
 from kvbaton.server.worker.handoff.sources import PageSources
-from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.state import MAX_QUARANTINED_SHARE, WorkerState
 from kvbaton.server.worker.streams import StreamManager
 from kvbaton.server.worker.tier_loader import TierLoader
 from kvbaton.server.worker.tier_saver import TierSaver
@@ -27,7 +27,6 @@ from kvbaton.server.worker.trials import Trials
 from kvbaton.server.worker.weights.manager import WeightManager
 from kvbaton.server.worker.weights.proxy import WeightManagerProxy
 
-_MAX_QUARANTINED_SHARE = 0.25  # of the pool
 _MAX_FLUSHES_AT_ONCE = 64  # one for each router
 _REPORTS = (messages.Report, messages.CacheReport, messages.MetricsReport)
 
@@ -54,7 +53,8 @@ class WorkerCore:
         self.cache_reporter = CacheReporter(state)
         shares_pages = self.scheduler.config.prefix_caching
         contents = CacheContents(self.scheduler.allocator, self.cache_reporter if shares_pages else None)
-        self.receiver = PageReceiver(state, on_prefill_death=self._on_prefill_death)
+        self._contents = contents
+        self.receiver = PageReceiver(state, contents, on_done=self._start, on_prefill_death=self._on_prefill_death)
         self.tier_saver = TierSaver(state, contents)
         self.tier_loader = TierLoader(state, self.tier_saver, on_done=self.receiver.begin)
         self.sender = PageSender(state, contents, self.tier_loader, remove_sequence=self._remove)
@@ -73,13 +73,13 @@ class WorkerCore:
     @property
     def idle(self) -> bool:
         has_copies = self.sender.transfers or self.tier_loader.loads or self.tier_saver.is_busy
-        return not (self.streams or self.scheduler.in_flight or has_copies)
+        return not (self.streams or self.scheduler.in_flight or self.scheduler.ends.untrimmed or has_copies)
 
     @property
     def needs_restart(self) -> bool:
         """Says whether too many pages wait on a silent peer. Only a new process gets those back."""
         num_lost = self._num_quarantined(for_at_least_s=QUARANTINE_RESTART_S)
-        return num_lost > _MAX_QUARANTINED_SHARE * self.scheduler.allocator.num_pages
+        return num_lost > MAX_QUARANTINED_SHARE * self.scheduler.allocator.num_pages
 
     @property
     def expects_writes(self) -> bool:
@@ -95,6 +95,8 @@ class WorkerCore:
                 self._tick()
             case events.StepDone():
                 self._on_step_done(event)
+            case events.PageTrimmed(page):
+                self.scheduler.ends.on_trimmed(page)
             case events.WriteDone():
                 self.sender.on_write_done(event)
             case events.ChecksumsDone():
@@ -135,7 +137,7 @@ class WorkerCore:
         load = self._load()
         return {
             **self.state.counters,
-            "num_retractions_total": scheduler.num_retractions,
+            **self._scheduler_counters(),
             "num_requests_running": load.num_running,
             "num_requests_waiting": load.num_waiting,
             "kv_cache_usage_perc": allocator.num_held / allocator.num_pages,
@@ -144,6 +146,14 @@ class WorkerCore:
             "kv_pages_quarantined": self._num_quarantined(),
             "num_weight_sets": len(self.state.weights_ids),
         }
+
+    def _scheduler_counters(self) -> Counter[str]:
+        scheduler = self.scheduler
+        return Counter(
+            num_retractions_total=scheduler.num_retractions,
+            kv_ends_kept_total=scheduler.ends.num_kept,
+            kv_ends_skipped_total=scheduler.ends.num_skipped,
+        )
 
     def _on_message(self, sender: str, message: messages.Message) -> None:
         match message:
@@ -187,7 +197,7 @@ class WorkerCore:
             return
         state.counters["role_switches_total"] += 1
         if info.role != state.role:
-            totals = state.counters + Counter(num_retractions_total=self.scheduler.num_retractions)
+            totals = state.counters + self._scheduler_counters()
             state.other_role_counters = totals - state.other_role_counters
         state.role = info.role
         state.num_switches = info.num_switches
@@ -286,6 +296,7 @@ class WorkerCore:
             step_times.observe(state.counters, event.seconds)
         if outcome.published and "store" in state.tiers and self.scheduler.config.prefix_caching:
             self.tier_saver.save("store", outcome.published)
+        state.commands += itertools.starmap(TrimPage, outcome.untrimmed)
         for seq, result in outcome.advanced:
             if result.tokens:
                 self.trials.on_sampled(seq)
@@ -307,11 +318,19 @@ class WorkerCore:
     def _admit(self) -> None:
         if self.scheduler.waiting:
             for seq, evicted in self.scheduler.admit():
-                self.tier_saver.after_offloading(evicted, partial(self._fill, seq))
+                self.tier_saver.before_filling(seq, evicted, partial(self._fill, seq))
 
     def _fill(self, seq: Sequence) -> None:
         if seq.status is SequenceStatus.FILLING:  # it may have been removed during the offload
             self.tier_loader.begin(seq)
+
+    def _start(self, seq: Sequence) -> None:
+        """Ends the filling of a sequence, with a load of its end if the host tier has the longest."""
+        end = None if seq.must_yield or seq.ends_in_partial_page else seq.next_end(self._contents.ends)
+        if end and end not in self.scheduler.allocator:
+            self.tier_loader.load_end(seq, end, then=partial(self.scheduler.start, seq))
+        else:
+            self.scheduler.start(seq)
 
     def _start_step(self) -> None:
         if self.is_stepping:

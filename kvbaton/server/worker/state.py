@@ -13,6 +13,8 @@ from kvbaton.server.protocol.messages import Message, Output, Outputs, Peer, Rol
 from kvbaton.server.protocol.timeouts import PEER_TIMEOUT_S
 from kvbaton.server.worker.commands import Command, RecordSpan, Send
 
+MAX_QUARANTINED_SHARE = 0.25  # of the pool. A worker that has lost more for long restarts
+
 
 @dataclass
 class WorkerState:

@@ -55,6 +55,10 @@ class TierLoader:
             tiers = ["host"] if seq.recompute_below and "host" in tiers else []
         self._try_tiers(seq, tiers)
 
+    def load_end(self, seq: Sequence, key: bytes, then: Callable[[], None]) -> None:
+        """Fills the sequence's next page with an end from the host tier."""
+        self._load("host", seq.priority, [(seq.pages[seq.next_page_index], key)], seq, then)
+
     def restore(self, keys: list[bytes], priority: int, then: Callable[[], None]) -> None:
         """Brings pages from the host tier back into the pool, where `then` can find them by key.
 
@@ -151,7 +155,7 @@ class TierLoader:
         if seq is None:
             self._scheduler.allocator.publish(page, key)
             return
-        num_tokens = self._scheduler.page_filled(seq)
+        num_tokens = self._scheduler.page_filled(seq, key)
         if seq.recompute_below:
             return  # finding its own pages again is no cache hit
         seq.counts.cached_tokens += num_tokens

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvbaton.engine.cache.allocator import KeyedPages
+from kvbaton.engine.scheduler.sequence import Sequence
 from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.commands import FlushHostTier, SavePages
 from kvbaton.server.worker.events import PagesSaved
@@ -33,10 +34,10 @@ class TierSaver:
         return bool(self._saves)
 
     def offload_ahead(self) -> None:
-        """Frees a page for each sequence to grow into, so that no later step waits for a copy."""
+        """Frees a page for each sequence that will soon grow, so that no later step waits for a copy."""
         if "host" not in self._state.tiers or self._saves:
             return
-        evicted = self._allocator.evict_ahead(num_free=len(self._state.scheduler.running))
+        evicted = self._allocator.evict_ahead(num_free=self._state.scheduler.num_spare_pages)
         if evicted:
             self.save("host", evicted)
             for page, _ in evicted:
@@ -48,6 +49,14 @@ class TierSaver:
             self.save("host", evicted, then)
         else:
             then()
+
+    def before_filling(self, seq: Sequence, evicted: KeyedPages, then: Callable[[], None]) -> None:
+        """Saves what an admission has evicted, and frees a page for the prompt's end, so no step waits for that."""
+        ahead = []
+        if seq.keeps_ends and "host" in self._state.tiers:
+            ahead = self._allocator.evict_ahead(num_free=self._state.scheduler.num_spare_pages + 1)
+        self.after_offloading(evicted + ahead, then)
+        self._allocator.release_all([page for page, _ in ahead])
 
     def save(self, tier: str, pages: KeyedPages, then: Callable[[], None] | None = None) -> None:
         save_id = next(self._ids)

@@ -18,6 +18,7 @@ from kvbaton.server.protocol.messages import (
     checksum_labels,
 )
 from kvbaton.server.protocol.timeouts import FETCH_PEER_TIMEOUTS, LATE_WRITE_WINDOW_S
+from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.commands import TakeChecksums
 from kvbaton.server.worker.events import ChecksumsDone
 from kvbaton.server.worker.handoff.sources import FetchRates, PageSources
@@ -74,7 +75,15 @@ class PageReceiver:
     once the bootstrap service has lost it too.
     """
 
-    def __init__(self, state: WorkerState, on_prefill_death: Callable[[Sequence, str], None]) -> None:
+    def __init__(
+        self,
+        state: WorkerState,
+        contents: CacheContents,
+        on_done: Callable[[Sequence], None],
+        on_prefill_death: Callable[[Sequence, str], None],
+    ) -> None:
+        self._contents = contents
+        self._on_done = on_done
         self._state = state
         self._scheduler = state.scheduler
         self._on_prefill_death = on_prefill_death
@@ -103,9 +112,12 @@ class PageReceiver:
         return sorted(self.dead_links.union(refusing))
 
     def begin(self, seq: Sequence) -> None:
-        """Grants the missing pages to the next worker that may supply them, or starts the sequence."""
-        if seq.must_yield or not (self._try_hand_off(seq) or self._try_fetch(seq)):
-            self._scheduler.start(seq)
+        """Grants the missing pages to the next worker that may supply them, or else calls `on_done`.
+
+        A page that has some of the sequence's tokens is never granted, since the write might be cut short.
+        """
+        if seq.must_yield or seq.ends_in_partial_page or not (self._try_hand_off(seq) or self._try_fetch(seq)):
+            self._on_done(seq)
 
     def interrupt(self, seq: Sequence) -> None:
         """Asks the sender to close the sequence's grant early, which needs no quarantine."""
@@ -197,7 +209,8 @@ class PageReceiver:
         if state.role != "decode" or not sources.prefills or seq.needs_prompt_logprobs:
             return False
         threshold = 0 if sources.always_hand_off else state.local_prefill_threshold
-        if seq.num_reusable - seq.num_computed <= threshold:
+        num_at_hand = self._contents.num_at_hand(seq)
+        if seq.num_reusable - num_at_hand <= threshold:
             return False
         failing_ids = self._failing_ids()
         peer = next((peer for peer in sources.prefills if peer.id not in failing_ids), None)
@@ -206,9 +219,9 @@ class PageReceiver:
             grant.tokens = list(seq.tokens)
             grant.salt = sources.salt
             grant.suspect = sources.suspect
-            grant.holders = sources.holders_for(seq, failing_ids)
-            if seq.shares_pages and seq.num_computed:
-                grant.holders.append(Holder(state.peer, seq.num_computed))
+            grant.holders = sources.holders_for(seq, num_at_hand, failing_ids)
+            if seq.shares_pages and num_at_hand:
+                grant.holders.append(Holder(state.peer, num_at_hand))
             self._send_grant(seq, peer, grant)
             state.end_queue_time(seq)
         # From here on, any prompt token that we compute is a fallback.
@@ -221,14 +234,15 @@ class PageReceiver:
         sources = self.sources[seq]
         if not (sources.holders and state.fetches_pages and seq.shares_pages):
             return False
-        for holder in sources.holders_for(seq, self._failing_ids() | {state.peer.id}):
+        for holder in sources.holders_for(seq, self._contents.num_at_hand(seq), self._failing_ids() | {state.peer.id}):
             if self.rates.computing_is_faster(holder.peer.id):
                 state.counters["kv_fetches_skipped_total"] += 1
                 continue
-            num_held = min(holder.num_tokens, seq.num_reusable) // seq.page_size
-            stop = min(num_held, seq.next_page_index + self._max_pages_from(holder.peer))
+            stop = min(seq.num_pages_for(holder.num_tokens), seq.next_page_index + self._max_pages_from(holder.peer))
             grant = self._new_grant(seq, stop)
             grant.keys = [seq.page_key(index) for index in range(seq.next_page_index, stop)]
+            if stop * seq.page_size > holder.num_tokens:
+                grant.keys[-1] = seq.end_key(holder.num_tokens)
             self._send_grant(seq, holder.peer, grant)
             state.counters["kv_fetches_total"] += 1
             return True
@@ -326,8 +340,9 @@ class PageReceiver:
             if ours != theirs:
                 counters["kv_checksum_failures_total"] += 1
                 return self._fail(transfer)
+            key = transfer.grant.keys[transfer.num_received] if transfer.grant.is_fetch else b""
             self._scheduler.allocator.release(transfer.pages.popleft())
-            num_tokens = self._scheduler.page_filled(seq)
+            num_tokens = self._scheduler.page_filled(seq, key)
             if transfer.grant.is_fetch:
                 counters["kv_fetched_tokens_total"] += num_tokens
                 seq.counts.fetched_tokens += num_tokens

@@ -23,7 +23,7 @@ from kvbaton.server.protocol.timeouts import LATE_WRITE_WINDOW_S, WRITE_STALL_TI
 from kvbaton.server.worker.cache_contents import CacheContents
 from kvbaton.server.worker.commands import WritePages
 from kvbaton.server.worker.events import WriteDone
-from kvbaton.server.worker.state import WorkerState
+from kvbaton.server.worker.state import MAX_QUARANTINED_SHARE, WorkerState
 from kvbaton.server.worker.tier_loader import TierLoader
 
 MIN_WRITE_BYTES = 16 << 20  # whatever its size, a write costs about 0.7 ms of posting and waking
@@ -231,7 +231,7 @@ class PageSender:
         stop = min(num_ready, start + self._max_pages(transfer))
         if start < stop:
             self._state.end_queue_time(seq)
-            self._write(transfer, seq.pages[start:stop])
+            self._write_once_trimmed(transfer, seq.pages[start:stop])
 
     def _next_keys(self, transfer: OutboundTransfer) -> list[bytes]:
         start = transfer.num_written
@@ -240,9 +240,15 @@ class PageSender:
     def _write_cached(self, transfer: OutboundTransfer) -> bool:
         """Writes a fetch's next pages, and returns whether the pool had any."""
         pages = self._scheduler.allocator.find_run(self._next_keys(transfer))
-        if pages:
-            self._write(transfer, pages)
+        if allowed := pages[: self._num_pages_to_lend(transfer.peer_id)]:
+            self._write_once_trimmed(transfer, allowed)
         return bool(pages)
+
+    def _num_pages_to_lend(self, peer_id: str) -> int:
+        """Keeps what a fetcher pins if it freezes below the share of the pool that would restart this worker."""
+        fetches = (each for each in self.transfers.values() if each.grant.is_fetch and each.peer_id == peer_id)
+        most = max(1, int(MAX_QUARANTINED_SHARE * self._scheduler.config.num_pages))
+        return most - sum(len(fetch.pages_in_flight) for fetch in fetches)
 
     def _restore(self, transfer: OutboundTransfer) -> bool:
         """Begins to load a fetch's next pages from the host tier, and returns whether it could.
@@ -262,6 +268,13 @@ class PageSender:
         transfer.is_restoring = False
         if not (transfer.has_ended or self._write_cached(transfer)):
             self._end(transfer)
+
+    def _write_once_trimmed(self, transfer: OutboundTransfer, pages: list[int]) -> None:
+        """Leaves an end that is still being trimmed for a later event, of which the end of the trim is one."""
+        if pages[-1] in self._scheduler.ends.untrimmed:
+            pages = pages[:-1]
+        if pages:
+            self._write(transfer, pages)
 
     def _write(self, transfer: OutboundTransfer, pages: list[int]) -> None:
         state = self._state

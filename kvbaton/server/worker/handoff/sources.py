@@ -26,13 +26,17 @@ class PageSources:
     always_hand_off: bool = False
     suspect: Suspect | None = None
 
-    def holders_for(self, seq: Sequence, avoided_ids: Container[str]) -> list[Holder]:
-        """Returns the holders of the sequence's next page, with the one that has most first."""
-        page_end = (seq.next_page_index + 1) * seq.page_size
-        if page_end > seq.num_reusable:
-            return []
-        holders = (holder for holder in self.holders if holder.peer.id not in avoided_ids)
-        useful = [holder for holder in holders if holder.num_tokens >= page_end]
+    def holders_for(self, seq: Sequence, num_at_hand: int, avoided_ids: Container[str]) -> list[Holder]:
+        """Returns the holders of more tokens than this worker has, with the one that has most first.
+
+        Each has only the tokens that the sequence may take from it.
+        """
+        holders = [
+            holder._replace(num_tokens=_num_usable(seq, holder.num_tokens))
+            for holder in self.holders
+            if holder.peer.id not in avoided_ids
+        ]
+        useful = [holder for holder in holders if holder.num_tokens > num_at_hand]
         return sorted(useful, key=lambda holder: holder.num_tokens, reverse=True)
 
     def strike_holder(self, peer_id: str) -> None:
@@ -40,6 +44,13 @@ class PageSources:
 
     def strike_prefill(self, peer_id: str) -> None:
         self.prefills = [peer for peer in self.prefills if peer.id != peer_id]
+
+
+def _num_usable(seq: Sequence, num_held: int) -> int:
+    """A holder's last page may be an end, which is of use only as a whole."""
+    if seq.keeps_ends and num_held <= seq.num_reusable:
+        return num_held
+    return min(num_held, seq.num_reusable) // seq.page_size * seq.page_size
 
 
 @dataclass

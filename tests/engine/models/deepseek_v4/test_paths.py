@@ -8,6 +8,7 @@ from itertools import product
 
 import pytest
 
+from kvbaton.engine.cache.ends import is_end
 from kvbaton.engine.models.deepseek_v4 import config as family
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.scheduler.sequence import SequenceParams
@@ -29,7 +30,7 @@ def request(prompt, max_tokens=8, seed=0):
 
 
 def full_pages(engine):
-    by_key = engine.scheduler.allocator._page_by_key
+    by_key = {key: page for key, page in engine.scheduler.allocator._page_by_key.items() if not is_end(key)}
     return {key: engine.runner.pool.data[page].numpy().tobytes() for key, page in by_key.items()}
 
 
@@ -165,10 +166,10 @@ def test_requests_that_share_a_prefix_share_no_live_state(short):
 
 
 def test_nothing_goes_on_from_the_middle_of_a_fuller_page(short):
-    """Its rings no longer hold what such a sequence needs."""
+    """Its rings no longer hold what such a sequence needs. The first prompt's end, after 62 tokens, is too long too."""
     engine, prompt = short(), tiny.prompt(70)
     engine.generate([request(prompt)])
-    requests = [request(prompt[:length]) for length in (20, 32, 33, 45, 64)]
+    requests = [request(prompt[:length]) for length in (20, 32, 33, 45, 62)]
     warm = engine.generate(requests)
     assert [answer.counts.cached_tokens for answer in warm] == [0, 0, 32, 32, 32]
     assert visible(warm) == visible(short(disable_radix_cache=True).generate(requests))
