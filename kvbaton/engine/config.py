@@ -101,6 +101,11 @@ class EngineConfig:
 
     def _open_draft_model(self, path: str) -> Checkpoint[ModelConfig]:
         draft = self._open(path)
+        if not draft.config.CAN_DRAFT_FOR_OTHERS:
+            raise InputError(
+                f"--speculative-draft-model-path is a {draft.config.model_type}, whose recurrent layers cannot take "
+                "back a rejected draft; use a draft model without such layers, or --speculative-algorithm ngram"
+            )
         if draft.config.vocab_size != self.model.vocab_size:
             raise InputError(f"the draft model's vocab_size is {draft.config.vocab_size}, not {self.model.vocab_size}")
         return replace(draft, config=draft.config.without_mtp())

@@ -10,7 +10,7 @@ from kvbaton.engine.models.layers import kda
 from kvbaton.engine.runner import columns
 from kvbaton.kernels.ops import NormParams, Rows, SoftLimits
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
-from tests.kernels.backends import REFERENCE, cases, only_on
+from tests.kernels.backends import BFLOAT16_BACKENDS, FLOAT32_BACKENDS, REFERENCE, cases, only_on
 from tests.kernels.inputs import ints, random_weight
 
 PAGE = 16
@@ -125,7 +125,7 @@ def test_blend(backend, count):
     backend.check(lambda ops, r: ops.blend(vectors[r], query, 0.1), 4, expected=expected)
 
 
-@only_on("reference-float32", "cpu-float32")
+@only_on(*FLOAT32_BACKENDS, *BFLOAT16_BACKENDS[1:])  # a CPU's bfloat16 products have the same activation
 def test_soft_limits(backend):
     """The rows range from far below the limits to far above them."""
     x = torch.randn(6, 64) * torch.logspace(-2, 1.5, 6)[:, None]

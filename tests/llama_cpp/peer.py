@@ -46,20 +46,20 @@ class LlamaCpp:
             status = llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
         assert status == 0, f"llama.cpp could not quantize {source}; see {self._log.name}"
 
-    def load(self, path, rope):
+    def load(self, path, rope, **options):
         """llama.cpp does not read these families' YaRN betas from a file, so it gets those of the config's `rope`."""
         betas = {f"yarn_{key}": rope[key] for key in ("beta_fast", "beta_slow") if key in rope}
         with redirect_stderr(self._log):
-            return Model(path, **betas)
+            return Model(path, **betas, **options)
 
 
 class Model:
     """Has llama.cpp's default arithmetic, but no flash attention, which sums in float16 on a CPU."""
 
-    def __init__(self, path, **yarn):
+    def __init__(self, path, **options):
         from llama_cpp import Llama
 
-        self._llama = Llama(str(path), logits_all=True, flash_attn=False, n_threads=1, n_threads_batch=1, **yarn)
+        self._llama = Llama(str(path), logits_all=True, flash_attn=False, n_threads=1, n_threads_batch=1, **options)
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # only its loading goes to the log
 
     def encode(self, text):

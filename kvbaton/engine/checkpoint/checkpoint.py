@@ -266,7 +266,8 @@ def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict
     formats = {}
     for name, spec in config.tensors.items():
         formats[name] = _recognize_format(name, spec, headers)
-        formats[name].check(name, spec.shape, checker)
+        has_other_shape = name in headers and headers[name].shape in spec.other_shapes
+        formats[name].check(name, headers[name].shape if has_other_shape else spec.shape, checker)
     return formats
 
 

@@ -146,7 +146,7 @@ class Mxfp4Format(WeightFormat):
         pairs_shape = (outputs, inputs // 2)
         scales_shape = (outputs, inputs // FP4_BLOCK)
         checker.require(name, pairs_shape, _BYTE_DTYPES, because="its config and MXFP4 make it")
-        checker.require_scales(name, scales_shape, [_E8M0], block=f"1 x {FP4_BLOCK}")
+        checker.require_scales(name, scales_shape, [_E8M0, "U8"], block=f"1 x {FP4_BLOCK}")
 
     def bytes_per_weight(self, float_bytes: int) -> float:
         return 1 / 2 + 1 / FP4_BLOCK

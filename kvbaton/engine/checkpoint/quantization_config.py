@@ -19,10 +19,10 @@ from kvbaton.engine.checkpoint.block_formats import (
     PackQuantized,
     is_valid_group_size,
 )
-from kvbaton.engine.checkpoint.formats import FP8, MXFP4, BlockFormat
+from kvbaton.engine.checkpoint.formats import FP8, MXFP4, BlockFormat, WeightFormat
 from kvbaton.engine.checkpoint.hub_config import require_values
 from kvbaton.engine.checkpoint.scheme import Rule, Scheme, for_all_modules, make_rule
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
 
 Json = dict[str, Any]
@@ -35,7 +35,14 @@ _WHOLE_ROW = 1 << 20  # a group size that no row reaches
 # What compressed-tensors' settings for weights must be, in its formats of floats.
 _COMPRESSED_FP8 = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": _BLOCK, "symmetric": True}
 _COMPRESSED_NVFP4 = {"type": "float", "num_bits": 4, "group_size": NVFP4_GROUP, "symmetric": True}
-_COMPRESSED_FORMATS = ("float-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized")
+_COMPRESSED_MXFP4 = _COMPRESSED_NVFP4 | {"group_size": FP4_BLOCK}
+_COMPRESSED_FORMATS = (
+    "float-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+)
 
 
 def read_scheme(raw: Json, modelopt_file: Json | None = None) -> Scheme:
@@ -135,34 +142,41 @@ def _read_compressed_tensors(settings: Json) -> Scheme:
     _require_one_of("format", settings.get("format") or "mixed-precision", (*_COMPRESSED_FORMATS, "mixed-precision"))
     named_rules = []
     general_rules = []  # a target that names modules goes before one that names their class
-    has_fp8 = False
+    usual_formats: list[WeightFormat] = []
     for group in settings.get("config_groups", {}).values():
         if not group.get("weights"):  # such a group quantizes only activations
             continue
-        weight_format = _compressed_format(group.get("format") or settings.get("format"), group["weights"])
-        has_fp8 |= weight_format is None
+        own_format = _compressed_format(group.get("format") or settings.get("format"), group["weights"])
+        weight_format = own_format if isinstance(own_format, BlockFormat) else None
+        if weight_format is None:
+            usual_formats.append(own_format)
         targets = group.get("targets") or ["Linear"]
         named_rules.append(make_rule(targets, _compressed_pattern, weight_format))
         if "Linear" in targets and weight_format:
             general_rules.append(for_all_modules(weight_format))
     ignored = make_rule(settings.get("ignore") or [], _compressed_pattern, None)
     scheme = Scheme(rules=(ignored, *named_rules, *general_rules), quant_method="compressed-tensors")
-    return replace(scheme, usual_formats=(FP8,)) if has_fp8 or not scheme.has_block_formats else scheme
+    if not usual_formats and not scheme.has_block_formats:
+        usual_formats.append(FP8)
+    return replace(scheme, usual_formats=tuple(dict.fromkeys(usual_formats)))
 
 
-def _compressed_format(stored_as: str | None, weights: Json) -> BlockFormat | None:
-    """Returns the format of one of compressed-tensors' groups of modules, or None if that is FP8."""
+def _compressed_format(stored_as: str | None, weights: Json) -> WeightFormat:
+    """Returns the format of one of compressed-tensors' groups of modules."""
     if stored_as in (None, "mixed-precision"):
         stored_as = "pack-quantized" if weights.get("type") == "int" else "float-quantized"
         if weights.get("type") == "float" and weights.get("num_bits") == 4:
-            stored_as = "nvfp4-pack-quantized"
+            stored_as = "mxfp4-pack-quantized" if weights.get("group_size") == FP4_BLOCK else "nvfp4-pack-quantized"
     _require_one_of("format", stored_as, _COMPRESSED_FORMATS)
     if stored_as == "nvfp4-pack-quantized":
         require_values(weights, _COMPRESSED_NVFP4)
         return Nvfp4(divides=True)
+    if stored_as == "mxfp4-pack-quantized":
+        require_values(weights, _COMPRESSED_MXFP4)
+        return MXFP4
     if stored_as != "pack-quantized":
         require_values(weights, _COMPRESSED_FP8)
-        return None
+        return FP8
     require_values(weights, {"type": "int"})
     _require_one_of("num_bits", weights.get("num_bits"), INTEGER_BITS)
     _require_one_of("strategy", weights.get("strategy") or "group", ("group", "channel"))

@@ -64,7 +64,7 @@ class Scheme:
                 break
         if spec.quantized_as in self.usual_formats:
             return spec.quantized_as
-        return FP8 if self.usual_formats else FLOAT
+        return FP8 if FP8 in self.usual_formats else FLOAT
 
 
 def make_rule(patterns: Iterable[str], as_regex: Callable[[str], str], weight_format: BlockFormat | None) -> Rule:

@@ -29,6 +29,7 @@ class DeepseekV32Builder(MlaBuilder):
         weights = self.weights
         if not config.has_indexer[layer]:
             return None
+        assert self.rope_table is not None
         selector = KeySelector(
             ops=weights.ops,
             tp_group=weights.group,

@@ -57,6 +57,8 @@ class ModelConfig(ABC):
     DEFAULT_PAGE_SIZE: ClassVar[int] = 16
     # A family lowers this if more rejected drafts could overwrite state that is still needed.
     MAX_DRAFT_DEPTH: ClassVar[int] = MAX_DRAFT_DEPTH
+    # A standalone draft model runs each draft in a pass of its own, which a recurrent layer takes as committed.
+    CAN_DRAFT_FOR_OTHERS: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod

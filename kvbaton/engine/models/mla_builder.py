@@ -6,13 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.layers.decoder import Block, DecoderLayer, FeedForward
-from kvbaton.engine.models.layers.mla import MlaAttention, MlaHeads, TokenIndexer
+from kvbaton.engine.models.layers.mla import Indexer, MlaAttention, MlaHeads
 from kvbaton.engine.models.layers.mtp import ConcatProjection, MtpDecoderLayer
 from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
 from kvbaton.engine.models.layers.residual import PlainFinalNorm, PlainResidual
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
-from kvbaton.engine.models.mlp_builder import MlpBuilder, MlpModules
-from kvbaton.kernels.ops import Matrix, NormParams
+from kvbaton.engine.models.mlp_builder import MLP_MODULES, MlpBuilder
+from kvbaton.kernels.ops import Cache, Matrix, NormParams, Scaled
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -39,20 +39,20 @@ class MlaBuilder:
         self.config = config
         self.weights = weights
         self.fields = fields
-        self.rope_table = rotary.table(
-            config.rope,
-            config.qk_rope_head_dim,
-            config.max_position_embeddings,
-        )
+        self.rope_table = None
+        if config.ROTATES:
+            self.rope_table = rotary.table(config.rope, config.qk_rope_head_dim, config.max_position_embeddings)
         self.mlps = MlpBuilder(
             weights=weights,
             fields=fields,
-            modules=MlpModules(gate="gate_proj", up="up_proj", down="down_proj"),
+            modules=MLP_MODULES,
+            expert_modules=config.EXPERT_MODULES,
             hidden_size=config.hidden_size,
             num_experts=config.n_routed_experts,
             has_shared_expert=config.n_shared_experts > 0,
             routing=config.routing,
             routed_experts=config.routed_experts,
+            swiglu_limit=config.mlp_limit,
         )
 
     def embedding(self) -> Embedding:
@@ -69,7 +69,7 @@ class MlaBuilder:
     def decoder_layer(self, number: int) -> DecoderLayer:
         prefix = f"model.layers.{number}"
         attention = self.attention(f"{prefix}.self_attn", number)
-        mlp = self.mlp(f"{prefix}.mlp", number)
+        mlp = self.mlp(f"{prefix}.{self.config.mlp_module(number)}", number)
         return DecoderLayer(
             attention_residual=self.residual(f"{prefix}.input_layernorm", attention),
             attention=attention,
@@ -108,15 +108,19 @@ class MlaBuilder:
             router_bias = self.weights.float32(f"{prefix}.gate.e_score_correction_bias")
         return self.mlps.moe(prefix, layer, router_bias)
 
-    def indexer(self, prefix: str, layer: int) -> TokenIndexer | None:
+    def indexer(self, prefix: str, layer: int) -> Indexer | None:
         """Returns None, unless a family with sparse attention overrides it."""
         return None
+
+    def indexer_modules(self, prefix: str) -> list[str]:
+        """Names the projections of the layer's input that give an indexer's `cache_writes` its inputs."""
+        return [f"{prefix}.wk"]
 
     def attention(self, prefix: str, layer: int) -> TokenMixer:
         config = self.config
         weights = self.weights
         eps = float(config.latent_norm_eps)
-        heads = weights.group.shard(partial(self._heads, prefix, layer))
+        heads = weights.group.shard(partial(self.mla_heads, prefix, layer))
         indexer = self.indexer(f"{prefix}.indexer", layer)
 
         q_norm = None
@@ -126,7 +130,7 @@ class MlaBuilder:
             down_modules.append(f"{prefix}.q_a_proj")
         down_modules.append(f"{prefix}.kv_a_proj_with_mqa")
         if indexer:
-            down_modules.append(f"{prefix}.indexer.wk")
+            down_modules += self.indexer_modules(f"{prefix}.indexer")
 
         is_mtp_layer = layer == config.num_hidden_layers
         return MlaAttention(
@@ -145,11 +149,17 @@ class MlaBuilder:
             interleaved=config.rope_interleave,
             softmax_scale=config.softmax_scale,
             latent_cache=self.fields.with_scales(f"{layer}.latent"),
-            rope_cache=self.fields.with_scales(f"{layer}.rope"),
+            rope_cache=self._rope_cache(layer),
             first_position=1 if is_mtp_layer else 0,  # the MTP layer has no row for token 0
         )
 
-    def _heads(self, prefix: str, layer: int, shard: Shard) -> MlaHeads:
+    def _rope_cache(self, layer: int) -> Cache:
+        ropes = self.fields.with_scales(f"{layer}.rope")
+        if isinstance(ropes, Scaled) or ropes.is_floating_point():
+            return ropes
+        return Scaled(ropes, self.fields[f"{layer}.latent_scale"])  # integers of width 0, whose scales are never used
+
+    def mla_heads(self, prefix: str, layer: int, shard: Shard) -> MlaHeads:
         config = self.config
         weights = self.weights
         num_heads = config.num_attention_heads // shard.num_shards

@@ -13,6 +13,7 @@ from kvbaton.engine.models.causal_lm import CausalLM
 from kvbaton.engine.models.family import RowWidths
 from kvbaton.engine.models.mla_builder import EMBEDDING, OUTPUT_HEAD, MlaBuilder
 from kvbaton.engine.models.mla_settings import MlaSettings
+from kvbaton.engine.models.mlp_builder import MLP_MODULES, MlpModules
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -49,8 +50,11 @@ class MlaConfig(MlaSettings):
             yield PageField("carry", "float32", slots=1, width=self.hidden_size, is_ring=True)
 
     def layer_fields(self, layer: int, cache_dtype: str, page_size: int) -> Iterator[PageField]:
+        if not self.qk_rope_head_dim:  # an empty field must come before another, to have an offset in the page
+            yield PageField(f"{layer}.rope", precise_dtype(cache_dtype), page_size, width=0)
         yield from token_fields(f"{layer}.latent", cache_dtype, page_size, self.kv_lora_rank)
-        yield from token_fields(f"{layer}.rope", precise_dtype(cache_dtype), page_size, self.qk_rope_head_dim)
+        if self.qk_rope_head_dim:
+            yield from token_fields(f"{layer}.rope", precise_dtype(cache_dtype), page_size, self.qk_rope_head_dim)
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
         vocabulary = TensorSpec((self.vocab_size, self.hidden_size), Split.ROWS)
@@ -72,12 +76,11 @@ class MlaConfig(MlaSettings):
         hidden = self.hidden_size
         norm = TensorSpec((hidden,))
         tensors = {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
-        for name, spec in self.attention_tensors(layer).items():
-            tensors[f"self_attn.{name}"] = spec
+        tensors |= _under("self_attn", self.attention_tensors(layer))
         if self.has_experts[layer]:
-            tensors |= self._moe_tensors()
+            tensors |= _under(self.mlp_module(layer), self.moe_tensors())
         else:
-            tensors |= self._mlp_tensors("mlp", self.intermediate_size)
+            tensors |= _under(self.mlp_module(layer), self.mlp_tensors(MLP_MODULES, hidden, self.intermediate_size))
         if layer == self.num_hidden_layers:
             tensors["enorm.weight"] = norm
             tensors["hnorm.weight"] = norm
@@ -122,24 +125,34 @@ class MlaConfig(MlaSettings):
         kv_up = projection(heads * (self.qk_nope_head_dim + self.v_head_dim), latent, Split.ROWS)
         return {"kv_b_proj.weight": kv_up._replace(widened=True)}
 
-    def _mlp_tensors(self, prefix: str, inner: int) -> TensorSpecs:
+    @staticmethod
+    def mlp_tensors(modules: MlpModules, outer: int, inner: int) -> TensorSpecs:
         return {
-            f"{prefix}.gate_proj.weight": projection(inner, self.hidden_size, Split.OUTPUTS),
-            f"{prefix}.up_proj.weight": projection(inner, self.hidden_size, Split.OUTPUTS),
-            f"{prefix}.down_proj.weight": projection(self.hidden_size, inner, Split.INPUTS),
+            f"{modules.gate}.weight": projection(inner, outer, Split.OUTPUTS),
+            f"{modules.up}.weight": projection(inner, outer, Split.OUTPUTS),
+            f"{modules.down}.weight": projection(outer, inner, Split.INPUTS),
         }
 
-    def _moe_tensors(self) -> TensorSpecs:
-        inner = self.moe_intermediate_size
-        tensors = {"mlp.gate.weight": TensorSpec((self.n_routed_experts, self.hidden_size))}
+    def moe_tensors(self) -> TensorSpecs:
+        """Returns the tensors of an MoE block, by their names within the block."""
+        tensors = {"gate.weight": TensorSpec((self.n_routed_experts, self.hidden_size))}
         if self.ROUTER_HAS_BIAS:
-            tensors["mlp.gate.e_score_correction_bias"] = TensorSpec((self.n_routed_experts,))
+            tensors["gate.e_score_correction_bias"] = TensorSpec((self.n_routed_experts,))
+        of_each_expert = self.expert_tensors()
         for expert in range(self.n_routed_experts):
-            for name, spec in self._mlp_tensors(f"mlp.experts.{expert}", inner).items():
-                tensors[name] = spec._replace(expert=expert, split=Split.REPLICATED)
+            for name, spec in of_each_expert.items():
+                tensors[f"experts.{expert}.{name}"] = spec._replace(expert=expert, split=Split.REPLICATED)
         if self.n_shared_experts:
-            tensors |= self._mlp_tensors("mlp.shared_experts", inner * self.n_shared_experts)
+            inner = self.moe_intermediate_size * self.n_shared_experts
+            tensors |= _under("shared_experts", self.mlp_tensors(MLP_MODULES, self.hidden_size, inner))
         return tensors
+
+    def expert_tensors(self) -> TensorSpecs:
+        return self.mlp_tensors(self.EXPERT_MODULES, self.hidden_size, self.moe_intermediate_size)
+
+
+def _under(module: str, tensors: TensorSpecs) -> TensorSpecs:
+    return {f"{module}.{name}": spec for name, spec in tensors.items()}
 
 
 def projection(outputs: int, inputs: int, split: Split = Split.REPLICATED) -> TensorSpec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
@@ -9,15 +10,15 @@ from typing import Any, ClassVar, Self
 from kvbaton.engine.checkpoint import hub_config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.layer_kinds import read_optional_layer_kinds
+from kvbaton.engine.models.mlp_builder import MLP_MODULES, MlpModules
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.kernels.ops import Routing
+from kvbaton.kernels.ops import Limit, Routing
 from kvbaton.refusals import InputError
 
 # DeepSeek's own code and transformers use this epsilon, whatever `rms_norm_eps` is.
 _LATENT_NORM_EPS = 1e-6
-_ATTENTION_KINDS = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
 _MLP_KINDS = ("dense", "sparse")
-_MAY_BE_ZERO = ("q_lora_rank", "qk_nope_head_dim", "n_shared_experts")
+_MAY_BE_ZERO = ("q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "n_shared_experts")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,9 @@ class MlaSettings(ModelConfig):
     )
     LATENT_NORMS_TAKE_RMS_NORM_EPS: ClassVar[bool] = False
     ROUTER_HAS_BIAS: ClassVar[bool] = True
+    ROTATES: ClassVar[bool] = True  # if not, the RoPE channels are plain keys that all heads share, and may be none
+    ATTENTION_KINDS: ClassVar[tuple[str, ...]] = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
+    EXPERT_MODULES: ClassVar[MlpModules] = MLP_MODULES
 
     @classmethod
     def config_keys(cls) -> set[str]:
@@ -147,8 +151,8 @@ class MlaSettings(ModelConfig):
         num_layers = raw["num_hidden_layers"]
 
         def has_experts(attention_key: str, mlp_key: str, layers: range) -> list[bool]:
-            # The kinds of attention are only checked, since every layer attends in the same way.
-            read_optional_layer_kinds(raw, attention_key, _ATTENTION_KINDS, len(layers))
+            # The kinds of attention are only checked here.
+            read_optional_layer_kinds(raw, attention_key, cls.ATTENTION_KINDS, len(layers))
             mlp_kinds = read_optional_layer_kinds(raw, mlp_key, _MLP_KINDS, len(layers))
             if mlp_kinds:
                 return [kind == "sparse" for kind in mlp_kinds]
@@ -161,7 +165,9 @@ class MlaSettings(ModelConfig):
         return {"has_experts": tuple(flags)}
 
     def __post_init__(self) -> None:
-        if self.qk_rope_head_dim % 2:
+        if self.ROTATES and not self.qk_rope_head_dim:
+            raise InputError("qk_rope_head_dim is 0, which is not valid")
+        if self.ROTATES and self.qk_rope_head_dim % 2:
             raise InputError("qk_rope_head_dim must be even")
         if self.draft_vocab_size > self.vocab_size:
             raise InputError("draft_vocab_size is larger than vocab_size")
@@ -188,6 +194,15 @@ class MlaSettings(ModelConfig):
     @property
     def dense_context(self) -> int:
         return 0
+
+    def mlp_module(self, layer: int) -> str:
+        """Names a layer's feed-forward block."""
+        return "mlp"
+
+    @property
+    def mlp_limit(self) -> Limit:
+        """Returns the bound on the activation of every MLP and expert."""
+        return math.inf
 
     @property
     def routing(self) -> Routing:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
     from kvbaton.engine.models.routed_experts import RoutedExperts
-    from kvbaton.kernels.ops import Routing
+    from kvbaton.kernels.ops import Limit, Routing
 
 
 class MlpModules(NamedTuple):
@@ -26,6 +26,9 @@ class MlpModules(NamedTuple):
     gate: str
     up: str
     down: str
+
+
+MLP_MODULES = MlpModules(gate="gate_proj", up="up_proj", down="down_proj")
 
 
 @dataclass(kw_only=True)
@@ -40,10 +43,11 @@ class MlpBuilder:
     has_shared_expert: bool
     routing: Routing
     routed_experts: RoutedExperts
-    swiglu_limit: float = math.inf
+    swiglu_limit: Limit = math.inf
+    expert_modules: MlpModules | None = None  # if a routed expert's have other names
 
     def dense(self, prefix: str) -> DenseMlp:
-        return DenseMlp(self.weights.group.shard(partial(self._mlp_shard, prefix)))
+        return DenseMlp(self.weights.group.shard(partial(self.mlp_shard, prefix)))
 
     def moe(
         self,
@@ -76,13 +80,13 @@ class MlpBuilder:
             stack = None if expert_parallel else self._expert_stack(prefix, experts)
             shared = None
             if self.has_shared_expert:
-                shared = self._mlp_shard(f"{prefix}.shared_experts", shard)
+                shared = self.mlp_shard(f"{prefix}.shared_experts", shard)
             return MoeShard(experts, stack, shared)
 
         shards = weights.group.shard(load_shard)
         return Moe(ops=weights.ops, router=router, shards=shards, expert_parallel=expert_parallel)
 
-    def _mlp_shard(self, prefix: str, shard: Shard) -> MlpShard:
+    def mlp_shard(self, prefix: str, shard: Shard) -> MlpShard:
         gate, up, down = (f"{prefix}.{module}" for module in self.modules)
         return MlpShard(
             ops=self.weights.ops,
@@ -93,9 +97,10 @@ class MlpBuilder:
 
     def _expert_stack(self, prefix: str, experts: slice) -> ExpertStack:
         load = partial(self.weights.experts, f"{prefix}.experts", experts)
+        modules = self.expert_modules or self.modules
         return ExpertStack(
             ops=self.weights.ops,
-            gate_up=load(self.modules.gate, self.modules.up),
-            down=load(self.modules.down),
+            gate_up=load(modules.gate, modules.up),
+            down=load(modules.down),
             swiglu_limit=self.swiglu_limit,
         )

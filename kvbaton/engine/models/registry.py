@@ -12,6 +12,8 @@ from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig
+from kvbaton.engine.models.kimi_k3 import KimiK3Config
+from kvbaton.engine.models.kimi_linear import KimiLinearConfig
 from kvbaton.engine.models.mla_config import MlaConfig
 from kvbaton.refusals import InputError
 
@@ -23,6 +25,8 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "glm4_moe_lite": Glm4MoeLiteConfig,
     "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": MlaConfig,
+    "kimi_k3": KimiK3Config,
+    "kimi_linear": KimiLinearConfig,
 }
 # A multimodal model is served as its text model.
 _TEXT_MODELS = {"kimi_k25": "kimi_k2"}

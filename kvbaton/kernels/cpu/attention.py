@@ -243,7 +243,7 @@ def attend(arguments: Pointer, task: int, scratch: Pointer) -> None:
         if phase != ONLY_VALUES:
             latents, ropes = _keys_at(offsets, places, (first_column, args.q_latent.width), rope_width)
             blocks.add_scores(scores, packed_rope, queries.number, ropes, count, False, piece, ahead)
-            blocks.add_scores(scores, packed_latent, queries.number, latents, count, True, piece, ahead)
+            blocks.add_scores(scores, packed_latent, queries.number, latents, count, rope_width > 0, piece, ahead)
         if phase != ONLY_SCORES:
             blocks.update_softmax(weights, scores, queries, block * KEYS, count, args.scale, piece)
             values = _keys_at(offsets, places, columns, rope_width)[0]

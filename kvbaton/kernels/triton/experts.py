@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.expert_tree import odd_part
-from kvbaton.kernels.ops import ExpertTable, Routing
+from kvbaton.kernels.ops import ExpertTable, Limit, Routing, SoftLimits
 from kvbaton.kernels.triton.expert_sum import combine
+from kvbaton.kernels.triton.hybrid import situ
 from kvbaton.kernels.triton.launch import Launcher, addend
 from kvbaton.kernels.triton.linear import ExpertLists, LinearOps, Packed
 from kvbaton.kernels.triton.routing import list_pairs, route
@@ -109,7 +110,7 @@ class ExpertOps:
         chosen: Tensor,
         weights: Tensor,
         residual: Tensor,
-        limit: float = math.inf,
+        limit: Limit = math.inf,
         first: int = 0,
     ) -> Tensor:
         linear = self._linear
@@ -117,9 +118,14 @@ class ExpertOps:
         pairs = chosen.numel()
         own_experts = range(first, first + len(down.weight))
         lists = self._lists(chosen, own_experts.stop)
-        hidden = linear.empty_operand(down, pairs)
         operand = linear.operand(x, gate_up)
-        linear.expert_linear(hidden, operand, gate_up, lists, first=first, rows=rows, limit=limit)
+        if isinstance(limit, SoftLimits):
+            gates_and_ups = self._launch.empty(pairs, gate_up.outputs)
+            linear.expert_linear(gates_and_ups, operand, gate_up, lists, first=first, rows=rows)
+            hidden = linear.operand(situ(self._launch, gates_and_ups, limit), down)
+        else:
+            hidden = linear.empty_operand(down, pairs)
+            linear.expert_linear(hidden, operand, gate_up, lists, first=first, rows=rows, limit=limit)
         results = self._launch.empty(pairs, down.outputs, dtype=self._dtype)
         linear.expert_linear(results, hidden, down, lists, first=first, rows=rows)
         return self.combine(results, chosen, own_experts, weights, residual)

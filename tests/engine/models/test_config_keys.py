@@ -3,12 +3,15 @@
 import pytest
 from transformers import AutoConfig
 
+from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.models.registry import FAMILIES, parse_config
-from tests.support import tiny, tiny_v4
+from tests.support import tiny, tiny_hybrid, tiny_v4
 from tests.support.sizing import sizes
 
 CONFIGS = {variant["model_type"]: tiny.BASE | variant for variant in tiny.VARIANTS.values()}
 CONFIGS["deepseek_v4"] = tiny_v4.HUB
+for hybrid in (text_config(variant.config()) for variant in tiny_hybrid.VARIANTS.values()):
+    CONFIGS[hybrid["model_type"]] = hybrid
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 W4A8_EXPERTS = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "W4A8"}}}
 

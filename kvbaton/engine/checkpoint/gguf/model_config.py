@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from kvbaton.engine.checkpoint.gguf import tensor_names
+from kvbaton.engine.checkpoint.gguf import hybrid, tensor_names
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
 from kvbaton.engine.checkpoint.gguf.tensors import Renamer, Stored
 from kvbaton.refusals import InputError
@@ -16,7 +16,17 @@ _MODEL_TYPES = {
     "deepseek32": "deepseek_v32",
     "deepseek4": "deepseek_v4",
     "glm-dsa": "glm_moe_dsa",
+    "kimi-k3": "kimi_k3",
+    "kimi-linear": "kimi_linear",
 }
+# Any other architecture has `MLA_NAMES`.
+_TENSOR_NAMES = {
+    "deepseek4": tensor_names.V4_NAMES,
+    "kimi-k3": hybrid.KIMI_K3_NAMES,
+    "kimi-linear": hybrid.KIMI_LINEAR_NAMES,
+}
+# By `model_type`: a function that reads the keys which the family has beyond MLA's.
+_READ_OWN_KEYS = {"kimi_k3": hybrid.read_kimi_k3, "kimi_linear": hybrid.read_kimi_linear}
 _MODEL_TYPES_BY_TOKENIZER = {"glm4": "glm4_moe_lite", "glm5": "glm4_moe_lite", "kimi-k2": "kimi_k2"}
 _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
 _MAX_BLOCKS = 512
@@ -90,8 +100,7 @@ def make_renamer(metadata: Metadata, tensors: Collection[str]) -> Renamer:
     num_experts = keys.get("expert_count", int, 0) or 1  # a config has at least one, even if no layer uses it
     if not 0 < num_blocks * num_experts <= _MAX_EXPERTS:
         raise InputError(f"it claims {num_blocks * num_experts:,} experts in all, and the limit is {_MAX_EXPERTS:,}")
-    is_v4 = metadata.get("general.architecture", str) == "deepseek4"
-    names = tensor_names.V4_NAMES if is_v4 else tensor_names.MLA_NAMES
+    names = _TENSOR_NAMES.get(metadata.get("general.architecture", str), tensor_names.MLA_NAMES)
     return Renamer(names=names, num_layers=num_layers, num_blocks=num_blocks, num_experts=num_experts)
 
 
@@ -131,6 +140,8 @@ def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: boo
     config |= _read_mla(keys, rope_dim=config["qk_rope_head_dim"])
     if config["model_type"] in ("deepseek_v32", "glm_moe_dsa"):
         config |= _read_sizes(keys, _INDEXER_SIZES)
+    if read_own_keys := _READ_OWN_KEYS.get(config["model_type"]):
+        config |= read_own_keys(keys, renamer.num_layers)
     if "attention.indexer.types" in keys:
         has_indexer = keys.for_each_layer("attention.indexer.types", renamer.num_layers)
         config["indexer_types"] = ["full" if each else "shared" for each in has_indexer]
@@ -233,6 +244,8 @@ def read_overrides(beside: Json, config: Json) -> Json:
     """Returns the settings of a `config.json` that replace the file's. Raises InputError if it is another model's."""
     text_config = beside.get("text_config")
     given = text_config if isinstance(text_config, dict) else beside
+    if beside.get("model_type") == config["model_type"]:  # Kimi K3's text model calls itself a `kimi_linear`
+        given = given | {"model_type": config["model_type"]}
     for key in _IDENTITY_KEYS:
         if given.get(key, config[key]) != config[key]:
             raise InputError(f"its {key} is {given[key]!r}, and the GGUF file's is {config[key]!r}")

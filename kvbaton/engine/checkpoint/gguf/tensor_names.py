@@ -30,13 +30,13 @@ class TensorNames(NamedTuple):
     mtp_projection_halves: tuple[str, ...] = ()
 
 
-def _weights(modules: dict[str, str]) -> dict[str, str]:
+def weight_names(modules: dict[str, str]) -> dict[str, str]:
     return {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in modules.items()}
 
 
 MLA_NAMES = TensorNames(
-    top=_weights({"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}),
-    layer=_weights(
+    top=weight_names({"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}),
+    layer=weight_names(
         {
             "attn_norm": "input_layernorm",
             "attn_q": "self_attn.q_proj",
@@ -68,7 +68,7 @@ MLA_NAMES = TensorNames(
         }
     )
     | {"indexer.k_norm.bias": "self_attn.indexer.k_norm.bias", ROUTER_BIAS: "mlp.gate.e_score_correction_bias"},
-    experts=_weights(
+    experts=weight_names(
         {
             "ffn_gate_exps": "mlp.experts.{}.gate_proj",
             "ffn_up_exps": "mlp.experts.{}.up_proj",
@@ -86,14 +86,14 @@ def _stream_gates(theirs: str, ours: str) -> dict[str, str]:
 
 def _compressor(theirs: str, ours: str) -> dict[str, str]:
     modules = {f"{theirs}_kv": f"{ours}.wkv", f"{theirs}_gate": f"{ours}.wgate", f"{theirs}_norm": f"{ours}.norm"}
-    return _weights(modules) | {f"{theirs}_ape.weight": f"{ours}.ape"}
+    return weight_names(modules) | {f"{theirs}_ape.weight": f"{ours}.ape"}
 
 
 _V4_HEAD_GATES = _stream_gates("output_hc", "hc_head")
 
 V4_NAMES = TensorNames(
-    top=_weights({"token_embd": "embed", "output_norm": "norm", "output": "head"}) | _V4_HEAD_GATES,
-    layer=_weights(
+    top=weight_names({"token_embd": "embed", "output_norm": "norm", "output": "head"}) | _V4_HEAD_GATES,
+    layer=weight_names(
         {
             "attn_norm": "attn_norm",
             "attn_q_a": "attn.wq_a",
@@ -124,7 +124,7 @@ V4_NAMES = TensorNames(
         "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid",
         ROUTER_BIAS: "ffn.gate.bias",
     },
-    experts=_weights(
+    experts=weight_names(
         {"ffn_gate_exps": "ffn.experts.{}.w1", "ffn_up_exps": "ffn.experts.{}.w3", "ffn_down_exps": "ffn.experts.{}.w2"}
     ),
     layer_prefix="layers.{}.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
 from kvbaton.kernels.ops import Cache, CacheWrite, Matrix, NormParams, Ops, Rotation
@@ -15,6 +15,20 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.norm import FusedRMSNorm
     from kvbaton.engine.runner.batch import Batch
+
+
+class Indexer(Protocol):
+    """Picks the tokens that each row of a sparse layer sees."""
+
+    @property
+    def input_width(self) -> int:
+        """Counts its own columns of the layer's `down` matrix."""
+
+    def cache_writes(self, inputs: Tensor, batch: Batch) -> list[CacheWrite]:
+        """Takes those columns, and returns the writes that the layer should make along with its own."""
+
+    def select(self, x: Tensor, q_lora: Tensor, batch: Batch, first_position: int) -> Tensor | None:
+        """Returns the `[rows, topk]` selection, or None while every token fits in one."""
 
 
 @dataclass(kw_only=True)
@@ -29,13 +43,15 @@ class TokenIndexer:
     rope_table: Tensor
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
 
-    def cache_write(self, key: Tensor, batch: Batch) -> CacheWrite:
+    @property
+    def input_width(self) -> int:
+        return self.head_dim
+
+    def cache_writes(self, inputs: Tensor, batch: Batch) -> list[CacheWrite]:
         rotation = Rotation(batch.rows.positions, self.rope_table, self.interleaved)
-        return CacheWrite(self.selector.key_cache, batch.slots, key, self.key_norm, rotation)
+        return [CacheWrite(self.selector.key_cache, batch.slots, inputs, self.key_norm, rotation)]
 
     def select(self, x: Tensor, q_lora: Tensor, batch: Batch, first_position: int) -> Tensor | None:
-        """Returns the `[rows, topk]` selection, or None while every token fits in one."""
-
         def complete_query(query: Tensor, part: slice) -> IndexQuery:
             head_weights = self.ops.linear(x[part], self.head_weights)
             rotation = Rotation(batch.rows.positions[part], self.rope_table, self.interleaved)
@@ -53,6 +69,7 @@ class MlaHeads:
     k_up: Matrix | None  # for each head, from its query to the latent. None if a query is all RoPE
     v_up: Matrix  # for each head, from the latent to its value
     out: Matrix
+    gate: Matrix | None = None  # from the layer's input to a logit for each channel of each value
 
 
 @dataclass(kw_only=True)
@@ -63,14 +80,14 @@ class MlaAttention:
     q_lora_rank: int  # 0 if queries come straight from the layer's input
     kv_lora_rank: int
     nope_dim: int
-    rope_dim: int
+    rope_dim: int  # may be 0
     down: Matrix  # gives the low-rank query, latent, RoPE key and any index key, side by side
     q_norm: FusedRMSNorm | None
     latent_norm: NormParams
     heads: Sharded[MlaHeads]
     is_sparse: bool  # whether a long context has a selection
-    indexer: TokenIndexer | None  # without one, a sparse layer reuses the last indexer's selection
-    rope_table: Tensor
+    indexer: Indexer | None  # without one, a sparse layer reuses the last indexer's selection
+    rope_table: Tensor | None  # without one, the RoPE channels are not rotated
     interleaved: bool  # whether RoPE pairs adjacent channels, or the two halves
     softmax_scale: float
     latent_cache: Cache
@@ -94,7 +111,10 @@ class MlaAttention:
             q_nope, q_rope = query.split([self.nope_dim, self.rope_dim], 2)
             q_latent = q_nope if heads.k_up is None else ops.linear(q_nope, heads.k_up)
             attended = self._attend((q_latent, q_rope), batch, selected)  # [rows, heads, latent]
-            return ops.join_heads(attended, heads.v_up, heads.out, residual)  # [rows, hidden]
+            if heads.gate is None:
+                return ops.join_heads(attended, heads.v_up, heads.out, residual)  # [rows, hidden]
+            gated = ops.gate_heads(ops.linear(attended, heads.v_up), ops.linear(x.hidden, heads.gate), None)
+            return ops.linear(gated, heads.out, residual)
 
         return x._replace(hidden=self.heads.sum(attend, residual), selected=selected)
 
@@ -112,20 +132,21 @@ class MlaAttention:
 
     def _project_and_cache(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the rows' keys to their pages, and returns what the queries are projected from."""
-        index_dim = self.indexer.head_dim if self.indexer else 0
+        index_dim = self.indexer.input_width if self.indexer else 0
         widths = [self.q_lora_rank, self.kv_lora_rank, self.rope_dim, index_dim]
-        q_lora, latent, k_rope, index_key = self.ops.linear(x, self.down).split(widths, 1)
-        cache_writes = [
-            CacheWrite(self.latent_cache, batch.slots, latent, self.latent_norm, None),
-            CacheWrite(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch)),
-        ]
+        q_lora, latent, k_rope, index_inputs = self.ops.linear(x, self.down).split(widths, 1)
+        cache_writes = [CacheWrite(self.latent_cache, batch.slots, latent, self.latent_norm, None)]
+        if self.rope_dim:
+            cache_writes.append(CacheWrite(self.rope_cache, batch.slots, k_rope, None, self._rotation(batch)))
         if self.indexer:
-            cache_writes.append(self.indexer.cache_write(index_key, batch))
+            cache_writes += self.indexer.cache_writes(index_inputs, batch)
         if self.q_norm:
             return self.q_norm(q_lora, cache_writes)
         for cache_write in cache_writes:
             self.ops.store(*cache_write)
         return x
 
-    def _rotation(self, batch: Batch) -> Rotation:
+    def _rotation(self, batch: Batch) -> Rotation | None:
+        if self.rope_table is None:
+            return None
         return Rotation(batch.rows.positions, self.rope_table, self.interleaved)

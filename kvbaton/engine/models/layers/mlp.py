@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix, Ops
+    from kvbaton.kernels.ops import Limit, Matrix, Ops
 
 
 @dataclass(kw_only=True)
@@ -21,7 +21,7 @@ class MlpShard:
     ops: Ops
     gate_up: Matrix
     down: Matrix
-    swiglu_limit: float  # `gate(x)` and `up(x)` are clamped to this
+    swiglu_limit: Limit  # `gate(x)` and `up(x)` are clamped to this
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self.ops.mlp(x, self.gate_up, self.down, residual, self.swiglu_limit)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.mlp import MlpShard
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix, Ops, Routing
+    from kvbaton.kernels.ops import Limit, Matrix, Ops, Routing
 
 
 @dataclass(kw_only=True)
@@ -50,7 +50,7 @@ class ExpertStack:
     ops: Ops
     gate_up: Matrix
     down: Matrix
-    swiglu_limit: float
+    swiglu_limit: Limit
 
     def __call__(
         self,
@@ -95,8 +95,12 @@ class Moe:
         return mlp.gate_up if mlp else self.router.gate
 
     def __call__(self, x: Activations, batch: Batch, residual: Tensor | None) -> Activations:
-        hidden = x.hidden
-        chosen, weights = self.router(hidden, batch)
+        chosen, weights = self.router(x.hidden, batch)
+        return x.with_hidden(self.run_experts(x.hidden, chosen, weights, batch, residual))
+
+    def run_experts(
+        self, hidden: Tensor, chosen: Tensor, weights: Tensor, batch: Batch, residual: Tensor | None
+    ) -> Tensor:
         routed = self.expert_parallel(hidden, chosen, weights, batch) if self.expert_parallel else None
 
         def run_shard(shard: MoeShard, residual: Tensor | None) -> Tensor:
@@ -109,7 +113,7 @@ class Moe:
             assert routed is not None
             return routed.add_to(residual, shard.experts)
 
-        return x.with_hidden(self.shards.sum(run_shard, residual))
+        return self.shards.sum(run_shard, residual)
 
     def run_idle_pass(self) -> None:
         assert self.expert_parallel is not None
