@@ -28,7 +28,7 @@ class Pause(NamedTuple):
     usual_step_s: float
 
 
-def _body(length: int, seed: int, max_tokens: int = 1) -> Json:
+def token_request(length: int, seed: int, max_tokens: int = 1) -> Json:
     prompt = random.Random(seed).choices(range(60), k=length)
     return {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
 
@@ -52,12 +52,12 @@ def short_behind_long(peers: Peers) -> None:
     for deployment, flags in ("Disaggregated", ()), ("Colocated", ("--prefill-workers=0",)):
         with serve(*_SLICE, *flags) as server:
             client, ratios = server.client, []
-            with httpx.stream("POST", f"{client.url}/v1/completions", json=_body(30_000, 0) | {"stream": True}):
+            with httpx.stream("POST", f"{client.url}/v1/completions", json=token_request(30_000, 0) | {"stream": True}):
                 for seed in range(1, 10):
                     chunk_s = _seconds_for_a_chunk(client)
                     time.sleep(random.random() * chunk_s)  # so that it arrives at any point of a step
                     began = time.perf_counter()
-                    client.call("/v1/completions", _body(20, seed))
+                    client.call("/v1/completions", token_request(20, seed))
                     ratios.append((time.perf_counter() - began) / chunk_s)
             figure = f"{median(ratios):.2f} chunks ({min(ratios):.2f} to {max(ratios):.2f})"
             show(f"{deployment}: first token of 20, behind 30,000", figure)
@@ -69,7 +69,7 @@ def spread(peers: Peers) -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(32) as threads:
         Path(folder, "config.json").write_text(json.dumps(json.loads((SLICE / "config.json").read_text()) | small))
         with serve(f"--model-path={folder}", "--load-format=dummy", "--decode-workers=4") as server:
-            prefix = _body(8192, 0, max_tokens=32)
+            prefix = token_request(8192, 0, max_tokens=32)
             bodies = [prefix | {"prompt": [*prefix["prompt"], n]} for n in range(32)]
             stats = [reply["stats"] for reply in threads.map(partial(server.client.call, "/v1/completions"), bodies)]
             computed = metric(server.client, "prefill_tokens_total")
@@ -79,12 +79,12 @@ def spread(peers: Peers) -> None:
     show("That prefix was computed, and sent", f"{computed / 8192:g} and {sent / 8192:g} times")
 
 
-def _longest_pause(client: Client, event: Callable[[], object]) -> Pause:
+def longest_pause(client: Client, event: Callable[[], object], max_tokens: int = 8000) -> Pause:
     """Measures a running stream from the event's start to its end."""
     arrivals = []
     with ThreadPoolExecutor(1) as thread:
         happening = None
-        for _ in client.events("/v1/completions", _body(4, 0, max_tokens=8000)):
+        for _ in client.events("/v1/completions", token_request(4, 0, max_tokens)):
             arrivals.append(time.perf_counter())
             if len(arrivals) == 20:
                 happening = thread.submit(event)
@@ -101,7 +101,7 @@ def large_pages(peers: Peers) -> None:
     The newcomer's own first step is long, since it attends to all that. So each prompt is sent again, to find its page
     in the pool, and that pause is shown beside the first.
     """
-    bodies = [_body(4097, seed) for seed in range(6)]
+    bodies = [token_request(4097, seed) for seed in range(6)]
     with tempfile.TemporaryDirectory() as store:
         flags = (*_SLICE, "--page-size=4096", "--threads=1", f"--hicache-storage={store}")
         for name, more, figure in ("hand-off", (), "transferred"), ("store hit", ("--prefill-workers=0",), "cached"):
@@ -112,7 +112,7 @@ def large_pages(peers: Peers) -> None:
                     if (reply["stats"] | reply["usage"]["prompt_tokens_details"])[f"{figure}_tokens"] != 4096:
                         raise SystemExit(f"the page was not {figure}")
 
-                pause = partial(_longest_pause, server.client)
+                pause = partial(longest_pause, server.client)
                 rounds = [(pause(partial(send, body, figure=figure)), pause(partial(send, body))) for body in bodies]
             del rounds[0]  # which records the passes
             copied, found = zip(*rounds, strict=True)
