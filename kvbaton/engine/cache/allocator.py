@@ -120,7 +120,7 @@ class PageAllocator:
 
     def hold(self, page: int) -> None:
         self._cached.pop(page, None)
-        if self.ends:
+        if self._cached_ends or self._superseded:
             self._cached_ends.pop(page, None)
             self._superseded.pop(page, None)
         self.ref_counts[page] += 1

@@ -94,12 +94,11 @@ class Admitter:
         already_held = {page for page in self._queues.cached_pages(seq) if ref_counts[page]}
         num_needed = seq.num_pages_for(seq.room_needed) - len(already_held)
         freed_by_count = chain([0], pages_freed(later, ref_counts, keep=already_held))
-        needs_spare_page = self._queues.needs_spare_page
-        headroom = sum(map(needs_spare_page, active)) if seq.params else 0  # for the others
+        headroom = self._queues.count_spare_pages(active) if seq.params else 0  # for the others
         for num_victims, num_freed in enumerate(freed_by_count):
             num_others = len(active) - num_victims
             if num_victims and seq.params:
-                headroom -= needs_spare_page(later[num_victims - 1])
+                headroom -= self._queues.count_spare_pages([later[num_victims - 1]])
             has_pages = num_needed + headroom <= self._allocator.num_available + num_freed
             if num_others < num_slots and has_pages:
                 return later[:num_victims]

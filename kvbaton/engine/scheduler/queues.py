@@ -69,15 +69,14 @@ class SequenceQueues:
         self.release_pages(seq)
         self.move(seq, SequenceStatus.WAITING)
 
-    def needs_spare_page(self, seq: Sequence) -> bool:
-        """Says whether it will soon want another page: to grow into, or for a copy of a page that it shares."""
-        if -len(seq.tokens) % seq.page_size < _SOON_TOKENS:
-            return True
-        return seq.ends_in_partial_page and self.allocator.key_of(seq.pages[seq.next_page_index]) is not None
+    def count_spare_pages(self, sequences: list[Sequence]) -> int:
+        """Counts those that will soon want another page: to grow into, or for a copy of a page that they share."""
+        if not sequences or sequences[0].page_size <= _SOON_TOKENS:
+            return len(sequences)
+        return sum(-len(seq.tokens) % seq.page_size < _SOON_TOKENS or self._shares_next_page(seq) for seq in sequences)
 
-    @property
-    def num_spare_pages(self) -> int:
-        return sum(map(self.needs_spare_page, self.running))
+    def _shares_next_page(self, seq: Sequence) -> bool:
+        return seq.ends_in_partial_page and self.allocator.key_of(seq.pages[seq.next_page_index]) is not None
 
     def cached_pages(self, seq: Sequence) -> list[int]:
         """Returns the unbroken run of pages in the pool that goes on from the computed count."""

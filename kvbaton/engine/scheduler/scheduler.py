@@ -127,7 +127,7 @@ class Scheduler:
     @property
     def num_spare_pages(self) -> int:
         """Counts the pages that the running sequences will soon ask for."""
-        return self._queues.num_spare_pages
+        return self._queues.count_spare_pages(self.running)
 
     @property
     def in_flight(self) -> list[Sequence]:
