@@ -9,7 +9,7 @@ from kvbaton.engine.cache.ends import EndIndex, end_key
 from kvbaton.engine.cache.layout import PageField, PageLayout
 from kvbaton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from tests.support import tiny
+from tests.support import tiny, tiny_hybrid
 from tests.support.turns import MOST_EXTRA_TOKENS
 
 # By variant, the options. Any family keeps ends once its pages have more than 64 tokens.
@@ -17,8 +17,13 @@ FAMILIES = {
     "v4 short": {"page_size": 48, "speculative_num_steps": "6"},
     "v4 dspark": {"page_size": 48, "speculative_num_steps": "5"},
     "glm": {"page_size": 72, "speculative_num_steps": "6"},
+    **{variant: {"page_size": 48, "speculative_num_steps": "7"} for variant in tiny_hybrid.VARIANTS},
 }
-PLAIN = {"speculative_algorithm": "none", "speculative_num_steps": "0", "chunked_prefill_size": 4096}
+PLAIN = {"speculative_num_steps": "0", "chunked_prefill_size": 4096}
+
+
+def options_of(variant, checkpoints):
+    return FAMILIES[variant] | (tiny_hybrid.drafter(variant, checkpoints) if variant in tiny_hybrid.VARIANTS else {})
 
 
 def request(prompt, max_tokens=24, **more):
@@ -56,7 +61,7 @@ def watch_ends(engine):
     ("make", "options"),
     [
         (tiny.engine, {"chunked_prefill_size": 20}),
-        (tiny.engine, {"kv_cache_dtype": "int8"}),
+        pytest.param(tiny.engine, {"kv_cache_dtype": "int8"}, marks=pytest.mark.slow),
         (tiny.deferring_engine, {"kv_cache_dtype": "fp8_e4m3"}),
     ],
     ids=["chunks", "int8", "overlap and fp8"],
@@ -64,7 +69,7 @@ def watch_ends(engine):
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_an_end_has_the_same_bytes_however_it_was_made(checkpoints, variant, make, options):
     """Answers that drafts have passed through, against prompts in one pass, in a pool that starts with other bytes."""
-    options = FAMILIES[variant] | options
+    options = options_of(variant, checkpoints) | options
     engine, plain = make(checkpoints[variant], **options), tiny.engine(checkpoints[variant], **options | PLAIN)
     found, expected = watch_ends(engine), watch_ends(plain)
     requests = first_turns(options["page_size"])
@@ -88,7 +93,7 @@ def test_an_end_has_the_same_bytes_however_it_was_made(checkpoints, variant, mak
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_a_next_turn_goes_on_from_the_last_end_that_matches_and_changes_no_bit(checkpoints, variant, drops_reasoning):
     """A template that drops the reasoning also changes the last 8 tokens of the prompt, which cued it."""
-    options = FAMILIES[variant] | {"chunked_prefill_size": 29, "max_total_tokens": 8192}
+    options = options_of(variant, checkpoints) | {"chunked_prefill_size": 29, "max_total_tokens": 8192}
     engine = tiny.engine(checkpoints[variant], **options)
     requests = first_turns(options["page_size"])
     answers = engine.generate(requests)

@@ -60,3 +60,14 @@ def test_a_device_pool_stores_the_same_objects_as_a_host_pool(tmp_path):
     tier.flush(5)
     assert loaded(StoreTier(host, store, 1), [(1, b"a")]) == loaded(tier, [(0, b"a")]) == [True]
     assert host[1].tobytes() == data[4].numpy().tobytes() == data[0].numpy().tobytes()
+
+
+def test_a_device_pool_clears_parts_of_a_page_and_sums_one_that_is_too_large_for_a_launch(monkeypatch):
+    monkeypatch.setattr("kvbaton.engine.cache.pool._MAX_SUMMED_BYTES", 64)
+    data, pool = device_pool(0)
+    data[1], data[2] = data[0], data[0].roll(64)
+    first, same, with_its_pieces_moved = pool.checksums([0, 1, 2])
+    assert first == same != with_its_pieces_moved
+    pool.clear(1, [slice(128, 136), slice(184, 192)])
+    assert pool.checksums([1]) != [first] and pool.checksums([1], slice(128)) == pool.checksums([0], slice(128))
+    assert not data[1, 128:136].any() and torch.equal(data[1, 136:184], data[0, 136:184])
