@@ -1,7 +1,7 @@
 # DeepSeek-V4-Flash on one host of 8 GPUs with 80 GB each. Checked by `kvbaton worker --dry-run`; never run on GPUs.
 #   kvbaton serve --config configs/deepseek-v4-flash-4p4d.yaml
 version: 1
-model-path: deepseek-ai/DeepSeek-V4-Flash
+model-path: deepseek-ai/DeepSeek-V4-Flash-0731 # it drafts with DSpark
 prefill-workers: 1
 decode-workers: 1
 

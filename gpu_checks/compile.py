@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpu_checks.geometries import DEFAULT, DENSE, REAL, SLICE, V4, Config
+from gpu_checks.geometries import DEFAULT, DENSE, REAL, SLICE, V4, Config, with_dspark
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, TracingLauncher, build_launcher, compiling_for
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import Batch
+from kvbaton.engine.speculative.dspark import BlockInputs
 from kvbaton.kernels.cards import CARDS, Card
 from kvbaton.kernels.ops import SamplingInputs
 from kvbaton.kernels.triton.backend import TritonOps
@@ -56,6 +57,7 @@ def _models() -> dict[str, Model]:
         f"{name}/{ranks}": Model(short[name], ranks, fp8) for name in parallel_sizes for ranks in parallel_sizes[name]
     }
     models["V3.2/8-bfloat16"] = Model(short["V3.2"] | {"quantization_config": None}, 8, {})
+    models["V4-Flash-0731/8"] = Model(with_dspark(short["V4-Flash"], markov_rank=256), 8, fp8)
     models["GLM-4.7-Flash"] = Model(short["GLM-4.7-Flash"], 1, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
 
@@ -110,6 +112,11 @@ def _step(rank: Rank, batch: Batch) -> None:
         hidden = model.mtp.forward(model.embed(batch), hidden, batch)
         model.logits(hidden, draft=True)
         ops.write(model.mtp.carry, batch.slots, hidden)
+    if model.dspark:
+        num_blocks = min(rows, rank.config.options.max_running_requests)
+        blocks, windows = BlockInputs(model.dspark, num_blocks, rank.config.page_size, ops.device).lay_out(num_blocks)
+        draft_hidden = model.dspark.forward(blocks, windows)[:num_blocks]
+        model.dspark.add_markov_bias(model.dspark.logits(draft_hidden), batch.tokens[:num_blocks])
     logits = model.logits(hidden)
     ops.sample(logits, SamplingInputs(ops.empty(rows, 4), ops.empty(rows, 2, dtype=torch.int64)))
     ops.log_softmax(logits)

@@ -16,8 +16,9 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 _MODELS = {
     "deepseek-ai/DeepSeek-V3.1": geometries.V31,
     "deepseek-ai/DeepSeek-V3.2": geometries.V32,
-    "deepseek-ai/DeepSeek-V4-Flash": geometries.V4_FLASH,
+    "deepseek-ai/DeepSeek-V4-Flash-0731": geometries.V4_FLASH_0731,
     "deepseek-ai/DeepSeek-V4-Pro": geometries.V4_PRO,
+    "deepseek-ai/DeepSeek-V4-Pro-0813": geometries.V4_PRO_0813,
     "moonshotai/Kimi-K2-Instruct": geometries.KIMI_K2,
     "zai-org/GLM-4.7-Flash": geometries.GLM47_FLASH,
     "zai-org/GLM-5-FP8": geometries.GLM5,

@@ -128,6 +128,22 @@ V4_PRO: Config = V4_FLASH | {
 }
 V4 = {"V4-Flash": V4_FLASH, "V4-Pro": V4_PRO}
 
+
+def with_dspark(config: Config, markov_rank: int) -> Config:
+    """Puts three DSpark layers, which tap the last three layers, in the place of the MTP layer."""
+    num_layers = config["num_hidden_layers"]
+    return config | {
+        "compress_ratios": [*config["compress_ratios"][:num_layers], 0, 0, 0],
+        "dspark_block_size": 5,
+        "dspark_markov_rank": markov_rank,
+        "dspark_noise_token_id": 128799,
+        "dspark_target_layer_ids": list(range(num_layers))[-3:],
+    }
+
+
+V4_FLASH_0731 = with_dspark(V4_FLASH, markov_rank=256)
+V4_PRO_0813 = with_dspark(V4_PRO, markov_rank=512)
+
 SLICE: Config = _DEEPSEEK | {
     "vocab_size": 49152,
     "hidden_size": 1024,

@@ -130,4 +130,7 @@ def run_large_steps(runner: ModelRunner) -> None:
     for result in results:  # only the last stage has any
         for halvings in range(runner.max_decode_rows.bit_length()):
             hidden = result.hidden.repeat(runner.max_decode_rows >> halvings, 1)
-            runner.ops.log_softmax(runner.newest.model.logits(hidden))
+            logits = runner.newest.model.logits(hidden)
+            runner.ops.log_softmax(logits)
+            if dspark := runner.newest.model.dspark:
+                dspark.add_markov_bias(logits, upload([0] * len(logits), runner.ops.device))

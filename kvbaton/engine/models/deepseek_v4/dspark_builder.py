@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.checkpoint.formats import FP8
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
@@ -12,12 +12,29 @@ from kvbaton.engine.models.layers.dspark import Dspark, TappedResidual
 from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
 
 if TYPE_CHECKING:
-    from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Builder
+    from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings
     from kvbaton.engine.models.family import TensorSpecs
-    from kvbaton.engine.models.layers.decoder import DecoderLayer
+    from kvbaton.engine.models.layers.decoder import DecoderLayer, FinalNorm
+    from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
     from kvbaton.kernels.ops import Ops
+
+
+class _Builder(Protocol):
+    """The family's builder, which loads DSpark's layers as it loads its own."""
+
+    @property
+    def config(self) -> DeepseekV4Settings: ...
+
+    @property
+    def weights(self) -> WeightLoader: ...
+
+    def decoder_layer(self, number: int) -> DecoderLayer: ...
+
+    def final_norm(self, prefix: str) -> FinalNorm: ...
+
+    def norm(self, module: str) -> RMSNorm: ...
 
 
 def dspark_tensors(config: DeepseekV4Settings) -> TensorSpecs:
@@ -49,7 +66,7 @@ def with_tap(layer: DecoderLayer, number: int, config: DeepseekV4Settings, ops: 
     return replace(layer, attention_residual=tapped) if config.TAPS_INPUTS else replace(layer, mlp_residual=tapped)
 
 
-def load_dspark(builder: DeepseekV4Builder, embedding: Embedding, head: OutputHead) -> Dspark:
+def load_dspark(builder: _Builder, embedding: Embedding, head: OutputHead) -> Dspark:
     config = builder.config
     weights = builder.weights
     assert config.dspark
@@ -59,7 +76,7 @@ def load_dspark(builder: DeepseekV4Builder, embedding: Embedding, head: OutputHe
         markov_embedding, lambda: weights.read(f"{markov_embedding}.weight").to(weights.dtype, copy=True)
     )
     return Dspark(
-        ops=builder.ops,
+        ops=weights.ops,
         block_size=config.dspark.block_size,
         noise_token_id=config.dspark.noise_token_id,
         window_size=config.sliding_window,
@@ -78,7 +95,7 @@ def load_dspark(builder: DeepseekV4Builder, embedding: Embedding, head: OutputHe
     )
 
 
-def _draft_layer(builder: DeepseekV4Builder, number: int, block_size: int) -> DecoderLayer:
+def _draft_layer(builder: _Builder, number: int, block_size: int) -> DecoderLayer:
     layer = builder.decoder_layer(number)
     assert isinstance(layer.attention, WindowedAttention)
     for heads in layer.attention.heads.shards:
