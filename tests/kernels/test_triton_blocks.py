@@ -137,7 +137,7 @@ def test_a_dry_run_counts_the_bytes_that_are_packed(backend):
     formats = {kind: GGUF_FORMATS[kind] for kind in KINDS.keys() & GGUF_FORMATS.keys()}
     formats["NVFP4"] = Nvfp4(divides=True)
     formats["int4"] = PackQuantized(bits=4, group_size=64, has_zero_points=False)
-    formats["AWQ, 128"] = Awq(bits=4, group_size=128)
+    formats["AWQ-128"] = Awq(bits=4, group_size=128)
     for kind, weight_format in formats.items():
         matrix = backend.ops.pack(blocks_of(kind, 2, 512))
         planes = [matrix.weight, *(view.data for view in (matrix.codes.high_plane, matrix.codes.records) if view)]

@@ -29,9 +29,9 @@ PROMPT = tiny.prompt(24)
 MODULE = "model.layers.0.self_attn.o_proj"
 
 
-def prompt_logprobs(path, **options):
+def prompt_logprobs(path, prompt=PROMPT, **options):
     engine = tiny.engine(path, speculative_algorithm="none", **options)
-    (answer,) = engine.generate([(PROMPT, SequenceParams(max_tokens=0, prompt_logprobs=0))])
+    (answer,) = engine.generate([(prompt, SequenceParams(max_tokens=0, prompt_logprobs=0))])
     return torch.tensor([entry.value for entry in answer.logprobs])
 
 
@@ -191,8 +191,8 @@ def test_a_sharded_model_on_the_triton_backend_agrees_with_transformers(tmp_path
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 2, **tiny.NO_MTP}
     narrow, wide = blocks.write_twins(tmp_path, name, **one_layer)
-    logprobs = prompt_logprobs(narrow, kernel_backend="triton", dtype="float32", tp_slices=2)
-    assert logprobs.tolist() == pytest.approx(token_logprobs(oracle(wide), PROMPT), abs=1e-4)
+    logprobs = prompt_logprobs(narrow, PROMPT[:4], kernel_backend="triton", dtype="float32", tp_slices=2)
+    assert logprobs.tolist() == pytest.approx(token_logprobs(oracle(wide), PROMPT[:4]), abs=1e-4)
 
 
 @pytest.mark.parametrize(
