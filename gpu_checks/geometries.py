@@ -90,7 +90,25 @@ GLM47_FLASH: Config = {
     "num_experts_per_tok": 4,
     "max_position_embeddings": 202752,
 }
-DENSE = {"V3.1": V31, "GLM-4.7-Flash": GLM47_FLASH}
+INT4_EXPERTS = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"experts": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}},
+        "ignore": ["lm_head", r"re:(?!.*\.experts\.)"],
+    }
+}
+KIMI_K25: Config = {
+    **KIMI_K2,
+    **INT4_EXPERTS,
+    "max_position_embeddings": 262144,
+    "rope_scaling": V32["rope_scaling"] | {"factor": 64},
+}
+DENSE = {"V3.1": V31, "Kimi-K2.5": KIMI_K25, "GLM-4.7-Flash": GLM47_FLASH}
+
+GLM5_NVFP4: Config = GLM5 | {  # NVIDIA's, which quantizes the MLPs of all layers but the MTP layer
+    "quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "*.self_attn.*", "model.layers.78*"]}
+}
 
 V4_FLASH: Config = {
     **FP8_WEIGHTS,
