@@ -44,7 +44,7 @@ KINDS = {
     "NVFP4": Kind(4, table=FP4_VALUES, scales=((FP8, 16),), by_output="output_divisors"),
     "int4": Kind(4, zero=8, scales=((torch.bfloat16, 64),)),
     "AWQ": Kind(4, scales=((torch.float32, 96),), zero_points=(torch.uint8, 96)),
-    "AWQ, 128": Kind(4, scales=((torch.float16, 128),), zero_points=(torch.uint8, 128)),
+    "AWQ-128": Kind(4, scales=((torch.float16, 128),), zero_points=(torch.uint8, 128)),
     "int8": Kind(8, zero=128, by_output="output_scales"),
 }
 

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpu_checks.block_kinds import KINDS, random_blocks
 from gpu_checks.geometries import DEFAULT, DENSE, REAL, SLICE, V4, Config, with_dspark
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
-from gpu_checks.tracing import Launch, TracingLauncher, build_launcher, compiling_for
+from gpu_checks.tracing import Launch, MetaOps, TracingLauncher, build_launcher, compiling_for
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import Batch
 from kvbaton.engine.speculative.dspark import BlockInputs
 from kvbaton.kernels.cards import CARDS, Card
 from kvbaton.kernels.ops import SamplingInputs
-from kvbaton.kernels.triton.backend import TritonOps
+from kvbaton.kernels.triton import block_packing
 from kvbaton.kernels.triton.common import triton
 from kvbaton.rounding import cdiv
 
@@ -52,7 +53,7 @@ def _models() -> dict[str, Model]:
     short |= {name: config | v4_layers for name, config in V4.items()}
     fp8 = {"kv_cache_dtype": "fp8_e4m3"}
     parallel_sizes = {"V3.2": (1, 8, 16), "GLM-5": (1, 8), "V4-Flash": (1, 8), "V4-Pro": (8,)}
-    parallel_sizes |= {"V3.1": (8,)}
+    parallel_sizes |= {"V3.1": (8,), "Kimi-K2.5": (8,)}
     models = {
         f"{name}/{ranks}": Model(short[name], ranks, fp8) for name in parallel_sizes for ranks in parallel_sizes[name]
     }
@@ -63,6 +64,7 @@ def _models() -> dict[str, Model]:
 
 
 MODELS = _models()
+NAMES = [*MODELS, *KINDS]  # a block format can stand in place of a model
 
 
 class Limit(NamedTuple):
@@ -102,7 +104,7 @@ def _build(model: Model, card: Card, **changes: Any) -> Rank:
     flags = model.flags | {"device": "cuda", "context_length": 4 * _CONTEXT} | changes
     if not card.has_fp8:
         flags |= {"kv_cache_dtype": "auto", "quantization": "int8" if model.config.get("quantization_config") else None}
-    return Rank(model.config, TritonOps(TracingLauncher(card), "bfloat16"), model.num_ranks, 4 * _CONTEXT, **flags)
+    return Rank(model.config, MetaOps(TracingLauncher(card), "bfloat16"), model.num_ranks, 4 * _CONTEXT, **flags)
 
 
 def _step(rank: Rank, batch: Batch) -> None:
@@ -123,20 +125,41 @@ def _step(rank: Rank, batch: Batch) -> None:
     ops.checksums(rank.pool.data, batch.slots)
 
 
+def _compiled(launches: list[Launch], only: str) -> dict[Any, Launch]:
+    return {launch.compile(): launch for launch in launches if re.search(only, _describe(launch))}
+
+
 def _variants(rank: Rank, batches: list[tuple[int, int, int]], only: str) -> dict[Any, Launch]:
     variants = {}
     for shape in batches:
         launches, _ = rank.ops.launch.trace(partial(_step, rank, rank.batch(*shape)))
-        variants |= {launch.compile(): launch for launch in launches if re.search(only, _describe(launch))}
+        variants |= _compiled(launches, only)
     return variants
+
+
+def _use_blocks(ops: MetaOps, kind: str) -> None:
+    """Uses a matrix, an embedding and experts of that format, with every tile."""
+    width, inner, experts = 2048, 1536, 32
+    with torch.device("meta"):
+        matrix = ops.pack(random_blocks(kind, 2 * width, width))
+        gate_up = ops.pack(random_blocks(kind, experts, 2 * inner, width))
+        down = ops.pack(random_blocks(kind, experts, width, inner))
+    for rows in 1, 160, 4096:
+        x = ops.empty(rows, width)
+        ops.linear(x, matrix)
+        ops.look_up(matrix, ops.empty(rows, dtype=torch.int32))
+        ops.experts(x, gate_up, down, ops.empty(rows, 4, dtype=torch.int32), ops.empty(rows, 4), x)
 
 
 def _loop_bytes(launch: Launch) -> int:
     """Of weights, rows or keys, in one turn of the main loop."""
     arguments, plan = launch.arguments, launch.arguments.get("plan")
     if launch.name in _MATMULS:
-        weight, x = arguments["weights"].elements.data, arguments["x"].elements.data
-        output_bytes = weight.shape[2] * weight.itemsize // arguments["steps"]
+        weights, x = arguments["weights"], arguments["x"].elements.data
+        output_bytes = plan.DEPTH.value * weights.elements.data.itemsize
+        if weights.blocks:  # a plane of single bits has only 8 bytes for each thread
+            bits = weights.blocks.LOW_BITS.value + weights.blocks.HIGH_BITS.value
+            output_bytes = block_packing.STEP * (bits - bits % 2) // 8
         return plan.OUTPUTS.value * output_bytes + plan.ROWS.value * plan.DEPTH.value * x.itemsize
     return arguments["TILE"] * 4 if launch.name == "top_k" else plan.KEYS.value * _key_bytes(launch)
 
@@ -213,21 +236,37 @@ def _layer_figures(rank: Rank) -> Iterator[Figure]:
             yield Figure("prefill_tile", min(plan.ROWS.value, plan.OUTPUTS.value), _describe(launch))
 
 
+def _report(card: Card, name: str, variants: dict[Any, Launch]) -> tuple[list[Figure], list[str]]:
+    figures, lines = [], []
+    for compiled, launch in variants.items():
+        code, where = _read(compiled), f"{name}, {_describe(launch)}"
+        figures += [Figure(*pair, where) for pair in (*_code_figures(launch, code), *_cycle_figures(launch, code))]
+        lines.append(f"{card.target}, {where}: {code}")
+    return figures, lines
+
+
+def check_blocks(capability: int, kind: str, only: str) -> tuple[list[Figure], list[str]]:
+    card = CARDS[capability]
+    with compiling_for(card):
+        launcher = TracingLauncher(card)
+        launches, _ = launcher.trace(partial(_use_blocks, MetaOps(launcher, "bfloat16"), kind))
+        return _report(card, kind, _compiled(launches, only))
+
+
 def check(capability: int, name: str, only: str) -> tuple[list[Figure], list[str]]:
     """Returns a model's figures, and a line for each variant. It compiles those whose descriptions match `only`."""
-    card, model, figures, lines = CARDS[capability], MODELS[name], list[Figure](), []
+    if name in KINDS:
+        return check_blocks(capability, name, only)
+    card, model = CARDS[capability], MODELS[name]
     with compiling_for(card):
         rank = _build(model, card)
         variants = _variants(rank, [(1, 1 << power, _CONTEXT) for power in range(13)], only)  # as in warm-up
-        for compiled, launch in variants.items():
-            code, where = _read(compiled), _describe(launch)
-            figures += [Figure(*pair, where) for pair in (*_code_figures(launch, code), *_cycle_figures(launch, code))]
-            lines.append(f"{card.target} {name} {where}: {code}")
+        figures, lines = _report(card, name, variants)
         other = _build(model, card, chunked_prefill_size=1001, max_running_requests=7, context_length=_CONTEXT + 77)
         others = _variants(other, [(3, 1, 5), (7, 5, _CONTEXT + 77), (1, 333, 3000), (1, 1001, 2000)], only)
         extra = [_describe(launch) for compiled, launch in others.items() if compiled not in variants]
-        figures += [Figure("variants", len(extra), ", ".join(extra)), *_layer_figures(rank)]
-    return [figure._replace(where=f"{name}, {figure.where}") for figure in figures], lines
+        of_model = [Figure("variants", len(extra), ", ".join(extra)), *_layer_figures(rank)]
+    return figures + [figure._replace(where=f"{name}, {figure.where}") for figure in of_model], lines
 
 
 def _row(card: Card, figures: list[Figure]) -> str:
@@ -254,9 +293,7 @@ def _misses(card: Card, figures: list[Figure]) -> Iterator[tuple[str, bool]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", type=int, nargs="+", choices=CARDS, default=list(CARDS))
-    parser.add_argument(
-        "--models", nargs="+", choices=MODELS, default=list(MODELS), help="after a slash, of so many ranks"
-    )
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES, help="after a slash, of so many ranks")
     parser.add_argument("--only", default="", metavar="REGEX", help="compile only the variants that match")
     parser.add_argument("--kernels", action="store_true", help="also print each variant")
     args = parser.parse_args()

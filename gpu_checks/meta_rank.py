@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 from unittest import mock
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from gpu_checks.allocator import CachingAllocator
 from gpu_checks.meta_memory import META, MetaMemory
+from gpu_checks.tracing import MetaOps
 from kvbaton.engine.checkpoint import loader
+from kvbaton.engine.checkpoint.block_formats import Nvfp4
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX
 from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
 from kvbaton.engine.checkpoint.tensor_source import Region
@@ -23,8 +25,8 @@ from kvbaton.engine.distributed.parallel_sizes import ParallelSizes
 from kvbaton.engine.distributed.pipeline import StageRing, _Send
 from kvbaton.engine.models.rope import RotaryTables
 from kvbaton.engine.runner import model_loader, runner
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cards import CARDS
-from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.launch import Launcher
 
 _GPUS_PER_HOST = 8
@@ -107,6 +109,13 @@ class _UnreadWeights(loader.WeightLoader):
             self._stored[kind] = torch.empty(like.shape, dtype=like.dtype)
         return self._stored[kind][region]
 
+    def _dummy_blocks(self, name: str, bits: int) -> BlockWeight:
+        """A dummy's codes and factors are as large as int4's or NVFP4's, but it lacks NVFP4's scale of each output."""
+        weight = super()._dummy_blocks(name, bits)
+        if isinstance(self._checkpoint.formats[name], Nvfp4):
+            return replace(weight, output_scales=torch.ones(weight.shape[0], 1))
+        return weight
+
 
 class _EmptyTables(RotaryTables):
     def table(self, *arguments: Any) -> Tensor:
@@ -139,7 +148,7 @@ def meta_rank(
         mock.patch.multiple(
             runner,
             make_mesh=lambda **_: mesh,
-            load_backend=lambda *_: TritonOps(_SilentLauncher(), config.matmul_dtype),
+            load_backend=lambda *_: MetaOps(_SilentLauncher(), config.matmul_dtype),
             free_memory=lambda *_: free_bytes,
             StageRing=lambda stages, device: _RecordedRing(stages, device, headers),
         ),

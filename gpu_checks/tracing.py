@@ -5,17 +5,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cards import Card
+from kvbaton.kernels.triton.backend import TritonOps
 from kvbaton.kernels.triton.common import triton
 from kvbaton.kernels.triton.launch import Launcher
+from kvbaton.kernels.triton.linear import Packed
+
+_PACKED_PIECES = 2
 
 
 class Launch(NamedTuple):
@@ -48,6 +54,15 @@ class TracingLauncher(Launcher):
         with _TorchOps() as torch_ops:
             function()
         return self.launches, len(self.launches) + torch_ops.count
+
+
+class MetaOps(TritonOps):
+    """Packs only a stack's first pieces. On the meta device, the others would just repeat their allocations."""
+
+    def pack_pieces(
+        self, pieces: Iterable[BlockWeight], members: int, outputs: int, bias: torch.Tensor | None = None
+    ) -> Packed:
+        return super().pack_pieces(islice(pieces, _PACKED_PIECES), members, outputs, bias)
 
 
 class _TorchOps(TorchDispatchMode):

@@ -262,7 +262,7 @@ class LinearOps:
         rows = len(values_of(x))
         stack = len(matrix.weight)
         parts = num_parts(stack, matrix.outputs, matrix.steps)
-        tile = self._tile(rows)
+        tile = self._tile(rows, matrix)
         row_tiles = cdiv(rows, tile.rows)
         setup = self._set_up(out, x, matrix, residual, limit, tile, row_tiles=row_tiles, stack=stack, parts=parts)
         self._launch(
@@ -302,7 +302,7 @@ class LinearOps:
             return self._by_parts(out, matrix, limit, multiply)
         pairs = len(values_of(out))
         experts = len(matrix.weight)
-        tile = self._tile(cdiv(rows, _ROWS_PER_EXPERT_ROW))
+        tile = self._tile(cdiv(rows, _ROWS_PER_EXPERT_ROW), matrix)
         most_tiles = min(pairs, experts + pairs // tile.rows)
         setup = self._set_up(out, x, matrix, None, limit, tile, row_tiles=most_tiles, stack=1, parts=1)
         self._launch(
@@ -323,8 +323,15 @@ class LinearOps:
             num_warps=tile.warps,
         )
 
-    def _tile(self, rows: int) -> MatmulTile:
-        return self._launch.tiling.matmul_tile(rows if self._on_tensor_cores else 1)
+    def _tile(self, rows: int, matrix: Packed) -> MatmulTile:
+        tiling = self._launch.tiling
+        if not self._on_tensor_cores:
+            return tiling.matmul_tile(1)
+        if self._launch.card.capability < 90 and matrix.codes and not matrix.codes.FITS_BFLOAT16.value:
+            # A warp of the large tile has 64 outputs there, and no registers for all their factors in float32.
+            _, medium, _ = tiling.matmul_tiles
+            rows = min(rows, medium.rows)
+        return tiling.matmul_tile(rows)
 
     def _set_up(
         self,

@@ -20,7 +20,6 @@ from kvbaton.kernels.triton.common import (
     is_last,
     jit,
     load_others,
-    narrow,
     opaque,
     operand,
     rounded,
@@ -289,36 +288,3 @@ def expert_linear(
         count = tl.load(counts + first + expert)
         own_order = order + (first + expert) * capacity
         _multiply(epilogue, x, weights, expert, own_order, begin, count, pairs_per_row, steps, 1, plan)
-
-
-@jit(do_not_specialize=["rows", "first", "stop"])
-def combine(
-    out: View,
-    results: View,
-    chosen: View,
-    weights: View,
-    residual: View,
-    rows: Tile,
-    width: Tile,
-    first: Tile,
-    stop: Tile,
-    CHOICES: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Adds each row's weighted results to its residual.
-
-    `results` has a row for each choice. A choice that is not from `first` up to `stop` is left out.
-    """
-    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < width)
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    if residual is not None:
-        total = tl.load(residual.data + row * residual.stride + column, live, 0.0).to(tl.float32)
-    for choice in tl.static_range(CHOICES):
-        expert = tl.load(chosen.data + row * chosen.stride + choice, row < rows, -1)
-        ours = live & (expert >= first) & (expert < stop)
-        result = tl.load(results.data + (row * CHOICES + choice) * results.stride + column, ours, 0.0).to(tl.float32)
-        total = tl.fma(result, tl.load(weights.data + row * weights.stride + choice, row < rows, 0.0), total)
-    tl.store(out.data + row * out.stride + column, narrow(total, out.data.dtype.element_ty), live)
