@@ -34,6 +34,16 @@ def rounded_rows(x: Tensor) -> Tensor:
     return values.double() * scales.repeat_interleave(ROUNDING_BLOCK, -1)[..., : x.shape[-1]]
 
 
+def round_weight_to_int8(weight: Tensor) -> BlockWeight:
+    """Rounds a float32 matrix, whose blocks each get a bfloat16 scale. That is rounded up, so no value overflows."""
+    inputs = weight.shape[1]
+    blocks = pad(weight, (0, -inputs % ROUNDING_BLOCK)).unflatten(1, (-1, ROUNDING_BLOCK))
+    scales = (blocks.abs().amax(2) * ((1 + 2**-7) / 127)).bfloat16()
+    divisors = scales.float().clamp_min(torch.finfo(torch.float32).tiny)
+    levels = (blocks / divisors[..., None]).round_().nan_to_num_(0).to(torch.int8).flatten(1)[:, :inputs]
+    return BlockWeight(codes=byte_codes(levels), bits=8, zero=128, scales=(Factor(scales, ROUNDING_BLOCK),))
+
+
 def as_block_weight(weight: QuantizedWeight) -> BlockWeight:
     """Only an FP8 weight changes its values. They are rounded to int8, in blocks of the same size."""
     match weight.quantization:

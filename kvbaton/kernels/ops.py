@@ -29,6 +29,7 @@ Matrix = Any  # whatever the backend's `pack` returns
 FP8_BLOCK = 128  # a row's last block may be shorter
 FP4_BLOCK = 32  # the rows of an MXFP4 weight are whole blocks
 INTEGER_STRIP = 64  # channels of an integer cache that are mixed together. A slot is padded to so many bytes
+LEAST_MATCH = 1e-6  # in `Ops.add_gated`
 SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
@@ -141,6 +142,20 @@ class Entries(NamedTuple):
     cache: tuple[Cache, Tensor]
     last: Tensor  # int32 [rows]: the last entry that the row may see, or -1
     selected: Tensor | None  # a `Selection`, or None to see every entry
+
+
+class Candidates(NamedTuple):
+    """Lists the blocks of adjacent keys among which each row may select."""
+
+    blocks: Tensor  # from `Ops.pick_blocks`. Like a `Selection`, it means something only to the backend that made it
+    block_size: int
+
+    @property
+    def num_keys(self) -> int:
+        return self.blocks.shape[1] * self.block_size
+
+    def only(self, part: slice) -> Candidates:
+        return self._replace(blocks=self.blocks[part])
 
 
 class Snapshots(NamedTuple):
@@ -333,6 +348,20 @@ class Ops(Protocol):
         columns, and may overwrite them.
         """
 
+    def pick_blocks(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, block_size: int, num_blocks: int
+    ) -> Tensor:
+        """Picks each row's candidate blocks, as int32 `[rows, num_blocks]`. A page has whole blocks.
+
+        They are the block of the row's own position, and the earlier blocks whose best keys score highest, as in
+        `select`. Ties go to the earlier block.
+        """
+
+    def select_among(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, among: Candidates, k: int
+    ) -> Selection:
+        """Does `select` from position 0, but scores only the keys of each row's candidate blocks."""
+
     def attend(
         self,
         query: tuple[Tensor, Tensor],
@@ -417,6 +446,13 @@ class Ops(Protocol):
         the other `n * n` logits by Sinkhorn's method: a softmax of each row plus `eps`, then
         `iterations` divisions by the column sums, with a division by the row sums between each two.
         Every sum has `eps` added.
+        """
+
+    def add_gated(self, streams: Tensor, keys: Tensor, value: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Adds `value` to each stream of `[rows, n, width]`, by as much as that stream matches its own key.
+
+        The match is `m = sum(stream * key * weight[n]) / sqrt(width)`, after an RMS norm of the stream and of the key.
+        The stream gains `sigmoid(sqrt(max(|m|, LEAST_MATCH))) * value`, where the root has the sign of m.
         """
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:

@@ -17,7 +17,9 @@ from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.integer_cache import is_integer, rounded_query, rounded_weights
 from kvbaton.kernels.integer_products import cut_into_pieces, rounded_rows
 from kvbaton.kernels.ops import (
+    LEAST_MATCH,
     Cache,
+    Candidates,
     Entries,
     ExpertTable,
     Joined,
@@ -131,6 +133,11 @@ def _gather(field: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
     table = rows.tables[rows.sequences[row]]
     page_size = (field.values if isinstance(field, Scaled) else field).shape[1]
     return _widened(field, table[positions // page_size], positions % page_size)
+
+
+def _index_scores(query: Tensor, weights: Tensor, keys: Cache, rows: Rows, row: int, positions: Tensor) -> Tensor:
+    visible = _gather(keys, rows, row, positions)
+    return (weights[row].double() @ (rounded_query(query[row], keys) @ visible.T).relu()).float()
 
 
 def _window_keys(window: Window, rows: Rows, row: int) -> Tensor:
@@ -340,9 +347,32 @@ class ReferenceOps(UnfusedOps):
         self.rotate_query(query, rotation)
         out = torch.zeros(len(query), k, dtype=torch.int32)
         for row, position in enumerate(rows.positions.tolist()):
-            visible = _gather(keys, rows, row, torch.arange(first, position + 1))
-            scores = (weights[row].double() @ (rounded_query(query[row], keys) @ visible.T).relu()).float()
+            scores = _index_scores(query, weights, keys, rows, row, torch.arange(first, position + 1))
             out[row, : min(k, len(scores))] = first + _best(scores, k)
+        return Selection(out)
+
+    def pick_blocks(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, block_size: int, num_blocks: int
+    ) -> Tensor:
+        out = torch.zeros(len(query), num_blocks, dtype=torch.int32)
+        for row, position in enumerate(rows.positions.tolist()):
+            newest = max(0, position // block_size)
+            scores = _index_scores(query, weights, keys, rows, row, torch.arange(newest * block_size))
+            earlier = _best(scores.view(newest, block_size).amax(1), num_blocks - 1).tolist()
+            out[row, : len(earlier) + 1] = torch.tensor([*earlier, newest])
+        return out
+
+    def select_among(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, among: Candidates, k: int
+    ) -> Selection:
+        size = among.block_size
+        out = torch.zeros(len(query), k, dtype=torch.int32)
+        for row, position in enumerate(rows.positions.tolist()):
+            blocks = among.blocks[row, : position // size + 1]
+            positions = (blocks[:, None] * size + torch.arange(size)).flatten()
+            visible = positions[positions <= position]
+            scores = _index_scores(query, weights, keys, rows, row, visible)
+            out[row, : min(k, len(scores))] = visible[_best(scores, k)]
         return Selection(out)
 
     def attend(
@@ -440,6 +470,15 @@ class ReferenceOps(UnfusedOps):
                     mix /= mix.sum(1, keepdims=True) + eps
                 mix /= mix.sum(0) + eps
             out.append(2 * gates[:count, None].sigmoid() * added + torch.from_numpy(mix).T @ row)
+        return torch.stack(out).float()
+
+    def add_gated(self, streams: Tensor, keys: Tensor, value: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = []
+        for row, row_keys, added in zip(streams.double(), keys.double(), value.double(), strict=True):
+            mean_squares = (row.square().mean(1) + eps) * (row_keys.square().mean(1) + eps)
+            match = (row * row_keys * weight).sum(1) / (mean_squares * row.shape[1]).sqrt()
+            root = match.abs().clamp(min=LEAST_MATCH).sqrt()
+            out.append(row + torch.where(match < 0, -root, root).sigmoid()[:, None] * added)
         return torch.stack(out).float()
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:

@@ -10,6 +10,8 @@ from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cpu import choose, compress, matmul, rowwise
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
+from kvbaton.kernels.cpu.candidate_ops import CandidateOps
+from kvbaton.kernels.cpu.engram import AddGatedArgs, add_gated
 from kvbaton.kernels.cpu.hybrid import HybridOps
 from kvbaton.kernels.cpu.integer_attention.paged import IntegerPagedOps
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
@@ -23,6 +25,7 @@ from kvbaton.kernels.integer_cache import is_integer
 from kvbaton.kernels.ops import (
     SCORINGS,
     Cache,
+    Candidates,
     Entries,
     ExpertTable,
     Limit,
@@ -227,6 +230,17 @@ class CpuOps(UnfusedOps):
         self.rotate_query(query, rotation)
         return self._paged_for(keys).select(query, weights, keys, rows, first, k)
 
+    def pick_blocks(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, block_size: int, num_blocks: int
+    ) -> Tensor:
+        candidate_ops = CandidateOps(self._launcher, self._paged_for(keys))
+        return candidate_ops.pick_blocks(query, weights, keys, rows, block_size, num_blocks)
+
+    def select_among(
+        self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, among: Candidates, k: int
+    ) -> Selection:
+        return CandidateOps(self._launcher, self._paged_for(keys)).select_among(query, weights, keys, rows, among, k)
+
     def attend(
         self,
         query: tuple[Tensor, Tensor],
@@ -295,6 +309,12 @@ class CpuOps(UnfusedOps):
             eps=float(eps),
         )
         self._launch(mix_streams, out.shape[0], args, scratch=logits.shape[1])
+        return out
+
+    def add_gated(self, streams: Tensor, keys: Tensor, value: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self.empty(*streams.shape)
+        args = AddGatedArgs(out=out, streams=streams, keys=keys, value=value, weight=weight, eps=float(eps))
+        self._launch(add_gated, out.shape[0], args)
         return out
 
     def sample(self, logits: Tensor, draws: SamplingInputs) -> Tensor:

@@ -177,8 +177,24 @@ def _round_keys(pairs: Pointer, lengths: Pointer, panel: Pointer, width: int) ->
             store_pairs(pairs + i + 2 * lane, a * scale, b * scale)
 
 
+@helper
+def count_keys(position: int, first: int, candidates: Array, block_size: int) -> int:
+    """Counts the keys that a row scores. Of its candidate blocks, only the newest may be partly hidden."""
+    if not candidates.rows:
+        return position + 1 - first
+    return min(position, (candidates.width - 1) * block_size + position % block_size) + 1
+
+
+@helper
+def position_of_key(number: int, first: int, candidates: Array, block_size: int, row: int) -> int:
+    if not candidates.rows:
+        return first + number
+    block, offset = locate(at(candidates, row), number, block_size)
+    return block * block_size + offset
+
+
 class ScoreArgs(NamedTuple):
-    scores: ArrayArg  # `scores[row, i]` is for position `first + i`
+    scores: ArrayArg  # `scores[row, i]` is for position `first + i`, or else for the row's candidate key i
     longest: ArrayArg  # gets the length of each task's longest key. Absent without screening
     query: ArrayArg  # with screening, this and `weights` come from `round_queries`
     weights: ArrayArg
@@ -189,6 +205,8 @@ class ScoreArgs(NamedTuple):
     tables: ArrayArg
     first: int
     k: int
+    candidates: ArrayArg  # the blocks of `Candidates`, or absent
+    block_size: int
 
 
 def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
@@ -197,6 +215,8 @@ def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
     query = args.query
     keys = args.keys
     first = args.first
+    candidates = args.candidates
+    size = args.block_size
     _, panel, pairs = _buffers(scratch, query.groups, keys.width)
     lengths = scratch + _PER_KEY
     row_block, key_block = divmod(task, cdiv(args.scores.width, KEYS))
@@ -205,23 +225,24 @@ def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
     base = key_block * KEYS
     while start < end:
         stop = start + 1  # rows start..stop belong to one sequence, and share each gathered panel
-        while stop < end and args.sequences[stop] == args.sequences[start]:
+        while stop < end and args.sequences[stop] == args.sequences[start] and not candidates.rows:
             stop += 1
-        visible = args.positions[stop - 1] + 1 - first
+        visible = count_keys(args.positions[stop - 1], first, candidates, size)
         table = at(args.tables, args.sequences[start])
         length = np.float32(0)
         end_key = min(base + KEYS, visible) if visible > args.k else 0
         for key in range(base, end_key, PANEL):
             for i in range(PANEL):  # the last key is repeated to fill a panel: no other slot is read
-                as_int64(scratch)[i] = first + min(key + i, visible - 1)
+                as_int64(scratch)[i] = position_of_key(min(key + i, visible - 1), first, candidates, size, start)
             _gather(panel, keys, args.scales, table, scratch)
             for i in range(key + PANEL, min(key + 2 * PANEL, visible)):
-                prefetch(at(keys, *locate(table, first + i, keys.groups)), keys.width)
+                position = position_of_key(i, first, candidates, size, start)
+                prefetch(at(keys, *locate(table, position, keys.groups)), keys.width)
             if args.longest.rows:
                 _round_keys(like(query.data, pairs), lengths, panel, keys.width)
                 length = max(length, largest(lengths, PANEL))
             for row in range(start, stop):
-                if args.positions[row] + 1 - first > max(args.k, key):
+                if count_keys(args.positions[row], first, candidates, size) > max(args.k, key):
                     _score(at(args.scores, row) + key, visible - key, query, args.weights, row, keys.width, scratch)
         if args.longest.rows:
             for row in range(start, stop):

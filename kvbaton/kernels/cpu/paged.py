@@ -5,13 +5,13 @@ from torch import Tensor
 
 from kvbaton.kernels.cpu import attention, blocks, index, window
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
+from kvbaton.kernels.cpu.score_chunks import score_chunks
 from kvbaton.kernels.cpu.simd import LANES
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Entries, Rows, Scaled, Selection, Window
+from kvbaton.kernels.ops import FP8_BLOCK, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
 from kvbaton.rounding import cdiv, round_up
 
 _ATTENTION_TASKS = 8  # for each thread, before a task takes more than one row
 _QUERIES_AT_ONCE = 144  # in a task of attention, so that they and their sums stay in the L2 cache
-_SCORES = 1 << 20  # index scores that are kept at once
 
 
 def values_and_scales(cache: Cache) -> tuple[Tensor, Tensor]:
@@ -26,49 +26,26 @@ class PagedOps:
         self._operand = torch.empty(0, dtype=dtype)
 
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Selection:
-        """Takes a few rows at a time, so their scores stay in cache and long contexts need no more memory."""
         launcher = self._launcher
         count, heads, width = query.shape
         key_values, key_scales = values_and_scales(keys)
-        screens = index.screens(heads)
-        rows_at_once = min(count, max(index.ROWS, _SCORES // rows.context))
-        key_blocks = cdiv(rows.context, index.KEYS)
-        scores = launcher.empty(rows_at_once, rows.context)
         selected = launcher.empty(count, k, dtype=torch.int32)
-        score_bounds = launcher.empty(rows_at_once)
-        longest = launcher.empty(rows_at_once, key_blocks) if screens else NO_FLOATS
-        scratch = index.scratch_floats(heads, width, rows.context)
-        for start in range(0, count, rows_at_once):
-            part = slice(start, start + rows_at_once)
-            size = min(rows_at_once, count - start)
+        for part, scores in score_chunks(launcher, count, rows.context):
             own_rows = rows.only(part)
-            own_query = query[part]
-            own_weights = weights[part]
-            scored_query = own_query
-            scored_weights = own_weights
-            if screens:
-                scored_query, scored_weights = self._round_queries(own_query, own_weights, score_bounds)
-            scoring = index.ScoreArgs(
-                scores=scores,
-                longest=longest,
-                query=scored_query,
-                weights=scored_weights,
-                keys=key_values,
-                scales=key_scales,
-                positions=own_rows.positions,
-                sequences=own_rows.sequences,
-                tables=rows.tables,
-                first=first,
-                k=k,
-            )
-            launcher.launch(index.index_scores, cdiv(size, index.ROWS) * key_blocks, scoring, scratch)
-            selecting = index.TopKArgs(
+            score_bounds = launcher.empty(len(scores))
+            longest = NO_FLOATS
+            scored = query[part], weights[part]
+            if index.screens(heads):
+                longest = launcher.empty(len(scores), cdiv(rows.context, index.KEYS))
+                scored = self._round_queries(*scored, score_bounds)
+            self.score(scores, *scored, keys, own_rows, first, k, longest=longest)
+            args = index.TopKArgs(
                 selected=selected[part],
                 scores=scores,
                 longest=longest,
                 score_bounds=score_bounds,
-                query=own_query,
-                weights=own_weights,
+                query=query[part],
+                weights=weights[part],
                 keys=key_values,
                 scales=key_scales,
                 positions=own_rows.positions,
@@ -76,8 +53,41 @@ class PagedOps:
                 tables=rows.tables,
                 first=first,
             )
-            launcher.launch(index.top_k, size, selecting, scratch)
+            launcher.launch(index.top_k, len(scores), args, index.scratch_floats(heads, width, rows.context))
         return Selection(selected)
+
+    def score(
+        self,
+        scores: Tensor,
+        query: Tensor,
+        weights: Tensor,
+        keys: Cache,
+        rows: Rows,
+        first: int,
+        k: int,
+        among: Candidates | None = None,
+        longest: Tensor = NO_FLOATS,
+    ) -> None:
+        """Fills a buffer from `score_chunks`, but for the rows that see at most `k` keys. `longest` makes it screen."""
+        count, heads, _ = query.shape
+        key_values, key_scales = values_and_scales(keys)
+        args = index.ScoreArgs(
+            scores=scores,
+            longest=longest,
+            query=query,
+            weights=weights,
+            keys=key_values,
+            scales=key_scales,
+            positions=rows.positions,
+            sequences=rows.sequences,
+            tables=rows.tables,
+            first=first,
+            k=k,
+            candidates=among.blocks if among else NO_INTS,
+            block_size=among.block_size if among else 1,
+        )
+        tasks = cdiv(count, index.ROWS) * cdiv(scores.shape[1], index.KEYS)
+        self._launcher.launch(index.index_scores, tasks, args, index.scratch_floats(heads, key_values.shape[2], 0))
 
     def _round_queries(self, query: Tensor, weights: Tensor, score_bounds: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the query and the weights for screening."""

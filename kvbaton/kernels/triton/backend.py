@@ -27,7 +27,9 @@ from kvbaton.kernels.ops import (
     SoftLimits,
 )
 from kvbaton.kernels.triton import compress, rowwise
+from kvbaton.kernels.triton.candidates import CandidateOps
 from kvbaton.kernels.triton.common import triton
+from kvbaton.kernels.triton.engram import add_gated
 from kvbaton.kernels.triton.experts import ExpertOps
 from kvbaton.kernels.triton.hybrid import HybridOps, situ
 from kvbaton.kernels.triton.launch import Launcher, addend, constants, rope_of, scaled_view, values_of, view
@@ -115,6 +117,10 @@ class TritonOps:
         self.attend = self.paged.attend
         self.attend_to_all = self.paged.attend_to_all
         self.attend_window = self.paged.attend_window
+
+        candidate_ops = CandidateOps(launch, self.paged)
+        self.pick_blocks = candidate_ops.pick_blocks
+        self.select_among = candidate_ops.select_among
 
         expert_ops = ExpertOps(launch, self._linear, self.zero.dtype)
         self.route = expert_ops.route
@@ -341,6 +347,25 @@ class TritonOps:
             STREAMS=count,
             width=width,
             **tile,
+        )
+        return out
+
+    def add_gated(self, streams: Tensor, keys: Tensor, value: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows, count, width = streams.shape
+        out = self.empty(rows, count, width)
+        _, tile = streaming(rows, width, whole=True)
+        self.launch(
+            add_gated,
+            (rows, count),
+            out=out,
+            streams=streams,
+            keys=keys,
+            value=value,
+            weight=weight,
+            eps=float(eps),
+            WIDTH=width,
+            COLUMNS=tile["COLUMNS"],
+            num_warps=tile["num_warps"],
         )
         return out
 

@@ -37,7 +37,7 @@ class IndexPlan(NamedTuple):
 
 
 @jit
-def _query(
+def load_index_query(
     query: View, weights: View, rope: Rope, positions: Tile, row: Tile, columns: KeyColumns, plan: IndexPlan
 ) -> Tile:
     """Returns a row's query as `[BLOCK, heads]` blocks, and its heads' weights.
@@ -62,6 +62,17 @@ def _query(
 
 
 @jit
+def load_index_keys(cache: ScaledView, page: Tile, slot: Tile, columns: KeyColumns) -> Tile:
+    """Returns the keys' blocks, and each block's scales. Keys that are not in FP8 have no scales."""
+    keys = load_keys(address(cache.elements, page, slot), columns)
+    scales = ()
+    if cache.scales is not None:
+        for block in tl.static_range(len(keys)):
+            scales += (tl.load(address(cache.scales, page, slot) + block * columns.BLOCK // BLOCK),)
+    return keys, scales
+
+
+@jit
 def _pairs(x: Tile) -> Tile:
     """Splits the even columns from the odd ones.
 
@@ -71,11 +82,11 @@ def _pairs(x: Tile) -> Tile:
 
 
 @jit
-def _score(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: IndexPlan) -> Tile:
+def score_keys(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: IndexPlan) -> Tile:
     """A scale is a positive power of two, so the first block's can wait until the heads are summed."""
     dots = tl.dot(operand(keys[0], plan.DOT), query[0], input_precision="ieee")
     for block in tl.static_range(1, len(keys)):
-        if scales is None:
+        if len(scales) == 0:
             dots = tl.dot(operand(keys[block], plan.DOT), query[block], dots, input_precision="ieee")
         else:
             more = tl.dot(operand(keys[block], plan.DOT), query[block], input_precision="ieee")
@@ -83,7 +94,7 @@ def _score(keys: Tile, scales: Tile, query: Tile, weight: Tile, plan: IndexPlan)
     even, odd = _pairs(tl.maximum(dots, 0.0))
     even_weight, odd_weight = _pairs(weight)
     total = tl.sum(tl.fma(even, even_weight, odd * odd_weight), 1)
-    return total if scales is None else total * scales[0]
+    return total if len(scales) == 0 else total * scales[0]
 
 
 @jit(do_not_specialize=["rows", "first", "k"], do_not_specialize_on_alignment=["positions", "sequences"])
@@ -121,21 +132,14 @@ def index_scores(
         queries = ()
         for offset in tl.static_range(plan.ROWS):
             own_row = row + tl.minimum(offset, num_rows - 1)
-            queries += (_query(query, weights, rope, positions, own_row, columns, plan),)
+            queries += (load_index_query(query, weights, rope, positions, own_row, columns, plan),)
         for start in tl.range(begin, count, tl.num_programs(1) * plan.KEYS, num_stages=plan.STAGES, disable_licm=True):
             key = start + tl.arange(0, plan.KEYS)
             position = first + tl.minimum(key, count - 1)  # the last key fills the tile: no other slot is read
-            page = tl.load(table + position // PAGE)
-            slot = position % PAGE
-            keys = load_keys(address(cache.elements, page, slot), columns)
-            scales = None
-            if cache.scales is not None:
-                scales = ()
-                for block in tl.static_range(len(keys)):
-                    scales += (tl.load(address(cache.scales, page, slot) + block * columns.BLOCK // BLOCK),)
+            keys, scales = load_index_keys(cache, tl.load(table + position // PAGE), position % PAGE, columns)
             for offset in tl.static_range(plan.ROWS):
                 if offset == 0 or offset < num_rows:
-                    own = _score(keys, scales, queries[offset][0], queries[offset][1], plan)
+                    own = score_keys(keys, scales, queries[offset][0], queries[offset][1], plan)
                     tl.store(scores.data + (row + offset) * scores.stride + key, own, key < count)
 
 

@@ -1,5 +1,6 @@
 """Launches the ops that read the paged cache, whose kernels are in `index.py` and the two of attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _ATTENTION_COLUMNS = 64  # in one matmul. Wider blocks of keys take more instruc
 _MOST_PROGRAMS = 65535  # in a grid's second dimension
 
 
-def _columns(field: Tensor, least: int = 16, most: int = FP8_BLOCK) -> KeyColumns:
+def key_columns(field: Tensor, least: int = 16, most: int = FP8_BLOCK) -> KeyColumns:
     width = field.shape[2]
     is_padded = field.stride(1) == round_up(width, 16)
     readable = field.stride(1) if is_padded else width
@@ -66,7 +67,7 @@ class PagedOps:
         count, heads, _ = query.shape
         tiling = self._launch.tiling
         field = values_of(keys)
-        plan = self._index_plan(keys, heads)
+        plan = self.index_plan(keys, heads)
         programs = min(cdiv(rows.context, 2 * plan.KEYS.value), cdiv(tiling.index_programs, count))
         self._launch(
             index.index_scores,
@@ -83,12 +84,15 @@ class PagedOps:
             first=first,
             k=k,
             PAGE=field.shape[1],
-            columns=_columns(field, least=32),
+            columns=key_columns(field, least=32),
             plan=plan,
-            num_warps=tiling.index_warps if heads > 16 else 4,
+            num_warps=self.index_warps(heads),
         )
 
-    def _index_plan(self, keys: Cache, heads: int) -> index.IndexPlan:
+    def index_warps(self, heads: int) -> int:
+        return self._launch.tiling.index_warps if heads > 16 else 4
+
+    def index_plan(self, keys: Cache, heads: int) -> index.IndexPlan:
         tiling = self._launch.tiling
         field = values_of(keys)
         dot = self._dot_type(keys, for_fp8=tl.float8e4nv)
@@ -117,21 +121,40 @@ class PagedOps:
         k: int,
         rotation: Rotation | None = None,
     ) -> Selection:
+        def score(scores: Tensor, part: slice) -> None:
+            self.score(scores, query[part], weights[part], keys, rows.only(part), first, k, rotation)
+
+        return Selection(self.top_k(score, rows, first, k, page_size=values_of(keys).shape[1]))
+
+    def top_k(
+        self,
+        score: Callable[[Tensor, slice], None],
+        rows: Rows,
+        first: int,
+        k: int,
+        page_size: int,
+        scratch_per_row: int = 0,
+    ) -> Tensor:
+        """Returns the slots of each row's best `k` positions.
+
+        `score` fills in the scores of a range of the rows, and may allocate `scratch_per_row` bytes for each.
+        """
         launch = self._launch
+        num_rows = len(rows.positions)
         tile = max(launch.tiling.top_k_tile, 4 * power_of_two(k, 1))
         fan_in = tile // power_of_two(k, 1)
         nodes = cdiv(rows.context, fan_in * k)
         width = _tournament_width(rows.context, k, nodes, fan_in)
-        selected = launch.empty(len(query), k, dtype=torch.int32)
-        most_rows = min(SCRATCH_BYTES // (8 * width), NUM_COUNTERS // nodes)
+        selected = launch.empty(num_rows, k, dtype=torch.int32)
+        most_rows = min(SCRATCH_BYTES // (8 * width + scratch_per_row), NUM_COUNTERS // nodes)
         rows_at_once = max(1, most_rows // 16) * 16  # so that every slice is aligned alike
-        for start in range(0, len(query), rows_at_once):
+        for start in range(0, num_rows, rows_at_once):
             part = slice(start, start + rows_at_once)
             own_rows = rows.only(part)
             count = len(own_rows.positions)
             scores = launch.empty(count, width)
             indices = launch.empty(count, width, dtype=torch.int32)
-            self.score(scores, query[part], weights[part], keys, own_rows, first, k, rotation)
+            score(scores, part)
             launch(
                 index.top_k,
                 (count, nodes),
@@ -145,12 +168,12 @@ class PagedOps:
                 first=first,
                 num_counters=nodes,
                 K=k,
-                PAGE=values_of(keys).shape[1],
+                PAGE=page_size,
                 FAN_IN=fan_in,
                 TILE=tile,
                 num_warps=16,
             )
-        return Selection(selected)
+        return selected
 
     def _selection(self, selected: Tensor | None) -> tuple[Tensor, int]:
         """Returns the slots and their number for each row.
@@ -293,8 +316,8 @@ class PagedOps:
             softmaxes=softmaxes,
             **arguments,
             heads=heads,
-            latent_columns=_columns(values_of(latents), most=_ATTENTION_COLUMNS),
-            rope_columns=_columns(ropes, most=_ATTENTION_COLUMNS),
+            latent_columns=key_columns(values_of(latents), most=_ATTENTION_COLUMNS),
+            rope_columns=key_columns(ropes, most=_ATTENTION_COLUMNS),
             plan=plan,
             num_warps=warps,
             maxnreg=None if shares_keys else launch.tiling.attention_registers,

@@ -7,6 +7,7 @@ import numpy as np
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.best import take_best
 from kvbaton.kernels.cpu.gather import locate, transpose
+from kvbaton.kernels.cpu.index import count_keys, position_of_key
 from kvbaton.kernels.cpu.integer_attention.index_tile import PANEL_KEYS, IndexTile, index_tile
 from kvbaton.kernels.cpu.integer_attention.quads import QUAD
 from kvbaton.kernels.cpu.integer_attention.tiles import STEP_BYTES
@@ -28,7 +29,7 @@ def scratch_floats(width: int) -> int:
 
 
 class ScoreArgs(NamedTuple):
-    scores: ArrayArg  # `scores[row, i]` is for position `first + i`. A row is whole panels
+    scores: ArrayArg  # `scores[row, i]` is for position `first + i`, or else for candidate key i. A row is whole panels
     query: ArrayArg  # this and the next two come from `query_codes`
     factors: ArrayArg
     unrounded: ArrayArg
@@ -41,6 +42,14 @@ class ScoreArgs(NamedTuple):
     first: int
     k: int
     shares: int  # into which the keys are cut
+    candidates: ArrayArg  # the blocks of `Candidates`, or absent
+    block_size: int
+
+
+@helper
+def _count_keys(arguments: Pointer, row: int) -> int:
+    args: ScoreArgs = arguments[0]
+    return count_keys(args.positions[row], args.first, args.candidates, args.block_size)
 
 
 @helper
@@ -48,9 +57,10 @@ def _list_panel(offsets: Pointer, arguments: Pointer, row: int, start: int) -> N
     """Lists the row's keys from number `start` on. Its last key fills the panel, so that no other slot is read."""
     args: ScoreArgs = arguments[0]
     table = at(args.tables, args.sequences[row])
-    last = args.positions[row]
+    last = _count_keys(arguments, row) - 1
     for i in range(PANEL_KEYS):
-        page, slot = locate(table, min(args.first + start + i, last), args.keys.groups)
+        position = position_of_key(min(start + i, last), args.first, args.candidates, args.block_size, row)
+        page, slot = locate(table, position, args.keys.groups)
         offsets[i] = (page * args.keys.stride + slot * args.keys.group_stride) >> 2
         offsets[PANEL_KEYS + i] = page * args.scales.stride + slot * args.scales.group_stride
 
@@ -110,7 +120,7 @@ def _score_span(arguments: Pointer, rows: range, share: int, scratch: Pointer) -
     """Scores one share of the keys for rows of one sequence. A row that sees at most `k` keys needs no scores."""
     args: ScoreArgs = arguments[0]
     last_row = rows.stop - 1
-    num_keys = args.positions[last_row] + 1 - args.first
+    num_keys = _count_keys(arguments, last_row)
     panels = cdiv(num_keys, PANEL_KEYS) if num_keys > args.k else 0
     first_key = share * panels // args.shares * PANEL_KEYS
     end_key = (share + 1) * panels // args.shares * PANEL_KEYS
@@ -122,7 +132,7 @@ def _score_span(arguments: Pointer, rows: range, share: int, scratch: Pointer) -
         _gather_panel(arguments, scratch)
         _list_panel(offsets, arguments, last_row, key + PANEL_KEYS)
         for row in range(last_row, rows.start - 1, -1):
-            if args.positions[row] + 1 - args.first > max(args.k, key):
+            if _count_keys(arguments, row) > max(args.k, key):
                 _score_panel(at(args.scores, row) + key, arguments, row, scratch, row == last_row)
 
 
@@ -134,7 +144,7 @@ def index_scores(arguments: Pointer, task: int, scratch: Pointer) -> None:
     end = min(start + ROWS, args.query.rows)
     while start < end:
         stop = start + 1
-        while stop < end and args.sequences[stop] == args.sequences[start]:
+        while stop < end and args.sequences[stop] == args.sequences[start] and not args.candidates.rows:
             stop += 1
         _score_span(arguments, range(start, stop), share, scratch)
         start = stop

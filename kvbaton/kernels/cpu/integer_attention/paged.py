@@ -12,7 +12,7 @@ from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.kernels.cpu.score_chunks import score_chunks
 from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.integer_cache import largest_code
-from kvbaton.kernels.ops import INTEGER_STRIP, Cache, Entries, Rows, Scaled, Selection, Window
+from kvbaton.kernels.ops import INTEGER_STRIP, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
 from kvbaton.rounding import cdiv, round_up
 
 _MOST_QUADS = 16  # of heads in a task, so that their sums stay in the L2 cache
@@ -99,7 +99,15 @@ class IntegerPagedOps:
         return Selection(selected)
 
     def score(
-        self, scores: Tensor, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int
+        self,
+        scores: Tensor,
+        query: Tensor,
+        weights: Tensor,
+        keys: Cache,
+        rows: Rows,
+        first: int,
+        k: int,
+        among: Candidates | None = None,
     ) -> None:
         """Fills a buffer from `score_chunks`, but for the rows that see at most `k` keys."""
         key_codes, key_scales = _checked(keys)
@@ -120,6 +128,8 @@ class IntegerPagedOps:
             first=first,
             k=k,
             shares=min(wanted_shares, cdiv(rows.context, index.PANEL_KEYS)),
+            candidates=among.blocks if among else NO_INTS,
+            block_size=among.block_size if among else 1,
         )
         scratch = index.scratch_floats(key_codes.shape[2])
         self._launcher.launch(index.index_scores, row_blocks * args.shares, args, scratch)
