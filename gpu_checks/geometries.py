@@ -161,6 +161,37 @@ def with_dspark(config: Config, markov_rank: int) -> Config:
 
 V4_FLASH_0731 = with_dspark(V4_FLASH, markov_rank=256)
 V4_PRO_0813 = with_dspark(V4_PRO, markov_rank=512)
+V41_FLASH: Config = V4_FLASH | {
+    "model_type": "deepseek_v41",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20, 0, 0, 0],
+    "q_lora_rank": 1280,
+    "index_n_heads": 32,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 2304,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 16000000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": 99092,
+    "num_nextn_predict_layers": 3,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 128799,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_markov_rank": 256,
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
+}
 
 SLICE: Config = _DEEPSEEK | {
     "vocab_size": 49152,

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import tiny, tiny_hybrid, tiny_v4
+from tests.support import tiny, tiny_hybrid, tiny_v4, tiny_v41
 
 gc.set_threshold(50_000)  # importing and compiling make many objects, and little garbage
 
@@ -103,6 +103,7 @@ def checkpoints(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkpoints")
     mla = {name: tiny.write_checkpoint(root / name, name, shards=3 if name == "glm" else 1) for name in tiny.VARIANTS}
     mla |= {name: tiny_hybrid.write_checkpoint(root / name, name) for name in tiny_hybrid.VARIANTS}
+    mla |= {name: tiny_v41.write_checkpoint(root / name, **changes) for name, changes in tiny_v41.VARIANTS.items()}
     return mla | {name: tiny_v4.write_checkpoint(root / name, **changes) for name, changes in tiny_v4.VARIANTS.items()}
 
 

@@ -74,6 +74,10 @@ def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, p
         "link speed": f"{rank_gbits:.2f} Gbit/s into each decode rank, at "
         f"{options.prompt_rate:,.0f} prompt tokens a second; {total_gbits:.2f} in all",
     }
+    if config.mapped_bytes:
+        lines["mapped tables"] = (
+            f"{config.mapped_bytes / 1e9:.2f} GB of the checkpoint, which each host should have in memory"
+        )
     if options.device == "cuda":
         lines["peak per rank"] = _describe_peak(config, pool_tokens // config.page_size, memory)
     if config.backend == "cpu" and (folder := CacheFolder.of(options)):

@@ -77,7 +77,7 @@ def _with_weight_copies(options: ServerOptions, folder: Path) -> ServerOptions:
     if not (options.admin_api_key or options.open_admin_routes):
         return options
     config = EngineConfig(replace(options, tp_size=1, dp_size=1, pp_size=1))
-    if config.weight_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
+    if config.weight_bytes + config.mapped_bytes > _MAX_COPIED_BYTES and not options.weight_copy_dir:
         log.warning("without --weight-copy-dir, a worker cannot restart on weights whose files have been overwritten")
         return options
     copy_checkpoint(config.checkpoints["target"].path, folder / "first")

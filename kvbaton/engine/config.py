@@ -10,7 +10,7 @@ from kvbaton.engine.cache.layout import ITEM_BYTES, PageLayout
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.engine.checkpoint.formats import FLOAT, FP8, BlockFormat, WeightFormat, has_block_formats
-from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.distributed.parallel_sizes import Stage, split_layers
 from kvbaton.engine.hardware import find_gpus
 from kvbaton.engine.models.family import ModelConfig
@@ -108,6 +108,8 @@ class EngineConfig:
             )
         if draft.config.vocab_size != self.model.vocab_size:
             raise InputError(f"the draft model's vocab_size is {draft.config.vocab_size}, not {self.model.vocab_size}")
+        if any(spec.split is Split.MAPPED for spec in draft.config.tensors.values()):
+            raise InputError(f"{path} cannot be a draft model, because only the target model has its tables looked up")
         return replace(draft, config=draft.config.without_mtp())
 
     def _choose_backend(self) -> str:
@@ -215,9 +217,15 @@ class EngineConfig:
     def _choose_stages(self) -> list[Stage]:
         num_layers = self.model.num_hidden_layers
         pp_size = self.parallel_sizes.pp
+        starts = self.model.stage_starts
+        if len(starts) < min(pp_size, num_layers):
+            raise InputError(
+                f"--pp-size {pp_size} is too large, since this model's stages can start only at layers "
+                f"{', '.join(map(str, starts))}; 1 to {len(starts)} work"
+            )
         if pp_size > num_layers:
             raise InputError(f"--pp-size {pp_size} leaves a stage without layers; 1 to {num_layers} work")
-        return split_layers(num_layers, pp_size)
+        return split_layers(num_layers, pp_size, starts)
 
     @property
     def fixed_draft_depth(self) -> int | None:
@@ -263,6 +271,13 @@ class EngineConfig:
     def weight_bytes(self) -> int:
         """Returns the bytes of weights on the rank that has most."""
         return max(map(self.stage_weight_bytes, self.stages))
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Returns the bytes of the tables that are read from the checkpoint's files. No rank holds them."""
+        formats = self.checkpoints["target"].formats
+        sizes = {name: math.prod(spec.shape) for name, spec in self.model.tensors.items() if spec.split is Split.MAPPED}
+        return int(sum(size * formats[name].bytes_per_weight(ITEM_BYTES[self.dtype]) for name, size in sizes.items()))
 
     def stage_weight_bytes(self, stage: Stage) -> int:
         """Returns the bytes of weights on each rank of a stage."""

@@ -34,6 +34,7 @@ def peak_bytes(config: EngineConfig, stage: Stage, num_pages: int) -> int:
     step += _RESIDUAL_COPIES * _FLOAT32_BYTES * rows * config.model.row_widths.residual
     graphs = _layer_bytes(config, decode_rows, context)
     tables = _FLOAT32_BYTES * context * config.model.row_widths.rotation
+    tables += _FLOAT32_BYTES * rows * config.model.row_widths.looked_up
     pool = num_pages * len(config.layout.bytes_of(stage))
     weights = config.stage_weight_bytes(stage) + _widening_bytes(config, stage)
     return weights + pool + tables + graphs + step + _SLACK_BYTES

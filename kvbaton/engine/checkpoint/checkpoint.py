@@ -1,6 +1,6 @@
 """Finds a checkpoint and checks it against its config, from the file headers alone. Imports no torch."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -9,14 +9,23 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.block_formats import companion_names, find_block_format
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, HeaderChecker, WeightFormat, scale_spellings
+from kvbaton.engine.checkpoint.formats import (
+    FLOAT,
+    FP8,
+    FP8_32,
+    FP8_ROWS,
+    IDS,
+    HeaderChecker,
+    WeightFormat,
+    scale_spellings,
+)
 from kvbaton.engine.checkpoint.gguf.container import GgufModel
 from kvbaton.engine.checkpoint.gguf.files import find_gguf
 from kvbaton.engine.checkpoint.gguf.formats import find_gguf_format
 from kvbaton.engine.checkpoint.quantization_config import MODELOPT_FILE, read_scheme
 from kvbaton.engine.checkpoint.scheme import Scheme
 from kvbaton.engine.checkpoint.tensor_source import SafetensorsFiles, TensorSource
-from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
+from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.checkpoint.weight_files import (
     Headers,
@@ -64,6 +73,8 @@ class CheckpointConfig(Protocol):
     def without_mtp(self) -> Self: ...
 
     def stored_as(self, tensor_names: Collection[str]) -> Self: ...
+
+    def with_tokenizer(self, text_files: Callable[[], dict[str, bytes]]) -> Self: ...
 
     def fingerprint_values(self) -> dict[str, Any]: ...
 
@@ -274,9 +285,12 @@ def find_formats(model: str, config: CheckpointConfig, headers: Headers) -> dict
 def _recognize_format(name: str, spec: TensorSpec, headers: Headers) -> WeightFormat:
     if spec.ids_below:
         return IDS
+    if spec.split is Split.MAPPED:
+        usual = FP8_ROWS if FP8_ROWS.recognizes(name, spec.shape, headers) else FLOAT
+        return find_gguf_format(name, spec.shape, headers) or usual
     if block_format := find_gguf_format(name, spec.shape, headers) or find_block_format(name, spec.shape, headers):
         return block_format
-    for candidate in (spec.quantized_as, FP8):
+    for candidate in (FP8_32, spec.quantized_as, FP8):
         if candidate.recognizes(name, spec.shape, headers):
             return candidate
     return FLOAT  # its check refuses any other dtype
@@ -308,6 +322,8 @@ def open_checkpoint(model: str, parse_config: ParseConfig[Config], dummy: bool =
     elif not listed:
         config = parse_config(raw, source.headers.keys())
         formats = find_formats(container.path, config, source.headers)
+    if not dummy:
+        config = config.with_tokenizer(container.text_files)
     return Checkpoint(
         container=container,
         config=config,

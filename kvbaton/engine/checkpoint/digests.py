@@ -38,7 +38,9 @@ def digest_share(
         on_this_rank = spec.expert is None or spec.expert in experts[spec.layer]
         if not (on_this_stage and on_this_rank):
             continue
-        if reader.is_in_blocks(name):
+        if spec.split is Split.MAPPED:
+            reader.map_table(name)
+        elif reader.is_in_blocks(name):
             for _ in reader.read_blocks(name, slice(0, spec.shape[0])):
                 pass  # decoding makes the refusals
         else:

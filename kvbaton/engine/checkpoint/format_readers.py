@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.checkpoint import formats
-from kvbaton.engine.checkpoint.formats import Shape, WeightFormat
+from kvbaton.engine.checkpoint.formats import SMALL_FP8_BLOCK, Shape, SmallBlockFp8Format, WeightFormat
 from kvbaton.engine.checkpoint.tensor_source import ReadTensor, Region
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
@@ -68,7 +68,9 @@ class _IdsReader(FormatReader):
 
 
 class _Fp8Reader(FormatReader):
-    def read(self, read_tensor: ReadTensor, names: Sequence[str], spec: TensorSpec, region: Region) -> QuantizedWeight:
+    def read(
+        self, read_tensor: ReadTensor, names: Sequence[str], spec: TensorSpec, region: Region
+    ) -> Tensor | QuantizedWeight:
         """Gives each row scales of its own, so that matrices can be joined or cut at any row."""
         values_name, scales_name = names
         rows, columns = rows_and_columns(region, spec.shape)
@@ -81,7 +83,27 @@ class _Fp8Reader(FormatReader):
     def dummy(self, names: Sequence[str], spec: TensorSpec, name: str) -> Tensor:
         if name == names[0]:
             return (dummy_tensor(name, spec.shape) / _DUMMY_FP8_SCALE).to(FP8)
-        return torch.full(formats.fp8_scale_shape(spec.shape), _DUMMY_FP8_SCALE)
+        return torch.full(self.scale_shape(spec.shape), _DUMMY_FP8_SCALE)
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        return formats.fp8_scale_shape(shape)
+
+
+class _SmallBlockFp8Reader(_Fp8Reader):
+    def __init__(self, weight_format: SmallBlockFp8Format) -> None:
+        self._format = weight_format
+
+    def read(self, read_tensor: ReadTensor, names: Sequence[str], spec: TensorSpec, region: Region) -> Tensor:
+        values_name, scales_name = names
+        rows, columns = rows_and_columns(region, spec.shape)
+        block_of_row = torch.arange(rows.start, rows.stop, device="cpu") // self._format.block_rows
+        row_scales = read_tensor(scales_name, ()).float()[block_of_row]
+        return (
+            read_tensor(values_name, region).float().mul_(row_scales.repeat_interleave(SMALL_FP8_BLOCK, 1)[:, columns])
+        )
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        return self._format.scale_shape(shape)
 
 
 class _Mxfp4Reader(FormatReader):
@@ -105,6 +127,8 @@ FORMAT_READERS: dict[WeightFormat, FormatReader] = {
     formats.FLOAT: _FloatReader(),
     formats.IDS: _IdsReader(),
     formats.FP8: _Fp8Reader(),
+    formats.FP8_32: _SmallBlockFp8Reader(formats.FP8_32),
+    formats.FP8_ROWS: _SmallBlockFp8Reader(formats.FP8_ROWS),
     formats.MXFP4: _Mxfp4Reader(),
 }
 
@@ -123,6 +147,16 @@ def dequantize(weight: QuantizedWeight, first_column: int) -> Tensor:
     offset_in_block = first_column % FP8_BLOCK
     from_block_edge = torch.nn.functional.pad(weight.values.float(), (offset_in_block, 0))
     return dequantize_fp8(from_block_edge, weight.scales)[:, offset_in_block:]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    if tensor.itemsize == 1:
+        # Neither 8-bit float has an infinity, and a NaN has every bit set, apart from e4m3's sign.
+        nan = 0x7F if tensor.dtype == FP8 else 0xFF
+        return int((tensor.view(torch.uint8) & nan).max()) != nan
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())  # a NaN makes both extremes NaN
 
 
 def dummy_block_weight(name: str, shape: Shape, bits: int) -> BlockWeight:

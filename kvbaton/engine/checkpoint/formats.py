@@ -19,6 +19,7 @@ from kvbaton.rounding import cdiv, round_up
 Shape = tuple[int, ...]
 
 SCALE_SUFFIX = "_scale_inv"
+SMALL_FP8_BLOCK = 32
 
 # The dtypes are spelled as in a safetensors header.
 FLOAT_DTYPES = ("F32", "BF16", "F16")
@@ -131,6 +132,37 @@ class Fp8Format(WeightFormat):
         return [name, scale_name(name, headers)]
 
 
+class SmallBlockFp8Format(WeightFormat):
+    """A matrix of e4m3 values, with one scale for each 32 inputs of `block_rows` outputs.
+
+    No kernel multiplies it, so it is widened as it is read. With scales that are powers of two, bfloat16 is exact.
+    """
+
+    def __init__(self, block_rows: int) -> None:
+        self.block_rows = block_rows
+        self._block = f"{block_rows} x {SMALL_FP8_BLOCK}"
+        self.name = f"FP8 {self._block}"
+
+    def recognizes(self, name: str, shape: Shape, headers: Headers) -> bool:
+        is_fp8_matrix = len(shape) == 2 and _dtype_of(name, headers) == E4M3
+        return is_fp8_matrix and headers[name].group_sizes == (SMALL_FP8_BLOCK,)
+
+    def check(self, name: str, shape: Shape, checker: HeaderChecker) -> None:
+        checker.require(name, shape, [E4M3])
+        checker.require_scales(name, self.scale_shape(shape), [*FLOAT_DTYPES, _E8M0], self._block)
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        outputs, inputs = shape
+        return cdiv(outputs, self.block_rows), cdiv(inputs, SMALL_FP8_BLOCK)
+
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        is_table = self.block_rows == 1  # which is mapped, and so stays as it is stored
+        return 1 + 1 / SMALL_FP8_BLOCK if is_table else float_bytes
+
+    def tensor_names(self, name: str, headers: Headers) -> list[str]:
+        return [name, scale_name(name, headers)]
+
+
 class Mxfp4Format(WeightFormat):
     """A matrix with two 4-bit floats in each byte, and a power of two as the scale of each 32 inputs."""
 
@@ -158,6 +190,8 @@ class Mxfp4Format(WeightFormat):
 FLOAT: WeightFormat = PlainFormat("float", FLOAT_DTYPES)
 IDS: WeightFormat = PlainFormat("ids", ("I64", "I32"))
 FP8: WeightFormat = Fp8Format()
+FP8_32 = SmallBlockFp8Format(block_rows=SMALL_FP8_BLOCK)
+FP8_ROWS = SmallBlockFp8Format(block_rows=1)  # for a table whose rows are looked up
 MXFP4: WeightFormat = Mxfp4Format()
 
 

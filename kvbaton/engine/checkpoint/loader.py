@@ -12,14 +12,14 @@ from torch import Tensor
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
 from kvbaton.engine.checkpoint.format_readers import dequantize, rows_and_columns
-from kvbaton.engine.checkpoint.formats import MXFP4, Shape
+from kvbaton.engine.checkpoint.formats import FP8_32, MXFP4, Shape, WeightFormat
 from kvbaton.engine.checkpoint.reader import WeightReader
 from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.integer_products import as_block_weight
+from kvbaton.kernels.integer_products import as_block_weight, round_weight_to_int8
 from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import quantize_int8
 from kvbaton.rounding import cdiv
@@ -72,6 +72,7 @@ class WeightLoader(WeightReader):
         stage: Stage | None = None,
         data_parallel: Axis | None = None,
         keep: Keep = keep_in_memory,
+        has_integer_products: bool = False,
     ) -> None:
         """By default there is one pipeline stage, and one data-parallel group."""
         super().__init__(checkpoint)
@@ -82,6 +83,7 @@ class WeightLoader(WeightReader):
         self.data_parallel = data_parallel or Axis()
         self.keep = keep
         self._int8 = quantization == "int8"
+        self._has_integer_products = has_integer_products
         if self.data_parallel.size > 1:
             checkpoint.check_experts_stored_alike()
 
@@ -246,6 +248,13 @@ class WeightLoader(WeightReader):
             # A GPU lays these out anew, and has no room for a stack in both layouts.
             return self.ops.pack_pieces(map(read_mxfp4, names), num_matrices, num_rows // num_matrices, bias)
 
+        if self._has_integer_products and not self._int8 and self._formats_of(names) == {FP8_32}:
+            rows_each = num_rows // num_matrices
+            whole = torch.cat([self.read(name, (rows[name], columns)) for name in names])
+            return self.ops.pack_pieces(
+                map(round_weight_to_int8, whole.split(rows_each)), num_matrices, rows_each, bias
+            )
+
         def read_part(name: str) -> Tensor | QuantizedWeight:
             region = (rows[name], columns)
             if stays_quantized:
@@ -255,9 +264,12 @@ class WeightLoader(WeightReader):
         stack = _stack_rows(map(read_part, names), (num_matrices, num_rows // num_matrices), self.ops.device)
         return self.ops.pack(stack, bias)
 
+    def _formats_of(self, names: list[str]) -> set[WeightFormat]:
+        return {self._checkpoint.formats[name] for name in names}
+
     def _stays_quantized(self, names: list[str], first_column: int) -> bool:
         """Tells whether these weights, from that column on, can be packed together as they are stored."""
-        weight_format, *other_formats = {self._checkpoint.formats[name] for name in names}
+        weight_format, *other_formats = self._formats_of(names)
         if other_formats or not weight_format.block_size:
             return False
         if self._int8 and not weight_format.stays_with_int8:

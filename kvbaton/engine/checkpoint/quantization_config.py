@@ -19,7 +19,14 @@ from kvbaton.engine.checkpoint.block_formats import (
     PackQuantized,
     is_valid_group_size,
 )
-from kvbaton.engine.checkpoint.formats import FP8, MXFP4, BlockFormat, WeightFormat
+from kvbaton.engine.checkpoint.formats import (
+    FP8,
+    FP8_32,
+    MXFP4,
+    SMALL_FP8_BLOCK,
+    BlockFormat,
+    WeightFormat,
+)
 from kvbaton.engine.checkpoint.hub_config import require_values
 from kvbaton.engine.checkpoint.scheme import Rule, Scheme, for_all_modules, make_rule
 from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
@@ -31,6 +38,7 @@ MODELOPT_FILE = "hf_quant_config.json"  # NVIDIA's ModelOpt may name its scheme 
 _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8_BLOCK_SCALES", "MIXED_PRECISION")
 _METHODS = ("fp8", "compressed-tensors", "modelopt", "awq", "gptq")
 _BLOCK = [FP8_BLOCK, FP8_BLOCK]
+_SMALL_BLOCK = [SMALL_FP8_BLOCK, SMALL_FP8_BLOCK]
 _WHOLE_ROW = 1 << 20  # a group size that no row reaches
 # What compressed-tensors' settings for weights must be, in its formats of floats.
 _COMPRESSED_FP8 = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": _BLOCK, "symmetric": True}
@@ -73,9 +81,9 @@ def _read_settings(settings: Json, raw: Json) -> Scheme:
     modelopt_rules = _modelopt_rules(settings)  # such a config may have `quant_method: fp8`, or none
     method = settings.get("quant_method")
     if method == "fp8":
-        _check_fp8(settings)
+        fp8 = _read_fp8(settings)
         has_mxfp4 = settings.get("expert_dtype", raw.get("expert_dtype")) == "fp4"
-        return Scheme(usual_formats=(FP8, MXFP4) if has_mxfp4 else (FP8,), rules=modelopt_rules)
+        return Scheme(usual_formats=(fp8, MXFP4) if has_mxfp4 else (fp8,), rules=modelopt_rules)
     if method in ("modelopt", "modelopt_fp4", None) and modelopt_rules:
         return Scheme(rules=modelopt_rules)
     if method == "modelopt":
@@ -94,17 +102,21 @@ def _require_one_of(key: str, value: Any, supported: tuple[Any, ...]) -> None:
         raise InputError(f"{key} is {value!r}, not one of {', '.join(map(str, supported))}")
 
 
-def _check_fp8(settings: Json) -> None:
-    """Refuses FP8 whose scales are not for blocks of 128 x 128.
+def _read_fp8(settings: Json) -> WeightFormat:
+    """Refuses FP8 whose scales are not for blocks of 128 x 128 or of 32 x 32.
 
     In vLLM's format, which always has `activation_scheme`, no block size means one scale for each tensor. Only
     transformers reads a config that has neither key, and it assumes blocks of 128 x 128.
     """
     if "activation_scheme" in settings and settings.get("weight_block_size") is None:
         raise InputError(
-            f"weight_block_size is missing, which means one scale for each tensor, and only {_BLOCK} is supported"
+            "weight_block_size is missing, which means one scale for each tensor, "
+            f"and only {_BLOCK} and {_SMALL_BLOCK} are supported"
         )
-    require_values(settings, {"fmt": "e4m3", "weight_block_size": _BLOCK})
+    require_values(settings, {"fmt": "e4m3"})
+    block = settings.get("weight_block_size", _BLOCK)
+    _require_one_of("weight_block_size", block, (_BLOCK, _SMALL_BLOCK))
+    return FP8 if block == _BLOCK else FP8_32
 
 
 def _modelopt_rules(settings: Json) -> tuple[Rule, ...]:

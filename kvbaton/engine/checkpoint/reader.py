@@ -1,6 +1,5 @@
 """Reads a checkpoint's weights, whatever their format and source, and digests each read."""
 
-import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,16 +13,16 @@ from torch import Tensor
 from kvbaton.engine.cache.keys import digest
 from kvbaton.engine.checkpoint import block_decoders, block_formats
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
-from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight
+from kvbaton.engine.checkpoint.format_readers import FORMAT_READERS, dummy_block_weight, is_finite
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX, BlockFormat, Shape
 from kvbaton.engine.checkpoint.gguf.blocks import decode_gguf
 from kvbaton.engine.checkpoint.gguf.formats import GgufFormat
+from kvbaton.engine.checkpoint.mapped_table import MappedTable, MappedTensor, Table, dummy_table
 from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.checkpoint.tensor_spec import Split
 from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS, ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.ops import QuantizedWeight
-from kvbaton.kernels.quantization import FP8
 from kvbaton.refusals import InputError
 from kvbaton.rounding import round_up
 
@@ -88,6 +87,20 @@ class WeightReader:
         stored = [self.read_raw(each) for each in self._checkpoint.tensor_names(name)]
         return partial(_BLOCK_DECODERS[type(weight_format)], weight_format, stored, shape)
 
+    def map_table(self, name: str) -> Table:
+        """Opens a weight whose `Split` is MAPPED, and digests the whole of it."""
+        checkpoint = self._checkpoint
+        self.read_digests.append(_as_integer(repr((name, checkpoint.formats[name].name))))
+        if name not in checkpoint.headers:
+            return dummy_table(name, self._specs[name].shape)
+        tensors = {each: MappedTensor(each, checkpoint.headers[each]) for each in checkpoint.tensor_names(name)}
+        for each, tensor in tensors.items():
+            survey = tensor.survey()
+            if checkpoint.must_be_finite and not survey.is_finite:
+                raise InputError(f"{each} has NaN or infinity in it")
+            self.read_digests.append(_as_integer(repr((each, survey.checksum))))
+        return MappedTable(checkpoint.formats[name], list(tensors.values()))
+
     def read_stored(self, name: str, region: Region = ()) -> Tensor | QuantizedWeight:
         """Returns a region of a weight that has no `BlockFormat`. It is still quantized if the checkpoint has it so."""
         format_reader = FORMAT_READERS[self._checkpoint.formats[name]]
@@ -97,7 +110,7 @@ class WeightReader:
         """Returns a region of one stored tensor, which may hold a weight's values or its scales."""
         if name in self._checkpoint.source.headers:
             tensor = as_tensor(self._read_from_source(name, region))
-            if self._checkpoint.must_be_finite and not _is_finite(tensor):
+            if self._checkpoint.must_be_finite and not is_finite(tensor):
                 raise InputError(f"{name} has NaN or infinity in it")
         else:
             tensor = self._dummy(name)[region].contiguous()
@@ -168,14 +181,4 @@ def _has_finite_factors(weight: BlockWeight) -> bool:
         factors.append(weight.output_scales)
     if weight.output_divisors is not None:
         factors.append(1 / weight.output_divisors)
-    return all(map(_is_finite, factors))
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or not tensor.numel():
-        return True
-    if tensor.itemsize == 1:
-        # Neither 8-bit float has an infinity, and a NaN has every bit set, apart from e4m3's sign.
-        nan = 0x7F if tensor.dtype == FP8 else 0xFF
-        return int((tensor.view(torch.uint8) & nan).max()) != nan
-    return all(math.isfinite(extreme) for extreme in tensor.aminmax())  # a NaN makes both extremes NaN
+    return all(map(is_finite, factors))

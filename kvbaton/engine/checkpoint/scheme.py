@@ -10,7 +10,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvbaton.engine.checkpoint.block_formats import IntegerFormat
-from kvbaton.engine.checkpoint.formats import FLOAT, FP8, IDS, BlockFormat, WeightFormat
+from kvbaton.engine.checkpoint.formats import (
+    E4M3,
+    FLOAT,
+    FP8,
+    FP8_32,
+    FP8_ROWS,
+    IDS,
+    SMALL_FP8_BLOCK,
+    BlockFormat,
+    WeightFormat,
+)
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.refusals import InputError
@@ -25,7 +35,7 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    usual_formats: tuple[WeightFormat, ...] = ()  # FP8 and MXFP4, for the tensors that their families give those
+    usual_formats: tuple[WeightFormat, ...] = ()  # FP8 or FP8_32, and MXFP4, for the tensors that families quantize
     rules: tuple[Rule, ...] = ()  # the first that matches a module counts
     quant_method: str = ""  # a key of INTEGER_FORMATS, if there are packed integers
 
@@ -38,9 +48,11 @@ class Scheme:
         return tuple(rule.format.group_size for rule in self.rules if isinstance(rule.format, IntegerFormat))
 
     def annotate(self, headers: Headers) -> Headers:
-        """Adds to the headers of packed integers what only the config says about them."""
-        known: dict[str, Any] = {"quant_method": self.quant_method, "group_sizes": self.group_sizes}
-        return {name: header._replace(**known) if header.dtype == "I32" else header for name, header in headers.items()}
+        """Adds to the headers of packed integers, and of FP8 in small blocks, what only the config says about them."""
+        known: dict[str, dict[str, Any]] = {"I32": {"quant_method": self.quant_method, "group_sizes": self.group_sizes}}
+        if FP8_32 in self.usual_formats:
+            known[E4M3] = {"group_sizes": (SMALL_FP8_BLOCK,)}
+        return {name: header._replace(**known.get(header.dtype, {})) for name, header in headers.items()}
 
     def expected_formats(self, tensors: dict[str, TensorSpec]) -> dict[str, WeightFormat]:
         """Returns the formats that these tensors would have. A layer's experts are taken to be stored alike."""
@@ -55,6 +67,8 @@ class Scheme:
             return IDS
         if spec.quantized_as is FLOAT:
             return FLOAT
+        if spec.quantized_as is FP8_ROWS:
+            return FP8_ROWS if FP8_32 in self.usual_formats else FLOAT
         module = name.removesuffix(".weight")
         spellings = (module, f"language_model.{module}")
         for rule in self.rules:
@@ -64,7 +78,7 @@ class Scheme:
                 break
         if spec.quantized_as in self.usual_formats:
             return spec.quantized_as
-        return FP8 if FP8 in self.usual_formats else FLOAT
+        return next((each for each in (FP8, FP8_32) if each in self.usual_formats), FLOAT)
 
 
 def make_rule(patterns: Iterable[str], as_regex: Callable[[str], str], weight_format: BlockFormat | None) -> Rule:

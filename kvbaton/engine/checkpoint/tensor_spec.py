@@ -18,6 +18,7 @@ class Split(Enum):
     OUTPUTS = auto()  # column-parallel, read by `linear` or `grouped` with `outputs=shard`
     INPUTS = auto()  # row-parallel, read by `linear` with `inputs=shard`
     ROWS = auto()  # divided by rows, and read by `embedding`, `output_head` or `keys_and_values`
+    MAPPED = auto()  # not divided and not loaded: `map_table` looks its rows up in the checkpoint's file
 
 
 class TensorSpec(NamedTuple):
@@ -42,4 +43,4 @@ class TensorSpec(NamedTuple):
     @property
     def sharded(self) -> bool:
         """Tells whether each tensor-parallel rank has only its share of the tensor, or of the layer's experts."""
-        return self.is_expert or self.split not in (Split.WHOLE, Split.REPLICATED)
+        return self.is_expert or self.split not in (Split.WHOLE, Split.REPLICATED, Split.MAPPED)

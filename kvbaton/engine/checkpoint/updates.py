@@ -28,7 +28,8 @@ from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.paths import require_disk_space
 from kvbaton.refusals import InputError
 
-_MAY_DIFFER = ("dtype", "draft_vocab_size")  # trainers save float32, and may drop a key that only kvbaton reads
+# Trainers save float32, may drop a key that only kvbaton reads, and need not save the tokenizer.
+_MAY_DIFFER = ("dtype", "draft_vocab_size", "token_classes")
 
 
 @dataclass(frozen=True)

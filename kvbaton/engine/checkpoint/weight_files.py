@@ -28,7 +28,7 @@ class TensorHeader(NamedTuple):
     dtype: str  # as safetensors spells it, such as "BF16"
     name_in_file: str = ""  # a safetensors file may name a tensor otherwise than the model does
     offset: int = 0  # of its bytes, if reading goes by this header and not by the file's own
-    # Packed integers cannot be read without these two, which come from the config beside the file.
+    # These two come from the config beside the file. Packed integers need both, and FP8 in small blocks the second.
     quant_method: str = ""
     group_sizes: tuple[int, ...] = ()
 
@@ -127,6 +127,15 @@ def take_from_others(files: WeightFiles, wanted: Collection[str]) -> tuple[Heade
         entry = files.index_file or files.chosen[0]
         notices.append(f"the weights come from {entry}, as in transformers, and not from {', '.join(unused)}")
     return headers, notices
+
+
+def offset_in_file(header: TensorHeader) -> int:
+    """Returns where a tensor's bytes start, which the safetensors library does not tell."""
+    if not header.name_in_file:
+        return header.offset
+    with header.file.open("rb") as file:
+        listing = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return file.tell() + int(listing[header.name_in_file]["data_offsets"][0])
 
 
 def _add_once(headers: Headers, more: Headers) -> None:

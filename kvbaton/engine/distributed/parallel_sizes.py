@@ -1,5 +1,6 @@
 """How a worker's ranks are arranged, and which layers each pipeline stage has. Imports no torch."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -71,10 +72,18 @@ class Stage(NamedTuple):
         return layer in self.layers
 
 
-def split_layers(num_layers: int, num_stages: int) -> list[Stage]:
-    """Splits the layers evenly. Extra ones go to the first stages, as the last has other work."""
+def split_layers(num_layers: int, num_stages: int, allowed_starts: Sequence[int] | None = None) -> list[Stage]:
+    """Splits the layers evenly. Extra ones go to the first stages, as the last has other work.
+
+    Each stage then moves its start to the nearest allowed layer that leaves one for each later stage.
+    """
     per_stage, left_over = divmod(num_layers, num_stages)
     sizes = [per_stage + 1] * left_over + [per_stage] * (num_stages - left_over)
-    edges = accumulate(sizes, initial=0)
-    ranges = [range(start, stop) for start, stop in pairwise(edges)]
+    allowed = allowed_starts or range(num_layers)
+    starts = [0]
+    for even_start in accumulate(sizes[:-1]):
+        num_later = num_stages - len(starts) - 1
+        choices = allowed[allowed.index(starts[-1]) + 1 : len(allowed) - num_later]
+        starts.append(min(choices, key=lambda start: abs(start - even_start)))
+    ranges = [range(start, stop) for start, stop in pairwise([*starts, num_layers])]
     return [Stage(layers, is_last=layers.stop == num_layers) for layers in ranges]

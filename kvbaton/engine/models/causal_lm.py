@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.family import Activations
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.checkpoint.loader import WeightLoader
-    from kvbaton.engine.models.family import DraftStateWriter, ModelConfig
+    from kvbaton.engine.models.family import DraftStateWriter, ModelConfig, TokenLookup
     from kvbaton.engine.models.layers.decoder import DecoderLayer, FinalNorm
     from kvbaton.engine.models.layers.dspark import Dspark
     from kvbaton.engine.models.layers.mtp import MtpDecoderLayer
@@ -50,6 +50,7 @@ class CausalLM:
     ) -> None:
         stage = weights.stage
         self.ops = weights.ops
+        self.lookups: Sequence[TokenLookup] = ()
         self._is_first_stage = stage.is_first
         # The head takes the most memory to pack, so it is loaded before anything else is held.
         if stage.is_last:

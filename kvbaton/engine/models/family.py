@@ -6,7 +6,7 @@ Imports no torch, so that the launcher can refuse a bad checkpoint at once.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
@@ -15,6 +15,7 @@ from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
 
     from kvbaton.engine.cache.layout import PageField
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from kvbaton.kernels.ops import Ops, Rows
 
 TensorSpecs = dict[str, TensorSpec]
+NO_TOKEN = -1  # stands before position 0, in what a `TokenLookup` is given
 
 
 class RowWidths(NamedTuple):
@@ -38,6 +40,7 @@ class RowWidths(NamedTuple):
     attention: int  # all that the heads hold at once: their queries, in every form, and their outputs
     expert: int  # the gate's and up's outputs of one expert
     rotation: int  # a position's row in all the rotation tables
+    looked_up: int = 0  # the results of all the model's `TokenLookup`s
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,24 @@ class ModelConfig(ABC):
         """Returns the config of the same model, for a checkpoint that may divide its weights into other tensors."""
         return self
 
+    def with_tokenizer(self, text_files: Callable[[], dict[str, bytes]]) -> Self:
+        """Returns the config with whatever the arithmetic takes from the tokenizer. Dummy weights do without."""
+        return self
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """Lists the layers at which a pipeline stage may start."""
+        return list(range(self.num_hidden_layers))
+
     @property
     @abstractmethod
     def dense_context(self) -> int:
         """Returns the longest context in which attention reads every key. 0 means any context."""
+
+    @property
+    def sparsest_context(self) -> int:
+        """Returns the context past which every kind of selection runs."""
+        return self.dense_context
 
     @property
     @abstractmethod
@@ -168,6 +185,8 @@ class Activations(NamedTuple):
     selected: Tensor | None = None  # the last indexer's `ops.Selection`, for layers without one
     experts: Tensor | None = None  # the earlier stages' routed experts, if pages keep those
     taps: Tensor | None = None  # what DSpark reads of the layers so far, side by side
+    candidates: Tensor | None = None  # the blocks among whose keys the later indexers select
+    read_logits: Tensor | None = None  # with which the next block collapses the streams, if those weights lag
 
     def with_hidden(self, hidden: Tensor) -> Activations:
         return self._replace(hidden=hidden)
@@ -236,6 +255,16 @@ class DsparkLayers(Protocol):
         """Tells each row which token was drafted before it, which the pass could not know."""
 
 
+class TokenLookup(Protocol):
+    """An input that the host works out before a pass, from each row's latest tokens. It is in `Batch.looked_up`."""
+
+    num_tokens: int
+    width: int
+
+    def look_up(self, latest: ndarray) -> Tensor:
+        """Returns `[rows, width]` on the model's device. A row of `latest` has its own token, and then earlier ones."""
+
+
 class Model(Protocol):
     """One pipeline stage of a loaded model, which is usually the whole model.
 
@@ -244,6 +273,7 @@ class Model(Protocol):
     """
 
     ops: Ops
+    lookups: Sequence[TokenLookup]  # those of this stage's layers
 
     @property
     def mtp(self) -> MtpLayer | None: ...

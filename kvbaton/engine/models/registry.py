@@ -9,6 +9,7 @@ from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.models.deepseek_v2 import DeepseekV2Config
 from kvbaton.engine.models.deepseek_v4 import DeepseekV4Config
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
+from kvbaton.engine.models.deepseek_v41 import DeepseekV41Config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig
@@ -22,6 +23,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "deepseek_v3": MlaConfig,
     "deepseek_v32": DeepseekV32Config,
     "deepseek_v4": DeepseekV4Config,
+    "deepseek_v41": DeepseekV41Config,
     "glm4_moe_lite": Glm4MoeLiteConfig,
     "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": MlaConfig,
@@ -29,7 +31,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "kimi_linear": KimiLinearConfig,
 }
 # A multimodal model is served as its text model.
-_TEXT_MODELS = {"kimi_k25": "kimi_k2"}
+_TEXT_MODELS = {"deepseek_v41_text": "deepseek_v41", "kimi_k25": "kimi_k2"}
 
 
 def parse_config(raw: dict[str, Any], tensor_names: Collection[str] | None = None) -> ModelConfig:

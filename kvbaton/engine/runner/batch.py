@@ -1,16 +1,19 @@
 """Lays out ragged batches in buffers that never move, so that a captured pass can be replayed."""
 
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from kvbaton.engine.models.family import TokenLookup
 from kvbaton.engine.runner.columns import SKIP, Column, RowLayout
 from kvbaton.engine.runner.device import InputBuffer, SampledTokens
+from kvbaton.engine.runner.lookups import LookupBuffers
 from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.engine.runner.sequences import RunnerSequence, SequenceStep
 from kvbaton.kernels.ops import Ops, Rows
@@ -30,6 +33,7 @@ class BatchRows(NamedTuple):
     starts: list[int]  # the position of each span's first token
     stops: list[int]  # one past the position of its last
     tokens: list[int]  # of all the spans in turn. Some may be placeholders from `SampledTokens`
+    is_target: bool = False  # they are the target model's, so each span follows its sequence's own tokens
 
 
 def rows_with_drafts(parts: list[SequenceStep]) -> BatchRows:
@@ -43,6 +47,7 @@ def rows_with_drafts(parts: list[SequenceStep]) -> BatchRows:
         starts=[part.start for part in parts],
         stops=[part.stop + len(part.drafts) for part in parts],
         tokens=tokens,
+        is_target=True,
     )
 
 
@@ -58,6 +63,7 @@ class Batch(NamedTuple):
     carry_pages: Tensor  # for a sequence's first row, the page whose carry comes before it; else -1
     rows: Rows
     columns: Mapping[Column, Tensor]  # those that the models asked for
+    looked_up: Mapping[TokenLookup, Tensor] = MappingProxyType({})  # float32 `[rows, width]`, for the target model
     experts_to_pass_on: list[Tensor] | None = None  # an early stage gathers its routers' choices here
     # In a pass that can be captured, the `slots` that `BatchRunner` laid out, which are negative for padding.
     # A drafter that makes a batch of its own, with so many rows for each of those, passes these on.
@@ -89,6 +95,7 @@ class BatchRunner:
         extra_columns: list[Column],
         smallest_context: int,
         captures: bool,
+        lookups: Sequence[TokenLookup] = (),
     ) -> None:
         self.captures = captures
         self.max_captured_rows = ops.padded_batch_size(max_captured_rows)
@@ -103,6 +110,7 @@ class BatchRunner:
         self._columns = InputBuffer(self._num_columns, max_padded_rows, ops.device)
         self._tokens = self._columns.tensor[_TOKENS]
         self._page_tables = PageTables(max_sequences, cdiv(context_length, page_size), ops.device)
+        self._lookups = LookupBuffers(lookups, ops, sampled, max_padded_rows)
         self._captured = lru_cache(_MAX_CAPTURES)(self._capture)
         self._least_rows = 0
         self._least_context = 1
@@ -221,6 +229,8 @@ class BatchRunner:
         self._columns.host[:_NUM_COLUMNS, :num_rows] = by_row.T
         if self._extra_columns:
             self._fill_extra_columns(rows, num_padding)
+        if rows.is_target:
+            self._lookups.fill(rows.sequences, rows.starts, rows.stops, tokens)
         self._columns.upload(self._num_columns, num_rows)
         self._sampled.resolve(self._tokens, num_rows)
 
@@ -261,4 +271,5 @@ class BatchRunner:
             carry_pages=columns[_CARRY_PAGES],
             rows=Rows(columns[_POSITIONS], columns[_TABLE_ROWS], self._page_tables.tensor, context),
             columns=dict(zip(self._extra_columns, columns[_NUM_COLUMNS:], strict=True)),
+            looked_up=self._lookups.first_rows(num_rows),
         )

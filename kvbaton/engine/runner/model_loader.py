@@ -1,6 +1,7 @@
 """Builds one rank's share of a model. On a CPU, its weights are mapped from the weight cache if they can be."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
 from kvbaton.engine.cache.pool import PagePool
@@ -84,13 +85,21 @@ class ModelLoader:
     def _build(self, checkpoint: Checkpoint[ModelConfig], owner: str, keep: Keep) -> LoadedModel:
         config = self._config
         ops = self._ops
-        quantization = config.options.quantization
+        make_loader = partial(
+            WeightLoader,
+            checkpoint,
+            ops,
+            config.dtype,
+            config.options.quantization,
+            keep=keep,
+            has_integer_products=config.matmul_dtype == "int8",
+        )
         if owner == "target":
             device_ops = ops if isinstance(ops, DeviceOps) else None
             group = TensorParallelGroup(self._mesh.tp, config.num_shards, device_ops)
-            weights = WeightLoader(checkpoint, ops, config.dtype, quantization, group, self._stage, self._mesh.dp, keep)
+            weights = make_loader(group, self._stage, self._mesh.dp)
         else:  # every rank of the last stage has all of a draft model
-            weights = WeightLoader(checkpoint, ops, config.dtype, quantization, TensorParallelGroup(), keep=keep)
+            weights = make_loader(TensorParallelGroup())
         rotary = RotaryTables(config.context_length, self._num_positions, ops.device)
         model = checkpoint.config.build(weights, self._pool.fields_of(owner), rotary)
         return LoadedModel(model, json_digest(rotary.frequencies), weights.read_digests)

@@ -56,7 +56,7 @@ def _prepare_gpu(runner: ModelRunner) -> None:
 
 def _longest_dense_context(runner: ModelRunner) -> int:
     """Returns the length past which every model's indexer runs, or 0 if no model has an indexer."""
-    return max(checkpoint.config.dense_context for checkpoint in runner.config.checkpoints.values())
+    return max(checkpoint.config.sparsest_context for checkpoint in runner.config.checkpoints.values())
 
 
 def _load_kernels(runner: ModelRunner) -> None:

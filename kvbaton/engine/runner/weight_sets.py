@@ -154,7 +154,7 @@ class WeightSets:
         if id in self._by_id:
             return None
         use_device(self._ops.device)
-        batch_runner = self._make_batch_runner()
+        batch_runner = self._make_batch_runner(model)
         sampled = self._sampler.sampled
         draft_state = DraftState(model, self.draft_model, batch_runner, sampled, self._config.page_size)
         self._by_id[id] = WeightSet(
@@ -188,7 +188,7 @@ class WeightSets:
         # The CPU's capture can hold an exchange between data-parallel groups, but no sum of shards.
         return self._ops.captures_collectives or self._config.num_shards == 1
 
-    def _make_batch_runner(self) -> BatchRunner:
+    def _make_batch_runner(self, model: Model) -> BatchRunner:
         config = self._config
         max_rows = config.chunk_size + self._max_decode_rows
         dense_contexts = [each.config.dense_context for each in config.checkpoints.values()]
@@ -203,6 +203,7 @@ class WeightSets:
             extra_columns=config.batch_columns,
             smallest_context=min(filter(None, dense_contexts), default=self._context_length),
             captures=self._can_capture(),
+            lookups=model.lookups,
         )
 
     def _make_drafter(self, model: Model, batch_runner: BatchRunner) -> Drafter | None:

@@ -107,7 +107,9 @@ def test_whatever_changes_the_bytes_changes_the_file(cache, model, monkeypatch):
 
 
 def test_a_checkpoint_that_is_overwritten_with_its_size_and_time_kept_is_packed_again(cache, model, monkeypatch):
-    monkeypatch.setattr(keys, "_COARSEST_TICK_NS", -(10**9))  # so that the digest is remembered at once
+    monkeypatch.setattr(
+        "kvbaton.engine.checkpoint.file_stamps._COARSEST_TICK_NS", -(10**9)
+    )  # so that the digest is remembered at once
     old = bits(tiny.engine(model))
     assert list(cache.glob("*.json"))
     weights = Path(model, "model.safetensors")

@@ -5,11 +5,12 @@ from transformers import AutoConfig
 
 from kvbaton.engine.checkpoint.text_model import text_config
 from kvbaton.engine.models.registry import FAMILIES, parse_config
-from tests.support import tiny, tiny_hybrid, tiny_v4
+from tests.support import tiny, tiny_hybrid, tiny_v4, tiny_v41
 from tests.support.sizing import sizes
 
 CONFIGS = {variant["model_type"]: tiny.BASE | variant for variant in tiny.VARIANTS.values()}
 CONFIGS["deepseek_v4"] = tiny_v4.HUB
+CONFIGS["deepseek_v41"] = tiny_v41.HUB
 for hybrid in (text_config(variant.config()) for variant in tiny_hybrid.VARIANTS.values()):
     CONFIGS[hybrid["model_type"]] = hybrid
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

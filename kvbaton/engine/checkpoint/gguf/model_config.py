@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvbaton.engine.checkpoint.gguf import hybrid, tensor_names
+from kvbaton.engine.checkpoint.gguf.deepseek_v41 import read_v41, table_rows
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
 from kvbaton.engine.checkpoint.gguf.tensors import Renamer, Stored
 from kvbaton.refusals import InputError
@@ -15,6 +16,7 @@ _MODEL_TYPES = {
     "deepseek2": "deepseek_v3",
     "deepseek32": "deepseek_v32",
     "deepseek4": "deepseek_v4",
+    "deepseek41": "deepseek_v41",
     "glm-dsa": "glm_moe_dsa",
     "kimi-k3": "kimi_k3",
     "kimi-linear": "kimi_linear",
@@ -22,6 +24,7 @@ _MODEL_TYPES = {
 # Any other architecture has `MLA_NAMES`.
 _TENSOR_NAMES = {
     "deepseek4": tensor_names.V4_NAMES,
+    "deepseek41": tensor_names.V41_NAMES,
     "kimi-k3": hybrid.KIMI_K3_NAMES,
     "kimi-linear": hybrid.KIMI_LINEAR_NAMES,
 }
@@ -101,7 +104,9 @@ def make_renamer(metadata: Metadata, tensors: Collection[str]) -> Renamer:
     if not 0 < num_blocks * num_experts <= _MAX_EXPERTS:
         raise InputError(f"it claims {num_blocks * num_experts:,} experts in all, and the limit is {_MAX_EXPERTS:,}")
     names = _TENSOR_NAMES.get(metadata.get("general.architecture", str), tensor_names.MLA_NAMES)
-    return Renamer(names=names, num_layers=num_layers, num_blocks=num_blocks, num_experts=num_experts)
+    return Renamer(
+        names=names, num_layers=num_layers, num_blocks=num_blocks, num_experts=num_experts, table_rows=table_rows(keys)
+    )
 
 
 def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: bool) -> tuple[Json, Json]:
@@ -137,6 +142,8 @@ def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: boo
         config["scoring_func"] = _SCORING_FUNCTIONS.get(scoring, f"number {scoring}")
     if config["model_type"] == "deepseek_v4":
         return config | _read_v4(keys, renamer.num_layers), {}
+    if config["model_type"] == "deepseek_v41":
+        return config | _read_v4(keys, renamer.num_layers) | read_v41(keys), {}
     config |= _read_mla(keys, rope_dim=config["qk_rope_head_dim"])
     if config["model_type"] in ("deepseek_v32", "glm_moe_dsa"):
         config |= _read_sizes(keys, _INDEXER_SIZES)
@@ -244,6 +251,8 @@ def read_overrides(beside: Json, config: Json) -> Json:
     """Returns the settings of a `config.json` that replace the file's. Raises InputError if it is another model's."""
     text_config = beside.get("text_config")
     given = text_config if isinstance(text_config, dict) else beside
+    if given.get("model_type") == f"{config['model_type']}_text":
+        given = given | {"model_type": config["model_type"]}
     if beside.get("model_type") == config["model_type"]:  # Kimi K3's text model calls itself a `kimi_linear`
         given = given | {"model_type": config["model_type"]}
     for key in _IDENTITY_KEYS:

@@ -8,6 +8,7 @@ ROUTER = "ffn_gate_inp.weight"
 ROUTER_BIAS = "exp_probs_b.bias"
 MTP_MARK = ".nextn."  # is in the name of each tensor that only an MTP layer has
 MTP_PROJECTION = "nextn.eh_proj.weight"
+ENGRAM_TABLES = "per_layer_token_embd.weight"  # has the tables of all the layers
 FUSED_EXPERTS = "ffn_gate_up_exps.weight"  # each expert has its gate's outputs, and then its up projection's
 STACKED_BY_HEAD = ("attn_k_b.weight", "attn_v_b.weight")
 # The MTP layer's copies of the embedding and the head, and the router's bias for image tokens.
@@ -131,4 +132,9 @@ V4_NAMES = TensorNames(
     mtp_prefix="mtp.0.",
     top_of_mtp_file=tuple(_V4_HEAD_GATES),
     mtp_projection_halves=("e_proj.weight", "h_proj.weight"),
+)
+V41_NAMES = V4_NAMES._replace(
+    layer=V4_NAMES.layer
+    | ({"indexer.attn_k": "attn.indexer.wk", "indexer.k_norm": "attn.indexer.k_norm", "engram_kv": "engram.wkv"})
+    | {"engram_gate.weight": "engram.qk_weight"}
 )

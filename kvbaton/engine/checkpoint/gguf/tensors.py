@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -108,6 +108,7 @@ class Renamer:
     num_layers: int  # without the MTP layers
     num_blocks: int  # with them
     num_experts: int
+    table_rows: dict[int, int] = field(default_factory=dict)  # of each layer's part of ENGRAM_TABLES
 
     def rename(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
         """Refuses a tensor that it does not know, since a model that has one computes something else."""
@@ -132,6 +133,9 @@ class Renamer:
     def _rename_one(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         if name in self.names.top:
             yield self.names.top[name], stored
+            return
+        if name == tensor_names.ENGRAM_TABLES and self.table_rows:
+            yield from self._split_tables(stored)
             return
         if name.endswith(tensor_names.UNUSED_SUFFIXES):
             return
@@ -164,6 +168,18 @@ class Renamer:
             yield from zip(names.mtp_projection_halves, stored.split_columns(2), strict=True)
         else:
             raise _unknown(full_name)
+
+    def _split_tables(self, tables: Stored) -> Iterator[tuple[str, Stored]]:
+        num_needed = sum(self.table_rows.values())
+        if tables.num_rows < num_needed:
+            raise InputError(
+                f"{tensor_names.ENGRAM_TABLES} has {tables.num_rows:,} rows, and its heads need {num_needed:,}"
+            )
+        offset = tables.offset
+        for layer, num_rows in self.table_rows.items():
+            table = tables._replace(offset=offset, shape=(num_rows, tables.shape[-1]))
+            yield f"{self.names.layer_prefix.format(layer)}engram.embed.weight", table
+            offset += num_rows * tables.row_stride
 
     def _split_experts(self, name: str, stack: Stored, modules: list[str]) -> Iterator[tuple[str, Stored]]:
         num_matrices = self.num_experts * len(modules)

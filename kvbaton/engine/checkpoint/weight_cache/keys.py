@@ -3,8 +3,6 @@
 import hashlib
 import json
 import logging
-import os
-import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 import xxhash
 
 from kvbaton.engine.checkpoint.checkpoint import Checkpoint, CheckpointConfig
+from kvbaton.engine.checkpoint.file_stamps import has_settled, stamp_of
 from kvbaton.engine.checkpoint.weight_cache.folder import CacheFolder, open_trusted
 from kvbaton.engine.checkpoint.weight_cache.packed_file import VERSION
 
@@ -24,9 +23,6 @@ _PACKING_CODE = ("engine/checkpoint", "engine/distributed", "engine/models", "ke
 _SLOW_BYTES = 10**9  # a file of this size takes a noticeable time to digest
 _DIGESTS_FILE = "kvbaton-digests-v1.json"
 _MAX_REMEMBERED = 4096
-_COARSEST_TICK_NS = 2 * 10**9  # of a file system's clock. A write within the same tick may leave the times as they are
-_NUM_SAMPLES = 16
-_SAMPLE_BYTES = 1024
 
 
 def make_key(folder: CacheFolder, checkpoint: Checkpoint[CheckpointConfig], settings: object) -> str:
@@ -43,17 +39,7 @@ def make_key(folder: CacheFolder, checkpoint: Checkpoint[CheckpointConfig], sett
 
 def stamps_of(checkpoint: Checkpoint[CheckpointConfig]) -> dict[Path, str]:
     """Returns for each weight file a text that is quick to get, and that changes when the file does."""
-    return {file: _stamp(file) for file in {header.file for header in checkpoint.headers.values()}}
-
-
-def _stamp(path: Path) -> str:
-    """No program can set a file's change time. The samples are for images that give all their files one time."""
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        offsets = [status.st_size * number // _NUM_SAMPLES for number in range(_NUM_SAMPLES)]
-        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
-    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return xxhash.xxh3_128_hexdigest(repr(identity).encode() + samples)
+    return {file: stamp_of(file) for file in {header.file for header in checkpoint.headers.values()}}
 
 
 def _file_digests(folder: CacheFolder, stamps: dict[Path, str]) -> dict[Path, str]:
@@ -65,13 +51,12 @@ def _file_digests(folder: CacheFolder, stamps: dict[Path, str]) -> dict[Path, st
         if stamp in remembered:
             digests[path] = remembered[stamp]
             continue
-        status = path.stat()
-        has_settled = time.time_ns() - status.st_ctime_ns > _COARSEST_TICK_NS
-        if status.st_size > _SLOW_BYTES:
+        was_settled = has_settled(path)
+        if path.stat().st_size > _SLOW_BYTES:
             log.info("reading %s once, to name its packed weights", path.name)
         with path.open("rb") as file:
             digests[path] = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-        if has_settled and _stamp(path) == stamp:
+        if was_settled and stamp_of(path) == stamp:
             new[stamp] = digests[path]
     if new:
         _remember_digests(folder, new)

@@ -14,7 +14,7 @@ from kvbaton.engine.models.layers.compressed_keys import (
     KeyCache,
     TrailingRope,
 )
-from kvbaton.engine.models.layers.decoder import Block, DecoderLayer
+from kvbaton.engine.models.layers.decoder import Block, DecoderLayer, FinalNorm
 from kvbaton.engine.models.layers.hyper_connections import (
     HyperFinalNorm,
     HyperResidual,
@@ -24,7 +24,7 @@ from kvbaton.engine.models.layers.mtp import MtpDecoderLayer, PerStreamProjectio
 from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
 from kvbaton.engine.models.layers.selection import KeySelector
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
-from kvbaton.engine.models.layers.windowed_attention import GroupedHeads, WindowedAttention
+from kvbaton.engine.models.layers.windowed_attention import GroupedHeads, History, WindowedAttention
 from kvbaton.engine.models.mlp_builder import MlpBuilder, MlpModules
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class DeepseekV4Builder:
         self.window_rope = self._rope(rotary, config.window_rope)
         self.compress_rope = self._rope(rotary, config.compress_rope)
         self.streams_norm = self._unweighted_norm(config.hc_mult * config.hidden_size)
-        self.head_norm = self._unweighted_norm(config.head_dim)
+        self.head_norm: RMSNorm | None = self._unweighted_norm(config.head_dim)
         self.mlps = MlpBuilder(
             weights=weights,
             fields=fields,
@@ -72,7 +72,7 @@ class DeepseekV4Builder:
     def embedding(self) -> Embedding:
         return Embedding(self.weights, "embed.weight", self.config.vocab_size)
 
-    def final_norm(self, prefix: str = "") -> HyperFinalNorm:
+    def final_norm(self, prefix: str = "") -> FinalNorm:
         return HyperFinalNorm(self._gates(f"{prefix}hc_head"), self.norm(f"{prefix}norm"))
 
     def output_head(self) -> OutputHead:
@@ -196,7 +196,7 @@ class DeepseekV4Builder:
             out_up=weights.linear(f"{prefix}.wo_b", inputs=shard),
         )
 
-    def _history(self, layer: LayerSpec) -> CompressedHistory:
+    def _history(self, layer: LayerSpec) -> History:
         prefix = f"{layer.prefix}.attn"
         modules = ["compressor.wkv", "compressor.wgate"]
         if layer.has_indexer:

@@ -13,7 +13,7 @@ from kvbaton.engine.models.causal_lm import CausalLM
 from kvbaton.engine.models.deepseek_v4.builder import DeepseekV4Builder
 from kvbaton.engine.models.deepseek_v4.dspark_builder import load_dspark
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
-from kvbaton.engine.models.deepseek_v4.tensors import list_tensors
+from kvbaton.engine.models.deepseek_v4.tensors import compressed_history, list_tensors
 from kvbaton.engine.models.family import RowWidths
 from kvbaton.engine.runner import columns
 from kvbaton.refusals import InputError
@@ -49,7 +49,7 @@ class DeepseekV4Config(DeepseekV4Settings):
         )
 
     def list_tensors(self) -> Iterator[tuple[str, TensorSpec]]:
-        return list_tensors(self)
+        return list_tensors(self, partial(compressed_history, self))
 
     def fingerprint_values(self) -> dict[str, Any]:
         """Spells each key out, so that renaming or adding a field cannot orphan stored pages.
@@ -89,52 +89,55 @@ class DeepseekV4Config(DeepseekV4Settings):
         return values
 
     def page_fields(self, cache_dtype: str, page_size: int) -> Iterator[PageField]:
-        multiple = math.lcm(*self._ratios)  # an entry's tokens must lie in one page
+        multiple = self._page_multiple
         if page_size % multiple:
             raise InputError(
                 f"--page-size {page_size} is not a multiple of {multiple}, as this model's must be",
             )
         for number, layer in enumerate(self.layers):
-            for field in self._layer_fields(layer, cache_dtype, page_size):
+            for field in self._key_fields(f"{layer.prefix}.window", cache_dtype, self._window_slots(page_size)):
+                yield field._replace(layer=number, is_ring=True)
+            for field in self._history_fields(layer, cache_dtype, page_size):
                 yield field._replace(layer=number)
         if self.has_mtp:
             yield PageField("carry", "float32", slots=1, width=self.hc_mult * self.hidden_size, is_ring=True)
 
-    def _layer_fields(
-        self,
-        layer: LayerSpec,
-        cache_dtype: str,
-        page_size: int,
-    ) -> Iterator[PageField]:
-        prefix = layer.prefix
-        latent_dim = self.head_dim - self.qk_rope_head_dim
+    @property
+    def _page_multiple(self) -> int:
+        """An entry's tokens must lie in one page."""
+        return math.lcm(*self._ratios)
 
-        def keys(name: str, slots: int) -> Iterator[PageField]:
-            if cache_dtype == "int8":
-                # A key is also a value, whose weight takes in one scale. So all of it counts as the latent.
-                yield PageField(f"{prefix}.{name}.rope", cache_dtype, slots, width=0)
-                yield from token_fields(f"{prefix}.{name}.latent", cache_dtype, slots, self.head_dim)
-                return
-            yield from token_fields(f"{prefix}.{name}.latent", cache_dtype, slots, latent_dim)
-            yield PageField(f"{prefix}.{name}.rope", precise_dtype(cache_dtype), slots, self.qk_rope_head_dim)
-
-        def snapshots(name: str, entry_width: int) -> PageField:
-            # Each unfinished entry has a top score, a total and a weighted sum for each channel.
-            width = layer.overlap * 3 * entry_width
-            return PageField(f"{prefix}.{name}", "float32", self._snapshot_slots(page_size), width, is_ring=True)
-
-        for field in keys("window", self._window_slots(page_size)):
-            yield field._replace(is_ring=True)
+    def _history_fields(self, layer: LayerSpec, cache_dtype: str, page_size: int) -> Iterator[PageField]:
         if not layer.ratio:
             return
-        num_entries = page_size // layer.ratio
-        for field in keys("entries", num_entries):
-            yield field._replace(ratio=layer.ratio)
-        yield snapshots("snapshots", self.head_dim)
+        yield from self._entry_fields(layer, cache_dtype, page_size)
+        yield self._snapshots_field(f"{layer.prefix}.snapshots", layer.overlap * self.head_dim, page_size)
         if layer.has_indexer:
-            for field in token_fields(f"{prefix}.index", cache_dtype, num_entries, self.index_head_dim):
-                yield field._replace(ratio=layer.ratio)
-            yield snapshots("index_snapshots", self.index_head_dim)
+            yield from self._index_fields(layer, cache_dtype, page_size)
+            yield self._snapshots_field(
+                f"{layer.prefix}.index_snapshots", layer.overlap * self.index_head_dim, page_size
+            )
+
+    def _key_fields(self, name: str, cache_dtype: str, slots: int) -> Iterator[PageField]:
+        if cache_dtype == "int8":
+            # A key is also a value, whose weight takes in one scale. So all of it counts as the latent.
+            yield PageField(f"{name}.rope", cache_dtype, slots, width=0)
+            yield from token_fields(f"{name}.latent", cache_dtype, slots, self.head_dim)
+            return
+        yield from token_fields(f"{name}.latent", cache_dtype, slots, self.head_dim - self.qk_rope_head_dim)
+        yield PageField(f"{name}.rope", precise_dtype(cache_dtype), slots, self.qk_rope_head_dim)
+
+    def _entry_fields(self, layer: LayerSpec, cache_dtype: str, page_size: int) -> Iterator[PageField]:
+        for field in self._key_fields(f"{layer.prefix}.entries", cache_dtype, page_size // layer.ratio):
+            yield field._replace(ratio=layer.ratio)
+
+    def _index_fields(self, layer: LayerSpec, cache_dtype: str, page_size: int) -> Iterator[PageField]:
+        for field in token_fields(f"{layer.prefix}.index", cache_dtype, page_size // layer.ratio, self.index_head_dim):
+            yield field._replace(ratio=layer.ratio)
+
+    def _snapshots_field(self, name: str, num_channels: int, page_size: int) -> PageField:
+        """Each channel of an unfinished entry has a top score, a total and a weighted sum."""
+        return PageField(name, "float32", self._snapshot_slots(page_size), 3 * num_channels, is_ring=True)
 
     def batch_columns(self, page_size: int) -> Iterator[columns.Column]:
         yield columns.RowNumbers()

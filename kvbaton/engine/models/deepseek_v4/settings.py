@@ -118,6 +118,7 @@ class DeepseekV4Settings(ModelConfig):
 
     MARKOV_MODULES: ClassVar[tuple[str, str]] = ("markov_w1", "markov_w2")  # DSpark's embedding, and its head
     TAPS_INPUTS: ClassVar[bool] = False  # whether DSpark reads the inputs of its target layers, or their outputs
+    HAS_HEAD_GATES: ClassVar[bool] = True  # whether a final norm has gates of its own to collapse the streams
 
     @classmethod
     def config_keys(cls) -> set[str]:

@@ -1,6 +1,6 @@
 """Lists the tensors of a DeepSeek-V4 checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kvbaton.engine.checkpoint.formats import FP8, MXFP4
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
@@ -9,13 +9,16 @@ from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, Layer
 from kvbaton.engine.models.family import TensorSpecs
 
 
-def list_tensors(config: DeepseekV4Settings) -> Iterator[tuple[str, TensorSpec]]:
+def list_tensors(
+    config: DeepseekV4Settings, history: Callable[[LayerSpec], TensorSpecs]
+) -> Iterator[tuple[str, TensorSpec]]:
+    """`history` lists what a layer's attention has for its entries and its indexer."""
     vocabulary = TensorSpec((config.vocab_size, config.hidden_size), Split.ROWS)
     yield "embed.weight", vocabulary._replace(is_embedding=True)
     yield "head.weight", vocabulary
     yield from _final_norm(config).items()
     for number, layer in enumerate(config.layers):
-        tensors = _decoder_layer(config, layer)
+        tensors = _decoder_layer(config, layer, history(layer))
         if layer in config.draft_layers[-1:]:
             tensors |= _final_norm(config) | (_mtp_projection(config) if config.has_mtp else {})
         for name, spec in tensors.items():
@@ -25,8 +28,8 @@ def list_tensors(config: DeepseekV4Settings) -> Iterator[tuple[str, TensorSpec]]
 
 
 def _final_norm(config: DeepseekV4Settings) -> TensorSpecs:
-    norm = TensorSpec((config.hidden_size,))
-    return {"norm.weight": norm} | _gates(config, "hc_head", config.hc_mult, num_scales=1)
+    gates = _gates(config, "hc_head", config.hc_mult, num_scales=1) if config.HAS_HEAD_GATES else {}
+    return {"norm.weight": TensorSpec((config.hidden_size,))} | gates
 
 
 def _mtp_projection(config: DeepseekV4Settings) -> TensorSpecs:
@@ -40,8 +43,8 @@ def _mtp_projection(config: DeepseekV4Settings) -> TensorSpecs:
     }
 
 
-def _decoder_layer(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
-    tensors = _attention(config, layer) | _moe(config, layer)
+def _decoder_layer(config: DeepseekV4Settings, layer: LayerSpec, history: TensorSpecs) -> TensorSpecs:
+    tensors = {f"attn.{name}": spec for name, spec in (_attention(config) | history).items()} | _moe(config, layer)
     # Each stream has a gate for reading it, one for writing it, and one towards every stream.
     num_gates = config.hc_mult * (2 + config.hc_mult)
     for block in ("attn", "ffn"):
@@ -58,12 +61,12 @@ def _gates(config: DeepseekV4Settings, prefix: str, num_gates: int, num_scales: 
     }
 
 
-def _attention(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
+def _attention(config: DeepseekV4Settings) -> TensorSpecs:
     hidden = config.hidden_size
     q_rank = config.q_lora_rank
     out_rank = config.o_groups * config.o_lora_rank
     q_width = config.num_attention_heads * config.head_dim
-    tensors = {
+    return {
         "wq_a.weight": TensorSpec((q_rank, hidden), Split.REPLICATED, FP8),
         "q_norm.weight": TensorSpec((q_rank,)),
         "wq_b.weight": TensorSpec((q_width, q_rank), Split.OUTPUTS, FP8),
@@ -73,15 +76,21 @@ def _attention(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
         "wo_a.weight": TensorSpec((out_rank, q_width // config.o_groups), Split.OUTPUTS, FP8),
         "wo_b.weight": TensorSpec((hidden, out_rank), Split.INPUTS, FP8),
     }
-    if layer.ratio:
-        tensors |= _compressor(config, "compressor", layer, config.head_dim)
+
+
+def compressed_history(config: DeepseekV4Settings, layer: LayerSpec) -> TensorSpecs:
+    tensors = _compressor(config, "compressor", layer, config.head_dim) if layer.ratio else {}
     if layer.has_indexer:
-        heads = config.index_n_heads
-        index_q_width = heads * config.index_head_dim
-        tensors |= _compressor(config, "indexer.compressor", layer, config.index_head_dim)
-        tensors["indexer.wq_b.weight"] = TensorSpec((index_q_width, q_rank), Split.REPLICATED, FP8)
-        tensors["indexer.weights_proj.weight"] = TensorSpec((heads, hidden), Split.REPLICATED)
-    return {f"attn.{name}": spec for name, spec in tensors.items()}
+        tensors |= _compressor(config, "indexer.compressor", layer, config.index_head_dim) | index_query(config)
+    return tensors
+
+
+def index_query(config: DeepseekV4Settings) -> TensorSpecs:
+    heads = config.index_n_heads
+    return {
+        "indexer.wq_b.weight": TensorSpec((heads * config.index_head_dim, config.q_lora_rank), Split.REPLICATED, FP8),
+        "indexer.weights_proj.weight": TensorSpec((heads, config.hidden_size), Split.REPLICATED),
+    }
 
 
 def _compressor(

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Snapshots
+from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Rows, Snapshots
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.runner.batch import Batch
 
@@ -30,6 +31,14 @@ def store_keys(ops: Ops, cache: KeyCache, slots: Tensor, keys: Tensor) -> None:
     ops.store(latent_cache, slots, keys[:, :latent_dim], None, None)
     if rope_dim:
         ops.write(rope_cache, slots, keys[:, latent_dim:])
+
+
+def entry_rows(batch: Batch, ratio: int) -> Rows:
+    """Returns the rows for an op that counts in entries, where the batch counts in tokens."""
+    return batch.rows._replace(
+        positions=batch.columns[columns.LastEntries(ratio)],
+        context=cdiv(batch.rows.context, ratio),
+    )
 
 
 @dataclass
@@ -67,6 +76,10 @@ class Compressor:
 
     def __call__(self, values_and_scores: Tensor, batch: Batch) -> Tensor:
         """Returns `[rows, width]`, in which only a row that finishes a run is an entry."""
+        entries = self.norm(self.pool(values_and_scores, batch))
+        return self.rope(entries, batch.columns[columns.EntryStarts(self.ratio)])
+
+    def pool(self, values_and_scores: Tensor, batch: Batch) -> Tensor:
         ring_size = self.snapshots.shape[1]
         snapshots = Snapshots(
             field=self.snapshots,
@@ -75,14 +88,13 @@ class Compressor:
             overlap=self.overlap,
         )
         span_starts = batch.columns[columns.SpanStarts()]
-        pooled = self.ops.compress(
+        return self.ops.compress(
             values_and_scores,
             self.position_bias,
             snapshots,
             batch.rows.positions,
             span_starts,
         )
-        return self.rope(self.norm(pooled), batch.columns[columns.EntryStarts(self.ratio)])
 
 
 @dataclass(kw_only=True)
@@ -108,12 +120,7 @@ class EntryIndexer:
             rotated = self.compressor.rope(query, batch.rows.positions[part])
             return IndexQuery(rotated, head_weights=inputs[part, -num_heads:], rotation=None)
 
-        # The selector counts in entries, where the batch counts in tokens.
-        rows = batch.rows._replace(
-            positions=batch.columns[columns.LastEntries(ratio)],
-            context=cdiv(batch.rows.context, ratio),
-        )
-        return self.selector(q_lora, rows, first_position=0, complete_query=complete_query)
+        return self.selector(q_lora, entry_rows(batch, ratio), first_position=0, complete_query=complete_query)
 
 
 @dataclass(kw_only=True)
@@ -126,11 +133,11 @@ class CompressedHistory:
     indexer: EntryIndexer | None
     cache: KeyCache
 
-    def __call__(self, x: Tensor, q_lora: Tensor, batch: Batch) -> Entries:
+    def __call__(self, x: Activations, q_lora: Tensor, batch: Batch) -> tuple[Entries, Activations]:
         ratio = self.compressor.ratio
         width = self.compressor.input_width
-        inputs = self.ops.linear(x, self.projection)
+        inputs = self.ops.linear(x.hidden, self.projection)
         entries = self.compressor(inputs[:, :width], batch)  # [rows, head_dim]
         store_keys(self.ops, self.cache, batch.columns[columns.EntrySlots(ratio)], entries)
         selected = self.indexer(inputs[:, width:], q_lora, batch) if self.indexer else None
-        return Entries(self.cache, batch.columns[columns.LastEntries(ratio)], selected)
+        return Entries(self.cache, batch.columns[columns.LastEntries(ratio)], selected), x

@@ -88,6 +88,33 @@ class HyperResidual:
 
 
 @dataclass
+class LaggingHyperResidual(HyperResidual):
+    """Collapses the streams with the logits of the block before, and passes its own on to the next.
+
+    The first block reads stream 0. The last block collapses its own result, which leaves one plain stream.
+    """
+
+    is_last: bool
+
+    def read(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError("only an MTP layer is asked, and no model with lagging weights has one")
+
+    def __call__(self, block: Block, x: Activations, batch: Batch) -> Activations:
+        gates = self.gates
+        streams = x.hidden  # [rows, streams * hidden]
+        logits = gates.logits(streams)
+        if x.read_logits is None:
+            collapsed = streams.chunk(gates.num_streams, 1)[0]
+        else:
+            collapsed = gates.collapse(streams, x.read_logits)
+        output = block(x.with_hidden(self.norm(collapsed)), batch, residual=None)
+        mixed = gates.mix(streams, output.hidden, logits)
+        if self.is_last:
+            return output._replace(hidden=gates.collapse(mixed, logits), read_logits=None)
+        return output._replace(hidden=mixed, read_logits=logits[:, : gates.num_streams])
+
+
+@dataclass
 class HyperFinalNorm:
     """The final hidden state is all the streams, because the MTP layer goes on from them all."""
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.layers.compressed_keys import store_keys
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Matrix, Ops, Scaled, Window
+from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,12 +22,18 @@ if TYPE_CHECKING:
     from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.compressed_keys import (
-        CompressedHistory,
         KeyCache,
         TrailingRope,
     )
     from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
     from kvbaton.engine.runner.batch import Batch
+
+
+class History(Protocol):
+    """What a layer sees beyond its window."""
+
+    def __call__(self, x: Activations, q_lora: Tensor, batch: Batch) -> tuple[Entries, Activations]:
+        """Writes any entries of these rows. Returns those that each row sees, and `x` with what later layers need."""
 
 
 @dataclass(kw_only=True)
@@ -51,10 +57,10 @@ class WindowedAttention:
     down: Matrix  # gives the low-rank query and the key, side by side
     q_norm: FusedRMSNorm
     key_norm: RMSNorm
-    head_norm: RMSNorm
+    head_norm: RMSNorm | None
     rope: TrailingRope
     heads: Sharded[GroupedHeads]
-    history: CompressedHistory | None
+    history: History | None
     ring: KeyCache
     window_size: int
     page_size: int
@@ -66,7 +72,7 @@ class WindowedAttention:
 
     def __call__(self, x: Activations, batch: Batch, residual: Tensor | None) -> Activations:
         q_lora, keys = self.project(x.hidden, batch)  # [rows, q_lora_rank], [rows, head_dim]
-        entries = self.history(x.hidden, q_lora, batch) if self.history else None
+        entries, x = self.history(x, q_lora, batch) if self.history else (None, x)
         window = self._window(keys, batch)
 
         def attend(query: Tensor, sinks: Tensor, scale: float) -> Tensor:
@@ -90,7 +96,7 @@ class WindowedAttention:
 
         def run_shard(heads: GroupedHeads, residual: Tensor | None) -> Tensor:
             query = ops.linear(q_lora, heads.q_up).unflatten(1, (-1, self.head_dim))
-            query = self.rope(self.head_norm(query), positions)  # [rows, heads, head_dim]
+            query = self.rope(self.head_norm(query) if self.head_norm else query, positions)  # [rows, heads, head_dim]
             attended = attend(query, heads.sinks, self.head_dim**-0.5)
             # The values were rotated too, so rotating back leaves only their distance from the row.
             attended = self.rope(attended, positions, inverse=True)
