@@ -88,13 +88,15 @@ def gguf_slice(name: str, depth: int, peers: Peers) -> None:
             _show_memory(f"{name} at {depth}", server, file)
 
 
-def v4(peers: Peers) -> None:
-    model = SLICES["v4-slice"]
+def published_slice(family: str, depths: tuple[int, ...], peers: Peers) -> None:
+    """Serves a slice whose checkpoint has FP8 and MXFP4 weights."""
+    model = SLICES[f"{family}-slice"]
     with tempfile.TemporaryDirectory() as folder:
         model.write(Path(folder))
         with serve(f"--model-path={folder}", PLAIN, INTEGERS) as server:
-            clients = _with_peers(server, peers.slices["v4-slice"])
-            at_depth("int8-v4", partial(v4_slice.int8_work, model.config), clients, _DEPTH, _ROUNDS)
+            clients = _with_peers(server, peers.slices[f"{family}-slice"])
+            for depth in depths:
+                at_depth(f"int8-{family}", partial(v4_slice.int8_work, model.config), clients, depth, _ROUNDS)
 
 
 def default(peers: Peers) -> None:
@@ -155,7 +157,8 @@ PARTS = {
     "q4-moe": partial(gguf_slice, "q4-moe", 0),
     "q4-moe-8k": partial(gguf_slice, "q4-moe", _DEPTH),
     "q4-sparse-8k": partial(gguf_slice, "q4-sparse", _DEPTH),
-    "int8-v4": v4,
+    "int8-v4": partial(published_slice, "v4", (_DEPTH,)),
+    "int8-v41": partial(published_slice, "v41", (0, _DEPTH)),
     "int8-default": default,
     "q4-moe-start": moe_start,
     "q4-moe-llm": moe_in_llm,

@@ -99,8 +99,8 @@ class Slice(NamedTuple):
     def write(self, folder: Path) -> None:
         """As a checkpoint that other servers can load: seeded random weights, and SmolLM2's tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.write_weights(self.config, folder)
         shutil.copyfile(self.folder / "config.json", folder / "config.json")
+        self.write_weights(self.config, folder)
         text_files = read_text_files(fetch(f"{SOURCE}@{REVISION}", *TEXT_FILES))
         for old, new in self.renamed_tokens:
             text_files = {name: content.replace(old, new) for name, content in text_files.items()}
@@ -111,7 +111,10 @@ class Slice(NamedTuple):
 SLICES = {
     "slice": Slice(Path(__file__).with_name("v32-slice"), mla_work, depths=(0, 8192, 24576)),
     "mla-slice": Slice(Path(__file__).with_name("mla-slice"), mla_work),
-    "v4-slice": Slice(v4_slice.FOLDER, v4_slice.work, v4_slice.write_weights),
+    "v4-slice": Slice(Path(__file__).with_name("v4-slice"), v4_slice.work, v4_slice.write_weights),
+    "v41-slice": Slice(
+        Path(__file__).with_name("v41-slice"), partial(v4_slice.work, widens_fp8=True), v4_slice.write_weights
+    ),
 }
 # llama.cpp's converter wants these of a GLM model. Each takes the place of a token that the slices never use.
 _GLM_TOKENS = ((b"<repo_name>", b"[gMASK]"), (b"<reponame>", b"<|user|>"), (b"<file_sep>", b"<|observation|>"))

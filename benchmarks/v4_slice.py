@@ -1,4 +1,4 @@
-"""DeepSeek-V4's slice has its weights in the published formats: FP8, MXFP4 experts, and E8M0 scales for both."""
+"""The slices of DeepSeek-V4 and V4.1 have the published formats: FP8, MXFP4 experts, and E8M0 scales for both."""
 
 import math
 from pathlib import Path
@@ -11,21 +11,25 @@ from benchmarks.limits import BFLOAT16_WEIGHT_BYTES, CACHE_ITEM_BYTES, Work
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.checkpoint.formats import FP8, MXFP4, SCALE_SUFFIX
 from kvbaton.engine.checkpoint.reader import dummy_stored_tensor
+from kvbaton.engine.checkpoint.tensor_spec import Split
 from kvbaton.engine.models.registry import parse_config
 
-FOLDER = Path(__file__).with_name("v4-slice")
 
-
-def work(config: Any, context: int) -> Work:
+def work(config: Any, context: int, widens_fp8: bool = False) -> Work:
     """Only decoding needs the output head, and that is bound by memory."""
     products, index_products, num_bytes = 0.0, 0, BFLOAT16_WEIGHT_BYTES * config.vocab_size * config.hidden_size
     cached = 0
     selects = context > config.dense_context
+    fp8_bytes = BFLOAT16_WEIGHT_BYTES if widens_fp8 else 1
     for name, tensor in config.tensors.items():
+        if tensor.split is Split.MAPPED:
+            continue
         only_selects = name.endswith("indexer.wq_b.weight")
         if name.startswith("layers.") and name.endswith((".weight", "_fn")) and (selects or not only_selects):
             share = config.num_experts_per_tok / config.n_routed_experts if tensor.is_expert else 1
-            each = 1 if tensor.quantized_as is FP8 else tensor.quantized_as.bytes_per_weight(BFLOAT16_WEIGHT_BYTES)
+            each = (
+                fp8_bytes if tensor.quantized_as is FP8 else tensor.quantized_as.bytes_per_weight(BFLOAT16_WEIGHT_BYTES)
+            )
             products += math.prod(tensor.shape) * share
             num_bytes += math.prod(tensor.shape) * share * each
     for layer in config.layers:
@@ -33,7 +37,8 @@ def work(config: Any, context: int) -> Work:
         if layer.has_indexer and selects:
             index_products += entries * config.index_n_heads * config.index_head_dim
             cached += entries * config.index_head_dim
-            entries = config.index_topk
+        if layer.has_indexer or config.model_type == "deepseek_v41":  # whose other layers reuse a selection
+            entries = min(entries, config.index_topk)
         keys = min(context, config.sliding_window) + entries
         products += 2 * keys * config.num_attention_heads * config.head_dim
         cached += keys * config.head_dim
@@ -47,10 +52,10 @@ def int8_work(config: Any, context: int) -> Work:
 
 
 def write_weights(config: Any, folder: Path) -> None:
-    checkpoint = open_checkpoint(str(FOLDER), parse_config, dummy=True)
+    checkpoint = open_checkpoint(str(folder), parse_config, dummy=True)
     tensors = {name: dummy_stored_tensor(checkpoint, name) for name in config.tensors}
     for name, weight_format in checkpoint.formats.items():
-        if weight_format not in (FP8, MXFP4):
+        if len(checkpoint.tensor_names(name)) == 1:
             continue
         scales = dummy_stored_tensor(checkpoint, name + SCALE_SUFFIX)
         if weight_format is MXFP4:
