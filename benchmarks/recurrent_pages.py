@@ -18,7 +18,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.tools.clients.client import Client, Json
 
 _MODEL = Path(__file__).parent / "thin-hybrid"
-_PAGE_SIZE = 256  # the state is as large in a page of any size, and a whole page of these is soon computed
+_PAGE_SIZE = 384  # the state is as large in a page of any size, and a whole page of these is soon computed
 _FLAGS = (
     f"--model-path={_MODEL}",
     "--load-format=dummy",
@@ -66,13 +66,14 @@ def _measure(client: Client, deployment: str, cases: dict[str, Case]) -> None:
     def pause(case: Case) -> Pause:
         return longest_pause(client, case(), max_tokens=4 * _PAGE_SIZE)
 
-    pauses = in_turn(pause, dict[str, Case | None](cases), _ROUNDS)
+    all_rounds = in_turn(pause, dict[str, Case | None](cases), 1 + _ROUNDS)
+    pauses = {name: rounds[1:] for name, rounds in all_rounds.items()}  # the first records the passes
     steps = {name: [each.longest_s / each.usual_step_s for each in rounds] for name, rounds in pauses.items()}
     show(f"{deployment}: a usual step", f"{1000 * median(each.usual_step_s for each in pauses[_NO_PAGE]):.0f} ms")
     for name, own in steps.items():
         added = median(own) - median(steps[_NO_PAGE])
         figures = f"{median(own):.1f} steps ({min(own):.1f} to {max(own):.1f}), which adds {added:.1f}"
-        show(f"{deployment}: longest pause while a request {name}", figures)
+        show(f"{deployment}: pause while a request {name}", figures)
 
 
 def recurrent_pages(peers: Peers) -> None:

@@ -70,7 +70,8 @@ def describe_worker(options: ServerOptions, config: EngineConfig, memory: int, p
         "bytes per token": f"{token_bytes:,.0f}, of which a rank holds at most {rank_bytes:,.0f}",
         "pool capacity": f"{sizes.dp * pool_tokens:,} tokens; a group has {pool_tokens:,} "
         f"({pool_gb:.2f} GB a rank), or {num_contexts:.1f} full contexts",
-        "hand-off": f"{handoff_bytes:,.0f} bytes a token into this worker, which is {sizes.tp} x its state",
+        "hand-off": f"{handoff_bytes:,.0f} bytes a token into this worker, which is "
+        f"{handoff_bytes / token_bytes:.3g} x its state",
         "link speed": f"{rank_gbits:.2f} Gbit/s into each decode rank, at "
         f"{options.prompt_rate:,.0f} prompt tokens a second; {total_gbits:.2f} in all",
     }

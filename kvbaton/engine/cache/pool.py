@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.cache.layout import ALIGNMENT, HeldBytes, PageLayout
+from kvbaton.engine.cache.prefault import MIN_PAGE_BYTES, Prefaulter
 from kvbaton.engine.runner.device import upload, use_device
 from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
 from kvbaton.refusals import InputError
@@ -112,12 +113,15 @@ class PagePool:
         held = held or HeldBytes((range(layout.page_bytes),))
         self.held = held
         self.memory: np.ndarray | DeviceMemory
+        self.prefaulter: Prefaulter | None = None
         if isinstance(ops, DeviceOps):
             self.data = torch.zeros(num_pages, len(held), dtype=torch.uint8, device=ops.device)
             self.memory = DeviceMemory(self.data, ops)
         else:
             self.memory = _aligned_zeros(num_pages, len(held))
             self.data = torch.from_numpy(self.memory)
+            if len(held) >= MIN_PAGE_BYTES:
+                self.prefaulter = Prefaulter(self.memory)
         self.page_size = layout.page_size
         self._layout = layout
         self.fields: dict[str, Tensor] = {}

@@ -237,6 +237,8 @@ class ModelRunner:
             self._pipeline.ring.wait_for_sends()
         self._sampled.clear()
         parts = self._sequences.begin_step(plan)
+        if self.pool.prefaulter and plan.page_edits:
+            self.pool.prefaulter.on_used(max(max(edit.values) for edit in plan.page_edits))
         parts_by_weights: dict[bytes, list[SequenceStep]] = {}
         for part in parts:
             if part.copy_from is not None:
