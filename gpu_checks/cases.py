@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_checks.block_kinds import random_blocks
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.ops import (
     Matrix,
     NormParams,
@@ -26,6 +28,8 @@ from kvbaton.rounding import cdiv
 _PAGE = 64
 _EXPERTS = 32  # as many as one of eight ranks holds
 _TOLERANCES = {"float32": 2**-14, "bfloat16": 0.01, "fp8": 0.05}  # matmuls keep 16, 8 and 4 bits; the reference, 24
+_BLOCK_KINDS = ("int4", "NVFP4", "MXFP4", "Q4_K", "Q6_K")
+_BLOCK_TOLERANCE = 0.02  # the reference rounds its rows to int8
 
 
 class Weight(NamedTuple):
@@ -57,6 +61,33 @@ def _weight(kind: str, *shape: int) -> Weight:
     return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
 
 
+def _experts(ops: Any, x: Tensor, chosen: Tensor, shares: Tensor, *matrices: Any) -> Tensor:
+    return ops.experts(x, *matrices, chosen, shares, torch.zeros_like(x))
+
+
+def _block_matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int) -> Iterator[Case]:
+    """Only as many experts are held as a row chooses, since the reference keeps them in float32."""
+
+    def blocks(kind: str, *shape: int) -> tuple[BlockWeight, float]:
+        with torch.device("cpu"):
+            weight = random_blocks(kind, *shape)
+        factor_bytes = sum(factor.values.nbytes for factor in (*weight.scales, *weight.offsets))
+        return weight, weight.codes.numel() * weight.bits / 8 + factor_bytes
+
+    width, inner, k = c.hidden_size, c.moe_intermediate_size, c.num_experts_per_tok
+    for kind in _BLOCK_KINDS:
+        weight, size = blocks(kind, width, c.num_attention_heads // ranks * c.v_head_dim)
+        for count in 1, chunk:
+            x = torch.randn(count, weight.shape[1])
+            work = (size + x.nbytes * (1 + width / weight.shape[1]), 2 * count * weight.codes.numel())
+            title = f"output projection, {kind}, {count} rows"
+            yield Case(title, lambda ops, *args: ops.linear(*args), (x,), (weight,), _BLOCK_TOLERANCE, *work)
+        pair, sizes = zip(blocks(kind, k, 2 * inner, width), blocks(kind, k, width, inner), strict=True)
+        batch = (torch.randn(rows, width), torch.arange(k).int().repeat(rows, 1), torch.rand(rows, k))
+        flops = 6 * rows * k * inner * width
+        yield Case(f"{k} experts, {kind}", _experts, batch, pair, 2 * _BLOCK_TOLERANCE, sum(sizes), flops)
+
+
 def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tuple[str, ...]) -> Iterator[Case]:
     def linear(name: str, kind: str, count: int, *shape: int) -> Case:
         x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
@@ -66,9 +97,6 @@ def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tup
 
     def mlp(ops: Any, *args: Any) -> Tensor:
         return ops.mlp(*args, None)
-
-    def experts(ops: Any, x: Tensor, chosen: Tensor, shares: Tensor, *matrices: Any) -> Tensor:
-        return ops.experts(x, *matrices, chosen, shares, torch.zeros_like(x))
 
     width, inner = c.hidden_size, c.moe_intermediate_size
     heads, k = c.num_attention_heads // ranks, c.num_experts_per_tok
@@ -86,7 +114,7 @@ def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tup
         size = sum(weight.values.nbytes for weight in pair)
         batch = (torch.randn(rows, width), chosen, torch.rand(rows, k))
         work = (size * len(chosen.unique()) / held, 6 * rows * k * inner * width)
-        yield Case(f"{held} experts, {kind}", experts, batch, pair, tolerance, *work, kind)
+        yield Case(f"{held} experts, {kind}", _experts, batch, pair, tolerance, *work, kind)
     yield linear("absorbed keys", "bfloat16", rows, heads, c.kv_lora_rank, c.qk_nope_head_dim)
     for count in 1, chunk:
         yield linear("router", "float32", count, c.n_routed_experts, width)
@@ -120,6 +148,13 @@ def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str,
         selected = picked if ops.pool_is_on_host else as_slots
         return ops.attend(q.split([latent, rope], 2), cache, placed(at, tables), 0, selected, 0.1)
 
+    def attend_to_all(ops: Any, q: Tensor, at: Tensor, tables: Tensor, *cache: Any) -> Tensor:
+        """In prefill all the rows are of one sequence, so adjacent ones share a tile."""
+        where = placed(at, tables)
+        if prefill:
+            where = where._replace(sequences=torch.zeros_like(where.sequences))
+        return ops.attend_to_all(q.split([latent, rope], 2), cache, where, 0, 0.1)
+
     if not prefill:
         keys, size = field(torch.randint(-3, 4, (num_pages, _PAGE, c.index_head_dim)).float())
         query = torch.randint(-2, 3, (rows, c.index_n_heads, c.index_head_dim)).float()
@@ -133,6 +168,9 @@ def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str,
     num_read = context if prefill else rows * k
     work = (num_read * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * k * (2 * latent + rope))
     yield Case(f"sparse attention, {shape}", attend, (query, picked, slots(picked, tables), *place), cache, 0.02, *work)
+    num_read = context if prefill else rows * context
+    work = (num_read * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * context * (2 * latent + rope))
+    yield Case(f"attention to all keys, {shape}", attend_to_all, (query, *place), cache, 0.02, *work)
 
 
 def _rowwise(c: DeepseekV32Config, rows: int, has_fp8: bool) -> Iterator[Case]:
@@ -200,4 +238,6 @@ def cases(c: DeepseekV32Config, ranks: int, sizes: Sizes, has_fp8: bool) -> Iter
                 yield from _paged(c, ranks, rows, context, kind, prefill=False)
         yield from _paged(c, ranks, sizes.chunk, sizes.contexts[0], kind, prefill=True)
     yield from _matmuls(c, ranks, sizes.rows, sizes.chunk, kinds)
+    if ranks > 1:  # an expert is whole on any number of ranks
+        yield from _block_matmuls(c, ranks, sizes.rows, sizes.chunk)
     yield from _rowwise(c, sizes.rows, has_fp8)

@@ -29,7 +29,10 @@ from benchmarks.gpu.kernels import check_kernel
 from benchmarks.gpu.timing import DEVICE, Figures, ceilings, python_module
 from gpu_checks.cases import Sizes, cases
 from gpu_checks.engines import Steps
-from gpu_checks.geometries import DEFAULT, FP8_WEIGHTS, REAL, SLICE, TINY, V4_SLICE, V4_TINY
+from gpu_checks.families import FAMILIES
+from gpu_checks.geometries import FP8_WEIGHTS, REAL, SLICE, TINY
+from kvbaton.engine.checkpoint.formats import FP8
+from kvbaton.engine.checkpoint.quantization_config import read_scheme
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.kernels.triton.backend import TritonOps, open_launcher
 from kvbaton.kernels.triton.common import INTERPRETED, triton
@@ -73,9 +76,9 @@ def _ucx(ops: TritonOps, folder: Path) -> Checks:
 
 
 def _families(ops: TritonOps, folder: Path) -> Checks:
-    configs = {"V4": V4_TINY} if INTERPRETED else {"the default model's widths": DEFAULT, "V4": V4_SLICE}
-    for number, (name, config) in enumerate(configs.items()):
-        if ops.launch.card.has_fp8 or "quantization_config" not in config:
+    for number, (name, (for_gpu, for_interpreter)) in enumerate(FAMILIES.items()):
+        config = for_interpreter if INTERPRETED else for_gpu
+        if config and (ops.launch.card.has_fp8 or FP8 not in read_scheme(config).usual_formats):
             yield f"batches, chunks and drafts, {name}", Steps(config, folder / str(number), DEVICE, "auto").invariance
 
 

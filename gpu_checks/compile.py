@@ -214,7 +214,7 @@ def _live_blocks(launch: Launch, config: EngineConfig) -> Iterator[tuple[str, fl
         num_keys = _CONTEXT * arguments["PAGE"] // config.page_size  # V4 has one for several tokens
         if num_keys * _key_bytes(launch) > 1e6:
             yield "blocks", min(blocks, num_keys // plan.KEYS.value)
-    if launch.name in _ATTENTION and (config.model.dense_context or _CONTEXT) * _key_bytes(launch) > 1e6:
+    if launch.name in _ATTENTION and getattr(config.model, "index_topk", _CONTEXT) * _key_bytes(launch) > 1e6:
         yield "attention_blocks", blocks
 
 

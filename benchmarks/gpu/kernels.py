@@ -10,6 +10,7 @@ from torch import Tensor
 from benchmarks.gpu.timing import Figures, seconds
 from gpu_checks.cases import Case, Weight
 from kvbaton.kernels import load_backend
+from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.ops import Ops, Scaled
 from kvbaton.kernels.triton.common import INTERPRETED
 
@@ -20,6 +21,8 @@ _OTHER_BATCHES = (1, 3) if INTERPRETED else (1, 2, 16, 17, 33, 65, 300)  # so th
 def _placed(value: Any, ops: Ops) -> Any:
     if isinstance(value, Weight):
         return value.packed_by(ops)
+    if isinstance(value, BlockWeight):
+        return ops.pack(value)
     if isinstance(value, Scaled):
         return Scaled(*(_placed(part, ops) for part in value))
     return value.to(ops.device) if isinstance(value, Tensor) else value
