@@ -65,7 +65,8 @@ def _without_repeats(layers: dict[int, Any], kinds: dict[int | None, Any]) -> di
     kept = {}
     for number, layer in layers.items():
         seen[kinds[number]] += 1
-        if seen[kinds[number]] <= _LAYERS_OF_A_KIND:
+        widens_the_residual = getattr(layer.attention_residual, "starts_a_sum", False)
+        if seen[kinds[number]] <= _LAYERS_OF_A_KIND or widens_the_residual:
             kept[number] = layer
     return kept
 

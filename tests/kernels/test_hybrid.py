@@ -1,5 +1,6 @@
 """The ops of the models with recurrent layers. The models' own tests compare the reference with transformers."""
 
+import hashlib
 import random
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 
 from kvbaton.engine.models.layers import kda
 from kvbaton.engine.runner import columns
+from kvbaton.kernels import load_backend
 from kvbaton.kernels.ops import NormParams, Rows, SoftLimits
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
 from tests.kernels.backends import BFLOAT16_BACKENDS, FLOAT32_BACKENDS, REFERENCE, cases, only_on
 from tests.kernels.inputs import ints, random_weight
+from tests.kernels.test_instruction_sets import assert_same_on, runnable_targets
 
 PAGE = 16
 PAGES_EACH = 4
@@ -60,9 +63,20 @@ class Layer:
         return [field[pages].cpu().view(torch.uint8).numpy().tobytes() for field in fields]
 
 
-def straight_bits(ops, heads=2, width=40):
-    (out,) = Layer(ops, heads, width, torch.bfloat16, None).run([(0, 0, range(40))])
-    return out
+def cpu_bits():
+    ops = load_backend("cpu", 1)
+    layers = [Layer(ops, 2, 40, torch.bfloat16, lower_bound) for lower_bound in (None, -5.0)]
+    results = [layer.run([(0, 0, range(40))])[0] for layer in layers]
+    x = torch.randn(3, 4, 40)
+    results += [ops.blend(x, x[0, 0], 0.1), ops.gate_heads(x, x.flatten(1), NormParams(x[0, 0], 0.1))]
+    results.append(ops.swiglu(3 * x.flatten(1), SoftLimits(4.0, 25.0)))
+    return [hashlib.sha256(result.contiguous().numpy()).hexdigest() for result in results]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.cpu)
+def test_the_same_bits_on_every_instruction_set(target):
+    assert_same_on(target, cpu_bits)
 
 
 @cases((2, 20, torch.float32, None), (1, 40, torch.bfloat16, -5.0))

@@ -104,6 +104,7 @@ class KimiK3Config(KimiLinearConfig):
     activation_situ_beta: float
     activation_situ_linear_beta: float
 
+    DEFAULT_PAGE_SIZE: ClassVar[int] = 8192
     ONLY_SUPPORTED: ClassVar[dict[str, Any]] = {
         **{key: value for key, value in KimiLinearConfig.ONLY_SUPPORTED.items() if key not in K3_FEATURES},
         "hidden_act": "situ",
