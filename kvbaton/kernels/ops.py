@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, NewType, Protocol, TypeAlias, runtime_checkable
 
+from kvbaton.rounding import round_up
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
@@ -168,6 +170,26 @@ class Snapshots(NamedTuple):
     previous_slots: Tensor  # int32 [rows]: the state before the sequence's first row in this step
     slots: Tensor  # int32 [rows]: where the state after the row goes, if anywhere
     overlap: int  # how many token groups an entry pools, and so how many entries are unfinished
+
+
+class TokenGroups(NamedTuple):
+    """Divides the positions from `first` on into groups of `size`, which divides the page size.
+
+    A group's number is the position of its last token over `size`, rounded down. Its key is paged by that number.
+    """
+
+    size: int
+    first: int  # 0 or 1
+    page_size: int
+
+    @property
+    def lead(self) -> int:
+        """Counts the tokens of group n that come before position `n * size`."""
+        return -self.first % self.size
+
+    def selection_width(self, num_groups: int) -> int:
+        """Has room for an unfinished group too. A GPU would compile other code for a width that 16 does not divide."""
+        return round_up((num_groups + 1) * self.size - 1, 16)
 
 
 class Routing(NamedTuple):
@@ -362,6 +384,12 @@ class Ops(Protocol):
     ) -> Selection:
         """Does `select` from position 0, but scores only the keys of each row's candidate blocks."""
 
+    def expand_groups(self, selected: Tensor, rows: Rows, groups: TokenGroups) -> Selection:
+        """Turns a selection of whole groups into one of their tokens, and then those of the row's unfinished group.
+
+        The tokens come in order of position, and the rest of a row's result is unspecified.
+        """
+
     def attend(
         self,
         query: tuple[Tensor, Tensor],
@@ -374,7 +402,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Computes absorbed MLA, and returns `[rows, heads, latent]`.
 
-        A row sees the keys of its `Selection`, or without one all from `first` to its own position.
+        A row sees all keys from `first` to its own position, or at most as many from its `Selection`.
         `query` and `cache` are (latent, RoPE) pairs. The latent query may have width 0. `rotation`
         is applied to the RoPE query, as in `select`.
         """

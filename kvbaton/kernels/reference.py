@@ -35,6 +35,7 @@ from kvbaton.kernels.ops import (
     Selection,
     Snapshots,
     SoftLimits,
+    TokenGroups,
     Window,
     parts_of,
 )
@@ -373,6 +374,16 @@ class ReferenceOps(UnfusedOps):
             visible = positions[positions <= position]
             scores = _index_scores(query, weights, keys, rows, row, visible)
             out[row, : min(k, len(scores))] = visible[_best(scores, k)]
+        return Selection(out)
+
+    def expand_groups(self, selected: Tensor, rows: Rows, groups: TokenGroups) -> Selection:
+        out = torch.zeros(len(selected), groups.selection_width(selected.shape[1]), dtype=torch.int32)
+        for row, position in enumerate(rows.positions.tolist()):
+            num_whole, num_left = divmod(position + 1 - groups.first, groups.size)
+            starts = selected[row, :num_whole, None] * groups.size - groups.lead
+            tail = torch.arange(position + 1 - num_left, position + 1)
+            tokens = torch.cat([(starts + torch.arange(groups.size)).flatten(), tail])
+            out[row, : len(tokens)] = tokens
         return Selection(out)
 
     def attend(

@@ -37,6 +37,7 @@ from kvbaton.kernels.ops import (
     SamplingInputs,
     Selection,
     Snapshots,
+    TokenGroups,
     Window,
 )
 from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
@@ -240,6 +241,9 @@ class CpuOps(UnfusedOps):
         self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, among: Candidates, k: int
     ) -> Selection:
         return CandidateOps(self._launcher, self._paged_for(keys)).select_among(query, weights, keys, rows, among, k)
+
+    def expand_groups(self, selected: Tensor, rows: Rows, groups: TokenGroups) -> Selection:
+        return self._hybrid.expand_groups(selected, rows, groups)
 
     def attend(
         self,

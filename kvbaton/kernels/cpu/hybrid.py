@@ -1,10 +1,12 @@
 """Launches the ops that the models with recurrent layers add."""
 
+import torch
 from torch import Tensor
 
 from kvbaton.kernels.cpu import delta_rule, gates
+from kvbaton.kernels.cpu.groups import ExpandArgs, expand_groups
 from kvbaton.kernels.cpu.launch import NO_FLOATS, Launcher
-from kvbaton.kernels.ops import NormParams, Rows
+from kvbaton.kernels.ops import NormParams, Rows, Selection, TokenGroups
 from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 
@@ -44,6 +46,13 @@ class HybridOps:
         self._launcher.launch(delta_rule.delta_rule, heads * max_spans, args, delta_rule.scratch_floats(head_dim))
         out: Tensor = args.out
         return out
+
+    def expand_groups(self, selected: Tensor, rows: Rows, groups: TokenGroups) -> Selection:
+        count, k = selected.shape
+        out = self._launcher.empty(count, groups.selection_width(k), dtype=torch.int32)
+        args = ExpandArgs(out=out, selected=selected, positions=rows.positions, first=groups.first, size=groups.size)
+        self._launcher.launch(expand_groups, count, args)
+        return Selection(out)
 
     def gate_heads(self, x: Tensor, logits: Tensor, norm_params: NormParams | None) -> Tensor:
         out = self._launcher.empty(*logits.shape)

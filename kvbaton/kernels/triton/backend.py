@@ -129,6 +129,7 @@ class TritonOps:
 
         hybrid_ops = HybridOps(launch)
         self.delta_rule = hybrid_ops.delta_rule
+        self.expand_groups = hybrid_ops.expand_groups
         self.gate_heads = hybrid_ops.gate_heads
         self.blend = hybrid_ops.blend
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import NormParams, Rows, SoftLimits
+from kvbaton.kernels.ops import NormParams, Rows, Selection, SoftLimits, TokenGroups
 from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 from kvbaton.kernels.triton import delta_rule, gates
+from kvbaton.kernels.triton.groups import expand_groups
 from kvbaton.kernels.triton.launch import Launcher
 from kvbaton.kernels.triton.tiling import power_of_two, streaming
 from kvbaton.rounding import cdiv
@@ -83,6 +84,26 @@ class HybridOps:
             **common,
         )
         return out
+
+    def expand_groups(self, selected: Tensor, rows: Rows, groups: TokenGroups) -> Selection:
+        count, k = selected.shape
+        out = self._launch.empty(count, groups.selection_width(k), dtype=torch.int32)
+        self._launch(
+            expand_groups,
+            (count,),
+            out=out,
+            selected=selected,
+            positions=rows.positions,
+            sequences=rows.sequences,
+            tables=rows.tables,
+            FIRST=groups.first,
+            SIZE=groups.size,
+            K=k,
+            PAGE=groups.page_size,
+            GROUP_TILE=power_of_two(k, 1),
+            TOKEN_TILE=power_of_two(groups.size, 1),
+        )
+        return Selection(out)
 
     def gate_heads(self, x: Tensor, logits: Tensor, norm_params: NormParams | None) -> Tensor:
         rows, heads, width = x.shape
