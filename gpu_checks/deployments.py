@@ -23,6 +23,7 @@ _MODELS = {
     "moonshotai/Kimi-K2.5": geometries.KIMI_K25,
     "nvidia/GLM-5-NVFP4": geometries.GLM5_NVFP4,
     "zai-org/GLM-4.7-Flash": geometries.GLM47_FLASH,
+    "zai-org/GLM-5.3-Flash": geometries.GLM53_FLASH,
     "zai-org/GLM-5-FP8": geometries.GLM5,
     None: geometries.DEFAULT | {"num_hidden_layers": 30, "first_k_dense_replace": 31, "max_position_embeddings": 8192},
 }

@@ -193,6 +193,29 @@ V41_FLASH: Config = V4_FLASH | {
     "dspark_num_experts_per_tok": 3,
 }
 
+GLM53_FLASH: Config = FP8_WEIGHTS | {
+    "model_type": "glm5_next",
+    "text_config": {
+        **{key: value for key, value in GLM5.items() if key not in ("rope_parameters", *FP8_WEIGHTS)},
+        "model_type": "glm5_next_text",
+        "hidden_size": 4096,
+        "num_hidden_layers": 45,
+        "linear_attn_config": {
+            "num_heads": 64,
+            "head_dim": 128,
+            "short_conv_kernel_size": 4,
+            "gate_lower_bound": -5.0,
+            "full_attn_layers": list(range(3, 45, 4)),
+        },
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 256,
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "n_routed_experts": 288,
+        "max_position_embeddings": 1048576,
+    },
+}
+
 SLICE: Config = _DEEPSEEK | {
     "vocab_size": 49152,
     "hidden_size": 1024,

@@ -49,6 +49,22 @@ KIMI_K3 = KIMI_LINEAR | {
     "latent_moe_use_norm": True,
     "mla_use_output_gate": True,
 }
+_GLM_KEYS = """q_lora_rank index_n_heads index_head_dim index_topk n_routed_experts num_experts_per_tok
+    max_position_embeddings num_nextn_predict_layers"""
+GLM5_NEXT = {key: tiny.BASE[key] for key in f"{_SHARED_KEYS} {_GLM_KEYS}".split()} | {
+    "model_type": "glm5_next_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "linear_attn_config": _KDA | {"gate_lower_bound": -5.0, "kda_layers": [0, 2], "full_attn_layers": [1]},
+    "qk_rope_head_dim": 0,
+    "index_kpool": 4,
+    "swiglu_limit": 1.0,  # low enough to matter
+    "pad_token_id": 256,
+}
+_GLM_VISION = {"depth": 1, "num_heads": 2} | dict.fromkeys(
+    ("hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"), 8
+)
 MXFP4_EXPERTS = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
@@ -65,6 +81,12 @@ def _transformers_logprobs(path, tokens):
 
 def _k3_logprobs(path, tokens):
     from tests.support.plain_kimi_k3 import token_logprobs
+
+    return token_logprobs(path, tokens)
+
+
+def _glm_logprobs(path, tokens):
+    from tests.support.glm5_next_oracle import token_logprobs
 
     return token_logprobs(path, tokens)
 
@@ -90,6 +112,16 @@ VARIANTS = {
         name_in_file=lambda name: f"language_model.{name}",
         rates_shape=lambda kda: (kda.head_dim,),
     ),
+    "glm 5.3 flash": Variant(
+        GLM5_NEXT,
+        token_logprobs=_glm_logprobs,
+        wrapper={
+            "model_type": "glm5_next",
+            "architectures": ["Glm5NextForConditionalGeneration"],
+            "vision_config": _GLM_VISION,
+        },
+        name_in_file=lambda name: name.replace("model.", "model.language_model."),
+    ),
 }
 
 
@@ -100,6 +132,8 @@ def random_tensor(name, shape, seed):
         return tensor / tensor.abs().max()
     if name.endswith("dt_bias"):
         return 20 * tensor - 4
+    if name.endswith(("_base", "_scale", "_ape")):  # the streams' gates and the indexer's pool
+        return tensor / tensor.std()
     if name.endswith("w2.weight"):  # as small as a `down_proj`
         return tensor / 20
     if "routed_expert_" in name and len(shape) == 2:  # the way in is a `down_proj`, and the way out an `up_proj`

@@ -191,6 +191,10 @@ class WeightLoader(WeightReader):
         first_column = region[1].start if len(region) > 1 else 0
         return dequantize(_moved_to(device, stored), first_column)
 
+    def _weight_of(self, module: str) -> str:
+        """A few matrices are parameters of no module, and have no suffix."""
+        return module if module in self._specs else f"{module}.weight"
+
     def _narrow(self, weight: Tensor, int8: bool) -> Tensor | QuantizedWeight:
         """Rounds an unquantized weight to int8, or else to `--dtype`."""
         if int8:
@@ -202,7 +206,7 @@ class WeightLoader(WeightReader):
         if f"{module}.bias" in self._specs:
             bias = self.read(f"{module}.bias").float()
         else:
-            num_outputs = self.shape_of(f"{module}.weight")[0]
+            num_outputs = self.shape_of(self._weight_of(module))[0]
             bias = torch.zeros(num_outputs, device=self.ops.device)
         return bias[outputs.part_of(len(bias))]
 
@@ -211,7 +215,7 @@ class WeightLoader(WeightReader):
 
         A GPU saves launches with one matrix, so there modules stay together if they have one format.
         """
-        names = [f"{prefix}{module}.weight" for prefix in prefixes for module in modules]
+        names = [self._weight_of(prefix + module) for prefix in prefixes for module in modules]
         have_one_format = len({self._checkpoint.formats[name] for name in names}) == 1
         if not any(map(self.is_in_blocks, names)) or (have_one_format and not self.ops.pool_is_on_host):
             return [list(modules)]
@@ -229,7 +233,7 @@ class WeightLoader(WeightReader):
         inputs: Shard = WHOLE,
     ) -> Matrix:
         """Joins the modules' weights by their outputs, and cuts the result into a stack of equal matrices."""
-        names = [f"{module}.weight" for module in modules]
+        names = [self._weight_of(module) for module in modules]
         columns = inputs.part_of(self.shape_of(names[0])[1])
         rows = {name: outputs.part_of(self.shape_of(name)[0]) for name in names}
         num_rows = sum(part.stop - part.start for part in rows.values())

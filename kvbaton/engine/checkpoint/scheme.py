@@ -70,7 +70,7 @@ class Scheme:
         if spec.quantized_as is FP8_ROWS:
             return FP8_ROWS if FP8_32 in self.usual_formats else FLOAT
         module = name.removesuffix(".weight")
-        spellings = (module, f"language_model.{module}")
+        spellings = (module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1))
         for rule in self.rules:
             if any(map(rule.modules.match, spellings)):
                 if rule.format:

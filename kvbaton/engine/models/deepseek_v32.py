@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from kvbaton.engine.cache.layout import PageField, token_fields
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
@@ -17,8 +17,26 @@ from kvbaton.engine.models.mla_config import MlaConfig, projection
 from kvbaton.kernels.ops import NormParams
 from kvbaton.refusals import InputError
 
+if TYPE_CHECKING:
+    from kvbaton.engine.checkpoint.loader import WeightLoader
+
 _KEY_NORM_EPS = 1e-6  # every implementation uses this, whatever the config says
 _HAS_INDEXER = {"full": True, "shared": False, "F": True, "S": False}  # by a layer's kind
+
+
+def indexer_tensors(heads: int, head_dim: int, q_lora_rank: int, hidden_size: int) -> TensorSpecs:
+    return {
+        "indexer.wq_b.weight": projection(heads * head_dim, q_lora_rank),
+        "indexer.wk.weight": projection(head_dim, hidden_size),
+        "indexer.k_norm.weight": TensorSpec((head_dim,)),
+        "indexer.k_norm.bias": TensorSpec((head_dim,)),
+        "indexer.weights_proj.weight": TensorSpec((heads, hidden_size), Split.REPLICATED),
+    }
+
+
+def load_key_norm(weights: WeightLoader, prefix: str) -> NormParams:
+    weight, bias = (weights.float32(f"{prefix}.k_norm.{part}") for part in ("weight", "bias"))
+    return NormParams(weight, _KEY_NORM_EPS, bias)
 
 
 class DeepseekV32Builder(MlaBuilder):
@@ -38,17 +56,12 @@ class DeepseekV32Builder(MlaBuilder):
             q_up=weights.linear(f"{prefix}.wq_b"),
             key_cache=self.fields.with_scales(f"{layer}.index"),
         )
-        key_norm = NormParams(
-            weight=weights.float32(f"{prefix}.k_norm.weight"),
-            eps=_KEY_NORM_EPS,
-            bias=weights.float32(f"{prefix}.k_norm.bias"),
-        )
         return TokenIndexer(
             ops=weights.ops,
             selector=selector,
             head_dim=config.index_head_dim,
             head_weights=weights.linear(f"{prefix}.weights_proj"),
-            key_norm=key_norm,
+            key_norm=load_key_norm(weights, prefix),
             rope_table=self.rope_table,
             interleaved=config.indexer_rope_interleave,
         )
@@ -133,12 +146,4 @@ class DeepseekV32Config(MlaConfig):
         tensors = super().attention_tensors(layer)
         if not self.has_indexer[layer]:
             return tensors
-        heads = self.index_n_heads
-        head_dim = self.index_head_dim
-        return tensors | {
-            "indexer.wq_b.weight": projection(heads * head_dim, self.q_lora_rank),
-            "indexer.wk.weight": projection(head_dim, self.hidden_size),
-            "indexer.k_norm.weight": TensorSpec((head_dim,)),
-            "indexer.k_norm.bias": TensorSpec((head_dim,)),
-            "indexer.weights_proj.weight": TensorSpec((heads, self.hidden_size), Split.REPLICATED),
-        }
+        return tensors | indexer_tensors(self.index_n_heads, self.index_head_dim, self.q_lora_rank, self.hidden_size)

@@ -12,6 +12,7 @@ from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.engine.models.deepseek_v41 import DeepseekV41Config
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.glm4_moe_lite import Glm4MoeLiteConfig
+from kvbaton.engine.models.glm5_next import Glm5NextConfig
 from kvbaton.engine.models.glm_moe_dsa import GlmMoeDsaConfig
 from kvbaton.engine.models.kimi_k3 import KimiK3Config
 from kvbaton.engine.models.kimi_linear import KimiLinearConfig
@@ -25,6 +26,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "deepseek_v4": DeepseekV4Config,
     "deepseek_v41": DeepseekV41Config,
     "glm4_moe_lite": Glm4MoeLiteConfig,
+    "glm5_next": Glm5NextConfig,
     "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": MlaConfig,
     "kimi_k3": KimiK3Config,

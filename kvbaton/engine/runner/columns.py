@@ -104,13 +104,15 @@ class PreviousRingSlots:
 class EntrySlots:
     """Gives the slot that each row writes in a field of entries.
 
-    An *entry* stands for a run of `ratio` tokens, and only the last of those writes it.
+    An *entry* stands for a run of `ratio` tokens, and only the last of those writes it. The runs
+    begin `lead` tokens before the multiples of `ratio`.
     """
 
     ratio: int
+    lead: int = 0
 
     def values(self, rows: RowLayout) -> np.ndarray:
-        ends_run = (rows.positions + 1) % self.ratio == 0
+        ends_run = (rows.positions + 1 + self.lead) % self.ratio == 0
         return np.where(ends_run, rows.slots // self.ratio, SKIP)
 
 
@@ -129,6 +131,7 @@ class LastEntries:
     """Gives the number of the last entry that each row can see, which is -1 if there is none."""
 
     ratio: int
+    lead: int = 0
 
     def values(self, rows: RowLayout) -> np.ndarray:
-        return (rows.positions + 1) // self.ratio - 1
+        return (rows.positions + 1 + self.lead) // self.ratio - 1

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
-from kvbaton.engine.checkpoint.gguf.tensor_names import MLA_NAMES, ROUTER_BIAS, weight_names
+from kvbaton.engine.checkpoint.gguf.tensor_names import MLA_NAMES, ROUTER_BIAS, stream_gate_names, weight_names
 
 # The file's `ssm_a` is `-exp(A_log)`, so it has a name that no checkpoint of the hub has.
 KDA_NAMES = {"ssm_a": "self_attn.A", "ssm_dt.bias": "self_attn.dt_bias"} | weight_names(
@@ -54,6 +54,16 @@ _K3_LAYER_NAMES = weight_names(
 KIMI_K3_NAMES = KIMI_LINEAR_NAMES._replace(
     top=MLA_NAMES.top | weight_names({"output_res_score": "model.output_attn_res_score"}),
     layer=KIMI_LINEAR_NAMES.layer | _K3_LAYER_NAMES,
+)
+GLM5_NEXT_NAMES = MLA_NAMES._replace(
+    layer=MLA_NAMES.layer
+    | KDA_NAMES
+    | stream_gate_names("hc_attn", "hc_attn")
+    | stream_gate_names("hc_ffn", "hc_ffn")
+    | {
+        f"indexer_compressor_{part}.weight": f"self_attn.indexer.index_kpool_compress_{part}"
+        for part in ("ape", "gate")
+    }
 )
 
 

@@ -18,6 +18,7 @@ _MODEL_TYPES = {
     "deepseek4": "deepseek_v4",
     "deepseek41": "deepseek_v41",
     "glm-dsa": "glm_moe_dsa",
+    "glm5-next": "glm5_next",
     "kimi-k3": "kimi_k3",
     "kimi-linear": "kimi_linear",
 }
@@ -25,6 +26,7 @@ _MODEL_TYPES = {
 _TENSOR_NAMES = {
     "deepseek4": tensor_names.V4_NAMES,
     "deepseek41": tensor_names.V41_NAMES,
+    "glm5-next": hybrid.GLM5_NEXT_NAMES,
     "kimi-k3": hybrid.KIMI_K3_NAMES,
     "kimi-linear": hybrid.KIMI_LINEAR_NAMES,
 }
@@ -35,7 +37,7 @@ _SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
 _MAX_BLOCKS = 512
 _MAX_EXPERTS = 1 << 17  # in all the layers together. Kimi K2 has 23,040
 # Related models change the arithmetic with these keys.
-_UNSUPPORTED_KEYS = ("attention.temperature_scale", "attention.rope_pattern", "attention.indexer.kpool")
+_UNSUPPORTED_KEYS = ("attention.temperature_scale", "attention.rope_pattern")
 # Old files lack `n_group` and `topk_group`. These are DeepSeek's, by the family, the layers and the experts.
 _KNOWN_GROUPS = {("deepseek_v2", 60, 160): (8, 3), ("deepseek_v3", 61, 256): (8, 4)}
 _KIMI_K2_EXPERTS = 384
@@ -60,8 +62,6 @@ _V4_SIZES = {
     "sliding_window": "attention.sliding_window",
     "o_groups": "attention.output_group_count",
     "o_lora_rank": "attention.output_lora_rank",
-    "hc_mult": "hyper_connection.count",
-    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
     "num_hash_layers": "hash_layer_count",
 }
 _YARN_NUMBERS = {
@@ -147,6 +147,10 @@ def write_config(metadata: Metadata, tensors: Mapping[str, Stored], has_mtp: boo
     config |= _read_mla(keys, rope_dim=config["qk_rope_head_dim"])
     if config["model_type"] in ("deepseek_v32", "glm_moe_dsa"):
         config |= _read_sizes(keys, _INDEXER_SIZES)
+    if config["model_type"] == "glm5_next":
+        config |= _read_glm5_next(keys, renamer.num_layers)
+    elif "attention.indexer.kpool" in keys:
+        raise InputError(f"it has {keys.prefix}attention.indexer.kpool, which is not supported")
     if read_own_keys := _READ_OWN_KEYS.get(config["model_type"]):
         config |= read_own_keys(keys, renamer.num_layers)
     if "attention.indexer.types" in keys:
@@ -212,17 +216,34 @@ def _read_mla(keys: Metadata, rope_dim: int) -> Json:
     }
 
 
-def _read_v4(keys: Metadata, num_layers: int) -> Json:
+def _read_streams_and_limit(keys: Metadata, num_layers: int) -> Json:
     limits = set(keys.for_each_layer("swiglu_clamp_exp", num_layers))
     if "swiglu_clamp_shexp" in keys:
         limits.update(keys.for_each_layer("swiglu_clamp_shexp", num_layers))
     if len(limits) > 1:
         raise InputError(f"{keys.prefix}swiglu_clamp_exp and swiglu_clamp_shexp must have one value for all layers")
-    return _read_sizes(keys, _V4_SIZES | _INDEXER_SIZES) | {
-        "compress_ratios": keys.for_each_layer("attention.compress_ratios", num_layers),
-        "compress_rope_theta": keys.get("attention.compress_rope_freq_base", float),
+    return {
+        "hc_mult": keys.get("hyper_connection.count", int),
+        "hc_sinkhorn_iters": keys.get("hyper_connection.sinkhorn_iterations", int),
         "hc_eps": keys.get("hyper_connection.epsilon", float),
         "swiglu_limit": limits.pop(),
+    }
+
+
+def _read_glm5_next(keys: Metadata, num_layers: int) -> Json:
+    pool = {
+        "index_kpool": keys.get("attention.indexer.kpool", int),
+        "index_kpool_always_select_tail": keys.get("attention.indexer.kpool_select_tail", bool, True),
+    }
+    shared = _read_sizes(keys, _INDEXER_SIZES) | _read_streams_and_limit(keys, num_layers)
+    return shared | hybrid.read_kda(keys, num_layers) | pool
+
+
+def _read_v4(keys: Metadata, num_layers: int) -> Json:
+    shared = _read_sizes(keys, _V4_SIZES | _INDEXER_SIZES) | _read_streams_and_limit(keys, num_layers)
+    return shared | {
+        "compress_ratios": keys.for_each_layer("attention.compress_ratios", num_layers),
+        "compress_rope_theta": keys.get("attention.compress_rope_freq_base", float),
     }
 
 

@@ -81,7 +81,7 @@ MLA_NAMES = TensorNames(
 )
 
 
-def _stream_gates(theirs: str, ours: str) -> dict[str, str]:
+def stream_gate_names(theirs: str, ours: str) -> dict[str, str]:
     return {f"{theirs}_{part}.weight": f"{ours}_{part}" for part in ("fn", "base", "scale")}
 
 
@@ -90,7 +90,7 @@ def _compressor(theirs: str, ours: str) -> dict[str, str]:
     return weight_names(modules) | {f"{theirs}_ape.weight": f"{ours}.ape"}
 
 
-_V4_HEAD_GATES = _stream_gates("output_hc", "hc_head")
+_V4_HEAD_GATES = stream_gate_names("output_hc", "hc_head")
 
 V4_NAMES = TensorNames(
     top=weight_names({"token_embd": "embed", "output_norm": "norm", "output": "head"}) | _V4_HEAD_GATES,
@@ -118,8 +118,8 @@ V4_NAMES = TensorNames(
     )
     | _compressor("attn_compressor", "attn.compressor")
     | _compressor("indexer_compressor", "attn.indexer.compressor")
-    | _stream_gates("hc_attn", "hc_attn")
-    | _stream_gates("hc_ffn", "hc_ffn")
+    | stream_gate_names("hc_attn", "hc_attn")
+    | stream_gate_names("hc_ffn", "hc_ffn")
     | {
         "attn_sinks.weight": "attn.attn_sink",
         "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid",
@@ -135,6 +135,8 @@ V4_NAMES = TensorNames(
 )
 V41_NAMES = V4_NAMES._replace(
     layer=V4_NAMES.layer
-    | ({"indexer.attn_k": "attn.indexer.wk", "indexer.k_norm": "attn.indexer.k_norm", "engram_kv": "engram.wkv"})
+    | weight_names(
+        {"indexer.attn_k": "attn.indexer.wk", "indexer.k_norm": "attn.indexer.k_norm", "engram_kv": "engram.wkv"}
+    )
     | {"engram_gate.weight": "engram.qk_weight"}
 )

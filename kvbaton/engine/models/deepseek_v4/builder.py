@@ -26,6 +26,7 @@ from kvbaton.engine.models.layers.selection import KeySelector
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.engine.models.layers.windowed_attention import GroupedHeads, History, WindowedAttention
 from kvbaton.engine.models.mlp_builder import MlpBuilder, MlpModules
+from kvbaton.engine.models.stream_gates import GatesLoader
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
     from kvbaton.engine.models.layers.moe import Moe
     from kvbaton.engine.models.rope import RotaryTables
-    from kvbaton.kernels.ops import Matrix
 
 
 class DeepseekV4Builder:
@@ -55,7 +55,7 @@ class DeepseekV4Builder:
         # The fingerprint has the tables' frequencies in the order in which they are made.
         self.window_rope = self._rope(rotary, config.window_rope)
         self.compress_rope = self._rope(rotary, config.compress_rope)
-        self.streams_norm = self._unweighted_norm(config.hc_mult * config.hidden_size)
+        self._gates_loader = GatesLoader(config, weights)
         self.head_norm: RMSNorm | None = self._unweighted_norm(config.head_dim)
         self.mlps = MlpBuilder(
             weights=weights,
@@ -128,27 +128,7 @@ class DeepseekV4Builder:
         return HyperResidual(gates, FusedRMSNorm(norm, block.input_matrix))
 
     def _gates(self, prefix: str) -> StreamGates:
-        num_streams = self.config.hc_mult
-
-        def pack() -> Matrix:
-            weight = self.weights.read(f"{prefix}_fn").float().clone()
-            bias = self.weights.read(f"{prefix}_base").float().clone()
-            scales = self.weights.read(f"{prefix}_scale").float()
-            # Each kind of gate has a scale, which is folded into its rows of the weight. The kinds are
-            # for reading, for writing and for mixing the streams. A final norm has only the first kind.
-            rows_by_kind = weight.tensor_split([num_streams, 2 * num_streams])
-            for rows, scale in zip(rows_by_kind, scales, strict=False):
-                rows.mul_(scale)
-            return self.ops.pack(weight, bias)
-
-        return StreamGates(
-            ops=self.ops,
-            num_streams=num_streams,
-            norm=self.streams_norm,
-            projection=self.weights.keep(prefix, pack),
-            sinkhorn_iterations=self.config.hc_sinkhorn_iters,
-            eps=self.config.hc_eps,
-        )
+        return self._gates_loader.load(prefix)
 
     def _moe(self, layer: LayerSpec, number: int) -> Moe:
         prefix = f"{layer.prefix}.ffn"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.checkpoint.formats import FP8
 from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.layers.dspark import Dspark, TappedResidual
+from kvbaton.engine.models.layers.hyper_connections import StreamMean
 from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
 
 if TYPE_CHECKING:
@@ -60,9 +60,9 @@ def with_tap(layer: DecoderLayer, number: int, config: DeepseekV4Settings, ops: 
     """Returns one of the target model's layers, with a tap if DSpark reads that layer."""
     if not config.dspark or number not in config.dspark.target_layer_ids:
         return layer
-    mean_logits = ops.empty(1, config.hc_mult).fill_(-math.log(config.hc_mult - 1))
+    mean = StreamMean(ops, config.hc_mult)
     residual = layer.attention_residual if config.TAPS_INPUTS else layer.mlp_residual
-    tapped = TappedResidual(ops=ops, residual=residual, taps_input=config.TAPS_INPUTS, mean_logits=mean_logits)
+    tapped = TappedResidual(ops=ops, residual=residual, taps_input=config.TAPS_INPUTS, mean=mean)
     return replace(layer, attention_residual=tapped) if config.TAPS_INPUTS else replace(layer, mlp_residual=tapped)
 
 

@@ -7,6 +7,7 @@ from kvbaton.engine.checkpoint.tensor_spec import Split, TensorSpec
 from kvbaton.engine.models.deepseek_v4.dspark_builder import dspark_tensors
 from kvbaton.engine.models.deepseek_v4.settings import DeepseekV4Settings, LayerSpec
 from kvbaton.engine.models.family import TensorSpecs
+from kvbaton.engine.models.stream_gates import block_gate_tensors, gate_tensors
 
 
 def list_tensors(
@@ -28,7 +29,7 @@ def list_tensors(
 
 
 def _final_norm(config: DeepseekV4Settings) -> TensorSpecs:
-    gates = _gates(config, "hc_head", config.hc_mult, num_scales=1) if config.HAS_HEAD_GATES else {}
+    gates = gate_tensors(config, "hc_head", config.hc_mult, num_scales=1) if config.HAS_HEAD_GATES else {}
     return {"norm.weight": TensorSpec((config.hidden_size,))} | gates
 
 
@@ -45,20 +46,9 @@ def _mtp_projection(config: DeepseekV4Settings) -> TensorSpecs:
 
 def _decoder_layer(config: DeepseekV4Settings, layer: LayerSpec, history: TensorSpecs) -> TensorSpecs:
     tensors = {f"attn.{name}": spec for name, spec in (_attention(config) | history).items()} | _moe(config, layer)
-    # Each stream has a gate for reading it, one for writing it, and one towards every stream.
-    num_gates = config.hc_mult * (2 + config.hc_mult)
     for block in ("attn", "ffn"):
         tensors[f"{block}_norm.weight"] = TensorSpec((config.hidden_size,))
-        tensors |= _gates(config, f"hc_{block}", num_gates, num_scales=3)
-    return tensors
-
-
-def _gates(config: DeepseekV4Settings, prefix: str, num_gates: int, num_scales: int) -> TensorSpecs:
-    return {
-        f"{prefix}_fn": TensorSpec((num_gates, config.hc_mult * config.hidden_size)),
-        f"{prefix}_base": TensorSpec((num_gates,)),
-        f"{prefix}_scale": TensorSpec((num_scales,)),
-    }
+    return tensors | block_gate_tensors(config)
 
 
 def _attention(config: DeepseekV4Settings) -> TensorSpecs:

@@ -33,10 +33,10 @@ def store_keys(ops: Ops, cache: KeyCache, slots: Tensor, keys: Tensor) -> None:
         ops.write(rope_cache, slots, keys[:, latent_dim:])
 
 
-def entry_rows(batch: Batch, ratio: int) -> Rows:
+def entry_rows(batch: Batch, ratio: int, lead: int = 0) -> Rows:
     """Returns the rows for an op that counts in entries, where the batch counts in tokens."""
     return batch.rows._replace(
-        positions=batch.columns[columns.LastEntries(ratio)],
+        positions=batch.columns[columns.LastEntries(ratio, lead)],
         context=cdiv(batch.rows.context, ratio),
     )
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.family import Activations, BlockWindows
-from kvbaton.engine.models.layers.hyper_connections import join_streams
+from kvbaton.engine.models.layers.hyper_connections import StreamMean, join_streams
 from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
 from kvbaton.engine.runner.columns import RowNumbers
 from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Window
@@ -36,7 +36,7 @@ class TappedResidual:
     ops: Ops
     residual: Residual
     taps_input: bool  # or else its output
-    mean_logits: Tensor  # [1, streams], whose sigmoids are 1 / streams
+    mean: StreamMean
 
     def start(self, embedded: Tensor, batch: Batch) -> Tensor:
         return self.residual.start(embedded, batch)
@@ -50,9 +50,7 @@ class TappedResidual:
         return self._tap(self.residual(block, x, batch), batch)
 
     def _tap(self, x: Activations, batch: Batch) -> Activations:
-        logits = self.mean_logits.expand(len(x.hidden), -1)
-        streams = x.hidden.unflatten(1, (logits.shape[1], -1))  # [rows, streams, hidden]
-        mean = self.ops.collapse_streams(streams, logits, 0.0)
+        mean = self.mean(x.hidden)
         if x.taps is None:
             return x._replace(taps=mean)
         earlier = x.taps.split(mean.shape[1], 1)

@@ -5,6 +5,7 @@ The streams themselves decide, through learned gates, how a block reads them and
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -112,6 +113,32 @@ class LaggingHyperResidual(HyperResidual):
         if self.is_last:
             return output._replace(hidden=gates.collapse(mixed, logits), read_logits=None)
         return output._replace(hidden=mixed, read_logits=logits[:, : gates.num_streams])
+
+
+class StreamMean:
+    """Averages the streams, by collapsing them with logits whose sigmoids are `1 / num_streams`."""
+
+    def __init__(self, ops: Ops, num_streams: int) -> None:
+        self._ops = ops
+        self._logits = ops.empty(1, num_streams).fill_(-math.log(num_streams - 1))
+
+    def __call__(self, streams: Tensor) -> Tensor:
+        logits = self._logits.expand(len(streams), -1)
+        return self._ops.collapse_streams(streams.unflatten(1, (logits.shape[1], -1)), logits, 0.0)
+
+
+@dataclass
+class MeanFinalNorm:
+    """The final hidden state is the norm of the streams' mean."""
+
+    mean: StreamMean
+    norm: RMSNorm
+
+    def final_hidden(self, residual: Tensor) -> Tensor:
+        return self.norm(self.mean(residual))
+
+    def head_input(self, final_hidden: Tensor) -> Tensor:
+        return final_hidden
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
-from kvbaton.kernels.ops import Cache, CacheWrite, Matrix, NormParams, Ops, Rotation
+from kvbaton.kernels.ops import Cache, CacheWrite, Matrix, NormParams, Ops, Rotation, Rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +29,9 @@ class Indexer(Protocol):
 
     def select(self, x: Tensor, q_lora: Tensor, batch: Batch, first_position: int) -> Tensor | None:
         """Returns the `[rows, topk]` selection, or None while every token fits in one."""
+
+    def attending_rows(self, batch: Batch) -> Rows:
+        """Returns rows whose positions tell attention how many keys each has, in a selection or without one."""
 
 
 @dataclass(kw_only=True)
@@ -58,6 +61,9 @@ class TokenIndexer:
             return IndexQuery(query, head_weights, rotation)
 
         return self.selector(q_lora, batch.rows, first_position, complete_query)
+
+    def attending_rows(self, batch: Batch) -> Rows:
+        return batch.rows
 
 
 @dataclass(kw_only=True)
@@ -127,7 +133,8 @@ class MlaAttention:
         scale = self.softmax_scale
         rotation = self._rotation(batch)
         if self.is_sparse:
-            return self.ops.attend(query, cache, batch.rows, first, selected, scale, rotation)
+            rows = self.indexer.attending_rows(batch) if self.indexer else batch.rows
+            return self.ops.attend(query, cache, rows, first, selected, scale, rotation)
         return self.ops.attend_to_all(query, cache, batch.rows, first, scale, rotation)
 
     def _project_and_cache(self, x: Tensor, batch: Batch) -> Tensor:

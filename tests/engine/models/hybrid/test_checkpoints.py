@@ -135,7 +135,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_its_key(variant, changes, 
 @every_family
 def test_what_the_state_cannot_support_is_refused_at_start(checkpoints, variant):
     path = checkpoints[variant]
-    with pytest.raises(InputError, match="--page-size 8 is too small for this model; 11 or more work"):
+    with pytest.raises(InputError, match=r"--page-size 8 .* this model; (11 or more work|multiples of 4 from 12 do)"):
         EngineConfig(EngineOptions(path, page_size=8))
     with pytest.raises(InputError, match="--speculative-num-steps 8 is past this model's limit of 7"):
         EngineConfig(EngineOptions(path, speculative_algorithm="ngram", speculative_num_steps="8"))

@@ -178,7 +178,7 @@ def test_a_prompt_that_is_wholly_cached(start, variant):
 
 @every_family
 def test_retraction_without_a_host_tier(start, variant):
-    requests = [request(10 + 2 * n, 40) for n in range(8)]
+    requests = [request(10 + 2 * n, 40) for n in range(12)]
     expected = start(variant).generate(requests)
     answers = start(variant, max_total_tokens=7 * PAGE, chunked_prefill_size=9).generate(requests)
     assert (visible(answers), drafts(answers)) == (visible(expected), drafts(expected))
