@@ -9,6 +9,7 @@ The mapping is read-only, so no process can change the weights of another.
 
 import io
 import mmap
+import os
 import pickle
 import struct
 import warnings
@@ -62,6 +63,9 @@ class _Mapping:
         with suppress(OSError):  # an older kernel maps each page when it is first read
             self._mapped.madvise(_MADV_POPULATE_READ, start - before, before + size)
 
+    def read(self, start: int, stop: int | None = None) -> bytes:
+        return self._mapped[start:stop]
+
     def digest(self, start: int) -> bytes:
         """Digests the file from there on. It reads through the mapping, which copies nothing."""
         digest = xxhash.xxh3_128()
@@ -96,16 +100,18 @@ class PackedReader:
     """Gives the values of a finished file."""
 
     def __init__(self, file: BinaryIO, key: str) -> None:
-        """Reads the whole file to check it, which also spares the first requests their page faults."""
-        header = file.read(_TENSORS_START)
-        if len(header) < _TENSORS_START:
+        """Reads the whole file to check it, which also spares the first requests their page faults.
+
+        It reads only through the mapping. A plain read would start a read-ahead in small pages.
+        """
+        if os.fstat(file.fileno()).st_size < _TENSORS_START:
             raise DamagedFileError("it is cut short")
-        *_, index_start, _ = _HEADER.unpack_from(header)
         self._mapping = _Mapping(file)
+        header = self._mapping.read(0, _TENSORS_START)
+        *_, index_start, _ = _HEADER.unpack_from(header)
         if header != _header(key, index_start, self._mapping.digest(_TENSORS_START)):
             raise DamagedFileError("its header or its checksum is wrong")
-        file.seek(index_start)
-        self._index: _Index = pickle.load(file)
+        self._index: _Index = pickle.loads(self._mapping.read(index_start))
 
     def keep(self, name: str, make: Callable[[], Any]) -> Any:
         return self._mapping.load(self._index.values[name])
