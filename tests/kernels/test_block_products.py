@@ -235,3 +235,16 @@ def test_a_captured_pass_gives_the_same_bits(cpu):
     replay = ops.capture(forward)
     ids += 40
     assert torch.equal(replay(), forward())
+
+
+def test_a_chain_of_launches_by_rows_reuses_no_memory_that_its_later_rows_write(cpu):
+    """The first norm's result is free again before the rounding, whose records would fit in its place."""
+    ops = cpu.ops
+    matrix = ops.pack(random_blocks("Q4_K", 32, 128))
+    x, other, weight = torch.randn(7, 128), torch.randn(7, 24), torch.randn(24)
+
+    def forward():
+        normed = ops.norm(ops.norm(other, weight, 1e-6), weight, 1e-6)
+        return ops.linear(x, matrix), normed
+
+    assert torch.equal(ops.capture(lambda: forward()[0])(), forward()[0])

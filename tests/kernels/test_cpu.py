@@ -123,3 +123,17 @@ def test_a_capture_follows_its_inputs_and_keeps_its_results():
     assert torch.equal(before, expected)
     assert torch.equal(replay(), block())
     assert not torch.equal(before, block())
+
+
+def test_captured_launches_by_rows_wait_for_rows_that_another_task_writes():
+    """The norms would form one chain, but the second reads the first's rows from further on."""
+    ops = load_backend("cpu", 2)
+    x, weight, between = torch.randn(40, 64), torch.randn(64), torch.empty(43, 64)
+
+    def forward():
+        ops.norm(x, weight, 1e-6, out=between[:40])
+        return ops.norm(between[3:], weight, 1e-6)
+
+    replay = ops.capture(forward)
+    between.fill_(1)
+    assert torch.equal(replay(), forward())

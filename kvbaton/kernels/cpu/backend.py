@@ -62,6 +62,7 @@ class CpuOps(UnfusedOps):
         self.packing: str | None = f"{dtype}, panels of {PANEL} in {PLANES} planes, squeezed: {SQUEEZES}"
         self._launcher = Launcher(threads)
         self._launch = self._launcher.launch
+        self._launch_rows = self._launcher.launch_rows
         self._linear = LinearOps(self._launcher, dtype)
         self._paged = PagedOps(self._launcher, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         self._integer_paged = IntegerPagedOps(self._launcher)
@@ -129,7 +130,7 @@ class CpuOps(UnfusedOps):
             groups_per_token=routing.groups_per_token,
             experts_per_group_score=routing.experts_per_group_score,
         )
-        self._launch(route, rows, args, SCRATCH_PER_EXPERT * experts)
+        self._launch_rows(route, rows, args, SCRATCH_PER_EXPERT * experts)
         return chosen, weights
 
     def experts(
@@ -151,7 +152,7 @@ class CpuOps(UnfusedOps):
     def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         out = self.empty(*residual.shape)
         args = matmul.CombineArgs(out=out, results=outputs, places=places, weights=weights, residual=residual)
-        self._launch(matmul.combine, out.shape[0], args)
+        self._launch_rows(matmul.combine, out.shape[0], args)
         return out
 
     def norm(
@@ -166,7 +167,7 @@ class CpuOps(UnfusedOps):
             has_bias=bias is not None,
             eps=eps,
         )
-        self._launch(rowwise.norm, out.shape[0], args)
+        self._launch_rows(rowwise.norm, out.shape[0], args)
         return out
 
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool, inverse: bool = False) -> None:
@@ -177,7 +178,7 @@ class CpuOps(UnfusedOps):
             interleaved=interleaved,
             direction=-1.0 if inverse else 1.0,
         )
-        self._launch(rowwise.rope, x.shape[0], args)
+        self._launch_rows(rowwise.rope, x.shape[0], args)
 
     def read(self, field: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.empty(slots.shape[0], field.shape[2]) if out is None else out
@@ -213,7 +214,7 @@ class CpuOps(UnfusedOps):
             table=rotation.table,
             interleaved=rotation.interleaved,
         )
-        self._launch(rowwise.write, x.shape[0], args)
+        self._launch_rows(rowwise.write, x.shape[0], args)
 
     def _paged_for(self, cache: Cache) -> PagedOps | IntegerPagedOps:
         return self._integer_paged if is_integer(cache) else self._paged
@@ -299,7 +300,7 @@ class CpuOps(UnfusedOps):
         rows, count, width = streams.shape
         out = self.empty(rows, width)
         args = CollapseArgs(out=out, streams=streams, logits=logits, eps=float(eps))
-        self._launch(collapse_streams, rows, args, scratch=count)
+        self._launch_rows(collapse_streams, rows, args, scratch=count)
         return out
 
     def mix_streams(self, streams: Tensor, update: Tensor, logits: Tensor, iterations: int, eps: float) -> Tensor:
@@ -312,7 +313,7 @@ class CpuOps(UnfusedOps):
             iterations=iterations,
             eps=float(eps),
         )
-        self._launch(mix_streams, out.shape[0], args, scratch=logits.shape[1])
+        self._launch_rows(mix_streams, out.shape[0], args, scratch=logits.shape[1])
         return out
 
     def add_gated(self, streams: Tensor, keys: Tensor, value: Tensor, weight: Tensor, eps: float) -> Tensor:

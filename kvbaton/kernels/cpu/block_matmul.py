@@ -16,14 +16,13 @@ from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.block_layout import BLOCK_PANEL, EXTENT_END, EXTENT_FIRST, EXTENT_LINE, RECORD_WORDS
 from kvbaton.kernels.cpu.block_panel import PREFETCH_BYTES, PanelArgs
 from kvbaton.kernels.cpu.block_rounding import store_record
+from kvbaton.kernels.cpu.program import WARMING_STEPS, prefetch_to_write
 from kvbaton.kernels.cpu.rowwise import gated
 from kvbaton.kernels.cpu.simd import (
-    I32,
     LANES,
     Pointer,
     Vector,
     as_int64,
-    call,
     fma,
     helper,
     load,
@@ -34,7 +33,8 @@ from kvbaton.kernels.cpu.simd import (
 from kvbaton.rounding import cdiv
 
 ROW_BLOCK = 128  # rows whose sums stay in the L1 cache
-_FEW_ROWS = 8  # take too little time to hide the wait for their own records and outputs
+FEW_ROWS = 8  # take too little time to hide the wait for their own records and outputs
+_WARMED_BLOCKS = 2  # in each step of `warm`, after which the thread looks whether it can go on
 _SUMS = ROW_BLOCK * BLOCK_PANEL
 SCRATCH = 2 * _SUMS + 2  # for a gate and an up matrix, and an int64
 
@@ -152,25 +152,16 @@ class ProductArgs(NamedTuple):
     expert_starts: ArrayArg  # one row, with each expert's first row and then the last one's end. It may be absent
 
 
-@intrinsic
-def _prefetch_to_write(typing: Any, pointer: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        address = builder.bitcast(values[0], cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(1), I32(3), I32(1))
-
-    return types.void(pointer), emit
-
-
 @helper
 def _prefetch_outputs(args: ProductArgs, head: int, panel: int, rows: range) -> None:
     """Another core may have these lines, and a thread cannot take its next task until its stores are done."""
     for row in rows:
         if args.rounded_out.rows:
-            _prefetch_to_write(at(args.rounded_out, head * args.stack.extents.groups + panel) + row * RECORD_WORDS)
+            prefetch_to_write(at(args.rounded_out, head * args.stack.extents.groups + panel) + row * RECORD_WORDS)
         else:
             out = at(args.out, row, head) + panel * BLOCK_PANEL
-            _prefetch_to_write(out)
-            _prefetch_to_write(out + LANES)
+            prefetch_to_write(out)
+            prefetch_to_write(out + LANES)
         if args.residual.rows:
             prefetch(at(args.residual, row, head) + panel * BLOCK_PANEL, BLOCK_PANEL)
 
@@ -228,7 +219,7 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
     last_task = as_int64(sums + 2 * _SUMS)
     if first_panel == 0 or last_task[0] != task - 1:
         _prefetch_start(stack, member, first_panel)
-        if end_row - first_row <= _FEW_ROWS:
+        if end_row - first_row <= FEW_ROWS:
             for block in range(stack.blocks):
                 prefetch(records + block * stride + first_row * RECORD_WORDS, (end_row - first_row) * RECORD_WORDS)
     last_task[0] = task
@@ -238,7 +229,7 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
         for start in range(first_row, end_row, ROW_BLOCK):
             rows = range(start, min(start + ROW_BLOCK, end_row))
             own_records = records + start * RECORD_WORDS
-            if len(rows) <= _FEW_ROWS:
+            if len(rows) <= FEW_ROWS:
                 _prefetch_outputs(args, head, panel, rows)
             next_panel = _end_of(stack, member, panel)
             next_start = _start_of(args.up, member, panel) if args.up.multiply_panel else next_panel
@@ -246,6 +237,33 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
             if args.up.multiply_panel:
                 _sum_panel(sums + _SUMS, args.up, member, panel, blocks, own_records, stride, len(rows), next_panel)
             _write_outputs(args, member, head, panel, rows, sums)
+
+
+@helper
+def _prefetch_part(stack: StackArg, member: int, panel: int, part: int, parts: int) -> None:
+    codes, factors = _start_of(stack, member, panel)
+    extent = at(stack.extents, member, panel)
+    first = part * _WARMED_BLOCKS
+    blocks = min(_WARMED_BLOCKS, extent[EXTENT_END] - extent[EXTENT_FIRST] - first)
+    prefetch(codes + first * stack.bits * BLOCK_PANEL, blocks * stack.bits * BLOCK_PANEL)
+    share = cdiv(stack.factors.width, parts)
+    prefetch(factors + part * share, share)
+
+
+def warm(arguments: Pointer, number: int, scratch: Pointer) -> None:
+    """Is the warmer of a `product` without experts. It fetches the weights in the order in which they will be read."""
+    args: ProductArgs = arguments[0]
+    stack = args.stack
+    panels = stack.extents.groups
+    task, step = divmod(number, WARMING_STEPS)
+    first_member, panel_range = divmod(task, cdiv(panels, args.panels_per_task))
+    parts = cdiv(stack.blocks, _WARMED_BLOCKS)
+    later, part = divmod(step, parts)
+    member, panel = divmod(first_member * panels + panel_range * args.panels_per_task + later, panels)
+    if member < stack.extents.rows:
+        _prefetch_part(stack, member, panel, part, parts)
+        if args.up.multiply_panel:
+            _prefetch_part(args.up, member, panel, part, parts)
 
 
 class LookUpArgs(NamedTuple):

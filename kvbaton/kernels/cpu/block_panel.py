@@ -203,11 +203,7 @@ class _PanelEmitter:
     ) -> list[list[list[ir.Value]]]:
         """Returns the integer sums as `[row][vector][part]`. They advance in turn, so that none waits for itself."""
         dot = self._dot
-        zero = filled(dot.words, self._layout.zero - dot.centre)
-        dots = [
-            [[self._builder.mul(word(row, number), zero) for number in self._sum_words] for _ in weights]
-            for row in range(height)
-        ]
+        dots = [[[filled(dot.words, 0) for _ in self._sum_words] for _ in weights] for _ in range(height)]
         size = QUADS // self._layout.parts
         step = min(size, dot.quads_at_once)
         for start, row, part in product(range(0, size, step), range(height), range(self._layout.parts)):
@@ -215,6 +211,11 @@ class _PanelEmitter:
             values = [word(row, quad) for quad in quads]
             for own, own_dots in zip(weights, dots[row], strict=True):
                 own_dots[part] = dot.add_products(own_dots[part], [own.quads[quad] for quad in quads], values)
+        zero = filled(dot.words, self._layout.zero - dot.centre)
+        for row, (part, number) in product(range(height), enumerate(self._sum_words)):
+            correction = self._builder.mul(word(row, number), zero)
+            for own_dots in dots[row]:
+                own_dots[part] = self._builder.add(own_dots[part], correction)
         return dots
 
     def _term(self, weights: _Weights, integer_dots: list[ir.Value], negated_sums: list[ir.Value]) -> ir.Value:

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
 from kvbaton.kernels.cpu import block_matmul
 from kvbaton.kernels.cpu.block_layout import (
+    LINE_BYTES,
     QUADS,
     RECORD_HALF_SUMS,
     RECORD_SCALE,
@@ -26,6 +27,7 @@ from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 32  # of a product, so that the threads end together
+_LEAST_TASK_BYTES = 32 << 10  # of weights, times rows. With fewer, taking a task from another thread gains nothing
 _BUSIEST_EXPERTS = 8  # the threads must end together even if so few experts get most of the rows
 
 
@@ -97,7 +99,8 @@ class BlockProducts:
         rows = (x if sources is None else sources).shape[0]
         out = self._empty((rows, *x.shape[1:]))
         args = RoundArgs(records=out.records, x=x, sources=NO_INTS if sources is None else sources[None])
-        self._launcher.launch(round_blocks, rows, args)
+        launch = self._launcher.launch_rows if sources is None else self._launcher.launch
+        launch(round_blocks, rows, args)
         return out
 
     def multiply(
@@ -139,6 +142,8 @@ class BlockProducts:
             row_blocks = min(members, rows)
             panels_per_task = cdiv(panels, cdiv(tasks_wanted, min(row_blocks, _BUSIEST_EXPERTS)))
         stack = self._stack_arg(matrix)
+        panel_bytes = stack.blocks * stack.bits * LINE_BYTES * (1 if up is None else 2)
+        panels_per_task = max(panels_per_task, cdiv(_LEAST_TASK_BYTES, panel_bytes * rows))
         args = block_matmul.ProductArgs(
             out=NO_FLOATS if isinstance(out, Rounded) else out,
             residual=NO_FLOATS if residual is None else residual,
@@ -152,7 +157,9 @@ class BlockProducts:
             expert_starts=NO_INTS if expert_starts is None else expert_starts[None],
         )
         tasks = row_blocks * cdiv(panels, panels_per_task)
-        self._launcher.launch(block_matmul.product, tasks, args, block_matmul.SCRATCH)
+        waits_on_weights = expert_starts is None and rows <= block_matmul.FEW_ROWS
+        warmer = block_matmul.warm if waits_on_weights else None
+        self._launcher.launch(block_matmul.product, tasks, args, block_matmul.SCRATCH, warmer)
 
     def look_up(self, matrix: PackedBlocks, ids: Tensor, out: Tensor | None = None) -> Tensor:
         out = self._launcher.empty(len(ids), matrix.inputs) if out is None else out

@@ -1,150 +1,86 @@
-"""Runs kernels on Numba's threads, at once or from a capture, as a CUDA graph would.
-
-A launch is encoded as a *command*, and a *program* is a list of commands that runs without Python.
-Consecutive commands of one task each form a *chain*, which runs as one task. That spares the threads
-a meeting between them.
-
-Each thread has its own range of a command's tasks, and then helps with the other threads'. Tasks
-write disjoint outputs, so which thread runs a task cannot change a result. A thread on a borrowed
-core can therefore leave after any task.
-"""
+"""Runs kernels at once or from a capture, as a CUDA graph would. `program.py` says what a launch is encoded as."""
 
 import math
 import struct
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cache, lru_cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from kvbaton.kernels.cpu.arguments import Constant
 from kvbaton.kernels.cpu.compiler import Compiler, Kernel, Variant
-from kvbaton.kernels.cpu.simd import I32, LANES, helper
+from kvbaton.kernels.cpu.program import (
+    CHAIN_LENGTH,
+    FUNCTION,
+    HANDFUL,
+    HEADER,
+    LENGTH,
+    NUM_HANDFULS,
+    NUM_TASKS,
+    SCRATCH,
+    SCRATCH_STRIDE,
+    TO_NEXT_WARMED,
+    WARMER,
+    new_counters,
+    run_program,
+)
+from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.rounding import cdiv
-
-# A command is int64s: these six, and then the kernel's arguments. Its chain counts from itself on.
-_LENGTH, _CHAIN_LENGTH, _FUNCTION, _NUM_TASKS, _SCRATCH, _SCRATCH_STRIDE = range(6)
-_HEADER = 6
-_PADDING = 16  # counters in a cache line
-_SPINS = 2000  # reads of a counter before a waiting thread starts to offer its core
 
 # An array with no rows stands for an absent argument.
 NO_FLOATS = torch.empty(0, 1)
 NO_INTS = torch.empty(0, 1, dtype=torch.int32)
 
-_Launch = tuple[Variant, list[int]]  # a kernel's variant, and the command that runs it
+
+_HANDFULS_PER_THREAD = 8  # of a launch by rows
+
+# For the memory of each tensor that has a launch's rows: the bytes from row to row, and the number of its first row.
+_RowPlaces = dict[int, set[tuple[int, int]]]
 
 
-@intrinsic
-def _invoke(typing: Any, function: Any, args: Any, task: Any, scratch: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t, cgutils.voidptr_t])
-        args, scratch = (builder.inttoptr(values[i], cgutils.voidptr_t) for i in (1, 3))
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [args, values[2], scratch])
-
-    return types.void(*[types.int64] * 4), emit
+class _Launch(NamedTuple):
+    variant: Variant
+    command: list[int]
+    warmer: Kernel | None = None
+    row_places: _RowPlaces | None = None  # of a captured launch by rows
 
 
-@intrinsic
-def _fetch_add(typing: Any, address: Any, amount: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.atomic_rmw("add", builder.inttoptr(values[0], I32.as_pointer()), values[1], "acq_rel")
-
-    return types.int32(types.int64, types.int32), emit
-
-
-@intrinsic
-def _atomic_load(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load_atomic(builder.inttoptr(values[0], I32.as_pointer()), "acquire", 4)
-
-    return types.int32(types.int64), emit
+def _row_places(args: tuple[Any, ...], rows: int) -> _RowPlaces:
+    places: _RowPlaces = defaultdict(set)
+    for arg in args:
+        if type(arg) is Tensor and arg.ndim > 1 and arg.shape[0] == rows and (stride := arg.stride(0)):
+            places[arg.untyped_storage().data_ptr()].add((stride * arg.itemsize, int(arg.storage_offset()) // stride))
+    return places
 
 
-_yield = types.ExternalFunction("sched_yield", types.int32())
+def _chains(launches: list[_Launch]) -> Iterator[list[_Launch]]:
+    """Launches by rows join a chain only if they agree on where each row of a shared tensor lies."""
+    chain: list[_Launch] = []
+    for launch in launches:
+        if chain and not all(_may_share_tasks(earlier, launch) for earlier in chain):
+            yield chain
+            chain = []
+        chain.append(launch)
+    if chain:
+        yield chain
 
 
-@helper
-def _run_task(chain: np.ndarray, task: int, thread: int) -> None:
-    start = 0
-    while start < chain[_CHAIN_LENGTH]:
-        args = np.int64(chain.ctypes.data) + 8 * (start + _HEADER)
-        scratch = chain[start + _SCRATCH] + thread * chain[start + _SCRATCH_STRIDE]
-        _invoke(chain[start + _FUNCTION], args, task, scratch)
-        start += chain[start + _LENGTH]
-
-
-@helper
-def _run_command(command: np.ndarray, done: int, spacing: int, thread: int, threads: int, stop_flag: int) -> None:
-    """Runs tasks of one command, and waits until all are done or the thread's stop flag is set.
-
-    A thread waits for the tasks, and not for the other threads, so a late thread holds up nobody.
-    `done` is the address of the count of finished tasks. Two counts for each thread's range follow
-    it, `spacing` bytes apart: of its started tasks, and of those that other threads have taken. They
-    take theirs from the end, and so leave the owner to read its weights in one stream.
-    """
-    tasks = command[_NUM_TASKS]
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        ran = 0
-        first = cdiv(owner * tasks, threads)
-        end = cdiv((owner + 1) * tasks, threads)
-        taken = done + (1 + owner) * spacing
-        while first + _atomic_load(taken) < end and not _atomic_load(stop_flag):
-            if first + _fetch_add(taken, 1) < end:
-                task = first + ran if owner == thread else end - 1 - _fetch_add(taken + 4, 1)
-                _run_task(command, task, thread)
-                ran += 1
-        num_done = _fetch_add(done, ran) + ran if ran else _atomic_load(done)
-        if num_done == tasks:
-            return
-    spins = 0
-    while _atomic_load(done) < tasks and not _atomic_load(stop_flag):
-        spins += 1
-        if spins > _SPINS:
-            _yield()
-
-
-@helper
-def _run_program(program: np.ndarray, counters: np.ndarray, thread: int, stop_flag: int) -> None:
-    start = 0
-    done = np.int64(counters.ctypes.data)
-    while start < len(program):
-        _run_command(program[start:], done, counters.strides[0], thread, len(counters) - 1, stop_flag)
-        if _atomic_load(done) < program[start + _NUM_TASKS]:
-            return  # the thread was told to stop, and no command may start before this one ends
-        start += program[start + _CHAIN_LENGTH]
-        done += 8  # bytes, to the next command's counters
-
-
-def _run(program: np.ndarray, counters: np.ndarray, stop_flags: np.ndarray) -> None:
-    """Runs a program on all threads.
-
-    `counters` starts as zeros. A command has two of its columns, as `_run_command`
-    describes. `stop_flags` has the address of a flag for each thread, which is
-    set when the owner of the thread's core wants it back.
-    """
-    if len(counters) == 2:
-        _run_program(program, counters, np.int64(0), stop_flags[0])
-    else:
-        for thread in numba.prange(len(counters) - 1):
-            _run_program(program, counters, np.int64(thread), stop_flags[thread])
-
-
-def _new_counters(commands: int, threads: int) -> np.ndarray:
-    return np.zeros((1 + threads, 2 * commands + _PADDING), np.int32)
+def _may_share_tasks(earlier: _Launch, later: _Launch) -> bool:
+    if earlier.command[NUM_TASKS] != later.command[NUM_TASKS]:
+        return False
+    if earlier.row_places is None or later.row_places is None or later.command[NUM_TASKS] == 1:
+        return later.command[NUM_TASKS] == 1
+    shared = earlier.row_places.keys() & later.row_places.keys()
+    return all(len(earlier.row_places[memory] | later.row_places[memory]) == 1 for memory in shared)
 
 
 def _encode(args: tuple[Any, ...], command: list[int]) -> tuple[Any, ...]:
@@ -184,9 +120,10 @@ class Launcher:
         self._capturing_thread = 0  # another thread may be loading weights meanwhile
         self._blocks: dict[int, Tensor] = {}  # the activations of all captures, by address
         self._spare: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # the free blocks, by size
-        self._scratch: dict[int, Tensor] = {}  # by size, which will do as commands run one at a time
-        self._counters = cache(_new_counters)
-        self._run = self._compiler.function(_run, "void(int64[::1], int32[:, ::1], int64[::1])", parallel=True)
+        self._freed: list[np.ndarray] = []  # blocks that another row of the present chain may still be using
+        self._scratch: dict[int, Tensor] = {}  # by size, which will do as a thread runs one task at a time
+        self._counters = cache(new_counters)
+        self._run = self._compiler.function(run_program, "void(int64[::1], int32[:, ::1], int64[::1])", parallel=True)
         self._never_set = np.zeros(1, np.int32)
         self._own_stop_flags = np.full(self.threads, self._never_set.ctypes.data)
         self._stop_flags = lambda: self._own_stop_flags  # one for each thread that may run now
@@ -224,41 +161,73 @@ class Launcher:
             self._spare[size].append(fresh.numpy())
         block = self._spare[size].pop()
         lease = block[:]
-        weakref.finalize(lease, self._spare[size].append, block)
+        weakref.finalize(lease, self._freed.append, block)
         return torch.from_numpy(lease).view(dtype).as_strided(shape, strides)
 
     def working_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in [*self._blocks.values(), *self._scratch.values()])
 
-    def launch(self, kernel: Kernel, tasks: int, args: tuple[Any, ...], scratch: int = 0) -> None:
+    def launch(
+        self, kernel: Kernel, tasks: int, args: tuple[Any, ...], scratch: int = 0, warmer: Kernel | None = None
+    ) -> None:
         """Runs `tasks` tasks, each with `scratch` floats to itself. `args` is the kernel's named tuple."""
+        if self._captured is not None:
+            self._reuse_freed_blocks()
+        self._start(self._prepare(kernel, tasks, 1, args, scratch)._replace(warmer=warmer))
+
+    def launch_rows(self, kernel: Kernel, rows: int, args: tuple[Any, ...], scratch: int = 0) -> None:
+        """Launches a small task for each row, which reads no other row of what such a launch may have written."""
+        launch = self._prepare(kernel, rows, cdiv(rows, _HANDFULS_PER_THREAD * self.threads) or 1, args, scratch)
+        self._start(launch if self._captured is None else launch._replace(row_places=_row_places(args, rows)))
+
+    def _reuse_freed_blocks(self) -> None:
+        while self._freed:
+            block = self._freed.pop()
+            self._spare[len(block)].append(block)
+
+    def _prepare(self, kernel: Kernel, tasks: int, handful: int, args: tuple[Any, ...], scratch: int) -> _Launch:
         size = max(LANES, 1 << scratch.bit_length())
         if size not in self._scratch:
             self._scratch[size] = torch.empty(self.threads, size)
-        command = [0, 0, 0, tasks, self._scratch[size].data_ptr(), 4 * size]
+        command = [0] * HEADER
+        command[NUM_TASKS] = tasks
+        command[NUM_HANDFULS] = cdiv(tasks, handful)
+        command[HANDFUL] = handful
+        command[SCRATCH] = self._scratch[size].data_ptr()
+        command[SCRATCH_STRIDE] = 4 * size
         kinds = _encode(args, command)
-        command[_LENGTH] = command[_CHAIN_LENGTH] = len(command)
-        launch = ((kernel, type(args), kinds), command)
+        command[LENGTH] = command[CHAIN_LENGTH] = len(command)
+        return _Launch((kernel, type(args), kinds), command)
+
+    def _start(self, launch: _Launch) -> None:
         if self._captured is not None:
             self._captured.append(launch)
             return
-        stop_flags = self._stop_flags() if tasks > 1 else self._own_stop_flags[:1]
-        self._execute(self._link([launch]), 1, stop_flags)
+        (launch.command[FUNCTION],) = self._compiler.addresses([launch.variant])
+        stop_flags = self._stop_flags() if launch.command[NUM_HANDFULS] > 1 else self._own_stop_flags[:1]
+        self._execute(np.array(launch.command, np.int64), 1, stop_flags)
 
     def address_of(self, kernel: Kernel, example: tuple[Any, ...]) -> int:
         """Compiles a kernel for arguments of the example's types, so that another kernel can call it."""
         return self._compiler.addresses([(kernel, type(example), _encode(example, []))])[0]
 
     def _link(self, launches: list[_Launch]) -> np.ndarray:
-        """Joins the commands into chains and a program, and gives each its kernel's address."""
-        for later, earlier in pairwise(command for _, command in reversed(launches)):
-            if earlier[_NUM_TASKS] == later[_NUM_TASKS] == 1:
-                earlier[_CHAIN_LENGTH] += later[_CHAIN_LENGTH]
+        """Joins the commands into chains and a program, and gives each its kernels' addresses."""
+        addresses = self._compiler.addresses([launch.variant for launch in launches])
+        for chain in _chains(launches):
+            first = chain[0]
+            first.command[CHAIN_LENGTH] = sum(launch.command[LENGTH] for launch in chain)
+            if first.warmer and first.command[NUM_TASKS] > 1:
+                (first.command[WARMER],) = self._compiler.addresses([(first.warmer, *first.variant[1:])])
+        for later, earlier in pairwise(reversed(launches)):
+            if later.command[WARMER]:
+                earlier.command[TO_NEXT_WARMED] = earlier.command[LENGTH]
+            elif later.command[TO_NEXT_WARMED]:
+                earlier.command[TO_NEXT_WARMED] = earlier.command[LENGTH] + later.command[TO_NEXT_WARMED]
         program: list[int] = []
-        addresses = self._compiler.addresses([variant for variant, _ in launches])
-        for (_, command), address in zip(launches, addresses, strict=True):
-            command[_FUNCTION] = address
-            program += command
+        for launch, address in zip(launches, addresses, strict=True):
+            launch.command[FUNCTION] = address
+            program += launch.command
         return np.array(program, np.int64)
 
     def _execute(self, program: np.ndarray, commands: int, stop_flags: np.ndarray) -> None:
@@ -281,6 +250,7 @@ class Launcher:
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._capturing_thread = threading.get_ident()
         self._captured = []
+        self._reuse_freed_blocks()
         try:
             result = self._without_lease(function())
             parts = [*self._captured_parts, self._replayer(self._captured)]

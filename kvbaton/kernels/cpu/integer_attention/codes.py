@@ -173,11 +173,11 @@ class QueryCodesArgs(NamedTuple):
     largest: int
 
 
-def query_codes(arguments: Pointer, task: int, scratch: Pointer) -> None:
-    """A task is a quad of one row's heads. The last head is repeated, with a factor of zero, to fill a quad."""
+@helper
+def _round_quad(arguments: Pointer, row: int, quad: int, scratch: Pointer) -> None:
+    """The last head is repeated, with a factor of zero, to fill a quad."""
     args: QueryCodesArgs = arguments[0]
     query = args.query
-    row, quad = divmod(task, args.codes.groups)
     has_unrounded = args.unrounded.rows > 0
     width = query.width - has_unrounded
     codes = like(args.codes.data, scratch + round_up(width, LANES))
@@ -197,3 +197,9 @@ def query_codes(arguments: Pointer, task: int, scratch: Pointer) -> None:
         store_quad(at(args.factors, row, quad) + place * QUAD, splat(factor))
         if has_unrounded:
             store_quad(at(args.unrounded, row, quad) + place * QUAD, splat(last))
+
+
+def query_codes(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    args: QueryCodesArgs = arguments[0]
+    for quad in range(args.codes.groups):
+        _round_quad(arguments, row, quad, scratch)

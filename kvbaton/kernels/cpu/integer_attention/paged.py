@@ -62,7 +62,7 @@ class IntegerPagedOps:
         width = field.shape[2]
         largest = largest_code(field.dtype, width)
         args = codes.WriteCodesArgs(x=x, slots=slots, field=field, scales=scales, largest=largest)
-        self._launcher.launch(codes.write_codes, len(x), args, codes.scratch_floats(width))
+        self._launcher.launch_rows(codes.write_codes, len(x), args, codes.scratch_floats(width))
 
     def _round(self, query: Tensor, keys: Tensor, scale: float, weights: Tensor = NO_FLOATS) -> _Query:
         """Rounds a query as those keys were rounded."""
@@ -86,7 +86,7 @@ class IntegerPagedOps:
             scale=float(scale),
             largest=largest_code(dtype, width),
         )
-        self._launcher.launch(codes.query_codes, count * quads, args, codes.scratch_floats(width))
+        self._launcher.launch_rows(codes.query_codes, count, args, codes.scratch_floats(width))
         return rounded
 
     def select(self, query: Tensor, weights: Tensor, keys: Cache, rows: Rows, first: int, k: int) -> Selection:
