@@ -153,8 +153,9 @@ class ProductArgs(NamedTuple):
 
 
 @helper
-def _prefetch_outputs(args: ProductArgs, head: int, panel: int, rows: range) -> None:
+def _prefetch_outputs(arguments: Pointer, head: int, panel: int, rows: range) -> None:
     """Another core may have these lines, and a thread cannot take its next task until its stores are done."""
+    args: ProductArgs = arguments[0]
     for row in rows:
         if args.rounded_out.rows:
             prefetch_to_write(at(args.rounded_out, head * args.stack.extents.groups + panel) + row * RECORD_WORDS)
@@ -167,7 +168,8 @@ def _prefetch_outputs(args: ProductArgs, head: int, panel: int, rows: range) -> 
 
 
 @helper
-def _write_outputs(args: ProductArgs, member: int, head: int, panel: int, rows: range, sums: Pointer) -> None:
+def _write_outputs(arguments: Pointer, member: int, head: int, panel: int, rows: range, sums: Pointer) -> None:
+    args: ProductArgs = arguments[0]
     affine = at(args.stack.affine, member, panel)
     up_affine = at(args.up.affine, member, panel)
     column = panel * BLOCK_PANEL
@@ -190,6 +192,28 @@ def _write_outputs(args: ProductArgs, member: int, head: int, panel: int, rows: 
             store(out, count, low)
             store(out + LANES, count - LANES, high)
         sums = sums + BLOCK_PANEL
+
+
+@helper
+def _multiply_run(arguments: Pointer, member: int, head: int, panels: range, rows: range, sums: Pointer) -> None:
+    """Takes all these panels of a gate before those of its up matrix, since a long stream is read faster."""
+    args: ProductArgs = arguments[0]
+    stride = args.records.stride
+    records = args.records.data + head * args.stack.blocks * stride + rows.start * RECORD_WORDS
+    size = len(rows) * BLOCK_PANEL
+    has_up = args.up.multiply_panel != 0
+    for is_up in range(1 + has_up):
+        stack = args.up if is_up else args.stack
+        for panel in panels:
+            next_start = _end_of(stack, member, panel)
+            if has_up and panel == panels.stop - 1:
+                next_start = _end_of(args.stack, member, panel) if is_up else _start_of(args.up, member, panels.start)
+            if len(rows) <= FEW_ROWS and is_up == has_up:
+                _prefetch_outputs(arguments, head, panel, rows)
+            own_sums = sums + is_up * _SUMS + (panel - panels.start) * size
+            _sum_panel(own_sums, stack, member, panel, range(stack.blocks), records, stride, len(rows), next_start)
+    for panel in panels:
+        _write_outputs(arguments, member, head, panel, rows, sums + (panel - panels.start) * size)
 
 
 def product(arguments: Pointer, task: int, sums: Pointer) -> None:
@@ -224,19 +248,12 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
                 prefetch(records + block * stride + first_row * RECORD_WORDS, (end_row - first_row) * RECORD_WORDS)
     last_task[0] = task
 
-    blocks = range(stack.blocks)
-    for panel in range(first_panel, min(first_panel + args.panels_per_task, panels)):
+    end_panel = min(first_panel + args.panels_per_task, panels)
+    run = max(1, ROW_BLOCK // (end_row - first_row)) if args.up.multiply_panel else 1  # panels whose sums fit
+    for panel in range(first_panel, end_panel, run):
         for start in range(first_row, end_row, ROW_BLOCK):
             rows = range(start, min(start + ROW_BLOCK, end_row))
-            own_records = records + start * RECORD_WORDS
-            if len(rows) <= FEW_ROWS:
-                _prefetch_outputs(args, head, panel, rows)
-            next_panel = _end_of(stack, member, panel)
-            next_start = _start_of(args.up, member, panel) if args.up.multiply_panel else next_panel
-            _sum_panel(sums, stack, member, panel, blocks, own_records, stride, len(rows), next_start)
-            if args.up.multiply_panel:
-                _sum_panel(sums + _SUMS, args.up, member, panel, blocks, own_records, stride, len(rows), next_panel)
-            _write_outputs(args, member, head, panel, rows, sums)
+            _multiply_run(arguments, member, head, range(panel, min(panel + run, end_panel)), rows, sums)
 
 
 @helper

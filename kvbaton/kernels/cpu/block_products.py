@@ -18,7 +18,7 @@ from kvbaton.kernels.cpu.block_layout import (
     RECORD_WORDS,
     BlockLayout,
 )
-from kvbaton.kernels.cpu.block_matmul import StackArg
+from kvbaton.kernels.cpu.block_matmul import FEW_ROWS, StackArg
 from kvbaton.kernels.cpu.block_packing import PackedBlocks
 from kvbaton.kernels.cpu.block_panel import PanelArgs, multiply_panel
 from kvbaton.kernels.cpu.block_rounding import RoundArgs, round_blocks
@@ -27,7 +27,11 @@ from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.rounding import cdiv
 
 _TASKS_PER_THREAD = 32  # of a product, so that the threads end together
-_LEAST_TASK_BYTES = 32 << 10  # of weights, times rows. With fewer, taking a task from another thread gains nothing
+# With few rows, a task has at least so many bytes of weights, or else taking it from another thread gains nothing.
+_LEAST_TASK_BYTES = 32 << 10
+# Each change between a gate and its up matrix slows the reading, so such a task has more, if enough tasks remain.
+_GATE_TASK_BYTES = 384 << 10
+_FEWEST_TASKS_PER_THREAD = 3
 _BUSIEST_EXPERTS = 8  # the threads must end together even if so few experts get most of the rows
 
 
@@ -122,6 +126,20 @@ class BlockProducts:
         self._launch_product(out, x, matrix, expert_starts, up=up, limit=limit)
         return out
 
+    def _panels_per_task(self, matrix: PackedBlocks, row_blocks: int, rows: int, is_gate: bool) -> int:
+        panels = matrix.extents.shape[1]
+
+        def with_tasks(per_thread: int) -> int:
+            return cdiv(panels, cdiv(per_thread * self._launcher.threads, row_blocks))
+
+        if rows > FEW_ROWS:
+            return with_tasks(_TASKS_PER_THREAD)
+        panel_bytes = cdiv(matrix.inputs, ROUNDING_BLOCK) * matrix.layout.bits * LINE_BYTES
+        least = cdiv(_LEAST_TASK_BYTES, panel_bytes)
+        if is_gate:
+            least = min(cdiv(_GATE_TASK_BYTES, panel_bytes), with_tasks(_FEWEST_TASKS_PER_THREAD))
+        return max(least, with_tasks(_TASKS_PER_THREAD))
+
     def _launch_product(
         self,
         out: Tensor | Rounded,
@@ -134,16 +152,15 @@ class BlockProducts:
     ) -> None:
         members, panels, _ = matrix.extents.shape
         rows = x.shape[0]
-        tasks_wanted = _TASKS_PER_THREAD * self._launcher.threads
         if expert_starts is None:
-            row_blocks = members * cdiv(rows, block_matmul.ROW_BLOCK)
-            panels_per_task = cdiv(panels, cdiv(tasks_wanted, row_blocks))
+            row_blocks = busy_blocks = members * cdiv(rows, block_matmul.ROW_BLOCK)
+            own_rows = rows
         else:
             row_blocks = min(members, rows)
-            panels_per_task = cdiv(panels, cdiv(tasks_wanted, min(row_blocks, _BUSIEST_EXPERTS)))
+            busy_blocks = min(row_blocks, _BUSIEST_EXPERTS)
+            own_rows = cdiv(rows, row_blocks)
+        panels_per_task = self._panels_per_task(matrix, busy_blocks, own_rows, is_gate=up is not None)
         stack = self._stack_arg(matrix)
-        panel_bytes = stack.blocks * stack.bits * LINE_BYTES * (1 if up is None else 2)
-        panels_per_task = max(panels_per_task, cdiv(_LEAST_TASK_BYTES, panel_bytes * rows))
         args = block_matmul.ProductArgs(
             out=NO_FLOATS if isinstance(out, Rounded) else out,
             residual=NO_FLOATS if residual is None else residual,
@@ -157,7 +174,7 @@ class BlockProducts:
             expert_starts=NO_INTS if expert_starts is None else expert_starts[None],
         )
         tasks = row_blocks * cdiv(panels, panels_per_task)
-        waits_on_weights = expert_starts is None and rows <= block_matmul.FEW_ROWS
+        waits_on_weights = expert_starts is None and rows <= FEW_ROWS
         warmer = block_matmul.warm if waits_on_weights else None
         self._launcher.launch(block_matmul.product, tasks, args, block_matmul.SCRATCH, warmer)
 
