@@ -106,14 +106,14 @@ def _emit_scores(builder: ir.IRBuilder, tile: ScoreTile, quads: int, add_product
         builder.bitcast(element(builder, tile.query, q, tile.query_stride), cgutils.voidptr_t) for q in range(quads)
     ]
     sums = [[cgutils.alloca_once_value(builder, simd.words(0)) for _ in keys] for _ in queries]
-    with cgutils.for_range(builder, tile.steps) as loop:
+    with unrolled_loop(builder, tile.steps, 1) as step:
         # A step reads a cache line's worth of keys, and so moves one line to the L2 cache and one to the L1.
         for addresses, locality in (tile.far_keys, 2), (element(builder, tile.keys, QUAD), 3):
-            later_key = _key(builder, addresses, builder.and_(loop.index, _INDEX(QUAD - 1)))
-            simd.emit_prefetch(builder, element(builder, later_key, loop.index, STEP_BYTES), 0, locality)
-        key_words = [repeat_quad(builder, element(builder, key, loop.index, STEP_BYTES), I32) for key in keys]
+            later_key = _key(builder, addresses, builder.and_(step, _INDEX(QUAD - 1)))
+            simd.emit_prefetch(builder, element(builder, later_key, step, STEP_BYTES), 0, locality)
+        key_words = [repeat_quad(builder, element(builder, key, step, STEP_BYTES), I32) for key in keys]
         for query, own_sums in zip(queries, sums, strict=True):
-            query_words = load_words(builder, element(builder, query, loop.index, QUAD * STEP_BYTES))
+            query_words = load_words(builder, element(builder, query, step, QUAD * STEP_BYTES))
             for total, words in zip(own_sums, key_words, strict=True):
                 builder.store(add_products(builder, builder.load(total), query_words, words), total)
     for quad, own_sums in enumerate(sums):
