@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from gpu_checks.geometries import write_config
+from kvbaton import LLM, SamplingParams
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.engine.test_weight_updates import update
 from tests.support import tiny, tiny_dspark, tiny_v4
+from tests.support.deploy import WORKER
 
 DSPARK = tiny_v4.VARIANTS["v4 dspark"]
 # The drafter's window is 11 tokens, and its ring 19. Pages have 8, 16 or 64 tokens.
@@ -179,3 +181,20 @@ def test_an_update_keeps_the_old_draft_layers_unless_it_brings_its_own(checkpoin
     assert update(engine, tiny_v4.write_checkpoint(tmp_path / "drafter", with_new_taps, **DSPARK), in_place)
     after = outcome(engine)
     assert after[:2] == before[:2] and after[2] != before[2]
+
+
+def test_llm_keeps_drafting_after_a_trainer_has_saved_over_its_checkpoint(tmp_path):
+    """The trainer's files have no draft layers, so `LLM` falls back on its own copy of them."""
+
+    def trained(tensors):
+        return without(tensors, "mtp.") | {"norm.weight": 2 * tensors["norm.weight"]}
+
+    def answer(llm):
+        (reply,) = llm.generate([tiny.prompt(30)], SamplingParams(seed=1, logprobs=0))
+        return reply.outputs
+
+    llm = LLM(tiny_v4.write_checkpoint(tmp_path, **DSPARK), **WORKER)
+    before = answer(llm)
+    assert llm.update_weights(tiny_v4.write_checkpoint(tmp_path, trained, **DSPARK))
+    assert answer(llm) == answer(LLM(tmp_path, no_draft_layers=True, **WORKER)) != before
+    assert outcome(llm._engine)[2][0]
