@@ -6,7 +6,7 @@
 #   kvbaton worker --config FILE --disaggregation-mode decode --dp-size 32 --nnodes 4
 # Run a worker's command on each of its hosts, with --node-rank and --dist-init-addr.
 version: 1
-model-path: deepseek-ai/DeepSeek-V4-Pro
+model-path: deepseek-ai/DeepSeek-V4-Pro # with the DSpark layers of Pro-0813, a group cannot hold a whole context
 host: 0.0.0.0 # the API too, so set KVBATON_API_KEY
 bootstrap: decode-host:8998
 min-workers: 33 # the prefill worker, and each decode group

@@ -225,7 +225,7 @@ class EngineConfig:
             )
         if pp_size > num_layers:
             raise InputError(f"--pp-size {pp_size} leaves a stage without layers; 1 to {num_layers} work")
-        return split_layers(num_layers, pp_size, starts)
+        return split_layers(num_layers, pp_size, starts, self.model.num_draft_layers)
 
     @property
     def fixed_draft_depth(self) -> int | None:

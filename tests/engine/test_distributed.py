@@ -26,6 +26,7 @@ def test_ranks_stand_as_the_device_mesh_has_them():
         == [0, 2, 4]
     )
     assert [len(stage.layers) for stage in split_layers(61, 8)] == [8] * 5 + [7] * 3
+    assert [len(stage.layers) for stage in split_layers(61, 16, num_draft_layers=3)] == [4] * 15 + [1]
 
 
 def test_each_rank_selects_for_only_its_share_of_the_rows():

@@ -16,6 +16,7 @@ from tests.support.turns import MOST_EXTRA_TOKENS
 FAMILIES = {
     "v4 short": {"page_size": 48, "speculative_num_steps": "6"},
     "v4 dspark": {"page_size": 48, "speculative_num_steps": "5"},
+    "v41 dspark": {"page_size": 48, "speculative_num_steps": "5"},
     "glm": {"page_size": 72, "speculative_num_steps": "6"},
     **{variant: {"page_size": 48, "speculative_num_steps": "7"} for variant in tiny_hybrid.VARIANTS},
 }

@@ -23,7 +23,7 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.sample_text import sample_text
 from tests.llama_cpp import sources
 from tests.llama_cpp.peer import LlamaCpp, Model
-from tests.support import tiny, tiny_v41
+from tests.support import tiny, tiny_dspark, tiny_v41
 
 MOST_ERROR = 0.01
 TEXT_TOKENS = 400
@@ -63,7 +63,7 @@ MISTAKES = {
 }
 
 
-def write_source(folder, tokenizer):
+def write_source(folder, tokenizer, **changes):
     """The classes of tokens are counted by the converter, and we refuse a count that is not ours."""
     from conversion.deepseek41 import engram_compressed_token_map
 
@@ -73,13 +73,17 @@ def write_source(folder, tokenizer):
     text_settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": bos, "eos_token": eos}
     (folder / "tokenizer_config.json").write_text(json.dumps(text_settings))
     classes, num_classes = engram_compressed_token_map(folder)
-    raw = SETTINGS | {
-        "vocab_size": len(classes),
-        "engram_compressed_vocab_size": num_classes,
-        "eos_token_id": tokenizer.token_to_id(eos),
-    }
+    raw = (
+        SETTINGS
+        | changes
+        | {
+            "vocab_size": len(classes),
+            "engram_compressed_vocab_size": num_classes,
+            "eos_token_id": tokenizer.token_to_id(eos),
+        }
+    )
     tensors = {name: tiny_v41.random_tensor(name, spec) for name, spec in parse_config(raw).tensors.items()}
-    save_file(tiny_v41.quantized(tensors, raw)[0], folder / "model.safetensors", {"format": "pt"})
+    save_file(tiny_v41.quantized(tiny_dspark.teach(tensors), raw)[0], folder / "model.safetensors", {"format": "pt"})
     write_config(folder, raw)
     return raw
 

@@ -20,7 +20,7 @@ from pytest import MonkeyPatch
 
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.tools.sample_text import sample_text
-from tests.llama_cpp import sources
+from tests.llama_cpp import deepseek_v41, sources
 from tests.llama_cpp.peer import LlamaCpp
 from tests.support import tiny, tiny_dspark
 
@@ -110,6 +110,11 @@ def write_v4(folder, tokenizer, peer):
     return range(2, 124, 11)
 
 
+def write_v41(folder, tokenizer, peer):
+    deepseek_v41.write_source(folder, tokenizer, **tiny_dspark.V41 | {"dspark_markov_rank": 256})
+    return [2, 13, 60, *range(123, 132), 300]
+
+
 def edit_config(folder, original, changes):
     raw = json.loads(original)
     raw.get("text_config", raw).update(changes)
@@ -142,7 +147,7 @@ def check_family(name, write_source, peer, log, folder):
     return all(results)
 
 
-FAMILIES = {"deepseek_v4": write_v4}
+FAMILIES = {"deepseek_v4": write_v4, "deepseek_v41": write_v41}
 
 
 def main():

@@ -1,4 +1,4 @@
-"""What turns a tiny DeepSeek-V4 checkpoint into one with DSpark, whose drafts are right about half the time."""
+"""What turns a tiny DeepSeek-V4 or V4.1 checkpoint into one with DSpark, whose drafts are right about half the time."""
 
 import torch
 
@@ -11,6 +11,14 @@ KEYS = {
 }
 # Its pages may be as short as 8 tokens, so that a window lies in three of them.
 V4 = KEYS | {"compress_ratios": [0, 4, 128, 4, 0, 0, 0], "compress_rate_hca": 8}
+# As published, its layers have fewer experts than the model's. Two of the tapped layers begin with Engram.
+V41 = KEYS | {
+    "compress_ratios": [0, 2, 2, 1, 1, 1, 0, 0, 0],
+    "num_nextn_predict_layers": 3,
+    "dspark_target_layer_ids": [0, 1, 4],
+    "dspark_n_routed_experts": 6,
+    "dspark_num_experts_per_tok": 2,
+}
 
 
 def teach(tensors):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton.engine.models.registry import parse_config
-from tests.support import tiny, tiny_v4
+from tests.support import tiny, tiny_dspark, tiny_v4
 
 _NOT_V41 = ("num_hash_layers", "compress_ratios")
 # Layer 0 has only a window. Layers 1 and 3 make entries, 4 has only an indexer, and 2 and 5 reuse a selection.
@@ -55,7 +55,7 @@ FIRST_LAYERS = {
     "candidate_source_layer_id": -1,
     "engram_layer_ids": [],
 }
-VARIANTS = {"v41": {}, "v41 without engram": FIRST_LAYERS}
+VARIANTS = {"v41": {}, "v41 without engram": FIRST_LAYERS, "v41 dspark": tiny_dspark.V41}
 # As published: FP8 in blocks of 32 x 32, tables with a scale for each 32 values, and MXFP4 experts.
 QUANTIZED = {
     "hidden_size": 96,
@@ -86,7 +86,7 @@ def write_checkpoint(folder, edit=dict, seed="", **changes):
     raw = HUB | changes
     (folder / "config.json").write_text(json.dumps(raw))
     tensors = {name: random_tensor(seed + name, spec) for name, spec in parse_config(raw).tensors.items()}
-    save_file(edit(tensors), folder / "model.safetensors", {"format": "pt"})
+    save_file(edit(tiny_dspark.teach(tensors)), folder / "model.safetensors", {"format": "pt"})
     tiny.write_tokenizer(folder)
     return str(folder)
 

@@ -72,16 +72,22 @@ class Stage(NamedTuple):
         return layer in self.layers
 
 
-def split_layers(num_layers: int, num_stages: int, allowed_starts: Sequence[int] | None = None) -> list[Stage]:
+def split_layers(
+    num_layers: int, num_stages: int, allowed_starts: Sequence[int] | None = None, num_draft_layers: int = 0
+) -> list[Stage]:
     """Splits the layers evenly. Extra ones go to the first stages, as the last has other work.
+
+    That leaves the last stage room for one draft layer. If it has more, it gives up some of its own layers.
 
     Each stage then moves its start to the nearest allowed layer that leaves one for each later stage.
     """
-    per_stage, left_over = divmod(num_layers, num_stages)
-    sizes = [per_stage + 1] * left_over + [per_stage] * (num_stages - left_over)
+    num_extra = max(0, num_draft_layers - 1)
+    num_in_last = max(1, (num_layers + num_extra) // num_stages - num_extra)
+    per_stage, left_over = divmod(num_layers - num_in_last, max(1, num_stages - 1))
+    earlier_sizes = [per_stage + (stage < left_over) for stage in range(num_stages - 1)]
     allowed = allowed_starts or range(num_layers)
     starts = [0]
-    for even_start in accumulate(sizes[:-1]):
+    for even_start in accumulate(earlier_sizes):
         num_later = num_stages - len(starts) - 1
         choices = allowed[allowed.index(starts[-1]) + 1 : len(allowed) - num_later]
         starts.append(min(choices, key=lambda start: abs(start - even_start)))

@@ -90,6 +90,10 @@ class ModelConfig(ABC):
         return "mtp" if self.has_mtp else None
 
     @property
+    def num_draft_layers(self) -> int:
+        return int(self.has_mtp)
+
+    @property
     def draft_block_size(self) -> int | None:
         """Returns the most drafts that those layers give in a step, or None if they can go on and on."""
         return None

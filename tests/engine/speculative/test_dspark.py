@@ -1,6 +1,7 @@
 """DSpark's own rules. `deepseek_v4/test_paths.py` sends it down every path, with the other V4 checkpoints."""
 
 import json
+from os.path import commonprefix
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from kvbaton.engine.scheduler.sequence import SequenceParams
 from tests.engine.test_weight_updates import update
 from tests.support import tiny, tiny_dspark, tiny_v4
 from tests.support.deploy import WORKER
+from tests.support.plain_dspark import PlainDsparkV4, PlainDsparkV41
 
 DSPARK = tiny_v4.VARIANTS["v4 dspark"]
 # The drafter's window is 11 tokens, and its ring 19. Pages have 8, 16 or 64 tokens.
@@ -41,10 +43,33 @@ def without(tensors, prefix):
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
 
 
-@pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
-def test_the_bits_of_a_drafts_logits_depend_only_on_the_tokens(checkpoints, monkeypatch, cache_dtype):
+@pytest.mark.parametrize(
+    ("variant", "reference", "options"),
+    [
+        ("v4 dspark", PlainDsparkV4, {"page_size": 8}),
+        ("v41 dspark", PlainDsparkV41, {"page_size": 4}),
+        ("v41 dspark", PlainDsparkV41, {"tp_slices": 2, "kernel_backend": "reference"}),
+    ],
+)
+def test_every_steps_draft_logits_match_the_plain_reference(checkpoints, monkeypatch, variant, reference, options):
+    """The contexts run from one token to past the window and the ring, so later steps read what drafts have passed."""
+    plain, engine = reference(checkpoints[variant]), make_engine(checkpoints[variant], **options)
+    seen, prompt = tiny_dspark.watch_draft_logits(engine, monkeypatch), tiny.prompt(2)
+    (answer,) = engine.generate([(prompt, SequenceParams(max_tokens=30))])
+    assert 0 < answer.counts.accepted_tokens < answer.counts.drafted_tokens
+    num_done = 0
+    for drafts in filter(None, answer.drafts):
+        expected = plain.draft_logits(prompt + answer.tokens[:num_done])[: len(drafts)]
+        torch.testing.assert_close(torch.cat([seen.pop(0) for _ in drafts]).double(), expected, atol=1e-4, rtol=0)
+        assert drafts == expected.argmax(1).tolist()
+        num_done += 1 + len(commonprefix([drafts, answer.tokens[num_done:]]))
+    assert not seen
+
+
+@pytest.mark.parametrize(("variant", "cache_dtype"), [("v4 dspark", "int8"), ("v41 dspark", "float32")])
+def test_the_bits_of_a_drafts_logits_depend_only_on_the_tokens(checkpoints, monkeypatch, variant, cache_dtype):
     """Equal drafts could hide a small error. The depth, the chunks, the page size and a prefix hit all differ here."""
-    path = checkpoints["v4 dspark"]
+    path = checkpoints[variant]
     deep = make_engine(path, kv_cache_dtype=cache_dtype, page_size=64)
     shallow = make_engine(
         path, kv_cache_dtype=cache_dtype, speculative_num_steps="2", page_size=8, chunked_prefill_size=3
@@ -100,6 +125,12 @@ def test_auto_takes_dspark_and_does_not_take_it_for_mtp(checkpoints):
 def test_flags_that_do_not_suit_the_drafter_are_refused(checkpoints, variant, options, message):
     with pytest.raises(ValueError, match=message):
         EngineConfig(EngineOptions(checkpoints[variant], **options))
+
+
+def test_ranks_must_suit_the_draft_layers_fewer_experts_too(checkpoints):
+    with pytest.raises(ValueError, match="--dp-size 7 leaves a rank without experts; at this --tp-size, 1 to 6 work"):
+        EngineConfig(EngineOptions(checkpoints["v41 dspark"], dp_size=7))
+    assert EngineConfig(EngineOptions(checkpoints["v41 dspark"], dp_size=7, no_draft_layers=True))
 
 
 def test_a_block_may_be_longer_than_the_rings_can_verify(tmp_path):

@@ -44,6 +44,7 @@ def bytes_written(worker):
         # vLLM #53577 dropped the taps of earlier stages. Here each stage has a tap, or passes some on without one.
         ("v4 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
         pytest.param("v4 dspark", {"pp_size": 4}, {"dp_size": 3}, marks=pytest.mark.slow),
+        pytest.param("v41 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}, marks=pytest.mark.slow),
         ("v4 short", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
         pytest.param("deepseek", {"pp_size": 2}, {"dp_size": 2}, marks=pytest.mark.slow),
         pytest.param("glm", {"dp_size": 3}, {"pp_size": 3}, marks=pytest.mark.slow),

@@ -175,6 +175,10 @@ class DeepseekV4Settings(ModelConfig):
         return "dspark" if self.dspark else super().drafter
 
     @property
+    def num_draft_layers(self) -> int:
+        return len(self.draft_layers)
+
+    @property
     def draft_block_size(self) -> int | None:
         return self.dspark.block_size if self.dspark else None
 

@@ -19,9 +19,10 @@ ALONE = {"max_running_requests": 1, "chunked_prefill_size": 4096}
 SWEEPS = {
     "v4 short": (32, range(1, 68)),
     "v4 dspark": (32, range(1, 45)),
+    "v41 dspark": (32, range(1, 45)),
     "v4": (256, [edge + offset for edge in (128, 136, 256, 384) for offset in range(-7, 3)]),
 }
-SHORT_VARIANTS = ["v4 short", "v4 dspark"]
+SHORT_VARIANTS = ["v4 short", "v4 dspark", pytest.param("v41 dspark", marks=pytest.mark.slow)]
 
 
 def request(prompt, max_tokens=8, seed=0):
@@ -62,7 +63,9 @@ def sweep(checkpoints):
     [
         *product(["v4 short", "v4"], range(1, 7)),
         *product(["v4 dspark"], [2, 5]),
+        ("v41 dspark", 5),
         *(pytest.param("v4 dspark", depth, marks=pytest.mark.slow) for depth in (1, 3, 4)),
+        *(pytest.param("v41 dspark", depth, marks=pytest.mark.slow) for depth in (1, 2, 3, 4)),
     ],
 )
 def test_every_draft_depth_around_every_edge(sweep, variant, depth):
@@ -87,6 +90,7 @@ def test_that_sweep_would_notice_a_ring_that_is_too_short(sweep, monkeypatch, co
         *product(["v4 short"], ["float32", "bfloat16", "fp8_e4m3", "int8"]),
         ("v4 dspark", "float32"),
         *(pytest.param("v4 dspark", each, marks=pytest.mark.slow) for each in ("bfloat16", "fp8_e4m3", "int8")),
+        *(pytest.param("v41 dspark", each, marks=pytest.mark.slow) for each in ("float32", "int8")),
     ],
 )
 @pytest.mark.parametrize(
