@@ -1,7 +1,6 @@
 """DSpark's own rules. `deepseek_v4/test_paths.py` sends it down every path, with the other V4 checkpoints."""
 
 import json
-from os.path import commonprefix
 from pathlib import Path
 
 import pytest
@@ -62,7 +61,9 @@ def test_every_steps_draft_logits_match_the_plain_reference(checkpoints, monkeyp
         expected = plain.draft_logits(prompt + answer.tokens[:num_done])[: len(drafts)]
         torch.testing.assert_close(torch.cat([seen.pop(0) for _ in drafts]).double(), expected, atol=1e-4, rtol=0)
         assert drafts == expected.argmax(1).tolist()
-        num_done += 1 + len(commonprefix([drafts, answer.tokens[num_done:]]))
+        while drafts and drafts.pop(0) == answer.tokens[num_done]:
+            num_done += 1
+        num_done += 1
     assert not seen
 
 
