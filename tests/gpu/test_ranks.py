@@ -24,6 +24,7 @@ DSPARK = {
 }
 MODELS = {
     "one layer": MODEL,
+    "bfloat16": MODEL | {"quantization_config": None, "hidden_size": 64},  # a matmul could take its rows in float32
     "two layers": MODEL | {"num_hidden_layers": 2},
     "v4": V4_TINY | {"n_routed_experts": 4},
     "dspark": V4_TINY | DSPARK | {"n_routed_experts": 4, "num_hidden_layers": 2, "compress_ratios": [4, 0, 0]},
@@ -82,6 +83,7 @@ def slow(*values):
         slow("one layer", {"tp_slices": 2, "dp_size": 2}),
         slow("two layers", {"pp_size": 2}),
         slow("two layers", {"pp_size": 2, "dp_size": 2}),
+        slow("bfloat16", {"dp_size": 2}),
         slow("v4", {"dp_size": 2}),
         slow("dspark", {"dp_size": 2, "pp_size": 2}),
     ],

@@ -163,7 +163,7 @@ class TritonOps:
         return self._linear.look_up(matrix, ids, out)
 
     def round_rows(self, x: Tensor, matrix: AnyPacked) -> Cache:
-        return self._linear.operand(x, matrix)
+        return self._linear.rounded(x, matrix)
 
     def as_rows(self, rounded: Cache) -> Tensor:
         return Prerounded.of(values_of(rounded), rounded)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -201,12 +201,17 @@ class LinearOps:
 
     def operand(self, x: Tensor, matrix: AnyPacked) -> Cache:
         """Returns rows that the matmul can read. Whichever kernel rounds them, the values are the same."""
-        dtype = self.operand_type(matrix)
-        if isinstance(x, Prerounded) and values_of(x.rounded).dtype == dtype:
-            return x.rounded
         is_aligned = all(step % 16 == 0 for step in (x.storage_offset(), *x.stride()[:-1]))
-        if self._takes_float32_rows(matrix) and is_aligned and x.dtype == torch.float32:
-            return x
+        can_stay = self._takes_float32_rows(matrix) and is_aligned and x.dtype == torch.float32
+        return x if can_stay and not self._is_prerounded(x, matrix) else self.rounded(x, matrix)
+
+    def _is_prerounded(self, x: Tensor, matrix: AnyPacked) -> bool:
+        return isinstance(x, Prerounded) and values_of(x.rounded).dtype == self.operand_type(matrix)
+
+    def rounded(self, x: Tensor, matrix: AnyPacked) -> Cache:
+        """Returns rows with the layout of `empty_operand`, wherever they come from."""
+        if self._is_prerounded(x, matrix):
+            return cast(Prerounded, x).rounded
         out = self.empty_operand(matrix, *x.shape[:-1])
         self._round_rows(out, x)
         return out
