@@ -185,8 +185,9 @@ class Steps:
         logging.disable_progress_bar()
         tensors = {name: dummy_tensor(name, shape) for name, shape in self.config.tensor_shapes.items()}
         save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
-        model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(self.device)
-        engine, ids = self.engine(), torch.tensor([self.tokens], device=self.device)
+        their_device = self.device if self.is_real else "cpu"  # the simulated device has only what kvbaton needs
+        model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(their_device)
+        engine, ids = self.engine(), torch.tensor([self.tokens], device=their_device)
         (answer,) = engine.generate([(self.tokens, SequenceParams(max_tokens=0, prompt_logprobs=0))])
         out = model(ids[:, :-1], use_cache=True)
         expected = out.logits[0].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()

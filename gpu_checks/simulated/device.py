@@ -66,12 +66,10 @@ class _CudaStream:
 
 
 class _CudaGraph(Graph):
-    def __init__(self, card: Card) -> None:
-        super().__init__()
-        self._card = card
+    card: Card
 
     def replay(self) -> None:
-        self._card.replay(self)
+        self.card.replay(self)
 
 
 def _cuda_functions(card: Card) -> dict[str, Any]:
@@ -95,7 +93,7 @@ def _cuda_functions(card: Card) -> dict[str, Any]:
         "synchronize": card.synchronize,
         "set_sync_debug_mode": lambda mode: setattr(card, "warns_of_waits", mode == "warn"),
         "is_current_stream_capturing": lambda: card.is_capturing,
-        "CUDAGraph": partial(_CudaGraph, card),
+        "CUDAGraph": type("CUDAGraph", (_CudaGraph,), {"card": card}),
         "graph_pool_handle": GraphPool,
         "graph": lambda graph, pool=None, capture_error_mode="global": card.capturing(graph, pool),
     }

@@ -104,3 +104,28 @@ def test_the_compose_commands_on_two_hosts_survive_a_partition(tmp_path, checkpo
     assert not reference.differences(api, requests, replies)
     assert [bool(reply["stats"]["transferred_tokens"]) for reply in replies] == [True, True, False, True]
     assert [reply["stats"]["recomputed_tokens"] > 0 for reply in replies[:2] + replies[3:]] == [False, True, False]
+
+
+STUB_DRIVER = r"""
+#include <string.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 85000000000; return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "mounted by GKE", size); return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = attribute == 75 ? 9 : 0; return 0; }
+"""
+
+
+def test_the_image_finds_a_driver_where_gke_mounts_it(tmp_path):
+    """The test's folder stands for the container's root."""
+    mounted = tmp_path / "usr/local/nvidia/lib64"
+    mounted.mkdir(parents=True)
+    build = [need("cc"), "-shared", "-fPIC", "-o", mounted / "libcuda.so.1", "-x", "c", "-"]
+    subprocess.run(build, input=STUB_DRIVER, text=True, check=True)
+    (search_path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", (DOCKER / "Dockerfile").read_text(), re.M)
+    in_image = ":".join(f"{tmp_path}{folder}" for folder in search_path.split(":"))
+    env = os.environ | {"LD_LIBRARY_PATH": in_image, "CUDA_VISIBLE_DEVICES": "0"}
+    find = "from kvbaton.engine.hardware import find_gpus; print(*find_gpus()['0'])"
+    found = subprocess.check_output([sys.executable, "-c", find], env=env, cwd=ROOT, text=True)
+    assert found == "mounted by GKE 90 85000000000\n"

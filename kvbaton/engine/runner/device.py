@@ -1,10 +1,9 @@
 """Moves a step's numbers to the device and back, so that the host waits only once."""
 
 import logging
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +14,8 @@ from kvbaton.refusals import NoRoomError
 from kvbaton.rounding import round_up
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _LEAST_FREE_SHARE = 0.9  # of a GPU that no other process uses
 
@@ -45,19 +46,18 @@ def free_memory(device: torch.device, num_local_ranks: int) -> int:
     return free_host_memory() // num_local_ranks
 
 
-@contextmanager
-def refusing_if_no_room(what: str, device: torch.device) -> Iterator[None]:
-    """Turns a GPU's lack of memory into a refusal that says what to change."""
-    free_bytes = free_memory(device, num_local_ranks=1) if device.type == "cuda" else 0
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # which would keep all that has been loaded so far
-        raise NoRoomError(
-            f"{device} ran out of memory while {what}, which began with {free_bytes / 1e9:.3g} GB free; "
-            "lower --mem-fraction-static or --max-total-tokens, divide the model among more GPUs, "
-            "or stop whatever else is using this one"
-        ) from None
+def refuse_if_no_room(doing: str, device: torch.device, allocate: Callable[[], T]) -> T:
+    """Calls `allocate`, and turns a GPU's lack of memory into a refusal that says what to change."""
+    if device.type != "cuda":
+        return allocate()
+    free_bytes = free_memory(device, num_local_ranks=1)
+    with suppress(torch.OutOfMemoryError):  # as the refusal's context, it would keep all that was allocated
+        return allocate()
+    raise NoRoomError(
+        f"{device} ran out of memory while {doing}, for which it had {free_bytes / 1e9:.3g} GB free; "
+        "lower --mem-fraction-static or --max-total-tokens, divide the model among more GPUs, "
+        "or stop whatever else is using this one"
+    )
 
 
 def warn_if_gpu_is_taken(device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from kvbaton.engine.runner.batch import BatchRows, rows_with_drafts
 from kvbaton.engine.runner.device import (
     SampledTokens,
     free_memory,
-    refusing_if_no_room,
+    refuse_if_no_room,
     use_device,
     warn_if_gpu_is_taken,
 )
@@ -88,8 +89,8 @@ class ModelRunner:
         self.context_length = min(config.context_length, self.num_pages * self.page_size)
         self._keeps_ends = config.layout.is_large and not options.disable_radix_cache
         held = config.layout.bytes_of(self.stage, self.mesh.tp.rank)
-        with refusing_if_no_room("allocating the pool", self.ops.device):
-            self.pool = PagePool(config.layout, self.num_pages, self.ops, held)
+        make_pool = partial(PagePool, config.layout, self.num_pages, self.ops, held)
+        self.pool = refuse_if_no_room("allocating the pool", self.ops.device, make_pool)
 
         self.max_drafts = config.max_drafts
         self.max_decode_rows = config.max_decode_rows

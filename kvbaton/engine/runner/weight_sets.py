@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from kvbaton.engine.fingerprint import (
 from kvbaton.engine.models.family import Model, ModelConfig
 from kvbaton.engine.runner.batch import BatchRunner
 from kvbaton.engine.runner.captured_stage import CapturedStage
-from kvbaton.engine.runner.device import free_memory, refusing_if_no_room, use_device
+from kvbaton.engine.runner.device import free_memory, refuse_if_no_room, use_device
 from kvbaton.engine.runner.model_loader import LoadedModel, ModelLoader
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.speculative.draft_state import DraftState
@@ -137,8 +138,8 @@ class WeightSets:
 
     def load(self, checkpoint: Checkpoint[ModelConfig], owner: str = "target") -> LoadedModel:
         """Builds this rank's share of a model. No step uses the model until it is given to `add`."""
-        with refusing_if_no_room(f"loading {checkpoint.path}", self._ops.device):
-            loaded = self._loader.load(checkpoint, owner)
+        load = partial(self._loader.load, checkpoint, owner)
+        loaded = refuse_if_no_room(f"loading the {owner} model", self._ops.device, load)
         return_freed_memory()
         return loaded
 
