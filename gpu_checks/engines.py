@@ -35,7 +35,9 @@ class Steps:
         self.raw_config = config
         self.cache_dtype = cache_dtype
         self.is_real = not INTERPRETED  # or else all is as small as can be
-        self.length, self.page, self.depth = (2 * self.config.dense_context, 64, 3) if self.is_real else (10, 4, 1)
+        self.length, self.page, self.depth = (
+            (2 * self.config.dense_context or 4096, 64, 3) if self.is_real else (10, 4, 1)
+        )
         if self.is_real:
             self.page = max(self.page, self.config.DEFAULT_PAGE_SIZE)
         self.tokens = torch.randint(self.config.vocab_size, (self.length,)).tolist()

@@ -39,13 +39,16 @@ class _EchoAxis(Axis):
     def all_gather(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else torch.cat([x.contiguous()] * self.size)
 
+    def all_gather_ints(self, values: list[int]) -> list[list[int]]:
+        return [values] * self.size
+
     def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
         received = rows.new_empty(sum(num_received), *rows.shape[1:])
         rows.contiguous()
         return received
 
 
-class _EchoMesh(Mesh):
+class EchoMesh(Mesh):
     def gather_from_all(self, value: Any) -> list[Any]:
         return [value]
 
@@ -123,6 +126,17 @@ class _EmptyTables(RotaryTables):
         return row.new_empty(self._num_positions, row.shape[1], device=self._device)
 
 
+@contextmanager
+def unread_weights() -> Iterator[None]:
+    """Inside the block, a model is loaded quickly, with weights and rotation tables that have no values."""
+    stack_rows = loader._stack_rows
+    with (
+        mock.patch.multiple(model_loader, WeightLoader=_UnreadWeights, RotaryTables=_EmptyTables),
+        mock.patch.object(loader, "_stack_rows", lambda parts, *rest: stack_rows(islice(parts, _COPIED_PARTS), *rest)),
+    ):
+        yield
+
+
 def _echo_groups(sizes: ParallelSizes) -> Axis:
     per_host = _GPUS_PER_HOST // sizes.tp
     if not 1 < per_host < sizes.dp:
@@ -137,13 +151,12 @@ def meta_rank(
     """Loads the first rank of a stage, on a card with `free_bytes`. Its steps must run inside the block."""
     sizes = config.parallel_sizes
     stages_from_last = sizes.pp - 1 - stage
-    mesh = _EchoMesh(
+    mesh = EchoMesh(
         rank=stages_from_last * sizes.dp * sizes.tp,
         pp=_EchoAxis(stages_from_last, sizes.pp),
         dp=_echo_groups(sizes),
         tp=_EchoAxis(0, sizes.tp),
     )
-    stack_rows = loader._stack_rows
     patches = [
         mock.patch.multiple(
             runner,
@@ -152,8 +165,7 @@ def meta_rank(
             free_memory=lambda *_: free_bytes,
             StageRing=lambda stages, device: _RecordedRing(stages, device, headers),
         ),
-        mock.patch.multiple(model_loader, WeightLoader=_UnreadWeights, RotaryTables=_EmptyTables),
-        mock.patch.object(loader, "_stack_rows", lambda parts, *rest: stack_rows(islice(parts, _COPIED_PARTS), *rest)),
+        unread_weights(),
         mock.patch.multiple(
             torch.cuda,
             CUDAGraph=_Done,

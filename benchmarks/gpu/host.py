@@ -1,120 +1,105 @@
-"""The host's side of a GPU step, on the real runner with no kernel run: its time, its waits, and its captures.
+"""Times the host's side of a GPU's decode step, on the real runner at DeepSeek-V3.2's shapes, with no kernel run.
 
 python -m benchmarks.gpu.host
+
+A time is the CPU time of all the rank's threads, and so includes gloo's. The other data-parallel groups are processes
+that only answer. Neither the driver's share of a launch nor any time on the device is counted.
 """
 
 import gc
+import multiprocessing
+import os
 import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from statistics import median
-from typing import Any
-from unittest.mock import patch
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+import torch.distributed as dist
 
-from gpu_checks.geometries import TINY, write_config
-from kvbaton.engine.config import EngineConfig
-from kvbaton.engine.options import EngineOptions
-from kvbaton.engine.runner.runner import ModelRunner
-from kvbaton.engine.runner.warm_up import capture_graphs
-from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams
-from kvbaton.engine.scheduler.slots import SequenceSlots
-from kvbaton.engine.scheduler.step import ScheduledSequence, StepPlan
-from kvbaton.kernels.cards import CARDS
-from kvbaton.kernels.triton.backend import TritonOps
-from kvbaton.kernels.triton.launch import Launcher
+from benchmarks.gpu.idle import DecodeBatch, HostOnlyAxis, idle_runner
+from gpu_checks.geometries import V32
+from kvbaton.engine.distributed.lockstep import agree_on_batches
+from kvbaton.engine.distributed.mesh import Axis, RankUnreachableError
+from kvbaton.engine.scheduler.sequence import SequenceParams
+from kvbaton.server.worker.ranks.rendezvous import calm_gloo_threads
 
-_DRAFTS, _PAGE, _TARGET_MS = 3, 64, 2
-_READS = ("tolist", "item", "nonzero", "cpu", "__bool__", "__int__", "__index__", "__float__")
+_LENGTH = 8192
+_NUM_GROUPS = 8
+_NUM_STEPS = 100
+_TARGET_MS = 2
+_TARGET_RATIO = 2  # of a data-parallel step's time to one rank's
 
 
-class HostReads(TorchFunctionMode):
-    """Counts the calls that would make the host wait for a device."""
-
-    count = 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += function.__name__ in _READS
-        return function(*args, **kwargs or {})
+class StepCost(NamedTuple):
+    whole_ms: float
+    exposed_ms: float  # before the device gets the step's first graph
+    num_launches: int
 
 
-class IdleLauncher(Launcher):
-    """Every result is zeros, so every draft is right."""
-
-    num_captures = 0
-    first_replay = 0.0  # its time, since this was last set to zero
-
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype)
-
-    def run(self, kernel: Any, grid: tuple[int, ...], arguments: list[Any], options: dict[str, Any]) -> None:
-        pass
-
-    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self.num_captures += 1
-        result = function()
-
-        def replay() -> Tensor:
-            self.first_replay = self.first_replay or time.perf_counter()
-            return result.clone()
-
-        return replay
+def _join(folder: str, rank: int) -> Axis:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=_NUM_GROUPS)
+    calm_gloo_threads()  # as a worker does
+    return HostOnlyAxis(rank, _NUM_GROUPS, dist.group.WORLD)
 
 
-def idle_runner(max_running: int, context: int) -> tuple[ModelRunner, IdleLauncher]:
-    """With its graphs captured, as at start."""
-    launch = IdleLauncher(torch.device("cpu"), CARDS[90])
-    flags = {"max_running_requests": max_running, "speculative_num_steps": str(_DRAFTS), "page_size": _PAGE}
-    with tempfile.TemporaryDirectory() as folder, patch.dict("os.environ", TRITON_INTERPRET="1"):
-        path = write_config(TINY, Path(folder))
-        config = EngineConfig(EngineOptions(path, context, "dummy", kernel_backend="triton", **flags))
-    with patch("kvbaton.engine.runner.runner.load_backend", lambda *_: TritonOps(launch, "bfloat16")):
-        runner = ModelRunner(config)
-    capture_graphs(runner, runner.newest)
-    return runner, launch
+def _answer(folder: str, rank: int) -> None:
+    """Agrees to every step as an idle group would, and does nothing else."""
+    groups = _join(folder, rank)
+    with suppress(RankUnreachableError):
+        while True:
+            with suppress(KeyError):  # it lacks the weights that the first group names
+                agree_on_batches(groups, own_bounds={}, loaded_ids=[])
 
 
-class DecodeBatch:
-    """Writes the plans of sequences that all decode in every step."""
-
-    def __init__(self, count: int, length: int, params: SequenceParams, num_drafts: int = _DRAFTS) -> None:
-        self._slots = SequenceSlots(count)
-        self.scheduled: dict[Sequence, ScheduledSequence] = {}
-        for number in range(count):
-            seq = Sequence(str(number), [0] * length, length, params, _PAGE, weights_id=b"", chain_start=b"")
-            seq.pages = [0] * (length // _PAGE + 8)
-            self._slots.assign(seq)
-            self.scheduled[seq] = self._slots.schedule(seq, chunk=None, num_drafts=num_drafts, copy_from=None)
-
-    def next_plan(self) -> StepPlan:
-        return self._slots.write_plan(self.scheduled)
+@contextmanager
+def _data_parallel_groups() -> Iterator[Axis]:
+    forks = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        others = [forks.Process(target=_answer, args=(folder, rank)) for rank in range(1, _NUM_GROUPS)]
+        for process in others:
+            process.start()
+        try:
+            yield _join(folder, rank=0)
+        finally:
+            for process in others:
+                process.kill()
 
 
-def step_milliseconds(count: int, length: int) -> tuple[float, float]:
-    """Times writing a step's plan and running it, and the part of that before the device gets its first graph."""
-    (runner, launch), times = idle_runner(count, 2 * length), []
-    batch = DecodeBatch(count, length, SequenceParams(999, temperature=1))
-    for _ in range(100):
-        began, launch.first_replay = time.perf_counter(), 0.0
+def step_cost(count: int, groups: Axis) -> StepCost:
+    """Times writing a step's plan and running it."""
+    runner, launch = idle_runner(V32, count, 2 * _LENGTH, groups)
+    batch = DecodeBatch(count, _LENGTH, SequenceParams(999, temperature=1))
+    costs = []
+    for _ in range(_NUM_STEPS):
+        launch.first_replay = 0.0
+        launch.num_launches = 0
+        began = time.process_time()
         output = runner.step(batch.next_plan())
-        times.append((time.perf_counter() - began, launch.first_replay - began))
+        seconds = time.process_time() - began
+        costs.append(StepCost(1000 * seconds, 1000 * (launch.first_replay - began), launch.num_launches))
         for seq, result in zip(batch.scheduled, output.results, strict=False):
             seq.tokens.extend(result.tokens)
-    whole, exposed = (1000 * median(column) for column in zip(*times, strict=True))
-    return whole, exposed
+    return StepCost(*map(median, zip(*costs, strict=True)))
 
 
 def main() -> None:
     torch.set_num_threads(1)
     gc.set_threshold(50_000)  # as a worker does
-    for count in 1, 64:
-        whole, exposed = step_milliseconds(count, 8192)
-        print(f"A step of {count} x 8k: {whole:.2f} ms of the host, of which {exposed:.2f} before its first graph")
-    print(f"The target at 64 is {_TARGET_MS} ms: {'met' if whole <= _TARGET_MS else 'MISSED'} on this processor")
+    with _data_parallel_groups() as groups:
+        cases = {"1, one rank": (1, Axis()), "64, one rank": (64, Axis()), f"64, {groups.size} groups": (64, groups)}
+        costs = {name: step_cost(*case) for name, case in cases.items()}
+    print("| Batch at 8k | Host, ms | Before the first graph, ms | Kernels and graphs launched |\n|---|---|---|---|")
+    for name, cost in costs.items():
+        print(f"| {name} | {cost.whole_ms:.2f} | {cost.exposed_ms:.2f} | {cost.num_launches:.0f} |")
+    _, one_rank, data_parallel = (cost.whole_ms for cost in costs.values())
+    ratio = data_parallel / one_rank
+    print(f"\nThe target at 64 is {_TARGET_MS} ms: {'met' if one_rank <= _TARGET_MS else 'MISSED'} on this processor")
+    verdict = "met" if ratio <= _TARGET_RATIO else "MISSED"
+    print(f"A data-parallel step takes {ratio:.2f} times one rank's, and the target is {_TARGET_RATIO}: {verdict}")
 
 
 if __name__ == "__main__":

@@ -6,14 +6,16 @@ import random
 import pytest
 import torch
 
-from benchmarks.gpu.host import DecodeBatch, HostReads, idle_runner
+from benchmarks.gpu.idle import DecodeBatch, HostReads, idle_runner
 from gpu_checks.geometries import FP8_WEIGHTS, TINY, write_config
 from kvbaton.engine import config as engine_config
 from kvbaton.engine.checkpoint.reader import WeightReader
 from kvbaton.engine.config import EngineConfig
+from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.hardware import Gpu
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.runner.device import warn_if_gpu_is_taken
+from kvbaton.engine.runner.warm_up import capture_graphs
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.engine.speculative.registry import DRAFTERS
 from tests.support import tiny
@@ -111,7 +113,8 @@ def test_a_grammar_waits_once_more_if_there_are_drafts(checkpoints, depth, most_
 
 
 def test_the_triton_backend_reads_once_a_step_and_captures_nothing_after_its_start():
-    (runner, launch), rng = idle_runner(max_running=150, context=300), random.Random(0)
+    (runner, launch), rng = idle_runner(TINY, max_running=150, context=300, groups=Axis()), random.Random(0)
+    capture_graphs(runner, runner.newest)
     at_start = launch.num_captures
     params = SequenceParams(50, temperature=1, top_p=0.9, processed_logprobs=True, **PROCESSED)
     runner.step(DecodeBatch(1, 5, params).next_plan())

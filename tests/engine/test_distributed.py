@@ -63,6 +63,9 @@ def threads_as_groups(size, per_host=None):
         def all_gather(self, x):
             return torch.cat(self.share(x))
 
+        def all_gather_ints(self, values):
+            return self.share(values)
+
         def all_to_all(self, rows, num_sent, num_received):
             pieces = [sent[self.rank] for sent in self.share(rows.split(num_sent))]
             assert list(map(len, pieces)) == num_received

@@ -114,7 +114,7 @@ def test_an_exchange_of_all_rows_at_once_does_not_fit(monkeypatch):
     monkeypatch.setattr(even_exchange, "ROUND_ROWS", 1 << 40)
     worker = worker_of(*DECODE)
     (rank,) = simulate_worker(worker)
-    assert rank.warm_up_peak > H100_FREE_BYTES and "GB short" in failures(worker, rank)[0]
+    assert rank.peak > H100_FREE_BYTES and "GB short" in failures(worker, rank)[0]
 
 
 def test_the_dry_run_says_when_the_largest_step_would_not_fit():

@@ -55,7 +55,23 @@ class Axis:
         return out
 
     def all_gather_ints(self, values: list[int]) -> list[list[int]]:
-        return self.all_gather(torch.tensor([values], dtype=torch.int64, device="cpu")).tolist()
+        """Returns every rank's values, by way of the hosts. No rank waits for its device.
+
+        A step may wait for this, so it takes log2(size) hops (Bruck's algorithm), where gloo's ring would take `size`.
+        """
+        rows = torch.tensor([values] * self.size, dtype=torch.int64, device="cpu")  # row i is for rank + i
+        distance = 1
+        while distance < self.size:
+            count = min(distance, self.size - distance)
+            with reaching_ranks():
+                source = (self.rank + distance) % self.size
+                receiving = self.process_group.recv([rows[distance : distance + count]], source, 0)
+                sending = self.process_group.send([rows[:count]], (self.rank - distance) % self.size, 0)
+                receiving.wait()
+                sending.wait()
+            distance *= 2
+        gathered = rows.tolist()
+        return gathered[-self.rank :] + gathered[: -self.rank]
 
     def all_to_all(self, rows: Tensor, num_sent: list[int], num_received: list[int]) -> Tensor:
         """Sends `num_sent[i]` rows to rank i, and returns the `num_received[i]` rows from each."""
@@ -100,7 +116,7 @@ class Mesh:
         return values
 
 
-def make_mesh(*, pp: int, dp: int, tp: int, ranks_per_host: int) -> Mesh:
+def make_mesh(*, pp: int, dp: int, tp: int, gpus_per_host: int) -> Mesh:
     """Makes this rank's mesh. With several ranks, `torch.distributed` must be initialised."""
     if pp * dp * tp == 1:
         return Mesh()
@@ -113,7 +129,7 @@ def make_mesh(*, pp: int, dp: int, tp: int, ranks_per_host: int) -> Mesh:
             "the ranks of this worker were started with different --tp-size, --dp-size or --pp-size",
         )
     stages, groups, tensor_ranks = _make_axes(shape)
-    groups_per_host, left_over = divmod(ranks_per_host, tp)
+    groups_per_host, left_over = divmod(gpus_per_host, tp)
     if 1 < groups_per_host < dp and dp % groups_per_host == 0 and not left_over:
         _, across_hosts, within_host, _ = _make_axes((pp, dp // groups_per_host, groups_per_host, tp))
         groups = replace(groups, by_host=(within_host, across_hosts))

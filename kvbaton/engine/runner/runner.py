@@ -73,7 +73,8 @@ class ModelRunner:
         options = config.options
         sizes = config.parallel_sizes
         self.config = config
-        self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp, ranks_per_host=config.num_local_ranks)
+        gpus_per_host = config.num_local_ranks if options.device == "cuda" else 0
+        self.mesh = make_mesh(pp=sizes.pp, dp=sizes.dp, tp=sizes.tp, gpus_per_host=gpus_per_host)
         self.stage = config.stages[sizes.coordinates_of(self.mesh.rank).stage]
         num_threads = options.threads or num_cores()
         self.ops = load_backend(config.backend, num_threads, options.device, config.matmul_dtype)

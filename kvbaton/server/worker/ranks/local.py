@@ -40,7 +40,8 @@ class LocalRank:
         self._leader = sizes.leader_of(sizes.coordinates_of(runner.mesh.rank).group)
         # Pages have a process group of their own, so that no step waits behind a page.
         self._page_process_group = dist.new_group(backend="gloo") if sizes.num_ranks > 1 else None
-        self._step_gate = StepGate(make_stage_axis(sizes.dp * sizes.tp))
+        has_graphs = runner.ops.device.type == "cuda"  # if not, nothing pauses the steps
+        self._step_gate = StepGate(make_stage_axis(sizes.dp * sizes.tp if has_graphs else 1))
         self._step_thread = ThreadPoolExecutor(1, "step")
         self._checksum_thread = ThreadPoolExecutor(1, "checksum")
         self._page_thread = ThreadPoolExecutor(1, "page")
