@@ -17,4 +17,6 @@ gpu-compile: $(OLDEST_TRITON)/.installed
 	$(BIN)/python -m benchmarks.gpu.host
 
 gpu-simulate: $(VENV)/.installed-test
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet tests/gpu
+	$(BIN)/python -m gpu_checks.simulated gpu_checks.check --output $(VENV)/gpu-simulate.json
 	$(BIN)/python -m gpu_checks.memory $(ARGS)
