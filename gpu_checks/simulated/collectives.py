@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,12 +24,20 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _communicator(group: Any) -> Any:
-    """Is made through the store at its first use, as NCCL's is. So the store must still be there."""
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
-    name = (group or dist.group.WORLD).group_name
-    store = dist.PrefixStore(f"simulated/{name}/{ranks}", dist.distributed_c10d._get_default_store())
+def _communicator(group: Any, peer: int | None = None) -> Any:
+    """Is made through the store at its first use, as NCCL's is. Sends have one for each pair of ranks, as in torch."""
+    group = group or dist.group.WORLD
+    ranks = dist.get_process_group_ranks(group)
+    if peer is not None:
+        ranks = sorted([dist.get_rank(), ranks[peer]])
+    prefix = f"simulated/{group.group_name}/{ranks}/{peer is None}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     return dist.ProcessGroupGloo(store, ranks.index(dist.get_rank()), len(ranks), _TIMEOUT)
+
+
+def _start_with_peer(operation: str, memory: Tensor, group: Any, peer: int) -> Any:
+    pair = _communicator(group, peer)
+    return getattr(pair, operation)([memory], 1 - pair.rank(), 0)
 
 
 class _Send:
@@ -80,14 +88,13 @@ class Collectives:
     def isend(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if x.is_cpu:
             return self._isend(x, *args, **kwargs)
-        source = _bytes_of(x)
-        return _Send(self._card, lambda: _communicator(kwargs["group"]).send([source], kwargs["group_dst"], 0))
+        return _Send(self._card, partial(_start_with_peer, "send", _bytes_of(x), kwargs["group"], kwargs["group_dst"]))
 
     def recv(self, out: Tensor, *args: Any, **kwargs: Any) -> Any:
         if out.is_cpu:
             return self._recv(out, *args, **kwargs)
-        target = _bytes_of(out)
-        return self._launch(lambda: _communicator(kwargs["group"]).recv([target], kwargs["group_src"], 0).wait(), [out])
+        start = partial(_start_with_peer, "recv", _bytes_of(out), kwargs["group"], kwargs["group_src"])
+        return self._launch(lambda: start().wait(), [out])
 
     def _launch(self, work: Callable[[], object], tensors: list[Tensor]) -> None:
         self._card.launch(work, allocations_of(tensors), is_awaited=True)
