@@ -13,7 +13,7 @@ from kvbaton.kernels.triton.tiling import SCRATCH_BYTES
 
 NCCL_BYTES = 3 * 10**9  # an allowance for NCCL's buffers, which are not torch's
 
-_SLACK_BYTES = 1_200_000_000  # for small tensors, and the unused parts of the allocator's segments
+_SLACK_BYTES = 1_550_000_000  # for small tensors, and the unused parts of the allocator's segments
 _FLOAT32_BYTES = 4
 _BFLOAT16_BYTES = 2
 _LOGITS_COPIES = 8  # with penalties and the likeliest tokens' logprobs
