@@ -13,6 +13,7 @@ from kvbaton.kernels.block_weights import E8M0, BlockWeight, Factor
 from kvbaton.kernels.ops import FP8_BLOCK
 from kvbaton.kernels.quantization import FP4_VALUES, FP8
 from kvbaton.kernels.triton.blocks import PAIRS, THREADS, BlockCodes, PackedFactor
+from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.launch import Launcher, constants, view
 from kvbaton.rounding import cdiv
 
@@ -20,6 +21,15 @@ STEP = FP8_BLOCK  # inputs in a step of the main loop
 _WORD_BYTES = 4
 _TABLE_ZERO = 128
 _PLANE_BITS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # by a code's bits, from the lowest on
+_FACTOR_TYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    FP8: tl.float8e4nv,
+    E8M0: tl.uint8,
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+}
 
 
 class PackedBlocks(NamedTuple):
@@ -141,9 +151,15 @@ def _fits_bfloat16(weight: BlockWeight) -> bool:
 
 
 def _describe_factor(place: _Place) -> PackedFactor:
-    name = str(place.dtype).removeprefix("torch.")
-    bits = 8 * place.dtype.itemsize
-    return PackedFactor(**constants(TYPE=name, BITS=bits, COUNT=STEP // place.span, FIRST_BIT=8 * place.first_byte))
+    return PackedFactor(
+        **constants(
+            TYPE=_FACTOR_TYPES[place.dtype],
+            IS_EXPONENT=place.dtype == E8M0,
+            BITS=8 * place.dtype.itemsize,
+            COUNT=STEP // place.span,
+            FIRST_BIT=8 * place.first_byte,
+        )
+    )
 
 
 def _describe(weight: BlockWeight, planes: list[Tensor], records: Tensor, places: list[_Place], run: int) -> BlockCodes:

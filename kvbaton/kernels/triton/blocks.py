@@ -25,7 +25,8 @@ _BOTH_HALVES = tl.constexpr(0x00010001)
 class PackedFactor(NamedTuple):
     """Says where a record has a factor's values, each of which is for an equal part of the step."""
 
-    TYPE: tl.constexpr  # torch's name for the values' type
+    TYPE: tl.constexpr
+    IS_EXPONENT: tl.constexpr  # of a power of two, as in E8M0
     BITS: tl.constexpr  # of a value
     COUNT: tl.constexpr
     FIRST_BIT: tl.constexpr
@@ -121,22 +122,21 @@ def _levels(pairs: Tile, blocks: BlockCodes, WIDE: tl.constexpr) -> Tile:
 
 
 @jit
-def _as_float32(bits: Tile, TYPE: tl.constexpr) -> Tile:
+def _as_float32(bits: Tile, factor: PackedFactor) -> Tile:
     """Converts the value at the bottom of each word. It uses no instruction for FP8, which an A100 lacks."""
-    if TYPE == "float32":
+    if factor.TYPE == tl.float32:
         value = bits.to(tl.float32, bitcast=True)
-    elif TYPE == "bfloat16":
+    elif factor.TYPE == tl.bfloat16:
         value = _from_bfloat16_bits(bits, tl.float32)
-    elif TYPE == "float16":
+    elif factor.TYPE == tl.float16:
         value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif TYPE == "float8_e8m0fnu":
+    elif factor.IS_EXPONENT:
         value = ((bits & 0xFF) << 23).to(tl.float32, bitcast=True)
-    elif TYPE == "float8_e4m3fn":
+    elif factor.TYPE == tl.float8e4nv:
         value = ((bits & 0x7F) << 20 | (bits & 0x80) << 24).to(tl.float32, bitcast=True) * 2.0**120
-    elif TYPE == "int8":
+    elif factor.TYPE == tl.int8:
         value = (bits << 24 >> 24).to(tl.float32)
     else:
-        tl.static_assert(TYPE == "uint8")
         value = (bits & 0xFF).to(tl.float32)
     return value
 
@@ -148,7 +148,7 @@ def _factor_values(factor: PackedFactor, records: Tile, word_stride: Tile) -> Ti
     WORDS: tl.constexpr = (factor.COUNT * factor.BITS + 31) // 32
     word = factor.FIRST_BIT // 32 + tl.arange(0, WORDS)
     words = tl.load(records[:, None] + word[None, :] * word_stride) >> factor.FIRST_BIT % 32
-    values = _as_float32(_fields(words, factor.COUNT * factor.BITS // WORDS, factor.BITS), factor.TYPE)
+    values = _as_float32(_fields(words, factor.COUNT * factor.BITS // WORDS, factor.BITS), factor)
     spans = tl.broadcast_to(values[:, :, None], (OUTPUTS, factor.COUNT, BLOCK // factor.COUNT))
     return tl.reshape(spans, (OUTPUTS, BLOCK))
 

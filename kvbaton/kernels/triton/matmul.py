@@ -106,6 +106,7 @@ def _main_loop(
     `x` and `x_scales` point at the starts of the rows.
     """
     STORED: tl.constexpr = weights.elements.data.dtype.element_ty
+    IN_BLOCKS: tl.constexpr = STORED == tl.int32  # Triton 3.6 cannot compare `weights.blocks` with None
     in_step = tl.arange(0, plan.DEPTH)
     weight_pointers = _starts(weights.elements, member, output.to(tl.int64))[:, None] + in_step[None, :]
     inputs = x[None, :] + in_step[:, None]
@@ -114,16 +115,16 @@ def _main_loop(
         tl.assume(first < stop)
     # Unlike the launch option, `num_stages` here prefetches the scales too. Hoisted values would spill.
     for step in tl.range(first, stop, num_stages=plan.STAGES, disable_licm=True):
-        if weights.blocks is None:
-            a = tl.load(weight_pointers + step * plan.DEPTH)
-        else:
+        if IN_BLOCKS:
             a = dequantize(weights.elements, weights.blocks, member, output, step, plan.DOT)
+        else:
+            a = tl.load(weight_pointers + step * plan.DEPTH)
         b = tl.load(inputs + step * plan.DEPTH)
         if weights.block_scales is not None:
             scale = tl.load(_starts(weights.block_scales, member, step) + output)
         if STORED == tl.float32 and plan.DOT == tl.bfloat16:
             total = _add_split_dot(a, b, total)
-        elif weights.blocks is not None or STORED == tl.int8:
+        elif IN_BLOCKS or STORED == tl.int8:
             if STORED == tl.int8:  # for sm_100, Triton cannot pipeline past `opaque`, and does not need it
                 a = operand(opaque(a) if plan.CAPABILITY < 100 else a, plan.DOT)
             if plan.CAPABILITY == 90:
