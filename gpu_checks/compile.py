@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpu_checks.block_kinds import KINDS, random_blocks
-from gpu_checks.geometries import DEFAULT, DENSE, REAL, SLICE, V4, Config, with_dspark
+from gpu_checks.geometries import DEFAULT, DENSE, KIMI_K3, KIMI_LINEAR, REAL, SLICE, V4, Config, with_dspark
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, MetaOps, TracingLauncher, build_launcher, compiling_for
@@ -59,6 +59,9 @@ def _models() -> dict[str, Model]:
     }
     models["V3.2/8-bfloat16"] = Model(short["V3.2"] | {"quantization_config": None}, 8, {})
     models["V4-Flash-0731/8"] = Model(with_dspark(short["V4-Flash"], markov_rank=256), 8, fp8)
+    hybrid_layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    models["Kimi-Linear"] = Model(KIMI_LINEAR | hybrid_layers, 1, {})
+    models["Kimi-K3/8"] = Model(KIMI_K3 | hybrid_layers, 8, fp8)
     models["GLM-4.7-Flash"] = Model(short["GLM-4.7-Flash"], 1, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
 
@@ -222,7 +225,8 @@ def _layer_figures(rank: Rank) -> Iterator[Figure]:
     trace, last = rank.ops.launch.trace, max(rank.model.layers)
     batch = rank.batch(1, 1, 2 * _CONTEXT)
     launches, num_ops = trace(partial(rank.run_layer, last, rank.layer_input(batch), batch))
-    if not hasattr(rank.config.model, "hc_mult"):  # V4's layer does far more, and has no such target
+    widths = rank.config.model.row_widths
+    if widths.residual == widths.hidden:  # a layer with a wider residual does far more, and has no such target
         yield Figure("layer_ops", num_ops, "batch 1")
     for launch in launches:
         yield from (Figure(*pair, _describe(launch)) for pair in _live_blocks(launch, rank.config))

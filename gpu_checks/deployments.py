@@ -21,6 +21,7 @@ _MODELS = {
     "deepseek-ai/DeepSeek-V4-Pro-0813": geometries.V4_PRO_0813,
     "moonshotai/Kimi-K2-Instruct": geometries.KIMI_K2,
     "moonshotai/Kimi-K2.5": geometries.KIMI_K25,
+    "moonshotai/Kimi-K3": geometries.KIMI_K3,
     "nvidia/GLM-5-NVFP4": geometries.GLM5_NVFP4,
     "zai-org/GLM-4.7-Flash": geometries.GLM47_FLASH,
     "zai-org/GLM-5.3-Flash": geometries.GLM53_FLASH,

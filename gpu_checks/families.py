@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_checks.geometries import DEFAULT, INT4_EXPERTS, SLICE, TINY, V4_SLICE, V4_TINY, Config
+from gpu_checks.geometries import DEFAULT, INT4_EXPERTS, KIMI_K3, SLICE, TINY, V4_SLICE, V4_TINY, Config
 
 
 class Family(NamedTuple):
@@ -16,8 +16,18 @@ def _like_kimi(config: Config) -> Config:
     return dense | INT4_EXPERTS | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0}
 
 
+_KIMI_K3_SLICE = KIMI_K3 | {
+    **{key: SLICE[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size")},
+    "num_hidden_layers": 4,
+    "linear_attn_config": KIMI_K3["linear_attn_config"] | {"num_heads": 16},
+    "num_attention_heads": 16,
+    "routed_expert_hidden_size": 512,
+    "num_experts": 32,
+    "attn_res_block_size": 2,
+}
 FAMILIES = {
     "the default model's widths": Family(DEFAULT),
     "V4": Family(V4_SLICE, V4_TINY),
     "int4 experts and no indexer": Family(_like_kimi(SLICE), _like_kimi(TINY)),
+    "recurrent layers": Family(_KIMI_K3_SLICE),
 }

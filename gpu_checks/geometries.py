@@ -193,6 +193,50 @@ V41_FLASH: Config = V4_FLASH | {
     "dspark_num_experts_per_tok": 3,
 }
 
+KIMI_LINEAR: Config = {
+    "model_type": "kimi_linear",
+    "dtype": "bfloat16",
+    "vocab_size": 163840,
+    "hidden_size": 2304,
+    "num_hidden_layers": 27,
+    "linear_attn_config": {"num_heads": 32, "head_dim": 128, "full_attn_layers": [*range(4, 27, 4), 27]},
+    "num_attention_heads": 32,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "intermediate_size": 9216,
+    "num_experts": 256,
+}
+KIMI_K3: Config = KIMI_LINEAR | {
+    "model_type": "kimi_k3",
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"experts": {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}},
+    },
+    "hidden_size": 7168,
+    "num_hidden_layers": 93,
+    "linear_attn_config": {
+        "num_heads": 96,
+        "head_dim": 128,
+        "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True,
+        "full_attn_layers": [*range(4, 93, 4), 93],
+    },
+    "num_attention_heads": 96,
+    "q_lora_rank": 1536,
+    "intermediate_size": 33792,
+    "moe_intermediate_size": 3072,
+    "routed_expert_hidden_size": 3584,
+    "num_experts": 896,
+    "num_experts_per_token": 16,
+    "num_shared_experts": 2,
+    "routed_scaling_factor": 1.0,
+    "attn_res_block_size": 12,
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+}
+
 GLM53_FLASH: Config = FP8_WEIGHTS | {
     "model_type": "glm5_next",
     "text_config": {

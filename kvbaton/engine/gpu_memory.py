@@ -31,7 +31,7 @@ def peak_bytes(config: EngineConfig, stage: Stage, num_pages: int) -> int:
     if stage.is_last:
         logits = _FLOAT32_BYTES * decode_rows * config.model.vocab_size
         step = max(step, _LOGITS_COPIES * logits)
-    step += _RESIDUAL_COPIES * _FLOAT32_BYTES * rows * config.model.row_widths.residual
+    step += _RESIDUAL_COPIES * _FLOAT32_BYTES * rows * config.model.residual_width(stage.layers.stop)
     graphs = _layer_bytes(config, decode_rows, context)
     tables = _FLOAT32_BYTES * context * config.model.row_widths.rotation
     tables += _FLOAT32_BYTES * rows * config.model.row_widths.looked_up

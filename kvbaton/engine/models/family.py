@@ -35,7 +35,7 @@ NO_TOKEN = -1  # stands before position 0, in what a `TokenLookup` is given
 class RowWidths(NamedTuple):
     """Counts the float32 values that one row has at the widest places of a step, before any sharding."""
 
-    hidden: int
+    hidden: int  # what goes into an expert
     residual: int  # what passes from layer to layer
     attention: int  # all that the heads hold at once: their queries, in every form, and their outputs
     expert: int  # the gate's and up's outputs of one expert
@@ -134,6 +134,10 @@ class ModelConfig(ABC):
     @abstractmethod
     def row_widths(self) -> RowWidths:
         """Returns the widths from which `--dry-run` estimates a step's memory on a GPU."""
+
+    def residual_width(self, num_layers: int) -> int:
+        """Returns `row_widths.residual` after so many layers. It differs only for a residual that grows."""
+        return self.row_widths.residual
 
     @abstractmethod
     def sharded_sizes(self) -> list[int]:

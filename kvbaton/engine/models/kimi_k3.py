@@ -122,8 +122,15 @@ class KimiK3Config(KimiLinearConfig):
 
     @property
     def row_widths(self) -> RowWidths:
-        num_vectors = 1 + cdiv(self.num_hidden_layers, self.attn_res_block_size)
-        return super().row_widths._replace(residual=num_vectors * self.hidden_size)
+        """No matmul applies the soft limits, so an expert also has its activation, and a copy of that in 16 bits."""
+        return super().row_widths._replace(
+            hidden=self.routed_expert_hidden_size,
+            residual=self.residual_width(self.num_hidden_layers),
+            expert=7 * self.moe_intermediate_size // 2,
+        )
+
+    def residual_width(self, num_layers: int) -> int:
+        return (1 + cdiv(num_layers, self.attn_res_block_size)) * self.hidden_size
 
     def batch_columns(self, page_size: int) -> Iterator[Column]:
         yield from super().batch_columns(page_size)

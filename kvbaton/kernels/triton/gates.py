@@ -35,9 +35,9 @@ def gate_heads(
     tl.store(out.data + row * out.stride + head * WIDTH + column, values * gates, live)
 
 
-@jit
+@jit(do_not_specialize=["count"])
 def blend(
-    out: View, vectors: View, query: Tile, eps: Tile, COUNT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    out: View, vectors: View, query: Tile, eps: Tile, count: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """A program takes a row. It reads each vector once, and keeps a running softmax."""
     row = tl.program_id(0).to(tl.int64)
@@ -47,7 +47,7 @@ def blend(
     top = tl.full((), float("-inf"), tl.float32)
     total_share = tl.full((), 0.0, tl.float32)
     total = tl.full((COLUMNS,), 0.0, tl.float32)
-    for number in range(COUNT):
+    for number in range(count):
         vector = tl.load(vectors.data + row * vectors.stride + number * vectors.group_stride + column, live, 0.0)
         vector = vector.to(tl.float32)
         score = tl.sum(vector * own_query, 0) / tl.sqrt(tl.sum(vector * vector, 0) / WIDTH + eps)

@@ -135,7 +135,7 @@ class HybridOps:
             vectors=vectors,
             query=query,
             eps=float(eps),
-            COUNT=count,
+            count=count,
             WIDTH=width,
             COLUMNS=tile["COLUMNS"],
             num_warps=tile["num_warps"],

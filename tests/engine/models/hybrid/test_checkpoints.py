@@ -1,6 +1,7 @@
 """The families with recurrent layers against their judges, and their configs, spellings and refusals."""
 
 import json
+import math
 from dataclasses import fields, replace
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from gpu_checks import geometries
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.refusals import InputError
-from tests.support import tiny, tiny_hybrid
+from tests.support import ROOT, tiny, tiny_hybrid
 from tests.support.oracle import oracle
+from tests.support.sizing import sizes
 
 every_family = pytest.mark.parametrize("variant", tiny_hybrid.VARIANTS)
 KDA = tiny_hybrid.KIMI_LINEAR["linear_attn_config"]
@@ -153,3 +156,15 @@ def test_each_rank_holds_only_its_own_heads_state(checkpoints, variant):
     for rank in range(2):
         held = halves.layout.bytes_of(halves.stages[0], rank)
         assert {name[-1] for name, offset in states.items() if offset in held} == {str(rank)}
+
+
+@pytest.mark.parametrize(
+    ("raw", "billions", "token_bytes"),
+    [(geometries.KIMI_LINEAR, 49, 20_068), pytest.param(geometries.KIMI_K3, 2779, 89_769, marks=pytest.mark.slow)],
+    ids=["Kimi Linear", "Kimi K3"],
+)
+def test_a_dry_run_gives_the_full_model_the_bytes_a_token_that_the_manual_has(tmp_path, raw, billions, token_bytes):
+    figures = sizes(geometries.write_config(raw, tmp_path), "--device-memory=4000")
+    assert figures["bytes per token"] == token_bytes
+    assert f"| {token_bytes:,} |" in (ROOT / "docs/reference/models.md").read_text()
+    assert round(sum(map(math.prod, parse_config(raw).tensor_shapes.values())) / 1e9) == billions

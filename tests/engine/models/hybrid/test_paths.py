@@ -18,7 +18,11 @@ PAGE = 16
 # Up to 7 drafts and 10 tokens then cross two edges in every way. vLLM #37310 folded a prompt's last token twice.
 LENGTHS = range(1, 2 * PAGE + 10)
 FIRST = next(iter(tiny_hybrid.VARIANTS))  # for what no family can change
-every_family = pytest.mark.parametrize("variant", tiny_hybrid.VARIANTS)
+SLOW = pytest.mark.slow
+# Kimi K3 has no state beyond Kimi Linear's, so the quick suite gives it only the first test.
+every_family = pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=[SLOW] * (name == "kimi k3")) for name in tiny_hybrid.VARIANTS]
+)
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +48,8 @@ def plain(sweep, variant, **options):
     return sweep(variant, speculative_num_steps="0", **ALONE, **options)
 
 
-@pytest.mark.parametrize("depth", [1, 4, 7, *(pytest.param(depth, marks=pytest.mark.slow) for depth in (2, 3, 5, 6))])
-@every_family
+@pytest.mark.parametrize("depth", [2, 7, *(pytest.param(depth, marks=SLOW) for depth in (1, 3, 4, 5, 6))])
+@pytest.mark.parametrize("variant", tiny_hybrid.VARIANTS)
 def test_every_draft_depth_around_every_edge(sweep, variant, depth):
     expected, pages = plain(sweep, variant)
     answers, own_pages = sweep(variant, speculative_num_steps=str(depth), chunked_prefill_size=5 * depth**2)
