@@ -83,7 +83,7 @@ def gguf_slice(name: str, depth: int, peers: Peers) -> None:
         work_at = partial(gguf_work, GGUF_SLICES[name].config, file)
         with serve(f"--model-path={file}", PLAIN) as server:
             at_depth(name, work_at, _with_peers(server, peers.slices[name]), depth, _ROUNDS)
-            if not depth:
+            if name == "q4-moe" and not depth:
                 _eight_streams(name, server, peers.slices[MOE_STREAMS], work_at)
             _show_memory(f"{name} at {depth}", server, file)
 
@@ -157,6 +157,8 @@ PARTS = {
     "q4-moe": partial(gguf_slice, "q4-moe", 0),
     "q4-moe-8k": partial(gguf_slice, "q4-moe", _DEPTH),
     "q4-sparse-8k": partial(gguf_slice, "q4-sparse", _DEPTH),
+    "q4-glm-flash": partial(gguf_slice, "q4-glm-flash", 0),
+    "q4-glm-flash-8k": partial(gguf_slice, "q4-glm-flash", _DEPTH),
     "int8-v4": partial(published_slice, "v4", (_DEPTH,)),
     "int8-v41": partial(published_slice, "v41", (0, _DEPTH)),
     "int8-default": default,

@@ -40,6 +40,8 @@ def at_depth(
 ) -> None:
     """Each round adds new tokens to a cached prefix, and then decodes."""
     prefix = random.Random(0).choices(_VOCABULARY, k=depth)
+    if prefix:  # a server with recurrent layers can go on only from where it has saved a state
+        in_turn(lambda client: measure(client, prefix, 2), clients, 1)
     in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), 2), clients, 1)
     timings = in_turn(lambda client: measure(client, prefix + random_tokens(_PREFILLED), _DECODED), clients, rounds)
     prefill = {server: [_PREFILLED / t.ttft for t in timings[server]] for server in timings}

@@ -23,7 +23,10 @@ from kvbaton.tools.convert.default_source import REVISION, SOURCE
 
 
 def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> Work:
-    """Attention is counted in the absorbed form, which the kernels run. `sizes` counts each tensor's weights."""
+    """Attention is counted in the absorbed form, which the kernels run. `sizes` counts each tensor's weights.
+
+    A recurrent layer counts only for its weights, which can only lower a share of the limit.
+    """
     sizes = sizes or {name: math.prod(shape) for name, shape in config.tensor_shapes.items()}
     keys = min(context, config.dense_context or context)
     key_width = config.kv_lora_rank + config.qk_rope_head_dim
@@ -31,11 +34,13 @@ def mla_work(config: Any, context: int, sizes: dict[str, int] | None = None) -> 
     products = keys * config.num_attention_heads * (scored_width + config.kv_lora_rank)
     index_products, cached = 0, keys * key_width
     if keys < context:
-        scoring = context * config.index_n_heads * config.index_head_dim
+        index_keys = context // getattr(config, "index_kpool", 1)
+        scoring = index_keys * config.index_n_heads * config.index_head_dim
         index_products = scoring if screens(config.index_n_heads) else 0
         products += scoring - index_products
-        cached += context * config.index_head_dim
-    layers, weights = config.num_hidden_layers, _mla_layer_weights(config, sizes, selects=keys < context)
+        cached += index_keys * config.index_head_dim
+    layers = config.num_hidden_layers - sum(getattr(config, "is_recurrent", ()))
+    weights = _mla_layer_weights(config, sizes, selects=keys < context)
     head = config.vocab_size * config.hidden_size  # only decoding needs it, and that is bound by memory
     return Work(
         flops=2 * (products * layers + weights),
@@ -123,4 +128,5 @@ GGUF_SLICES = {
     "q4-moe": Slice(Path(__file__).with_name("moe-slice"), mla_work),
     # This is the sparse slice under GLM-5's name, the only one by which ik_llama.cpp runs it sparsely.
     "q4-sparse": Slice(Path(__file__).with_name("glm-slice"), mla_work, renamed_tokens=_GLM_TOKENS),
+    "q4-glm-flash": Slice(Path(__file__).with_name("glm-flash-slice"), mla_work, renamed_tokens=_GLM_TOKENS),
 }

@@ -23,7 +23,7 @@ from tests.llama_cpp import sources
 from tests.llama_cpp.peer import LlamaCpp
 from tests.support import tiny, tiny_hybrid
 
-PRE = "kimi-k2"
+SPLIT_RULES = {"kimi linear": "kimi-k2", "kimi k3": "kimi-k2", "glm 5.3 flash": "glm4"}
 NUM_TEXTS = 4
 TEXT_TOKENS = 150
 TOLERANCE = 1e-4
@@ -43,11 +43,23 @@ KDA = {"num_heads": 4, "head_dim": 128, "kda_layers": [1, 2, 3], "full_attn_laye
 CHANGES = {
     "kimi linear": {"architectures": ["KimiLinearForCausalLM"]},
     "kimi k3": {"q_lora_rank": 256, "routed_expert_hidden_size": 256, "max_position_embeddings": 16384},
+    "glm 5.3 flash": {
+        "q_lora_rank": 256,
+        "qk_rope_head_dim": 0,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 64,
+        "layer_types": ["linear_attention"] * 3 + ["deepseek_sparse_attention"] * 2,
+        "mlp_layer_types": ["dense"] + ["sparse"] * 4,
+        # The converter has no defaults for these.
+        **{"mla_use_nope": True, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6},
+        **{"n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True},
+    },
 }
 
 
 def write_source(folder, variant, tokenizer, **more):
-    bos, eos, *_ = sources.control_tokens(PRE)
+    bos, eos, *_ = sources.control_tokens(SPLIT_RULES[variant])
     own = tiny_hybrid.VARIANTS[variant].text_config
     ids = {"bos_token_id": tokenizer.token_to_id(bos), "eos_token_id": tokenizer.token_to_id(eos)}
     changes = WIDTHS | CHANGES[variant] | ids | {"linear_attn_config": own["linear_attn_config"] | KDA}
@@ -66,7 +78,7 @@ def our_logprobs(path, texts):
 
 def check_float32(peer, variant, source, texts, exact):
     file = Path(f"{source}.gguf")
-    peer.convert(source, file, "--outtype=f32", pre=PRE)
+    peer.convert(source, file, "--outtype=f32", pre=SPLIT_RULES[variant])
     their_model = peer.load(file, {}, type_k=0, type_v=0)  # its cache is float32 too
     errors = {
         "llama.cpp": abs(exact - [their_model.token_logprobs(text) for text in texts]).max(),
@@ -101,7 +113,7 @@ def check_family(peer, variant, tokenizer, folder):
         plain, packed = tiny_hybrid.write_mxfp4_twins(
             lambda name, **more: write_source(folder / name, variant, tokenizer, **more)
         )
-        peer.convert(packed, folder / "MXFP4.gguf", "--outtype=f32", pre=PRE)
+        peer.convert(packed, folder / "MXFP4.gguf", "--outtype=f32", pre=SPLIT_RULES[variant])
         results.append(check_quantized(peer, variant, folder / "MXFP4.gguf", texts, judge(plain)))
     return all(results)
 
@@ -115,9 +127,9 @@ def main():
     log = Path(tempfile.mkstemp(prefix="llama-cpp-", suffix=".log")[1])
     print(f"llama.cpp's output goes to {log}")
     peer = LlamaCpp(arguments.checkout, log)
-    tokenizer = sources.stand_in_tokenizer(PRE)
     results = []
     for variant in arguments.families:
+        tokenizer = sources.stand_in_tokenizer(SPLIT_RULES[variant])
         with tempfile.TemporaryDirectory() as folder:
             results.append(check_family(peer, variant, tokenizer, Path(folder)))
     return 0 if all(results) else 1

@@ -1,4 +1,4 @@
-"""GGUF files of Kimi Linear and Kimi K3. `tests/llama_cpp/hybrids.py` checks files from llama.cpp's own converter."""
+"""GGUF files of the families with recurrent layers. `tests/llama_cpp/hybrids.py` checks the converter's own."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from kvbaton.engine.models.registry import parse_config
 from tests.engine.models.hybrid.test_checkpoints import scored
 from tests.support import tiny_gguf, tiny_hybrid
 
-ARCHITECTURES = {"kimi linear": "kimi-linear", "kimi k3": "kimi-k3"}
+ARCHITECTURES = {"kimi linear": "kimi-linear", "kimi k3": "kimi-k3", "glm 5.3 flash": "glm5-next"}
 # llama.cpp has one count of heads for both kinds of layer.
 CHANGES = {"num_attention_heads": 2, "num_key_value_heads": 2, "hidden_size": 64}
 # The `gguf` package has no names for what K3 adds.
@@ -34,20 +34,30 @@ K3_KEYS = {
     "activation.situ_beta": "activation_situ_beta",
     "activation.situ_linear_beta": "activation_situ_linear_beta",
 }
+GLM_KEYS = {
+    "attention.indexer.kpool": "index_kpool",
+    "hyper_connection.count": "hc_mult",
+    "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
+    "hyper_connection.epsilon": "hc_eps",
+    "swiglu_clamp_exp": "swiglu_limit",
+}
 EXPERT_NAMES = {"w1": "ffn_gate_exps", "w3": "ffn_up_exps", "w2": "ffn_down_exps"}
 
 
 def their_name(name, config):
     layer = re.search(r"layers\.(\d+)\.|$", name)[1]
-    module = name.split(".")[-2]
+    module, parameter = name.split(".")[-2:]
     own = (K3_NAMES | EXPERT_NAMES).get(module)
+    if parameter.startswith(("hc_", "index_kpool_")):
+        own = parameter.replace("index_kpool_compress", "indexer_compressor")
     if module == "g_proj":
         own = "ssm_g" if config.is_recurrent[int(layer)] else "attn_gate"
     if own:
         return f"blk.{layer}.{own}.weight" if layer else f"{own}.weight"
     spelled = name.replace("correction_bias", "correction.bias").replace("dt_bias", "dt_proj.bias")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.KIMI_LINEAR, config.num_hidden_layers)
-    return names.get_name(spelled, (".weight", ".bias"))
+    architectures = (gguf.MODEL_ARCH.KIMI_LINEAR, gguf.MODEL_ARCH.GLM_DSA)
+    maps = (gguf.get_tensor_name_map(each, len(config.has_experts)) for each in architectures)
+    return next(filter(None, (names.get_name(spelled, (".weight", ".bias")) for names in maps)))
 
 
 def convert(source, variant, kind):
@@ -74,7 +84,7 @@ def convert(source, variant, kind):
         "kda.head_dim": config.kda.head_dim,
         "kda.gate_lower_bound": config.kda.gate_lower_bound,
         "ssm.conv_kernel": 4,
-    } | {theirs: getattr(config, ours, None) for theirs, ours in K3_KEYS.items()}
+    } | {theirs: getattr(config, ours, None) for theirs, ours in (K3_KEYS | GLM_KEYS).items()}
     architecture = ARCHITECTURES[variant]
     metadata = tiny_gguf.model_metadata(architecture, raw) | tiny_gguf.vocabulary_metadata("kimi-k2")
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
@@ -96,7 +106,9 @@ def test_an_unquantized_file_is_its_source(tmp_path, variant):
     assert not any("is ignored" in notice for notice in with_its_config.file_notices)
 
 
-@pytest.mark.parametrize("variant", ["kimi k3", pytest.param("kimi linear", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "variant", ["kimi k3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("kimi linear", "glm 5.3 flash"))]
+)
 def test_a_quantized_file_stays_close_and_has_one_answer(tmp_path, variant):
     source = tiny_hybrid.write_checkpoint(tmp_path / "source", variant, **CHANGES)
     path = convert(source, variant, Type.Q8_0).write(tmp_path / "tiny.gguf")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.layers import pooled_indexer
 from kvbaton.engine.models.registry import parse_config
 from kvbaton.engine.options import EngineOptions
+from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.engine.speculative import mtp
 from kvbaton.refusals import InputError
 from tests.engine.models.deepseek_v4.test_paths import ALONE, full_pages, request, visible
 from tests.engine.models.hybrid.test_checkpoints import scored
@@ -44,27 +45,31 @@ def steps_of(prompt, answer):
         done += accepted + 1
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_the_logits_of_drafts_match_a_whole_sequence_run(path, monkeypatch, backend):
-    """The MTP layer's groups are slots 1 to 4, 5 to 8 and so on. A mistake would only lower the acceptance."""
+def check_draft_logits(path, length, max_tokens, **options):
     seen = []
-    next_logits = mtp.MtpDrafter._next_logits
+    process = Sampler.process
 
-    def record(drafter, batch):
-        logits = next_logits(drafter, batch)
-        drafter.tools.model.ops.call(lambda row: seen.append(row.clone()), logits)
-        return logits
+    def record(sampler, logits, rows, drafting=False):
+        if drafting:
+            seen.append(logits.cpu().clone())
+        return process(sampler, logits, rows, drafting=drafting)
 
-    monkeypatch.setattr(mtp.MtpDrafter, "_next_logits", record)
-    engine = tiny.engine(
-        path, page_size=PAGE, kernel_backend=backend, speculative_num_steps="3", chunked_prefill_size=7
-    )
-    prompt = tiny.prompt(2 * PAGE - 6)
-    (answer,) = engine.generate([(prompt, SequenceParams(max_tokens=14))])
+    prompt = tiny.prompt(length)
+    engine = tiny.engine(path, **options)
+    with patch.object(Sampler, "process", record):
+        (answer,) = engine.generate([(prompt, SequenceParams(max_tokens))])
     judge = glm5_next_oracle.Mtp(path)
     expected = torch.cat([judge.draft_logits(tokens, drafts) for tokens, drafts, _ in steps_of(prompt, answer)])
-    torch.testing.assert_close(torch.cat(seen[-len(expected) :]), expected, atol=1e-4, rtol=0)
-    assert 0 < answer.counts.accepted_tokens < answer.counts.drafted_tokens
+    torch.testing.assert_close(torch.cat(seen), expected, atol=1e-4, rtol=0)
+    return answer.counts
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_logits_of_drafts_match_a_whole_sequence_run(path, backend):
+    """The MTP layer's groups are slots 1 to 4, 5 to 8 and so on. A mistake would only lower the acceptance."""
+    options = {"page_size": PAGE, "kernel_backend": backend, "speculative_num_steps": "3", "chunked_prefill_size": 7}
+    counts = check_draft_logits(path, 2 * PAGE - 6, 14, **options)
+    assert 0 < counts.accepted_tokens < counts.drafted_tokens
 
 
 def test_rejected_drafts_never_enter_a_pooled_key(path):

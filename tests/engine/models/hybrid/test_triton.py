@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.engine.models.hybrid.test_checkpoints import scored
+from tests.engine.models.hybrid.test_glm5_next import check_draft_logits
 from tests.kernels.backends import TRITON_DEVICE, needs_triton
 from tests.support import tiny_hybrid
 
@@ -46,3 +47,20 @@ def test_narrow_types_stay_close_and_ignore_the_chunks(on_triton, tmp_path, vari
     assert whole == chunked
     errors = torch.tensor(whole[1][:13]) - torch.tensor(scored(path, 14, 0)[1])
     assert errors.abs().median() < 0.1
+
+
+def write_small_glm(folder):
+    """A row selects one group of four, so a short prompt is sparse."""
+    kinds = {"layer_types": ["linear_attention", "indexed_attention"], "index_topk": 4, "hc_sinkhorn_iters": 2}
+    small = {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"], "n_routed_experts": 4}
+    return tiny_hybrid.write_checkpoint(folder, "glm 5.3 flash", **small, **kinds)
+
+
+@SLOW
+def test_pooled_index_keys_and_the_drafts_of_the_mtp_layer(on_triton, tmp_path):
+    """The MTP layer's third group ends in the second page."""
+    path = write_small_glm(tmp_path)
+    options = {"page_size": 12, "chunked_prefill_size": 7, "speculative_algorithm": "mtp", "speculative_num_steps": "2"}
+    tokens, logprobs = on_triton(path, 14, **options)
+    assert logprobs == pytest.approx(tiny_hybrid.VARIANTS["glm 5.3 flash"].token_logprobs(path, tokens), abs=1e-4)
+    check_draft_logits(path, 14, 3, kernel_backend="triton", device=TRITON_DEVICE, dtype="float32", **options)
