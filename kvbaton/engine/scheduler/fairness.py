@@ -57,6 +57,16 @@ class ChoiceGroups:
         for group in self._large[: _REQUEST_SHARE - 1]:
             self._update_standings(group)
 
+    def another_wants_next_page(self, seq: Sequence) -> bool:
+        """Returns whether another choice of the request still lacks this partial last page."""
+        index = seq.next_page_index
+        for other in self.members.get(seq.group, ()):
+            if other.num_missing:
+                key = other.shareable_key(index)
+                if key is not None and key == seq.shareable_key(index):
+                    return True
+        return False
+
     def _update_standings(self, group: str) -> None:
         has_whole_share = group in self._large[: _REQUEST_SHARE - 1]
         for index, seq in enumerate(self.members[group][: self._share]):

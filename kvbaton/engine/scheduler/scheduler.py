@@ -14,6 +14,7 @@ from kvbaton.engine.scheduler.admission import Admission, Admitter
 from kvbaton.engine.scheduler.context_drafts import ContextDrafts, ContextLimits
 from kvbaton.engine.scheduler.end_keeper import EndKeeper, KeptEnd
 from kvbaton.engine.scheduler.fairness import ChoiceGroups, limit_logprobs, share_chunk
+from kvbaton.engine.scheduler.growth import Grower
 from kvbaton.engine.scheduler.queues import SequenceQueues
 from kvbaton.engine.scheduler.sequence import Sequence, SequenceParams, SequenceStatus, Standing
 from kvbaton.engine.scheduler.slots import SequenceSlots
@@ -62,7 +63,6 @@ class _StepInFlight:
     # A tuner must see a step end before it chooses for the next, so each place in the queue has one.
     tuner: DraftDepthTuner
     sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)  # it holds their pages
-    evicted: KeyedPages = field(default_factory=list)
     seconds: float = 0.0
 
 
@@ -117,6 +117,7 @@ class Scheduler:
         # The most tokens that one sequence can have. The caller may lower it.
         self.capacity = config.num_pages * config.page_size
         self.choice_groups = ChoiceGroups(config.max_running, self.set_standing)
+        self._grower = Grower(self._queues, self.choice_groups)
         self._num_arrivals = 0
         self._stalled: Sequence | None = None  # the first that could not grow in the last step
 
@@ -203,7 +204,7 @@ class Scheduler:
             seq.num_computed = seq.latest_end = seq.reach_of(key)
         else:
             seq.num_computed = seq.page_end(index)
-        if not seq.ends_in_partial_page or (not seq.num_missing and self._another_choice_wants_next_page(seq)):
+        if not seq.ends_in_partial_page or (not seq.num_missing and self.choice_groups.another_wants_next_page(seq)):
             self.allocator.publish(seq.pages[index], seq.page_key(index))
         return seq.num_computed - num_computed_before
 
@@ -239,7 +240,7 @@ class Scheduler:
         """
         step = self._steps[-1]
         assert not step.sequences, "one new step for each update"
-        step.evicted = []
+        self._grower.evicted = []
         self._admitter.num_pages_admitted = 0
         self._stalled = None
         for seq in self.running:
@@ -268,7 +269,7 @@ class Scheduler:
         if self._context_drafts and not self._stalled:
             for seq, run in self._context_drafts.choose(step.sequences, step.tuner.expected_tokens).items():
                 self._add_context_run(seq, run)
-        return NextStep(self._slots.write_plan(step.sequences), step.evicted)
+        return NextStep(self._slots.write_plan(step.sequences), self._grower.evicted)
 
     def update(self, results: list[StepResult], seconds: float) -> StepOutcome:
         """Takes in the oldest step's results. The caller removes the sequences that have finished."""
@@ -310,7 +311,7 @@ class Scheduler:
             if self.allocator.publish(page, key):
                 outcome.published.append((page, key))
         has_just_caught_up = scheduled.chunk and not seq.num_missing
-        if has_just_caught_up and seq.ends_in_partial_page and self._another_choice_wants_next_page(seq):
+        if has_just_caught_up and seq.ends_in_partial_page and self.choice_groups.another_wants_next_page(seq):
             index = seq.next_page_index
             self.allocator.publish(seq.pages[index], seq.page_key(index))
 
@@ -337,7 +338,7 @@ class Scheduler:
             if self._stalled or self.allocator.num_available <= self.num_spare_pages:
                 self.ends.num_skipped += 1
                 continue
-            (page,) = self._allocate_for_step(1)
+            (page,) = self._grower.allocate(1)
             step.sequences[seq] = scheduled._replace(chunk=scheduled.chunk._replace(end_page=page))
 
     def _schedule_decode(self, seq: Sequence, depth: int) -> None:
@@ -393,7 +394,7 @@ class Scheduler:
             return
         index = seq.next_page_index
         partial_page = seq.pages[index] if seq.ends_in_partial_page else None
-        if not (self._grow(seq, room) and self._make_writable(seq)):
+        if not (self._grower.grow(seq, room) and self._grower.make_writable(seq)):
             self._stalled = self._stalled or seq
             return
         # If the partial page was replaced, the step copies it, and takes over the hold on it.
@@ -411,74 +412,10 @@ class Scheduler:
         seq.num_in_flight += scheduled.num_tokens
         self._steps[-1].sequences[seq] = scheduled
 
-    # Pages
-
-    def _retract_last(self, for_seq: Sequence) -> bool:
-        """Retracts the last running sequence, unless it is `for_seq` or in a step. Says if it did.
-
-        A less urgent sequence that is filling goes before it, though its pages come free only later.
-        """
-        last = self.running[-1]
-        if self.filling:
-            last_filling = self.filling[-1]
-            if last_filling.priority > last.priority and last_filling.order > last.order:
-                self._queues.interrupt(last_filling)
-                return False
-        if last is for_seq or last.num_in_flight:
-            return False
-        self._queues.retract(last)
-        return True
-
-    def _allocate_for_step(self, count: int) -> list[int]:
-        allocation = self.allocator.allocate(count)
-        self._steps[-1].evicted += allocation.evicted
-        return allocation.pages
-
-    def _grow(self, seq: Sequence, num_tokens: int) -> bool:
-        """Gets pages for that many tokens, from later sequences if need be. Says if it could."""
-        num_needed = seq.num_pages_for(num_tokens) - len(seq.pages)
-        if num_needed <= 0:
-            return True
-        while num_needed > self.allocator.num_available:
-            if not self._retract_last(seq):
-                return False
-        seq.pages += self._allocate_for_step(num_needed)
-        return True
-
     def _grow_if_free(self, seq: Sequence, num_tokens: int) -> bool:
         num_needed = seq.num_pages_for(num_tokens) - len(seq.pages)
         fits = num_tokens <= self.capacity and num_needed <= self.allocator.num_available
-        return fits and self._grow(seq, num_tokens)
-
-    def _make_writable(self, seq: Sequence) -> bool:
-        """Takes away the key of the sequence's next page, or replaces the page if others need it."""
-        allocator = self.allocator
-        index = seq.next_page_index
-        page = seq.pages[index]
-        key = allocator.key_of(page)
-        if key is None:
-            return True
-        while allocator.ref_counts[page] > 1 and not allocator.num_available:
-            if not self._retract_last(seq):
-                return False
-        is_wanted = is_end(key) or self._another_choice_wants_next_page(seq)
-        if allocator.ref_counts[page] > 1 or (is_wanted and allocator.num_available):
-            self._queues.replace_pages(seq, index, self._allocate_for_step(1))
-        else:
-            allocator.unpublish(page)
-            if is_wanted:  # there is no room for a copy, but the host tier can keep one
-                self._steps[-1].evicted.append((page, key))
-        return True
-
-    def _another_choice_wants_next_page(self, seq: Sequence) -> bool:
-        """Returns whether another choice of the request still lacks this partial last page."""
-        index = seq.next_page_index
-        for other in self.choice_groups.members.get(seq.group, ()):
-            if other.num_missing:
-                key = other.shareable_key(index)
-                if key is not None and key == seq.shareable_key(index):
-                    return True
-        return False
+        return fits and self._grower.grow(seq, num_tokens)
 
 
 def _advance(seq: Sequence, scheduled: ScheduledSequence, result: StepResult) -> None:
