@@ -15,6 +15,7 @@ DEPLOYMENTS = [
     ("kimi linear", {"pp_size": 2}, {"tp_size": 2}),
     pytest.param(("v4 short", {"pp_size": 2}, {"tp_size": 2}), marks=pytest.mark.slow),
     pytest.param(("v4 dspark", {"tp_size": 2}, {"pp_size": 2}), marks=pytest.mark.slow),
+    pytest.param(("v41", {}, {"tp_size": 2}), marks=pytest.mark.slow),
     *(
         pytest.param((variant, {"tp_size": 2, "pp_size": 2}, {"dp_size": 2}), marks=pytest.mark.slow)
         for variant in tiny_hybrid.VARIANTS

@@ -28,7 +28,7 @@ def test_format_1_is_as_it_was_released(tmp_path):
 
 
 def test_any_cut_or_changed_byte_is_a_miss():
-    stored = encode_object(KEY, b"some page")
+    stored = bytes(encode_object(KEY, b"some page"))
     assert not any(decode_object(KEY, stored[:n], 9) for n in range(len(stored)))
     changed = [stored[:n] + bytes([stored[n] ^ 1]) + stored[n + 1 :] for n in range(len(stored)) if not 12 <= n < 16]
     assert not any(decode_object(KEY, value, 9) for value in changed)
@@ -38,7 +38,7 @@ def test_any_cut_or_changed_byte_is_a_miss():
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(st.binary(min_size=1, max_size=64), EDITS)
 def test_a_damaged_object_is_its_page_or_a_miss(page, edits):
-    assert decode_object(KEY, edited(encode_object(KEY, page), edits), len(page)) in (None, page)
+    assert decode_object(KEY, edited(bytes(encode_object(KEY, page)), edits), len(page)) in (None, page)
 
 
 def test_a_folder_stays_within_its_limit_and_keeps_what_is_used(tmp_path):
