@@ -25,7 +25,7 @@ from kvbaton.kernels.ops import (
 from kvbaton.kernels.quantization import quantize_fp8
 from kvbaton.rounding import cdiv
 
-_PAGE = 64
+PAGE = 64
 _EXPERTS = 32  # as many as one of eight ranks holds
 _TOLERANCES = {"float32": 2**-14, "bfloat16": 0.01, "fp8": 0.05}  # matmuls keep 16, 8 and 4 bits; the reference, 24
 _BLOCK_KINDS = ("int4", "NVFP4", "MXFP4", "Q4_K", "Q6_K")
@@ -56,7 +56,7 @@ class Case(NamedTuple):
     unit: str = "bfloat16"  # the ceiling for those
 
 
-def _weight(kind: str, *shape: int) -> Weight:
+def random_weight(kind: str, *shape: int) -> Weight:
     values = torch.randn(shape) / shape[-1] ** 0.5
     return Weight(*quantize_fp8(values)) if kind == "fp8" else Weight(values.to(getattr(torch, kind)), None)
 
@@ -90,7 +90,7 @@ def _block_matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int) -> I
 
 def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tuple[str, ...]) -> Iterator[Case]:
     def linear(name: str, kind: str, count: int, *shape: int) -> Case:
-        x, weight = torch.randn(count, *shape[:-2], shape[-1]), _weight(kind, *shape)
+        x, weight = torch.randn(count, *shape[:-2], shape[-1]), random_weight(kind, *shape)
         work = (weight.values.nbytes + x.nbytes * (1 + shape[-2] / shape[-1]), 2 * count * weight.values.numel())
         title, unit = f"{name}, {kind}, {count} rows", "fp8" if kind == "fp8" else "bfloat16"
         return Case(title, lambda ops, *args: ops.linear(*args), (x,), (weight,), _TOLERANCES[kind], *work, unit)
@@ -104,12 +104,12 @@ def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tup
         for count in 1, rows, chunk:
             yield linear("down projection", kind, count, c.q_lora_rank + c.kv_lora_rank + c.qk_rope_head_dim, width)
             yield linear("output projection", kind, count, width, heads * c.v_head_dim)
-        pair = _weight(kind, 2 * inner // ranks, width), _weight(kind, width, inner // ranks)
+        pair = random_weight(kind, 2 * inner // ranks, width), random_weight(kind, width, inner // ranks)
         work = (sum(weight.values.nbytes for weight in pair), 6 * rows * inner // ranks * width)
         tolerance = 2 * _TOLERANCES[kind]  # of two matmuls
         yield Case(f"shared expert, {kind}", mlp, (torch.randn(rows, width),), pair, tolerance, *work, kind)
         held = min(_EXPERTS, c.n_routed_experts)
-        pair = _weight(kind, held, 2 * inner, width), _weight(kind, held, width, inner)
+        pair = random_weight(kind, held, 2 * inner, width), random_weight(kind, held, width, inner)
         chosen = torch.rand(rows, held).topk(k).indices.sort().values.int()
         size = sum(weight.values.nbytes for weight in pair)
         batch = (torch.randn(rows, width), chosen, torch.rand(rows, k))
@@ -120,10 +120,14 @@ def _matmuls(c: DeepseekV32Config, ranks: int, rows: int, chunk: int, kinds: tup
         yield linear("router", "float32", count, c.n_routed_experts, width)
 
 
+def slots_of(positions: Tensor, tables: Tensor) -> Tensor:
+    return tables.gather(1, positions.long() // PAGE) * PAGE + positions % PAGE
+
+
 def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str, prefill: bool) -> Iterator[Case]:
     """Index keys and queries are small whole numbers, so that scores are exact, and tie."""
-    num_pages = (1 if prefill else rows) * cdiv(context, _PAGE)
-    tables = torch.randperm(num_pages).int().view(-1, cdiv(context, _PAGE)).expand(rows, -1).contiguous()
+    num_pages = (1 if prefill else rows) * cdiv(context, PAGE)
+    tables = torch.randperm(num_pages).int().view(-1, cdiv(context, PAGE)).expand(rows, -1).contiguous()
     place = (context - 1 - torch.arange(rows).int() % 3, tables)
     heads, latent, rope, k = c.num_attention_heads // ranks, c.kv_lora_rank, c.qk_rope_head_dim, c.index_topk
     shape = f"{kind}, {rows} rows at {context}"
@@ -135,12 +139,9 @@ def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str,
     def placed(positions: Tensor, tables: Tensor) -> Rows:
         return Rows(positions, torch.arange(len(tables), dtype=torch.int32, device=tables.device), tables, context)
 
-    def slots(positions: Tensor, tables: Tensor) -> Tensor:
-        return tables.gather(1, positions.long() // _PAGE) * _PAGE + positions % _PAGE
-
     def select(ops: Any, query: Tensor, shares: Tensor, at: Tensor, tables: Tensor, keys: Any) -> Tensor:
         selected = ops.select(query, shares, keys, placed(at, tables), 0, k)
-        return slots(selected, tables) if ops.pool_is_on_host else selected
+        return slots_of(selected, tables) if ops.pool_is_on_host else selected
 
     def attend(
         ops: Any, q: Tensor, picked: Tensor, as_slots: Tensor, at: Tensor, tables: Tensor, *cache: Any
@@ -156,18 +157,20 @@ def _paged(c: DeepseekV32Config, ranks: int, rows: int, context: int, kind: str,
         return ops.attend_to_all(q.split([latent, rope], 2), cache, where, 0, 0.1)
 
     if not prefill:
-        keys, size = field(torch.randint(-3, 4, (num_pages, _PAGE, c.index_head_dim)).float())
+        keys, size = field(torch.randint(-3, 4, (num_pages, PAGE, c.index_head_dim)).float())
         query = torch.randint(-2, 3, (rows, c.index_n_heads, c.index_head_dim)).float()
         work = (rows * context * (size + 4), 2 * context * query.numel(), kind)
         yield Case(
             f"index scoring and top-k, {shape}", select, (query, query[..., 0].contiguous(), *place), (keys,), 0, *work
         )
-    latents, size = field(torch.randn(num_pages, _PAGE, latent))
-    query, cache = torch.randn(rows, heads, latent + rope), (latents, torch.randn(num_pages, _PAGE, rope).bfloat16())
+    latents, size = field(torch.randn(num_pages, PAGE, latent))
+    query, cache = torch.randn(rows, heads, latent + rope), (latents, torch.randn(num_pages, PAGE, rope).bfloat16())
     picked = torch.rand(rows, context - 2).topk(k).indices.sort().values.int()
     num_read = context if prefill else rows * k
     work = (num_read * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * k * (2 * latent + rope))
-    yield Case(f"sparse attention, {shape}", attend, (query, picked, slots(picked, tables), *place), cache, 0.02, *work)
+    yield Case(
+        f"sparse attention, {shape}", attend, (query, picked, slots_of(picked, tables), *place), cache, 0.02, *work
+    )
     num_read = context if prefill else rows * context
     work = (num_read * (size + 2 * rope) + 2 * query.nbytes, 2 * rows * heads * context * (2 * latent + rope))
     yield Case(f"attention to all keys, {shape}", attend_to_all, (query, *place), cache, 0.02, *work)
@@ -219,7 +222,7 @@ def _rowwise(c: DeepseekV32Config, rows: int, has_fp8: bool) -> Iterator[Case]:
         yield Case(
             f"sampling, {name}", lambda ops, x, *draws: ops.sample(x, SamplingInputs(*draws)), batch, (), 0, x.nbytes
         )
-    pool = torch.randint(256, (rows, _PAGE * c.num_hidden_layers * c.kv_lora_rank), dtype=torch.uint8)
+    pool = torch.randint(256, (rows, PAGE * c.num_hidden_layers * c.kv_lora_rank), dtype=torch.uint8)
     yield Case("page checksums", checksums, (slots,), (pool,), 0, pool.nbytes)
 
 

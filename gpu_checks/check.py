@@ -27,9 +27,10 @@ import torch
 from benchmarks.gpu import layers
 from benchmarks.gpu.kernels import check_kernel
 from benchmarks.gpu.timing import DEVICE, Figures, ceilings, python_module
-from gpu_checks.cases import Sizes, cases
+from gpu_checks.cases import Case, Sizes, cases
 from gpu_checks.engines import Steps
 from gpu_checks.families import FAMILIES
+from gpu_checks.family_cases import REAL_WIDTHS, TOY_WIDTHS, family_cases
 from gpu_checks.geometries import FP8_WEIGHTS, REAL, SLICE, TINY
 from kvbaton.engine.checkpoint.formats import FP8
 from kvbaton.engine.checkpoint.quantization_config import read_scheme
@@ -84,11 +85,17 @@ def _families(ops: TritonOps, folder: Path) -> Checks:
 
 def _kernels(model: str, ranks: int, ops: TritonOps, folder: Path) -> Checks:
     sizes = Sizes(2, 3, (16,)) if INTERPRETED else Sizes(64, 4096, (32768, 8192, 131072)[: 3 if ranks > 1 else 1])
-    limits, has_fp8 = ceilings(ops.launch.card.has_fp8), ops.launch.card.has_fp8
+    config = parse_config(TINY if INTERPRETED else REAL[model])
+    return _checks_of(cases(config, min(ranks, 2) if INTERPRETED else ranks, sizes, ops.launch.card.has_fp8), ops)
+
+
+def _family_kernels(ops: TritonOps, folder: Path) -> Checks:
+    return _checks_of(family_cases(TOY_WIDTHS if INTERPRETED else REAL_WIDTHS), ops)
+
+
+def _checks_of(made: Iterator[Case], ops: TritonOps) -> Checks:
+    limits = ceilings(ops.launch.card.has_fp8)
     yield "ceilings", lambda: dict(limits)
-    made = cases(
-        parse_config(TINY if INTERPRETED else REAL[model]), min(ranks, 2) if INTERPRETED else ranks, sizes, has_fp8
-    )
     while True:
         with ops.device:
             case = next(made, None)
@@ -121,6 +128,7 @@ PARTS: dict[str, Callable[[TritonOps, Path], Checks]] = {
     "layers": _layers,
     "whole-kernels": partial(_kernels, "V3.2", 1),  # with all 128 heads, as a data-parallel rank has
     "glm-kernels": partial(_kernels, "GLM-5", 8),
+    "family-kernels": _family_kernels,
     "families": _families,
     "sweep": _sweep,
     "collectives": _collectives,

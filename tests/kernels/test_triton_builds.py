@@ -31,7 +31,7 @@ def test_gpu_check_runs_at_toy_shapes_without_the_servers_dependencies(tmp_path)
     env = {"TRITON_INTERPRET": "1", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
     python("-m", "gpu_checks.check", "--output", tmp_path / "out.json", env=env)
     parts = json.loads((tmp_path / "out.json").read_text())["parts"]
-    assert len(parts) == 10 and all(part["checks"] for part in parts.values())
+    assert len(parts) == 11 and all(part["checks"] for part in parts.values())
 
 
 @pytest.mark.slow
