@@ -52,8 +52,11 @@ class RankMemory(NamedTuple):
 
 
 def _layer_kinds(config: EngineConfig) -> dict[int | None, Any]:
-    """Returns a value for each layer that is equal if two layers have tensors of the same shapes."""
-    shapes = defaultdict(list)
+    """Returns a value for each layer that is equal if two layers have tensors of the same shapes, and no tap."""
+    shapes: dict[int | None, list[Any]] = defaultdict(list)
+    dspark = getattr(config.model, "dspark", None)
+    for layer in dspark.target_layer_ids if dspark else ():
+        shapes[layer].append(f"the tap of layer {layer}")
     for spec in config.model.tensors.values():
         if not spec.expert:
             shapes[spec.layer].append(spec.shape)

@@ -82,9 +82,9 @@ def test_speculation_is_invisible(alone, checkpoints, algorithm):
 
 
 def test_dspark_is_invisible(checkpoints):
-    """It needs a checkpoint of its own."""
+    """With the default flags, so runs from the context take turns with its blocks."""
     engine = partial(tiny.engine, checkpoints["v4 dspark"], speculative_num_steps="auto")
-    answers = engine(speculative_algorithm="dspark", max_running_requests=4).generate(REQUESTS[::3])
+    answers = engine(max_running_requests=4).generate(REQUESTS[::3])
     expected = engine(no_draft_layers=True, speculative_algorithm="none").generate(REQUESTS[::3])
     assert visible(answers) == visible(expected)
     assert sum(answer.counts.accepted_tokens for answer in answers) > 0

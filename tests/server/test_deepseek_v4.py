@@ -111,10 +111,11 @@ def test_dsparks_drafts_survive_a_hand_off_from_stages_that_do_not_draft(deploy,
     check_second_turn(cluster, reference, length=25, answer_length=20)
 
 
-def test_dsparks_drafts_survive_the_store_and_a_death_and_lost_keys_would_be_noticed(deploy, references, tmp_path):
+@pytest.mark.parametrize("variant", ["v4 dspark", pytest.param("v41 dspark", marks=pytest.mark.slow)])
+def test_dsparks_drafts_survive_the_store_and_a_death_and_lost_keys_show(deploy, references, tmp_path, variant):
     """In SGLang #32422, acceptance decayed after a hand-off, while the text stayed right."""
-    reference = references("v4 dspark", **DSPARK)
-    cluster = deploy("v4 dspark", **DSPARK, hicache_storage=tmp_path)
+    reference = references(variant, **DSPARK)
+    cluster = deploy(variant, **DSPARK, hicache_storage=tmp_path)
     cluster.decode.set(step_delay=0.02)
     check_death(cluster, reference, body(40, 120))
 
@@ -124,9 +125,11 @@ def test_dsparks_drafts_survive_the_store_and_a_death_and_lost_keys_would_be_not
     assert "drafts or pages" in differences and "logprobs" not in differences
 
 
-def test_dsparks_drafts_on_two_ranks_are_those_of_two_slices(deploy, references):
-    cluster = deploy("v4 dspark", prefill=[{"tp_slices": 2}], decode=[{"tp_size": 2}], **DSPARK)
-    replies = references("v4 dspark", tp_slices=2, **DSPARK).check(cluster, [body(n, 12) for n in (2, 31)])
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["v4 dspark", "v41 dspark"])
+def test_dsparks_drafts_on_two_ranks_are_those_of_two_slices(deploy, references, variant):
+    cluster = deploy(variant, prefill=[{"tp_slices": 2}], decode=[{"tp_size": 2}], **DSPARK)
+    replies = references(variant, tp_slices=2, **DSPARK).check(cluster, [body(n, 12) for n in (2, 31)])
     assert all(reply["stats"]["accepted_tokens"] for reply in replies)
 
 

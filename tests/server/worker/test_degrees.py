@@ -42,7 +42,8 @@ def bytes_written(worker):
         ("deepseek", {"dp_size": 2}, {"pp_size": 3}),
         ("glm", {"pp_size": 3}, {"dp_size": 3}),  # its second layer, here a stage, takes the first one's selection
         # vLLM #53577 dropped the taps of earlier stages. Here each stage has a tap, or passes some on without one.
-        ("v4 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),
+        ("v4 dspark", {"pp_size": 2}, {"dp_size": 2}),
+        pytest.param("v4 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}, marks=pytest.mark.slow),
         pytest.param("v4 dspark", {"pp_size": 4}, {"dp_size": 3}, marks=pytest.mark.slow),
         pytest.param("v41 dspark", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}, marks=pytest.mark.slow),
         ("v4 short", {"pp_size": 3}, {"pp_size": 2, "dp_size": 2}),

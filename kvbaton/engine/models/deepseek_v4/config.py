@@ -40,10 +40,9 @@ class DeepseekV4Config(DeepseekV4Settings):
 
     @property
     def row_widths(self) -> RowWidths:
-        num_taps = len(self.dspark.target_layer_ids) if self.dspark else 0
         return RowWidths(
             hidden=self.hidden_size,
-            residual=(self.hc_mult + num_taps) * self.hidden_size,
+            residual=self.hc_mult * self.hidden_size,
             attention=2 * self.num_attention_heads * self.head_dim + self.o_groups * self.o_lora_rank,
             expert=2 * self.moe_intermediate_size,
             rotation=2 * self.qk_rope_head_dim,
