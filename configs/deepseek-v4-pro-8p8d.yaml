@@ -13,7 +13,7 @@ min-workers: 2
 device: cuda
 tp-size: 8 # on 80 GB cards add pp-size: 2 and nnodes: 2, with --node-rank and --dist-init-addr
 device-memory: 141 # for --dry-run only
-mem-fraction-static: 0.90 # the rest is for activations, rotation tables, index scores and CUDA graphs
+mem-fraction-static: 0.91 # the rest is for activations, rotation tables, index scores and CUDA graphs
 kv-cache-dtype: fp8_e4m3
 chunked-prefill-size: 4096
 max-running-requests: 128

@@ -18,6 +18,7 @@ _FLOAT32_BYTES = 4
 _BFLOAT16_BYTES = 2
 _LOGITS_COPIES = 8  # with penalties and the likeliest tokens' logprobs
 _RESIDUAL_COPIES = 4
+_HIDDEN_COPIES = 2  # beside the logits: this step's final hidden states, and those of the step before
 _EXCHANGED_COPIES = 4  # of a gathered row: itself, and its sum as it is made, laid out by host and received
 _INDEX_BYTES = 10  # for each key that a row scores: a score, an index, and the top-k's later rounds
 
@@ -27,11 +28,11 @@ def peak_bytes(config: EngineConfig, stage: Stage, num_pages: int) -> int:
     context = min(config.context_length, num_pages * config.page_size)
     decode_rows = config.max_decode_rows
     rows = min(config.chunk_size, context) + decode_rows
-    step = _layer_bytes(config, rows, context)
+    residual = _FLOAT32_BYTES * rows * config.model.residual_width(stage.layers.stop)
+    step = _layer_bytes(config, rows, context) + _RESIDUAL_COPIES * residual
     if stage.is_last:
         logits = _FLOAT32_BYTES * decode_rows * config.model.vocab_size
-        step = max(step, _LOGITS_COPIES * logits)
-    step += _RESIDUAL_COPIES * _FLOAT32_BYTES * rows * config.model.residual_width(stage.layers.stop)
+        step = max(step, _LOGITS_COPIES * logits + _HIDDEN_COPIES * residual)
     graphs = _layer_bytes(config, decode_rows, context)
     tables = _FLOAT32_BYTES * context * config.model.row_widths.rotation
     tables += _FLOAT32_BYTES * rows * config.model.row_widths.looked_up
