@@ -176,6 +176,10 @@ def _launch_op(card: Card, run: partial[Any], inputs: list[DeviceTensor]) -> Any
     return results
 
 
+def _with_index(device: str | torch.device) -> torch.device:
+    return CUDA if torch.device(device).type == "cuda" else torch.device(device)
+
+
 class DeviceOpsMode(TorchDispatchMode):
     """Catches the ops that make a tensor on the device from none that is there."""
 
@@ -200,13 +204,15 @@ class HostDataMode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if function is Tensor.to:  # torch would ask the device guard for the index, and get the CPU's answer
+            args, kwargs = tree_map_only((str, torch.device), _with_index, (args, kwargs))
         if function is Tensor.pin_memory:
             return self._card.pinned.pin(args[0].clone())
         if kwargs.pop("pin_memory", False):
             return self._card.pinned.pin(function(*args, **kwargs))
         if function is torch.tensor or (function is torch.as_tensor and not isinstance(args[0], Tensor)):
             device = kwargs.pop("device", None) or torch.get_default_device()
-            return function(*args, **kwargs, device=CPU).to(device)
+            return function(*args, **kwargs, device=CPU).to(_with_index(device))
         if function in _ACCESSORS and isinstance(args[0], DeviceTensor):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             on_host = [torch.tensor(index, device=CPU) if isinstance(index, list) else index for index in indices]

@@ -56,6 +56,11 @@ def test_a_download_has_its_values_only_after_a_wait(card):
     assert doubled.tolist() == [2, 4] and len(card.waits) == 1
 
 
+def test_every_way_to_name_the_device_leads_to_it(card):
+    made = torch.ones(1).to("cuda"), torch.tensor([1], device="cuda"), torch.ones(1, device="cuda").to("cuda")
+    assert [(tensor.device, tensor.item()) for tensor in made] == [(CUDA, 1)] * 3
+
+
 def test_a_capture_runs_nothing_and_a_replay_reads_its_inputs_anew(card):
     x, total = torch.ones(2, device=CUDA), torch.zeros(2, device=CUDA)
     graph = torch.cuda.CUDAGraph()
