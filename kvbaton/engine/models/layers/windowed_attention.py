@@ -143,9 +143,8 @@ class WindowedAttention:
         """Rounds keys as the ring will, so that a key is the same in every step that reads it."""
 
         def empty_like(field: Tensor) -> Tensor:
-            width = field.shape[2]
-            padded_width = width if field.is_floating_point() else field.stride(1)
-            return self.ops.empty(len(keys), 1, padded_width, dtype=field.dtype)[..., :width]
+            """Its slots are padded as the field's are, since a kernel steps through both alike."""
+            return self.ops.empty(len(keys), 1, field.stride(1), dtype=field.dtype)[..., : field.shape[2]]
 
         latent_ring, rope_ring = self.ring
         latents: Cache
