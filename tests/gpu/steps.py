@@ -16,6 +16,7 @@ from kvbaton.server.worker.ranks.startup import load_runner
 MODEL = TINY | FP8_WEIGHTS | {"n_routed_experts": 8, "num_experts_per_tok": 3}
 FLAGS = {
     "device": "cuda",
+    "dtype": "bfloat16",
     "kv_cache_dtype": "fp8_e4m3",
     "page_size": 4,
     "max_total_tokens": 64,

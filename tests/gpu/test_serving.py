@@ -22,6 +22,7 @@ pytestmark = needs_triton
 # With no drafts, one request at a time and no indexer, a worker has one graph, so an update takes little time.
 QUICK = {"max_running_requests": 1, "speculative_num_steps": 0, "context_length": 8}
 FULL = {"max_running_requests": 2, "hicache_size": 0.001, "enable_return_routed_experts": True}
+THREE_STAGES = QUICK | {"prefill_pp_size": 3, "decode_pp_size": 3, "context_length": 12}
 PROMPT = [3, 1, 4, 1, 5, 9]
 
 
@@ -64,7 +65,7 @@ def interpreted_answer(path, max_tokens, tp_slices):
         QUICK | {"decode_dp_size": 2},
         pytest.param(FULL | {"decode_dp_size": 2, "update_weights_in_place": True}, marks=pytest.mark.slow),
         pytest.param({"prefill_tp_size": 2, "decode_pp_size": 2, "decode_dp_size": 2}, marks=pytest.mark.slow),
-        pytest.param(QUICK | {"prefill_pp_size": 3, "disaggregation_transfer_backend": "tcp"}, marks=pytest.mark.slow),
+        pytest.param(THREE_STAGES | {"disaggregation_transfer_backend": "tcp"}, marks=pytest.mark.slow),
     ],
     ids=["groups", "in place", "ranks, stages and groups", "tcp"],
 )

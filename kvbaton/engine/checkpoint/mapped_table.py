@@ -27,6 +27,7 @@ from kvbaton.engine.checkpoint.formats import FP8_ROWS, Shape, WeightFormat
 from kvbaton.engine.checkpoint.gguf.blocks import decode_gguf
 from kvbaton.engine.checkpoint.gguf.formats import GGUF_FORMATS, GgufFormat
 from kvbaton.engine.checkpoint.weight_files import TensorHeader, offset_in_file
+from kvbaton.engine.runner.device import upload
 from kvbaton.kernels.block_weights import E8M0
 from kvbaton.kernels.quantization import FP8
 from kvbaton.paths import cache_folder
@@ -71,7 +72,7 @@ class MappedTensor:
         """Returns those rows as they are stored. The file may be removed or replaced, but not written to."""
         if self._read_version() != self._version:
             raise OSError(f"{self._path} has been written to, and {self._name} is read from it while serving")
-        return torch.from_numpy(self._rows.take(ids, axis=0)).to(device).view(self._dtype)
+        return upload(self._rows.take(ids, axis=0), device, np.uint8).view(self._dtype)
 
     def survey(self) -> Survey:
         """Reads the tensor only if no process of this user has since the file last changed."""
@@ -133,4 +134,4 @@ class MappedTable:
 def dummy_table(name: str, shape: Shape) -> Table:
     """Repeats a few random rows, so that a table of any size takes no memory."""
     rows = np.random.default_rng(zlib.crc32(name.encode())).standard_normal((_DUMMY_ROWS, shape[1]), np.float32)
-    return lambda ids, device: torch.from_numpy(rows[ids % _DUMMY_ROWS]).to(device)
+    return lambda ids, device: upload(rows[ids % _DUMMY_ROWS], device, np.float32)

@@ -55,7 +55,7 @@ def combine(
             following = tl.load(experts + choice + 1, row < rows, -1)
             parent = _leaf_path(expert, first, stop, odd_size) ^ _leaf_path(following, first, stop, odd_size)
             expert = following
-        later_parents = (parent,)
+        later_parents: Tile = (parent,)
         for left in tl.static_range(choice - 1, -1, -1):
             is_sibling = parents[left] <= parent
             joined = narrow(subtrees[left].to(tl.float32) + total.to(tl.float32), dtype)
