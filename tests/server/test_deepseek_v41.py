@@ -1,15 +1,12 @@
 """DeepSeek-V4.1 on real processes: tokens, logprobs and page bytes."""
 
-import signal
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-
 import pytest
 
 from kvbaton.tools.clients.client import Client
 from kvbaton.tools.clients.verify import verify
-from tests.support.deploy import Cluster, body, join, until
+from tests.support.deploy import Cluster, body
 from tests.support.plain_v41 import PlainV41
+from tests.support.recoveries import check_death, check_retraction
 from tests.support.turns import check_second_turn
 
 PAGES = {"page_size": 32, "max_total_tokens": 8192}
@@ -50,26 +47,8 @@ def test_verify(cluster):
 @pytest.mark.slow
 def test_retraction_the_host_tier_the_store_and_a_death(deploy, colocated, tmp_path):
     cluster = deploy("v41", **PAGES | {"max_total_tokens": 6 * 32, "hicache_storage": tmp_path})
-    cluster.decode.set(hold_steps=True)  # until two are running, which cannot both grow to their full length
-    requests, answers = [body(40, 100, temperature=1), body(45, 100, temperature=1)], []
-    with ThreadPoolExecutor(2) as threads:
-        for request in requests:
-            answers.append(threads.submit(cluster.complete, request))
-            until(lambda: cluster.metric("num_requests_running", "decode") == len(answers))
-        cluster.decode.set(step_delay=0.02)
-    replies = colocated.check(cluster, requests, [answer.result() for answer in answers])
-    assert sum(reply["stats"]["retractions"] for reply in replies) > 0
-    assert cluster.metric("host_hits_total", "decode") > 0
-
-    request = body(70, 60)
-    with cluster.stream(request) as events:
-        start = list(islice(events, 3))
-        cluster.decode.signal(signal.SIGKILL)
-        cluster.decode.start()
-        reply = join(start + list(events))
-    colocated.check(cluster, [request], [reply])
-    assert reply["stats"]["migrations"] == 1
-    assert cluster.metric("store_hits_total", "decode") >= 1
+    check_retraction(cluster, colocated, [body(40, 100, temperature=1), body(45, 100, temperature=1)])
+    check_death(cluster, colocated, body(70, 60))
 
 
 @pytest.mark.slow

@@ -1,13 +1,10 @@
 """Recurrent layers on real processes, whose free pages hold NaN: tokens, logprobs, drafts and page bytes."""
 
-import signal
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-
 import pytest
 
 from tests.support import tiny_hybrid
-from tests.support.deploy import Cluster, body, join, until
+from tests.support.deploy import Cluster, body
+from tests.support.recoveries import check_death, check_retraction
 from tests.support.turns import check_second_turn
 
 PAGE = 32
@@ -78,26 +75,8 @@ def test_choices_and_a_second_turn(cluster, colocated, variant):
 @first_family
 def test_retraction_the_host_tier_the_store_and_a_death(deploy, colocated, variant, flags, tmp_path):
     cluster = deploy(variant, **flags, max_total_tokens=4 * PAGE, hicache_storage=tmp_path)
-    cluster.decode.set(hold_steps=True)  # until two are running, which cannot both grow to three pages
-    requests, answers = [body(10, 70, temperature=1), body(20, 70, temperature=1)], []
-    with ThreadPoolExecutor(2) as threads:
-        for request in requests:
-            answers.append(threads.submit(cluster.complete, request))
-            until(lambda: cluster.metric("num_requests_running", "decode") == len(answers))
-        cluster.decode.set(step_delay=0.02)
-    replies = colocated.check(cluster, requests, [answer.result() for answer in answers])
-    assert sum(reply["stats"]["retractions"] for reply in replies) > 0
-    assert cluster.metric("host_hits_total", "decode") > 0
-
-    request = body(PAGE + 9, 60)
-    with cluster.stream(request) as events:
-        start = list(islice(events, 3))
-        cluster.decode.signal(signal.SIGKILL)
-        cluster.decode.start()
-        reply = join(start + list(events))
-    colocated.check(cluster, [request], [reply])
-    assert reply["stats"]["migrations"] == 1
-    assert cluster.metric("store_hits_total", "decode") >= 1
+    check_retraction(cluster, colocated, [body(10, 70, temperature=1), body(20, 70, temperature=1)])
+    check_death(cluster, colocated, body(PAGE + 9, 60))
 
 
 @pytest.mark.parametrize(

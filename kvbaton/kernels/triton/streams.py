@@ -4,11 +4,7 @@ A program takes COLUMNS channels of ROWS rows.
 """
 
 from kvbaton.kernels.triton.common import Tile, View, jit, tl
-
-
-@jit
-def _sigmoid(x: Tile) -> Tile:
-    return 1 / (1 + tl.exp(tl.minimum(-x, 87.0)))
+from kvbaton.kernels.triton.gates import sigmoid
 
 
 @jit(do_not_specialize=["rows"])
@@ -28,7 +24,7 @@ def collapse_streams(
     live = (row < rows) & (column < width)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for stream in tl.static_range(STREAMS):
-        gate = _sigmoid(tl.load(logits.data + row * logits.stride + stream, row < rows, 0.0)) + eps
+        gate = sigmoid(tl.load(logits.data + row * logits.stride + stream, row < rows, 0.0)) + eps
         total += gate * tl.load(streams.data + row * streams.stride + stream * streams.group_stride + column, live, 0.0)
     tl.store(out.data + row * out.stride + column, total, live)
 
@@ -62,7 +58,7 @@ def mix_streams(
 
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     live = (row < rows) & (column < width)
-    gates = 2 * _sigmoid(tl.load(row_logits + down, row < rows, 0.0))
+    gates = 2 * sigmoid(tl.load(row_logits + down, row < rows, 0.0))
     total = gates * tl.load(update.data + row * update.stride + column, live, 0.0).to(tl.float32)
     for source in tl.static_range(STREAMS):  # `total` is [rows, target, columns]
         shares = tl.sum(tl.where(down == source, mix, 0.0), 1)[:, :, None]
