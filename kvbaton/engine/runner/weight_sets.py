@@ -99,8 +99,7 @@ class WeightSets:
         digests = {owner: self._gather_digests(loaded.get(owner)) for owner in config.checkpoints}
         self.first_fingerprint = make_fingerprint(config, ops.numerics, digests)
         self.add(loaded["target"].model, digests["target"].weights)
-        num_fallbacks = sum(mesh.gather_from_all(self._loader.num_cache_fallbacks))
-        self._loader.num_cache_fallbacks = num_fallbacks if mesh.rank == 0 else 0  # only leaders export metrics
+        self._fallbacks_at_start = mesh.gather_from_all(self._loader.num_cache_fallbacks)  # by rank
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -117,8 +116,9 @@ class WeightSets:
 
     @property
     def num_cache_fallbacks(self) -> int:
-        """Counts this rank's private copies of the weights. Rank 0 also counts those that the others started with."""
-        return self._loader.num_cache_fallbacks
+        """Counts private copies of the weights. Rank 0 counts all that the ranks started with, as some export none."""
+        since_start = self._loader.num_cache_fallbacks - self._fallbacks_at_start[self._mesh.rank]
+        return since_start + (sum(self._fallbacks_at_start) if self._mesh.rank == 0 else 0)
 
     def fingerprint_with(self, weights_digest: str) -> Fingerprint:
         return self.first_fingerprint | {"weights": weights_digest}
