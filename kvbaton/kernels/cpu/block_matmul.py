@@ -35,6 +35,7 @@ from kvbaton.rounding import cdiv
 ROW_BLOCK = 128  # rows whose sums stay in the L1 cache
 FEW_ROWS = 8  # take too little time to hide the wait for their own records and outputs
 _WARMED_BLOCKS = 2  # in each step of `warm`, after which the thread looks whether it can go on
+_BLOCKS_FOR_OUTPUTS = 2  # take as long as a panel's own start and end
 _SUMS = ROW_BLOCK * BLOCK_PANEL
 SCRATCH = 2 * _SUMS + 2  # for a gate and an up matrix, and an int64
 
@@ -130,6 +131,22 @@ def _prefetch_start(stack: StackArg, member: int, panel: int) -> None:
 
 
 @helper
+def _first_panel(extents: ArrayArg, bits: int, member: int, share: int, shares: int) -> int:
+    """Cuts the panels into shares of equal work, which differ in length if zeros have been left out."""
+    first_line = at(extents, member, 0)[EXTENT_LINE]
+    last = at(extents, member, extents.groups - 1)
+    for_outputs = _BLOCKS_FOR_OUTPUTS * bits
+    end_line = last[EXTENT_LINE] + (last[EXTENT_END] - last[EXTENT_FIRST]) * bits
+    start = first_line + (end_line - first_line + extents.groups * for_outputs) * share // shares
+    panel = cdiv(extents.groups * share, shares)
+    while panel > 0 and at(extents, member, panel - 1)[EXTENT_LINE] + (panel - 1) * for_outputs >= start:
+        panel -= 1
+    while panel < extents.groups and at(extents, member, panel)[EXTENT_LINE] + panel * for_outputs < start:
+        panel += 1
+    return panel
+
+
+@helper
 def _busy_expert(starts: Pointer, experts: int, number: int) -> int:
     """Counts only the experts that have rows, and returns the one with that number, or -1."""
     for expert in range(experts):
@@ -148,7 +165,7 @@ class ProductArgs(NamedTuple):
     stack: StackArg
     up: StackArg  # if present, `stack` is a gate, and `rounded_out` gets the `swiglu` of the two
     limit: float
-    panels_per_task: int
+    shares: int  # into which the panels are cut, for a task each
     expert_starts: ArrayArg  # one row, with each expert's first row and then the last one's end. It may be absent
 
 
@@ -217,12 +234,11 @@ def _multiply_run(arguments: Pointer, member: int, head: int, panels: range, row
 
 
 def product(arguments: Pointer, task: int, sums: Pointer) -> None:
-    """A task is a range of panels, with either a block of rows of one head, or all the rows of one expert."""
+    """A task is a share of the panels, with either a block of rows of one head, or all the rows of one expert."""
     args: ProductArgs = arguments[0]
     stack = args.stack
     members = stack.extents.rows
-    panels = stack.extents.groups
-    rest, panel_range = divmod(task, cdiv(panels, args.panels_per_task))
+    rest, share = divmod(task, args.shares)
     if args.expert_starts.rows:
         head: Any = np.int64(0)  # with any other type, Numba would compile the helpers twice
         member = _busy_expert(args.expert_starts.data, members, rest)
@@ -235,7 +251,10 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
         member = head
         first_row = row_block * ROW_BLOCK
         end_row = min(first_row + ROW_BLOCK, args.rows)
-    first_panel = panel_range * args.panels_per_task
+    first_panel = _first_panel(stack.extents, stack.bits, member, share, args.shares)
+    end_panel = _first_panel(stack.extents, stack.bits, member, share + 1, args.shares)
+    if first_panel == end_panel:
+        return
     stride = args.records.stride
     records = args.records.data + head * stack.blocks * stride
 
@@ -248,7 +267,6 @@ def product(arguments: Pointer, task: int, sums: Pointer) -> None:
                 prefetch(records + block * stride + first_row * RECORD_WORDS, (end_row - first_row) * RECORD_WORDS)
     last_task[0] = task
 
-    end_panel = min(first_panel + args.panels_per_task, panels)
     run = max(1, ROW_BLOCK // (end_row - first_row)) if args.up.multiply_panel else 1  # panels whose sums fit
     for panel in range(first_panel, end_panel, run):
         for start in range(first_row, end_row, ROW_BLOCK):
@@ -273,10 +291,13 @@ def warm(arguments: Pointer, number: int, scratch: Pointer) -> None:
     stack = args.stack
     panels = stack.extents.groups
     task, step = divmod(number, WARMING_STEPS)
-    first_member, panel_range = divmod(task, cdiv(panels, args.panels_per_task))
+    first_member, share = divmod(task, args.shares)
+    if first_member >= stack.extents.rows:
+        return  # the thread has no task of its own
+    first_panel = _first_panel(stack.extents, stack.bits, first_member, share, args.shares)
     parts = cdiv(stack.blocks, _WARMED_BLOCKS)
     later, part = divmod(step, parts)
-    member, panel = divmod(first_member * panels + panel_range * args.panels_per_task + later, panels)
+    member, panel = divmod(first_member * panels + first_panel + later, panels)
     if member < stack.extents.rows:
         _prefetch_part(stack, member, panel, part, parts)
         if args.up.multiply_panel:

@@ -24,14 +24,14 @@ from kvbaton.kernels.cpu.block_panel import PanelArgs, multiply_panel
 from kvbaton.kernels.cpu.block_rounding import RoundArgs, round_blocks
 from kvbaton.kernels.cpu.dot import InstructionSet
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
-from kvbaton.rounding import cdiv
+from kvbaton.rounding import cdiv, round_up
 
 _TASKS_PER_THREAD = 32  # of a product, so that the threads end together
 # With few rows, a task has at least so many bytes of weights, or else taking it from another thread gains nothing.
-_LEAST_TASK_BYTES = 32 << 10
+_LEAST_TASK_BYTES = 64 << 10
 # Each change between a gate and its up matrix slows the reading, so such a task has more, if enough tasks remain.
 _GATE_TASK_BYTES = 384 << 10
-_FEWEST_TASKS_PER_THREAD = 3
+_FEWEST_GATE_TASKS_PER_THREAD = 3
 _BUSIEST_EXPERTS = 8  # the threads must end together even if so few experts get most of the rows
 
 
@@ -126,19 +126,18 @@ class BlockProducts:
         self._launch_product(out, x, matrix, expert_starts, up=up, limit=limit)
         return out
 
-    def _panels_per_task(self, matrix: PackedBlocks, row_blocks: int, rows: int, is_gate: bool) -> int:
+    def _count_shares(self, matrix: PackedBlocks, row_blocks: int, rows: int, is_gate: bool) -> int:
+        """Returns into how many tasks the panels are cut for each block of rows."""
+        threads = self._launcher.threads
         panels = matrix.extents.shape[1]
-
-        def with_tasks(per_thread: int) -> int:
-            return cdiv(panels, cdiv(per_thread * self._launcher.threads, row_blocks))
-
-        if rows > FEW_ROWS:
-            return with_tasks(_TASKS_PER_THREAD)
-        panel_bytes = cdiv(matrix.inputs, ROUNDING_BLOCK) * matrix.layout.bits * LINE_BYTES
-        least = cdiv(_LEAST_TASK_BYTES, panel_bytes)
-        if is_gate:
-            least = min(cdiv(_GATE_TASK_BYTES, panel_bytes), with_tasks(_FEWEST_TASKS_PER_THREAD))
-        return max(least, with_tasks(_TASKS_PER_THREAD))
+        tasks = _TASKS_PER_THREAD * threads
+        if rows <= FEW_ROWS:
+            num_bytes = row_blocks * panels * cdiv(matrix.inputs, ROUNDING_BLOCK) * matrix.layout.bits * LINE_BYTES
+            most = cdiv(num_bytes, _LEAST_TASK_BYTES)
+            if is_gate:
+                most = max(cdiv(num_bytes, _GATE_TASK_BYTES), _FEWEST_GATE_TASKS_PER_THREAD * threads)
+            tasks = min(tasks, round_up(most, threads))
+        return min(panels, cdiv(tasks, row_blocks))
 
     def _launch_product(
         self,
@@ -150,7 +149,7 @@ class BlockProducts:
         up: PackedBlocks | None = None,
         limit: float = math.inf,
     ) -> None:
-        members, panels, _ = matrix.extents.shape
+        members = len(matrix.extents)
         rows = x.shape[0]
         if expert_starts is None:
             row_blocks = busy_blocks = members * cdiv(rows, block_matmul.ROW_BLOCK)
@@ -159,7 +158,7 @@ class BlockProducts:
             row_blocks = min(members, rows)
             busy_blocks = min(row_blocks, _BUSIEST_EXPERTS)
             own_rows = cdiv(rows, row_blocks)
-        panels_per_task = self._panels_per_task(matrix, busy_blocks, own_rows, is_gate=up is not None)
+        shares = self._count_shares(matrix, busy_blocks, own_rows, is_gate=up is not None)
         stack = self._stack_arg(matrix)
         args = block_matmul.ProductArgs(
             out=NO_FLOATS if isinstance(out, Rounded) else out,
@@ -170,10 +169,10 @@ class BlockProducts:
             stack=stack,
             up=stack._replace(multiply_panel=0) if up is None else self._stack_arg(up),
             limit=float(limit),
-            panels_per_task=panels_per_task,
+            shares=shares,
             expert_starts=NO_INTS if expert_starts is None else expert_starts[None],
         )
-        tasks = row_blocks * cdiv(panels, panels_per_task)
+        tasks = row_blocks * shares
         waits_on_weights = expert_starts is None and rows <= FEW_ROWS
         warmer = block_matmul.warm if waits_on_weights else None
         self._launcher.launch(block_matmul.product, tasks, args, block_matmul.SCRATCH, warmer)

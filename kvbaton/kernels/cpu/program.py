@@ -36,6 +36,9 @@ WARMER = 8  # an address, or 0
 TO_NEXT_WARMED = 9  # the distance to the next command that has a warmer, or 0
 WARMING_STEPS = 128
 _SPINS = 2000  # reads of a counter before a waiting thread starts to offer its core
+# After so many offers, the awaited thread has probably lost its core. The system moves it only to one that is idle.
+_YIELDS = 400
+_NAP_MICROSECONDS = 20
 _WORDS_AHEAD = 128  # of the program, which are prefetched
 # Consecutive chains have their counters in different cache lines, so that one's can be fetched during the other.
 _LINE_BYTES = 64
@@ -79,6 +82,7 @@ def _atomic_load(typing: Any, address: Any) -> Any:
 
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 @intrinsic
@@ -144,9 +148,11 @@ def _wait(command: np.ndarray, done: int, thread: int, threads: int, stop_flag: 
         if command[TO_NEXT_WARMED] and step < WARMING_STEPS:
             _invoke(later[WARMER], np.int64(later.ctypes.data) + 8 * HEADER, first_task * WARMING_STEPS + step, 0)
             step += 1
-        elif spins < _SPINS:
-            spins += 1
-        else:
+            continue
+        spins += 1
+        if spins > _SPINS + _YIELDS:
+            _sleep(_NAP_MICROSECONDS)
+        elif spins > _SPINS:
             _yield()
     return step
 
