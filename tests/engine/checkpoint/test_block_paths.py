@@ -50,18 +50,26 @@ def test_batches_chunks_threads_retraction_and_speculation_change_nothing(tmp_pa
     ],
     ids=str,
 )
-def test_the_hand_off_and_ranks_give_one_workers_bits(tmp_path_factory, name, prefill, decode):
+def test_the_hand_off_ranks_and_an_update_give_one_workers_bits(tmp_path_factory, name, prefill, decode):
     new_folder = tmp_path_factory.mktemp
-    path, _ = blocks.write_twins(new_folder("model"), name, "v3", is_quantized)
+    path, newer = (blocks.write_twins(new_folder("model"), name, "v3", is_quantized, seed)[0] for seed in (0, 1))
     blocks.wrap_as_kimi_k25(path)
+    blocks.wrap_as_kimi_k25(newer)
     options = {"tp_slices": 2, "chunked_prefill_size": 7}
-    with Cluster(new_folder("pair"), path, prefill=(), decode=(), **options) as cluster:
+    router = {"open_admin_routes": True}
+    with Cluster(new_folder("pair"), path, prefill=(), decode=(), router=router, **options) as cluster:
         workers = cluster.add_ranks("prefill", **prefill), cluster.add_ranks("decode", **decode)
         with Reference(new_folder("reference"), path, tp_slices=2) as reference:
             cluster.wait_for(*(leader for worker in workers for leader in worker.leaders))
             requests = [body(20 + 9 * number) for number in range(4)]
             replies = reference.check(cluster, requests, pages="pp_size" not in decode)
+            before_update = reference.complete(body(25))
         assert all(reply["stats"]["transferred_tokens"] and reply["stats"]["drafted_tokens"] for reply in replies)
+
+        cluster.update(newer)
+        with Reference(new_folder("reference"), newer, tp_slices=2) as reference:
+            (reply,) = reference.check(cluster, [body(25)], pages=False)
+        assert reply["stats"]["transferred_tokens"] and reply["choices"] != before_update["choices"]
 
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         refusal = cluster.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": [image]}]})
