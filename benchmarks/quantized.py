@@ -99,22 +99,45 @@ def published_slice(family: str, depths: tuple[int, ...], peers: Peers) -> None:
                 at_depth(f"int8-{family}", partial(v4_slice.int8_work, model.config), clients, depth, _ROUNDS)
 
 
+def _fill_pools(server: Server, page_size: int, prompts: Prompts) -> None:
+    def have_room() -> bool:
+        workers = server.client.call("/workers")["workers"]
+        num_computed = sum(worker["prefill_tokens_total"] for worker in workers)
+        return any(num_computed < worker["kv_pages"] * page_size for worker in workers)
+
+    while have_room():
+        measure(server.client, prompts.next(None), 1)
+
+
+def _prefill_and_one_stream(
+    name: str, server: Server, peers: list[Client], prompts: Prompts, work_at: Callable[[int], Work]
+) -> None:
+    clients = _with_peers(server, peers)
+    one_stream(clients, 1)
+    prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, _ROUNDS)
+    one = one_stream(clients, _ROUNDS)
+    limits = measure_limits()
+    show_limits(limits)
+    long, short = (_prompt_tokens(server, chars) for chars in (LONG_PROMPT_CHARS, SHORT_PROMPT_CHARS))
+    for phase, rates, context in ("prefill", prefill, long // 2), ("one stream", one, short + NEW_TOKENS // 2):
+        title = f"{name}, {phase}"
+        against_peers(title, rates)
+        limits.show_share(title, work_at(context), median(rates[_OURS]), _OURS, of_memory=rates is one)
+
+
 def default(peers: Peers) -> None:
-    work_at = partial(int8_work, EngineConfig(EngineOptions(str(default_model.folder()))).model)
+    """Measures a new server, and then some rows again once its pools are full.
+
+    A pool takes its memory as it fills, which can be slow in a virtual machine, and this model's pages are large.
+    """
+    config = EngineConfig(EngineOptions(str(default_model.folder())))
+    work_at = partial(int8_work, config.model)
+    prompts = Prompts(LONG_PROMPT_CHARS)
     with serve(INT8, INTEGERS, PLAIN) as server:
-        clients = _with_peers(server, peers.q8)
-        prompts = Prompts(LONG_PROMPT_CHARS)
-        one_stream(clients, 1)
-        prefill = in_turn(lambda client: prefill_rate(client, prompts.next(client)), clients, _ROUNDS)
-        one = one_stream(clients, _ROUNDS)
-        limits = measure_limits()
-        show_limits(limits)
-        long, short = (_prompt_tokens(server, chars) for chars in (LONG_PROMPT_CHARS, SHORT_PROMPT_CHARS))
-        for phase, rates, context in ("prefill", prefill, long // 2), ("one stream", one, short + NEW_TOKENS // 2):
-            title = f"int8-default, {phase}"
-            against_peers(title, rates)
-            limits.show_share(title, work_at(context), median(rates[_OURS]), _OURS, of_memory=rates is one)
+        _prefill_and_one_stream("int8-default", server, peers.q8, prompts, work_at)
         _eight_streams("int8-default", server, peers.q8, work_at)
+        _fill_pools(server, config.page_size, prompts)
+        _prefill_and_one_stream("int8-default with full pools", server, peers.q8, prompts, work_at)
 
 
 def moe_start(peers: Peers) -> None:
