@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_checks.geometries import DEFAULT, INT4_EXPERTS, KIMI_K3, SLICE, TINY, V4_SLICE, V4_TINY, Config
+from gpu_checks.geometries import DEFAULT, GLM53_FLASH, INT4_EXPERTS, KIMI_K3, SLICE, TINY, V4_SLICE, V4_TINY, Config
 
 
 class Family(NamedTuple):
@@ -25,9 +25,22 @@ _KIMI_K3_SLICE = KIMI_K3 | {
     "num_experts": 32,
     "attn_res_block_size": 2,
 }
+_GLM53_TEXT = GLM53_FLASH["text_config"]
+_GLM53_SLICE = GLM53_FLASH | {
+    "text_config": {
+        **_GLM53_TEXT,
+        **{key: SLICE[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size")},
+        "num_hidden_layers": 4,
+        "linear_attn_config": _GLM53_TEXT["linear_attn_config"] | {"num_heads": 16},
+        "num_attention_heads": 16,
+        "n_routed_experts": 16,
+        "max_position_embeddings": 32768,
+    }
+}
 FAMILIES = {
     "the default model's widths": Family(DEFAULT),
     "V4": Family(V4_SLICE, V4_TINY),
     "int4 experts and no indexer": Family(_like_kimi(SLICE), _like_kimi(TINY)),
     "recurrent layers": Family(_KIMI_K3_SLICE),
+    "pooled index keys": Family(_GLM53_SLICE),
 }

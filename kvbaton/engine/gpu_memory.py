@@ -58,7 +58,8 @@ def _layer_bytes(config: EngineConfig, rows: int, context: int) -> int:
         experts = _exchange_bytes(config, rows)
     index = 0
     if model.dense_context:  # one slice of scores is freed only when the next exists
-        index = min(2 * SCRATCH_BYTES, _INDEX_BYTES * context * rows // config.parallel_sizes.tp)
+        keys = context // model.tokens_per_index_key
+        index = min(2 * SCRATCH_BYTES, _INDEX_BYTES * keys * rows // config.parallel_sizes.tp)
     return max(attention, experts, index)
 
 

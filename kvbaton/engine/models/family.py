@@ -122,6 +122,11 @@ class ModelConfig(ABC):
         """Returns the longest context in which attention reads every key. 0 means any context."""
 
     @property
+    def tokens_per_index_key(self) -> int:
+        """Tells `--dry-run` how many keys an indexer scores at most."""
+        return 1
+
+    @property
     def sparsest_context(self) -> int:
         """Returns the context past which every kind of selection runs."""
         return self.dense_context

@@ -151,6 +151,10 @@ class Glm5NextConfig(HybridConfig):
         return self.index_topk
 
     @property
+    def tokens_per_index_key(self) -> int:
+        return self.index_kpool
+
+    @property
     def selected_groups(self) -> int:
         return self.index_topk // self.index_kpool
 

@@ -1,6 +1,7 @@
 """What GLM-5.3-Flash has beyond the other families with recurrent layers: pooled index keys, and an MTP layer."""
 
 import json
+import math
 import re
 from unittest.mock import patch
 
@@ -9,7 +10,8 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from gpu_checks.geometries import FP8_WEIGHTS, GLM53_FLASH
+from gpu_checks.geometries import FP8_WEIGHTS, GLM53_FLASH, write_config
+from kvbaton.cli.dry_run import config_without_weights
 from kvbaton.engine.checkpoint.text_model import text_name
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.layers import pooled_indexer
@@ -18,6 +20,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.sampling.sampler import Sampler
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.refusals import InputError
+from kvbaton.server.options import ServerOptions
 from tests.engine.models.deepseek_v4.test_paths import ALONE, full_pages, request, visible
 from tests.engine.models.hybrid.test_checkpoints import scored
 from tests.engine.models.test_fp8 import in_blocks
@@ -175,3 +178,15 @@ def test_a_quantized_checkpoint_as_published(tmp_path, store, modules, settings,
         EngineConfig(EngineOptions(narrow, load_format=each)).checkpoints["target"] for each in ("auto", "dummy")
     )
     assert all(real.formats[name] == dummy.formats[name] for name in real.formats if "kv_b_proj" not in name)
+
+
+def test_a_dry_run_sizes_the_full_model(tmp_path):
+    """Twelve layers have a latent of 512 and a quarter of an index key. A page adds 34 layers' states and rings."""
+    config = config_without_weights(
+        ServerOptions(write_config(GLM53_FLASH, tmp_path), device="cuda", device_memory=141)
+    )
+    state = 34 * 64 * (128 * 128 * 4 + 11 * (4 * 128 + 1) * 2 + 4)
+    others = 12 * pooled_indexer.SNAPSHOT_SLOTS * 3 * 128 * 4 + 4096 * 4  # the snapshots, and the carry
+    assert config.page_size == 4096
+    assert config.layout.page_bytes == pytest.approx(4096 * 12 * (512 + 128 // 4) * 2 + state + others, rel=1e-4)
+    assert sum(map(math.prod, config.model.tensor_shapes.values())) == pytest.approx(321e9, rel=0.005)
