@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpu_checks.block_kinds import KINDS, random_blocks
-from gpu_checks.geometries import DEFAULT, DENSE, KIMI_K3, KIMI_LINEAR, REAL, SLICE, V4, Config, with_dspark
+from gpu_checks.geometries import DEFAULT, DENSE, KIMI_K3, KIMI_LINEAR, REAL, SLICE, V4, V41_FLASH, Config, with_dspark
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, MetaOps, TracingLauncher, build_launcher, compiling_for
@@ -38,6 +38,18 @@ _KNOWN_MISSES_ON_SM_100 = (  # with which Triton, of which limit, in which kerne
 )
 _MATMULS = ("linear", "expert_linear")
 _ATTENTION = ("attend", "attend_to_all", "attend_window")
+# Its last layer picks fewer candidates than the context has, and more blocks than it selects entries.
+_V41_LAYERS = {
+    "num_hidden_layers": 2,
+    "compress_ratios": [2, 1, 0],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1],
+    "candidate_source_layer_id": 1,
+    "candidate_topk_blocks": 768,
+    "engram_layer_ids": [0],
+    "engram_num_embeddings": [384006168],
+    "dspark_target_layer_ids": [0],
+}
 
 
 class Model(NamedTuple):
@@ -62,6 +74,7 @@ def _models() -> dict[str, Model]:
     hybrid_layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     models["Kimi-Linear"] = Model(KIMI_LINEAR | hybrid_layers, 1, {})
     models["Kimi-K3/8"] = Model(KIMI_K3 | hybrid_layers, 8, fp8)
+    models["V4.1-Flash/8"] = Model(V41_FLASH | _V41_LAYERS, 8, fp8)
     models["GLM-4.7-Flash"] = Model(short["GLM-4.7-Flash"], 1, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
 

@@ -19,6 +19,7 @@ _MODELS = {
     "deepseek-ai/DeepSeek-V4-Flash-0731": geometries.V4_FLASH_0731,
     "deepseek-ai/DeepSeek-V4-Pro": geometries.V4_PRO,
     "deepseek-ai/DeepSeek-V4-Pro-0813": geometries.V4_PRO_0813,
+    "deepseek-ai/DeepSeek-V4.1-Flash-1017": geometries.V41_FLASH,
     "moonshotai/Kimi-K2-Instruct": geometries.KIMI_K2,
     "moonshotai/Kimi-K2.5": geometries.KIMI_K25,
     "moonshotai/Kimi-K3": geometries.KIMI_K3,

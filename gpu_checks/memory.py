@@ -16,6 +16,7 @@ from gpu_checks.deployments import Worker, gpu_files, shipped_worker, worker_fla
 from gpu_checks.meta_rank import Headers, meta_rank
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.gpu_memory import NCCL_BYTES, peak_bytes
+from kvbaton.engine.models.layers.dspark import TappedResidual
 from kvbaton.engine.runner import warm_up
 from kvbaton.engine.runner.runner import ModelRunner
 from kvbaton.engine.scheduler.sequence import SequenceParams
@@ -69,7 +70,8 @@ def _without_repeats(layers: dict[int, Any], kinds: dict[int | None, Any]) -> di
     for number, layer in layers.items():
         seen[kinds[number]] += 1
         widens_the_residual = getattr(layer.attention_residual, "starts_a_sum", False)
-        if seen[kinds[number]] <= _LAYERS_OF_A_KIND or widens_the_residual:
+        is_tapped = any(isinstance(each, TappedResidual) for each in (layer.attention_residual, layer.mlp_residual))
+        if seen[kinds[number]] <= _LAYERS_OF_A_KIND or widens_the_residual or is_tapped:
             kept[number] = layer
     return kept
 

@@ -91,6 +91,7 @@ class Rank:
             extra_columns=config.batch_columns,
             smallest_context=config.model.dense_context or config.context_length,
             captures=False,
+            lookups=self.model.lookups,
         )
 
     def batch(self, num_sequences: int, rows_each: int, context: int) -> Batch:
