@@ -93,3 +93,14 @@ def test_other_ranks_experts_are_skipped(backend, kind, rows, own):
         return ops.experts(x[r], *map(ops.pack, weights), chosen, shares, x[r], first=4)
 
     backend.check(route_and_run, rows)
+
+
+def test_a_single_choice_may_be_a_column_of_a_wider_tensor(backend):
+    """As it is in the message that data-parallel groups exchange."""
+    x, chosen, weights = (
+        torch.randn(5, 32),
+        ints([[1, 0], [0, 0], [1, 0], [1, 0], [0, 0]])[:, :1],
+        torch.rand(5, 2)[:, :1],
+    )
+    stacks = random_weight("float32", 2, 32, 32), random_weight("float32", 2, 32, 16)
+    backend.check(lambda ops, r: ops.experts(x[r], *map(ops.pack, stacks), chosen[r], weights[r], x[r]), 5)

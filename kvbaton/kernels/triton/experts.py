@@ -94,7 +94,7 @@ class ExpertOps:
             order=lists.order,
             counts=lists.counts,
             counters=self._launch.counters(1 + size),
-            chosen=chosen.flatten(),
+            chosen=chosen.contiguous().flatten(),  # a single column of an exchange's message flattens to a strided view
             pairs=pairs,
             experts=experts,
             SIZE=size,
