@@ -34,7 +34,7 @@ def rounded_rows(x: Tensor) -> Tensor:
     return values.double() * scales.repeat_interleave(ROUNDING_BLOCK, -1)[..., : x.shape[-1]]
 
 
-def round_weight_to_int8(weight: Tensor) -> BlockWeight:
+def _round_weight(weight: Tensor) -> BlockWeight:
     """Rounds a float32 matrix, whose blocks each get a bfloat16 scale. That is rounded up, so no value overflows."""
     inputs = weight.shape[1]
     blocks = pad(weight, (0, -inputs % ROUNDING_BLOCK)).unflatten(1, (-1, ROUNDING_BLOCK))
@@ -82,3 +82,9 @@ def cut_into_pieces(weight: BlockWeight | QuantizedWeight) -> Pieces:
         for part in parts
     )
     return Pieces(pieces, count, outputs)
+
+
+def round_into_pieces(stack: Tensor) -> Pieces:
+    """Rounds a float32 stack to int8, for a weight whose own scales were for blocks as small as those of the rows."""
+    count, outputs, _ = stack.shape
+    return Pieces((_round_weight(part) for matrix in stack for part in matrix.split(_PIECE_OUTPUTS)), count, outputs)

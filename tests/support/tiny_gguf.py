@@ -102,7 +102,9 @@ class Model:
 def start_writer(path, metadata, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
-        if key != "general.architecture":
+        if isinstance(value, np.ndarray):  # the package would store a list's numbers in 32 bits
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif key != "general.architecture":
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     return writer
@@ -177,7 +179,7 @@ def model_metadata(architecture, raw, legacy=False):
         "expert_weights_scale": float(config.routed_scaling_factor),
         "expert_weights_norm": config.routing.normalize or None,
     }
-    keys |= _v4_keys(config, raw) if architecture == "deepseek4" else _mla_keys(config, raw, legacy)
+    keys |= _v4_keys(config, raw) if architecture.startswith("deepseek4") else _mla_keys(config, raw, legacy)
     if yarn := raw.get("rope_scaling"):
         keys |= {
             "rope.scaling.type": "yarn",
@@ -242,7 +244,7 @@ def mla_name(name):
     return next(filter(None, (table.get_name(spelled, (".weight", ".bias")) for table in _name_maps())))
 
 
-def _v4_name(name, num_layers):
+def v4_name(name, num_layers):
     """The package has no names for V4 yet, so only `tests/llama_cpp` compares these with llama.cpp's."""
     top = {ours: theirs for theirs, ours in V4_NAMES.top.items()}
     in_layer = {ours.replace("{}.", ""): theirs for theirs, ours in (V4_NAMES.layer | V4_NAMES.experts).items()}
@@ -302,9 +304,9 @@ def convert(folder, variant, types=QUANTIZED, seed=0, legacy=False, fused=False,
     converted, ways_back = as_converted(weights, config, legacy, fused)
     for name, tensor in converted.items():
         if model.dspark_metadata and name.startswith("mtp."):
-            their_name = tiny_dspark.gguf_name(name, lambda plain: _v4_name(plain, config.num_hidden_layers))
+            their_name = tiny_dspark.gguf_name(name, lambda plain: v4_name(plain, config.num_hidden_layers))
         else:
-            their_name = _v4_name(name, config.num_hidden_layers) if variant == "v4" else mla_name(name)
+            their_name = v4_name(name, config.num_hidden_layers) if variant == "v4" else mla_name(name)
         is_quantized = tensor.ndim > 1 and not re.search("gate_inp|tid2eid|_ape|hc_", their_name)
         kind = next(turns[max(size for size in turns if tensor.shape[-1] % size == 0)]) if is_quantized else Type.F32
         if "eh_proj" in name and kind is not Type.F32:  # it must stay near the identity, for drafts to be accepted

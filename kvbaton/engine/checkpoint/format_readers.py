@@ -96,11 +96,9 @@ class _SmallBlockFp8Reader(_Fp8Reader):
     def read(self, read_tensor: ReadTensor, names: Sequence[str], spec: TensorSpec, region: Region) -> Tensor:
         values_name, scales_name = names
         rows, columns = rows_and_columns(region, spec.shape)
-        block_of_row = torch.arange(rows.start, rows.stop, device="cpu") // self._format.block_rows
-        row_scales = read_tensor(scales_name, ()).float()[block_of_row]
-        return (
-            read_tensor(values_name, region).float().mul_(row_scales.repeat_interleave(SMALL_FP8_BLOCK, 1)[:, columns])
-        )
+        row_scales = read_tensor(scales_name, ()).float().repeat_interleave(self._format.block_rows, 0)[rows]
+        scales = row_scales.repeat_interleave(SMALL_FP8_BLOCK, 1)[:, columns]
+        return read_tensor(values_name, region).float().mul_(scales)
 
     def scale_shape(self, shape: Shape) -> Shape:
         return self._format.scale_shape(shape)

@@ -19,7 +19,7 @@ from kvbaton.engine.distributed.group import WHOLE, Shard, TensorParallelGroup
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.integer_products import as_block_weight, round_weight_to_int8
+from kvbaton.kernels.integer_products import as_block_weight, round_into_pieces
 from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import quantize_int8
 from kvbaton.rounding import cdiv
@@ -185,11 +185,11 @@ class WeightLoader(WeightReader):
             rows, columns = rows_and_columns(region, self.shape_of(name))
             pieces = [piece.dequantize()[:, columns] for piece in self.read_blocks(name, rows)]
             return torch.cat(pieces).to(device)
-        stored = self.read_stored(name, region)
+        stored = self.read_stored(name, region, device)
         if not isinstance(stored, QuantizedWeight):
-            return stored.to(device)
+            return stored
         first_column = region[1].start if len(region) > 1 else 0
-        return dequantize(_moved_to(device, stored), first_column)
+        return dequantize(stored, first_column)
 
     def _weight_of(self, module: str) -> str:
         """A few matrices are parameters of no module, and have no suffix."""
@@ -244,20 +244,17 @@ class WeightLoader(WeightReader):
             return self.ops.pack_pieces((piece.cut_inputs(columns) for piece in pieces), num_matrices, rows_each, bias)
 
         def read_mxfp4(name: str) -> BlockWeight:
-            stored = self.read_stored(name, (rows[name], columns))
+            stored = self.read_stored(name, (rows[name], columns), self.ops.device)
             assert isinstance(stored, QuantizedWeight)
-            return as_block_weight(_moved_to(self.ops.device, stored))
+            return as_block_weight(stored)
 
         if stays_quantized and self._checkpoint.formats[names[0]] is MXFP4 and not self.ops.pool_is_on_host:
             # A GPU lays these out anew, and has no room for a stack in both layouts.
             return self.ops.pack_pieces(map(read_mxfp4, names), num_matrices, num_rows // num_matrices, bias)
 
         if self._has_integer_products and not self._int8 and self._formats_of(names) == {FP8_32}:
-            rows_each = num_rows // num_matrices
-            whole = torch.cat([self.read(name, (rows[name], columns)) for name in names])
-            return self.ops.pack_pieces(
-                map(round_weight_to_int8, whole.split(rows_each)), num_matrices, rows_each, bias
-            )
+            widened = torch.cat([self.read(name, (rows[name], columns)) for name in names])
+            return self.ops.pack_pieces(*round_into_pieces(widened.unflatten(0, (num_matrices, -1))), bias)
 
         def read_part(name: str) -> Tensor | QuantizedWeight:
             region = (rows[name], columns)
@@ -279,10 +276,6 @@ class WeightLoader(WeightReader):
         if self._int8 and not weight_format.stays_with_int8:
             return False
         return first_column % weight_format.block_size == 0
-
-
-def _moved_to(device: torch.device, weight: QuantizedWeight) -> QuantizedWeight:
-    return weight._replace(values=weight.values.to(device), scales=weight.scales.to(device))
 
 
 def _stack_rows(

@@ -101,10 +101,16 @@ class WeightReader:
             self.read_digests.append(_as_integer(repr((each, survey.checksum))))
         return MappedTable(checkpoint.formats[name], list(tensors.values()))
 
-    def read_stored(self, name: str, region: Region = ()) -> Tensor | QuantizedWeight:
-        """Returns a region of a weight that has no `BlockFormat`. It is still quantized if the checkpoint has it so."""
+    def read_stored(
+        self, name: str, region: Region = (), device: torch.device | None = None
+    ) -> Tensor | QuantizedWeight:
+        """Returns a region of a weight that has no `BlockFormat`. It is still quantized if kernels take its format."""
+
+        def read_tensor(stored: str, part: Region) -> Tensor:
+            return self.read_raw(stored, part).to(device)
+
         format_reader = FORMAT_READERS[self._checkpoint.formats[name]]
-        return format_reader.read(self.read_raw, self._checkpoint.tensor_names(name), self._specs[name], region)
+        return format_reader.read(read_tensor, self._checkpoint.tensor_names(name), self._specs[name], region)
 
     def read_raw(self, name: str, region: Region = ()) -> Tensor:
         """Returns a region of one stored tensor, which may hold a weight's values or its scales."""

@@ -11,8 +11,6 @@ from tokenizers import Tokenizer, models
 from gpu_checks.geometries import V41_FLASH
 from kvbaton.engine.checkpoint import mapped_table
 from kvbaton.engine.checkpoint.checkpoint import open_checkpoint
-from kvbaton.engine.checkpoint.source import WeightSource
-from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.config import EngineConfig
 from kvbaton.engine.models.deepseek_v41.engram_settings import classify_tokens
 from kvbaton.engine.models.registry import parse_config
@@ -20,6 +18,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.refusals import InputError
 from tests.engine.checkpoint.test_digests import assert_same_digests, by_reading
+from tests.engine.test_weight_updates import answer_of, update
 from tests.support import tiny, tiny_v41
 from tests.support.plain_v41 import token_classes
 
@@ -225,11 +224,16 @@ def test_a_table_may_be_removed_while_it_is_served_but_not_written_to(tmp_path):
         engine.generate(REQUEST)
 
 
-def test_an_update_needs_no_tokenizer_and_may_have_no_nan_in_a_table(tmp_path):
-    served = open_checkpoint(small(tmp_path / "served"), parse_config)
-    update = small(tmp_path / "update", with_last_row(torch.nan))
-    Path(update, "tokenizer.json").unlink()
-    checkpoint, _ = open_update(served, WeightSource(update))
-    assert checkpoint.config == served.config
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_update_of_a_table_alone_takes_over_and_needs_no_tokenizer(tmp_path, in_place):
+    """The prompt's first page is cached under the old weights."""
+    engine = tiny.engine(small(tmp_path / "served"))
+    before = answer_of(engine)
     with pytest.raises(InputError, match=f"{TABLE} has NaN or infinity"):
-        by_reading(checkpoint)
+        update(engine, small(tmp_path / "bad", with_last_row(torch.nan)), in_place)
+    assert answer_of(engine) == before
+    new = small(tmp_path / "new", lambda tensors: tensors | {TABLE: -tensors[TABLE]})
+    expected = answer_of(tiny.engine(new))
+    Path(new, "tokenizer.json").unlink()
+    assert update(engine, new, in_place)
+    assert answer_of(engine) == expected != before
