@@ -143,7 +143,9 @@ def index_scores(
                     tl.store(scores.data + (row + offset) * scores.stride + key, own, key < count)
 
 
-@jit(do_not_specialize=["first", "num_counters"], do_not_specialize_on_alignment=["positions", "sequences"])
+@jit(
+    do_not_specialize=["first", "num_counters", "page_size"], do_not_specialize_on_alignment=["positions", "sequences"]
+)
 def top_k(
     selected: Tile,
     scores: View,
@@ -154,8 +156,8 @@ def top_k(
     tables: View,
     first: Tile,
     num_counters: Tile,
+    page_size: Tile,
     K: tl.constexpr,
-    PAGE: tl.constexpr,
     FAN_IN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -186,8 +188,8 @@ def top_k(
         number = tl.where(begin > 0, load_others(numbers + start + lane, (begin > 0) & kept, 0), start + lane)
         if num_nodes <= 1:
             table = tables.data + tl.load(sequences + row).to(tl.int64) * tables.stride
-            page = tl.load(table + (first + number) // PAGE, kept, 0)
-            tl.store(selected + row * K + place, page * PAGE + (first + number) % PAGE, kept)
+            page = tl.load(table + (first + number) // page_size, kept, 0)
+            tl.store(selected + row * K + place, page * page_size + (first + number) % page_size, kept)
             plays = False
         else:
             begin += (count + 15) // 16 * 16
