@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.checkpoint.loader import WeightLoader
-    from kvbaton.engine.models.family import DraftStateWriter, ModelConfig, TokenLookup
+    from kvbaton.engine.models.family import DraftStateWriter, ModelConfig
     from kvbaton.engine.models.layers.decoder import DecoderLayer, FinalNorm
     from kvbaton.engine.models.layers.dspark import Dspark
     from kvbaton.engine.models.layers.mtp import MtpDecoderLayer
     from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
     from kvbaton.engine.runner.batch import Batch
+    from kvbaton.engine.runner.lookups import TokenLookup
 
 
 class ModelBuilder(Protocol):

@@ -15,7 +15,6 @@ from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.engine.options import MAX_DRAFT_DEPTH
 
 if TYPE_CHECKING:
-    from numpy import ndarray
     from torch import Tensor
 
     from kvbaton.engine.cache.layout import PageField
@@ -26,10 +25,10 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.routed_experts import RoutedExperts
     from kvbaton.engine.runner.batch import Batch
     from kvbaton.engine.runner.columns import Column
+    from kvbaton.engine.runner.lookups import TokenLookup
     from kvbaton.kernels.ops import Ops, Rows
 
 TensorSpecs = dict[str, TensorSpec]
-NO_TOKEN = -1  # stands before position 0, in what a `TokenLookup` is given
 
 
 class RowWidths(NamedTuple):
@@ -266,16 +265,6 @@ class DsparkLayers(Protocol):
 
     def add_markov_bias(self, logits: Tensor, previous_tokens: Tensor) -> Tensor:
         """Tells each row which token was drafted before it, which the pass could not know."""
-
-
-class TokenLookup(Protocol):
-    """An input that the host works out before a pass, from each row's latest tokens. It is in `Batch.looked_up`."""
-
-    num_tokens: int
-    width: int
-
-    def look_up(self, latest: ndarray) -> Tensor:
-        """Returns `[rows, width]` on the model's device. A row of `latest` has its own token, and then earlier ones."""
 
 
 class Model(Protocol):

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.models.family import TokenLookup
 from kvbaton.engine.runner.columns import SKIP, Column, RowLayout
 from kvbaton.engine.runner.device import InputBuffer, SampledTokens
-from kvbaton.engine.runner.lookups import LookupBuffers
+from kvbaton.engine.runner.lookups import LookupBuffers, TokenLookup
 from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.engine.runner.sequences import RunnerSequence, SequenceStep
 from kvbaton.kernels.ops import Ops, Rows

@@ -1,14 +1,26 @@
 """Makes the inputs that a model has the host look up for each row, such as rows of a table that no GPU could hold."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from kvbaton.engine.models.family import NO_TOKEN, TokenLookup
 from kvbaton.engine.runner.device import SampledTokens
 from kvbaton.engine.runner.sequences import RunnerSequence
 from kvbaton.kernels.ops import Ops
+
+NO_TOKEN = -1  # stands before position 0
+
+
+class TokenLookup(Protocol):
+    """An input that the host works out before a pass, from each row's latest tokens. It is in `Batch.looked_up`."""
+
+    num_tokens: int
+    width: int
+
+    def look_up(self, latest: np.ndarray) -> Tensor:
+        """Returns `[rows, width]` on the model's device. A row of `latest` has its own token, and then earlier ones."""
 
 
 class LookupBuffers:
