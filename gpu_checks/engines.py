@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from benchmarks.gpu.timing import Figures
 from gpu_checks.checkpoints import write_checkpoint
 from gpu_checks.geometries import Config, write_config
 from kvbaton.engine.cache.pool import DeviceMemory
-from kvbaton.engine.checkpoint.format_readers import dummy_tensor
 from kvbaton.engine.checkpoint.source import WeightSource
 from kvbaton.engine.checkpoint.updates import open_update
 from kvbaton.engine.models.registry import parse_config
@@ -185,11 +183,10 @@ class Steps:
 
         logging.set_verbosity_error()  # it would list the MTP layer, which it does not load
         logging.disable_progress_bar()
-        tensors = {name: dummy_tensor(name, shape) for name, shape in self.config.tensor_shapes.items()}
-        save_file(tensors, Path(self.path) / "model.safetensors", {"format": "pt"})
+        write_checkpoint(self.raw_config, Path(self.path))  # a GPU's dummy weights repeat, so they would not do
         their_device = self.device if self.is_real else "cpu"  # the simulated device has only what kvbaton needs
         model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.bfloat16).to(their_device)
-        engine, ids = self.engine(), torch.tensor([self.tokens], device=their_device)
+        engine, ids = self.engine(load_format="auto"), torch.tensor([self.tokens], device=their_device)
         (answer,) = engine.generate([(self.tokens, SequenceParams(max_tokens=0, prompt_logprobs=0))])
         out = model(ids[:, :-1], use_cache=True)
         expected = out.logits[0].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()

@@ -57,12 +57,13 @@ def _idle_device_guard() -> Iterator[None]:
 
 
 class _CudaStream:
-    def __init__(self, card: Card, stream: Stream) -> None:
-        self._card = card
-        self.stream = stream
+    card: Card
+
+    def __init__(self, device: torch.device | None = None, stream: Stream | None = None) -> None:
+        self.stream = stream or self.card.new_stream()
 
     def record_event(self) -> SimpleNamespace:
-        return SimpleNamespace(synchronize=partial(self._card.wait_for, self.stream, self.stream.num_queued, "event"))
+        return SimpleNamespace(synchronize=partial(self.card.wait_for, self.stream, self.stream.num_queued, "event"))
 
 
 class _CudaGraph(Graph):
@@ -75,6 +76,8 @@ class _CudaGraph(Graph):
 def _cuda_functions(card: Card) -> dict[str, Any]:
     """Returns the simulation of each function of `torch.cuda` that kvbaton and its checks call."""
     memory = card.memory
+    stream_class = type("Stream", (_CudaStream,), {"card": card})  # libraries name these two in their annotations
+    graph_class = type("CUDAGraph", (_CudaGraph,), {"card": card})
     return {
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
@@ -87,13 +90,13 @@ def _cuda_functions(card: Card) -> dict[str, Any]:
         "memory_allocated": lambda device: memory.allocated,
         "empty_cache": memory.empty_cache,
         "cudart": lambda: SimpleNamespace(cudaHostRegister=card.pinned.register),
-        "Stream": lambda device: _CudaStream(card, card.new_stream()),
-        "current_stream": lambda: _CudaStream(card, card.stream),
+        "Stream": stream_class,
+        "current_stream": lambda: stream_class(stream=card.stream),
         "stream": lambda chosen: card.using_stream(chosen.stream),
         "synchronize": card.synchronize,
         "set_sync_debug_mode": lambda mode: setattr(card, "warns_of_waits", mode == "warn"),
         "is_current_stream_capturing": lambda: card.is_capturing,
-        "CUDAGraph": type("CUDAGraph", (_CudaGraph,), {"card": card}),
+        "CUDAGraph": graph_class,
         "graph_pool_handle": GraphPool,
         "graph": lambda graph, pool=None, capture_error_mode="global": card.capturing(graph, pool),
     }
