@@ -218,7 +218,10 @@ def fold_segments(
         number = start + tl.arange(0, plan.KEYS)
         starts = LOCATE(where, tl.minimum(number, stop - 1))
         keys = _keys(starts, latents, ropes, plan)
-        live = (number < stop)[None, :] if counts is None else number[None, :] < counts[:, None]
+        if counts is None:
+            live = (number < stop)[None, :]
+        else:
+            live = tl.arange(0, plan.KEYS)[None, :] < (counts - start)[:, None]
         state = _fold_segment(state, query, keys, live, scale, plan)
     return state
 

@@ -24,18 +24,20 @@ from kvbaton.kernels.triton.attention import (
     own_keys,
     store_blocks,
 )
-from kvbaton.kernels.triton.common import Rope, Tile, View, jit, opaque, tl
+from kvbaton.kernels.triton.common import Rope, Tile, View, jit, tl
 from kvbaton.kernels.triton.keys import KeyColumns
 
 
 @jit
-def _lines(own_row: Tile, sequences: Tile, rows: Tile, heads: tl.constexpr, LINES: tl.constexpr) -> Tile:
+def _lines(zero: Tile, sequences: Tile, rows: Tile, heads: tl.constexpr, LINES: tl.constexpr) -> Tile:
     """Returns each line's row and head, and whether that row is of this program's sequence.
 
-    Any other line gets the program's own row.
+    Any other line gets the program's own row. A `zero` that the compiler cannot see makes it work
+    all this out anew.
     """
     ROWS: tl.constexpr = LINES // heads
-    offset, head = divide(tl.arange(0, LINES), heads)
+    own_row = zero + tl.program_id(0)
+    offset, head = divide(zero + tl.arange(0, LINES), heads)
     row = own_row // ROWS * ROWS + offset
     sequence = tl.load(sequences + row, (offset < ROWS) & (row < rows), -1)
     live = sequence == tl.load(sequences + own_row)
@@ -63,7 +65,7 @@ def attend_to_all(
     plan: AttentionPlan,
 ) -> None:
     """Each row has programs. Those of a sequence's first row in a tile do all its rows there."""
-    row, head, live = _lines(tl.program_id(0), sequences, rows, heads, plan.HEADS)
+    row, head, live = _lines(0, sequences, rows, heads, plan.HEADS)
     position = tl.load(positions + row)
     counts = position + 1 - first
     begin, stop, num_used = own_keys(tl.max(counts), plan.KEYS)
@@ -78,7 +80,7 @@ def attend_to_all(
         state = fold_segments(
             state, query, locate, where, begin, stop, counts, scale, latent_columns, rope_columns, plan
         )
-        # The lines are worked out anew, since the main loop has no register to keep them in.
-        row, head, live = _lines(opaque(tl.program_id(0)), sequences, rows, heads, plan.HEADS)
+        # The main loop has no register to keep the lines in. The grid has only two dimensions.
+        row, head, live = _lines(tl.program_id(2), sequences, rows, heads, plan.HEADS)
         starts, factor = finish_program(out, softmaxes, state, row, head, live, heads, latent_columns.WIDTH)
         store_blocks(starts, state[2], factor, live, latent_columns.WIDTH)

@@ -294,8 +294,7 @@ class PagedOps:
         launch = self._launch
         count, heads, width = out.shape
         latents, ropes = fields
-        shares_keys = kernel is dense_attention.attend_to_all
-        lines = self._most_lines(latents) if shares_keys else heads
+        lines = self._most_lines(latents) if kernel is dense_attention.attend_to_all else heads
         plan, warps = self._attention_plan(latents, lines, ropes_are_values=kernel is attention.attend_window)
         tiles = count * cdiv(heads, plan.HEADS.value)
         programs = 1  # for each tile of heads
@@ -320,7 +319,7 @@ class PagedOps:
             rope_columns=key_columns(ropes, most=_ATTENTION_COLUMNS),
             plan=plan,
             num_warps=warps,
-            maxnreg=None if shares_keys else launch.tiling.attention_registers,
+            maxnreg=launch.tiling.attention_registers,
         )
         if programs > 1:
             launch(

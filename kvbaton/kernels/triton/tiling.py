@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     top_k_tile: int = 8192
     index_stages: int = 3
     attention_stages: int = 3
-    attention_registers: int | None = 232  # for one row. Given all 255, ptxas loads keys too early, and spills
+    attention_registers: int | None = 232  # given all 255, ptxas loads keys too early, and then spills
 
     # These are part of the numerics.
     attention_keys: int = 64
