@@ -52,7 +52,7 @@ def _store_numbers(typing: Any, out: Any, first: Any, lanes: Any) -> Any:
 
 
 @helper
-def _guess_cutoff(values: Pointer, count: int, k: int) -> float:
+def _guess_cutoff(values: Pointer, count: int, k: int) -> Any:
     """Returns a cut-off that keeps exactly `k` values, or NaN if interpolation finds none, as with a tie."""
     lowest = splat(np.inf)
     highest = splat(-np.inf)

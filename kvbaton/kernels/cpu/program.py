@@ -158,11 +158,12 @@ def _wait(command: np.ndarray, done: int, thread: int, threads: int, stop_flag: 
 
 
 @helper
-def _counter_of(counters: np.ndarray, chain: int) -> int:
+def _counter_of(counters: np.ndarray, chain: int) -> Any:
     """Returns the address of a chain's pair of counters in the first row."""
     turn, line = divmod(chain, _LINES_IN_TURN)
     run, pair = divmod(turn, _LINE_BYTES // _PAIR_BYTES)
-    return np.int64(counters.ctypes.data) + (run * _LINES_IN_TURN + line) * _LINE_BYTES + pair * _PAIR_BYTES
+    offset = (run * _LINES_IN_TURN + line) * _LINE_BYTES + pair * _PAIR_BYTES
+    return np.int64(counters.ctypes.data) + offset
 
 
 @helper

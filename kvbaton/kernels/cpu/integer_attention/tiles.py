@@ -160,7 +160,7 @@ def restore_order(typing: Any, strip: Any) -> Any:
         vectors = [builder.load(place, align=4) for place in places]
         for _ in range(2):  # taking the even quads and then the odd ones twice over transposes four by four
             picks = ([start + i for start in range(odd, 2 * LANES, 2 * QUAD) for i in range(QUAD)] for odd in (0, QUAD))
-            vectors = [simd.shuffle(builder, *vectors[i : i + 2], pick) for pick in picks for i in (0, 2)]
+            vectors = [simd.shuffle(builder, vectors[i], vectors[i + 1], pick) for pick in picks for i in (0, 2)]
         for vector, place in zip(vectors, places, strict=True):
             builder.store(vector, place, align=4)
 
