@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from kvbaton.engine.checkpoint import hub
 from kvbaton.engine.checkpoint.eos import read_eos_token_ids
 from kvbaton.engine.checkpoint.gguf import dspark, model_config, tensor_names
-from kvbaton.engine.checkpoint.gguf.files import CONFIG_FILE, GgufListing, part_name
+from kvbaton.engine.checkpoint.gguf.files import CONFIG_FILE, ENCODER_FILE, GgufListing, part_name
 from kvbaton.engine.checkpoint.gguf.header import Header, check_tensors
 from kvbaton.engine.checkpoint.gguf.metadata import Metadata
 from kvbaton.engine.checkpoint.gguf.tensors import GgufTensors, Renamer, Stored
@@ -71,6 +71,8 @@ class GgufModel:
             self._vocabulary = None
             if has_vocabulary(model.metadata):
                 self._vocabulary = Vocabulary(model.metadata, config["vocab_size"])
+        if encoder := listing.find_beside(ENCODER_FILE):
+            self._files[ENCODER_FILE] = encoder
         overrides = self._take_config_beside(config)
         self.raw_config = config | overrides
         if still_assumed := {key: value for key, value in assumed.items() if key not in overrides}:
@@ -91,7 +93,7 @@ class GgufModel:
         return None
 
     def _take_config_beside(self, config: dict[str, Any]) -> dict[str, Any]:
-        name = self._listing.config_beside()
+        name = self._listing.find_beside(CONFIG_FILE)
         if name is None:
             return {}
         file = hub.fetch(self._listing.place, glob.escape(name)) / name
@@ -119,7 +121,10 @@ class GgufModel:
 
     def text_files(self) -> dict[str, bytes]:
         with self._listing.blaming(self._listing.chosen):
-            return self._vocabulary.text_files() if self._vocabulary else {}
+            files = self._vocabulary.text_files() if self._vocabulary else {}
+        if name := self._files.get(ENCODER_FILE):
+            files[ENCODER_FILE] = self._fetch({ENCODER_FILE: name})[ENCODER_FILE].read_bytes()
+        return files
 
     def fetch_tensors(self, config: _Config) -> tuple[TensorSource, tuple[str, ...]]:
         """Leaves out a file of draft layers if the config has none."""

@@ -12,6 +12,7 @@ from kvbaton.engine.checkpoint.gguf.header import MAX_HEADER_BYTES, Header, read
 from kvbaton.refusals import InputError
 
 CONFIG_FILE = "config.json"
+ENCODER_FILE = "encoding/encoding.py"  # DeepSeek-V4.1's, for which the converter has no chat template
 _DSPARK_MARK = "dspark-"
 _DRAFT_MARKS = (_DSPARK_MARK, "mtp-")
 # A file with one of these in its name goes with a model, and is not one.
@@ -70,8 +71,8 @@ class GgufListing:
         found.sort(key=lambda path: _DSPARK_MARK not in path.name)
         return [str(path) for path in found]
 
-    def config_beside(self) -> str | None:
-        name = str(PurePosixPath(self.chosen).with_name(CONFIG_FILE))
+    def find_beside(self, file: str) -> str | None:
+        name = str(PurePosixPath(self.chosen).parent / file)
         return name if name in self.sizes else None
 
 
@@ -83,11 +84,13 @@ def find_gguf(model: str) -> GgufListing | None:
     """Returns None for a folder or a repository that has safetensors files, or no GGUF file. `model` is pinned."""
     path = Path(model).expanduser()
     if path.is_file():
-        beside = _list_folder(path.parent, "*.gguf", CONFIG_FILE)
+        beside = _list_folder(path.parent, "*.gguf", CONFIG_FILE, ENCODER_FILE)
         return GgufListing(str(path.parent), beside | {path.name: path.stat().st_size}, path.name)
     if path.is_dir():
         tag = None
-        sizes = _list_folder(path, "*.safetensors*") or _list_folder(path, "*.gguf", "*/*.gguf", CONFIG_FILE)
+        sizes = _list_folder(path, "*.safetensors*") or _list_folder(
+            path, "*.gguf", "*/*.gguf", CONFIG_FILE, ENCODER_FILE
+        )
     else:
         tag = hub.HubId.parse(model).tag
         sizes = hub.list_files(model)

@@ -156,3 +156,14 @@ def test_a_model_is_sized_by_its_own_types_before_any_download(hub, repository, 
     with pytest.raises(InputError, match=re.escape(f"downloading {REPOSITORY} needs")):
         files_of(options.model_path)
     assert hub.weight_downloads == []
+
+
+def test_deepseeks_encoder_is_taken_from_beside_the_file(editable, tmp_path):
+    path = editable("v3").write(tmp_path / "tiny.gguf")
+    name = "encoding/encoding.py"
+    assert name not in open_checkpoint(path, parse_config).text_files()
+    (tmp_path / "encoding").mkdir()
+    (tmp_path / name).write_bytes(b"TOOLS_TEMPLATE = ''")
+    for model in (path, str(tmp_path)):
+        checkpoint = open_checkpoint(model, parse_config)
+        assert checkpoint.text_files()[name] == checkpoint.container.fetch_files()[name].read_bytes() != b""
