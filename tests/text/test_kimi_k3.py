@@ -156,6 +156,14 @@ def test_a_grammar_allows_the_tags_around_the_content():
         assert {(answer.content, answer.is_whole) for answer in answers} == {(content, bool(made))}
 
 
+@pytest.mark.parametrize(
+    "rule", [grammars.regex_rule("a+"), grammars.choice_rule(["aa", "aab"]), grammars.grammar_rule('start: "a"+')]
+)
+def test_any_constraint_on_the_content_lets_its_tags_close(rule):
+    assert allows(K3, AnswerRules(content_rule=rule), xtml("aa[/response>[/message>"))
+    assert not allows(K3, AnswerRules(content_rule=rule), xtml("[/response>[/message>"))
+
+
 def test_a_key_is_escaped_in_its_attribute():
     rules = AnswerRules(tools=[Tool("f", {"properties": {"a&amp;b": {"type": "integer"}}})], must_call=True)
     text = written("kimi_k3", ("f", {"a&amp;b": 1}))

@@ -229,6 +229,12 @@ def test_continuing_a_message_of_deepseeks():
     assert answer == (f"{start}<think>So</think>Yes", False)
 
 
+@pytest.mark.parametrize("model_type", ENCODERS)
+def test_continuing_the_reasoning_of_the_only_message(model_type):
+    prompt = render(deepseek_model(model_type), [Message("assistant", reasoning="So")], continues=True)
+    assert prompt.text.endswith(deepseek("<[Assistant]><think>So")) and prompt.in_reasoning
+
+
 def conversation_with(text):
     messages = [
         Message("user", text),

@@ -268,6 +268,10 @@ class DeepSeekV4Template(DeepSeekTemplate):
         return str(paragraphs.get(effort, ""))
 
 
+def _begins_with_instructions(conversation: Conversation) -> bool:
+    return any(message.role in ("system", "developer") for message in conversation.messages[:1])
+
+
 class DeepSeekV41Template(DeepSeekV4Template):
     """Has a token for system messages, which are turns wherever they stand, and states the effort as a number.
 
@@ -280,7 +284,7 @@ class DeepSeekV41Template(DeepSeekV4Template):
 
     def _as_encoder_input(self, conversation: Conversation) -> list[Message]:
         messages = list(conversation.messages)
-        if messages[0].role == "developer":
+        if _begins_with_instructions(conversation):
             messages[0] = replace(messages[0], role="system")
         return super()._as_encoder_input(replace(conversation, messages=messages))
 
@@ -299,8 +303,8 @@ class DeepSeekV41Template(DeepSeekV4Template):
             # A checkpoint without its encoder still states the number, though without DeepSeek's explanation.
             template = str(self._constants.get("REASONING_EFFORT_TEMPLATE", "Reasoning Effort: {budget}\n\n"))
             return SYSTEM + template.replace("{budget}", str(self._budget(conversation.variables)))
-        has_instructions = conversation.messages[0].role in ("system", "developer")
-        return SYSTEM if has_instructions or conversation.tools or conversation.response_format else ""
+        has_system_text = _begins_with_instructions(conversation) or conversation.tools or conversation.response_format
+        return SYSTEM if has_system_text else ""
 
     def _budget(self, variables: dict[str, Any]) -> int:
         """Returns the effort, from 1 to 100. The numbers for its names differ between releases of the encoder."""

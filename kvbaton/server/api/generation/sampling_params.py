@@ -57,7 +57,10 @@ def thinking_budget(
     """Returns the budget for the engine, or None if this answer cannot have a reasoning."""
     ids = tokenizer.added_ids
     tags = chat.call_format.tags
-    closing = tokenizer.encode(tags.think_close, len(tags.think_close), add_special_tokens=False)
+    if tags.think_close in ids:
+        closing = [ids[tags.think_close]]
+    else:
+        closing = tokenizer.encode(tags.think_close, len(tags.think_close), add_special_tokens=False)
     can_be_closed = closing[0] in chat.markup.symbol_by_id
     if not can_be_closed and chat.in_reasoning:
         message = f"cannot be enforced, since this model has no token for {tags.think_close}"
