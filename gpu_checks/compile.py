@@ -15,7 +15,19 @@ from typing import Any, NamedTuple
 import torch
 
 from gpu_checks.block_kinds import KINDS, random_blocks
-from gpu_checks.geometries import DEFAULT, DENSE, KIMI_K3, KIMI_LINEAR, REAL, SLICE, V4, V41_FLASH, Config, with_dspark
+from gpu_checks.geometries import (
+    DEFAULT,
+    DENSE,
+    GLM53_FLASH,
+    KIMI_K3,
+    KIMI_LINEAR,
+    REAL,
+    SLICE,
+    V4,
+    V41_FLASH,
+    Config,
+    with_dspark,
+)
 from gpu_checks.machine_code import MachineCode, read_machine_code
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, MetaOps, TracingLauncher, build_launcher, compiling_for
@@ -75,6 +87,8 @@ def _models() -> dict[str, Model]:
     hybrid_layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     models["Kimi-Linear"] = Model(KIMI_LINEAR | hybrid_layers, 1, {})
     models["Kimi-K3/8"] = Model(KIMI_K3 | hybrid_layers, 8, fp8)
+    glm_layers = GLM53_FLASH["text_config"] | hybrid_layers | {"first_k_dense_replace": 1}
+    models["GLM-5.3-Flash/4"] = Model(GLM53_FLASH | {"text_config": glm_layers}, 4, fp8)
     models["V4.1-Flash/8"] = Model(V41_FLASH | _V41_LAYERS, 8, fp8)
     models["GLM-4.7-Flash"] = Model(short["GLM-4.7-Flash"], 1, {})
     return models | {"slice": Model(SLICE, 1, {}), "default": Model(DEFAULT, 1, {})}
