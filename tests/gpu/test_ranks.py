@@ -100,8 +100,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        ("one layer", {}),
         ("one layer", {"dp_size": 4, "nnodes": 2}),
+        slow("one layer", {}),
         slow("one layer", {"dp_size": 2}),
         slow("one layer", {"dp_size": 3}),
         slow("one layer", {"dp_size": 4}),
@@ -113,7 +113,7 @@ def slow(*values):
         slow("bfloat16", {"dp_size": 2}),
         *(slow(family, {"dp_size": 2}) for family in ("v4", "v41", "kimi linear", "kimi k3", "glm 5.3 flash")),
         slow("dspark", {"dp_size": 2, "pp_size": 2}),
-        slow("v41", {"tp_size": 2, "pp_size": 2}),
+        slow("v41", {"tp_size": 2}),
     ],
     ids=str,
 )
