@@ -28,7 +28,7 @@ from gpu_checks.geometries import (
     Config,
     with_dspark,
 )
-from gpu_checks.machine_code import MachineCode, read_machine_code
+from gpu_checks.machine_code import MachineCode, read_machine_code, reduction_layouts
 from gpu_checks.rank import Rank
 from gpu_checks.tracing import Launch, MetaOps, TracingLauncher, build_launcher, compiling_for
 from kvbaton.engine.config import EngineConfig
@@ -50,6 +50,7 @@ _KNOWN_MISSES_ON_SM_100 = (  # with which Triton, of which limit, in which kerne
 )
 _MATMULS = ("linear", "expert_linear")
 _ATTENTION = ("attend", "attend_to_all", "attend_window")
+_INDEXERS = ("index_scores", "candidate_scores")
 # Its last layer picks fewer candidates than the context has, and more blocks than it selects entries.
 _V41_LAYERS = {
     "num_hidden_layers": 2,
@@ -119,6 +120,7 @@ def limits_for(card: Card) -> dict[str, Limit]:
         "narrow": Limit("Narrow loads", 0),
         "index_cycles": Limit("Index cycles", 4),
         "attention_cycles": Limit("Attention cycles", 20),
+        "index_layouts": Limit("Other index layouts", 0),
         "prefill_tile": Limit("Prefill tile", 128, is_upper=False),
         "variants": Limit("Extra variants", 0),
     }
@@ -216,7 +218,7 @@ def _code_figures(launch: Launch, code: MachineCode) -> Iterator[tuple[str, floa
     yield from (("shared", cdiv(code.shared_bytes, 1024)), ("tensor_memory", code.tensor_memory_columns))
     yield "spilled", code.spilled_bytes
     yield "overwritten", code.overwritten_operands
-    if launch.name in (*_MATMULS, *_ATTENTION, "index_scores"):
+    if launch.name in (*_MATMULS, *_ATTENTION, *_INDEXERS):
         yield "off_tensor_cores", (not code.tensor_cores) + code.unswizzled_operands + code.serialized
     if launch.name in (*_MATMULS, *_ATTENTION, "index_scores", "top_k"):
         yield "narrow", code.wide_bytes < _loop_bytes(launch)
@@ -231,6 +233,19 @@ def _cycle_figures(launch: Launch, code: MachineCode) -> Iterator[tuple[str, flo
         yield "index_cycles", round(code.issue_cycles / plan.KEYS.value / plan.ROWS.value, 1)
     if launch.name in _ATTENTION:
         yield "attention_cycles", round(code.issue_cycles / plan.KEYS.value / (plan.HEADS.value / 16), 1)
+
+
+def _index_layout_figures(variants: dict[Any, Launch]) -> Iterator[Figure]:
+    """The batch decides which kernel scores a row's keys, so all must add up its heads in one order."""
+    layouts = set[str]()
+    indexers = {compiled: launch for compiled, launch in variants.items() if launch.name in _INDEXERS}
+    for compiled, launch in indexers.items():
+        plan = launch.arguments["plan"]
+        own_layouts = reduction_layouts(compiled, plan.KEYS.value, plan.HEAD_TILE.value // 2)
+        assert own_layouts, f"{_describe(launch)} has no sum over pairs of heads"
+        layouts |= own_layouts
+    if indexers:
+        yield Figure("index_layouts", len(layouts) - 1, ", ".join(map(_describe, indexers.values())))
 
 
 def _live_blocks(launch: Launch, config: EngineConfig) -> Iterator[tuple[str, float]]:
@@ -298,6 +313,7 @@ def check(capability: int, name: str, only: str) -> tuple[list[Figure], list[str
         others = _variants(other, [(3, 1, 5), (7, 5, _CONTEXT + 77), (1, 333, 3000), (1, 1001, 2000)], only)
         extra = [_describe(launch) for compiled, launch in others.items() if compiled not in variants]
         of_model = [Figure("variants", len(extra), ", ".join(extra)), *_layer_figures(rank)]
+        of_model += _index_layout_figures(variants)
     return figures + [figure._replace(where=f"{name}, {figure.where}") for figure in of_model], lines
 
 

@@ -61,6 +61,7 @@ _V41_SLICE = V41_FLASH | {
     "candidate_topk_blocks": 96,  # so that a short prompt has candidates only in a batch with a long one
     "engram_layer_ids": [1],
     "engram_vocab_size": 1000,
+    "engram_compressed_vocab_size": 1000,
     "engram_num_embeddings": [25874],  # the sum of the next 24 primes
     "dspark_noise_token_id": 0,
     "dspark_target_layer_ids": [1, 2, 3],

@@ -48,6 +48,13 @@ def _unswizzled_operands(ir: str) -> int:
     return sum(name in plain for name in matrices)
 
 
+def reduction_layouts(compiled: Any, rows: int, columns: int) -> set[str]:
+    """Returns how threads divide each float32 tile of that shape that a kernel reduces. That orders its sums."""
+    ir = compiled.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", ir, re.MULTILINE))
+    return {layouts[name] for name in re.findall(rf"}}\) : \(tensor<{rows}x{columns}xf32, (#\w+)>\)", ir)}
+
+
 def read_machine_code(compiled: Any) -> MachineCode:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
