@@ -74,7 +74,7 @@ def main() -> None:
     peer = {"type": Client, "metavar": "URL"}
     several = peer | {"nargs": "+", "default": []}  # which is fastest differs from row to row
     parser.add_argument("--peer", **several, help="have SmolLM2-135M-Instruct in 16 bits, and take eight streams")
-    parser.add_argument("--peer-q8", **several, help="have it in 8 bits, and take eight streams")
+    parser.add_argument("--peer-q8", **several, help="have it in 8 bits")
     parser.add_argument("--peer-ub32", **peer, help="has it in 16 bits, and prefills 32 tokens a step")
     parser.add_argument("--peer-ngram", **several, help="have it in 16 bits, and draft from their context")
     parser.add_argument(
@@ -92,13 +92,13 @@ def main() -> None:
         parser.add_argument(
             f"--gguf-{name}", type=Path, dest=f"gguf {name}", metavar="FILE", help="is that checkpoint in Q4_K_M"
         )
-    streams = quantized.MOE_STREAMS
-    parser.add_argument(f"--peer-{streams}", **several, dest=streams, help="have q4-moe, and take eight streams")
+    for name in quantized.STREAM_PEERS:
+        parser.add_argument(f"--peer-{name}", **several, dest=name, help="have that model, and take eight streams")
     args = parser.parse_args()
     for name, model in models.items():
         if folder := getattr(args, f"write {name}"):
             return model.write(folder)
-    slices = {name: getattr(args, name) for name in (*models, streams)}
+    slices = {name: getattr(args, name) for name in (*models, *quantized.STREAM_PEERS)}
     files = {name: file for name in GGUF_SLICES if (file := getattr(args, f"gguf {name}"))}
     peers = Peers(args.peer, args.peer_q8, args.peer_ub32, slices, args.peer_conversations, args.peer_ngram, files)
     try:

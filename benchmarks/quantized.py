@@ -35,7 +35,8 @@ from kvbaton.tools.clients.client import Client
 from kvbaton.tools.convert import default_model
 
 INTEGERS = "--cpu-products=int8"
-MOE_STREAMS = "q4-moe-streams"  # names peers of their own, since one with eight slots may cache no long prefix
+# Eight streams have peers of their own, since one with eight slots may prefill slowly, or cache no long prefix.
+STREAM_PEERS = _MOE_STREAMS, _DEFAULT_STREAMS = "q4-moe-streams", "q8-streams"
 _OURS = "int8"  # names our server, and the products whose limit it is held to
 _DEPTH = 8192
 _ROUNDS = 5
@@ -84,7 +85,7 @@ def gguf_slice(name: str, depth: int, peers: Peers) -> None:
         with serve(f"--model-path={file}", PLAIN) as server:
             at_depth(name, work_at, _with_peers(server, peers.slices[name]), depth, _ROUNDS)
             if name == "q4-moe" and not depth:
-                _eight_streams(name, server, peers.slices[MOE_STREAMS], work_at)
+                _eight_streams(name, server, peers.slices[_MOE_STREAMS], work_at)
             _show_memory(f"{name} at {depth}", server, file)
 
 
@@ -135,7 +136,7 @@ def default(peers: Peers) -> None:
     prompts = Prompts(LONG_PROMPT_CHARS)
     with serve(INT8, INTEGERS, PLAIN) as server:
         _prefill_and_one_stream("int8-default", server, peers.q8, prompts, work_at)
-        _eight_streams("int8-default", server, peers.q8, work_at)
+        _eight_streams("int8-default", server, peers.slices[_DEFAULT_STREAMS], work_at)
         _fill_pools(server, config.page_size, prompts)
         _prefill_and_one_stream("int8-default with full pools", server, peers.q8, prompts, work_at)
 
