@@ -16,7 +16,7 @@ from benchmarks.default_model import BFLOAT16, COLOCATED, INT8
 from benchmarks.quantized import INTEGERS
 from benchmarks.servers import Peers, serve, show
 from kvbaton.engine.checkpoint.formats import SCALE_SUFFIX
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.kernels.quantization import FP8
 from kvbaton.tools.convert import default_model
 from kvbaton.tools.convert.conversion import convert

@@ -10,10 +10,9 @@ from gpu_checks.block_kinds import random_blocks
 from kvbaton.engine.models.deepseek_v32 import DeepseekV32Config
 from kvbaton.kernels import reference
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.ops import (
+from kvbaton.kernels.operands import (
     Matrix,
     NormParams,
-    Ops,
     Quantization,
     QuantizedWeight,
     Rotation,
@@ -22,6 +21,7 @@ from kvbaton.kernels.ops import (
     SamplingInputs,
     Scaled,
 )
+from kvbaton.kernels.ops import Ops
 from kvbaton.kernels.quantization import quantize_fp8
 from kvbaton.rounding import cdiv
 

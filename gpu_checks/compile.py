@@ -36,7 +36,7 @@ from kvbaton.engine.hardware import num_cores
 from kvbaton.engine.runner.batch import Batch
 from kvbaton.engine.speculative.dspark import BlockInputs
 from kvbaton.kernels.cards import CARDS, Card
-from kvbaton.kernels.ops import SamplingInputs
+from kvbaton.kernels.operands import SamplingInputs
 from kvbaton.kernels.triton import block_packing
 from kvbaton.kernels.triton.common import triton
 from kvbaton.rounding import cdiv

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpu_checks.cases import PAGE, Case, random_weight, slots_of
-from kvbaton.kernels.ops import Candidates, NormParams, Rows, SoftLimits, TokenGroups
+from kvbaton.kernels.operands import Candidates, NormParams, Rows, SoftLimits, TokenGroups
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 _RING_SLOTS = 8

@@ -11,7 +11,8 @@ from benchmarks.gpu.timing import Figures, seconds
 from gpu_checks.cases import Case, Weight
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.ops import Ops, Scaled
+from kvbaton.kernels.operands import Scaled
+from kvbaton.kernels.ops import Ops
 from kvbaton.kernels.triton.common import INTERPRETED
 
 _COMPARED_ROWS = 2  # the reference is slow

@@ -16,7 +16,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import INTEGER_STRIP, Cache, Scaled
+from kvbaton.kernels.operands import INTEGER_STRIP, Cache, Scaled
 
 # So many keys' weights share a scale. The first keys have a block to themselves, because a head
 # often gives them most of its weight, and the keys beside them would then be rounded to nothing.

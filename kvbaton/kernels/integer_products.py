@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import E8M0, BlockWeight, Factor, byte_codes
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Quantization, QuantizedWeight
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import FP4_VALUES, dequantize_fp8
 
 _PIECE_OUTPUTS = 256  # are converted at a time, since converting FP8 goes through float32

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK
 
 FP8 = torch.float8_e4m3fn
 FP4_PAIR = torch.uint8  # two MXFP4 values, the even input in the low four bits

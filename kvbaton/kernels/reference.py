@@ -16,7 +16,7 @@ from kvbaton.kernels import integer_cache, reference_recurrence
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.integer_cache import is_integer, rounded_query, rounded_weights
 from kvbaton.kernels.integer_products import cut_into_pieces, rounded_rows
-from kvbaton.kernels.ops import (
+from kvbaton.kernels.operands import (
     LEAST_MATCH,
     Cache,
     Candidates,

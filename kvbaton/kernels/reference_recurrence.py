@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Rows
+from kvbaton.kernels.operands import Rows
 from kvbaton.kernels.recurrence import LENGTH_EPS, TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, CacheWrite, Joined, Limit, Matrix, NormParams, Ops, Rotation, Rows
+from kvbaton.kernels.operands import Cache, CacheWrite, Joined, Limit, Matrix, NormParams, Rotation, Rows
+from kvbaton.kernels.ops import Ops
 
 
 class UnfusedOps(Ops):

@@ -13,7 +13,7 @@ from kvbaton.engine.models.layers.moe import ExpertStack
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.cards import CARDS
 from kvbaton.kernels.expert_tree import children
-from kvbaton.kernels.ops import Quantization, QuantizedWeight
+from kvbaton.kernels.operands import Quantization, QuantizedWeight
 from tests.engine.test_distributed import threads_as_groups
 from tests.kernels.backends import needs_triton
 

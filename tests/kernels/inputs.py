@@ -5,7 +5,7 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import Quantization, QuantizedWeight, Rows, Scaled
+from kvbaton.kernels.operands import Quantization, QuantizedWeight, Rows, Scaled
 from kvbaton.kernels.quantization import FP8, quantize_fp8, quantize_int8
 from kvbaton.rounding import cdiv
 

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import Rotation, Rows
+from kvbaton.kernels.operands import Rotation, Rows
 from kvbaton.kernels.quantization import FP8
 from tests.kernels.backends import REFERENCE, as_selection, cases, in_both_types
 from tests.kernels.inputs import CACHE_TYPES, ints, paged

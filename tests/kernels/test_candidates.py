@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import Candidates, Rows, Scaled
+from kvbaton.kernels.operands import Candidates, Rows, Scaled
 from kvbaton.kernels.quantization import FP8
 from tests.kernels.backends import REFERENCE, as_selection, cases, in_both_types, only_on
 from tests.kernels.inputs import CACHE_TYPES, ints, paged

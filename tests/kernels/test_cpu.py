@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.cpu.panels import SQUEEZES
-from kvbaton.kernels.ops import Rows
+from kvbaton.kernels.operands import Rows
 from kvbaton.kernels.quantization import dequantize_fp4
 from tests.kernels.backends import open_backend, seeded
 from tests.kernels.inputs import ints, paged, random_weight

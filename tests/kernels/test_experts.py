@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import SCORINGS, ExpertTable, Routing
+from kvbaton.kernels.operands import SCORINGS, ExpertTable, Routing
 from tests.kernels.backends import REFERENCE, cases, in_both_types
 from tests.kernels.inputs import ints, random_weight
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvbaton.kernels.ops import Rows, TokenGroups
+from kvbaton.kernels.operands import Rows, TokenGroups
 from tests.kernels.backends import as_selection
 from tests.kernels.inputs import ints
 

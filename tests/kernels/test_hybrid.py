@@ -10,7 +10,7 @@ import torch
 from kvbaton.engine.models.layers import kda
 from kvbaton.engine.runner import columns
 from kvbaton.kernels import load_backend
-from kvbaton.kernels.ops import NormParams, Rows, SoftLimits
+from kvbaton.kernels.operands import NormParams, Rows, SoftLimits
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
 from tests.kernels.backends import BFLOAT16_BACKENDS, FLOAT32_BACKENDS, REFERENCE, cases, only_on
 from tests.kernels.inputs import ints, random_weight

@@ -12,7 +12,7 @@ from kvbaton.engine.options import EngineOptions
 from kvbaton.engine.scheduler.sequence import SequenceParams
 from kvbaton.kernels import load_backend
 from kvbaton.kernels.integer_cache import FIRST_KEYS
-from kvbaton.kernels.ops import Entries, Rows, Scaled, Window
+from kvbaton.kernels.operands import Entries, Rows, Scaled, Window
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv
 from tests.kernels.backends import REFERENCE, cases, only_on

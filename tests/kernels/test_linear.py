@@ -5,7 +5,7 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import CacheWrite, NormParams, Quantization, QuantizedWeight
+from kvbaton.kernels.operands import CacheWrite, NormParams, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import FP8
 from tests.kernels.backends import REFERENCE, cases, in_both_types
 from tests.kernels.inputs import random_weight, weight_of

@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import NormParams, Rotation, Scaled
+from kvbaton.kernels.operands import NormParams, Rotation, Scaled
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 from tests.kernels.backends import REFERENCE, cases

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import SamplingInputs
+from kvbaton.kernels.operands import SamplingInputs
 from tests.kernels.backends import REFERENCE, cases, only_on
 
 # Each is a temperature, top-k, top-p and min-p.

@@ -8,7 +8,7 @@ import torch
 
 from kvbaton.engine.distributed import group
 from kvbaton.kernels import reference
-from kvbaton.kernels.ops import Rotation
+from kvbaton.kernels.operands import Rotation
 from kvbaton.kernels.quantization import FP8, dequantize_fp8, quantize_fp8
 from kvbaton.kernels.triton.tiling import num_parts
 from tests.kernels.backends import needs_triton, only_on

@@ -5,7 +5,7 @@ import random
 import torch
 from hypothesis import strategies as st
 
-from kvbaton.kernels.ops import Entries, Rows, Scaled, Snapshots, Window
+from kvbaton.kernels.operands import Entries, Rows, Scaled, Snapshots, Window
 from kvbaton.kernels.quantization import FP8
 from kvbaton.rounding import cdiv
 from tests.kernels.backends import REFERENCE, cases, in_both_types

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvbaton.engine.distributed.parallel_sizes import Stage
-from kvbaton.kernels.ops import FP8_BLOCK, INTEGER_STRIP
+from kvbaton.kernels.operands import FP8_BLOCK, INTEGER_STRIP
 from kvbaton.rounding import cdiv, round_up
 
 ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float8_e4m3fn": 1, "int16": 2, "int8": 1}

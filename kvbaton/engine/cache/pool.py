@@ -10,7 +10,8 @@ from torch import Tensor
 from kvbaton.engine.cache.layout import ALIGNMENT, HeldBytes, PageLayout
 from kvbaton.engine.cache.prefault import MIN_PAGE_BYTES, Prefaulter
 from kvbaton.engine.runner.device import upload, use_device
-from kvbaton.kernels.ops import Cache, DeviceOps, Ops, Scaled
+from kvbaton.kernels.operands import Cache, Scaled
+from kvbaton.kernels.ops import DeviceOps, Ops
 from kvbaton.refusals import InputError
 
 _MAX_SUMMED_BYTES = 1 << 29  # of each page in one launch, whose grid CUDA limits

@@ -17,7 +17,7 @@ from kvbaton.engine.checkpoint.tensor_source import ReadTensor, Region
 from kvbaton.engine.checkpoint.tensor_spec import TensorSpec
 from kvbaton.kernels.block_sizes import ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight, Factor
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK, Quantization, QuantizedWeight
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK, Quantization, QuantizedWeight
 from kvbaton.kernels.quantization import FP4_PAIR, FP8, dequantize_fp4, dequantize_fp8
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv

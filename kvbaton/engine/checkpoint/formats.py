@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from kvbaton.engine.checkpoint.weight_files import Headers
 from kvbaton.kernels.block_sizes import LEAST_SPAN
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
 from kvbaton.rounding import cdiv, round_up
 

@@ -20,7 +20,8 @@ from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import Stage
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.integer_products import as_block_weight, round_into_pieces
-from kvbaton.kernels.ops import Matrix, Ops, Quantization, QuantizedWeight
+from kvbaton.kernels.operands import Matrix, Quantization, QuantizedWeight
+from kvbaton.kernels.ops import Ops
 from kvbaton.kernels.quantization import quantize_int8
 from kvbaton.rounding import cdiv
 

@@ -29,7 +29,7 @@ from kvbaton.engine.checkpoint.formats import (
 )
 from kvbaton.engine.checkpoint.hub_config import require_values
 from kvbaton.engine.checkpoint.scheme import Rule, Scheme, for_all_modules, make_rule
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK
 from kvbaton.refusals import InputError
 
 Json = dict[str, Any]

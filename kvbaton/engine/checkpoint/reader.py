@@ -22,7 +22,7 @@ from kvbaton.engine.checkpoint.tensor_source import Region
 from kvbaton.engine.checkpoint.tensor_spec import Split
 from kvbaton.kernels.block_sizes import INTEGER_PRODUCTS, ROUNDING_BLOCK
 from kvbaton.kernels.block_weights import BlockWeight
-from kvbaton.kernels.ops import QuantizedWeight
+from kvbaton.kernels.operands import QuantizedWeight
 from kvbaton.refusals import InputError
 from kvbaton.rounding import round_up
 

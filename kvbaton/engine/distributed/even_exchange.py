@@ -18,7 +18,8 @@ from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import ROUND_ROWS
 from kvbaton.engine.runner.batch import Batch
 from kvbaton.kernels.expert_tree import children
-from kvbaton.kernels.ops import Cache, DeviceOps, Scaled
+from kvbaton.kernels.operands import Cache, Scaled
+from kvbaton.kernels.ops import DeviceOps
 from kvbaton.rounding import round_up
 
 _NO_EXPERT = -1

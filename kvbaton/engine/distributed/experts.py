@@ -20,7 +20,8 @@ from torch import Tensor
 from kvbaton.engine.distributed.mesh import Axis
 from kvbaton.engine.distributed.parallel_sizes import ROUND_ROWS
 from kvbaton.engine.runner.batch import Batch
-from kvbaton.kernels.ops import Matrix, Ops
+from kvbaton.kernels.operands import Matrix
+from kvbaton.kernels.ops import HostOps
 from kvbaton.rounding import cdiv
 
 
@@ -62,7 +63,7 @@ def divide_experts(experts: range, num_groups: int) -> list[range]:
 
 @dataclass(kw_only=True)
 class _ChoiceOutputs:
-    ops: Ops
+    ops: HostOps
     rank_experts: range
     chosen: Tensor
     weights: Tensor
@@ -84,7 +85,7 @@ class RoutedExchange:
 
     def __init__(
         self,
-        ops: Ops,
+        ops: HostOps,
         data_parallel: Axis,
         experts: range,
         hidden_size: int,

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvbaton.engine.distributed.even_exchange import EvenExchange
 from kvbaton.engine.distributed.experts import ExpertParallel, Experts, RoutedExchange
 from kvbaton.engine.distributed.mesh import Axis
-from kvbaton.kernels.ops import DeviceOps, Ops
+from kvbaton.kernels.ops import DeviceOps, HostOps, Ops
 from kvbaton.rounding import cdiv
 
 T = TypeVar("T")
@@ -77,6 +77,7 @@ class TensorParallelGroup:
         shards = self.shard(lambda shard: range(num_experts)[shard.part_of(num_experts)]).shards
         if self.device_ops:
             return EvenExchange(self.device_ops, data_parallel, shards, hidden_size, experts_per_token, load_experts)
+        assert isinstance(ops, HostOps)
         return RoutedExchange(ops, data_parallel, range(shards[0].start, shards[-1].stop), hidden_size, load_experts)
 
     def ordered_sum(self, parts: list[Tensor]) -> Tensor:

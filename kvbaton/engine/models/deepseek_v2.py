@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kvbaton.engine.models.mla_config import MlaConfig
-from kvbaton.kernels.ops import Routing
+from kvbaton.kernels.operands import Routing
 from kvbaton.refusals import InputError
 
 

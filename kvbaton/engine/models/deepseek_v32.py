@@ -14,7 +14,7 @@ from kvbaton.engine.models.layers.mla import TokenIndexer
 from kvbaton.engine.models.layers.selection import KeySelector
 from kvbaton.engine.models.mla_builder import MlaBuilder
 from kvbaton.engine.models.mla_config import MlaConfig, projection
-from kvbaton.kernels.ops import NormParams
+from kvbaton.kernels.operands import NormParams
 from kvbaton.refusals import InputError
 
 if TYPE_CHECKING:

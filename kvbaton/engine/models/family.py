@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.runner.batch import Batch
     from kvbaton.engine.runner.columns import Column
     from kvbaton.engine.runner.lookups import TokenLookup
-    from kvbaton.kernels.ops import Ops, Rows
+    from kvbaton.kernels.operands import Rows
+    from kvbaton.kernels.ops import Ops
 
 TensorSpecs = dict[str, TensorSpec]
 

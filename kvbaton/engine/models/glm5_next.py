@@ -23,7 +23,7 @@ from kvbaton.engine.models.layers.selection import KeySelector
 from kvbaton.engine.models.mla_builder import MlaBuilder
 from kvbaton.engine.models.stream_gates import GatesLoader, block_gate_tensors
 from kvbaton.engine.runner.columns import RowNumbers
-from kvbaton.kernels.ops import TokenGroups
+from kvbaton.kernels.operands import TokenGroups
 from kvbaton.refusals import InputError
 from kvbaton.rounding import round_up
 

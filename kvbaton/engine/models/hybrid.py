@@ -16,7 +16,7 @@ from kvbaton.engine.models.layer_kinds import read_optional_layer_kinds
 from kvbaton.engine.models.layers import kda
 from kvbaton.engine.models.mla_builder import MlaBuilder
 from kvbaton.engine.models.mla_config import MlaConfig, projection
-from kvbaton.kernels.ops import NormParams
+from kvbaton.kernels.operands import NormParams
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights
 from kvbaton.refusals import InputError
 

@@ -18,7 +18,7 @@ from kvbaton.engine.models.layers.latent_moe import LatentMoe, LatentMoeShard
 from kvbaton.engine.models.layers.norm import FusedRMSNorm
 from kvbaton.engine.models.mla_config import projection
 from kvbaton.engine.runner.columns import Column, RowNumbers
-from kvbaton.kernels.ops import SoftLimits
+from kvbaton.kernels.operands import SoftLimits
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
 from kvbaton.engine.models.layers.residual import PlainFinalNorm, PlainResidual
 from kvbaton.engine.models.layers.vocabulary import Embedding, OutputHead
 from kvbaton.engine.models.mlp_builder import MLP_MODULES, MlpBuilder
-from kvbaton.kernels.ops import Cache, Matrix, NormParams, Scaled
+from kvbaton.kernels.operands import Cache, Matrix, NormParams, Scaled
 
 if TYPE_CHECKING:
     from kvbaton.engine.cache.pool import ModelFields

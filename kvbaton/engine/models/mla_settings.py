@@ -12,7 +12,7 @@ from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.layer_kinds import read_optional_layer_kinds
 from kvbaton.engine.models.mlp_builder import MLP_MODULES, MlpModules
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.kernels.ops import Limit, Routing
+from kvbaton.kernels.operands import Limit, Routing
 from kvbaton.refusals import InputError
 
 # DeepSeek's own code and transformers use this epsilon, whatever `rms_norm_eps` is.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.distributed.group import Shard
     from kvbaton.engine.models.routed_experts import RoutedExperts
-    from kvbaton.kernels.ops import Limit, Routing
+    from kvbaton.kernels.operands import Limit, Routing
 
 
 class MlpModules(NamedTuple):

@@ -11,7 +11,7 @@ from kvbaton.engine.models.layers.norm import RMSNorm
 if TYPE_CHECKING:
     from kvbaton.engine.checkpoint.loader import WeightLoader
     from kvbaton.engine.models.family import TensorSpecs
-    from kvbaton.kernels.ops import Matrix
+    from kvbaton.kernels.operands import Matrix
 
 
 class StreamSettings(Protocol):

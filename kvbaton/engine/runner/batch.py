@@ -15,7 +15,8 @@ from kvbaton.engine.runner.device import InputBuffer, SampledTokens
 from kvbaton.engine.runner.lookups import LookupBuffers, TokenLookup
 from kvbaton.engine.runner.page_tables import PageTables
 from kvbaton.engine.runner.sequences import RunnerSequence, SequenceStep
-from kvbaton.kernels.ops import Ops, Rows
+from kvbaton.kernels.operands import Rows
+from kvbaton.kernels.ops import Ops
 from kvbaton.rounding import cdiv
 
 _MAX_CAPTURES = 512  # a CPU captures every batch size that it meets. A GPU has at most about 300

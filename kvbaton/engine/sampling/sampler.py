@@ -19,7 +19,8 @@ from kvbaton.engine.sampling.token_rules import (
     lengths_near_budget,
 )
 from kvbaton.engine.scheduler.sequence import SequenceParams
-from kvbaton.kernels.ops import Ops, SamplingInputs
+from kvbaton.kernels.operands import SamplingInputs
+from kvbaton.kernels.ops import Ops
 
 
 class SampleRows(NamedTuple):

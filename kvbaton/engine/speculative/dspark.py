@@ -10,7 +10,7 @@ from kvbaton.engine.runner.columns import RowNumbers
 from kvbaton.engine.runner.device import InputBuffer, upload
 from kvbaton.engine.runner.sequences import SequenceStep
 from kvbaton.engine.speculative.drafter import Drafter, DrafterTools, sample_drafts
-from kvbaton.kernels.ops import Rows
+from kvbaton.kernels.operands import Rows
 from kvbaton.rounding import cdiv
 
 # The first three columns have a value for each row of a block, and the others one for each block.

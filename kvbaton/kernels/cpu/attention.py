@@ -10,7 +10,7 @@ from kvbaton.kernels.cpu.arguments import Array, ArrayArg, at
 from kvbaton.kernels.cpu.blocks import KEYS, WORKSPACE, KeyBlock, NextBlock, QueryStates, packed_floats
 from kvbaton.kernels.cpu.gather import locate
 from kvbaton.kernels.cpu.simd import LANES, Pointer, as_int64, helper, like
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
 # These are the phases. If the queries are too few to keep the threads busy, one launch shares out the

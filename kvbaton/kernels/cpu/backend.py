@@ -22,7 +22,7 @@ from kvbaton.kernels.cpu.routing import SCRATCH_PER_EXPERT, RouteArgs, route
 from kvbaton.kernels.cpu.streams import CollapseArgs, MixArgs, collapse_streams, mix_streams
 from kvbaton.kernels.cpu.words import HAS_BFLOAT16_PAIRS
 from kvbaton.kernels.integer_cache import is_integer
-from kvbaton.kernels.ops import (
+from kvbaton.kernels.operands import (
     SCORINGS,
     Cache,
     Candidates,

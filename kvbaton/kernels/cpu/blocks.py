@@ -38,7 +38,7 @@ from kvbaton.kernels.cpu.simd import (
 )
 from kvbaton.kernels.cpu.tiles import TILE_ROWS, TileLoop, emit_tile, plain_panel, tile_rows
 from kvbaton.kernels.cpu.words import HAS_AVX512, per_word, store_pairs, zip_pairs
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
 KEYS = 64  # in a block. The sums are rescaled between blocks, so the result's bits depend on this

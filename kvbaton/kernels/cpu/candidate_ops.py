@@ -8,7 +8,7 @@ from kvbaton.kernels.cpu.integer_attention.paged import IntegerPagedOps
 from kvbaton.kernels.cpu.launch import Launcher
 from kvbaton.kernels.cpu.paged import PagedOps
 from kvbaton.kernels.cpu.score_chunks import score_chunks
-from kvbaton.kernels.ops import Cache, Candidates, Rows, Selection
+from kvbaton.kernels.operands import Cache, Candidates, Rows, Selection
 
 
 class CandidateOps:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, Vector, fma, helper, lane_sum, load, sigmoid, splat, store
-from kvbaton.kernels.ops import LEAST_MATCH
+from kvbaton.kernels.operands import LEAST_MATCH
 
 
 @helper

@@ -6,7 +6,7 @@ from torch import Tensor
 from kvbaton.kernels.cpu import delta_rule, gates
 from kvbaton.kernels.cpu.groups import ExpandArgs, expand_groups
 from kvbaton.kernels.cpu.launch import NO_FLOATS, Launcher
-from kvbaton.kernels.ops import NormParams, Rows, Selection, TokenGroups
+from kvbaton.kernels.operands import NormParams, Rows, Selection, TokenGroups
 from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 

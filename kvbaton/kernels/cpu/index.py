@@ -48,7 +48,7 @@ from kvbaton.kernels.cpu.simd import (
 )
 from kvbaton.kernels.cpu.tiles import multiply
 from kvbaton.kernels.cpu.words import HAS_INT16_PAIRS, as_sums, per_word, store_pairs
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.rounding import cdiv, round_up
 
 # A task of scoring has so many rows and keys.

@@ -18,7 +18,7 @@ from kvbaton.kernels.cpu.packing import Packed, Packer
 from kvbaton.kernels.cpu.panels import PanelFormat
 from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.integer_products import cut_into_pieces
-from kvbaton.kernels.ops import Joined, Limit, QuantizedWeight, SoftLimits, parts_of
+from kvbaton.kernels.operands import Joined, Limit, QuantizedWeight, SoftLimits, parts_of
 from kvbaton.rounding import cdiv, round_up
 
 _TASKS_PER_THREAD = 24  # of a matmul, so that the threads end together
@@ -156,7 +156,7 @@ class LinearOps:
     def expert_outputs(
         self, x: Tensor, gate_up: CpuMatrix, down: CpuMatrix, chosen: Tensor, limit: Limit
     ) -> tuple[Tensor, Tensor]:
-        """Returns the chosen experts' outputs and their places, as `Ops.add_experts` takes them."""
+        """Returns the chosen experts' outputs and their places, as `HostOps.add_experts` takes them."""
         experts = _stack_size(down)
         empty = self._launcher.empty
         starts = empty(experts + 1, dtype=torch.int32)

@@ -12,7 +12,7 @@ from kvbaton.kernels.cpu.simd import LANES, Pointer, fma, helper, load, store
 from kvbaton.kernels.cpu.squeeze import NOT_SQUEEZED
 from kvbaton.kernels.cpu.tiles import TILE_ROWS, PackedPanel, multiply, widen_panel
 from kvbaton.kernels.cpu.words import per_word
-from kvbaton.kernels.ops import FP4_BLOCK, FP8_BLOCK
+from kvbaton.kernels.operands import FP4_BLOCK, FP8_BLOCK
 from kvbaton.rounding import cdiv
 
 ROW_BLOCK = 11 * TILE_ROWS  # rows that stay in the L2 cache while panels stream past

@@ -11,7 +11,7 @@ from kvbaton.kernels.cpu.arena import Arena
 from kvbaton.kernels.cpu.compiler import Compiler
 from kvbaton.kernels.cpu.panels import PANEL, PLANES, SQUEEZED_ROW, PanelFormat
 from kvbaton.kernels.cpu.squeeze import NOT_SQUEEZED, base_of, squeeze
-from kvbaton.kernels.ops import Quantization, QuantizedWeight
+from kvbaton.kernels.operands import Quantization, QuantizedWeight
 from kvbaton.rounding import cdiv, round_up
 
 # A panel's *span* is four int64s: its offset into each plane, its first input, its number of inputs,

@@ -7,7 +7,7 @@ from kvbaton.kernels.cpu import attention, blocks, index, window
 from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.kernels.cpu.score_chunks import score_chunks
 from kvbaton.kernels.cpu.simd import LANES
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
+from kvbaton.kernels.operands import FP8_BLOCK, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
 from kvbaton.rounding import cdiv, round_up
 
 _ATTENTION_TASKS = 8  # for each thread, before a task takes more than one row

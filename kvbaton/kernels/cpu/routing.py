@@ -7,7 +7,7 @@ import numpy as np
 
 from kvbaton.kernels.cpu.arguments import ArrayArg, at
 from kvbaton.kernels.cpu.simd import LANES, Pointer, exponentials, helper, largest, load, sigmoid, store
-from kvbaton.kernels.ops import SCORINGS
+from kvbaton.kernels.operands import SCORINGS
 
 _SIGMOID = SCORINGS.index("sigmoid")
 _SOFTMAX = SCORINGS.index("softmax")

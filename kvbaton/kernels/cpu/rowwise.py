@@ -26,7 +26,7 @@ from kvbaton.kernels.cpu.simd import (
     zip_high,
     zip_low,
 )
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.rounding import cdiv
 
 

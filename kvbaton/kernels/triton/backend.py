@@ -7,14 +7,14 @@ follow the batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.cards import CARDS, Card, find_card
-from kvbaton.kernels.ops import (
+from kvbaton.kernels.operands import (
     FP8_BLOCK,
     Cache,
     CacheWrite,
@@ -125,7 +125,6 @@ class TritonOps:
         expert_ops = ExpertOps(launch, self._linear, self.zero.dtype)
         self.route = expert_ops.route
         self.experts = expert_ops.experts
-        self.add_experts = expert_ops.add_experts
 
         hybrid_ops = HybridOps(launch)
         self.delta_rule = hybrid_ops.delta_rule
@@ -144,9 +143,6 @@ class TritonOps:
         if rows <= 8:
             return rows
         return round_up(rows, max(8, power_of_two(rows) // 8))
-
-    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
-        function(*tensors)
 
     def pack(self, weight: Tensor | QuantizedWeight | BlockWeight, bias: Tensor | None = None) -> Packed:
         return self._linear.pack(weight, bias)

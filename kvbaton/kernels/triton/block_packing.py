@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvbaton.kernels.block_weights import E8M0, BlockWeight, Factor
-from kvbaton.kernels.ops import FP8_BLOCK
+from kvbaton.kernels.operands import FP8_BLOCK
 from kvbaton.kernels.quantization import FP4_VALUES, FP8
 from kvbaton.kernels.triton.blocks import PAIRS, THREADS, BlockCodes, PackedFactor
 from kvbaton.kernels.triton.common import tl

@@ -10,7 +10,7 @@ page table of its own, whose pages are blocks.
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import Cache, Candidates, Rows, Selection
+from kvbaton.kernels.operands import Cache, Candidates, Rows, Selection
 from kvbaton.kernels.triton.common import ScaledView, Tile, View, jit, tl
 from kvbaton.kernels.triton.index import IndexPlan, load_index_keys, load_index_query, score_keys
 from kvbaton.kernels.triton.keys import KeyColumns

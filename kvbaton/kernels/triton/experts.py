@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.expert_tree import odd_part
-from kvbaton.kernels.ops import ExpertTable, Limit, Routing, SoftLimits
+from kvbaton.kernels.operands import ExpertTable, Limit, Routing, SoftLimits
 from kvbaton.kernels.triton.expert_sum import combine
 from kvbaton.kernels.triton.hybrid import situ
 from kvbaton.kernels.triton.launch import Launcher, addend
@@ -129,10 +129,6 @@ class ExpertOps:
         results = self._launch.empty(pairs, down.outputs, dtype=self._dtype)
         linear.expert_linear(results, hidden, down, lists, first=first, rows=rows)
         return self.combine(results, chosen, own_experts, weights, residual)
-
-    def add_experts(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        by_choice = outputs[places.flatten().clamp(min=0)]
-        return self.combine(by_choice, places, range(len(outputs)), weights, residual)
 
     def combine(self, results: Tensor, chosen: Tensor, kept: range, weights: Tensor, residual: Tensor) -> Tensor:
         """Adds the tree of the `kept` experts to the residual. `results` has a row for each choice."""

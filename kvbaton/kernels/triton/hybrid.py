@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import NormParams, Rows, Selection, SoftLimits, TokenGroups
+from kvbaton.kernels.operands import NormParams, Rows, Selection, SoftLimits, TokenGroups
 from kvbaton.kernels.recurrence import DeltaInputs, DeltaPages, DeltaWeights, Spans
 from kvbaton.kernels.triton import delta_rule, gates
 from kvbaton.kernels.triton.groups import expand_groups

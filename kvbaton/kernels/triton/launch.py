@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.kernels.cards import Card
-from kvbaton.kernels.ops import Cache, Rotation, Scaled
+from kvbaton.kernels.operands import Cache, Rotation, Scaled
 from kvbaton.kernels.triton.common import INTERPRETED, Rope, ScaledView, View, tl
 from kvbaton.kernels.triton.tiling import tiling_for
 

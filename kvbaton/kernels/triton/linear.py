@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvbaton.kernels.block_weights import BlockWeight
 from kvbaton.kernels.integer_products import cut_into_pieces
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Quantization, QuantizedWeight, Scaled
+from kvbaton.kernels.operands import FP8_BLOCK, Cache, Quantization, QuantizedWeight, Scaled
 from kvbaton.kernels.quantization import FP8
 from kvbaton.kernels.triton import block_packing, blocks, matmul
 from kvbaton.kernels.triton.common import tl

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import SamplingInputs
+from kvbaton.kernels.operands import SamplingInputs
 from kvbaton.kernels.triton import choose
 from kvbaton.kernels.triton.launch import Launcher
 from kvbaton.kernels.triton.tiling import power_of_two

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.ops import FP8_BLOCK, Cache, Entries, Rotation, Rows, Scaled, Selection, Window
+from kvbaton.kernels.operands import FP8_BLOCK, Cache, Entries, Rotation, Rows, Scaled, Selection, Window
 from kvbaton.kernels.triton import attention, dense_attention, index
 from kvbaton.kernels.triton.common import tl
 from kvbaton.kernels.triton.keys import KeyColumns

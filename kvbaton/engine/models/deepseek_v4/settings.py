@@ -12,7 +12,7 @@ from kvbaton.engine.models.deepseek_v4.dspark_settings import DsparkSettings, re
 from kvbaton.engine.models.family import ModelConfig
 from kvbaton.engine.models.layer_kinds import read_layer_kinds
 from kvbaton.engine.models.routed_experts import RoutedExperts
-from kvbaton.kernels.ops import Routing
+from kvbaton.kernels.operands import Routing
 from kvbaton.refusals import InputError
 
 _WINDOW = "sliding_attention"

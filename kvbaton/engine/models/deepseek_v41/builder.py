@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.deepseek_v41.settings import DeepseekV41Settings
     from kvbaton.engine.models.layers.decoder import Block, DecoderLayer, Residual
     from kvbaton.engine.models.rope import RotaryTables
-    from kvbaton.kernels.ops import Cache
+    from kvbaton.kernels.operands import Cache
 
 
 class DeepseekV41Builder(DeepseekV4Builder):

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Rows, Snapshots
+from kvbaton.kernels.operands import Cache, Entries, Matrix, Rows, Snapshots
+from kvbaton.kernels.ops import Ops
 from kvbaton.rounding import cdiv
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix
+    from kvbaton.kernels.operands import Matrix
 
 
 class Block(Protocol):

@@ -17,7 +17,8 @@ from kvbaton.engine.models.family import Activations, BlockWindows
 from kvbaton.engine.models.layers.hyper_connections import StreamMean, join_streams
 from kvbaton.engine.models.layers.windowed_attention import WindowedAttention
 from kvbaton.engine.runner.columns import RowNumbers
-from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Window
+from kvbaton.kernels.operands import Cache, Entries, Matrix, Scaled, Window
+from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.layers.decoder import Block
     from kvbaton.engine.models.layers.norm import FusedRMSNorm, RMSNorm
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix, Ops
+    from kvbaton.kernels.operands import Matrix
+    from kvbaton.kernels.ops import Ops
 
 
 def join_streams(ops: Ops, streams: Sequence[Tensor], batch: Batch) -> Tensor:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Matrix, NormParams, Ops
+from kvbaton.kernels.operands import Matrix, NormParams
+from kvbaton.kernels.ops import Ops
 from kvbaton.kernels.recurrence import TAPS, DeltaInputs, DeltaPages, DeltaWeights, Spans
 
 if TYPE_CHECKING:

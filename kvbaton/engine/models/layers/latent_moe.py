@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.layers.moe import Moe
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix, Ops
+    from kvbaton.kernels.operands import Matrix
+    from kvbaton.kernels.ops import Ops
 
 
 class LatentMoeShard(NamedTuple):

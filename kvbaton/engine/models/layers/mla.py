@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
-from kvbaton.kernels.ops import Cache, CacheWrite, Matrix, NormParams, Ops, Rotation, Rows
+from kvbaton.kernels.operands import Cache, CacheWrite, Matrix, NormParams, Rotation, Rows
+from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.distributed.group import Sharded
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Limit, Matrix, Ops
+    from kvbaton.kernels.operands import Limit, Matrix
+    from kvbaton.kernels.ops import Ops
 
 
 @dataclass(kw_only=True)

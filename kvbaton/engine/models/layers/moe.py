@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvbaton.kernels.ops import ExpertTable
+from kvbaton.kernels.operands import ExpertTable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.family import Activations
     from kvbaton.engine.models.layers.mlp import MlpShard
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Limit, Matrix, Ops, Routing
+    from kvbaton.kernels.operands import Limit, Matrix, Routing
+    from kvbaton.kernels.ops import Ops
 
 
 @dataclass(kw_only=True)

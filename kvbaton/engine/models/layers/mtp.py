@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from kvbaton.engine.models.layers.decoder import DecoderLayer, FinalNorm
     from kvbaton.engine.models.layers.norm import RMSNorm
     from kvbaton.engine.runner.batch import Batch
-    from kvbaton.kernels.ops import Matrix, Ops
+    from kvbaton.kernels.operands import Matrix
+    from kvbaton.kernels.ops import Ops
 
 
 class MtpProjection(Protocol):

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvbaton.kernels.ops import NormParams
+from kvbaton.kernels.operands import NormParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvbaton.kernels.ops import CacheWrite, Matrix, Ops
+    from kvbaton.kernels.operands import CacheWrite, Matrix
+    from kvbaton.kernels.ops import Ops
 
 
 @dataclass

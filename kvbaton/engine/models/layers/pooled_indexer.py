@@ -21,7 +21,8 @@ from kvbaton.engine.models.layers.compressed_keys import entry_rows
 from kvbaton.engine.models.layers.selection import IndexQuery, KeySelector
 from kvbaton.engine.runner import columns
 from kvbaton.engine.runner.columns import Column, RowLayout
-from kvbaton.kernels.ops import CacheWrite, Matrix, NormParams, Ops, Rows, Snapshots, TokenGroups
+from kvbaton.kernels.operands import CacheWrite, Matrix, NormParams, Rows, Snapshots, TokenGroups
+from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from torch import Tensor

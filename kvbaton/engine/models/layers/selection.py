@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvbaton.engine.distributed.group import TensorParallelGroup
-    from kvbaton.kernels.ops import Cache, Matrix, Ops, Rotation, Rows
+    from kvbaton.kernels.operands import Cache, Matrix, Rotation, Rows
+    from kvbaton.kernels.ops import Ops
 
 
 class IndexQuery(NamedTuple):

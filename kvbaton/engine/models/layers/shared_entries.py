@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from kvbaton.engine.models.layers.compressed_keys import entry_rows, store_keys
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Candidates, Entries, Matrix, Ops
+from kvbaton.kernels.operands import Cache, Candidates, Entries, Matrix
+from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from torch import Tensor

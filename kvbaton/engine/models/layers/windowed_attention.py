@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from kvbaton.engine.models.layers.compressed_keys import store_keys
 from kvbaton.engine.runner import columns
-from kvbaton.kernels.ops import Cache, Entries, Matrix, Ops, Scaled, Window
+from kvbaton.kernels.operands import Cache, Entries, Matrix, Scaled, Window
+from kvbaton.kernels.ops import Ops
 
 if TYPE_CHECKING:
     from torch import Tensor

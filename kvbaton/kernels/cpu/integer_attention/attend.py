@@ -53,7 +53,7 @@ from kvbaton.kernels.cpu.simd import (
 )
 from kvbaton.kernels.cpu.tiles import tile_rows
 from kvbaton.kernels.integer_cache import BLOCK_KEYS, FIRST_KEYS
-from kvbaton.kernels.ops import INTEGER_STRIP
+from kvbaton.kernels.operands import INTEGER_STRIP
 from kvbaton.rounding import cdiv
 
 # These are the phases: all of a row's work, or else its segments and then their merging.

@@ -28,7 +28,7 @@ from kvbaton.kernels.cpu.simd import (
 )
 from kvbaton.kernels.cpu.words import ROUNDER, per_word
 from kvbaton.kernels.integer_cache import QUERY_OFFSET, TINY, UNROUNDED_SHARE
-from kvbaton.kernels.ops import INTEGER_STRIP
+from kvbaton.kernels.operands import INTEGER_STRIP
 from kvbaton.rounding import round_up
 
 as_bytes = intrinsic(lambda typing, pointer: (types.CPointer(types.int8)(pointer), simd.cast))

@@ -12,7 +12,7 @@ from kvbaton.kernels.cpu.launch import NO_FLOATS, NO_INTS, Launcher
 from kvbaton.kernels.cpu.score_chunks import score_chunks
 from kvbaton.kernels.cpu.simd import LANES
 from kvbaton.kernels.integer_cache import largest_code
-from kvbaton.kernels.ops import INTEGER_STRIP, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
+from kvbaton.kernels.operands import INTEGER_STRIP, Cache, Candidates, Entries, Rows, Scaled, Selection, Window
 from kvbaton.rounding import cdiv, round_up
 
 _MOST_QUADS = 16  # of heads in a task, so that their sums stay in the L2 cache

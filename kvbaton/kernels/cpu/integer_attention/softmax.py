@@ -31,7 +31,7 @@ from kvbaton.kernels.cpu.simd import (
 )
 from kvbaton.kernels.cpu.words import ROUNDER
 from kvbaton.kernels.integer_cache import BLOCK_KEYS, LARGEST_WEIGHT, TINY
-from kvbaton.kernels.ops import INTEGER_STRIP
+from kvbaton.kernels.operands import INTEGER_STRIP
 from kvbaton.rounding import round_up
 
 TOTALS = LANES

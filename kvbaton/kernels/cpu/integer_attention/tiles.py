@@ -14,7 +14,7 @@ from kvbaton.kernels.cpu.integer_attention.quads import QUAD, repeat_quad
 from kvbaton.kernels.cpu.panels import unrolled_loop
 from kvbaton.kernels.cpu.simd import FLOATS, I32, LANES, WORDS, Pointer
 from kvbaton.kernels.cpu.words import HAS_AVX512, HAS_VNNI, multiply_add
-from kvbaton.kernels.ops import INTEGER_STRIP
+from kvbaton.kernels.operands import INTEGER_STRIP
 
 # A tile has as many sums as the registers hold.
 SCORE_QUADS = 5 if HAS_AVX512 else 1  # of heads, in a tile of scores
