@@ -47,6 +47,7 @@ PARTS = {
     "copying": drafting.copying,
     "matching": drafting.matching,
     "loads": drafting.loads,
+    "sampled-loads": drafting.sampled_loads,
     "growth": slice_model.growth,
     "degrees": degrees.degrees,
     "ranks": ranks.ranks,

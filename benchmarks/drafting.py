@@ -148,6 +148,11 @@ def _continue(client: Client, prompt: str) -> object:
     return measure(client, prompt, _LOAD_TOKENS)
 
 
+def _sample(client: Client, prompt: str) -> object:
+    """A greedy answer of this small model soon repeats itself. A sampled one does not, so its matches mislead."""
+    return measure(client, prompt, _LOAD_TOKENS, {"temperature": 1, "top_p": 1, "seed": 0})
+
+
 def _at_once(
     send: Callable[[Client, str], object],
     prompts: dict[Client, Iterator[str]],
@@ -158,14 +163,25 @@ def _at_once(
         list(threads.map(partial(send, client), islice(prompts[client], streams)))
 
 
+def _prose() -> Iterator[str]:
+    return (passage(500, random.Random(seed)) for seed in count())
+
+
 def loads(peers: Peers) -> None:
-    """Times traffic that copies little, from a cold start. All the servers get the same prompts."""
-    prose = (passage(500, random.Random(seed)) for seed in count())
+    _time_loads(("Greedy prose", _continue, _prose()), ("Chats", _ask, cycle(QUESTIONS)))
+
+
+def sampled_loads(peers: Peers) -> None:
+    _time_loads(("Sampled prose", _sample, _prose()))
+
+
+def _time_loads(*kinds: tuple[str, Callable[[Client, str], object], Iterator[str]]) -> None:
+    """Times traffic that is not asked to copy, from a cold start. All the servers get the same prompts."""
     deployments = {"auto": (), "MTP alone": ("--speculative-algorithm=mtp",), "no drafts": (PLAIN,)}
     with ExitStack() as stack:
         servers = {name: stack.enter_context(serve(COLOCATED, *flags)) for name, flags in deployments.items()}
         clients = [server.client for server in servers.values()]
-        for title, send, texts in ("Prose", _continue, prose), ("Chats", _ask, cycle(QUESTIONS)):
+        for title, send, texts in kinds:
             prompts = dict(zip(clients, tee(texts, len(clients)), strict=True))
             for streams, rounds in _ROUNDS_BY_STREAMS.items():
                 seconds = side_by_side(partial(_at_once, send, prompts, streams), servers, rounds)
