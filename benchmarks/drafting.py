@@ -32,7 +32,7 @@ from kvbaton.tools.convert import default_model
 from kvbaton.tools.sample_text import sample_text
 
 _ROUNDS = 9
-_ROUNDS_BY_STREAMS = {1: 12, 2: 6, 3: 5, 8: 3, 24: 2}
+_ROUNDS_BY_STREAMS = {1: 9, 2: 7, 3: 7, 8: 5, 24: 3}
 _LOAD_TOKENS = 96
 _SOURCE_CHARS = range(700, 1100)
 _EDITED_LINES = range(4, 9)

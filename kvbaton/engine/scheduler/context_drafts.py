@@ -16,6 +16,8 @@ from kvbaton.engine.scheduler.step import ContextRun, ScheduledSequence, StepRes
 # A run is cut to one of these lengths. With the pending token they fill a kernel's tiles, and a lone
 # sequence then needs few captured passes.
 _RUN_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)
+# A rejected draft only delays the other sequences. Their loss counts so many times over, since its estimate is rough.
+_CAUTION = 3
 _NUM_ESTIMATES = 11
 _FIRST_ESTIMATES = (4.0,) * 3  # about right for a CPU. A few steps outvote them
 _LEAST_FIXED_ROWS = 1.0  # so that a good match is always tried, which measures the cost again
@@ -75,7 +77,8 @@ class ContextDrafts:
 
     Each draft adds a row, which every sequence of the step waits for. So a run grows for as long as
     its own sequence gains more, in proportion, than all the step's sequences lose together. A lone
-    sequence that is copying gets a long run, and one among many gets a short one.
+    sequence that is copying gets a long run, and one among many gets a short one. The more others
+    there are, the surer a draft must be too.
     """
 
     def __init__(self, limits: ContextLimits) -> None:
@@ -121,12 +124,15 @@ class ContextDrafts:
         spare_rows = self._limits.max_decode_rows - decode_rows
         cost = self._cost.fixed_rows + sum(each.num_tokens + each.num_drafts for each in step.values())
         cost -= sum(step[each.seq].num_drafts for each in candidates)  # a run replaces the drafter's rows
+        num_others = len(step) - 1
+        least_chance = _CAUTION * num_others / (_CAUTION * num_others + self._cost.fixed_rows)
         growing = deque(candidates)
         while growing:
             run = growing.popleft()
             chance = run.chance * self._odds.chance(run.matcher.length + run.length)
             needs_spare_row = run.length >= step[run.seq].num_drafts
-            if chance / run.expected_tokens < len(step) / cost or (needs_spare_row and spare_rows <= 0):
+            pays = chance >= least_chance and chance / run.expected_tokens >= len(step) / cost
+            if not pays or (needs_spare_row and spare_rows <= 0):
                 continue
             run.length += 1
             run.chance = chance

@@ -266,7 +266,7 @@ class Scheduler:
                 self._schedule_decode(seq, depth)
         if shares and self.config.keeps_ends:
             self._add_end_pages(step)
-        if self._context_drafts and not self._stalled:
+        if self._context_drafts and not (self._stalled or step.tuner.is_probing):
             for seq, run in self._context_drafts.choose(step.sequences, step.tuner.expected_tokens).items():
                 self._add_context_run(seq, run)
         return NextStep(self._slots.write_plan(step.sequences), self._grower.evicted)

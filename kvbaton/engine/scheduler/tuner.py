@@ -61,6 +61,7 @@ class DraftDepthTuner:
         self._shapes_seen: set[tuple[int, int]] = set()
         self._last_timing: _Timing | None = None  # None if the last step cannot be compared with
         self._depth = 0
+        self.is_probing = False  # the chosen depth is there to be timed, which a run from the context would spoil
         self.expected_tokens = 1.0  # that a sequence gets from a step at the best depth
         self._num_drafts_seen = 0  # never decayed
         self._num_probes = 0
@@ -68,6 +69,7 @@ class DraftDepthTuner:
 
     def choose(self, batch_size: int) -> int:
         if self._fixed_depth is None:
+            self.is_probing = False
             self._depth = self._tune(batch_size)
             return self._depth
         return self._fixed_depth
@@ -114,10 +116,12 @@ class DraftDepthTuner:
 
     def _alternate(self, depth: int, can_compare: bool) -> int:
         """Takes turns between this depth and the next, which measures the next one's cost and gain."""
-        return depth + 1 if can_compare and self._depth == depth else depth
+        self.is_probing = can_compare and self._depth == depth
+        return depth + 1 if self.is_probing else depth
 
     def _probe(self, best: int) -> int:
         """Tries one deeper and one shallower by turns, where both exist."""
+        self.is_probing = True
         self._num_probes += 1
         self._steps_since_probe = 0
         deeper = best == 0 or (self._num_probes % 2 == 1 and best < self._max_depth)
