@@ -16,12 +16,12 @@ from typing import NamedTuple, TypeAlias
 import triton  # type: ignore[import-untyped]
 import triton.language as tl  # type: ignore[import-untyped]
 
-from kvbaton.kernels import ops
+from kvbaton.kernels import operands
 from kvbaton.kernels.triton.interpreter import mend_interpreter
 
 Tile: TypeAlias = tl.tensor  # a scalar, a block or a pointer
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-BLOCK = tl.constexpr(ops.FP8_BLOCK)
+BLOCK = tl.constexpr(operands.FP8_BLOCK)
 jit = triton.jit
 if INTERPRETED:
     mend_interpreter()

@@ -1,9 +1,9 @@
 """This kernel adds Engram's value to the streams. A program takes one stream of one row."""
 
-from kvbaton.kernels import ops
+from kvbaton.kernels import operands
 from kvbaton.kernels.triton.common import Tile, View, jit, tl
 
-_LEAST_MATCH = tl.constexpr(ops.LEAST_MATCH)
+_LEAST_MATCH = tl.constexpr(operands.LEAST_MATCH)
 
 
 @jit
