@@ -114,7 +114,7 @@ def test_the_model_may_stand_alone_anywhere(line):
         ("--max-model-len 1.5K", "--max-model-len takes a whole number"),
         ("--generation-config ./folder", "--generation-config takes one of auto, vllm"),
         ("--speculative-config [1]", "--speculative-config takes a JSON object"),
-        ("""--speculative-config '{"method": "eagle3"}'""", "--speculative-config.method takes one of auto, mtp"),
+        ("""--speculative-config '{"method": "eagle3"}'""", "--speculative-config.method takes one of auto, dspark"),
         ("--disaggregation-mode prefill", "--disaggregation-mode is for `kvbaton worker`, not `kvbaton serve`"),
         ("--config /no/such.yaml", "/no/such.yaml"),
     ],

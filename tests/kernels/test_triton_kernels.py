@@ -78,7 +78,7 @@ class ThreadAxis:
     def all_gather(self, x):
         return self._exchange(x, lambda each: each)
 
-    def all_to_all(self, rows, *_):
+    def even_all_to_all(self, rows):
         return self._exchange(rows, lambda each: each[self.rank][None])
 
 

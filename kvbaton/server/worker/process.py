@@ -26,7 +26,6 @@ from kvbaton.server.tracing import Tracer
 from kvbaton.server.worker import events
 from kvbaton.server.worker.core import WorkerCore
 from kvbaton.server.worker.outbound_links import OutboundLinks
-from kvbaton.server.worker.pacing import OutputPacer
 from kvbaton.server.worker.ranks import startup
 from kvbaton.server.worker.shared_cores import SharedCores
 from kvbaton.server.worker.state import WorkerState
@@ -75,7 +74,6 @@ class WorkerProcess:
         local, links = startup.start_rank(options, config, rank, own_peer)
         self._runner = local.runner
         self._cores = self._share_cores()
-        self._pacer = OutputPacer()
         self._ranks = RankGroup(local, links)
         self._executor = CommandExecutor(
             self._ranks,
@@ -254,11 +252,9 @@ class WorkerProcess:
         if self._failure.done():
             return
         try:
-            now = self._clock()
-            commands = self._core.handle(event, now)
+            commands = self._core.handle(event, self._clock())
             if self._cores:
                 self._cores.set_busy(self._core.is_stepping)
-                commands = self._pacer.pace(commands, now)
             self._ranks.expect_writes(self._core.expects_writes)
             for command in commands:
                 self._executor.execute(command)
