@@ -108,6 +108,16 @@ def test_a_loader_that_copies_a_layers_experts_does_not_fit(monkeypatch):
 
 
 @needs_triton
+def test_loading_v4s_hashed_layers_reads_nothing_back_from_the_device():
+    from gpu_checks.meta_rank import Headers, meta_rank
+
+    config = worker_of("deepseek-v4-pro-h100", "--pp-size 16").config
+    allocator = CachingAllocator(H100_FREE_BYTES - NCCL_BYTES)
+    with meta_rank(config, 0, H100_FREE_BYTES, allocator, Headers(None, [])):
+        assert config.stage_weight_bytes(config.stages[0]) < allocator.peak < H100_FREE_BYTES - NCCL_BYTES
+
+
+@needs_triton
 def test_an_exchange_of_all_rows_at_once_does_not_fit(monkeypatch):
     from gpu_checks.memory import failures, simulate_worker
 

@@ -58,4 +58,5 @@ def test_retraction_the_host_tier_the_store_and_a_death(deploy, colocated, tmp_p
 def test_ranks_stages_and_groups_give_the_bits_of_one_rank(deploy, references, prefill, decode):
     options = PAGES | {"tp_slices": 2}
     cluster = deploy("v41", prefill=[prefill], decode=[decode], **options)
-    references("v41", **options).check(cluster, [body(n, 5, cache_salt=str(n)) for n in EDGES])
+    requests = [body(n, 5, cache_salt=str(n)) for n in EDGES]
+    references("v41", **options).check(cluster, requests, pages="pp_size" not in decode)

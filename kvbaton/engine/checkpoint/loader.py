@@ -186,9 +186,10 @@ class WeightLoader(WeightReader):
             rows, columns = rows_and_columns(region, self.shape_of(name))
             pieces = [piece.dequantize()[:, columns] for piece in self.read_blocks(name, rows)]
             return torch.cat(pieces).to(device)
-        stored = self.read_stored(name, region, device)
+        # A weight is widened on the device. Ids are checked on the host, which would otherwise wait for the device.
+        stored = self.read_stored(name, region, None if self._specs[name].ids_below else device)
         if not isinstance(stored, QuantizedWeight):
-            return stored
+            return stored.to(device)
         first_column = region[1].start if len(region) > 1 else 0
         return dequantize(stored, first_column)
 
